@@ -1,0 +1,162 @@
+"""The torch.compile backend: Dynamo graph, joint graph, small graph, plan, forward and backward graphs, Inductor."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import fx
+
+from recut import compat
+from recut.errors import BudgetError, GraphBreakError, OptionError, unknown
+from recut.options import Compiler, Options, parse_options
+from recut.partitioner.graph import Graph
+from recut.partitioner.plan import Plan
+from recut.partitioner.planner import make_plan
+from recut.passes.dropout import DECOMPOSITIONS
+from recut.passes.emit import emit
+from recut.passes.lower import lower
+from recut.passes.merge import merge_duplicates
+from recut.passes.origins import Origins, record_origins
+from recut.passes.site import locate, options_for_piece
+from recut.passes.watch import expose_sizes
+from recut.runtime import cache
+from recut.runtime.compiled import CompiledStep, Sizes, Transport, Variant
+
+log = logging.getLogger("recut")
+
+
+def backend(
+    graph: fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
+) -> compat.Compiled:
+    """What `backend="recut"` names. Dynamo wraps a backend's errors, so ours are raised by the returned callable."""
+    try:
+        return compile_graph(graph, inputs, parse_options({"mode": mode, **(options or {})}))
+    except (OptionError, GraphBreakError) as error:
+        return _raising(error)
+
+
+def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any], options: Options) -> compat.Compiled:
+    """Compiles one Dynamo graph."""
+    site = locate(graph)
+    origins = record_origins(graph, inputs, site.modules)
+    refusal = None
+    try:
+        options = options_for_piece(site, origins, options)
+    except GraphBreakError as error:
+        refusal = error  # an inference graph has nothing to plan, and only the partitioner can tell
+    signature = expose_sizes(graph, observe=isinstance(options.budget, int))
+    fakes, reenter = compat.fake_inputs(inputs), compat.compile_scope()
+
+    def recompile(sizes: Sizes, transport: Transport) -> Variant:
+        with reenter(), compat.without_graph_cache():
+            variant = _Compile(origins, options, None, sizes, transport).run(graph, fakes)
+            assert isinstance(variant, Variant)
+            return dataclasses.replace(variant, accepts=compat.guards_since(guards))
+
+    first = _Compile(origins, options, refusal).run(graph, inputs)
+    guards = compat.guard_count()
+    if not isinstance(first, Variant):
+        return (lambda *args: signature.users_results(first(*args))) if signature.observed else first
+    return CompiledStep(first, recompile, signature, options, next(iter(site.modules), None))
+
+
+@dataclasses.dataclass
+class _Compile:
+    """One trip through AOTAutograd and the compiler. They call `partition`, unless a cache serves them."""
+
+    origins: Origins
+    options: Options
+    refusal: GraphBreakError | None
+    sizes: Sizes = ()
+    transport: Transport = None
+    cached: cache.Record | None = None
+    graph: Graph | None = None
+    plan: Plan | None = None
+
+    def run(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Variant | compat.Compiled:
+        """A variant for a training graph; for inference, the compiled function alone. `module` is left as it is."""
+        key = self._key(module)
+        self.cached = cache.load(key)
+        try:
+            hits = compat.graph_cache_hits()
+            run = self._compile(compat.copy_graph(module), inputs, key)
+            if self.cached is None and compat.graph_cache_hits() > hits:  # PyTorch's cache has outlived ours
+                with compat.without_graph_cache():
+                    run = self._compile(compat.copy_graph(module), inputs, key)
+        except BudgetError as error:
+            assert self.graph is not None
+            return Variant(self.graph, error, _raising(error), self.transport)
+        record = cache.Record(self.graph, self.plan) if self.plan or not self.cached else self.cached
+        if record != self.cached:
+            cache.store(key, record)
+        if record.graph is None or record.plan is None:
+            return run
+        log.info("%s", record.plan)
+        return Variant(record.graph, record.plan, run, self.transport)
+
+    def partition(
+        self,
+        joint: fx.GraphModule,
+        joint_inputs: Any,
+        *,
+        num_fwd_outputs: int,
+        static_lifetime_input_indices: Collection[int] | None = None,
+        **_: Any,
+    ) -> tuple[fx.GraphModule, fx.GraphModule]:
+        """The pipeline, from the joint graph to its two halves."""
+        if self.refusal is not None:
+            raise self.refusal
+        merge_duplicates(joint.graph, self.origins)
+        lowered = lower(joint, num_fwd_outputs, set(static_lifetime_input_indices or ()), self.origins, self.options)
+        self.graph = lowered.graph
+        if self.cached and self.cached.plan and self.cached.graph == self.graph:
+            self.plan = self.cached.plan
+        else:
+            self.plan = make_plan(self.graph, self.options, dict(self.sizes), self.transport)
+        return emit(joint, lowered, self.plan.schedule, num_fwd_outputs, self.options.compiler is Compiler.INDUCTOR)
+
+    def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], key: str) -> compat.Compiled:
+        if self.options.compiler is Compiler.EAGER:
+            return compat.compile_eagerly(module, inputs, self.partition, DECOMPOSITIONS)
+        return compat.compile_with_inductor(module, inputs, self.partition, key, _inductor_settings(self.options), True)
+
+    def _key(self, module: fx.GraphModule) -> str:
+        """Covers all that a plan depends on. PyTorch's own key omits node metadata and the values of symbols."""
+        bodies = [body for body in module.modules() if isinstance(body, fx.GraphModule)]
+        marks = [self.origins.of(node) for body in bodies for node in body.graph.nodes]
+        inputs = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+        layouts = [
+            (type(value).__name__, value.shape, value.stride(), value.dtype, value.device, value.requires_grad)
+            if isinstance(value, torch.Tensor)
+            else compat.hint(value)
+            for value in inputs
+            if isinstance(value, torch.Tensor | torch.SymInt)
+        ]
+        request = dataclasses.replace(self.options, dump=None), self.sizes, self.transport and sorted(self.transport)
+        context = torch.is_grad_enabled(), self.refusal is None, self.origins.calls, self.origins.weights
+        return cache.cache_key([body.code for body in bodies], marks, layouts, request, context)
+
+
+def _inductor_settings(options: Options) -> dict[str, Any]:
+    modes, names = compat.inductor_modes(), compat.inductor_settings()
+    if options.mode is not None and options.mode not in modes:
+        raise unknown("mode", options.mode, modes)
+    settings = {name.replace("-", "_"): value for name, value in options.inductor}
+    for name in settings:
+        if name not in names:
+            raise unknown("Inductor setting", name, names)
+    return {**modes[options.mode or "default"], **settings}
+
+
+def _raising(error: Exception) -> compat.Compiled:
+    blank = copy.copy(error)  # with no traceback, which would hold the compiler's frames and the first inputs
+
+    def run(*args: Any) -> NoReturn:
+        raise copy.copy(blank)
+
+    return run

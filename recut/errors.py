@@ -1,0 +1,49 @@
+"""recut's error types, and the wording that its messages share."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+import humanfriendly
+
+
+class BudgetError(RuntimeError):
+    """No plan fits the budget. `minimum_bytes` is the lowest budget that the same options accept."""
+
+    def __init__(self, message: str, minimum_bytes: int) -> None:
+        super().__init__(message, minimum_bytes)
+        self.minimum_bytes = minimum_bytes
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class GraphBreakError(RuntimeError):
+    """A region or a budget spans several graphs, and the backend sees one at a time."""
+
+
+class RankError(RuntimeError):
+    """The ranks of a process group cannot run the same collectives in the same order."""
+
+
+class BudgetWarning(UserWarning):
+    """A step may exceed its budget, because it differs from what its plan assumed."""
+
+
+class OptionError(ValueError):
+    """An option is wrong, or does not apply to the model. Users catch it as a ValueError."""
+
+
+def show_bytes(count: int) -> str:
+    """A byte count in binary units."""
+    return str(humanfriendly.format_size(count, binary=True))
+
+
+def unknown(what: str, given: object, choices: Iterable[str]) -> OptionError:
+    """The error for a name that is not among `choices`; it suggests the nearest."""
+    valid = list(choices)
+    nearest = difflib.get_close_matches(str(given), valid, n=1, cutoff=0)
+    listed = ", ".join(valid if len(valid) <= 16 else [*valid[:8], "...", valid[-1]])
+    advice = f" Did you mean {nearest[0]!r}? The choices are {listed}." if nearest else ""
+    return OptionError(f"unknown {what} {given!r}.{advice}")

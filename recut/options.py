@@ -1,0 +1,221 @@
+"""The options that every way in shares, checked once and frozen."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import math
+import numbers
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+import humanfriendly
+
+from recut.errors import OptionError, unknown
+from recut.partitioner.hardware import Hardware, load_hardware
+
+Member = TypeVar("Member", bound=enum.Enum)
+
+
+class Policy(enum.Enum):
+    """Which regions must be replayed."""
+
+    NONE = "none"
+    PER_BLOCK = "per_block"
+    CHUNK = "chunk"
+    SELECTED_BLOCKS = "selected_blocks"
+    ATTENTION = "attention"
+    MOE_EXPERT = "moe_expert"
+    UNPERMUTE = "unpermute"
+
+
+class ReplayTransport(enum.Enum):
+    """When a budget may repeat a collective."""
+
+    IF_NEEDED = "if_needed"
+    NEVER = "never"
+    IF_CHEAPER = "if_cheaper"
+
+
+class Compiler(enum.Enum):
+    """What runs the forward and backward graphs."""
+
+    INDUCTOR = "inductor"
+    EAGER = "eager"
+
+
+@dataclass(frozen=True)
+class Names:
+    """Globs that replace discovery: over module paths and class names, or for `transport`, operator names."""
+
+    blocks: tuple[str, ...] = ()
+    attention: tuple[str, ...] = ()
+    router: tuple[str, ...] = ()
+    experts: tuple[str, ...] = ()
+    transport: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Options:
+    """See docs/options.md. `policy` is empty for "none"."""
+
+    policy: tuple[Policy, ...] = ()
+    blocks: tuple[int | str, ...] = ()
+    budget: int | Literal["min"] | None = None
+    replay_transport: ReplayTransport = ReplayTransport.IF_NEEDED
+    in_flight: int = 1
+    imbalance: float = 1.25
+    hardware: Hardware | None = None
+    structure: Names = Names()
+    save_format: None = None
+    reentrant: bool | Literal["auto"] = "auto"
+    two_batch_overlap: bool = False
+    dump: str | None = None
+    compiler: Compiler = Compiler.INDUCTOR
+    inductor: tuple[tuple[str, Any], ...] = ()
+    mode: str | None = None
+
+
+def parse_options(given: Mapping[str, Any]) -> Options:
+    """Checks what a user typed. `None` stands for an option's default."""
+    for name in given:
+        if name not in _PARSERS:
+            raise unknown("option", name, _PARSERS)
+    options = Options(**{name: _PARSERS[name](value) for name, value in given.items() if value is not None})
+    _check_together(options)
+    return options
+
+
+def _check_together(options: Options) -> None:
+    policy = options.policy
+    for narrower in (Policy.PER_BLOCK, Policy.SELECTED_BLOCKS):
+        if Policy.CHUNK in policy and narrower in policy:
+            raise OptionError(f"chunk and {narrower.value} cannot combine: a chunk holds every block. Keep one.")
+    if options.two_batch_overlap and Policy.PER_BLOCK in policy:
+        raise OptionError(
+            "two_batch_overlap rules out per_block, because that schedule interleaves blocks. "
+            "Use attention, moe_expert or a budget."
+        )
+    if Policy.SELECTED_BLOCKS in policy and not options.blocks:
+        raise OptionError('selected_blocks needs keys: add blocks=[0, 1], or names or globs such as "layers.*".')
+    if options.blocks and Policy.SELECTED_BLOCKS not in policy:
+        raise OptionError('blocks only applies to selected_blocks: add policy="selected_blocks", or drop blocks.')
+    if options.compiler is Compiler.EAGER and (options.inductor or options.mode not in (None, "default")):
+        raise OptionError('inductor and mode are passed to Inductor: drop them, or drop compiler="eager".')
+
+
+def _wrong(name: str, value: object, expected: str) -> OptionError:
+    return OptionError(f"{name}={value!r} is not valid: give {expected}.")
+
+
+def _member(kind: type[Member], name: str, value: object) -> Member:
+    members = {member.value: member for member in kind}
+    if not isinstance(value, str) or value.strip().lower() not in members:
+        raise unknown(name, value, members)
+    return members[value.strip().lower()]
+
+
+def _several(value: object) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple | set | frozenset | range) else [value]
+
+
+def _is_number(value: object, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
+
+def _policy(value: object) -> tuple[Policy, ...]:
+    named = {_member(Policy, "policy", name) for name in _several(value)} - {Policy.NONE}
+    return tuple(policy for policy in Policy if policy in named)
+
+
+def _blocks(value: object) -> tuple[int | str, ...]:
+    keys = _several(value)
+    if not all(isinstance(key, str) or _is_number(key, numbers.Integral) for key in keys):
+        raise _wrong("blocks", value, "indices, names or globs")
+    return tuple(sorted({key.strip() if isinstance(key, str) else int(key) for key in keys}, key=repr))
+
+
+def _budget(value: Any) -> int | Literal["min"]:
+    expected = 'a positive number of bytes, such as 2**30, "24GiB" or "24 GB", or "min"'
+    count = value
+    if isinstance(value, str):
+        text = value.strip().lower()
+        if text == "min":
+            return "min"
+        # humanfriendly reads any word by its first letter, so it would take "24 gallons".
+        match = re.fullmatch(r"(\d[\d_]*\.?\d*|\.\d+)\s*(|b|bytes?|[kmgt](?:i?b)?|[kmgt]i)", text)
+        if match is None:
+            raise _wrong("budget", value, expected + ", with no comma")
+        number, unit = match[1].replace("_", ""), match[2]
+        if unit in ("k", "m", "g", "t"):
+            raise _wrong("budget", value, f'"{number} {unit.upper()}iB" or "{number} {unit.upper()}B"; they differ')
+        count = float(number) * humanfriendly.parse_size(f"1 {unit.removesuffix('b')}b" if "y" not in unit else "1")
+    if not _is_number(count, numbers.Real) or not 1 <= count < math.inf:
+        raise _wrong("budget", value, expected)
+    return int(count)
+
+
+def _in_flight(value: Any) -> int:
+    if not _is_number(value, numbers.Integral) or value < 1:
+        raise _wrong("in_flight", value, "a whole number of microbatches, 1 or more")
+    return int(value)
+
+
+def _imbalance(value: Any) -> float:
+    if not _is_number(value, numbers.Real) or not 1 <= value < math.inf:
+        raise _wrong("imbalance", value, "rows received over rows sent, 1 or more")
+    return float(value)
+
+
+def _structure(value: object) -> Names:
+    parts = [field.name for field in dataclasses.fields(Names)]
+    if not isinstance(value, Mapping):
+        raise _wrong("structure", value, 'a dict such as {"blocks": "layers.*"}')
+    for part, globs in value.items():
+        if part not in parts:
+            raise unknown("structure key", part, parts)
+        if not all(isinstance(glob, str | type) for glob in _several(globs)):
+            raise _wrong(f"structure[{part!r}]", globs, "globs or module classes")
+    names = {part: tuple(sorted(getattr(glob, "__name__", glob) for glob in _several(value[part]))) for part in value}
+    return Names(**names)
+
+
+def _save_format(value: object) -> None:
+    raise OptionError(f"save_format={value!r} is not available: this release saves exactly. Leave it as None.")
+
+
+def _reentrant(value: object) -> object:
+    if not isinstance(value, bool) and value != "auto":
+        raise _wrong("reentrant", value, '"auto", True or False')
+    return value
+
+
+def _typed(name: str, kind: Any, expected: str, convert: Callable[[Any], Any]) -> Callable[[object], Any]:
+    def parse(value: object) -> Any:
+        if not isinstance(value, kind):
+            raise _wrong(name, value, expected)
+        return convert(value)
+
+    return parse
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "policy": _policy,
+    "blocks": _blocks,
+    "budget": _budget,
+    "replay_transport": lambda value: _member(ReplayTransport, "replay_transport", value),
+    "in_flight": _in_flight,
+    "imbalance": _imbalance,
+    "hardware": _typed("hardware", str | os.PathLike, "a profile's name or file", load_hardware),
+    "structure": _structure,
+    "save_format": _save_format,
+    "reentrant": _reentrant,
+    "two_batch_overlap": _typed("two_batch_overlap", bool, "True or False", bool),
+    "dump": _typed("dump", str | os.PathLike, "a folder", os.path.expanduser),
+    "compiler": lambda value: _member(Compiler, "compiler", value),
+    "inductor": _typed("inductor", Mapping, "a dict of Inductor settings", lambda value: tuple(sorted(value.items()))),
+    "mode": _typed("mode", str, "one of torch.compile's modes", str),
+}

@@ -1,0 +1,1 @@
+"""The small graph and everything that is decided on it. Nothing here imports torch."""

@@ -1,0 +1,136 @@
+"""Picks a menu entry for each segment, so that the step's peak and time trade at their best.
+
+What an early segment saves is held under every later segment's peak. One pass from the last segment to the first
+therefore gives the whole frontier of peak against time, whatever the budget.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from recut.partitioner.problem import Choice, Problem
+from recut.partitioner.schedule import Outcome
+from recut.partitioner.segments import Segment
+
+_WORK = 3_000_000  # frontier points times links, over the whole chain
+_POINTS = (48, 1500)  # the fewest and the most that a frontier keeps
+
+Integers = npt.NDArray[np.int64]
+
+
+class _Link(NamedTuple):
+    """An entry for each of one or more segments in a row.
+
+    With several, forward saves nothing of any but the last: backward replays them once to regain what their entries
+    save, and the boundaries between them.
+    """
+
+    entries: tuple[Outcome, ...]
+    saved_bytes: int
+    peak_bytes: int
+    time_ns: int
+
+
+class _Frontier(NamedTuple):
+    """Undominated plans for the segments from one onwards, lowest first. Each is a link and a point after it."""
+
+    peak_bytes: Integers
+    time_ns: Integers
+    saved_bytes: Integers
+    link: Integers
+    rest: Integers
+
+
+class Chain:
+    """The frontier of a step. Point 0 has the lowest estimated peak, and each later point is faster."""
+
+    def __init__(
+        self, problem: Problem, segments: Sequence[Segment], menus: Sequence[list[Outcome]], in_flight: int, nest: bool
+    ) -> None:
+        self._problem, self._segments, self._menus = problem, segments, menus
+        self._links = [self._single(start) + (self._nested(start) if nest else []) for start in range(len(segments))]
+        points = min(_POINTS[1], max(_POINTS[0], _WORK // sum(map(len, self._links))))
+        zero = np.zeros(1, dtype=np.int64)
+        self._frontiers = {len(segments): _Frontier(zero - (1 << 60), zero, zero, zero, zero)}
+        for start in reversed(range(len(segments))):
+            self._frontiers[start] = self._extend(start, in_flight, points)
+
+    def __len__(self) -> int:
+        return len(self._frontiers[0].link)
+
+    def __getitem__(self, point: int) -> Choice:
+        saved: set[int] = set()
+        held: set[int] = set()
+        evicted: set[tuple[int, int]] = set()
+        start = 0
+        while start < len(self._segments):
+            frontier = self._frontiers[start]
+            entries = self._links[start][frontier.link[point]].entries
+            end = start + len(entries) - 1
+            for index, entry in enumerate(entries, start):
+                segment = self._segments[index]
+                own = entry.choice.saved - segment.problem.forward_results
+                (saved if index == end else held).update(segment.values[value] for value in own)
+                for boundary in segment.boundaries:
+                    (held if index < end and boundary.last <= end else saved).add(boundary.value)
+                evicted.update((segment.first_stop + at, segment.values[value]) for at, value in entry.choice.evicted)
+            start, point = end + 1, int(frontier.rest[point])
+        held |= saved & self._problem.dropped
+        return Choice(frozenset(saved), frozenset(held), frozenset(evicted))
+
+    def _peak(self, index: int, entry: Outcome) -> int:
+        segment = self._segments[index]
+        forward_bytes = segment.forward_offset_bytes + entry.forward.peak_bytes
+        return max(forward_bytes, segment.backward_offset_bytes + entry.backward.peak_bytes)
+
+    def _single(self, start: int) -> list[_Link]:
+        menu = self._menus[start]
+        return [_Link((entry,), entry.saved_bytes, self._peak(start, entry), entry.time_ns) for entry in menu]
+
+    def _nested(self, start: int) -> list[_Link]:
+        """Groups from `start`, all on their fastest entry or all on their lowest, of up to about √segments."""
+        size, kept = self._problem.costs.bytes, self._problem.kept
+        longest = max(16, 2 * math.isqrt(len(self._segments)))
+        links = []
+        for lowest in (False, True):
+            entries: list[Outcome] = []
+            inside = pinned = peak_bytes = time_ns = 0
+            leaving: dict[int, int] = {}  # bytes of the group's boundaries, by their last reader
+            for index in range(start, min(start + longest, len(self._segments))):
+                segment, menu = self._segments[index], self._menus[index]
+                entry = min(menu, key=lambda entry: (entry.saved_bytes, entry.peak_bytes)) if lowest else menu[0]
+                entries.append(entry)
+                peak_bytes = max(peak_bytes, inside + self._peak(index, entry))
+                time_ns += entry.time_ns
+                pinned -= leaving.pop(index, 0)
+                if len(entries) > 1 and (len(entries) <= 16 or len(entries) % 4 == 0):
+                    links.append(_Link(tuple(entries), pinned + entry.saved_bytes, peak_bytes, time_ns))
+                local = segment.problem
+                own_pins = sum(local.costs.bytes[value] for value in local.kept - local.forward_results)
+                inside += max(entry.saved_bytes, own_pins)
+                pinned += own_pins
+                time_ns += entry.forward.time_ns
+                for boundary in segment.boundaries:
+                    if boundary.value not in kept:
+                        leaving[boundary.last] = leaving.get(boundary.last, 0) + size[boundary.value]
+        return links
+
+    def _extend(self, start: int, in_flight: int, points: int) -> _Frontier:
+        columns = []
+        for index, link in enumerate(self._links[start]):
+            rest = self._frontiers[start + len(link.entries)]
+            saved = rest.saved_bytes + link.saved_bytes
+            peak = np.maximum(link.peak_bytes + (in_flight - 1) * saved, rest.peak_bytes + in_flight * link.saved_bytes)
+            columns.append((peak, rest.time_ns + link.time_ns, saved, np.full(len(peak), index), np.arange(len(peak))))
+        merged = _Frontier(*(np.concatenate(column) for column in zip(*columns, strict=True)))
+        order = np.lexsort((merged.time_ns, merged.peak_bytes))
+        fastest_so_far = np.minimum.accumulate(merged.time_ns[order])
+        order = order[np.concatenate(([True], fastest_so_far[1:] < fastest_so_far[:-1]))]
+        if len(order) > points:
+            order = order[np.arange(points) * (len(order) - 1) // (points - 1)]
+        return _Frontier(*(column[order] for column in merged))

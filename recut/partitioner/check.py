@@ -1,0 +1,83 @@
+"""Checks a plan against its graph. It shares no code with the search, so that one fault cannot hide in both."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+from recut.partitioner.graph import Graph, Kernel, Owner
+from recut.partitioner.plan import Plan
+from recut.partitioner.sizes import evaluate
+
+
+class PlanError(RuntimeError):
+    """A plan breaks a rule. From the planner, that is a fault in recut."""
+
+
+def check(graph: Graph, plan: Plan) -> None:
+    """Raises PlanError unless backward has all that it reads, repeats nothing pinned, and peaks as the plan says."""
+    saves, steps = plan.schedule.saves, plan.schedule.steps
+    backward = [index for index, op in enumerate(graph.ops) if op.backward]
+    if sorted(index for index in steps if graph.ops[index].backward) != backward:
+        raise PlanError("the plan does not run each backward op exactly once")
+    present = {index for index, value in enumerate(graph.values) if value.owner not in (Owner.STEP, Owner.STATE)}
+    present.update(saves)
+    for index in steps:
+        op = graph.ops[index]
+        if op.pin and not op.backward:
+            raise PlanError(f"the plan replays {op.name}, but {op.pin.reason}")
+        if missing := [graph.values[value].name for value in op.inputs if value not in present]:
+            raise PlanError(f"{op.name} reads {missing[0]}, which the plan neither saves nor replays before it")
+        present.update(op.outputs)
+    if (peak_bytes := measure(graph, plan)) != plan.peak_bytes:
+        raise PlanError(f"the plan states a peak of {plan.peak_bytes} bytes, but its schedule holds {peak_bytes}")
+
+
+def measure(graph: Graph, plan: Plan, sizes: Iterable[tuple[str, int]] = ()) -> int:
+    """The peak of a plan's schedule, at its own sizes or with some replaced."""
+    symbols = {**dict(plan.sizes), **dict(sizes)}
+    known = {size: evaluate(size, symbols) for size in {value.bytes for value in graph.values}}
+    size = [known[value.bytes] if value.owner in (Owner.STEP, Owner.TANGENT) else 0 for value in graph.values]
+    copies = sum(known[graph.values[v].bytes] for v in plan.schedule.saves if graph.values[v].owner is Owner.STATE)
+    tangents = [index for index, value in enumerate(graph.values) if value.owner is Owner.TANGENT]
+    forward = [index for index, op in enumerate(graph.ops) if not op.backward]
+    after_forward = {*plan.schedule.saves, *graph.outputs}
+    peak_bytes = copies + max(
+        _peak(graph, forward, after_forward, size, symbols),
+        _peak(graph, plan.schedule.steps, {*graph.outputs, *graph.gradients, *tangents}, size, symbols),
+    )
+    if plan.in_flight > 1:
+        peak_bytes += (plan.in_flight - 1) * (copies + sum(size[value] for value in after_forward))
+        peak_bytes += sum(size[value] for value in set(graph.gradients))
+    return peak_bytes
+
+
+def _peak(graph: Graph, steps: Sequence[int], results: set[int], size: list[int], symbols: dict[str, int]) -> int:
+    """Gives every write a span of kernels, and adds the spans up."""
+    spans: list[list[int]] = []  # first kernel, last kernel, bytes, and whether it takes memory in its first
+    current: dict[int, list[int]] = {}
+    kernel, was_extern = -1, True
+    for index in steps:
+        op = graph.ops[index]
+        if was_extern or op.kernel is Kernel.EXTERN:
+            kernel += 1
+            if op.scratch_bytes:
+                spans.append([kernel, kernel, evaluate(op.scratch_bytes, symbols), True])
+        was_extern = op.kernel is Kernel.EXTERN
+        for value in op.inputs:
+            if value not in current:
+                spans.append(current.setdefault(value, [0, 0, size[value], True]))
+            current[value][1] = kernel
+        for value in op.outputs:
+            current[value] = [kernel, kernel, size[value], op.kernel is not Kernel.FUSED]
+            spans.append(current[value])
+    for value in results:
+        if value not in current:
+            spans.append(current.setdefault(value, [0, 0, size[value], True]))
+        current[value][1] = kernel + 1
+    change = [0] * (kernel + 3)
+    for first, last, count, stored in spans:
+        if stored or last > first:
+            change[first] += count
+            change[last + 1] -= count
+    return max(itertools.accumulate(change))

@@ -1,0 +1,118 @@
+"""Cost profiles: how long an op takes on a device. Only ratios between costs steer a plan."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from recut.errors import OptionError, unknown
+from recut.partitioner.graph import Work
+
+FORMAT = "recut-hardware"
+VERSION = 1
+MAX_FILE_BYTES = 1 << 16
+
+Rate = Annotated[float, msgspec.Meta(ge=1e3, le=1e24)]
+Share = Annotated[float, msgspec.Meta(ge=1e-6, le=1e3)]
+Nanoseconds = Annotated[int, msgspec.Meta(ge=0, le=10**10)]
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Rates that a device sustains. docs/hardware.md describes each field and its sources."""
+
+    name: str
+    matmul_fp32_flops: Rate
+    matmul_bf16_flops: Rate
+    grouped_matmul_share: Share
+    attention_share: Share
+    elementwise_ops: Rate
+    memory_bytes_per_s: Rate
+    link_bytes_per_s: Rate
+    link_latency_ns: Nanoseconds
+    launch_ns: Nanoseconds
+
+    def compute_ns(self, work: Work, flops: int, dtype: str) -> int:
+        """The time for an op's arithmetic alone."""
+        rate = self.matmul_fp32_flops if dtype in ("float32", "float64") else self.matmul_bf16_flops
+        if work is Work.GROUPED_MATMUL:
+            rate *= self.grouped_matmul_share
+        elif work is Work.ATTENTION:
+            rate *= self.attention_share
+        elif work is not Work.MATMUL:
+            rate = self.elementwise_ops
+        return int(flops * 1e9 / rate)
+
+    def kernel_ns(self, work: Work, flops: int, dtype: str, moved_bytes: int) -> int:
+        """The time for an op that runs as a kernel of its own, and reads and writes `moved_bytes` in all."""
+        if work is Work.TRANSPORT:
+            return self.link_latency_ns + int(moved_bytes / 2 * 1e9 / self.link_bytes_per_s)
+        memory_ns = int(moved_bytes * 1e9 / self.memory_bytes_per_s)
+        return self.launch_ns + max(self.compute_ns(work, flops, dtype), memory_ns)
+
+
+def _gpu(name: str, fp32_tflops: float, bf16_tflops: float, memory_tb: float, nvlink_gb: float) -> Hardware:
+    """A profile from datasheet peaks (dense, NVLink both ways), at the shares that docs/hardware.md assumes."""
+    return Hardware(
+        name=name,
+        matmul_fp32_flops=0.7 * fp32_tflops * 1e12,
+        matmul_bf16_flops=0.7 * bf16_tflops * 1e12,
+        grouped_matmul_share=0.8,
+        attention_share=0.6,
+        elementwise_ops=fp32_tflops / 2 * 1e12,
+        memory_bytes_per_s=0.8 * memory_tb * 1e12,
+        link_bytes_per_s=0.7 * nvlink_gb / 2 * 1e9,
+        link_latency_ns=30_000,
+        launch_ns=4_000,
+    )
+
+
+PROFILES = {
+    profile.name: profile
+    for profile in (
+        # `recut calibrate` on two gloo ranks, each one core of a 2.0 GHz Xeon (Skylake), rounded.
+        Hardware("cpu", 60e9, 15e9, 0.8, 0.5, 8e9, 6e9, 0.6e9, 500_000, 10_000),
+        _gpu("a100", 19.5, 312, 2.039, 600),
+        _gpu("h100", 67, 989, 3.35, 900),
+        _gpu("h200", 67, 989, 4.8, 900),
+        _gpu("b200", 75, 2250, 8.0, 1800),
+        _gpu("b300", 75, 2250, 8.0, 1800),
+    )
+}
+
+
+def default_hardware(device: str) -> Hardware:
+    """The profile for a device name. An accelerator with none of its own is priced as an H100."""
+    return next((profile for name, profile in PROFILES.items() if name in device.lower()), PROFILES["h100"])
+
+
+def load_hardware(name: str | os.PathLike[str]) -> Hardware:
+    """A shipped profile by name, or a saved one by path."""
+    text = os.fspath(name)
+    if text.strip().lower() in PROFILES:
+        return PROFILES[text.strip().lower()]
+    path = Path(text).expanduser()
+    if not path.is_file():
+        raise OptionError(f"{unknown('hardware', text, PROFILES)} No profile file has that path either.")
+    advice = "Write one with `recut calibrate`."
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise OptionError(f"{path} is over {MAX_FILE_BYTES} bytes, too large for a hardware profile. {advice}")
+    try:
+        document = msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=dict[str, object])
+        if document.get("format") == FORMAT and document.get("version") == VERSION:
+            return msgspec.convert(document, Hardware)
+    except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError, OSError) as error:
+        raise OptionError(f"{path} is not a hardware profile in UTF-8 JSON: {error}. {advice}") from None
+    if document.get("format") != FORMAT:
+        raise OptionError(f"{path} is not a hardware profile: its format is not {FORMAT!r}. {advice}")
+    raise OptionError(f"{path} has version {document.get('version')!r}; this recut reads {VERSION}. Upgrade recut.")
+
+
+def encode_hardware(hardware: Hardware) -> bytes:
+    """The file that `load_hardware` reads."""
+    document = {"format": FORMAT, "version": VERSION, **msgspec.to_builtins(hardware)}
+    return msgspec.json.format(msgspec.json.encode(document)) + b"\n"

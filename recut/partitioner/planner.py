@@ -1,0 +1,151 @@
+"""Plans a step: the least added time that obeys the policy and keeps the peak within the budget."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from recut.errors import BudgetError, show_bytes
+from recut.options import Options, ReplayTransport
+from recut.partitioner.chain import Chain
+from recut.partitioner.check import check
+from recut.partitioner.describe import describe
+from recut.partitioner.graph import Graph
+from recut.partitioner.menu import build_menu
+from recut.partitioner.mincut import Cutter
+from recut.partitioner.plan import Plan
+from recut.partitioner.problem import Choice, Problem
+from recut.partitioner.schedule import Outcome, run
+from recut.partitioner.segments import split
+from recut.partitioner.step import Step
+
+_SEARCH_OPS = 120_000  # simulated ops for all of a step's menus: a count, not a time, so that plans repeat
+_SMALL_GRAPH_OPS = 160  # up to here the whole graph is searched as well, which needs no estimate
+_FLOOR_POINTS = 4  # the chain's peaks are estimates, so the floor is the lowest of its first few
+
+
+def make_plan(
+    graph: Graph,
+    options: Options,
+    sizes: Mapping[str, int] | None = None,
+    transport: frozenset[int] | None = None,
+) -> Plan:
+    """The plan for a graph, or BudgetError.
+
+    `sizes` overrides symbols. `transport` fixes which of forward's collectives are replayed, by their order in it.
+    """
+    step = Step(graph, options, sizes)
+    if options.budget is None:
+        outcome = _by_policy(step, transport)
+    else:
+        outcome = _by_budget(step, transport)
+    plan = describe(step, outcome)
+    check(graph, plan)
+    return plan
+
+
+def _by_policy(step: Step, transport: frozenset[int] | None) -> Outcome:
+    """The fastest cut that drops what the regions hold, saves their inputs and repeats no other collective."""
+    if transport is None:
+        problem = step.keeping(step.payloads | frozenset(step.rules.boundary))
+    else:
+        problem = step.agreeing(transport)
+    everything = frozenset(range(len(problem.home)))
+    return run(problem, Choice(Cutter(problem).cut(price=1), held=everything - problem.inlined))
+
+
+class Frontier:
+    """A step's plans from the lowest peak to the least time. It does not depend on the budget."""
+
+    def __init__(self, step: Step, problem: Problem, nest: bool = True) -> None:
+        self._step = step
+        self._choices = _candidates(step, problem, nest)
+        self.outcome = functools.cache(lambda point: run(problem, self._choices[point]))
+
+    def __len__(self) -> int:
+        return len(self._choices)
+
+    def peak_bytes(self, point: int) -> int:
+        return self._step.peak_bytes(self.outcome(point))
+
+    @functools.cached_property
+    def floor(self) -> int:
+        """The point with the lowest peak."""
+        return min(range(min(_FLOOR_POINTS, len(self))), key=lambda point: (self.peak_bytes(point), -point))
+
+    def fitting(self, budget: int) -> Outcome | None:
+        """The fastest plan within a budget. A fixed bisection never gives a looser budget a slower plan."""
+        low, high = self.floor, len(self) - 1
+        if self.peak_bytes(low) > budget:
+            return None
+        if self.peak_bytes(high) <= budget:
+            return self.outcome(high)
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (middle, high) if self.peak_bytes(middle) <= budget else (low, middle)
+        return self.outcome(low)
+
+
+def _candidates(step: Step, problem: Problem, nest: bool) -> Chain | Sequence[Choice]:
+    segments = split(problem, step.segment, step.spanning())
+    repeats = Counter(segment.problem for segment in segments)
+    weight = {local: count * sum(local.costs.bytes) for local, count in repeats.items()}
+    total = max(1, sum(weight.values()))
+    menus = {}
+    for local in repeats:
+        trials = _SEARCH_OPS * weight[local] // total // max(1, len(local.costs.inputs))
+        menus[local] = build_menu(local, lambda entry: (entry.saved_bytes, entry.peak_bytes, entry.time_ns), trials)
+    chain = Chain(problem, segments, [menus[segment.problem] for segment in segments], step.options.in_flight, nest)
+    if len(problem.costs.inputs) > _SMALL_GRAPH_OPS or not nest:
+        return chain
+    seeds = [chain[point] for point in range(0, len(chain), 1 + len(chain) // 64)]
+    trials = _SEARCH_OPS // len(problem.costs.inputs)
+    whole = build_menu(problem, lambda entry: (step.peak_bytes(entry), entry.time_ns), trials, seeds)
+    return [outcome.choice for outcome in reversed(whole)]
+
+
+def _problems(step: Step, transport: frozenset[int] | None) -> list[Problem]:
+    """The problems to try, in order of preference."""
+    if transport is not None:
+        return [step.agreeing(transport)]
+    saving = step.keeping(step.payloads)
+    if step.options.replay_transport is ReplayTransport.NEVER or saving.kept == step.problem.kept:
+        return [saving]
+    return [saving, step.problem] if step.options.replay_transport is ReplayTransport.IF_NEEDED else [step.problem]
+
+
+def _by_budget(step: Step, transport: frozenset[int] | None) -> Outcome:
+    budget = step.options.budget
+    if not step.problem.forward or not step.problem.stops or step.spanning():
+        floors = [_by_policy(step, transport)]
+        if isinstance(budget, int) and step.peak_bytes(floors[0]) <= budget:
+            return floors[0]
+    else:
+        floors = []
+    for problem in _problems(step, transport) if step.problem.forward and step.problem.stops else []:
+        frontier = Frontier(step, problem, nest=transport is None)
+        if isinstance(budget, int) and (outcome := frontier.fitting(budget)):
+            return outcome
+        floors.append(frontier.outcome(frontier.floor))
+    lowest = min(floors, key=step.peak_bytes)
+    if isinstance(budget, int):
+        raise _budget_error(step, lowest, budget)
+    return lowest
+
+
+def _budget_error(step: Step, lowest: Outcome, budget: int) -> BudgetError:
+    plan = describe(step, lowest)
+    holders = ", ".join(f"{show_bytes(size)} of {what}" for what, size in plan.held_at_peak if size)
+    remedies = ["Raise the budget", "use a smaller microbatch"]
+    kept = sum(step.costs.bytes[value] for value in step.payloads & lowest.choice.saved)
+    if kept and step.options.replay_transport is ReplayTransport.NEVER:
+        holders += f'. {show_bytes(kept)} of the saves is transport output, kept because replay_transport="never"'
+        remedies.append('set replay_transport="if_needed"')
+    if any(symbol.received for symbol in step.graph.symbols) and step.options.imbalance > 1:
+        remedies.append(f"lower imbalance from {step.options.imbalance:g}")
+    return BudgetError(
+        f"no plan fits in {show_bytes(budget)}; the lowest peak is {show_bytes(plan.peak_bytes)} "
+        f"({plan.peak_bytes} bytes), in {plan.peak_place}.\nIt holds {holders}.\n{', or '.join(remedies)}.",
+        plan.peak_bytes,
+    )

@@ -1,0 +1,108 @@
+"""The small graph at concrete sizes and prices: what the search works on.
+
+Everything is an integer in an ordered container, so the same graph gives the same plan in every process.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from recut.partitioner.graph import Graph, Kernel, Owner, Work
+from recut.partitioner.hardware import Hardware
+from recut.partitioner.sizes import evaluate
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Ops and values as flat tuples, for speed. Resident values take no bytes."""
+
+    inputs: tuple[tuple[int, ...], ...]
+    outputs: tuple[tuple[int, ...], ...]
+    extern: tuple[bool, ...]
+    fused: tuple[bool, ...]
+    time_ns: tuple[int, ...]  # a whole kernel for an extern op; arithmetic alone for any other
+    scratch_bytes: tuple[int, ...]
+    bytes: tuple[int, ...]
+    producer: tuple[int, ...]
+    bytes_per_us: int
+
+    def move_ns(self, count: int) -> int:
+        """The time to read or write that many bytes."""
+        return count * 1000 // self.bytes_per_us
+
+
+class Stop(NamedTuple):
+    """Backward ops that run together, once the forward values in `needs` are there."""
+
+    ops: tuple[int, ...]
+    needs: tuple[int, ...]
+    segment: int = 0
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A step to plan.
+
+    `kept` values are never replayed, and include the resident ones; `dropped` values are never saved.
+    `forward_results` are live when forward ends, and `backward_results` when backward does.
+    `home` gives the segment of each value that no other segment reads, and -1 for the rest.
+    `inlined` values are cheap, and come from values that stay live, so each reader derives them afresh.
+    """
+
+    costs: Costs
+    forward: tuple[int, ...]
+    stops: tuple[Stop, ...]
+    kept: frozenset[int]
+    dropped: frozenset[int]
+    forward_results: frozenset[int]
+    backward_results: frozenset[int]
+    home: tuple[int, ...]
+    inlined: frozenset[int] = frozenset()
+    once: frozenset[int] = frozenset()  # the results of collectives, which are not dropped once replayed
+    copy_bytes: Mapping[int, int] = field(default_factory=dict, hash=False)  # state, which is saved as a copy
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The decisions that make a plan.
+
+    Backward may take `saved` values from forward, and replays the rest. A replayed value lives until its last
+    reader, unless it is inlined or away from its home segment; `held` lifts both exceptions.
+    Each (stop, value) in `evicted` frees a value before that stop, so that a later reader replays it.
+    """
+
+    saved: frozenset[int]
+    held: frozenset[int] = frozenset()
+    evicted: frozenset[tuple[int, int]] = frozenset()
+
+
+def price(graph: Graph, symbols: Mapping[str, int], hardware: Hardware) -> Costs:
+    """Sizes every value and times every op."""
+    known = {size: evaluate(size, symbols) for size in {value.bytes for value in graph.values}}
+    storage = [known[value.bytes] for value in graph.values]
+    times = []
+    for op in graph.ops:
+        flops = evaluate(op.flops, symbols)
+        dtype = graph.values[op.outputs[0]].dtype if op.outputs else ""
+        if op.kernel is not Kernel.EXTERN:
+            times.append(hardware.compute_ns(op.work, flops, dtype))
+        else:
+            written = sum(storage[value] for value in op.outputs)
+            read = sum(storage[value] for value in op.inputs)
+            if op.work is Work.ELEMENTWISE and "embedding" in op.target:
+                read = written  # a lookup reads only the rows that it returns
+            times.append(hardware.kernel_ns(op.work, flops, dtype, read + written) if op.outputs else 0)
+    allocated = (Owner.STEP, Owner.TANGENT)
+    return Costs(
+        inputs=tuple(op.inputs for op in graph.ops),
+        outputs=tuple(op.outputs for op in graph.ops),
+        extern=tuple(op.kernel is Kernel.EXTERN for op in graph.ops),
+        fused=tuple(op.kernel is Kernel.FUSED for op in graph.ops),
+        time_ns=tuple(times),
+        scratch_bytes=tuple(evaluate(op.scratch_bytes, symbols) for op in graph.ops),
+        bytes=tuple(size if value.owner in allocated else 0 for size, value in zip(storage, graph.values, strict=True)),
+        producer=tuple(graph.producers()),
+        bytes_per_us=max(1, int(hardware.memory_bytes_per_s / 1e6)),
+    )

@@ -1,0 +1,163 @@
+"""Marks regions by policy, and settles what may and may not be replayed before any cut is taken."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from recut.errors import OptionError
+from recut.options import Options, Policy
+from recut.partitioner.blocks import select_blocks
+from recut.partitioner.graph import Graph, Kernel, Op, Part, Pin, Work
+from recut.partitioner.structure import Structure
+
+_WHOLE_BLOCKS = (Policy.CHUNK, Policy.PER_BLOCK, Policy.SELECTED_BLOCKS)
+_STRUCTURE_KEY = {Policy.ATTENTION: "attention", Policy.MOE_EXPERT: "experts", Policy.UNPERMUTE: "experts"}
+
+
+@dataclass(frozen=True)
+class Region:
+    """Forward ops that backward replays instead of saving what they compute."""
+
+    kind: str
+    path: str
+    ops: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Rules:
+    """Values that are never replayed (`kept`) and never saved (`dropped`), each with its reason.
+
+    `boundary` holds region inputs, which a policy saves and a budget may replay after all.
+    """
+
+    kept: dict[int, str]
+    dropped: dict[int, str]
+    boundary: dict[int, str]
+
+
+def mark_regions(graph: Graph, structure: Structure, options: Options) -> tuple[Region, ...]:
+    """The regions of the policy and of the user's own checkpoints. Where they overlap, the wider one has the op."""
+    marked = []
+    for policy in options.policy:
+        regions = _policy_regions(graph, structure, policy, options)
+        if not regions:
+            raise _matches_nothing(graph, structure, policy, options)
+        marked += regions
+    marked += _user_regions(graph, structure)
+    taken: set[int] = set()
+    disjoint = []
+    for region in sorted(marked, key=lambda region: -len(region.ops)):
+        if ops := tuple(index for index in region.ops if index not in taken):
+            taken.update(ops)
+            disjoint.append(Region(region.kind, region.path, ops))
+    return tuple(sorted(disjoint, key=lambda region: region.ops))
+
+
+def _policy_regions(graph: Graph, structure: Structure, policy: Policy, options: Options) -> list[Region]:
+    paths = [graph.calls[call].path for call in structure.blocks]
+    by_block: dict[int, list[int]] = defaultdict(list)
+    for index, block in enumerate(structure.block):
+        by_block[block].append(index)
+    inside = [index for index, block in enumerate(structure.block) if block >= 0]
+    if policy in _WHOLE_BLOCKS and not inside:
+        return []
+    if policy is Policy.CHUNK:
+        return [Region(policy.value, f"{paths[0]} to {paths[-1]}", tuple(range(inside[0], inside[-1] + 1)))]
+    if policy in _WHOLE_BLOCKS:
+        chosen = range(len(paths)) if policy is Policy.PER_BLOCK else sorted(select_blocks(paths, options.blocks))
+        return [Region(policy.value, paths[block], tuple(by_block[block])) for block in chosen]
+
+    regions = []
+    for block, ops in by_block.items():
+        parts = {Part.ATTENTION if policy is Policy.ATTENTION else Part.UNPERMUTE}
+        if policy is Policy.MOE_EXPERT:
+            # With no combine, the layer's only unpermute is the one that follows the experts.
+            combines = any(structure.part[index] is Part.COMBINE for index in ops)
+            parts = {Part.EXPERTS} if combines else {Part.EXPERTS, Part.UNPERMUTE}
+        members = [index for index in ops if structure.part[index] in parts]
+        if members := _without_transport(graph, structure, members):
+            regions.append(Region(policy.value, paths[block] if block >= 0 else "", tuple(members)))
+    return regions
+
+
+def _without_transport(graph: Graph, structure: Structure, ops: list[int]) -> list[int]:
+    """A sub-block region's ops: the only collectives that it keeps are context-parallel attention's."""
+    return [i for i in ops if graph.ops[i].work is not Work.TRANSPORT or structure.part[i] is Part.ATTENTION]
+
+
+def _user_regions(graph: Graph, structure: Structure) -> list[Region]:
+    """A checkpoint that holds the kernels of a whole block is a block region; any other is a sub-block region."""
+    by_checkpoint: dict[int, list[int]] = defaultdict(list)
+    for index, op in enumerate(graph.ops):
+        if op.checkpoint >= 0 and not op.backward:
+            by_checkpoint[op.checkpoint].append(index)
+
+    def kernels(ops: range | list[int]) -> Counter[int]:
+        heavy = (index for index in ops if graph.ops[index].work is not Work.ELEMENTWISE and not graph.ops[index].pin)
+        return Counter(structure.block[index] for index in heavy)
+
+    whole = kernels(range(len(structure.block)))
+    regions = []
+    for ops in by_checkpoint.values():
+        holds_block = any(block >= 0 and count == whole[block] for block, count in kernels(ops).items())
+        members = ops if holds_block else _without_transport(graph, structure, ops)
+        regions.append(Region("checkpoint", graph.path(graph.ops[ops[0]]), tuple(members)))
+    return regions
+
+
+def _matches_nothing(graph: Graph, structure: Structure, policy: Policy, options: Options) -> OptionError:
+    key = _STRUCTURE_KEY.get(policy, "blocks")
+    others = [other for other in (Policy.PER_BLOCK, *_STRUCTURE_KEY) if other is not policy]
+    valid = [other.value for other in others if _policy_regions(graph, structure, other, options)]
+    alternative = f"the policies that match are {', '.join(valid)}" if valid else "a budget needs no structure"
+    return OptionError(
+        f"policy {policy.value!r} matches nothing: this model shows no {key}. "
+        f'Name them with structure={{"{key}": "<glob>"}}, or choose again: {alternative}.'
+    )
+
+
+def settle_rules(graph: Graph, structure: Structure, regions: tuple[Region, ...]) -> Rules:
+    """Applies the table in docs/policies.md. A pin outranks a region."""
+    region_of = {index: region for region in regions for index in region.ops}
+    readers = graph.forward_readers()
+    outputs = set(graph.outputs)
+    rules = Rules({}, {}, {})
+    varying = _varying(graph)
+    for index, op in enumerate(graph.ops[: len(structure.part)]):
+        region = region_of.get(index)
+        # A mask is smaller than the draw that it thresholds, so a region may save either.
+        masks = op.inputs and all(rules.kept.get(value) == Pin.RANDOM.reason for value in op.inputs)
+        for value in op.outputs:
+            elsewhere = [region_of.get(reader) for reader in readers[value] if region_of.get(reader) is not region]
+            if op.pin:
+                rules.kept[value] = op.pin.reason
+            elif value in outputs:
+                rules.kept[value] = "the model returns it"
+            elif _is_router_cast(graph, structure, op, readers[value]):
+                rules.dropped[value] = "the router's FP32 cast is never saved"
+            elif region is None and op.work is Work.UNKNOWN:
+                rules.kept[value] = "its cost is unknown; register a FLOP formula to let a budget replay it"
+            elif region is None and op.work is Work.TRANSPORT and not op.group:
+                rules.kept[value] = "its process group is unknown, so ranks could not agree to replay it"
+            elif region is not None and not elsewhere and not (masks and graph.values[value].dtype == "bool"):
+                rules.dropped[value] = f"inside the {region.kind} region"
+            elif varying[value] and (entered := next(filter(None, elsewhere), None)):
+                rules.boundary[value] = f"an input of the {entered.kind} region"
+    return rules
+
+
+def _is_router_cast(graph: Graph, structure: Structure, op: Op, readers: list[int]) -> bool:
+    return op.widens and any(
+        structure.part[reader] is Part.ROUTER and graph.ops[reader].work is Work.MATMUL for reader in readers
+    )
+
+
+def _varying(graph: Graph) -> list[bool]:
+    """Whether each value takes more than fused work on resident tensors, unlike a mask or a weight's cast."""
+    varying = [False] * len(graph.values)
+    for op in graph.ops:
+        found = op.kernel is not Kernel.FUSED or any(varying[value] for value in op.inputs)
+        for value in op.outputs:
+            varying[value] = found
+    return varying

@@ -1,0 +1,200 @@
+"""Splits a step into a chain of segments that can be planned one at a time.
+
+A segment is a stretch of forward ops, with the *window* of backward ops that reads what the stretch computed.
+Blocks give the segments where there are blocks; elsewhere forward is cut where few bytes cross.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from recut.partitioner.problem import Costs, Problem, Stop
+
+_REACH = 8  # a cut is the narrowest within this many ops on either side
+_WHOLE_KERNELS = 4  # a stretch outside blocks with more extern kernels than this is cut
+_WHOLE_BLOCK_OPS = 400  # and so is a block with more ops than this
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """A value that leaves its segment. It is read up to segment `last`, and needed down to the window `lowest`."""
+
+    value: int
+    last: int
+    lowest: int
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A segment as a problem of its own, which equal segments share, and where it sits in the whole.
+
+    `values` maps its values to the step's. The offsets are the bytes that the rest of the step holds meanwhile,
+    not counting what other segments save of their own values.
+    """
+
+    problem: Problem
+    values: tuple[int, ...]
+    first_stop: int
+    boundaries: tuple[Boundary, ...]
+    forward_offset_bytes: int
+    backward_offset_bytes: int
+
+
+def number_segments(costs: Costs, block: Sequence[int]) -> list[int]:
+    """The segment of each forward op, given each one's block or -1."""
+    crossing = _crossing_bytes(costs, len(block))
+    segments: list[int] = []
+    for key, members in itertools.groupby(range(len(block)), key=block.__getitem__):
+        ops = list(members)
+        whole = len(ops) <= _WHOLE_BLOCK_OPS if key >= 0 else sum(costs.extern[op] for op in ops) <= _WHOLE_KERNELS
+        segment, kernels = segments[-1] + 1 if segments else 0, 0
+        for op in ops:
+            if not whole and kernels and crossing[op] <= min(crossing[max(1, op - _REACH) : op + _REACH + 1]):
+                segment, kernels = segment + 1, 0
+            kernels += costs.extern[op]
+            segments.append(segment)
+    return segments
+
+
+def _crossing_bytes(costs: Costs, count: int) -> list[int]:
+    """The bytes that forward holds just before each op, if it saves nothing."""
+    last = {value: op for op in range(count) for value in costs.inputs[op] if costs.producer[value] >= 0}
+    change = [0] * (count + 1)
+    for value, op in last.items():
+        change[costs.producer[value] + 1] += costs.bytes[value]
+        change[op + 1] -= costs.bytes[value]
+    return list(itertools.accumulate(change))[:count]
+
+
+def lay_out(
+    costs: Costs, segment: Sequence[int], backward: Sequence[int], results: Collection[int], state: Collection[int]
+) -> tuple[tuple[Stop, ...], tuple[int, ...]]:
+    """Groups backward into stops, one for each extern kernel or run, and gives each value its home segment."""
+    count = len(segment)
+    home = [segment[op] if 0 <= op < count else -1 for op in costs.producer]
+    for value in results:
+        home[value] = -1
+    for op in range(count):
+        for value in costs.inputs[op]:
+            if home[value] != segment[op]:
+                home[value] = -1
+
+    groups: list[tuple[list[int], int]] = []
+    window = segment[-1] if segment else 0
+    for op in backward:
+        window = min([window, *(home[value] for value in costs.inputs[op] if home[value] >= 0)])
+        for value in costs.inputs[op]:
+            if home[value] > window:
+                home[value] = -1
+        if not groups or costs.extern[op] or costs.extern[groups[-1][0][-1]] or groups[-1][1] != window:
+            groups.append(([], window))
+        groups[-1][0].append(op)
+
+    def needs(ops: list[int]) -> tuple[int, ...]:
+        read = dict.fromkeys(value for op in ops for value in costs.inputs[op])
+        return tuple(value for value in read if 0 <= costs.producer[value] < count or value in state)
+
+    return tuple(Stop(tuple(ops), needs(ops), window) for ops, window in groups), tuple(home)
+
+
+def split(problem: Problem, segment: Sequence[int], relaxed: frozenset[int]) -> list[Segment]:
+    """The chain of segments. Inside them, `relaxed` values count as not dropped."""
+    costs, count = problem.costs, segment[-1] + 1
+    forward: list[list[int]] = [[] for _ in range(count)]
+    windows: list[list[int]] = [[] for _ in range(count)]
+    for op in problem.forward:
+        forward[segment[op]].append(op)
+    for index, stop in enumerate(problem.stops):
+        windows[stop.segment].append(index)
+    boundaries = _boundaries(problem, segment, count)
+    from_window = [0] * (count + 1)
+    for boundary in itertools.chain.from_iterable(boundaries):
+        from_window[boundary.lowest] += costs.bytes[boundary.value]
+    boundary_bytes = list(itertools.accumulate(from_window))
+
+    live = {value for value in problem.backward_results if not 0 <= costs.producer[value] < len(segment)}
+    live_bytes = sum(costs.bytes[value] for value in live)
+    segments, forward_bytes = [], 0
+    for index in range(count):  # the first segment's window runs last
+        ops = [op for stop in windows[index] for op in problem.stops[stop].ops]
+        read = [value for op in ops for value in costs.inputs[op] if not 0 <= costs.producer[value] < len(segment)]
+        written = [value for op in ops for value in costs.outputs[op]]
+        outlasting = {value for value in (*read, *written) if value in live}
+        outlasting.update(boundary.value for boundary in boundaries[index] if boundary.lowest <= index)
+        offset = live_bytes + boundary_bytes[index] - sum(costs.bytes[value] for value in outlasting)
+        stops = [problem.stops[stop] for stop in windows[index]]
+        local, values = _extract(problem, forward[index], stops, outlasting, relaxed)
+        first_stop = windows[index][0] if stops else 0
+        segments.append(Segment(local, values, first_stop, tuple(boundaries[index]), forward_bytes, offset))
+        forward_bytes += sum(costs.bytes[boundary.value] for boundary in boundaries[index])
+        born, new = live.intersection(written), set(read).difference(live, written)
+        live_bytes += sum(costs.bytes[value] for value in new) - sum(costs.bytes[value] for value in born)
+        live -= born
+        live |= new
+    return segments
+
+
+def _boundaries(problem: Problem, segment: Sequence[int], count: int) -> list[list[Boundary]]:
+    costs = problem.costs
+    uses: dict[int, list[int]] = {
+        value: [0, count] if value in problem.forward_results else []
+        for op in problem.forward
+        for value in costs.outputs[op]
+        if problem.home[value] < 0
+    }
+    readers = [(costs.inputs[op], segment[op]) for op in problem.forward]
+    for values, at in readers + [(stop.needs, stop.segment) for stop in problem.stops]:
+        for value in values:
+            if value in uses:
+                uses[value].append(at)
+    boundaries: list[list[Boundary]] = [[] for _ in range(count)]
+    for value, at_all in uses.items():
+        boundaries[segment[costs.producer[value]]].append(Boundary(value, max(at_all), min(at_all)))
+    return boundaries
+
+
+def _extract(
+    problem: Problem, forward: list[int], stops: list[Stop], outlasting: set[int], relaxed: frozenset[int]
+) -> tuple[Problem, tuple[int, ...]]:
+    """Renumbers a segment from zero, leaving out resident values and those of other segments' forwards."""
+    costs = problem.costs
+    backward = [op for stop in stops for op in stop.ops]
+    ops = forward + backward
+    own = [value for op in forward for value in costs.outputs[op]]
+    touched = (value for op in backward for value in costs.inputs[op] + costs.outputs[op])
+    others = (value for value in touched if not 0 <= costs.producer[value] < len(problem.forward))
+    values = tuple(dict.fromkeys([*own, *(value for value in others if costs.bytes[value])]))
+    value_id = {value: index for index, value in enumerate(values)}
+    op_id = {op: index for index, op in enumerate(ops)}
+
+    def local(some: Sequence[int]) -> tuple[int, ...]:
+        return tuple([value_id[value] for value in some if value in value_id])
+
+    def among_own(some: Collection[int]) -> frozenset[int]:
+        return frozenset([index for index, value in enumerate(own) if value in some])
+
+    leaving = frozenset([index for index, value in enumerate(own) if problem.home[value] < 0])
+    return Problem(
+        costs=Costs(
+            inputs=tuple([local(costs.inputs[op]) for op in ops]),
+            outputs=tuple([local(costs.outputs[op]) for op in ops]),
+            extern=tuple([costs.extern[op] for op in ops]),
+            fused=tuple([costs.fused[op] for op in ops]),
+            time_ns=tuple([costs.time_ns[op] for op in ops]),
+            scratch_bytes=tuple([costs.scratch_bytes[op] for op in ops]),
+            bytes=tuple([costs.bytes[value] for value in values]),
+            producer=tuple([op_id.get(costs.producer[value], -1) for value in values]),
+            bytes_per_us=costs.bytes_per_us,
+        ),
+        forward=tuple(range(len(forward))),
+        stops=tuple(Stop(tuple([op_id[op] for op in stop.ops]), local(stop.needs)) for stop in stops),
+        kept=among_own(problem.kept) | leaving,
+        dropped=among_own(problem.dropped) - among_own(relaxed) - leaving,
+        forward_results=leaving,
+        backward_results=frozenset(local(list(outlasting))),
+        home=(-1,) * len(values),
+        inlined=among_own(problem.inlined),
+        once=among_own(problem.once),
+    ), values

@@ -1,0 +1,229 @@
+"""Finds each forward op's block and part: attention, router, dispatch, experts, combine or unpermute.
+
+Blocks come from module paths. Parts come from dataflow, so they do not depend on where a model draws its module
+boundaries; names are the fallback for attention and experts that dataflow cannot show.
+"""
+
+from __future__ import annotations
+
+import enum
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from recut.options import Names
+from recut.partitioner.blocks import enclosing, find_blocks, named_calls
+from recut.partitioner.graph import Graph, Owner, Part, Pin, Work
+
+_HEAVY = (Work.MATMUL, Work.GROUPED_MATMUL, Work.UNKNOWN)
+_ATTENTION_NAME = re.compile(r"(attn|attention)\d*$", re.IGNORECASE)
+_EXPERTS_NAME = re.compile(r"(^|\.)(?!shared)\w*experts(\.\w+)?$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Structure:
+    """`blocks` holds calls. `block` (a position in it, or -1) and `part` have an entry for each forward op."""
+
+    blocks: tuple[int, ...]
+    block: tuple[int, ...]
+    part: tuple[Part, ...]
+
+
+def discover(graph: Graph, names: Names) -> Structure:
+    """The structure of a graph; what `names` gives is taken instead of discovered."""
+    blocks = find_blocks(graph.calls, names.blocks)
+    flow = _Flow(graph, blocks)
+    part = [Part.OTHER] * len(flow.ops)
+
+    router = flow.within(named_calls(graph.calls, names.router, "router")) if names.router else _routers(flow)
+    if names.attention:
+        attention = flow.within(named_calls(graph.calls, names.attention, "attention"))
+    else:
+        attention = _attention(flow)
+    for index in router:
+        part[index] = Part.ROUTER
+    for index, found in _routed_parts(flow, router, set(attention), names).items():
+        part[index] = found
+    for index in attention:
+        part[index] = Part.ATTENTION
+    return Structure(tuple(blocks), tuple(flow.block), tuple(part))
+
+
+class _Flow:
+    """The forward ops, with the lookups that discovery needs."""
+
+    def __init__(self, graph: Graph, blocks: list[int]) -> None:
+        self.graph = graph
+        self.ops = [op for op in graph.ops if not op.backward]
+        self.producer = graph.producers()
+        self.readers = graph.forward_readers()
+        self.blocks = blocks
+        position = {call: index for index, call in enumerate(blocks)}
+        owners = enclosing(graph.calls, blocks)
+        self.block = [position.get(owners[op.call], -1) for op in self.ops]
+        # A weight stays one through casts and gathers; an activation is any other float that the inputs reach.
+        self.weight = [value.owner is Owner.WEIGHT for value in graph.values]
+        self.activation = [value.owner is Owner.INPUT and value.is_float for value in graph.values]
+        given = [not value.is_float for value in graph.values]  # token ids and positions, unlike routes
+        for op in self.ops:
+            weighted = any(self.weight[value] for value in op.inputs)
+            embeds = weighted and any(given[value] and "int" in graph.values[value].dtype for value in op.inputs)
+            active = embeds or any(self.activation[value] for value in op.inputs)
+            for value in op.outputs:
+                given[value] &= op.pin is None and all(given[read] for read in op.inputs)
+                self.activation[value] = active and graph.values[value].is_float
+                self.weight[value] = weighted and not active
+        self.projects = [op.work in _HEAVY and any(self.weight[value] for value in op.inputs) for op in self.ops]
+
+    def decides(self, index: int) -> bool:
+        """Whether an op picks or draws indices."""
+        op = self.ops[index]
+        return op.pin in (Pin.ROUTE, Pin.RANDOM) and any("int" in self.graph.values[out].dtype for out in op.outputs)
+
+    def within(self, calls: list[int]) -> list[int]:
+        owners = enclosing(self.graph.calls, calls)
+        return [index for index, op in enumerate(self.ops) if owners[op.call] >= 0]
+
+    def stack(self, index: int) -> list[int]:
+        """The calls around an op, innermost first."""
+        calls, call = [], self.ops[index].call
+        while call >= 0:
+            calls.append(call)
+            call = self.graph.calls[call].parent
+        return calls
+
+    def before(self, index: int) -> Iterable[int]:
+        return (self.producer[value] for value in self.ops[index].inputs if self.producer[value] >= 0)
+
+    def after(self, index: int) -> Iterable[int]:
+        return (reader for value in self.ops[index].outputs for reader in self.readers[value])
+
+    def to_projections(self, start: int, neighbours: Callable[[int], Iterable[int]]) -> set[int]:
+        """The ops from `start` to the nearest products with a weight, those included, within its block."""
+        seen, todo = {start}, [start]
+        while todo:
+            for index in neighbours(todo.pop()):
+                if index not in seen and self.block[index] == self.block[start]:
+                    seen.add(index)
+                    if not self.projects[index]:
+                        todo.append(index)
+        return seen
+
+
+def _routers(flow: _Flow) -> list[int]:
+    """Each decision over floats, back to the product that scores it, and that product's widening casts."""
+    found: set[int] = set()
+    for index, op in enumerate(flow.ops):
+        if op.pin is Pin.ROUTE and flow.decides(index) and any(flow.activation[value] for value in op.inputs):
+            found |= flow.to_projections(index, flow.before)
+    casts = {cast for index in found if flow.projects[index] for cast in flow.before(index) if flow.ops[cast].widens}
+    return sorted(found | casts)
+
+
+def _is_attention_core(flow: _Flow, index: int) -> bool:
+    """A fused attention kernel, or a product of activations whose left side is the softmax of another."""
+
+    def mixes(candidate: int) -> bool:
+        op = flow.ops[candidate]
+        return op.work is Work.MATMUL and sum(flow.activation[value] for value in op.inputs) > 1
+
+    if not mixes(index):
+        return flow.ops[index].work is Work.ATTENTION
+    upstream = flow.to_projections(index, flow.before) - {index}
+    return any(map(mixes, upstream)) and any(re.search("softmax|exp", flow.ops[other].target) for other in upstream)
+
+
+def _attention(flow: _Flow) -> list[int]:
+    """The module around each core and its projections. Where that is the block itself, only those ops."""
+    calls: list[int] = []
+    inline: set[int] = set()
+    for index in range(len(flow.ops)):
+        if _is_attention_core(flow, index):
+            ops = flow.to_projections(index, flow.before) | flow.to_projections(index, flow.after)
+            members = [index, *(other for other in ops if flow.projects[other])]
+            common = [call for call in flow.stack(index) if all(call in flow.stack(other) for other in members)]
+            if common and common[0] not in flow.blocks and (flow.block[index] >= 0 or not flow.blocks):
+                calls.append(common[0])
+            else:
+                inline |= ops
+    covered = {flow.block[index] for index in (*inline, *flow.within(calls))}
+    named = [
+        index
+        for index, call in enumerate(flow.graph.calls)
+        if index not in flow.blocks and (_ATTENTION_NAME.search(call.path) or _ATTENTION_NAME.search(call.kind))
+    ]
+    by_name = [index for index in flow.within(named) if flow.block[index] not in covered]
+    return sorted({*inline, *flow.within(calls), *by_name})
+
+
+class _Rows(enum.IntEnum):
+    """How far a value has come through a routed layer."""
+
+    TOKENS = 0
+    SCORES = 1
+    ROUTES = 2
+    PERMUTED = 3
+    COMPUTED = 4
+
+
+def _trace_rows(flow: _Flow, router: set[int], attention: set[int], seeds: set[int] | None) -> list[_Rows]:
+    """Each op's stage. Rows are permuted when routes meet tokens, and are tokens again when they rejoin them.
+
+    `seeds` are the ops that compute experts; by default, each product of permuted rows with a weight.
+    """
+    stage = [_Rows.TOKENS] * len(flow.graph.values)
+    stages = []
+    layer = decided = -1  # the call that holds the current routed layer, and its latest decision
+    for index, op in enumerate(flow.ops):
+        local = [value for value in op.inputs if flow.block[flow.producer[value]] == flow.block[index]]
+        reached = max((stage[value] for value in local), default=_Rows.TOKENS)
+        tokens = any(flow.activation[value] and (value not in local or not stage[value]) for value in op.inputs)
+        if reached is _Rows.ROUTES and (tokens or any(flow.weight[value] for value in op.inputs)):
+            reached, tokens = _Rows.PERMUTED, False
+        if flow.decides(index) and "seed" not in op.target and index not in attention:
+            reached, decided = _Rows.ROUTES, index
+        elif index in attention:
+            reached = _Rows.TOKENS
+        elif (index in seeds) if seeds is not None else (reached >= _Rows.PERMUTED and flow.projects[index]):
+            if reached is not _Rows.COMPUTED:
+                around = flow.stack(decided) if decided >= 0 and flow.block[decided] == flow.block[index] else []
+                layer = next((call for call in flow.stack(index) if call in around), -1)
+            reached = _Rows.COMPUTED
+        elif index in router and reached < _Rows.ROUTES:
+            reached = _Rows.SCORES
+        elif tokens or (reached is _Rows.COMPUTED and layer >= 0 and layer not in flow.stack(index)):
+            reached = _Rows.TOKENS
+        stages.append(reached)
+        for value in op.outputs:
+            stage[value] = reached
+    return stages
+
+
+def _expert_seeds(flow: _Flow, calls: list[int]) -> set[int]:
+    ops = flow.within(calls)
+    return {index for index in ops if flow.projects[index]} or set(ops)
+
+
+def _routed_parts(flow: _Flow, router: list[int], attention: set[int], names: Names) -> dict[int, Part]:
+    calls = flow.graph.calls
+    seeds = _expert_seeds(flow, named_calls(calls, names.experts, "experts")) if names.experts else None
+    stages = _trace_rows(flow, set(router), attention, seeds)
+    if seeds is None and _Rows.COMPUTED not in stages:  # every expert may run on every token
+        seeds = _expert_seeds(flow, [index for index, call in enumerate(calls) if _EXPERTS_NAME.search(call.path)])
+        stages = _trace_rows(flow, set(router), attention, seeds)
+
+    parts: dict[int, Part] = {}
+    for index in reversed(range(len(flow.ops))):
+        transport = flow.ops[index].work is Work.TRANSPORT
+        following = {parts.get(reader) for reader in flow.after(index)}
+        if stages[index] is _Rows.COMPUTED:
+            computes = flow.projects[index] or index in (seeds or ())
+            if computes or following & {Part.EXPERTS, Part.COMBINE}:
+                parts[index] = Part.EXPERTS
+            else:
+                parts[index] = Part.COMBINE if transport else Part.UNPERMUTE
+        elif following == {Part.EXPERTS} and all(flow.weight[value] for value in flow.ops[index].outputs):
+            parts[index] = Part.EXPERTS
+        elif stages[index] is _Rows.PERMUTED and transport:
+            parts[index] = Part.DISPATCH
+    return parts

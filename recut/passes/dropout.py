@@ -1,0 +1,16 @@
+"""Splits dropout into a draw and a product, so that a region saves the mask alone. Inductor does so itself."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+
+def _native_dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    if train is False or p in (0, 1):
+        return NotImplemented  # type: ignore[no-any-return]
+    mask = torch.ops.aten.bernoulli.p(torch.empty_like(x, dtype=torch.bool), 1 - p)
+    return x * mask * (1 / (1 - p)), mask
+
+
+DECOMPOSITIONS = {torch.ops.aten.native_dropout.default: _native_dropout}

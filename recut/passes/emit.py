@@ -1,0 +1,172 @@
+"""Writes a plan out as the forward and backward graphs that AOTAutograd expects."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from recut import compat
+from recut.partitioner.graph import Kernel, Owner
+from recut.partitioner.plan import Schedule
+from recut.passes.lower import Lowered
+from recut.passes.operators import WAIT
+
+
+def emit(
+    joint: fx.GraphModule, lowered: Lowered, schedule: Schedule, forward_outputs: int, in_order: bool
+) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """The two graphs. With `in_order`, Inductor must write every result that the plan counts as written."""
+    results = compat.tree_leaves(joint.graph.output_node().args)
+    backward = _Backward(joint.graph, lowered, schedule)
+    for index in schedule.steps:
+        backward.run(index)
+    gradients = fx.map_arg(results[forward_outputs:], backward.fetch)
+    saves = backward.declare_inputs()
+
+    forward = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in joint.graph.find_nodes(op="placeholder"):
+        if not compat.is_tangent(node):
+            copies[node] = forward.node_copy(node)
+    snapshots = {node: _snapshot(forward, copies[node]) for node, is_copy in saves if is_copy}
+    for node in lowered.forward:
+        copies[node] = forward.node_copy(node, copies.__getitem__)
+    # An input that backward writes is listed among forward's results too; there it stands for itself.
+    outputs = fx.map_arg(results[:forward_outputs], lambda node: copies.get(node) or copies[node.all_input_nodes[0]])
+    saved = [snapshots[node] if is_copy else copies[node] for node, is_copy in saves]
+
+    if in_order:
+        ops = [(index, copies[node]) for index, node in enumerate(lowered.op_nodes) if node in copies]
+        _force_writes(lowered, ops)
+        _force_writes(lowered, backward.ran)
+    return (
+        compat.finish_graph(joint, forward, list(outputs), slice(forward_outputs), saved),
+        compat.finish_graph(joint, backward.graph, list(gradients), slice(forward_outputs, None)),
+    )
+
+
+def _snapshot(graph: fx.Graph, state: fx.Node) -> fx.Node:
+    node = graph.call_function(torch.ops.aten.clone.default, (state,))
+    with (value := state.meta["val"]).fake_mode:
+        node.meta["val"] = value.detach().clone()
+    return node
+
+
+def _force_writes(lowered: Lowered, ran: Sequence[tuple[int, fx.Node]]) -> None:
+    """Marks each fused result that another run reads. Inductor would inline it, and so keep its inputs alive."""
+    writer: dict[int, tuple[int, fx.Node]] = {}
+    run = 0
+    for index, node in ran:
+        op = lowered.graph.ops[index]
+        run += op.kernel is Kernel.EXTERN
+        for value in op.inputs:
+            if value in writer and writer[value][0] != run:
+                compat.force_write(writer[value][1])
+        for value in op.outputs:
+            if op.kernel is Kernel.EXTERN:
+                writer.pop(value, None)
+            else:
+                writer[value] = run, node
+
+
+class _Backward:
+    """Builds the backward graph. Views are taken again wherever they are read, from the value's latest write."""
+
+    def __init__(self, joint: fx.Graph, lowered: Lowered, schedule: Schedule) -> None:
+        self.graph = fx.Graph()
+        self.ran: list[tuple[int, fx.Node]] = []
+        self._joint, self._lowered = joint, lowered
+        self._value = {node: value for value, node in enumerate(lowered.value_nodes)}
+        self._saves = set(schedule.saves)
+        self._late_waits = set(lowered.op_nodes)
+        self._latest: dict[fx.Node, fx.Node] = {}
+        self._views: dict[tuple[fx.Node, ...], fx.Node] = {}
+        self._inputs: dict[tuple[fx.Node, bool], fx.Node] = {}
+        self._replaying = False
+
+    def run(self, index: int) -> None:
+        node, op = self._lowered.op_nodes[index], self._lowered.graph.ops[index]
+        self._replaying = not op.backward
+        if node.op == "output":
+            return
+        if op.target == WAIT:
+            self.ran.append((index, self.fetch(node)))
+            return
+        written = node.args[0] if compat.mutates(node.target) and node.all_input_nodes[0].op == "placeholder" else None
+        copy = self._copy(node, lambda source: self._input(source, False) if source is written else self.fetch(source))
+        self.ran.append((index, copy))
+        self._define(node, copy)
+
+    def _define(self, node: fx.Node, copy: fx.Node) -> None:
+        """Records a write. A tuple is taken apart at once, so that it holds nothing longer than its readers do."""
+        self._latest[node] = copy
+        wait = self._lowered.waits.get(node)
+        if wait is not None and (self._replaying or wait not in self._late_waits):
+            self.fetch(wait)
+        if isinstance(node.meta.get("val"), tuple | list):
+            for user in node.users:
+                if user.target is operator.getitem and user.users:
+                    self._define(user, self._copy(user, self._latest.__getitem__))
+
+    def fetch(self, node: fx.Node) -> fx.Node:
+        """The backward graph's node for a joint node."""
+        if node in self._latest:
+            return self._latest[node]
+        if node in self._value:
+            return self._saved(node)
+        if compat.mutates(node.target):
+            raise AssertionError(f"backward reads the result of {node.name}, a write that forward made")
+        awaited = next(iter(node.all_input_nodes), node)
+        if self._lowered.waits.get(awaited) is node and awaited not in self._latest:
+            return self._saved(awaited)
+        sources = {source: self.fetch(source) for source in node.all_input_nodes}
+        key = (node, *sources.values())
+        if key not in self._views:
+            self._views[key] = self._copy(node, sources.__getitem__)
+        return self._views[key]
+
+    def _saved(self, node: fx.Node) -> fx.Node:
+        owner = self._lowered.graph.values[self._value[node]].owner
+        if owner in (Owner.STEP, Owner.STATE) and self._value[node] not in self._saves:
+            raise AssertionError(f"backward reads {node.name}, which the plan does not save")
+        # Backward's own ops read state as they would with no recompute, unless forward has overwritten it.
+        is_copy = owner is Owner.STATE and (self._replaying or node in self._lowered.written_in_forward)
+        return self._input(self._lowered.waits.get(node, node), is_copy)
+
+    def _input(self, node: fx.Node, is_copy: bool) -> fx.Node:
+        if (node, is_copy) not in self._inputs:
+            placeholder = self._inputs[node, is_copy] = self.graph.placeholder(node.name + "_copy" * is_copy)
+            placeholder.target = placeholder.name
+            placeholder.meta = {key: value for key, value in node.meta.items() if key != "unbacked_bindings"}
+        return self._inputs[node, is_copy]
+
+    def _copy(self, node: fx.Node, transform: Any) -> fx.Node:
+        copy = self.graph.node_copy(node, transform)
+        copy.meta["autograd_backward"] = True
+        return copy
+
+    def declare_inputs(self) -> list[tuple[fx.Node, bool]]:
+        """Puts the placeholders in AOTAutograd's order. Returns what forward must save, and whether as a copy."""
+        placeholders = self._joint.find_nodes(op="placeholder")
+        given = [node for node in placeholders if compat.is_tangent(node)]
+        given += [node for node in placeholders if compat.is_backward_state(node)]
+        for node in given:
+            self._input(node, False)
+        bindings = compat.symbol_bindings(self._joint) if self._lowered.graph.symbols else {}
+        used = [symbol for node, _ in self._inputs if bindings for symbol in compat.symbols_in(node.meta.get("val"))]
+        binders = dict.fromkeys((bindings[symbol], False) for symbol in used if symbol in bindings)
+        for node, _ in binders:
+            self._input(node, False)
+        saves = [key for key in self._inputs if key[0] not in given]
+        saves.sort(key=lambda key: (compat.saved_order(key[0]), key not in binders))
+        numbers = [key for key in saves if isinstance(key[0].meta.get("val"), compat.NUMBERS)]
+        first = next(iter(self.graph.nodes), None)
+        for key in reversed([*numbers, *saves[: len(saves) - len(numbers)], *((node, False) for node in given)]):
+            if first is not None and first is not self._inputs[key]:
+                first.prepend(self._inputs[key])
+            first = self._inputs[key]
+        return saves

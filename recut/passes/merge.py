@@ -1,0 +1,59 @@
+"""Merges nodes that compute the same thing, such as autocast's three casts of an attention input.
+
+Only nodes of one pass and one top-level stretch merge, so no merge ties a value's life to another block or region.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import fx
+
+from recut import compat
+from recut.partitioner.blocks import enclosing, find_blocks
+from recut.passes.operators import is_built_in, is_view, name_of
+from recut.passes.origins import Origins
+
+
+def merge_duplicates(graph: fx.Graph, origins: Origins) -> None:
+    """Edits the joint graph in place. The nodes that it replaces are left dead."""
+    block = enclosing(origins.calls, find_blocks(origins.calls))
+    seen: dict[Hashable, fx.Node] = {}
+    results = _behind_results(graph)
+    for node in graph.nodes:
+        if compat.mutates(node.target):
+            seen.clear()
+        elif is_built_in(node.target) and node.all_input_nodes and node not in results and _is_pure(node):
+            origin = origins.of(node)
+            scope = compat.pass_tag(node), origin and block[origin.call], node.meta.get("ac_graph_id")
+            first = seen.setdefault((node.target, _frozen(node.args), _frozen(node.kwargs), scope), node)
+            if first is not node:
+                node.replace_all_uses_with(first)
+
+
+def _behind_results(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes whose storage the graph returns. Two results must not come to share one."""
+    found = set()
+    for node in graph.output_node().all_input_nodes:
+        found.add(node)
+        while is_view(node.target) or node.target is operator.getitem:
+            found.add(node := node.all_input_nodes[0])
+    return found
+
+
+def _is_pure(node: fx.Node) -> bool:
+    draws = torch.Tag.nondeterministic_seeded in node.target.tags  # type: ignore[union-attr]
+    tensor = isinstance(node.meta.get("val"), torch.Tensor)
+    return tensor and not draws and not compat.binds_sizes(node) and "empty" not in name_of(node.target)
+
+
+def _frozen(argument: Any) -> Hashable:
+    """Arguments as a key. It holds each constant's text, since 1, 1.0 and True are equal, and so are 0.0 and -0.0."""
+    if isinstance(argument, dict):
+        return tuple((name, _frozen(value)) for name, value in argument.items())
+    if isinstance(argument, tuple | list):
+        return tuple(map(_frozen, argument))
+    return argument if isinstance(argument, fx.Node) else repr(argument)

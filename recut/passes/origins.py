@@ -1,0 +1,85 @@
+"""Records where each Dynamo node comes from, in a form that survives into the joint graph."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from recut.partitioner.graph import Call
+
+_KEY = "recut_origin"
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_TORCH_FILE = re.compile(r"[\\/]torch[\\/](nn|utils|distributed|autograd|_\w+)[\\/]")
+_STEP = re.compile(r"\.(\w+)|\[['\"]?([^\]'\"]+)['\"]?\]")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A Dynamo node's module call and source line. `mask` says that the user's own code got a boolean tensor."""
+
+    call: int = -1
+    source: str = ""
+    mask: bool = False
+
+
+@dataclass(frozen=True)
+class Origins:
+    """What the Dynamo graph knows and the joint graph has lost. `weights` are positions among its inputs."""
+
+    calls: tuple[Call, ...]
+    nodes: tuple[Origin, ...]
+    weights: tuple[int, ...]
+
+    def of(self, node: fx.Node) -> Origin | None:
+        """A joint-graph node's origin. A backward node has that of the forward node that it differentiates."""
+        index = node.meta.get("custom", {}).get(_KEY)
+        return None if index is None else self.nodes[index]
+
+
+def record_origins(module: fx.GraphModule, inputs: Sequence[Any], roots: Sequence[nn.Module]) -> Origins:
+    """Numbers the nodes of a graph and its subgraphs. Modules under `roots` get their real paths."""
+    paths = {str(id(child)): path for root in reversed(roots) for path, child in root.named_modules()}
+    calls: dict[tuple[int, str], tuple[int, Call]] = {}
+    origins: dict[Origin, int] = {}
+
+    def visit(graph: fx.GraphModule) -> None:
+        for node in graph.graph.nodes:
+            if node.op == "get_attr" and isinstance(body := getattr(graph, node.target, None), fx.GraphModule):
+                visit(body)
+            call = -1
+            for key, (source, kind) in node.meta.get("nn_module_stack", {}).items():
+                if (call, key) not in calls:
+                    path = _path(key, source, paths)
+                    if not path:
+                        continue
+                    calls[call, key] = len(calls), Call(path, f"{kind.__module__}.{kind.__qualname__}", call)
+                call = calls[call, key][0]
+            value = node.meta.get("example_value")
+            mask = isinstance(value, torch.Tensor) and value.dtype is torch.bool
+            origin = Origin(call, _source(node.meta.get("stack_trace") or ""), mask)
+            node.meta["custom"] = {**node.meta.get("custom", {}), _KEY: origins.setdefault(origin, len(origins))}
+
+    visit(module)
+    weights = tuple(position for position, value in enumerate(inputs) if isinstance(value, nn.Parameter))
+    return Origins(tuple(call for _, call in calls.values()), tuple(origins), weights)
+
+
+def _path(key: str, source: str, paths: Mapping[str, str]) -> str:
+    """A module's path. Dynamo keys it by identity, and spells it from a variable, as in L['self'].blocks.0."""
+    known = paths.get(key.partition("@")[0])
+    if known is None:
+        steps = [attribute or item for attribute, item in _STEP.findall(source)][1:]
+        known = ".".join(steps)
+    return ".".join(step for step in known.split(".") if step not in ("_modules", "_orig_mod"))
+
+
+def _source(stack_trace: str) -> str:
+    """The innermost line outside PyTorch."""
+    frames = _FRAME.findall(stack_trace)
+    file, line = next((frame for frame in reversed(frames) if not _TORCH_FILE.search(frame[0])), ("", ""))
+    return f"{file}:{line}" if file else ""

@@ -1,0 +1,105 @@
+"""Where a graph sits in the user's call: its model, and whether it is the whole of that call."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from torch import fx, nn
+
+from recut import compat
+from recut.errors import GraphBreakError
+from recut.options import Options
+from recut.partitioner.blocks import find_blocks
+from recut.passes.origins import Origins
+
+# For a model whose graph breaks, the containers of blocks that one of its graphs has held whole.
+_WHOLE_STACKS: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Site:
+    """`modules` are those of the running frames, outermost first. `split` says why the call has other graphs."""
+
+    modules: tuple[nn.Module, ...]
+    split: str | None
+
+
+def locate(graph: fx.GraphModule) -> Site:
+    """Reads the stack. When Dynamo gives up on a frame, it compiles that frame's callees and reports no break."""
+    traced = compat.traced_frame()
+    if traced is None:
+        return Site((), None)
+    code, variables = traced
+    outer = list(_frames_since_entry())[::-1]
+    uncompiled = [frame.f_code for frame in outer if not compat.is_call_plumbing(frame.f_code)]
+    split = compat.graph_break(graph)
+    if split is None and (uncompiled or compat.is_resumed(code)):
+        broken = uncompiled[0] if uncompiled else code
+        split = f"a break inside {broken.co_name}, {broken.co_filename}:{broken.co_firstlineno}"
+    found = [*(frame.f_locals.get("self") for frame in outer), *variables.values()]
+    return Site(tuple(_modules(found)), split)
+
+
+def _frames_since_entry() -> Iterator[FrameType]:
+    """The frames between torch.compile's entry and the frame that is being compiled, innermost first."""
+    frames: list[FrameType] = []
+    frame = inspect.currentframe()
+    while frame is not None and not compat.is_compile_entry(frame.f_code):
+        frames = [] if compat.is_compiler_entry(frame.f_code) else [*frames, frame]
+        frame = frame.f_back
+    return iter(frames if frame is not None else [])
+
+
+def _modules(values: Iterable[Any]) -> Iterator[nn.Module]:
+    for value in values:
+        for candidate in value[:1] if type(value) is tuple else [value]:  # a decorator's *args begin with self
+            candidate = candidate.__self__ if inspect.ismethod(candidate) else candidate
+            if isinstance(candidate, nn.Module):
+                yield compat.original_module(candidate)
+
+
+def options_for_piece(site: Site, origins: Origins, options: Options) -> Options:
+    """The options for one training graph, or GraphBreakError if a region or the budget reaches beyond it.
+
+    A policy survives a break only where one graph holds every block.
+    """
+    if site.split is None or (options.budget is None and not options.policy):
+        return options
+    if options.budget is None and site.modules:
+        root = site.modules[0]
+        if stacks := _whole_stacks(root, origins, options):
+            _WHOLE_STACKS[root] = stacks
+            return options
+        paths = {module: path for path, module in root.named_modules()}
+        touched = [call.path for call in origins.calls] + [paths.get(module, "") for module in site.modules]
+        stacks = _WHOLE_STACKS.get(root, set())
+        if stacks and not any(path.startswith(f"{stack}.") for path in touched for stack in stacks):
+            return dataclasses.replace(options, policy=(), blocks=())
+    what = "the budget" if options.budget else f"policy {', '.join(repr(policy.value) for policy in options.policy)}"
+    raise GraphBreakError(
+        f"{what} spans several graphs, and the backend sees one at a time. The graph breaks because of: {site.split}.\n"
+        "Pass fullgraph=True to torch.compile, which captures data-dependent sizes and shows any break that remains; "
+        "under DDP, set torch._dynamo.config.optimize_ddp = False. To keep the breaks, use recut.apply."
+    )
+
+
+def _whole_stacks(root: nn.Module, origins: Origins, options: Options) -> set[str]:
+    """The model's containers of blocks, if this graph calls all that they hold."""
+    modules = dict(root.named_modules(remove_duplicate=False))
+    try:
+        called = {origins.calls[block].path for block in find_blocks(origins.calls, options.structure.blocks)}
+    except ValueError:  # the named blocks are in another graph
+        return set()
+    stacks = {path.rpartition(".")[0] for path in called}
+    for stack in stacks:
+        if not stack or stack not in modules or any(step.isdigit() for step in stack.split(".")):
+            return set()
+        if any(f"{stack}.{name}" not in called for name, _ in modules[stack].named_children()):
+            return set()
+    return stacks

@@ -1,0 +1,108 @@
+"""Writes PyTorch's symbolic sizes as text, and estimates those that depend on data.
+
+Routed sizes follow from the rows sent: a rank's send counts add up to its rows, and it receives `imbalance` times
+as many. A size with no such relation takes its declared upper bound, or failing that the longest dimension so far.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from recut import compat
+from recut.partitioner.graph import Symbol
+from recut.partitioner.sizes import Size, evaluate
+from recut.passes.operators import tensors
+from recut.passes.pins import name_of_node
+
+_INFIX = {"Add": "+", "Mul": "*", "FloorDiv": "//", "CleanDiv": "//", "IntTrueDiv": "/", "Mod": "%", "PythonMod": "%"}
+_CALLS = {"Max": "max", "Min": "min", "CeilToInt": "ceil", "FloorToInt": "floor", "TruncToInt": "floor"}
+
+
+def size_of(number: Any) -> Size:
+    """A dimension or count as the small graph holds it."""
+    if isinstance(number, int):
+        return number
+    expression = compat.expression(number)
+    try:
+        return expression if isinstance(expression, int) else _text(expression)
+    except LookupError:  # a function outside the grammar of sizes: take its value, or the largest of its symbols
+        return compat.hint(number) or f"max(0,{','.join(map(str, compat.symbols_in(number)))})"
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _text(expression: sympy.Expr) -> str:
+    if expression.is_Symbol:
+        return str(expression)
+    if expression.is_Rational or expression.is_Float:
+        return f"({sympy.Rational(expression)})"
+    if expression.is_Pow and expression.exp.is_Integer and expression.exp > 0:
+        return "*".join([_text(expression.base)] * int(expression.exp))
+    kind, parts = type(expression).__name__, [_text(part) for part in expression.args]
+    if kind in ("ToFloat", "Identity"):
+        return parts[0]
+    return f"{_CALLS[kind]}({','.join(parts)})" if kind in _CALLS else f"({_INFIX[kind].join(parts)})"
+
+
+def estimate_symbols(nodes: Sequence[fx.Node]) -> tuple[Symbol, ...]:
+    """Every symbol of a graph, each after those that its estimate uses."""
+    estimates = _Estimates()
+    for node in nodes:
+        value = node.meta.get("val")
+        if node.op == "placeholder":
+            estimates.take_inputs(value)
+        elif "all_to_all" in name_of_node(node) and (sent := compat.argument(node, "input_split_sizes")):
+            rows = tensors(node.args[0])[0].shape[0]
+            estimates.share(rows, sent)
+            estimates.share(rows, compat.argument(node, "output_split_sizes"), received=True)
+        elif name_of_node(node) == "aten::split_with_sizes":
+            estimates.share(tensors(node.args[0])[0].shape[compat.argument(node, "dim")], node.args[1])
+        for tensor in [value] if isinstance(value, torch.Tensor) else tensors(node):
+            estimates.cover(tensor.shape)
+    for node in nodes:
+        if isinstance(value := node.meta.get("val"), torch.SymInt):
+            estimates.cover([value])
+    return tuple(estimates.symbols.values())
+
+
+class _Estimates:
+    def __init__(self) -> None:
+        self.symbols: dict[str, Symbol] = {}
+        self._bound: dict[str, int] = {}
+        self._covered: set[Size] = set()
+        self._longest: tuple[int, Size] = (1, 1)
+
+    def _add(self, symbol: Symbol) -> None:
+        self.symbols[symbol.name] = symbol
+        self._bound[symbol.name] = evaluate(symbol.size, self._bound)
+
+    def take_inputs(self, value: Any) -> None:
+        for symbol in compat.symbols_in(value):
+            if (known := compat.traced_value(symbol)) is not None and str(symbol) not in self.symbols:
+                self._add(Symbol(str(symbol), known))
+
+    def share(self, rows: Any, splits: Sequence[Any], received: bool = False) -> None:
+        """Divides `rows` evenly among the splits that are still unknown."""
+        self.cover([rows])
+        for split in splits:
+            for symbol in compat.symbols_in(split.meta["val"]) if isinstance(split, fx.Node) else ():
+                if str(symbol) not in self.symbols:
+                    parts = len(splits) * len(compat.symbols_in(split.meta["val"]))
+                    self._add(Symbol(str(symbol), f"{size_of(rows)}/{parts}", received))
+
+    def cover(self, shape: Sequence[Any]) -> None:
+        """Gives an estimate to whatever is still unknown in a shape."""
+        for number in shape:
+            if (size := size_of(number)) not in self._covered:
+                self._covered.add(size)
+                self.take_inputs(number)
+                for symbol in compat.symbols_in(number):
+                    if str(symbol) not in self.symbols:
+                        bound = compat.upper_bound(symbol)
+                        self._add(Symbol(str(symbol), bound if bound and bound < 1 << 31 else self._longest[1]))
+                self._longest = max(self._longest, (evaluate(size, self._bound), size), key=lambda pair: pair[0])

@@ -1,0 +1,78 @@
+"""Makes ranks agree on the collectives that backward will run, before forward starts.
+
+Ranks compile alone and at different moments, so compiling cannot be where they meet. Every rank runs this once a
+step, whether it compiled, hit a cache or did neither.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from recut import compat
+from recut.errors import BudgetError, RankError, show_bytes
+from recut.partitioner.graph import Graph, Work
+from recut.partitioner.plan import Plan
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """One rank's backward: which of forward's collectives it replays, and a digest of the order of them all."""
+
+    replayed: tuple[bool, ...]
+    order: int
+    error: BudgetError | None = None
+
+
+def propose(graph: Graph, plan: Plan | BudgetError) -> Proposal:
+    """What a rank tells the others about its plan, or about having none."""
+    transport = [index for index, op in enumerate(graph.ops) if op.work is Work.TRANSPORT]
+    rank = {index: position for position, index in enumerate(transport)}
+    order = [rank[index] for index in plan.schedule.steps if index in rank] if isinstance(plan, Plan) else []
+    replayed = tuple(rank[index] in order for index in transport if not graph.ops[index].backward)
+    digest = int.from_bytes(hashlib.sha256(repr(order).encode()).digest()[:7], "big")
+    return Proposal(replayed, digest, plan if isinstance(plan, BudgetError) else None)
+
+
+def agree(groups: Sequence[str], proposal: Proposal, replan: Callable[[frozenset[int]], Proposal]) -> None:
+    """Returns once every rank holds the same order, or raises on every rank.
+
+    Where plans differ, each rank calls `replan` with the union of what they replay.
+    """
+    if _same_everywhere(groups, proposal):
+        return
+    union = _largest(groups, [int(flag) for flag in proposal.replayed])
+    if not _same_everywhere(groups, replan(frozenset(index for index, flag in enumerate(union) if flag))):
+        raise RankError(
+            "the ranks' backward graphs run their collectives in different orders, even with the same replays. "
+            "Run the same model and options on every rank of a group."
+        )
+
+
+def _same_everywhere(groups: Sequence[str], proposal: Proposal) -> bool:
+    own_minimum = proposal.error.minimum_bytes if proposal.error else 0
+    count, order = len(proposal.replayed), proposal.order
+    minimum, most, least, highest, lowest = _largest(groups, [own_minimum, count, -count, order, -order])
+    if minimum:
+        message = f"another rank has no plan within its budget; its lowest peak is {show_bytes(minimum)}."
+        raise BudgetError(str(proposal.error or f"{message} Raise the budget."), minimum)
+    if most != -least:
+        raise RankError(
+            f"the ranks' forward graphs hold between {-least} and {most} collectives. "
+            "Run the same model on every rank of a group."
+        )
+    return highest == -lowest
+
+
+def _largest(groups: Sequence[str], numbers: list[int]) -> list[int]:
+    """The elementwise maximum over each group in turn, which covers a whole device mesh."""
+    for name in groups:
+        group = compat.process_group(name)
+        tensor = torch.tensor(numbers, device=compat.control_device(group))
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
+        numbers = tensor.tolist()
+    return numbers

@@ -1,0 +1,33 @@
+"""Lets users read the plans of what they have compiled."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from typing import Protocol
+
+from recut.partitioner.plan import Plan
+
+
+class Planned(Protocol):
+    """Anything that runs under a plan."""
+
+    def plans_for(self, model: object | None) -> list[Plan]:
+        """Its plans, oldest first, if it belongs to `model` or that is None."""
+
+
+_LIVE: weakref.WeakValueDictionary[int, Planned] = weakref.WeakValueDictionary()
+_SERIAL = itertools.count()
+
+
+def register(planned: Planned) -> None:
+    """Lists something for as long as it lives."""
+    _LIVE[next(_SERIAL)] = planned
+
+
+def plans(model: object | None = None) -> list[Plan]:
+    """The plans of a model's training graphs, oldest first; with no model, those of every compiled graph.
+
+    A model has one after its first training call, and another for each recompile.
+    """
+    return [plan for planned in list(_LIVE.values()) for plan in planned.plans_for(model)]
