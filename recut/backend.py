@@ -9,10 +9,12 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
+import torch.distributed as dist
 from torch import fx
 
 from recut import compat
 from recut.errors import BudgetError, GraphBreakError, OptionError, unknown
+from recut.offline.dump import write_dump
 from recut.options import Compiler, Options, parse_options
 from recut.partitioner.graph import Graph
 from recut.partitioner.plan import Plan
@@ -90,14 +92,20 @@ class _Compile:
                     run = self._compile(compat.copy_graph(module), inputs, key)
         except BudgetError as error:
             assert self.graph is not None
-            return Variant(self.graph, error, _raising(error), self.transport)
+            return self._publish(self.graph, error, _raising(error))
         record = cache.Record(self.graph, self.plan) if self.plan or not self.cached else self.cached
         if record != self.cached:
             cache.store(key, record)
         if record.graph is None or record.plan is None:
             return run
-        log.info("%s", record.plan)
-        return Variant(record.graph, record.plan, run, self.transport)
+        return self._publish(record.graph, record.plan, run)
+
+    def _publish(self, graph: Graph, plan: Plan | BudgetError, run: compat.Compiled) -> Variant:
+        log.info("%s", plan)
+        if self.options.dump is not None:
+            rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+            write_dump(self.options.dump, graph, self.options, plan, dict(self.sizes), self.transport, rank)
+        return Variant(graph, plan, run, self.transport)
 
     def partition(
         self,

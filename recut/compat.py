@@ -120,7 +120,10 @@ def guards_since(count: int) -> Callable[[Mapping[str, int]], bool]:
     guards = [guard.expr for guard in shape_env().guards[count:]]
 
     def hold(sizes: Mapping[str, int]) -> bool:
-        bound = (guard.xreplace({s: sympy.Integer(sizes[s.name]) for s in guard.free_symbols if s.name in sizes}) for guard in guards)
+        bound = (
+            guard.xreplace({s: sympy.Integer(sizes[s.name]) for s in guard.free_symbols if s.name in sizes})
+            for guard in guards
+        )
         return all(guard is not sympy.false for guard in bound)
 
     return hold

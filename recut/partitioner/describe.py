@@ -73,7 +73,9 @@ def _at_peak(step: Step, outcome: Outcome) -> tuple[str, tuple[tuple[str, int], 
     held = {
         "saved tensors": outcome.copy_bytes + sum(size[value] for value in saves),
         "gradients": sum(size[value] for value in live.intersection(step.graph.gradients)),
-        "outputs and their gradients": sum(size[v] for v in live & (problem.backward_results - {*step.graph.gradients})),
+        "outputs and their gradients": sum(
+            size[v] for v in live & (problem.backward_results - {*step.graph.gradients})
+        ),
         "other microbatches": step.peak_bytes(outcome) - outcome.peak_bytes,
     }
     held["working tensors"] = step.peak_bytes(outcome) - sum(held.values())

@@ -156,9 +156,7 @@ class _Builder:
             self._add_wait(node, backward)
         elif number and "::sym_" in name and not backward:  # a size, which forward always has to give
             self.add_value(node, Owner.INPUT)
-        elif node.op == "get_attr" or node.target is operator.getitem:
-            pass
-        elif number and all(self.values[value].dtype == "object" for value in reads):
+        elif node.op == "get_attr" or node.target is operator.getitem or (number and all(self.values[value].dtype == "object" for value in reads)):
             pass
         elif not operators.is_view(node.target) or compat.binds_sizes(node):
             self._add_op(node, reads, backward)

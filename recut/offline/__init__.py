@@ -1,0 +1,1 @@
+"""Dumps, their views, and the command line."""

@@ -1,0 +1,87 @@
+"""Measures a cost profile on the device at hand."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+from recut.partitioner.hardware import Hardware, default_hardware
+
+_REPEATS = 15
+
+
+def calibrate(device_name: str, progress: Callable[[str], None] = lambda what: None) -> Hardware:
+    """Times one kernel of each kind. The link is measured only inside a process group of two or more ranks."""
+    device = torch.device(device_name)
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    rows, width = (2048, 256) if device.type == "cpu" else (16384, 4096)  # large enough to saturate the device
+    narrow = torch.float32 if device.type == "cpu" else torch.bfloat16  # what the device trains in
+
+    def seconds(what: str, kernel: Callable[[], object]) -> float:
+        progress(what)
+        return _median_seconds(kernel, device)
+
+    def random(*shape: int, dtype: torch.dtype = narrow) -> torch.Tensor:
+        return torch.randn(shape, device=device, dtype=dtype)
+
+    def matmul_flops(dtype: torch.dtype) -> float:
+        left, right = random(rows, width, dtype=dtype), random(width, width, dtype=dtype)
+        return 2 * rows * width * width / seconds(f"matmul in {dtype}", lambda: left @ right)
+
+    rates = {dtype: matmul_flops(dtype) for dtype in (torch.float32, torch.bfloat16)}
+    routed, experts = random(2 * rows, width).chunk(16), random(16, width, width)
+    grouped_s = seconds("grouped matmul", lambda: [a @ b for a, b in zip(routed, experts, strict=True)])
+    query = random(8, width // 64, rows // 8, 64)
+    attention_s = seconds("attention", lambda: F.scaled_dot_product_attention(query, query, query, is_causal=True))
+    large, cached, single = random(16 * rows, width), random(rows // 8, width), random(1)
+    memory_s = seconds("memory", lambda: large + 1)
+    launch_s = seconds("launch", lambda: single + 1)
+    # An exponential counts as eight elementwise operations, and the clamp as one.
+    exp_s = seconds("elementwise", lambda: torch.exp(cached, out=cached).clamp_(max=1))
+    fallback = default_hardware(name)
+    link = _measure_link(random(4 * rows, width), seconds)
+    return Hardware(
+        name=name,
+        matmul_fp32_flops=rates[torch.float32],
+        matmul_bf16_flops=rates[torch.bfloat16],
+        grouped_matmul_share=4 * rows * width * width / grouped_s / rates[narrow],
+        attention_share=2 * query.numel() * query.shape[2] / attention_s / rates[narrow],
+        elementwise_ops=9 * cached.numel() / exp_s,
+        memory_bytes_per_s=2 * large.nbytes / memory_s,
+        link_bytes_per_s=link[0] if link else fallback.link_bytes_per_s,
+        link_latency_ns=link[1] if link else fallback.link_latency_ns,
+        launch_ns=round(launch_s * 1e9),
+    )
+
+
+def _measure_link(
+    payload: torch.Tensor, seconds: Callable[[str, Callable[[], object]], float]
+) -> tuple[float, int] | None:
+    """An all-to-all's bytes per second and its latency."""
+    if not dist.is_initialized() or dist.get_world_size() < 2:
+        return None
+    ranks = dist.get_world_size()
+
+    def exchange(tensor: torch.Tensor) -> Callable[[], object]:
+        return lambda: dist.all_to_all_single(torch.empty_like(tensor), tensor)
+
+    payload = payload[: len(payload) // ranks * ranks]
+    latency_s = seconds("link latency", exchange(payload[:ranks]))
+    return payload.nbytes / seconds("link bandwidth", exchange(payload)), round(latency_s * 1e9)
+
+
+def _median_seconds(kernel: Callable[[], object], device: torch.device) -> float:
+    def once() -> float:
+        start = time.perf_counter()
+        kernel()
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+        return time.perf_counter() - start
+
+    once()
+    return statistics.median(once() for _ in range(_REPEATS))
