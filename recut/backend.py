@@ -146,7 +146,7 @@ class _Compile:
             if isinstance(value, torch.Tensor | torch.SymInt)
         ]
         request = dataclasses.replace(self.options, dump=None), self.sizes, self.transport and sorted(self.transport)
-        context = torch.is_grad_enabled(), self.refusal is None, self.origins.calls, self.origins.weights
+        context = torch.is_grad_enabled(), self.refusal is None, self.origins.calls, sorted(self.origins.weights)
         return cache.cache_key([body.code for body in bodies], marks, layouts, request, context)
 
 

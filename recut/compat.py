@@ -6,7 +6,7 @@ import contextlib
 import copy
 import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -237,6 +237,17 @@ def force_write(node: fx.Node) -> None:
     """Makes Inductor write a node's result where it stands, instead of computing it inside each reader."""
     node.meta["inductor_realize_to_strides"] = True
 
+
+def confine_rewrites(graph: fx.Graph, starts: Collection[fx.Node]) -> None:
+    """Stops Inductor's patterns from reaching back past any of `starts`, as they never do past a mutation."""
+    region = 0
+    for node in graph.nodes:
+        region += node in starts or mutates(node.target)
+        node.meta["mutation_region_id"] = region
+
+
+# On the CPU, Inductor writes out a result that has several readers if it takes one of these (ir.StorageBox).
+WRITTEN_IF_SHARED = frozenset(f"aten::{name}" for name in ("exp", "log", "log10", "log1p", "log2", "sigmoid", "tanh"))
 
 # The joint graph and its calling convention
 

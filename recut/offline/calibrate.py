@@ -38,7 +38,7 @@ def calibrate(device_name: str, progress: Callable[[str], None] = lambda what: N
     grouped_s = seconds("grouped matmul", lambda: [a @ b for a, b in zip(routed, experts, strict=True)])
     query = random(8, width // 64, rows // 8, 64)
     attention_s = seconds("attention", lambda: F.scaled_dot_product_attention(query, query, query, is_causal=True))
-    large, cached, single = random(16 * rows, width), random(rows // 8, width), random(1)
+    large, cached, single = random(4 * rows, width), random(rows // 8, width), random(1)
     memory_s = seconds("memory", lambda: large + 1)
     launch_s = seconds("launch", lambda: single + 1)
     # An exponential counts as eight elementwise operations, and the clamp as one.

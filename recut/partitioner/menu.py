@@ -91,7 +91,7 @@ class _Search:
         return list(found.values())
 
     def descend(self, outcome: Outcome) -> None:
-        """Follows the best eviction again and again. Several kernels can tie for the peak, so a step may gain nothing."""
+        """Follows the best eviction again and again. Kernels can tie for the peak, so a step may gain nothing."""
         for _ in range(_DESCENT_STEPS):
             steps = [self.attempt(choice) for choice in self.evictions(outcome)[:_DESCENT_WIDTH]]
             step = min(steps, key=lambda step: (step.backward.peak_bytes, step.time_ns), default=None)

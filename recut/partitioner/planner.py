@@ -36,10 +36,7 @@ def make_plan(
     `sizes` overrides symbols. `transport` fixes which of forward's collectives are replayed, by their order in it.
     """
     step = Step(graph, options, sizes)
-    if options.budget is None:
-        outcome = _by_policy(step, transport)
-    else:
-        outcome = _by_budget(step, transport)
+    outcome = _by_policy(step, transport) if options.budget is None else _by_budget(step, transport)
     plan = describe(step, outcome)
     check(graph, plan)
     return plan

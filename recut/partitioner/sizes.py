@@ -28,7 +28,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {"max": max, "min": min, "ceil": mat
 
 def evaluate(size: Size, symbols: Mapping[str, int]) -> int:
     """The size at the given symbol values, rounded up."""
-    return size if isinstance(size, int) else int(math.ceil(_value(_parse(size), symbols)))
+    return size if isinstance(size, int) else math.ceil(_value(_parse(size), symbols))
 
 
 def product(*sizes: Size) -> Size:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
 from recut import compat
-from recut.partitioner.graph import Kernel, Owner
+from recut.partitioner.graph import Op, Owner
 from recut.partitioner.plan import Schedule
+from recut.passes.fence import fence
 from recut.passes.lower import Lowered
 from recut.passes.operators import WAIT
 
@@ -19,7 +19,7 @@ from recut.passes.operators import WAIT
 def emit(
     joint: fx.GraphModule, lowered: Lowered, schedule: Schedule, forward_outputs: int, in_order: bool
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """The two graphs. With `in_order`, Inductor must write every result that the plan counts as written."""
+    """The two graphs. With `in_order`, they are fenced so that Inductor keeps to the plan."""
     results = compat.tree_leaves(joint.graph.output_node().args)
     backward = _Backward(joint.graph, lowered, schedule)
     for index in schedule.steps:
@@ -39,14 +39,17 @@ def emit(
     outputs = fx.map_arg(results[:forward_outputs], lambda node: copies.get(node) or copies[node.all_input_nodes[0]])
     saved = [snapshots[node] if is_copy else copies[node] for node, is_copy in saves]
 
-    if in_order:
-        ops = [(index, copies[node]) for index, node in enumerate(lowered.op_nodes) if node in copies]
-        _force_writes(lowered, ops)
-        _force_writes(lowered, backward.ran)
-    return (
+    halves = (
         compat.finish_graph(joint, forward, list(outputs), slice(forward_outputs), saved),
         compat.finish_graph(joint, backward.graph, list(gradients), slice(forward_outputs, None)),
     )
+    if in_order:
+        ops = zip(lowered.graph.ops, lowered.op_nodes, strict=True)
+        fence(forward, [(op, copies[node]) for op, node in ops if not op.backward])
+        fence(backward.graph, backward.ran)
+        for half in halves:
+            half.recompile()
+    return halves
 
 
 def _snapshot(graph: fx.Graph, state: fx.Node) -> fx.Node:
@@ -56,29 +59,12 @@ def _snapshot(graph: fx.Graph, state: fx.Node) -> fx.Node:
     return node
 
 
-def _force_writes(lowered: Lowered, ran: Sequence[tuple[int, fx.Node]]) -> None:
-    """Marks each fused result that another run reads. Inductor would inline it, and so keep its inputs alive."""
-    writer: dict[int, tuple[int, fx.Node]] = {}
-    run = 0
-    for index, node in ran:
-        op = lowered.graph.ops[index]
-        run += op.kernel is Kernel.EXTERN
-        for value in op.inputs:
-            if value in writer and writer[value][0] != run:
-                compat.force_write(writer[value][1])
-        for value in op.outputs:
-            if op.kernel is Kernel.EXTERN:
-                writer.pop(value, None)
-            else:
-                writer[value] = run, node
-
-
 class _Backward:
     """Builds the backward graph. Views are taken again wherever they are read, from the value's latest write."""
 
     def __init__(self, joint: fx.Graph, lowered: Lowered, schedule: Schedule) -> None:
         self.graph = fx.Graph()
-        self.ran: list[tuple[int, fx.Node]] = []
+        self.ran: list[tuple[Op, fx.Node]] = []
         self._joint, self._lowered = joint, lowered
         self._value = {node: value for value, node in enumerate(lowered.value_nodes)}
         self._saves = set(schedule.saves)
@@ -94,11 +80,11 @@ class _Backward:
         if node.op == "output":
             return
         if op.target == WAIT:
-            self.ran.append((index, self.fetch(node)))
+            self.ran.append((op, self.fetch(node)))
             return
         written = node.args[0] if compat.mutates(node.target) and node.all_input_nodes[0].op == "placeholder" else None
         copy = self._copy(node, lambda source: self._input(source, False) if source is written else self.fetch(source))
-        self.ran.append((index, copy))
+        self.ran.append((op, copy))
         self._define(node, copy)
 
     def _define(self, node: fx.Node, copy: fx.Node) -> None:

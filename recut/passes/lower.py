@@ -101,10 +101,10 @@ def _owner(node: fx.Node, static: bool, written: bool, origins: Origins) -> Owne
         return Owner.INPUT
     if written:
         return Owner.STATE
-    if compat.input_position(node) in origins.weights and (value.requires_grad or value.dim() > 1):
+    if compat.input_position(node) in origins.weights:
         return Owner.WEIGHT
     size = _bytes(value)
-    small = static and not value.requires_grad and isinstance(size, int) and size <= _COPIED_STATE_BYTES
+    small = static and isinstance(size, int) and size <= _COPIED_STATE_BYTES
     return Owner.STATE if small else Owner.WEIGHT if static else Owner.INPUT
 
 
@@ -156,8 +156,8 @@ class _Builder:
             self._add_wait(node, backward)
         elif number and "::sym_" in name and not backward:  # a size, which forward always has to give
             self.add_value(node, Owner.INPUT)
-        elif node.op == "get_attr" or node.target is operator.getitem or (number and all(self.values[value].dtype == "object" for value in reads)):
-            pass
+        elif node.op == "get_attr" or node.target is operator.getitem or (number and not operators.tensors(sources)):
+            return
         elif not operators.is_view(node.target) or compat.binds_sizes(node):
             self._add_op(node, reads, backward)
 

@@ -33,7 +33,7 @@ class Origins:
 
     calls: tuple[Call, ...]
     nodes: tuple[Origin, ...]
-    weights: tuple[int, ...]
+    weights: frozenset[int]
 
     def of(self, node: fx.Node) -> Origin | None:
         """A joint-graph node's origin. A backward node has that of the forward node that it differentiates."""
@@ -65,8 +65,13 @@ def record_origins(module: fx.GraphModule, inputs: Sequence[Any], roots: Sequenc
             node.meta["custom"] = {**node.meta.get("custom", {}), _KEY: origins.setdefault(origin, len(origins))}
 
     visit(module)
-    weights = tuple(position for position, value in enumerate(inputs) if isinstance(value, nn.Parameter))
+    weights = frozenset(position for position, value in enumerate(inputs) if _is_weight(value))
     return Origins(tuple(call for _, call in calls.values()), tuple(origins), weights)
+
+
+def _is_weight(value: Any) -> bool:
+    """A frozen vector is no weight: that is how some routers hold a bias that they update by hand."""
+    return isinstance(value, nn.Parameter) and (value.requires_grad or value.dim() > 1)
 
 
 def _path(key: str, source: str, paths: Mapping[str, str]) -> str:

@@ -61,6 +61,8 @@ class CompiledStep:
         options: Options,
         model: object | None,
     ) -> None:
+        self.graph = first.graph
+        self.observed: dict[str, int] = {}  # the data-dependent sizes of the latest call, under a budget
         self._variants, self._recompile = [first], recompile
         self._signature, self._options = signature, options
         self._model = weakref.ref(model) if model is not None else lambda: None
@@ -84,11 +86,10 @@ class CompiledStep:
         if self._groups:
             agree(self._groups, self._choose(sizes).proposal, lambda transport: self._adopt(sizes, transport))
         results = self._choose(sizes).run(*args)
-        if self._watch is not None:
-            observed = dict(zip(reversed(self._signature.observed), reversed(results), strict=False))
-            if excess := self._watch.excess(dict(sizes), observed):
-                self._watch = None
-                warnings.warn(f"this step may exceed its budget: {excess}", BudgetWarning, stacklevel=2)
+        self.observed = dict(zip(reversed(self._signature.observed), reversed(results), strict=False))
+        if self._watch is not None and (excess := self._watch.excess(dict(sizes), self.observed)):
+            self._watch = None
+            warnings.warn(f"this step may exceed its budget: {excess}", BudgetWarning, stacklevel=2)
         return self._signature.users_results(results)
 
     def _adopt(self, sizes: Sizes, transport: frozenset[int]) -> Proposal:

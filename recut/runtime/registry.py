@@ -25,9 +25,14 @@ def register(planned: Planned) -> None:
     _LIVE[next(_SERIAL)] = planned
 
 
+def live() -> list[Planned]:
+    """Everything listed, oldest first."""
+    return list(_LIVE.values())
+
+
 def plans(model: object | None = None) -> list[Plan]:
     """The plans of a model's training graphs, oldest first; with no model, those of every compiled graph.
 
     A model has one after its first training call, and another for each recompile.
     """
-    return [plan for planned in list(_LIVE.values()) for plan in planned.plans_for(model)]
+    return [plan for planned in live() for plan in planned.plans_for(model)]

@@ -1,0 +1,1 @@
+"""Measurements of recut beside its peers. See docs/benchmarks.md."""

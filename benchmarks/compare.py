@@ -1,0 +1,107 @@
+"""Measures recut beside its peers, each at that peer's own peak, and draws added time against measured peak."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import statistics
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import recut
+from benchmarks import meter
+from benchmarks.launch import is_rank, join, launch
+from benchmarks.peers import RECIPES, compile_peer
+from benchmarks.subjects import SUBJECTS
+
+PEERS = [*RECIPES, "knapsack=0.8", "knapsack=0.5", "knapsack=0.2"]
+IMBALANCE = 1.05  # the reference batch is close to balanced, and a peer's peak carries no margin either
+
+
+class Comparison:
+    """One model's variants, measured in one process so that their times compare."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args, self.group = args, join(args.device)
+        self.rows: list[dict[str, Any]] = []
+        self.runs: list[meter.Run] = []
+
+    def add(self, name: str, options: dict[str, Any] | None = None, **fields: Any) -> dict[str, Any]:
+        """Measures a peer, or recut if there are options. A variant that fails keeps its row, with the error."""
+        subject = SUBJECTS[self.args.models[0]](self.args.device, self.group, self.args.shape)
+        if options is None:
+            call = compile_peer(subject, name)
+        else:
+            options = {**options, "imbalance": IMBALANCE}
+            call = torch.compile(subject.model, backend="recut", options=options, fullgraph=True)
+        run = meter.Run(subject.model, lambda: subject.loss(call))
+        row = {"variant": name, "tool": "peer" if options is None else "recut", **fields}
+        try:
+            run.step()
+        except Exception as error:
+            row["error"] = f"{type(error).__name__}: {str(error).strip().splitlines()[0][:160]}"
+        else:
+            flops, row["all_to_alls"] = meter.work(run)
+            row |= {"peak_bytes": meter.peak_bytes(run), "gflop": round(flops / 1e9, 2)}
+            if options is not None:
+                row["predicted_bytes"] = recut.plans(subject.model)[-1].peak_bytes
+            self.runs.append(run)
+        self.rows.append(row)
+        if dist.get_rank() == 0:
+            print(json.dumps(row), flush=True)
+        return row
+
+    def measure(self) -> list[dict[str, Any]]:
+        ceiling = self.add("none")["peak_bytes"]
+        peers = [self.add(name) for name in self.args.peers]
+        self.add("recut", {})
+        for peer in peers:
+            if peer.get("peak_bytes", ceiling) < ceiling:
+                self.add(f"recut at {peer['variant']}", {"budget": peer["peak_bytes"]}, against=peer["variant"])
+        self.add("recut min", {"budget": "min"})
+        seconds = meter.step_seconds(self.runs, self.args.rounds)
+        for row, own in zip((row for row in self.rows if "error" not in row), seconds, strict=True):
+            ratios = [mine / plain for mine, plain in zip(own, seconds[0], strict=True)]
+            row["added_time"] = round(statistics.median(ratios) - 1, 3)
+            row["time_error"] = round(statistics.pstdev(ratios) / len(ratios) ** 0.5, 3)
+        return self.rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="*", choices=SUBJECTS, default=list(SUBJECTS), help="none: only draw")
+    parser.add_argument("--peers", nargs="+", default=PEERS)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--ranks", type=int, help="for the reference model (default: 2, or 1 with a single GPU)")
+    parser.add_argument("--shape", type=json.loads, default={}, help="fields of model.Shape, as JSON")
+    parser.add_argument("--rounds", type=int, default=31, help="timed steps for each variant")
+    parser.add_argument("--out", type=lambda text: Path(text).resolve(), default="benchmarks/results")
+    args = parser.parse_args()
+
+    if is_rank():
+        rows = Comparison(args).measure()
+        if dist.get_rank() == 0:
+            record = {"model": args.models[0], "device": args.device, "ranks": dist.get_world_size()}
+            record |= {"torch": torch.__version__, "shape": args.shape, "rounds": args.rounds, "rows": rows}
+            (args.out / f"{args.models[0]}.json").write_text(json.dumps(record, indent=1) + "\n")
+        dist.destroy_process_group()
+        return
+
+    from benchmarks.picture import draw, tabulate
+
+    args.out.mkdir(parents=True, exist_ok=True)
+    ranks = args.ranks or (min(2, torch.cuda.device_count()) if args.device == "cuda" else 2)
+    for model in args.models:
+        arguments = [*sys.argv[1:], "--out", str(args.out), "--models", model]
+        launch("benchmarks.compare", arguments, ranks if model == "reference" else 1)
+    records = [json.loads(path.read_text()) for name in SUBJECTS if (path := args.out / f"{name}.json").exists()]
+    print(*map(tabulate, records), sep="\n\n")
+    draw(records, args.out / "frontier.png")
+
+
+if __name__ == "__main__":
+    main()

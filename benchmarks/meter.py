@@ -1,0 +1,113 @@
+"""What a training step really holds and executes, read from the allocator and the profiler and not from a plan."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import gc
+import random
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+MIB = 2**20
+_MATMULS = {"aten::mm": 0, "aten::bmm": 0, "aten::_grouped_mm": 0, "aten::addmm": 1, "aten::baddbmm": 1}
+
+
+@dataclass(frozen=True)
+class Run:
+    """A model, and a call that returns its loss."""
+
+    model: nn.Module
+    forward: Callable[[], Tensor]
+
+    @property
+    def on_gpu(self) -> bool:
+        return next(self.model.parameters()).is_cuda
+
+    def step(self) -> None:
+        self.model.zero_grad()
+        self.forward().backward()
+        if self.on_gpu:
+            torch.cuda.synchronize()
+
+
+@functools.cache
+def _cpu_meter() -> ctypes.CDLL:
+    process = ctypes.CDLL(None)
+    if not hasattr(process, "meter_live"):
+        raise RuntimeError("the allocator meter is not loaded: start ranks with benchmarks.launch")
+    process.meter_live.restype = process.meter_peak.restype = ctypes.c_long
+    return process
+
+
+def peak_of(work: Callable[[], object], on_gpu: bool = False) -> int:
+    """The most bytes that one call holds above what was there before."""
+    gc.collect()  # earlier garbage, freed in mid-step, would hide part of the peak
+    time.sleep(0.05)
+    if on_gpu:
+        resident = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        work()
+        return torch.cuda.max_memory_allocated() - resident
+    resident = _cpu_meter().meter_live()
+    _cpu_meter().meter_reset()
+    work()
+    return _cpu_meter().meter_peak() - resident
+
+
+def peak_bytes(run: Run) -> int:
+    """The worst rank's peak. gloo's threads free a buffer at an uncertain moment, so the least of three counts."""
+    peaks = []
+    for _ in range(3):
+        run.model.zero_grad()
+        peaks.append(peak_of(run.step, run.on_gpu))
+    return int(max(across_ranks(min(peaks))))
+
+
+def work(run: Run) -> tuple[float, int]:
+    """The mean rank's matmul and causal-attention FLOPs, and the all-to-alls, in forward and backward."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        run.step()
+    flops = exchanges = counted_until = 0
+    for event in sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns()):
+        name, shapes = event.name(), event.shapes()
+        exchanges += name == "c10d::alltoall_base_"
+        if event.start_ns() < counted_until:
+            continue
+        if name in _MATMULS:
+            left, right = shapes[_MATMULS[name] :][:2]
+            flops += 2 * torch.Size(left).numel() * right[-1]
+        elif name.startswith("aten::_scaled_dot_product") and not name.endswith("math"):
+            flops += (5 if name.endswith("backward") else 2) * torch.Size(shapes[0]).numel() * shapes[0][2]
+        else:
+            continue
+        counted_until = event.end_ns()
+    return statistics.mean(across_ranks(flops)), exchanges
+
+
+def step_seconds(runs: Sequence[Run], rounds: int) -> list[list[float]]:
+    """Each run's step times. Every round takes the runs in a new order, so that drift falls on all alike."""
+    seconds: list[list[float]] = [[] for _ in runs]
+    for seed in range(rounds):
+        for index in random.Random(seed).sample(range(len(runs)), len(runs)):
+            runs[index].model.zero_grad()
+            dist.barrier()
+            start = time.perf_counter()
+            runs[index].step()
+            seconds[index].append(time.perf_counter() - start)
+        for run in runs:
+            run.model.zero_grad()
+    return seconds
+
+
+def across_ranks(number: float) -> list[float]:
+    """Every rank's number."""
+    numbers = [number] * dist.get_world_size()
+    dist.all_gather_object(numbers, number)
+    return numbers

@@ -1,0 +1,84 @@
+"""What people use today, each as its own users would set it up, under Inductor."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+from benchmarks.subjects import Subject
+
+_KEPT = ("_scaled_dot_product", "topk", "all_to_all_single")
+
+
+def _checkpoint(module: nn.Module, **settings: Any) -> None:
+    module.forward = functools.partial(checkpoint, module.forward, use_reentrant=False, **settings)
+
+
+def per_block(subject: Subject) -> None:
+    """torch.utils.checkpoint around every block."""
+    for block in subject.blocks:
+        _checkpoint(block)
+
+
+def _save_list_contexts() -> Any:
+    matmuls = {False: 0, True: 0}
+
+    def policy(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+        keep = any(name in op.name() for name in _KEPT)
+        if op is torch.ops.aten.mm.default:
+            matmuls[context.is_recompute] += 1
+            keep = matmuls[context.is_recompute] % 2 == 1
+        return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
+
+    return create_selective_checkpoint_contexts(policy)
+
+
+def save_list(subject: Subject) -> None:
+    """In torchtitan's manner: keep attention, top-k, all-to-all and every other dense matmul."""
+    for block in subject.blocks:
+        _checkpoint(block, context_fn=_save_list_contexts)
+
+
+def module_list(subject: Subject) -> None:
+    """In Megatron's manner: checkpoint named modules, here attention and the feed-forward work, but no transport."""
+    for block in subject.blocks:
+        for path, module in block.named_modules():
+            if path in (subject.attention, *subject.feed_forward):
+                _checkpoint(module)
+
+
+def torch_remat(subject: Subject) -> None:
+    """torch_remat: a checkpoint around every block, with attention as a saved region."""
+    import torch_remat as remat
+
+    def saved(forward: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: remat.region(forward, "attention", recompute=False)(*args, **kwargs)
+
+    def replayed(forward: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: remat.checkpoint()(forward)(*args, **kwargs)
+
+    for block in subject.blocks:
+        attention = block.get_submodule(subject.attention)
+        attention.forward = saved(attention.forward)
+        block.forward = replayed(block.forward)
+
+
+RECIPES = {"per_block": per_block, "save_list": save_list, "module_list": module_list, "torch_remat": torch_remat}
+
+
+def compile_peer(subject: Subject, name: str) -> Callable[..., Any]:
+    """`name` is "none", a recipe, or "knapsack=F" for PyTorch's activation_memory_budget."""
+    kind, _, fraction = name.partition("=")
+    if kind not in ("none", "knapsack"):
+        RECIPES[kind](subject)
+
+    def backend(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Any:
+        with torch._functorch.config.patch(activation_memory_budget=float(fraction or 1)):
+            return torch._dynamo.lookup_backend("inductor")(graph, inputs)
+
+    return torch.compile(subject.model, backend=backend, fullgraph=True)

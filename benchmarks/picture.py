@@ -1,0 +1,55 @@
+"""Shows a comparison's results as a picture and as tables."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from benchmarks.meter import MIB
+
+_MARKERS = {"none": "*", "per_block": "s", "save_list": "^", "module_list": "D", "torch_remat": "v", "knapsack": "X"}
+
+
+def tabulate(record: dict[str, Any]) -> str:
+    """One model's results in Markdown. Every "added" is over no recompute."""
+    plain = record["rows"][0]
+    lines = [
+        f"| {record['model']} | Peak MiB | Added GFLOP | Added all-to-alls | Added time |",
+        "|---|--:|--:|--:|--:|",
+    ]
+    for row in record["rows"]:
+        if "error" in row:
+            lines.append(f"| {row['variant']} | fails: {row['error'].partition(':')[0]} | | | |")
+        else:
+            lines.append(
+                f"| {row['variant']} | {row['peak_bytes'] / MIB:.1f} | {row['gflop'] - plain['gflop']:.2f} "
+                f"| {row['all_to_alls'] - plain['all_to_alls']} | {row['added_time']:.1%} ± {row['time_error']:.1%} |"
+            )
+    return "\n".join(lines)
+
+
+def draw(records: Sequence[dict[str, Any]], path: Path) -> None:
+    """Added time against measured peak, one panel for each model, with standard errors."""
+    figure = Figure(figsize=(4.4 * len(records), 4.2), layout="constrained")
+    legend = {}
+    for axes, record in zip(figure.subplots(1, len(records), squeeze=False)[0], records, strict=True):
+        series: dict[str, list[tuple[float, float, float]]] = {}
+        for row in record["rows"]:
+            if "error" not in row:
+                name = "recut" if row["tool"] == "recut" else row["variant"].partition("=")[0]
+                point = row["peak_bytes"] / MIB, 100 * row["added_time"], 100 * row["time_error"]
+                series.setdefault(name, []).append(point)
+        for name, points in series.items():
+            peaks, times, errors = zip(*sorted(points), strict=True)
+            style = "o-" if name == "recut" else _MARKERS[name]
+            colour = "C0" if name == "recut" else f"C{1 + list(_MARKERS).index(name)}"
+            legend[name] = axes.errorbar(peaks, times, errors, fmt=style, color=colour, markersize=7, elinewidth=0.8)
+        ranks = f", {record['ranks']} ranks" if record["ranks"] > 1 else ""
+        axes.set(title=f"{record['model']} ({record['device'].upper()}{ranks})", xlabel="measured peak, MiB")
+        axes.set(ylabel="added step time, %", xlim=(0, None))
+        axes.grid(alpha=0.3)
+    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=len(legend), frameon=False)
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,60 @@
+"""Holds Inductor to a plan, so that it allocates what the planner simulated.
+
+Left alone, Inductor inlines a value into a distant reader and so keeps its inputs alive, moves a matmul to a distant
+add, and on the CPU writes out any exponential that has two readers. `compat` stops it reordering and fusing afar.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import fx
+
+from recut import compat
+from recut.partitioner.graph import Kernel, Op
+from recut.passes.operators import is_view, tensors
+from recut.passes.pins import name_of_node
+
+_MOST_COPIES = 4
+
+
+def fence(graph: fx.Graph, ran: Sequence[tuple[Op, fx.Node]]) -> None:
+    """Edits one emitted graph in place. `ran` gives the node of each op, in order."""
+    written = _crossing_runs(ran) | set(graph.output_node().all_input_nodes)
+    for op, node in ran:
+        if node in written and op.kernel is not Kernel.EXTERN:
+            compat.force_write(node)
+    _copy_for_each_reader(graph, {node: op.kernel for op, node in ran}, written)
+    compat.confine_rewrites(graph, {node for op, node in ran if op.kernel is Kernel.EXTERN})
+
+
+def _crossing_runs(ran: Sequence[tuple[Op, fx.Node]]) -> set[fx.Node]:
+    writer: dict[int, tuple[int, fx.Node]] = {}
+    crossing = set()
+    run = 0
+    for op, node in ran:
+        run += op.kernel is Kernel.EXTERN
+        crossing.update(writer[value][1] for value in op.inputs if value in writer and writer[value][0] != run)
+        writer.update(dict.fromkeys(op.outputs, (run, node)))
+    return crossing
+
+
+def _copy_for_each_reader(graph: fx.Graph, kernels: dict[fx.Node, Kernel], written: set[fx.Node]) -> None:
+    """Gives each reader its own copy of an inlined exponential; copies in one loop are merged again by Inductor.
+
+    One that feeds a reduction stays shared: a softmax would compute it twice, and overwrites it in place anyway.
+    """
+    costly: dict[fx.Node, None] = {}
+    for node in graph.nodes:
+        inlined = is_view(node.target) or (kernels.get(node) is Kernel.FUSED and node not in written)
+        if inlined and (
+            name_of_node(node) in compat.WRITTEN_IF_SHARED or any(n in costly for n in node.all_input_nodes)
+        ):
+            costly[node] = None
+    for node in reversed(costly):
+        readers = list(node.users)
+        reduces = any(kernels.get(reader) is Kernel.STORED for reader in readers)
+        if len(readers) <= _MOST_COPIES and not reduces and all(value.is_cpu for value in tensors(node)):
+            for reader in readers[1:]:
+                with graph.inserting_after(node):
+                    reader.replace_input_with(node, graph.node_copy(node))
