@@ -96,7 +96,9 @@ def main() -> None:
     table = Table("", "Loss", "Peak MiB", "Step ms", "All-to-alls", "Counts a token", title="Measured on two ranks")
     for name, result in results.items():
         loss, peak = f"{result.first_loss:.2f} → {result.last_loss:.2f}", f"{result.peak_bytes / meter.MIB:.1f}"
-        table.add_row(name, loss, peak, f"{result.step_s * 1e3:.0f}", str(result.all_to_alls), f"{result.times_counted:g}")
+        table.add_row(
+            name, loss, peak, f"{result.step_s * 1e3:.0f}", str(result.all_to_alls), f"{result.times_counted:g}"
+        )
     console.print(table, f"recut's plan: {recut.plans()[-1]}")
     dist.destroy_process_group()
 

@@ -99,7 +99,11 @@ def one_step(*inputs):
 
 def saved_bytes(call, *inputs, skip=(), **keywords):
     """The bytes that autograd holds for backward, by storage, leaving out the tensors in `skip`; and the result."""
-    resident = {tensor.untyped_storage().data_ptr() for tensor in (*skip, *inputs, *keywords.values()) if torch.is_tensor(tensor)}
+    resident = {
+        tensor.untyped_storage().data_ptr()
+        for tensor in (*skip, *inputs, *keywords.values())
+        if torch.is_tensor(tensor)
+    }
     result = call(*inputs, **keywords)
     todo, seen, storages = [getattr(result, "loss", result).grad_fn], set(), {}
     while todo:

@@ -71,7 +71,9 @@ class TiedRouter(Residual):
 
 
 @every_path
-@pytest.mark.parametrize(("decision", "compiler"), [*((name, "eager") for name in DECISIONS), ("threshold", "inductor")])
+@pytest.mark.parametrize(
+    ("decision", "compiler"), [*((name, "eager") for name in DECISIONS), ("threshold", "inductor")]
+)
 def test_backward_uses_forwards_routes(options, decision, compiler):
     def train(call, module):
         calls["jitter"] = 0
@@ -85,7 +87,7 @@ def test_backward_uses_forwards_routes(options, decision, compiler):
 def test_the_tied_router_does_break_stock_checkpointing():
     model = Stack(lambda: TiedRouter(DECISIONS["topk"]), count=1)
     reference = copy.deepcopy(model)
-    for module, call in ((reference, reference), (model, lambda x: checkpoint(model, x, use_reentrant=False))):
+    for call in (reference, lambda x: checkpoint(model, x, use_reentrant=False)):
         calls["jitter"] = 0
         call(batch()).backward()
     assert worst_error(model, reference) > 0.1

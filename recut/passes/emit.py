@@ -82,8 +82,10 @@ class _Backward:
         if op.target == WAIT:
             self.ran.append((op, self.fetch(node)))
             return
-        written = node.args[0] if compat.mutates(node.target) and node.all_input_nodes[0].op == "placeholder" else None
-        copy = self._copy(node, lambda source: self._input(source, False) if source is written else self.fetch(source))
+        written: Any = (
+            node.args[0] if compat.mutates(node.target) and node.all_input_nodes[0].op == "placeholder" else None
+        )
+        copy = self._copy(node, lambda read: self._input(read, False) if read is written else self.fetch(read))
         self.ran.append((op, copy))
         self._define(node, copy)
 

@@ -30,7 +30,7 @@ def fence(graph: fx.Graph, ran: Sequence[tuple[Op, fx.Node]]) -> None:
 
 def _crossing_runs(ran: Sequence[tuple[Op, fx.Node]]) -> set[fx.Node]:
     writer: dict[int, tuple[int, fx.Node]] = {}
-    crossing = set()
+    crossing: set[fx.Node] = set()
     run = 0
     for op, node in ran:
         run += op.kernel is Kernel.EXTERN

@@ -61,7 +61,8 @@ def estimate_symbols(nodes: Sequence[fx.Node]) -> tuple[Symbol, ...]:
             estimates.share(rows, sent)
             estimates.share(rows, compat.argument(node, "output_split_sizes"), received=True)
         elif name_of_node(node) == "aten::split_with_sizes":
-            estimates.share(tensors(node.args[0])[0].shape[compat.argument(node, "dim")], node.args[1])
+            rows = tensors(node.args[0])[0].shape[compat.argument(node, "dim")]
+            estimates.share(rows, compat.argument(node, "split_sizes"))
         for tensor in [value] if isinstance(value, torch.Tensor) else tensors(node):
             estimates.cover(tensor.shape)
     for node in nodes:

@@ -1,0 +1,12 @@
+"""Every private PyTorch name that recut uses. A PyTorch release can break this package and no other."""
+
+from torch._ops import HigherOrderOperator as HigherOrderOperator
+from torch._ops import OpOverload as OpOverload
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils.flop_counter import flop_registry as flop_registry
+
+from recut.compat.compilers import *
+from recut.compat.dynamo import *
+from recut.compat.groups import *
+from recut.compat.joint import *
+from recut.compat.nodes import *

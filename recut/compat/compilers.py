@@ -1,0 +1,131 @@
+"""The two compilers, their settings and their caches."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch._dynamo.exc
+import torch._functorch.config
+import torch._inductor.config
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.debugging import boxed_nop
+from torch._inductor.choices import InductorChoices
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.custom_graph_pass import CustomPartitionerFn
+from torch._inductor.runtime.cache_dir_utils import cache_dir
+from torch._inductor.virtualized import V
+
+Partition = Callable[..., tuple[fx.GraphModule, fx.GraphModule]]
+Compiled = Callable[..., Sequence[Any]]
+
+
+def compile_eagerly(
+    graph: fx.GraphModule, inputs: Sequence[Any], partition: Partition, decompositions: Mapping[Any, Any]
+) -> Compiled:
+    """Compiles through AOTAutograd alone: the two graphs run as ordinary PyTorch ops."""
+    compiler = aot_autograd(
+        fw_compiler=boxed_nop,
+        bw_compiler=boxed_nop,
+        partition_fn=partition,
+        decompositions=dict(decompositions),
+        keep_inference_input_mutations=True,
+    )
+    return compiler(graph, list(inputs))
+
+
+class _Partitioner(CustomPartitionerFn):
+    def __init__(self, partition: Partition | None, key: str) -> None:
+        self._partition, self._key = partition, key
+
+    def __call__(self, gm: fx.GraphModule, joint_inputs: Sequence[object], **kwargs: Any) -> Any:
+        assert self._partition is not None
+        return self._partition(gm, joint_inputs, **kwargs)
+
+    def uuid(self) -> str:
+        return self._key
+
+    def __reduce__(self) -> tuple[Any, ...]:  # Inductor copies and pickles its settings
+        return _Partitioner, (None, self._key)
+
+    def __deepcopy__(self, memo: object) -> _Partitioner:
+        return self
+
+
+class _FuseWithinRuns(InductorChoices):
+    """Refuses a fusion across an extern kernel, which would move a replay away from where the plan put it."""
+
+    def __init__(self) -> None:
+        self._runs: dict[Any, dict[int, int]] = {}
+
+    def can_fuse(self, scheduler: Any, node1: Any, node2: Any, shared_data_score: int) -> bool:  # type: ignore[override]
+        if scheduler not in self._runs:
+            runs, run = self._runs.setdefault(scheduler, {}), 0
+            for node in scheduler.nodes:
+                run += node.is_extern()
+                runs.update(dict.fromkeys(range(node.min_order, node.max_order + 1), run))
+        runs = self._runs[scheduler]
+        together = runs.get(node1.min_order) == runs.get(node2.min_order)
+        return together and InductorChoices.can_fuse(scheduler, node1, node2, shared_data_score)
+
+
+def _compile_in_order(*args: Any, **kwargs: Any) -> Any:
+    with V.set_choices_handler(_FuseWithinRuns()):
+        return compile_fx_inner(*args, **kwargs)
+
+
+# Inductor would otherwise reorder kernels by its own guess at routed sizes, and hold freed buffers for later use.
+_IN_ORDER = {"reorder_for_peak_memory": False, "allow_buffer_reuse": False}
+
+
+def compile_with_inductor(
+    graph: fx.GraphModule,
+    inputs: Sequence[Any],
+    partition: Partition,
+    key: str,
+    settings: Mapping[str, Any],
+    in_order: bool,
+) -> Compiled:
+    """Compiles with Inductor. `key` joins its cache key; `in_order` holds it to the order of the graphs."""
+    patches = {**(_IN_ORDER if in_order else {}), **settings, "custom_partitioner_fn": _Partitioner(partition, key)}
+    inner = _compile_in_order if in_order else compile_fx_inner
+    compiled: Any = compile_fx(graph, inputs, inner_compile=inner, config_patches=patches)
+    return compiled  # type: ignore[no-any-return]
+
+
+def inductor_settings() -> list[str]:
+    """The names of Inductor's settings."""
+    return list(torch._inductor.config.get_config_copy())
+
+
+def inductor_modes() -> Mapping[str, Mapping[str, Any]]:
+    """The settings behind each of torch.compile's modes."""
+    return torch._inductor.list_mode_options()
+
+
+def compiler_state() -> str:
+    """The global settings that shape a joint graph."""
+    autocast = [(kind, torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
+    settings = (torch._inductor.config.save_config_portable(), torch._functorch.config.save_config_portable())
+    plain = [(name, value) for some in settings for name, value in some.items() if isinstance(value, str | int | float)]
+    return repr((torch.__version__, autocast, torch.are_deterministic_algorithms_enabled(), plain))
+
+
+def cache_folder() -> Path | None:
+    """Inductor's cache folder, unless caching is off."""
+    return None if torch._inductor.config.force_disable_caches else Path(cache_dir())
+
+
+def graph_cache_hits() -> int:
+    """How often AOTAutograd's cache has served this process."""
+    return int(torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"])
+
+
+def without_graph_cache() -> contextlib.AbstractContextManager[Any]:
+    """Makes AOTAutograd trace and partition again. Generated kernels stay cached."""
+    settings: Any = torch._functorch.config
+    return settings.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)  # type: ignore[no-any-return]

@@ -1,0 +1,61 @@
+"""AOTAutograd's joint graph and its calling convention."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch._aot_autograd.descriptors import SavedForBackwardsAOTOutput
+from torch.fx._lazy_graph_module import _make_graph_module
+from torch.fx.experimental._backward_state import BackwardState
+from torch.utils._pytree import tree_leaves
+
+from recut.compat.nodes import NUMBERS
+
+
+def pass_tag(node: fx.Node) -> str | None:
+    """ "forward" or "backward" if AOTAutograd says in which pass it traced a node."""
+    tag = node.meta.get("partitioner_tag")
+    return tag and str(tag).rpartition("_")[2]
+
+
+def is_tangent(node: fx.Node) -> bool:
+    """Whether a placeholder is one that only backward receives."""
+    return any(word in str(node.target) for word in ("tangents", "bwd_seed", "bwd_base_offset"))
+
+
+def is_backward_state(node: fx.Node) -> bool:
+    """Whether a placeholder is the object that carries backward hooks, which both passes receive."""
+    return isinstance(node.meta.get("val"), BackwardState)
+
+
+def input_position(node: fx.Node) -> int | None:
+    """Which of the Dynamo graph's inputs a placeholder is, or is a part of."""
+    description = node.meta.get("desc")
+    while hasattr(description, "base"):
+        description = operator.attrgetter("base")(description)
+    return getattr(description, "idx", None)
+
+
+def saved_order(node: fx.Node) -> int:
+    """AOTAutograd takes saves in this order: tensors, those with no version check, objects, then numbers."""
+    value = node.meta.get("val")
+    if isinstance(value, torch.Tensor):
+        return int(node.meta.get("saved_tensor_with_no_vc_check", False))
+    return 3 if isinstance(value, NUMBERS) else 2
+
+
+def finish_graph(
+    joint: fx.GraphModule, graph: fx.Graph, results: Sequence[Any], positions: slice, saves: Sequence[fx.Node] = ()
+) -> fx.GraphModule:
+    """Ends one half of a joint graph. `results` stand for the joint graph's outputs at `positions`."""
+    descriptions = tree_leaves(joint.graph.output_node().meta.get("desc", []))[positions]
+    output = graph.output((*results, *saves))
+    output.meta["desc"] = [*descriptions, *map(SavedForBackwardsAOTOutput, range(len(saves)))]
+    traces = [node.meta.get("stack_trace") if isinstance(node, fx.Node) else None for node in (*results, *saves)]
+    output.meta["output_stack_traces"] = traces
+    module: fx.GraphModule = _make_graph_module(joint, graph)
+    return module

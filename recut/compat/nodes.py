@@ -1,0 +1,105 @@
+"""Graph nodes, their operators and their symbolic sizes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection
+from typing import Any
+
+import sympy
+import torch
+import torch._inductor.inductor_prims
+from torch import fx
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.fx.experimental import symbolic_shapes
+
+from recut.compat.dynamo import shape_env
+
+NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool)
+
+
+def expression(number: Any) -> Any:
+    """A symbolic number's expression, or the number itself."""
+    if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
+        number = number.node.expr
+    return int(number) if isinstance(number, sympy.Integer) else number
+
+
+def hint(number: Any) -> int | None:
+    """A symbolic number's value in the call that is being compiled, if it is known before the call runs."""
+    known = number.node.hint
+    return None if known is None else int(known)
+
+
+def traced_value(symbol: sympy.Symbol) -> int | None:
+    """An input symbol's value in the call that is being compiled; None for one that depends on data."""
+    symbols = shape_env()
+    known = (symbols.backed_var_to_val if hasattr(symbols, "backed_var_to_val") else symbols.var_to_val).get(symbol)
+    return int(known) if isinstance(known, sympy.Integer) else None
+
+
+def upper_bound(symbol: sympy.Symbol) -> int | None:
+    """The most that a symbol can be, if that is known."""
+    bounds = shape_env().var_to_range.get(symbol)
+    return int(bounds.upper) if bounds is not None and isinstance(bounds.upper, sympy.Integer) else None
+
+
+def symbols_in(value: Any) -> list[sympy.Symbol]:
+    """The symbols in a value's sizes and strides."""
+    sized = isinstance(value, (torch.Tensor, *NUMBERS))
+    return sorted(symbolic_shapes.free_symbols(value), key=str) if sized else []
+
+
+def symbol_bindings(graph: fx.Graph) -> dict[sympy.Symbol, fx.Node]:
+    """The node that gives each symbol its value."""
+    return symbolic_shapes.find_symbol_binding_fx_nodes(graph)
+
+
+def binds_sizes(node: fx.Node) -> bool:
+    """Whether a node's result has a size, or is a number, that depends on data."""
+    return bool(node.meta.get("unbacked_bindings"))
+
+
+def op_name(target: Any) -> str:
+    """An operator's name without its overload, such as "aten::mm"."""
+    if isinstance(target, OpOverload):
+        return str(target._schema.name)
+    return f"higher_order::{target.name()}" if isinstance(target, HigherOrderOperator) else str(target.__name__)
+
+
+def argument(node: fx.Node, name: str) -> Any:
+    """A call's argument by its name in the schema; None if there is none."""
+    for position, formal in enumerate(node.target._schema.arguments if isinstance(node.target, OpOverload) else ()):
+        if formal.name == name:
+            return node.args[position] if position < len(node.args) else node.kwargs.get(name, formal.default_value)
+    return None
+
+
+def mutates(target: Any) -> bool:
+    """Whether an operator writes to an argument."""
+    return isinstance(target, OpOverload) and target._schema.is_mutable
+
+
+@functools.cache
+def inductor_calls_out(target: OpOverload) -> bool:
+    """Whether Inductor runs an operator by calling PyTorch's own kernel."""
+    from torch._inductor import lowering
+
+    return target in lowering.fallbacks or target not in lowering.lowerings
+
+
+def force_write(node: fx.Node) -> None:
+    """Makes Inductor write a node's result where it stands, instead of computing it inside each reader."""
+    node.meta["inductor_realize_to_strides"] = True
+
+
+def confine_rewrites(graph: fx.Graph, starts: Collection[fx.Node]) -> None:
+    """Stops Inductor's patterns from reaching back past any of `starts`, as they never do past a mutation."""
+    region = 0
+    for node in graph.nodes:
+        region += node in starts or mutates(node.target)
+        node.meta["mutation_region_id"] = region
+
+
+# On the CPU, Inductor writes out a result that has several readers if it takes one of these (ir.StorageBox).
+WRITTEN_IF_SHARED = frozenset(f"aten::{name}" for name in ("exp", "log", "log10", "log1p", "log2", "sigmoid", "tanh"))
