@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from recut.partitioner.hardware import Hardware, default_hardware
 
 _REPEATS = 15
+_UNCACHED = 1 << 26  # elements: more than any last-level cache holds
+_SIGMOID_OPS = 11  # a negation, an exponential at eight, an add and a division
 
 
 def calibrate(device_name: str, progress: Callable[[str], None] = lambda what: None) -> Hardware:
@@ -38,11 +40,10 @@ def calibrate(device_name: str, progress: Callable[[str], None] = lambda what: N
     grouped_s = seconds("grouped matmul", lambda: [a @ b for a, b in zip(routed, experts, strict=True)])
     query = random(8, width // 64, rows // 8, 64)
     attention_s = seconds("attention", lambda: F.scaled_dot_product_attention(query, query, query, is_causal=True))
-    large, cached, single = random(4 * rows, width), random(rows // 8, width), random(1)
-    memory_s = seconds("memory", lambda: large + 1)
+    large, cached, single = random(2, _UNCACHED), random(2, rows // 4, width), random(1)
+    memory_s = seconds("memory", lambda: torch.add(large[0], 1, out=large[1]))
     launch_s = seconds("launch", lambda: single + 1)
-    # An exponential counts as eight elementwise operations, and the clamp as one.
-    exp_s = seconds("elementwise", lambda: torch.exp(cached, out=cached).clamp_(max=1))
+    sigmoid_s = seconds("elementwise", lambda: torch.sigmoid(cached[0], out=cached[1]))
     fallback = default_hardware(name)
     link = _measure_link(random(4 * rows, width), seconds)
     return Hardware(
@@ -51,8 +52,8 @@ def calibrate(device_name: str, progress: Callable[[str], None] = lambda what: N
         matmul_bf16_flops=rates[torch.bfloat16],
         grouped_matmul_share=4 * rows * width * width / grouped_s / rates[narrow],
         attention_share=2 * query.numel() * query.shape[2] / attention_s / rates[narrow],
-        elementwise_ops=9 * cached.numel() / exp_s,
-        memory_bytes_per_s=2 * large.nbytes / memory_s,
+        elementwise_ops=_SIGMOID_OPS * cached[0].numel() / sigmoid_s,
+        memory_bytes_per_s=large.nbytes / memory_s,
         link_bytes_per_s=link[0] if link else fallback.link_bytes_per_s,
         link_latency_ns=link[1] if link else fallback.link_latency_ns,
         launch_ns=round(launch_s * 1e9),

@@ -74,8 +74,8 @@ def _gpu(name: str, fp32_tflops: float, bf16_tflops: float, memory_tb: float, nv
 PROFILES = {
     profile.name: profile
     for profile in (
-        # `recut calibrate` on two gloo ranks, each one core of a 2.0 GHz Xeon (Skylake), rounded.
-        Hardware("cpu", 60e9, 15e9, 0.8, 0.5, 8e9, 6e9, 0.6e9, 500_000, 10_000),
+        # `recut calibrate` on two gloo ranks, each one core of an AMD EPYC (Zen 5), rounded.
+        Hardware("cpu", 80e9, 350e9, 0.9, 0.4, 24e9, 27e9, 1.2e9, 200_000, 6_000),
         _gpu("a100", 19.5, 312, 2.039, 600),
         _gpu("h100", 67, 989, 3.35, 900),
         _gpu("h200", 67, 989, 4.8, 900),

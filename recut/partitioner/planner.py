@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from recut.errors import BudgetError, show_bytes
 from recut.options import Options, ReplayTransport
 from recut.partitioner.chain import Chain
 from recut.partitioner.check import check
 from recut.partitioner.describe import describe
-from recut.partitioner.graph import Graph
+from recut.partitioner.graph import Graph, Kernel
 from recut.partitioner.menu import build_menu
 from recut.partitioner.mincut import Cutter
 from recut.partitioner.plan import Plan
@@ -43,13 +44,19 @@ def make_plan(
 
 
 def _by_policy(step: Step, transport: frozenset[int] | None) -> Outcome:
-    """The fastest cut that drops what the regions hold, saves their inputs and repeats no other collective."""
+    """The fastest cut that drops what the regions hold, saves their inputs and repeats no other collective.
+
+    Fused arithmetic hides behind its kernel's memory traffic, so it does not justify a save. A draw's does not hide.
+    """
     if transport is None:
         problem = step.keeping(step.payloads | frozenset(step.rules.boundary))
     else:
         problem = step.agreeing(transport)
     everything = frozenset(range(len(problem.home)))
-    return run(problem, Choice(Cutter(problem).cut(price=1), held=everything - problem.inlined))
+    hidden = (op.kernel is Kernel.FUSED and "rand" not in op.target for op in step.graph.ops)
+    time_ns = tuple(0 if hides else ns for hides, ns in zip(hidden, step.costs.time_ns, strict=True))
+    saved = Cutter(replace(problem, costs=replace(step.costs, time_ns=time_ns))).cut(price=1)
+    return run(problem, Choice(saved, held=everything - problem.inlined))
 
 
 class Frontier:
