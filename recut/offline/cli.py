@@ -1,0 +1,213 @@
+"""The `recut` command. Each command imports what it needs: torch takes seconds, and SciPy most of one."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import typer
+from typer import Argument, Option
+
+from recut.errors import OptionError
+from recut.offline import text
+from recut.offline.diff import differences
+from recut.offline.dump import Dump, save, write_file
+from recut.offline.load import DumpError, Entry, load, survey, worst
+from recut.offline.summary import summarise
+from recut.offline.tensors import find
+from recut.options import Policy, ReplayTransport
+from recut.partitioner.hardware import PROFILES, encode_hardware
+
+app = typer.Typer(
+    help="See, question and replan a training step's recompute, with no GPU. Every figure is predicted.",
+    epilog="Exit status: 0 on success, 1 if no plan fits or two dumps differ, 2 for bad input.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+_NO, _BAD_INPUT = 1, 2
+
+
+def _one_of(names: Any) -> str:
+    return ", ".join(getattr(name, "value", name) for name in names)
+
+
+Dumps = Annotated[Path, Argument(metavar="DUMP", help="A dump file, or a folder, for which its worst dump stands.")]
+Rank = Annotated[int | None, Option(metavar="N", help="Take this rank's dump from a folder.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Policies = Annotated[list[str] | None, Option(metavar="NAME", help=f"One of {_one_of(Policy)}. Repeat to combine.")]
+Blocks = Annotated[list[str] | None, Option(metavar="KEY", help="An index, name or glob for selected_blocks. Repeat.")]
+Budget = Annotated[str | None, Option(metavar="SIZE", help="A bound on the peak, such as 24GiB, or min.")]
+Profile = Annotated[str | None, Option(metavar="NAME", help=f"One of {_one_of(PROFILES)}, or a profile file.")]
+Others = Annotated[
+    list[str] | None,
+    Option("--option", metavar="NAME=VALUE", help="Any other option of the backend; the value is JSON or a word."),
+]
+
+
+@app.command()
+def inspect(
+    path: Dumps,
+    name: Annotated[str | None, Argument(metavar="[NAME]", help="A tensor, a module path or a glob.")] = None,
+    rank: Rank = None,
+    as_json: Json = False,
+) -> None:
+    """Show the peak, what holds it, and what is saved and replayed.
+
+    With a NAME, show each of its tensors with the reason for its fate and its source line.
+    """
+    with _refusing():
+        entries, entry, dump = _open(path, rank)
+        summary, rows = summarise(dump), None if name is None else find(dump, name)
+    if as_json:
+        _print_json(summary, file=str(entry.path), tensors=rows)
+    elif rows is not None:
+        text.print_tensors(rows)
+    else:
+        text.print_headline(summary)
+        text.print_details(summary)
+        if len(entries) > 1:
+            text.print_folder(entries)
+
+
+@app.command()
+def plan(
+    path: Dumps,
+    policy: Policies = None,
+    blocks: Blocks = None,
+    budget: Budget = None,
+    hardware: Profile = None,
+    in_flight: Annotated[int | None, Option(metavar="N", help="Microbatches held at once.")] = None,
+    imbalance: Annotated[float | None, Option(metavar="RATIO", help="Rows received over rows sent.")] = None,
+    replay_transport: Annotated[str | None, Option(metavar="WHEN", help=f"One of {_one_of(ReplayTransport)}.")] = None,
+    others: Others = None,
+    batch: Annotated[int | None, Option(min=1, metavar="N", help="Sequences in a microbatch.")] = None,
+    seq: Annotated[int | None, Option(min=1, metavar="N", help="Tokens in a sequence.")] = None,
+    compare: Annotated[bool, Option("--compare", help="Add a table of every policy.")] = False,
+    largest_batch: Annotated[bool, Option("--largest-batch", help="Find the largest microbatch that fits.")] = False,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FOLDER", help="Write the answer as a dump.")
+    ] = None,
+    rank: Rank = None,
+    as_json: Json = False,
+) -> None:
+    """Plan a dump again, with other options or sizes.
+
+    --policy or --budget replaces both the dump's policy and its budget. Whatever else is not named stays as it ran.
+    """
+    from recut.offline import replan
+
+    with _refusing(), text.progress() as progress:
+        if largest_batch and batch:
+            raise OptionError("--largest-batch chooses the batch. Drop --batch.")
+        costs = {"hardware": hardware, "in_flight": in_flight, "imbalance": imbalance}
+        changes = _options(others, policy, blocks, budget=budget, replay_transport=replay_transport, **costs)
+        dump, largest = _open(path, rank)[2], None
+        if largest_batch:
+            largest, dump = replan.largest_batch(dump, changes, seq, progress)
+        else:
+            progress("planning")
+            dump = replan.replan(dump, changes, batch, seq)
+        rows = replan.compare(dump, progress) if compare else None
+        written = str(save(dump, output)) if output else None
+    if as_json:
+        _print_json(summarise(dump), file=written, largest_batch=largest, comparison=rows)
+    else:
+        text.print_answer(summarise(dump), largest, rows, written)
+    raise typer.Exit(_NO if dump.error else 0)
+
+
+@app.command()
+def diff(
+    first: Annotated[Path, Argument(metavar="DUMP", help="A dump file or folder.")],
+    second: Annotated[Path | None, Argument(metavar="[DUMP]", help="Another. Leave it out to compare ranks.")] = None,
+    ranks: Annotated[tuple[int, int] | None, Option(metavar="A B", help="The two ranks; in one folder, 0 1.")] = None,
+) -> None:
+    """Show what differs between two dumps, or two ranks of one folder."""
+    sides = ranks or ((None, None) if second else (0, 1))
+    with _refusing():
+        left, right = worst(survey(first), sides[0]), worst(survey(second or first), sides[1])
+        found = differences(load(left.path), load(right.path))
+    text.print_differences(left, right, found)
+    raise typer.Exit(_NO if found else 0)
+
+
+@app.command()
+def calibrate(
+    device: Annotated[str | None, Option(metavar="NAME", help="cpu or cuda; by default a GPU if there is one.")] = None,
+    output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Write here; else print.")] = None,
+) -> None:
+    """Measure this machine's cost profile, for hardware= and --hardware.
+
+    To measure the link as well, run it on every rank: torchrun --nproc-per-node 8 --no-python recut calibrate -o FILE
+    """
+    from recut.offline.calibrate import calibrate as measure
+    from recut.offline.devices import joined
+
+    first = os.environ.get("RANK", "0") == "0"
+    with _refusing():
+        with joined(device) as (name, ranks), text.progress() as progress:
+            profile = measure(name, lambda what: progress(f"timing {what}") if first else None)
+        if first and ranks < 2:
+            text.note("One rank has no link to time, so the link's figures are those of the shipped profile.")
+        if first and output:
+            write_file(output, encode_hardware(profile))
+            text.say(f"Wrote {output}")
+        elif first:
+            print(encode_hardware(profile).decode(), end="")
+
+
+@contextlib.contextmanager
+def _refusing() -> Iterator[None]:
+    """Turns bad input into one line."""
+    try:
+        yield
+    except (DumpError, OptionError) as error:
+        text.note(f"recut: {error}")
+        raise typer.Exit(_BAD_INPUT) from None
+
+
+def _open(path: Path, rank: int | None) -> tuple[list[Entry], Entry, Dump]:
+    entries = survey(path)
+    entry = worst(entries, rank)
+    if len(entries) > 1:
+        text.note(f"Of {len(entries)} dumps, reading {entry.path} (rank {entry.rank}).")
+    return entries, entry, load(entry.path)
+
+
+def _options(
+    others: list[str] | None, policy: list[str] | None, blocks: list[str] | None, **flags: Any
+) -> dict[str, Any]:
+    """The options that were given, spelled as for the backend."""
+    options = {}
+    for other in others or ():
+        name, equals, value = other.partition("=")
+        if not equals:
+            raise OptionError(f"--option {other} has no value. Write it as NAME=VALUE.")
+        options[name.replace("-", "_")] = _literal(value)
+    if policy:
+        options["policy"] = [name for names in policy for name in names.split(",")]
+    if blocks:
+        options["blocks"] = [_literal(key) for keys in blocks for key in keys.split(",")]
+        options.setdefault("policy", Policy.SELECTED_BLOCKS.value)
+    return options | {name: value for name, value in flags.items() if value is not None}
+
+
+def _literal(word: str) -> Any:
+    try:
+        return msgspec.json.decode(word)
+    except (ValueError, RecursionError):
+        return word
+
+
+def _print_json(summary: object, **more: object) -> None:
+    document = msgspec.to_builtins(summary) | {key: value for key, value in more.items() if value is not None}
+    print(json.dumps(msgspec.to_builtins(document), indent=2))

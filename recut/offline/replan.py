@@ -1,0 +1,138 @@
+"""Asks a dump other questions: other options and sizes, every policy, the largest batch, the whole frontier."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from recut.errors import OptionError
+from recut.offline.axes import resize
+from recut.offline.dump import Dump, make_dump
+from recut.offline.load import DumpError
+from recut.offline.timeline import follow
+from recut.offline.validate import check_sizes
+from recut.options import Options, Policy, parse_options
+from recut.partitioner.blocks import find_blocks
+from recut.partitioner.planner import Frontier
+from recut.partitioner.step import Step
+
+Progress = Callable[[str], None]
+
+_TRACED_WITH = ("compiler", "inductor", "mode", "dump")
+_MAX_BATCH = 1 << 20
+_FRONTIER_POINTS = 32
+
+
+def _quiet(what: str) -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class Compared:
+    """One row of a comparison. `added_time` is a share of the step's time under policy "none"."""
+
+    name: str
+    peak_bytes: int
+    saved_bytes: int
+    step_ns: int
+    added_time: float
+    replay_flops: int
+    replayed_transport: int
+
+
+def replan(dump: Dump, changes: Mapping[str, Any], batch: int | None = None, seq: int | None = None) -> Dump:
+    """The dump that these options, spelled as for the backend, and these sizes would have given."""
+    options, sizes = _change(dump.options, changes), {**dump.sizes, **resize(dump.graph, batch=batch, seq=seq)}
+    try:
+        check_sizes(dump.graph, options.imbalance, sizes)
+    except ValueError as error:
+        raise DumpError(f"{error} with this batch, sequence length and imbalance. Change them.") from None
+    # What the ranks agreed to replay answers only the question that they were asked.
+    agreed = dump.transport if (options, sizes) == (dump.options, dump.sizes) else None
+    answer = make_dump(dump.graph, options, sizes, None if agreed is None else frozenset(agreed))
+    return dataclasses.replace(answer, rank=dump.rank, wrappers=dump.wrappers)
+
+
+def _change(options: Options, changes: Mapping[str, Any]) -> Options:
+    """A policy and a budget are one request, so naming either replaces both. Other options stay as they were."""
+    given = dict(changes)
+    for name in _TRACED_WITH:
+        if name in given:
+            raise OptionError(f"{name} cannot change once a graph is traced. Set it and make a new dump.")
+    if "policy" in given or "budget" in given:
+        given = {"policy": None, "blocks": None, "budget": None, **given}
+    kept = {"policy": [policy.value for policy in options.policy], "blocks": options.blocks}
+    parsed = parse_options({**kept, "two_batch_overlap": options.two_batch_overlap, **given})
+    if "structure" in given and parsed.structure.transport != options.structure.transport:
+        raise OptionError("transport ops cannot change once a graph is traced. Name them and make a new dump.")
+    return dataclasses.replace(options, **{name: getattr(parsed, name) for name in given})
+
+
+def largest_batch(
+    dump: Dump, changes: Mapping[str, Any], seq: int | None = None, progress: Progress = _quiet
+) -> tuple[int, Dump]:
+    """The largest batch that has a plan within the budget, and that plan; or 0, and the failure at a batch of 1."""
+    if "policy" in changes:
+        changes = {"budget": dump.options.budget, **changes}
+    if not isinstance(_change(dump.options, changes).budget, int):
+        raise DumpError("the largest batch needs a budget in bytes. Add one, such as --budget 24GiB.")
+    answers: dict[int, Dump] = {}
+    fits, fails = 0, None
+    while fails is None or fails - fits > 1:
+        batch = max(1, 2 * fits) if fails is None else (fits + fails) // 2
+        if batch > _MAX_BATCH:
+            raise DumpError(f"a batch of {fits:,} still fits, and the search ends there. Check the budget's unit.")
+        progress(f"planning a batch of {batch}")
+        answers[batch] = replan(dump, changes, batch, seq)
+        fits, fails = (batch, fails) if answers[batch].error is None else (fits, batch)
+    return fits, answers[max(1, fits)]
+
+
+def compare(dump: Dump, progress: Progress = _quiet, lowest: bool = True) -> list[Compared]:
+    """Each policy that applies to the model, the lowest budget, and last the dump's own plan."""
+    paths = [dump.graph.calls[call].path for call in find_blocks(dump.graph.calls, dump.options.structure.blocks)]
+    questions: dict[str, dict[str, Any]] = {policy.value: {"policy": policy.value} for policy in Policy}
+    questions[Policy.SELECTED_BLOCKS.value]["blocks"] = dump.options.blocks or paths[: (len(paths) + 1) // 2]
+    if lowest:
+        questions["budget=min"] = {"budget": "min"}
+    rows: list[Compared] = []
+    for name, changes in questions.items():
+        progress(f"planning {name}")
+        try:
+            rows.append(_compared(name, replan(dump, changes), rows))
+        except OptionError:  # the model has no such part, or its schedule rules the policy out
+            if not rows:
+                raise
+    return [*rows, _compared("this plan", dump, rows)]
+
+
+def _compared(name: str, dump: Dump, earlier: list[Compared]) -> Compared:
+    plan, step_ns = dump.plan, follow(dump).step_ns
+    added = step_ns / max(1, earlier[0].step_ns) - 1 if earlier else 0.0
+    return Compared(name, plan.peak_bytes, plan.saved_bytes, step_ns, added, plan.replay_flops, plan.replayed_transport)
+
+
+def frontiers(dump: Dump, progress: Progress = _quiet) -> dict[str, list[tuple[int, int]]]:
+    """The peak and step time of the plans that budgets reach, lowest first, without replayed transport and with."""
+    step = Step(dump.graph, _change(dump.options, {"budget": "min"}), dump.sizes)
+    if not step.problem.forward or not step.problem.stops:
+        return {}
+    saving = step.keeping(step.payloads)
+    problems = {"budgets": saving}
+    if saving.kept != step.problem.kept:
+        problems = {"budgets, transport saved": saving, "budgets, transport replayed": step.problem}
+    curves = {}
+    for name, problem in problems.items():
+        progress(f"planning {name}")
+        frontier = Frontier(step, problem)
+        spread = {point * (len(frontier) - 1) // _FRONTIER_POINTS for point in range(_FRONTIER_POINTS + 1)}
+        curve: list[tuple[int, int]] = []
+        for peak, time in sorted(
+            (frontier.peak_bytes(p), frontier.outcome(p).time_ns) for p in {frontier.floor, *spread}
+        ):
+            if not curve or time < curve[-1][1]:
+                curve.append((peak, time))
+        curves[name] = curve
+    return curves

@@ -1,0 +1,190 @@
+"""What `inspect` and `plan` say about a dump. These dataclasses are their JSON, so a key is never taken away."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from recut.offline.axes import length
+from recut.offline.dump import Dump
+from recut.offline.timeline import Timeline, follow
+from recut.partitioner.graph import Graph, Pin, Work
+from recut.partitioner.plan import Plan
+from recut.partitioner.sizes import evaluate
+
+_LARGEST = 8
+_INDEX = re.compile(r"(?<![^.])\d{1,9}(?![^.])")  # the first whole step of a path that is a number
+_BOOKKEEPING = re.compile("_assert|sym_constrain|wait_tensor")  # pinned as effects, but the user wrote none of them
+_Fact = TypeVar("_Fact", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class Held:
+    """A tensor at the peak. `role` is saved, replayed, gradient, output or working."""
+
+    name: str
+    op: str
+    module: str
+    bytes: int
+    role: str
+
+
+@dataclass(frozen=True)
+class Module:
+    """`count` modules that each save and replay this much themselves, not counting their children."""
+
+    module: str
+    count: int
+    saved_tensors: int
+    saved_bytes: int
+    replayed_tensors: int
+    replayed_bytes: int
+
+
+@dataclass(frozen=True)
+class Marked:
+    """`count` regions or wrappers of one kind."""
+
+    module: str
+    count: int
+    kind: str
+
+
+@dataclass(frozen=True)
+class Site:
+    """A forward collective or effect that runs `count` times in all, each time replayed `replays` times."""
+
+    module: str
+    count: int
+    op: str
+    source: str
+    bytes: int
+    replays: int
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Every figure is predicted. If `fits` is false, they are those of the plan with the lowest peak."""
+
+    peak_bytes: int
+    peak_place: str
+    fits: bool
+    error: str | None
+    rank: int
+    policy: list[str]
+    budget: int | str | None
+    hardware: str
+    in_flight: int
+    imbalance: float
+    batch: int | None
+    seq: int | None
+    saved_bytes: int
+    step_ns: int
+    replay_ns: int
+    replay_flops: int
+    replayed_transport: int
+    held_at_peak: dict[str, int]
+    largest_at_peak: list[Held]
+    modules: list[Module]
+    regions: list[Marked]
+    wrappers: list[Marked]
+    transport: list[Site]
+    effects: list[Site]
+
+
+def summarise(dump: Dump, timeline: Timeline | None = None) -> Summary:
+    """The summary of a dump's own plan."""
+    graph, plan, options = dump.graph, dump.plan, dump.options
+    timeline = timeline or follow(dump)
+    forward = [index for index, op in enumerate(graph.ops) if not op.backward]
+    effects = [i for i in forward if graph.ops[i].pin is Pin.EFFECT and not _BOOKKEEPING.search(graph.ops[i].target)]
+    return Summary(
+        peak_bytes=plan.peak_bytes,
+        peak_place=plan.peak_place,
+        fits=dump.error is None,
+        error=dump.error,
+        rank=dump.rank,
+        policy=[policy.value for policy in options.policy],
+        budget=options.budget,
+        hardware=dump.hardware.name,
+        in_flight=options.in_flight,
+        imbalance=options.imbalance,
+        batch=length(dump, "batch"),
+        seq=length(dump, "seq"),
+        saved_bytes=plan.saved_bytes,
+        step_ns=timeline.step_ns,
+        replay_ns=plan.replay_ns,
+        replay_flops=plan.replay_flops,
+        replayed_transport=plan.replayed_transport,
+        held_at_peak=dict(plan.held_at_peak),
+        largest_at_peak=_largest(graph, plan, timeline.at_peak),
+        modules=[Module(path, count, *totals) for path, count, totals in fold(module_totals(plan).items())],
+        regions=[Marked(*folded) for folded in fold((path, kind) for kind, path in plan.regions)],
+        wrappers=[Marked(*folded) for folded in fold((path, kind) for kind, path in dump.wrappers)],
+        transport=_sites(graph, plan, [index for index in forward if graph.ops[index].work is Work.TRANSPORT]),
+        effects=_sites(graph, plan, effects),
+    )
+
+
+def module_totals(plan: Plan) -> dict[str, tuple[int, int, int, int]]:
+    """For each module, in order of name: its saved tensors and their bytes, then the same for its replays."""
+    totals: dict[str, list[int]] = defaultdict(lambda: [0, 0, 0, 0])
+    for column, tensors in ((0, plan.saved), (2, plan.replayed)):
+        for tensor in tensors:
+            totals[tensor.module][column] += 1
+            totals[tensor.module][column + 1] += tensor.bytes
+    return {path: (a, b, c, d) for path, (a, b, c, d) in sorted(totals.items(), key=lambda item: _natural(item[0]))}
+
+
+def fold(facts: Iterable[tuple[str, _Fact]]) -> list[tuple[str, int, _Fact]]:
+    """Joins equal facts about the same module of numbered blocks, as in ("blocks.{1-3,5}.ffn", 4, fact)."""
+    groups: dict[tuple[str, str, _Fact], list[int]] = defaultdict(list)
+    for path, fact in facts:
+        if match := _INDEX.search(path):
+            groups[path[: match.start()], path[match.end() :], fact].append(int(match[0]))
+        else:
+            groups[path, "", fact].append(-1)
+    return [(f"{head}{_ranges(keys)}{tail}", len(keys), fact) for (head, tail, fact), keys in groups.items()]
+
+
+def _ranges(keys: list[int]) -> str:
+    distinct = sorted(set(keys) - {-1})
+    runs: list[list[int]] = []
+    for key in distinct:
+        if runs and runs[-1][1] == key - 1:
+            runs[-1][1] = key
+        else:
+            runs.append([key, key])
+    text = ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+    return f"{{{text}}}" if len(distinct) > 1 else text
+
+
+def _natural(path: str) -> str:
+    return _INDEX.sub(lambda match: match[0].zfill(9), path)
+
+
+def _largest(graph: Graph, plan: Plan, at_peak: Mapping[int, str]) -> list[Held]:
+    symbols, producers = dict(plan.sizes), graph.producers()
+    known = {size: evaluate(size, symbols) for size in {graph.values[value].bytes for value in at_peak}}
+    held = []
+    for index in sorted(at_peak, key=lambda value: -known[graph.values[value].bytes])[:_LARGEST]:
+        value, op = graph.values[index], graph.ops[producers[index]] if producers[index] >= 0 else None
+        target, module = (op.target, graph.path(op)) if op else ("input", "")
+        held.append(Held(value.name, target, module, known[value.bytes], at_peak[index]))
+    return held
+
+
+def _sites(graph: Graph, plan: Plan, ops: list[int]) -> list[Site]:
+    symbols, replays, producers = dict(plan.sizes), Counter(plan.schedule.steps), graph.producers()
+    facts = []
+    for index in ops:
+        op = graph.ops[index]
+        size = sum(evaluate(graph.values[value].bytes, symbols) for value in op.outputs)
+        # AOTAutograd moves each write to a buffer to the graph's end. The user's line is the one that computed it.
+        written = producers[op.inputs[-1]] if op.target == "aten::copy_" and op.inputs else -1
+        origin = graph.ops[written] if written >= 0 else op
+        facts.append((graph.path(origin), (op.target, origin.source, size, replays[index])))
+    return [Site(path, count, *fact) for path, count, fact in fold(facts)]

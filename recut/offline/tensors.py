@@ -1,0 +1,84 @@
+"""Every tensor that forward computes, with what the plan does with it and why."""
+
+from __future__ import annotations
+
+import difflib
+import fnmatch
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal
+
+from recut.offline.dump import Dump
+from recut.offline.load import DumpError
+from recut.partitioner.sizes import evaluate
+
+Decision = Literal["saved", "replayed", "freed"]
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """One tensor. It is `freed` if backward neither reads it nor derives anything from it."""
+
+    name: str
+    op: str
+    module: str
+    dtype: str
+    shape: tuple[int, ...]
+    bytes: int
+    decision: Decision
+    replays: int
+    reason: str
+    source: str
+
+    @property
+    def type(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+def tensor_rows(dump: Dump) -> dict[int, Row]:
+    """The rows by value, in the graph's order. A tensor that is saved, and replayed later on, counts as saved."""
+    graph, plan = dump.graph, dump.plan
+    symbols = dict(plan.sizes)
+    sizes = {size for value in graph.values for size in (value.bytes, *value.shape)}
+    known = {size: evaluate(size, symbols) for size in sizes}
+    saves, outputs, producers = set(plan.schedule.saves), set(graph.outputs), graph.producers()
+    replays = Counter(plan.schedule.steps)
+    why_saved, why_replayed = ({t.name: t.reason for t in tensors} for tensors in (plan.saved, plan.replayed))
+    rows = {}
+    for index, value in enumerate(graph.values):
+        op = graph.ops[producers[index]] if producers[index] >= 0 else None
+        if not value.bytes or (op.backward if op else index not in saves):
+            continue
+        decision: Decision
+        if index in saves:
+            decision, reason = "saved", why_saved.get(value.name, "")
+        elif replays[producers[index]]:
+            decision, reason = "replayed", why_replayed.get(value.name, "")
+        else:
+            decision, reason = "freed", "the model returns it" if index in outputs else "backward does not need it"
+        target, module, source = (op.target, graph.path(op), op.source) if op else ("input", "", "")
+        shape = tuple([known[size] for size in value.shape])
+        count = replays[producers[index]]
+        rows[index] = Row(
+            value.name, target, module, value.dtype, shape, known[value.bytes], decision, count, reason, source
+        )
+    return rows
+
+
+def find(dump: Dump, query: str) -> list[Row]:
+    """The tensor of that name, or all that a module computes. A module is a path, its tail, or a glob."""
+    rows = list(tensor_rows(dump).values())
+    if named := [row for row in rows if row.name == query]:
+        return named
+    paths = dict.fromkeys(row.module for row in rows)
+    modules = {
+        path for path in paths if f".{query}." in f".{path}." or fnmatch.fnmatchcase(f".{path}.", f"*.{query}.*")
+    }
+    if found := [row for row in rows if row.module in modules or fnmatch.fnmatchcase(row.name, query)]:
+        return found
+    names = dict.fromkeys([*(call.path for call in dump.graph.calls), *(row.name for row in rows)])
+    if query in names or any(value.name == query for value in dump.graph.values):
+        raise DumpError(f"{query!r} allocates nothing in forward, so there is nothing of it to save or replay.")
+    nearest = difflib.get_close_matches(query, names, n=1, cutoff=0.4)
+    advice = f"Did you mean {nearest[0]!r}?" if nearest else "`recut inspect` with no name lists the modules."
+    raise DumpError(f"no tensor or module is named {query!r}. {advice}")

@@ -1,0 +1,66 @@
+"""Follows a dump's schedule through forward and backward: the bytes at each kernel, and what is live at the peak."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from recut.offline.dump import Dump
+from recut.partitioner.graph import Owner
+from recut.partitioner.liveness import simulate
+from recut.partitioner.problem import price
+
+
+class Moment(NamedTuple):
+    """A kernel, given by its first op. `replays` says that it runs a forward op in backward."""
+
+    op: int
+    backward: bool
+    replays: bool
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """`at_peak` holds the values that the peak's kernel finds or writes, each with what it is there as."""
+
+    moments: list[Moment]
+    step_ns: int
+    at_peak: dict[int, str]
+
+
+def follow(dump: Dump) -> Timeline:
+    """The timeline of a dump's own plan."""
+    graph, plan = dump.graph, dump.plan
+    costs = price(graph, dict(plan.sizes), dump.hardware)
+    tangents = [index for index, value in enumerate(graph.values) if value.owner is Owner.TANGENT]
+    passes = [
+        ([index for index, op in enumerate(graph.ops) if not op.backward], [*plan.schedule.saves, *graph.outputs]),
+        (list(plan.schedule.steps), [*graph.outputs, *graph.gradients, *tangents]),
+    ]
+    kernels: list[tuple[bool, int, int, int]] = []  # the pass, the kernel's span in it, and its bytes
+    step_ns = 0
+    for backward, (steps, results) in zip((False, True), passes, strict=True):
+        held: list[tuple[int, int]] = []
+        step_ns += simulate(costs, steps, results, held).time_ns
+        ends = [len(steps), *(start for start, _ in held)]
+        kernels += [(backward, start, end, size) for (start, size), end in zip(held, ends, strict=False)][::-1]
+    if not kernels:
+        return Timeline([], 0, {})
+
+    backward, start, end, highest = max(kernels, key=lambda kernel: (kernel[3], kernel[0]))
+    steps, results = passes[backward]
+    live = simulate(costs, steps[start:], results).live_in | simulate(costs, steps[end:], results).live_in
+    live.update(value for op in steps[start:end] if not costs.fused[op] for value in costs.outputs[op])
+    replayed = {value for op in steps[:end] if backward and not graph.ops[op].backward for value in costs.outputs[op]}
+    roles = dict.fromkeys(plan.schedule.saves, "saved") | dict.fromkeys(replayed, "replayed")
+    roles |= dict.fromkeys(graph.outputs, "output") | dict.fromkeys(graph.gradients, "gradient")
+    at_peak = {value: roles.get(value, "working") for value in sorted(live) if costs.bytes[value]}
+
+    throughout = plan.peak_bytes - highest  # copies of state and other microbatches, which no kernel frees
+    moments = []
+    for backward, start, end, size in kernels:
+        ops = passes[backward][0][start:end]
+        replays = backward and not all(graph.ops[op].backward for op in ops)
+        moments.append(Moment(ops[0], backward, replays, size + throughout))
+    return Timeline(moments, step_ns, at_peak)
