@@ -89,12 +89,12 @@ def test_a_failed_write_keeps_the_old_file_and_leaves_nothing(tmp_path, monkeypa
 
     (tmp_path / "old.json").write_text("old")
     monkeypatch.setattr(os, "replace", full_disk)
-    with pytest.raises(ValueError, match="cannot write .*old.json: No space left"):
+    with pytest.raises(ValueError, match=r"cannot write .*old.json: No space left"):
         write_file(tmp_path / "old.json", b"new")
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("old.json", "old")]
 
 
 def test_a_dump_folder_that_cannot_be_made_is_named(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(ValueError, match="cannot write .*file"):
+    with pytest.raises(ValueError, match=r"cannot write .*file"):
         run(tmp_path / "file")
