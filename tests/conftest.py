@@ -1,3 +1,4 @@
+import logging
 import os
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -5,6 +6,8 @@ os.environ.setdefault("HF_HUB_OFFLINE", "1")
 
 import pytest
 import torch
+
+logging.getLogger("torch.__trace").disabled = True  # or pytest captures thousands of empty records
 
 
 @pytest.fixture(autouse=True)

@@ -106,7 +106,7 @@ class Counting(Residual):
         self.count += 1
         self.steps += 1
         self.metrics["rows"] = self.metrics["rows"] + hidden.detach().abs().mean()
-        self.cache.append(hidden.detach()[0].clone())
+        self.cache.append(hidden.detach().amax(0))
         log(self.total, x.detach().abs() / 256)
         return x + self.down(hidden)
 
