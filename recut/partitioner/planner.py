@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from recut.errors import BudgetError, show_bytes
@@ -23,6 +23,7 @@ from recut.partitioner.step import Step
 
 _SEARCH_OPS = 120_000  # simulated ops for all of a step's menus: a count, not a time, so that plans repeat
 _SMALL_GRAPH_OPS = 160  # up to here the whole graph is searched as well, which needs no estimate
+_AS_GOOD = 100  # added times within one part in this many are alike: no cost profile is that accurate
 _FLOOR_POINTS = 4  # the chain's peaks are estimates, so the floor is the lowest of its first few
 
 
@@ -79,16 +80,29 @@ class Frontier:
         return min(range(min(_FLOOR_POINTS, len(self))), key=lambda point: (self.peak_bytes(point), -point))
 
     def fitting(self, budget: int) -> Outcome | None:
-        """The fastest plan within a budget. A fixed bisection never gives a looser budget a slower plan."""
-        low, high = self.floor, len(self) - 1
-        if self.peak_bytes(low) > budget:
+        """The plan for a budget: of those as good as the fastest that fits, the lowest.
+
+        The last bytes of a budget often buy next to no time, and left free they absorb a step that routes unevenly.
+        """
+        if self.peak_bytes(self.floor) > budget:
             return None
-        if self.peak_bytes(high) <= budget:
-            return self.outcome(high)
+        fastest = self._last(lambda point: self.peak_bytes(point) <= budget)
+        time_ns = self.outcome(fastest).time_ns
+        time_ns += max(0, time_ns - self.outcome(len(self) - 1).time_ns) // _AS_GOOD
+        if self.outcome(self.floor).time_ns <= time_ns:
+            return self.outcome(self.floor)
+        lowest = self._last(lambda point: self.outcome(point).time_ns > time_ns) + 1
+        return self.outcome(lowest if lowest < fastest and self.peak_bytes(lowest) <= budget else fastest)
+
+    def _last(self, holds: Callable[[int], bool]) -> int:
+        """Bisects from the floor, where `holds` does. A fixed bisection never gives a looser budget a slower plan."""
+        low, high = self.floor, len(self) - 1
+        if holds(high):
+            return high
         while high - low > 1:
             middle = (low + high) // 2
-            low, high = (middle, high) if self.peak_bytes(middle) <= budget else (low, middle)
-        return self.outcome(low)
+            low, high = (middle, high) if holds(middle) else (low, middle)
+        return low
 
 
 def _candidates(step: Step, problem: Problem, nest: bool) -> Chain | Sequence[Choice]:
