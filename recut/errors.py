@@ -27,6 +27,14 @@ class RankError(RuntimeError):
     """The ranks of a process group cannot run the same collectives in the same order."""
 
 
+class ReplayError(RuntimeError):
+    """A wrapper cannot replay what its forward computed, so backward stops instead of giving wrong gradients."""
+
+
+class PoolError(RuntimeError):
+    """A buffer pool is exhausted, or a lease is misused."""
+
+
 class BudgetWarning(UserWarning):
     """A step may exceed its budget, because it differs from what its plan assumed."""
 

@@ -3,10 +3,13 @@
 from torch._ops import HigherOrderOperator as HigherOrderOperator
 from torch._ops import OpOverload as OpOverload
 from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils.flop_counter import flop_registry as flop_registry
 
 from recut.compat.compilers import *
 from recut.compat.dynamo import *
+from recut.compat.eager import *
+from recut.compat.frames import *
 from recut.compat.groups import *
 from recut.compat.joint import *
 from recut.compat.nodes import *

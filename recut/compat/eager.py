@@ -1,0 +1,162 @@
+"""Uncompiled execution: dispatch modes, storages, version counters and the autograd engine."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+
+from recut.compat.frames import never_compiled
+
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
+_PLAIN = (Tensor, nn.Parameter)
+
+
+class Watcher(TorchDispatchMode):
+    """A mode that sees each operator on plain, real tensors. Compiled code stays compiled, and shows its calls out."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # `never_compiled` does so at no cost per call
+
+    @never_compiled
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch._C._get_dispatch_mode(_FAKE) is not None:
+            return func(*args, **(kwargs or {}))
+        if types and any(kind not in _PLAIN for kind in types):
+            return NotImplemented  # a subclass, such as DTensor, first lowers the call to its local tensors
+        return self.handle(func, args, kwargs or {})
+
+    def handle(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+def local_tensors(tensor: Tensor) -> list[Tensor]:
+    """The plain, dense tensors that hold a tensor's data."""
+    if type(tensor) not in _PLAIN and is_traceable_wrapper_subclass(tensor):
+        parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [local for part in parts if isinstance(part, Tensor) for local in local_tensors(part)]
+    return [tensor] if storage_key(tensor) and not nn.parameter.is_lazy(tensor) else []
+
+
+def storage_key(tensor: Tensor) -> int:
+    """Names a tensor's storage for as long as that lives; 0 if it has none."""
+    try:
+        return int(torch._C._storage_address(tensor))  # type: ignore[attr-defined]
+    except (RuntimeError, ValueError):
+        return 0
+
+
+def storage_users(tensor: Tensor) -> int:
+    """How many references keep a tensor's storage alive."""
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
+
+
+def view_base(tensor: Tensor) -> Tensor:
+    """The tensor of which this is a view, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def version(tensor: Tensor) -> int:
+    """How often a tensor has been written in place."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def set_version(tensor: Tensor, count: int) -> None:
+    """Sets the counter by which autograd detects writes."""
+    if version(tensor) != count:
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (count,))
+
+
+def unwatched() -> Any:
+    """A context in which plain tensors' operators reach no mode."""
+    return torch._C._DisableTorchDispatch()
+
+
+def schema(op: Any) -> Any:
+    """An operator's signature."""
+    return op._schema
+
+
+def next_sequence() -> int:
+    """The number that this thread's next autograd node gets."""
+    return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
+
+
+def sequence(node: Any) -> int:
+    """An autograd node's number. Backward runs the highest first."""
+    return int(node._sequence_nr())
+
+
+def gradient_bytes(node: Any, position: int) -> int:
+    """The size of one gradient that an autograd node receives."""
+    meta = node._input_metadata[position]
+    return 0 if meta.is_nested_tensor else int(torch.Size(meta.shape).numel() * meta.dtype.itemsize)
+
+
+def keeps_graph() -> bool:
+    """Whether the running backward was asked to retain its graph."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())  # type: ignore[attr-defined]
+
+
+def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+    """The innermost pack and unpack hooks."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def gradient_hooks(tensor: Tensor) -> dict[int, Any]:
+    """The hooks on a tensor's gradient, in the dict that autograd reads."""
+    return tensor._backward_hooks or {}
+
+
+def wait_for(result: Any) -> None:
+    """Completes a collective, given its Work or its functional result."""
+    if isinstance(result, Tensor):
+        torch.ops._c10d_functional.wait_tensor(result)
+    else:
+        result.wait()
+
+
+# What nn.Module keeps in every instance. Only those in MODULE_STATE bear on what forward computes.
+MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+MODULE_WEIGHTS = "_parameters"
+MODULE_STATE = ("_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+
+
+def is_sharded(module: object) -> bool:
+    """Whether FSDP gathers and frees a module's parameters."""
+    return "_is_fsdp_managed_module" in vars(module)
+
+
+def is_shard_root(module: object) -> bool:
+    """Whether FSDP's hooks are on this very module."""
+    return any(kind.__module__.startswith("torch.distributed.fsdp") for kind in type(module).__mro__)
+
+
+def callers(until: Any) -> Iterator[FrameType]:
+    """The running frames, innermost first, up to the nearest that runs the code `until`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not until:
+        yield frame
+        frame = frame.f_back
+
+
+def is_sharding_code(frame: FrameType) -> bool:
+    """Whether a frame is FSDP's own, which keeps track of its state across passes itself."""
+    return str(frame.f_globals.get("__name__")).startswith("torch.distributed.fsdp._")
+
+
+def attention_backends() -> list[Any]:
+    """The attention kernels that are enabled, in order of preference."""
+    return list(torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True))

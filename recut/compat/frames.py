@@ -1,0 +1,123 @@
+"""Dynamo's frame evaluation: leaving it, entering it again, and acting while it traces."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch._dynamo
+from torch import fx
+from torch._C._dynamo import eval_frame
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch.nn.parallel import DistributedDataParallel
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_SKIP, _DEFAULT = eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT
+_isolation = getattr(eval_frame, "get_eval_frame_isolate_recompiles_id", lambda: -1)
+_isolate = getattr(eval_frame, "set_eval_frame_isolate_recompiles_id", lambda number: -1)
+
+
+def never_compiled(function: Function) -> Function:
+    """Dynamo compiles neither this function's frames nor anything that they call."""
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP))
+    return function
+
+
+def only_inlined(function: Function) -> Function:
+    """Dynamo traces this function as part of a caller, but never starts a graph in it."""
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(_SKIP, _DEFAULT))
+    return function
+
+
+@dataclass(frozen=True)
+class Compiling:
+    """The torch.compile call, if any, under which some code was reached."""
+
+    callback: Any = None
+    isolation: int = -1
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Calls a function as that torch.compile would, now or during backward."""
+        if self.callback is None:
+            return function(*args, **kwargs)
+        if inspect.ismethod(function) and torch._dynamo.trace_rules.check(function):
+            function, args = _inline, (function, *args)  # Dynamo starts no graph in PyTorch's own modules
+        return _call_under(self, function, args, kwargs)
+
+
+def _inline(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _call_under(compiling: Compiling, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    isolation = _isolate(compiling.isolation)
+    prior = eval_frame.set_eval_frame(compiling.callback)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        eval_frame.set_eval_frame(prior)
+        _isolate(isolation)
+
+
+@only_inlined
+def leave_dynamo(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls `function(compiling, *args)` uncompiled."""
+    callback = eval_frame.set_eval_frame(None)
+    try:
+        return function(Compiling(callback, _isolation()), *args)
+    finally:
+        eval_frame.set_eval_frame(callback)
+
+
+@contextlib.contextmanager
+def oldest_graph_first() -> Iterator[None]:
+    """Makes Dynamo's choice among a frame's graphs repeatable, where it would prefer the one that it used last."""
+    eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        eval_frame._set_lru_cache(True)  # type: ignore[attr-defined]
+
+
+def entry_code(function: Any) -> Any:
+    """The code in which Dynamo starts the first graph of a call to this function."""
+    function = torch._dynamo.eval_frame.innermost_fn(function)
+    if inspect.ismethod(function) and torch._dynamo.trace_rules.check(function):
+        return _inline.__code__
+    return getattr(function, "__code__", None)
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The graph that Dynamo is building. `may_break`: it is allowed to end early. `is_cut`: it may be cut unseen."""
+
+    graph: fx.Graph
+    backend: Any
+    may_break: bool
+    is_cut: bool
+
+
+def current_trace() -> Trace:
+    """For a function that Dynamo runs while it traces."""
+    frame = InstructionTranslator.current_tx()
+    backend: Any = frame.output.compiler_fn
+    backend = getattr(backend, "_torchdynamo_orig_backend", backend)
+    backend = getattr(getattr(backend, "__self__", None), "backend_compile_fn", backend)  # DDP's optimizer
+    while hasattr(backend, "_torchdynamo_orig_backend") or hasattr(backend, "compiler_fn"):
+        backend = getattr(backend, "_torchdynamo_orig_backend", None) or backend.compiler_fn
+    splits = torch._dynamo.utils.get_optimize_ddp_mode() == "ddp_optimizer"
+    is_cut = splits and DistributedDataParallel._get_active_ddp_module() is not None
+    may_break = not frame.one_graph and not torch._dynamo.utils._get_error_on_graph_break()
+    return Trace(frame.output.graph, backend, may_break, is_cut or torch._dynamo.config.nested_graph_breaks)
+
+
+def runs_as_traced(backend: Any) -> bool:
+    """Whether a backend is Dynamo's "eager", which has no partitioner."""
+    return backend is torch._dynamo.lookup_backend("eager")
+
+
+break_graph = torch._dynamo.graph_break

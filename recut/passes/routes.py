@@ -1,0 +1,40 @@
+"""Shows a forward graph's routes to the wrapper around it. Inductor would fuse many of them out of sight."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, fx
+
+from recut import compat
+from recut.partitioner.graph import Pin, Work
+from recut.passes.lower import Lowered
+
+ROUTE = "recut::route"
+
+
+@torch.library.custom_op(ROUTE, mutates_args=())
+def _route(decision: Tensor) -> Tensor:
+    """A copy. A wrapper records it in forward, and answers for it in a replay."""
+    return decision.clone()
+
+
+_route.register_fake(torch.empty_like)
+
+
+def expose_routes(forward: fx.GraphModule, lowered: Lowered) -> None:
+    """Passes each route through `recut::route`."""
+    nodes = {node.name: node for node in forward.graph.nodes}
+    for op, joint in zip(lowered.graph.ops, lowered.op_nodes, strict=True):
+        if op.backward or op.pin is not Pin.ROUTE or op.work is Work.TRANSPORT or compat.binds_sizes(joint):
+            continue
+        for value in op.outputs:
+            node = nodes[lowered.value_nodes[value].name]
+            if isinstance(node.meta.get("val"), Tensor) and not lowered.graph.values[value].is_float:
+                with forward.graph.inserting_after(node):
+                    route = forward.graph.call_function(torch.ops.recut.route.default)
+                node.replace_all_uses_with(route)
+                route.args = (node,)
+                route.meta = {key: node.meta[key] for key in ("mutation_region_id", "stack_trace") if key in node.meta}
+                with node.meta["val"].fake_mode:
+                    route.meta["val"] = torch.empty_like(node.meta["val"])
+    forward.recompile()

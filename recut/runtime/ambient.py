@@ -1,0 +1,93 @@
+"""The context that a forward ran in: random generators, autocast and the default device."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy
+import torch
+from torch.nn import attention
+
+from recut import compat
+
+
+def generator_state(generator: Any) -> Any:
+    """The state of a generator of PyTorch, NumPy or Python, or of a module that stands for a default one."""
+    if isinstance(generator, numpy.random.Generator):
+        return generator.bit_generator.state
+    if generator is random or isinstance(generator, random.Random):
+        return generator.getstate()
+    return generator.get_rng_state() if hasattr(generator, "get_rng_state") else generator.get_state()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    """The inverse of `generator_state`."""
+    if isinstance(generator, numpy.random.Generator):
+        generator.bit_generator.state = state
+    elif generator is random or isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif hasattr(generator, "set_rng_state"):
+        generator.set_rng_state(state)
+    else:
+        generator.set_state(state)
+
+
+class Ambient:
+    """A record of the present context. `devices` are those of the tensors that the region can reach."""
+
+    def __init__(self, generators: Iterable[Any], devices: Iterable[torch.device]) -> None:
+        accelerators = {device for device in devices if device.type not in ("cpu", "meta")}
+        defaults = [torch.default_generator, random, numpy.random, *map(_DeviceGenerator, accelerators)]
+        self.states = [(generator, generator_state(generator)) for generator in (*defaults, *generators)]
+        kinds = filter(torch.amp.is_autocast_available, {"cpu", *(device.type for device in accelerators)})
+        self._autocast = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in kinds]
+        self._caches_casts = torch.is_autocast_cache_enabled()
+        self._attention = compat.attention_backends()
+        self._device = torch.get_default_device()
+
+    def include(self, generator: torch.Generator) -> None:
+        """Adds a generator that is about to draw. If it is here already, the earlier state counts."""
+        if all(known is not generator for known, _ in self.states):
+            self.states.append((generator, generator.get_state()))
+
+    def advance(self) -> Callable[[], None]:
+        """A function that brings the generators to their present states."""
+        states = [(generator, generator_state(generator)) for generator, _ in self.states]
+
+        def repeat() -> None:
+            for generator, state in states:
+                set_generator_state(generator, state)
+
+        return repeat
+
+    @contextlib.contextmanager
+    def as_forward_saw(self) -> Iterator[None]:
+        """Enters the recorded context. Generators are left as they were found."""
+        with contextlib.ExitStack() as undo:
+            for generator, state in reversed(self.states):
+                undo.callback(set_generator_state, generator, generator_state(generator))
+                set_generator_state(generator, state)
+            for kind, dtype, enabled in self._autocast:
+                if enabled or torch.is_autocast_enabled(kind):
+                    undo.enter_context(torch.autocast(kind, dtype, enabled, self._caches_casts))
+            if self._attention != compat.attention_backends():
+                undo.enter_context(attention.sdpa_kernel(self._attention, set_priority=True))
+            if self._device != torch.get_default_device():
+                undo.enter_context(self._device)
+            yield
+
+
+class _DeviceGenerator:
+    """An accelerator's default generator."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._module, self._device = torch.get_device_module(device), device
+
+    def get_state(self) -> Any:
+        return self._module.get_rng_state(self._device)
+
+    def set_state(self, state: Any) -> None:
+        self._module.set_rng_state(state, self._device)

@@ -1,0 +1,187 @@
+"""The Python state that a call can reach: attributes, containers and closures, recorded so that it can be put back."""
+
+from __future__ import annotations
+
+import collections
+import enum
+import functools
+import operator
+import random
+import sys
+import types
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor, nn
+
+from recut import compat
+
+_GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
+_ATOMS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
+# Their objects are services, such as loggers, queues and process groups, and not a model's state.
+_SERVICES = (sys.stdlib_module_names - {"types", "argparse", "collections"}) | {"torch", "recut", "numpy", "sympy"}
+
+
+@dataclass(frozen=True, slots=True)
+class Attached:
+    """Stands for a tensor that has an autograd graph, which a record must not keep alive."""
+
+    index: int
+
+
+@dataclass(frozen=True, slots=True)
+class _Slots:
+    """An object's `__slots__`, or a closure's cell, as a container."""
+
+    owner: object
+    names: tuple[str, ...]
+
+
+def read(container: Any) -> Any:
+    """A shallow copy of a container's content: a dict or a list."""
+    if isinstance(container, dict):
+        return dict(container.items()) if isinstance(container, collections.OrderedDict) else dict.copy(container)
+    if isinstance(container, _Slots):
+        return {name: value for name in container.names if (value := _slot(container.owner, name)) is not _Slots}
+    return list(container)
+
+
+def _slot(owner: object, name: str) -> object:
+    try:
+        return getattr(owner, name)
+    except (AttributeError, ValueError):  # unset
+        return _Slots
+
+
+def same(one: Any, other: Any) -> bool:
+    """Whether two contents hold the very same objects."""
+    if len(one) != len(other) or not all(map(operator.is_, one, other)):
+        return False
+    return not isinstance(one, dict) or all(map(operator.is_, one.values(), other.values()))
+
+
+def write(container: Any, content: Any) -> None:
+    """Gives a container this content, past any checks of its subclass."""
+    if isinstance(container, dict):
+        base: Any = collections.OrderedDict if isinstance(container, collections.OrderedDict) else dict
+        for key in [key for key in base.keys(container) if key not in content]:
+            base.__delitem__(container, key)
+        if not all(map(operator.is_, base.keys(container), content)):
+            base.clear(container)
+        for key, value in content.items():
+            base.__setitem__(container, key, value)
+    elif isinstance(container, _Slots):
+        for name in read(container).keys() - content.keys():
+            object.__delattr__(container.owner, name)
+        for name, value in content.items():
+            object.__setattr__(container.owner, name, value)
+    else:
+        container.clear()
+        container.update(content) if isinstance(container, set) else container.extend(content)
+
+
+def substitute(content: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+    """A content in which `replace` has mapped each object of one kind, inside tuples too."""
+
+    def one(value: Any) -> Any:
+        if isinstance(value, kind):
+            return replace(value)
+        if isinstance(value, tuple) and not same(parts := [one(part) for part in value], value):
+            return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+        return value
+
+    if isinstance(content, dict):
+        return {key: one(value) for key, value in content.items()}
+    return [one(value) for value in content]
+
+
+class Reach:
+    """Everything reachable from some roots. Globals and classes are out of reach, apart from modules in globals.
+
+    `contents` pairs each container with a copy of what it holds. `is_opaque` picks objects to list and not enter.
+    """
+
+    def __init__(self, is_opaque: Callable[[type], bool]) -> None:
+        self.contents: list[tuple[Any, Any]] = []
+        self.tensors: list[Tensor] = []
+        self.modules: list[nn.Module] = []
+        self.generators: list[Any] = []
+        self.opaque: list[object] = []
+        self._is_opaque = is_opaque
+        self._seen: set[int] = set()
+
+    def add(self, roots: Iterable[Any]) -> Reach:
+        todo, seen = list(roots), self._seen
+        while todo:
+            value = todo.pop()
+            if type(value) not in _ATOMS and id(value) not in seen:
+                seen.add(id(value))
+                todo += self._enter(value)
+        return self
+
+    def _record(self, container: Any) -> Iterable[Any]:
+        content = read(container)
+        self.contents.append((container, content))
+        return content.values() if isinstance(content, dict) else content
+
+    def _enter(self, value: Any) -> Iterable[Any]:
+        if isinstance(value, Tensor):
+            self.tensors.append(value)
+        elif isinstance(value, nn.Module):
+            return self._module(value)
+        elif isinstance(value, tuple | frozenset):
+            return value
+        elif isinstance(value, dict | list | set | collections.deque):
+            return [*self._record(value), getattr(value, "__dict__", None) or None]
+        elif isinstance(value, _GENERATORS):
+            self.generators.append(value)
+        elif isinstance(value, types.FunctionType | types.MethodType | functools.partial):
+            return self._function(value)
+        elif isinstance(value, types.CellType):
+            return self._record(_Slots(value, ("cell_contents",)))
+        elif self._is_opaque(type(value)):
+            self.opaque.append(value)
+        elif (slots := _state_slots(type(value))) is not None:
+            return [getattr(value, "__dict__", None), *(self._record(_Slots(value, slots)) if slots else ())]
+        return ()
+
+    def _module(self, module: nn.Module) -> Iterable[Any]:
+        self.modules.append(module)
+        own = vars(module)
+        self._seen.add(id(own))
+        self._record(own)
+        found = [own[name] for name in own.keys() - compat.MODULE_INTERNALS if type(own[name]) not in _ATOMS]
+        if self._is_opaque(type(module)):
+            self.opaque.append(module)
+        # FSDP swaps parameters between the passes, and has put the right ones back by the time of a replay.
+        for name in compat.MODULE_STATE if compat.is_sharded(module) else (*compat.MODULE_STATE, compat.MODULE_WEIGHTS):
+            if isinstance(own.get(name), dict):
+                found += self._record(own[name])
+        return found
+
+    def _function(self, function: Any) -> Iterable[Any]:
+        if isinstance(function, functools.partial):
+            return function.func, function.args, function.keywords
+        if isinstance(function, types.MethodType):
+            return function.__self__, function.__func__
+        if _is_service(str(function.__globals__.get("__name__"))):
+            return (getattr(function, "__wrapped__", None),)
+        named = (function.__globals__.get(name) for name in function.__code__.co_names)
+        return [*(function.__closure__ or ()), function.__defaults__, *(m for m in named if isinstance(m, nn.Module))]
+
+
+def _is_service(module: str) -> bool:
+    return module.partition(".")[0] in _SERVICES
+
+
+@functools.lru_cache(maxsize=4096)
+def _state_slots(kind: type) -> tuple[str, ...] | None:
+    """The slots of a class whose instances hold state; None for any other class."""
+    bases = [base for base in kind.__mro__[:-1] if base.__module__ not in ("abc", "typing", "collections.abc")]
+    if issubclass(kind, type | enum.Enum) or not bases or any(_is_service(base.__module__) for base in bases):
+        return None
+    members = ((name, member) for base in bases for name, member in vars(base).items())
+    return tuple(name for name, member in members if isinstance(member, types.MemberDescriptorType) and name[:2] != "__")

@@ -1,0 +1,83 @@
+"""All that a region's forward saw besides its code, so that a replay sees the same and leaves no trace."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from recut import compat
+from recut.runtime import attributes
+from recut.runtime.ambient import Ambient
+from recut.runtime.attributes import Attached, Reach
+from recut.runtime.resident import Resident
+
+
+class State:
+    """A record of what a call can reach. It holds no tensor that has a graph: those are the region's *inputs*."""
+
+    def __init__(self, reach: Reach, arguments: int) -> None:
+        """The first `arguments` tensors in `reach` came with the call."""
+        self.resident = Resident()
+        with compat.unwatched():
+            for tensor in reach.tensors[:arguments]:
+                for local in compat.local_tensors(tensor):
+                    self.resident.read(local, compat.storage_key(local))
+            for tensor in reach.tensors[arguments:]:
+                if tensor.grad_fn is None:
+                    self.resident.hold(tensor)
+            self.ambient = Ambient(reach.generators, {tensor.device for tensor in reach.tensors})
+        numbers = {id(tensor): Attached(index) for index, tensor in enumerate(inputs_of(reach))}
+        self._contents = []
+        for container, content in reach.contents:
+            values = content.values() if isinstance(content, dict) else content
+            if attached := any(id(value) in numbers or isinstance(value, tuple) for value in values):
+                content = attributes.substitute(content, Tensor, lambda tensor: numbers.get(id(tensor), tensor))
+            self._contents.append((container, content, attached))
+
+    @contextlib.contextmanager
+    def as_forward_saw(self, inputs: Sequence[Tensor], region: str) -> Iterator[None]:
+        """Rewinds everything, with `inputs` in place of the tensors that had a graph, and then undoes that."""
+        present = [attributes.read(container) for container, _, _ in self._contents]
+        try:
+            for (container, content, attached), now in zip(self._contents, present, strict=True):
+                if attached:
+                    content = attributes.substitute(content, Attached, lambda place: inputs[place.index])
+                if not attributes.same(content, now):
+                    attributes.write(container, content)
+            with self.resident.as_forward_saw(region), self.ambient.as_forward_saw():
+                yield
+        finally:
+            for (container, _, _), now in zip(self._contents, present, strict=True):
+                if not attributes.same(attributes.read(container), now):
+                    attributes.write(container, now)
+
+    def watch_attributes(self) -> Callable[[], Callable[[], None]]:
+        """Starts a watch. Ending it gives a function that makes the same changes to attributes again."""
+        before = [(container, attributes.read(container)) for container, _, _ in self._contents]
+
+        def end() -> Callable[[], None]:
+            after = ((container, old, attributes.read(container)) for container, old in before)
+            changes = [(box, _changes(old, new)) for box, old, new in after if not attributes.same(old, new)]
+
+            def repeat() -> None:
+                for container, change in changes:
+                    whole = {**attributes.read(container), **change} if isinstance(change, dict) else change
+                    attributes.write(container, whole)
+
+            return repeat
+
+        return end
+
+
+def _changes(old: Any, new: Any) -> Any:
+    if isinstance(new, dict):
+        new = {key: value for key, value in new.items() if key not in old or old[key] is not value}
+    return attributes.substitute(new, Tensor, lambda tensor: tensor if tensor.grad_fn is None else tensor.detach())
+
+
+def inputs_of(reach: Reach) -> list[Tensor]:
+    """The tensors within reach that have a graph."""
+    return [tensor for tensor in reach.tensors if tensor.grad_fn is not None]
