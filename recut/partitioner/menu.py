@@ -1,14 +1,14 @@
 """The menu of a problem: the choices that no other beats on every count.
 
 Priced cuts give the best saves for their bytes. They do not see the peak, so local moves follow: dropping a
-replayed value across the peak, and saving or replaying one value more.
+replayed value across the peak, and saving, holding or replaying one value more.
 """
 
 from __future__ import annotations
 
 import bisect
 import operator
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 
 from recut.partitioner.liveness import simulate
@@ -19,6 +19,7 @@ from recut.partitioner.schedule import Outcome, run
 Score = Callable[[Outcome], tuple[int, ...]]
 
 _MOST_CUTS = 20
+_MOST_TRIALS = 1000  # ample for the gap that benchmarks/optimality.py reports
 _DESCENT_STEPS = 12
 _DESCENT_WIDTH = 4
 _SMALL = 24  # moves leave alone a value this many times smaller than the largest
@@ -26,7 +27,7 @@ _SMALL = 24  # moves leave alone a value this many times smaller than the larges
 
 def build_menu(problem: Problem, score: Score, trials: int, seeds: Iterable[Choice] = ()) -> list[Outcome]:
     """The undominated outcomes, fastest first, after about `trials` simulations. Lower scores are better."""
-    search = _Search(problem, score)
+    search, trials = _Search(problem, score), min(trials, _MOST_TRIALS)
     cuts = sorted(search.sweep_prices(min(_MOST_CUTS, 2 + trials // 8)), key=lambda outcome: outcome.saved_bytes)
     for choice in seeds:
         search.attempt(choice)
@@ -34,11 +35,9 @@ def build_menu(problem: Problem, score: Score, trials: int, seeds: Iterable[Choi
     for outcome in cuts[1:]:
         if len(search.tried) < trials // 2:
             search.descend(outcome)
-    while search.pending and len(search.tried) < trials:
-        outcome = search.pending.popleft()
-        if search.best.get(score(outcome)) is outcome:
-            for choice in search.neighbours(outcome):
-                search.attempt(choice)
+    while len(search.tried) < trials and (outcome := search.next_to_vary()):
+        for choice in search.neighbours(outcome):
+            search.attempt(choice)
     return sorted(search.best.values(), key=lambda outcome: (outcome.time_ns, score(outcome)))
 
 
@@ -48,6 +47,8 @@ class _Search:
         self.tried: dict[Choice, Outcome] = {}
         self.best: dict[tuple[int, ...], Outcome] = {}
         self.pending: deque[Outcome] = deque()
+        self.runners_up: list[Outcome] = []
+        self.unvaried: dict[Choice, Outcome | None] = {}
         costs = problem.costs
         free = [value for op in problem.forward for value in costs.outputs[op] if value not in problem.kept]
         least = max(1, max((costs.bytes[value] for value in free), default=0) // _SMALL)
@@ -64,11 +65,29 @@ class _Search:
         if choice not in self.tried:
             outcome = self.tried[choice] = run(self.problem, choice)
             score = self.score(outcome)
+            self.unvaried.setdefault(outcome.choice, outcome)
             if not any(all(map(operator.le, other, score)) for other in self.best):
                 self.best = {other: kept for other, kept in self.best.items() if any(map(operator.lt, other, score))}
                 self.best[score] = outcome
                 self.pending.append(outcome)
         return self.tried[choice]
+
+    def next_to_vary(self) -> Outcome | None:
+        """An undominated outcome whose neighbours are untried. Once there is none, the best of the rest."""
+        while self.pending and self.best.get(self.score(self.pending[0])) is not self.pending[0]:
+            self.pending.popleft()
+        if not self.pending and not self.runners_up:
+            layer: dict[tuple[int, ...], Outcome] = {}
+            for outcome in sorted(filter(None, self.unvaried.values()), key=self.score):
+                score = self.score(outcome)
+                if not any(all(map(operator.le, other, score)) for other in layer):
+                    layer[score] = outcome
+            self.runners_up = list(layer.values())
+        if not self.pending and not self.runners_up:
+            return None
+        outcome = self.pending.popleft() if self.pending else self.runners_up.pop()
+        self.unvaried[outcome.choice] = None
+        return outcome
 
     def sweep_prices(self, most: int) -> list[Outcome]:
         """The cuts between the fastest and the leanest: each new price is the slope between two neighbours."""
@@ -128,8 +147,12 @@ class _Search:
             yield Choice(saved - {value}, held, evicted)
             if sources := self.worth_saving.intersection(costs.inputs[costs.producer[value]]) - saved:
                 yield Choice(saved - {value} | sources, held, evicted)
-        for value in sorted(self.worth_saving.intersection(v for op in outcome.steps for v in costs.outputs[op])):
-            yield Choice(saved | {value}, held, frozenset(entry for entry in evicted if entry[1] != value))
+        replays = Counter(value for op in outcome.steps for value in costs.outputs[op] if value in self.worth_saving)
+        for value in sorted(replays):
+            staying = frozenset(entry for entry in evicted if entry[1] != value)
+            yield Choice(saved | {value}, held, staying)
+            if replays[value] > 1 and self.problem.home[value] >= 0:
+                yield Choice(saved, held | {value}, staying)
         yield from self.evictions(outcome)
         for entry in sorted(evicted):
             yield Choice(saved, held, evicted - {entry})
