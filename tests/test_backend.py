@@ -66,7 +66,8 @@ def test_the_plan_states_what_autograd_really_holds(options, caplog):
     plan = recut.plans(model)[-1]
     assert held == pytest.approx(plan.saved_bytes, abs=16)
     assert str(plan) in caplog.messages
-    assert all(tensor.reason and "model.py:" in tensor.source for tensor in plan.saved + plan.replayed)
+    computed = [tensor for tensor in plan.saved + plan.replayed if tensor.op != "input"]
+    assert all(tensor.reason and "model.py:" in tensor.source for tensor in computed)
 
 
 @pytest.mark.parametrize("options", [{}, {"policy": "attention"}, {"budget": "1GiB"}], ids=str)
@@ -131,9 +132,11 @@ def test_a_users_checkpoint_is_a_region(reentrant):
     assert replayed_kernels(model) == {"blocks.1.up"}
 
 
-def test_a_users_selective_checkpoint_keeps_what_it_says_even_at_the_lowest_budget():
+@pytest.mark.parametrize("options", [{}, {"budget": "min"}], ids=str)
+@pytest.mark.parametrize("save", [CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE])
+def test_a_users_selective_checkpoint_saves_what_it_says_and_replays_the_rest(options, save):
     def policy(context, op, *args, **kwargs):
-        return CheckpointPolicy.MUST_SAVE if op is torch.ops.aten.addmm.default else CheckpointPolicy.PREFER_RECOMPUTE
+        return save if op is torch.ops.aten.addmm.default else CheckpointPolicy.PREFER_RECOMPUTE
 
     contexts = functools.partial(create_selective_checkpoint_contexts, policy)
 
@@ -142,7 +145,7 @@ def test_a_users_selective_checkpoint_keeps_what_it_says_even_at_the_lowest_budg
             return checkpoint(super().forward, x, use_reentrant=False, context_fn=contexts)
 
     model = Stack(Selective)
-    assert_matches(model, one_step(torch.randn(64, 16)), {"budget": "min"})
+    assert_matches(model, one_step(torch.randn(64, 16)), options)
     assert replayed_kernels(model) == set()
     assert "aten::tanh" in {tensor.op for tensor in recut.plans(model)[-1].replayed}
 

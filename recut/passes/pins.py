@@ -14,7 +14,7 @@ from recut.passes.operators import is_built_in, name_of, tensors, work_of
 
 _ORDERINGS = ("aten::sort", "aten::topk", "aten::argsort", "aten::argmax", "aten::argmin", "aten::kthvalue")
 _EFFECTS = ("with_effects", "auto_functionalized", "_assert", "sym_constrain", "profiler::", "streams::", "_print")
-_REPLAYED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+_SAVED = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
 
 
 def pin_of(node: fx.Node, work: Work, results: list[torch.Tensor], is_users_mask: bool) -> Pin | None:
@@ -28,12 +28,12 @@ def pin_of(node: fx.Node, work: Work, results: list[torch.Tensor], is_users_mask
         return Pin.ROUTE
     if isinstance(node.target, compat.HigherOrderOperator) and (pin := _pin_inside(node)):
         return pin
-    return Pin.USER if node.meta.get("recompute") is CheckpointPolicy.MUST_SAVE else None
+    return Pin.USER if node.meta.get("recompute") in _SAVED else None
 
 
 def checkpoint_of(node: fx.Node) -> int:
-    """The number of the user's checkpoint that replays a node, or -1."""
-    return int(node.meta.get("ac_graph_id", 0)) if node.meta.get("recompute") in _REPLAYED else -1
+    """The number of the user's checkpoint that holds a node, or -1."""
+    return int(node.meta.get("ac_graph_id", -1)) if node.meta.get("recompute") is not None else -1
 
 
 def _draws(node: fx.Node) -> bool:

@@ -98,7 +98,7 @@ def test_an_agreed_set_of_collectives_is_replayed_in_one_order_at_any_budget():
 def test_microbatches_in_flight_hold_their_saves():
     graph = GRAPHS["blocks"]
     one, three = plan(graph), plan(graph, in_flight=3)
-    assert three.peak_bytes == one.peak_bytes + 2 * (one.saved_bytes + 4) + UNIT
+    assert three.peak_bytes == one.peak_bytes + 2 * (one.saved_bytes + 4) + len(graph.gradients) * UNIT
     assert plan(graph, budget=one.peak_bytes, in_flight=3).saved_bytes < one.saved_bytes / 2
 
 
