@@ -3,8 +3,43 @@
 Importing this package does not import torch: the planner and the command line work without it.
 """
 
-from recut.errors import BudgetError, BudgetWarning, GraphBreakError, RankError
+import importlib
+from typing import TYPE_CHECKING
+
+from recut.errors import BudgetError, BudgetWarning, GraphBreakError, PoolError, RankError, ReplayError
 from recut.partitioner.plan import Plan
 from recut.runtime.registry import plans
 
-__all__ = ["BudgetError", "BudgetWarning", "GraphBreakError", "Plan", "RankError", "plans"]
+if TYPE_CHECKING:
+    from recut.runtime.install import apply, checkpoint, effect, recompute, remove
+    from recut.runtime.pool import BufferPool
+
+__all__ = [
+    "BudgetError",
+    "BudgetWarning",
+    "BufferPool",
+    "GraphBreakError",
+    "Plan",
+    "PoolError",
+    "RankError",
+    "ReplayError",
+    "apply",
+    "checkpoint",
+    "effect",
+    "plans",
+    "recompute",
+    "remove",
+]
+
+_NEEDS_TORCH = {"BufferPool": "pool", **dict.fromkeys(["apply", "checkpoint", "effect", "recompute", "remove"], "install")}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _NEEDS_TORCH:
+        raise AttributeError(f"module 'recut' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"recut.runtime.{_NEEDS_TORCH[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -24,9 +25,13 @@ from recut.passes.emit import emit
 from recut.passes.lower import lower
 from recut.passes.merge import merge_duplicates
 from recut.passes.origins import Origins, record_origins
-from recut.passes.site import locate, options_for_piece
+from recut.passes.marks import tag_checkpoints
+from recut.passes.routes import expose_routes
+from recut.passes.setting import Setting, resolve
+from recut.passes.site import WeakSite, locate
+from recut.runtime.entry import Entry
 from recut.passes.watch import expose_sizes
-from recut.runtime import cache
+from recut.runtime import cache, scope
 from recut.runtime.compiled import CompiledStep, Sizes, Transport, Variant
 
 log = logging.getLogger("recut")
@@ -43,28 +48,56 @@ def backend(
 
 
 def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any], options: Options) -> compat.Compiled:
-    """Compiles one Dynamo graph."""
+    """Compiles one Dynamo graph. Dynamo will run it under any set-up that its guards allow, each with its own plan."""
     site = locate(graph)
-    origins = record_origins(graph, inputs, site.modules)
-    refusal = None
-    try:
-        options = options_for_piece(site, origins, options)
-    except GraphBreakError as error:
-        refusal = error  # an inference graph has nothing to plan, and only the partitioner can tell
-    signature = expose_sizes(graph, observe=isinstance(options.budget, int))
-    fakes, reenter = compat.fake_inputs(inputs), compat.compile_scope()
+    step = scope.current.step
+    origins = record_origins(graph, inputs, (*([step.model] if step else ()), *site.modules))
+    source = _Source(graph, compat.fake_inputs(inputs), origins, compat.compile_scope(), compat.guard_count())
+    setting = resolve(graph, site, origins, options)
+    first = source.build(setting, inputs)
+    source.guards = compat.guard_count()
+    weak_site = WeakSite(site)
+    return Entry(
+        graph,
+        weak_site,
+        (setting, first),
+        resolve=lambda: resolve(graph, weak_site.get(), origins, options),
+        build=source.rebuild,
+    )
 
-    def recompile(sizes: Sizes, transport: Transport) -> Variant:
-        with reenter(), compat.without_graph_cache():
-            variant = _Compile(origins, options, None, sizes, transport).run(graph, fakes)
-            assert isinstance(variant, Variant)
-            return dataclasses.replace(variant, accepts=compat.guards_since(guards))
 
-    first = _Compile(origins, options, refusal).run(graph, inputs)
-    guards = compat.guard_count()
-    if not isinstance(first, Variant):
-        return (lambda *args: signature.users_results(first(*args))) if signature.observed else first
-    return CompiledStep(first, recompile, signature, options, next(iter(site.modules), None))
+@dataclasses.dataclass
+class _Source:
+    """A Dynamo graph, and what it takes to compile it again once Dynamo has returned."""
+
+    graph: fx.GraphModule
+    fakes: list[Any]
+    origins: Origins
+    reenter: Callable[[], contextlib.AbstractContextManager[None]]
+    guards: int
+
+    def rebuild(self, setting: Setting) -> compat.Compiled:
+        with self.reenter(), compat.without_graph_cache():
+            return self.build(setting, self.fakes)
+
+    def build(self, setting: Setting, inputs: Sequence[Any]) -> compat.Compiled:
+        graph, options = compat.copy_graph(self.graph), setting.options
+        tag_checkpoints(graph, setting.checkpoints)
+        signature = expose_sizes(graph, observe=isinstance(options.budget, int))
+
+        def recompile(sizes: Sizes, transport: Transport) -> Variant:
+            with self.reenter(), compat.without_graph_cache():
+                variant = _Compile(self.origins, setting, sizes, transport).run(graph, self.fakes)
+                assert isinstance(variant, Variant)
+                return dataclasses.replace(variant, accepts=compat.guards_since(self.guards))
+
+        try:
+            first = _Compile(self.origins, setting).run(graph, inputs)
+        except (OptionError, GraphBreakError) as error:
+            return _raising(error)
+        if not isinstance(first, Variant):
+            return (lambda *args: signature.users_results(first(*args))) if signature.observed else first
+        return CompiledStep(first, recompile, signature, options)
 
 
 @dataclasses.dataclass
@@ -72,13 +105,16 @@ class _Compile:
     """One trip through AOTAutograd and the compiler. They call `partition`, unless a cache serves them."""
 
     origins: Origins
-    options: Options
-    refusal: GraphBreakError | None
+    setting: Setting
     sizes: Sizes = ()
     transport: Transport = None
     cached: cache.Record | None = None
     graph: Graph | None = None
     plan: Plan | None = None
+
+    @property
+    def options(self) -> Options:
+        return self.setting.options
 
     def run(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Variant | compat.Compiled:
         """A variant for a training graph; for inference, the compiled function alone. `module` is left as it is."""
@@ -104,7 +140,8 @@ class _Compile:
         log.info("%s", plan)
         if self.options.dump is not None:
             rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
-            write_dump(self.options.dump, graph, self.options, plan, dict(self.sizes), self.transport, rank)
+            wrappers = scope.current.step.wrappers if scope.current.step and self.setting.may_replay else ()
+            write_dump(self.options.dump, graph, self.options, plan, dict(self.sizes), self.transport, rank, wrappers)
         return Variant(graph, plan, run, self.transport)
 
     def partition(
@@ -117,8 +154,8 @@ class _Compile:
         **_: Any,
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
         """The pipeline, from the joint graph to its two halves."""
-        if self.refusal is not None:
-            raise self.refusal
+        if self.setting.refusal is not None:  # an inference graph has nothing to plan, and never comes here
+            raise GraphBreakError(self.setting.refusal)
         merge_duplicates(joint.graph, self.origins)
         lowered = lower(joint, num_fwd_outputs, set(static_lifetime_input_indices or ()), self.origins, self.options)
         self.graph = lowered.graph
@@ -126,7 +163,11 @@ class _Compile:
             self.plan = self.cached.plan
         else:
             self.plan = make_plan(self.graph, self.options, dict(self.sizes), self.transport)
-        return emit(joint, lowered, self.plan.schedule, num_fwd_outputs, self.options.compiler is Compiler.INDUCTOR)
+        fuses = self.options.compiler is Compiler.INDUCTOR
+        forward, backward = emit(joint, lowered, self.plan.schedule, num_fwd_outputs, fuses)
+        if fuses and self.setting.may_replay:
+            expose_routes(forward, lowered)
+        return forward, backward
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], key: str) -> compat.Compiled:
         if self.options.compiler is Compiler.EAGER:
@@ -146,7 +187,8 @@ class _Compile:
             if isinstance(value, torch.Tensor | torch.SymInt)
         ]
         request = dataclasses.replace(self.options, dump=None), self.sizes, self.transport and sorted(self.transport)
-        context = torch.is_grad_enabled(), self.refusal is None, self.origins.calls, sorted(self.origins.weights)
+        setting = self.setting.refusal is None, self.setting.may_replay, self.setting.checkpoints
+        context = torch.is_grad_enabled(), setting, self.origins.calls, sorted(self.origins.weights)
         return cache.cache_key([body.code for body in bodies], marks, layouts, request, context)
 
 

@@ -32,6 +32,9 @@ class Policy(enum.Enum):
     UNPERMUTE = "unpermute"
 
 
+SUB_BLOCK = (Policy.ATTENTION, Policy.MOE_EXPERT, Policy.UNPERMUTE)
+
+
 class ReplayTransport(enum.Enum):
     """When a budget may repeat a collective."""
 
@@ -59,8 +62,20 @@ class Names:
 
 
 @dataclass(frozen=True)
+class Mark:
+    """A call that `recut.apply` or the decorator marked inside one graph, by the checkpoint numbers of its ops.
+
+    With `within`, the policy's regions are found inside the call; otherwise the call is the region.
+    """
+
+    policy: Policy
+    checkpoints: tuple[int, ...]
+    within: bool = False
+
+
+@dataclass(frozen=True)
 class Options:
-    """See docs/options.md. `policy` is empty for "none"."""
+    """See docs/options.md. `policy` is empty for "none". `marks` come from the graph, not from the user."""
 
     policy: tuple[Policy, ...] = ()
     blocks: tuple[int | str, ...] = ()
@@ -77,6 +92,7 @@ class Options:
     compiler: Compiler = Compiler.INDUCTOR
     inductor: tuple[tuple[str, Any], ...] = ()
     mode: str | None = None
+    marks: tuple[Mark, ...] = ()
 
 
 def parse_options(given: Mapping[str, Any]) -> Options:
@@ -85,6 +101,16 @@ def parse_options(given: Mapping[str, Any]) -> Options:
         if name not in _PARSERS:
             raise unknown("option", name, _PARSERS)
     options = Options(**{name: _PARSERS[name](value) for name, value in given.items() if value is not None})
+    _check_together(options)
+    return options
+
+
+def add_options(first: Options, second: Options) -> Options:
+    """Both sets together. Policies add up; anything else that `second` sets replaces what `first` has."""
+    fields = (field.name for field in dataclasses.fields(Options))
+    changed = {name: getattr(second, name) for name in fields if getattr(second, name) != getattr(Options(), name)}
+    changed["policy"] = tuple(policy for policy in Policy if policy in first.policy + second.policy)
+    options = dataclasses.replace(first, **changed)
     _check_together(options)
     return options
 

@@ -15,6 +15,7 @@ from torch import fx
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import CompileContext, TracingContext, compile_context, tracing
 from torch._subclasses.fake_tensor import is_fake
+from torch.utils._python_dispatch import _disable_current_modes
 
 
 def traced_frame() -> tuple[Any, Mapping[str, Any]] | None:
@@ -74,7 +75,7 @@ def compile_scope() -> Callable[[], contextlib.AbstractContextManager[None]]:
             symbols = shape_env()
             frozen, symbols.frozen = symbols.frozen, False
             try:
-                with torch.random.fork_rng(devices=[]):
+                with _disable_current_modes(), torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing(), torch.random.fork_rng(devices=[]):
                     yield
             finally:
                 symbols.frozen = frozen
@@ -117,6 +118,12 @@ def copy_graph(graph: fx.GraphModule) -> fx.GraphModule:
         if hasattr(node, "_dynamo_source"):
             copied._dynamo_source = node._dynamo_source
     return twin
+
+
+def written_inputs(graph: fx.GraphModule) -> list[int]:
+    """The positions of the inputs that a graph writes in place."""
+    values = (node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder"))
+    return [position for position, value in enumerate(values) if isinstance(value, torch.Tensor) and value._version]
 
 
 def fake_inputs(inputs: Sequence[Any]) -> list[Any]:

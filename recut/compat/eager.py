@@ -160,3 +160,23 @@ def is_sharding_code(frame: FrameType) -> bool:
 def attention_backends() -> list[Any]:
     """The attention kernels that are enabled, in order of preference."""
     return list(torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True))
+
+
+def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """A module's children, with a shared one under each of its names."""
+    return [(name, child) for name, child in module._modules.items() if child is not None]
+
+
+def is_checkpoint_wrapper(module: nn.Module) -> bool:
+    """Whether a module is what PyTorch's `checkpoint_wrapper` returns."""
+    return any(kind.__name__ == "CheckpointWrapper" for kind in type(module).__mro__)
+
+
+def symmetric_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, group: Any) -> Tensor:
+    """A buffer that the group's ranks can address directly. Every rank must call this."""
+    from torch.distributed import _symmetric_memory
+
+    with unwatched():
+        buffer: Tensor = _symmetric_memory.empty(shape, dtype=dtype, device=device)
+        _symmetric_memory.rendezvous(buffer, group)
+    return buffer

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from recut.errors import OptionError
-from recut.options import Options, Policy
+from recut.options import SUB_BLOCK, Mark, Options, Policy
 from recut.partitioner.blocks import select_blocks
 from recut.partitioner.graph import Graph, Kernel, Op, Part, Pin, Work
 from recut.partitioner.structure import Structure
@@ -44,7 +44,8 @@ def mark_regions(graph: Graph, structure: Structure, options: Options) -> tuple[
         if not regions:
             raise _matches_nothing(graph, structure, policy, options)
         marked += regions
-    marked += _user_regions(graph, structure)
+    marked += _marked_regions(graph, structure, options)
+    marked += _user_regions(graph, structure, {number for mark in options.marks for number in mark.checkpoints})
     taken: set[int] = set()
     disjoint = []
     for region in sorted(marked, key=lambda region: -len(region.ops)):
@@ -86,11 +87,42 @@ def _without_transport(graph: Graph, structure: Structure, ops: list[int]) -> li
     return [i for i in ops if graph.ops[i].work is not Work.TRANSPORT or structure.part[i] is Part.ATTENTION]
 
 
-def _user_regions(graph: Graph, structure: Structure) -> list[Region]:
+def _marked_regions(graph: Graph, structure: Structure, options: Options) -> list[Region]:
+    """The regions that `recut.apply` and the decorator marked. A graph may hold any part of a model, or none."""
+    spans: list[tuple[Mark, range]] = []
+    for mark in options.marks:
+        if ops := [i for i, op in enumerate(graph.ops) if op.checkpoint in mark.checkpoints and not op.backward]:
+            joins = mark.policy is Policy.CHUNK and spans and spans[-1][0].policy is Policy.CHUNK
+            spans.append((mark, range(spans.pop()[1].start if joins else ops[0], ops[-1] + 1)))
+    regions = []
+    for mark, span in spans:
+        if mark.within:
+            found = _policy_regions(graph, structure, mark.policy, options)
+            regions += [replace(region, ops=tuple(index for index in region.ops if index in span)) for region in found]
+        else:
+            # The attention region keeps its collectives, which are context parallelism's.
+            leaves_out = mark.policy in SUB_BLOCK and mark.policy is not Policy.ATTENTION
+            ops = _without_transport(graph, structure, list(span)) if leaves_out else list(span)
+            regions.append(Region(mark.policy.value, _common_path(graph, span), tuple(ops)))
+    return regions
+
+
+def _common_path(graph: Graph, ops: range) -> str:
+    """The innermost module around some ops, or the first and the last where several stand side by side."""
+    first, last = (graph.path(graph.ops[index]).split(".") for index in (ops[0], ops[-1]))
+    paths = [graph.path(graph.ops[index]).split(".") for index in ops]
+    shared = next((at for at, steps in enumerate(zip(*paths, strict=False)) if len(set(steps)) > 1), min(map(len, paths)))
+    path = ".".join(first[:shared])
+    if not path or any(call.path == path for call in graph.calls):
+        return path
+    return f"{'.'.join(first[: shared + 1])} to {'.'.join(last[: shared + 1])}"
+
+
+def _user_regions(graph: Graph, structure: Structure, ours: set[int]) -> list[Region]:
     """A checkpoint that holds the kernels of a whole block is a block region; any other is a sub-block region."""
     by_checkpoint: dict[int, list[int]] = defaultdict(list)
     for index, op in enumerate(graph.ops):
-        if op.checkpoint >= 0 and not op.backward:
+        if op.checkpoint >= 0 and op.checkpoint not in ours and not op.backward:
             by_checkpoint[op.checkpoint].append(index)
 
     def kernels(ops: range | list[int]) -> Counter[int]:

@@ -14,9 +14,10 @@ from torch import fx, nn
 
 from recut import compat
 from recut.errors import GraphBreakError
-from recut.options import Options
+from recut.options import SUB_BLOCK, Options
 from recut.partitioner.blocks import find_blocks
 from recut.passes.origins import Origins
+from recut.runtime.opaque import holds_transport
 
 # For a model whose graph breaks, the containers of blocks that one of its graphs has held whole.
 _WHOLE_STACKS: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
@@ -24,10 +25,25 @@ _WHOLE_STACKS: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyD
 
 @dataclass(frozen=True)
 class Site:
-    """`modules` are those of the running frames, outermost first. `split` says why the call has other graphs."""
+    """`modules` are those of the running frames, outermost first. `split` says why the call has other graphs.
+
+    `code` is the traced frame's, if this graph is the whole of that frame.
+    """
 
     modules: tuple[nn.Module, ...]
     split: str | None
+    code: Any = None
+
+
+class WeakSite:
+    """A site that does not keep its modules alive, as Dynamo's cache would for ever."""
+
+    def __init__(self, site: Site) -> None:
+        self._modules, self._rest = [weakref.ref(module) for module in site.modules], dataclasses.replace(site, modules=())
+
+    def get(self) -> Site:
+        modules = (reference() for reference in self._modules)
+        return dataclasses.replace(self._rest, modules=tuple(module for module in modules if module is not None))
 
 
 def locate(graph: fx.GraphModule) -> Site:
@@ -37,13 +53,18 @@ def locate(graph: fx.GraphModule) -> Site:
         return Site((), None)
     code, variables = traced
     outer = list(_frames_since_entry())[::-1]
-    uncompiled = [frame.f_code for frame in outer if not compat.is_call_plumbing(frame.f_code)]
+    uncompiled = [frame.f_code for frame in outer if not _is_plumbing(frame)]
     split = compat.graph_break(graph)
+    whole = code if split is None else None
     if split is None and (uncompiled or compat.is_resumed(code)):
         broken = uncompiled[0] if uncompiled else code
         split = f"a break inside {broken.co_name}, {broken.co_filename}:{broken.co_firstlineno}"
     found = [*(frame.f_locals.get("self") for frame in outer), *variables.values()]
-    return Site(tuple(_modules(found)), split)
+    return Site(tuple(_modules(found)), split, whole)
+
+
+def _is_plumbing(frame: FrameType) -> bool:
+    return compat.is_call_plumbing(frame.f_code) or str(frame.f_globals.get("__name__")).startswith("recut.")
 
 
 def _frames_since_entry() -> Iterator[FrameType]:
@@ -69,7 +90,15 @@ def options_for_piece(site: Site, origins: Origins, options: Options) -> Options
 
     A policy survives a break only where one graph holds every block.
     """
-    if site.split is None or (options.budget is None and not options.policy):
+    if options.budget is None and not options.policy:
+        return options
+    repeats_transport = options.budget is not None or not set(options.policy) <= set(SUB_BLOCK)
+    if repeats_transport and site.modules and holds_transport(site.modules[0]):
+        raise GraphBreakError(
+            "this model calls DeepEP, which only a reentrant wrapper can replay, and the backend cannot install one. "
+            "Give the policy or the budget to recut.apply(model, ...), then compile."
+        )
+    if site.split is None:
         return options
     if options.budget is None and site.modules:
         root = site.modules[0]

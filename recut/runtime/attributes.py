@@ -40,6 +40,13 @@ class _Slots:
     names: tuple[str, ...]
 
 
+class Transparent:
+    """An object of recut's own that stands in front of a user's."""
+
+    def wrapped(self) -> Iterable[Any]:
+        raise NotImplementedError
+
+
 def read(container: Any) -> Any:
     """A shallow copy of a container's content: a dict or a list."""
     if isinstance(container, dict):
@@ -142,6 +149,8 @@ class Reach:
             return self._function(value)
         elif isinstance(value, types.CellType):
             return self._record(_Slots(value, ("cell_contents",)))
+        elif isinstance(value, Transparent):
+            return value.wrapped()
         elif self._is_opaque(type(value)):
             self.opaque.append(value)
         elif (slots := _state_slots(type(value))) is not None:
@@ -153,7 +162,7 @@ class Reach:
         own = vars(module)
         self._seen.add(id(own))
         self._record(own)
-        found = [own[name] for name in own.keys() - compat.MODULE_INTERNALS if type(own[name]) not in _ATOMS]
+        found = [value for name, value in own.items() if name not in compat.MODULE_INTERNALS]
         if self._is_opaque(type(module)):
             self.opaque.append(module)
         # FSDP swaps parameters between the passes, and has put the right ones back by the time of a replay.

@@ -59,13 +59,12 @@ class CompiledStep:
         recompile: Callable[[Sizes, Transport], Variant],
         signature: Signature,
         options: Options,
-        model: object | None,
     ) -> None:
         self.graph = first.graph
         self.observed: dict[str, int] = {}  # the data-dependent sizes of the latest call, under a budget
         self._variants, self._recompile = [first], recompile
         self._signature, self._options = signature, options
-        self._model = weakref.ref(model) if model is not None else lambda: None
+        self.models: weakref.WeakSet[Any] = weakref.WeakSet()  # models of one class share their graphs
         self._chosen: dict[tuple[Sizes, Transport], Variant] = {(signature.traced, None): first}
         self._transport: Transport = None
         # Whether ranks meet must not depend on sizes. Regions alone replay a collective on all ranks or on none.
@@ -75,12 +74,16 @@ class CompiledStep:
         register(self)
 
     def plans_for(self, model: object | None) -> list[Plan]:
-        if model is not None and compat.original_module(model) is not self._model():
+        if model is not None and compat.original_module(model) not in self.models:
             return []
         return [variant.plan for variant in self._variants if isinstance(variant.plan, Plan)]
 
+    def variant_for(self, args: Sequence[Any]) -> Variant:
+        """The variant that a call with these arguments ran."""
+        return self._choose(tuple((name, args[position]) for name, position in self._signature.inputs))
+
     def __call__(self, *args: Any) -> Sequence[Any]:
-        if compat.shape_env() is not None:  # DDP's optimizer calls its pieces on fake tensors while it compiles
+        if compat.shape_env() is not None:  # on fake tensors, no size is known and no rank is met
             return self._variants[0].run(*args)
         sizes = tuple((name, args[position]) for name, position in self._signature.inputs)
         if self._groups:

@@ -39,11 +39,11 @@ class Resident:
     def hold(self, tensor: Tensor) -> None:
         """Notes a tensor that the region can reach, whether or not it will read it."""
         for local in compat.local_tensors(tensor):
-            entry = self._entry(local, compat.storage_key(local))
+            self._entry(local, compat.storage_key(local))
             if not tensor.requires_grad and (local.dim() < 2 or not isinstance(tensor, torch.nn.Parameter)):
                 self._data.append((local, local.data))  # `buffer.data = ...` gives a tensor another storage
                 if local.untyped_storage().nbytes() <= COPIED_BYTES:
-                    entry.copy = entry.copy or local.untyped_storage().clone()
+                    self.write(local, compat.storage_key(local))
 
     def read(self, tensor: Tensor, key: int) -> None:
         """Notes a tensor that the region depends on."""
@@ -54,11 +54,6 @@ class Resident:
         entry = self._entry(tensor, key)
         if entry.copy is None:
             entry.copy = tensor.untyped_storage().clone()
-
-    def is_copied(self, tensor: Tensor) -> bool:
-        """Whether a replay writes to this tensor, or may."""
-        entry = self._entries.get(compat.storage_key(tensor))
-        return entry is not None and entry.copy is not None
 
     def _entry(self, tensor: Tensor, key: int) -> _Entry:
         entry = self._entries.get(key)

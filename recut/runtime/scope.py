@@ -5,17 +5,35 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from recut.options import Options
+
 if TYPE_CHECKING:
-    from recut.runtime.install import Step
+    from recut.runtime.budget import Budgeted
+    from recut.runtime.rederive import Rederiver
     from recut.runtime.tape import Pass
+
+
+@dataclass(frozen=True)
+class Step:
+    """What a model's graphs need to know of its set-up. `entry` is the code in which its forward begins.
+
+    `wrappers` holds the kind and path of each region.
+    """
+
+    model: Any
+    options: Options
+    entry: Any
+    wrappers: tuple[tuple[str, str], ...]
 
 
 class _Scope(threading.local):
     step: Step | None = None  # the call of a model that `recut.apply` or the decorator set up
     region: Pass | None = None  # a wrapper's forward or replay
-    rederiving: bool = False
+    budget: Budgeted | None = None  # the forward of a model whose wrappers keep it within a budget
+    rederiver: Rederiver | None = None
 
 
 current = _Scope()

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from recut import compat
 from recut.errors import ReplayError
@@ -17,6 +18,7 @@ from recut.runtime import scope
 from recut.runtime.kinds import Kind, Role, is_discrete, kind_of, tensors_in
 from recut.runtime.opaque import Rows, is_opaque_op
 from recut.runtime.resident import COPIED_BYTES
+from recut.runtime.saves import Saved
 from recut.runtime.state import State
 
 Args = tuple[Any, ...]
@@ -68,14 +70,15 @@ class Pass(compat.Watcher):
         self.tape, self.rows = tape, Rows(tape.declared, Pass.run.__code__)
         self.collectives = 0
         self._made: set[int] = set()
+        self._exit = contextlib.ExitStack()
         self._graph_depends: bool | None = None  # while one of our graphs runs: whether it reads dispatched rows
 
     def run(self, compiling: compat.Compiling, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Calls the region."""
-        with scope.entered(region=self, rederiving=False), compat.oldest_graph_first(), self:
+        with scope.entered(region=self, rederiver=None), compat.oldest_graph_first(), self._exit, self:
             return compiling.call(function, args, kwargs)
 
-    def run_graph(self, graph: compat.Compiled, args: Sequence[Any], written: Sequence[int]) -> Sequence[Any]:
+    def run_graph(self, graph: compat.Compiled, written: Sequence[int], *args: Any) -> Sequence[Any]:
         """Calls a graph of our backend, whose fused kernels read and write out of sight."""
         inputs = [local for tensor in tensors_in(args) for local in compat.local_tensors(tensor)]
         self._touch(inputs, [local for position in written for local in compat.local_tensors(args[position])])
@@ -113,6 +116,10 @@ class Pass(compat.Watcher):
         elif depends:
             self.rows.note(targets, True)
         return result
+
+    def on_exit(self, callback: Callable[[], None]) -> None:
+        """Calls a function when this pass ends."""
+        self._exit.callback(callback)
 
     def adopt(self, scratch: Tensor) -> None:
         """Counts a tensor as one that the region made itself."""
@@ -242,13 +249,14 @@ class Forward(Pass):
         state, written = self.tape.state, list[Tensor]()
         end, self._effect_targets = state.watch_attributes(), written
         try:
-            with torch.no_grad():
+            with saved_tensors_hooks(lambda tensor: Saved(tensor).settle(), Saved.unpack):  # no replay will save these
                 result = function(*args, **kwargs)
         finally:
             self._effect_targets = None
         with unseen():
             writes = [(tensor, tensor.detach().clone()) for tensor in written]
-        self.tape.answers[_site(None)].append((result, writes, end(), state.ambient.advance()))
+            kept = compat.tree_map_only(Tensor, Tensor.detach, result)
+        self.tape.answers[_site(None)].append((kept, writes, end(), state.ambient.advance()))
         return result
 
 

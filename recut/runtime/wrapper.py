@@ -57,46 +57,51 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class _Link:
-    """An input that is an output of the previous call in a chunk."""
+class Link:
+    """An output of a wrapped call, which is not kept, since a replay gives it."""
 
     call: Call
     position: int
 
+    def unpack(self) -> Tensor:
+        return self.call.fill(self.call.inputs(), whole=True)[self.position]
 
-# The outputs of chained calls: each one's call, its position and its version.
+
+# The outputs that may be linked to: each one's call, its position and its version.
 _OUTPUTS = WeakIdKeyDictionary()
+
+
+def link_to(tensor: Tensor) -> Link | None:
+    """The way to get a tensor back from a replay, if there is one."""
+    if tensor not in _OUTPUTS:
+        return None
+    reference, position, version = _OUTPUTS[tensor]
+    call = reference()
+    return Link(call, position) if call is not None and version == compat.version(tensor) else None
 
 
 class Call:
     """One call of a wrapped region. The slots in its autograd graph keep it alive."""
 
     def __init__(self, region: Region, compiling: compat.Compiling, function: Any, args: Any, kwargs: Any) -> None:
-        self.region, self.compiling = region, compiling
+        self.region, self.compiling, self._step = region, compiling, scope.current.step
         self.roots = [args, dict(kwargs), function]
         reach = region.reach().add(self.roots[:2])
         arguments = len(reach.tensors)
         reach.add([function])
         owner = getattr(function, "__self__", None)
         shards = any(compat.is_shard_root(module) for module in reach.modules if module is not owner)
-        self.is_sharded = any(map(compat.is_sharded, reach.modules))
+        self._is_sharded = any(map(compat.is_shard_root, reach.modules))
         reach.contents.append((self.roots, list(self.roots)))
         self.tape = Tape(region.name, State(reach, arguments), region.declared, region.saves_transport, shards)
         self.live_inputs = inputs_of(reach)  # until forward ends
         self.began = compat.next_sequence()
         hooks = compat.saved_tensor_hooks()
-        self._inputs = [self._link(tensor) or Kept(tensor, hooks, checked=False) for tensor in self.live_inputs]
+        self._inputs = [
+(link_to(tensor) if region.chained else None) or Kept(tensor, hooks, checked=False) for tensor in self.live_inputs]
         self._slots: list[weakref.ref[Slot]] = []
         self._before_dispatch: int | None = None  # how many slots precede an opaque transport
         self._forward: Forward | None = Forward(self.tape)
-
-    def _link(self, tensor: Tensor) -> _Link | None:
-        # FSDP gathers a block's parameters only for that block's own backward.
-        if not self.region.chained or self.is_sharded or tensor not in _OUTPUTS:
-            return None
-        reference, position, version = _OUTPUTS[tensor]
-        call = reference()
-        return _Link(call, position) if call is not None and version == compat.version(tensor) else None
 
     def forward(self) -> tuple[Any, Forward]:
         """Runs the region for the first time."""
@@ -107,12 +112,15 @@ class Call:
         outputs = self.region.reach().add([result]).tensors
         given = {compat.storage_key(tensor) for tensor in self.live_inputs}
         first.finish([tensor for tensor in outputs if tensor.grad_fn and compat.storage_key(tensor) not in given])
-        for position, tensor in enumerate(outputs if self.region.chained and not self.is_sharded else ()):
+        # FSDP gathers a module's parameters only for its own backward, so nothing else may ask for its replay.
+        linkable = (self.region.chained or self.region.saves_transport) and not self._is_sharded
+        for position, tensor in enumerate(outputs if linkable and self.region.reentrant is not True else ()):
             _OUTPUTS[tensor] = weakref.ref(self), position, compat.version(tensor)
         return result, first
 
     def release(self) -> None:
         """Lets go of the arguments, which from here on are kept as inputs."""
+        self.roots[1].clear()
         self.roots.clear()
         self.live_inputs, self._forward = [], None
 
@@ -122,8 +130,8 @@ class Call:
         if self._before_dispatch is None and self._forward.rows.dispatched:
             self._before_dispatch = len(self._slots)
         self._forward.saw(tensor)
-        if (step := scope.current.step) is not None and step.ledger is not None:
-            step.ledger.saved(tensor, dropped=True)
+        if (budget := scope.current.budget) is not None:
+            budget.dropped(tensor)
         slot = Slot(self, (tensor.shape, tensor.dtype))
         self._slots.append(weakref.ref(slot))
         return slot
@@ -133,10 +141,10 @@ class Call:
         order, todo = list[Call](), [self]
         while todo:
             order.append(call := todo.pop())
-            todo += {kept.call for kept in call._inputs if isinstance(kept, _Link)}.difference(order, todo)
+            todo += {kept.call for kept in call._inputs if isinstance(kept, Link)}.difference(order, todo)
         outputs: dict[Call, list[Tensor]] = {}
         for call in sorted(order, key=lambda call: call.began):
-            values = (outputs[it.call][it.position] if isinstance(it, _Link) else it.unpack() for it in call._inputs)
+            values = (outputs[it.call][it.position] if isinstance(it, Link) else it.unpack() for it in call._inputs)
             leaves = [value.detach().requires_grad_() for value in values]
             if call is not self:
                 outputs[call] = call.fill(leaves, whole=True)
@@ -145,11 +153,11 @@ class Call:
     @contextlib.contextmanager
     def replaying(self, leaves: Sequence[Tensor], pack: Callable[[Tensor], Saved]) -> Iterator[tuple[Replay, Any]]:
         """Rewinds the state, and gives a replay with the function that runs it."""
-        replay, resident = Replay(self.tape), self.tape.state.resident
+        replay = Replay(self.tape)
         with torch.enable_grad():
             # Autograd lets nothing write to a leaf, and treats its casts under autocast as a weight's.
-            inputs = [leaf.view_as(leaf) if not resident.is_copied(leaf) else _Alias.apply(leaf) for leaf in leaves]
-            with self.tape.state.as_forward_saw(inputs, self.region.name), scope.entered(step=self.step):
+            inputs = [_Alias.apply(leaf) for leaf in leaves]
+            with self.tape.state.as_forward_saw(inputs, self.region.name), scope.entered(step=self._step, budget=None):
 
                 def run() -> Any:
                     args, kwargs, function = self.roots
@@ -160,8 +168,6 @@ class Call:
                     yield replay, run
                 finally:
                     replay.finish()
-
-    step: Any = None
 
     def fill(self, leaves: Sequence[Tensor], whole: bool = False) -> list[Tensor]:
         """Replays the region up to the last slot that is still in use; if `whole`, to its end, for its outputs."""
@@ -197,8 +203,8 @@ class Call:
         for slot, saved in zip(slots, packed, strict=False):
             if slot is not None:
                 slot.saved = saved
-        if whole or self.region.chained:
-            self._inputs = [Kept(leaf, None, checked=False) for leaf in leaves] if not compat.keeps_graph() else self._inputs
+        if self.region.chained and not compat.keeps_graph():  # so that the chunk is replayed only once
+            self._inputs = [Kept(leaf, None, checked=False) for leaf in leaves]
         return [tensor.detach() for tensor in outputs]
 
     @property
@@ -248,12 +254,10 @@ def wrap(region: Region, compiling: compat.Compiling, function: Any, args: Any, 
     from recut.runtime.reentrant import reenter
 
     call = Call(region, compiling, function, args, kwargs)
-    step = scope.current.step
-    call.step = step and step.for_replay()
     try:
         result, first = call.forward()
-        if step is not None and step.ledger is not None:
-            step.ledger.wrapped(first, result)
+        if (budget := scope.current.budget) is not None:
+            budget.wrapped(call, first, result)
         if first.rows.dispatched:
             check_opaque(region)
         return reenter(call, result) if first.rows.dispatched or region.reentrant is True else result

@@ -1,0 +1,89 @@
+"""Settles one graph's options, from the backend's own, the graph's marks and the set-up that it is running under."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from dataclasses import dataclass
+
+from torch import fx
+
+from recut.errors import GraphBreakError
+from recut.options import SUB_BLOCK, Mark, Options, Policy, add_options
+from recut.passes.marks import FIRST_CHECKPOINT, Marked, Marker, marked_calls, node_count
+from recut.passes.origins import Origins
+from recut.passes.site import Site, options_for_piece
+from recut.runtime import scope
+
+
+@dataclass(frozen=True)
+class Setting:
+    """`checkpoints` are the spans of nodes that the options' marks number. `may_replay`: a wrapper may run it again.
+
+    `holds_budget`: the graph is the whole of a model's call, and plans that model's budget itself.
+    """
+
+    options: Options
+    checkpoints: tuple[tuple[int, int], ...] = ()
+    may_replay: bool = False
+    holds_budget: bool = False
+    refusal: str | None = None
+
+
+def resolve(graph: fx.GraphModule, site: Site, origins: Origins, own: Options) -> Setting:
+    """The setting for a graph, in this thread's present scope."""
+    step, wrapped = scope.current.step, scope.current.region is not None
+    calls = marked_calls(graph)
+    models = [call.marker.options for call in calls if call.marker.options is not None]
+    is_whole = step is not None and site.code is step.entry and not wrapped
+    if step is not None:
+        calls.append(Marked(Marker(options=step.options), 0, node_count(graph)))
+        models.append(step.options if is_whole else dataclasses.replace(step.options, budget=None))
+    options = Options()
+    for model in models:
+        options = add_options(options, dataclasses.replace(model, policy=(), blocks=()))
+    holds_budget, refusal = options.budget is not None, None
+    if sum(model.budget is not None for model in models) > 1:
+        refusal = "one graph holds several calls with budgets of their own. Give recut.apply the module around them."
+    try:
+        own = _backends_options(site, origins, own, is_piece=(step is not None and not is_whole) or wrapped)
+    except GraphBreakError as error:
+        refusal = str(error)
+    options = add_options(options, own)
+    checkpoints, marks = _marks([] if wrapped else calls, wraps_blocks=options.budget is None)
+    may_replay = wrapped or (step is not None and not is_whole)
+    return Setting(dataclasses.replace(options, marks=marks), checkpoints, may_replay, holds_budget, refusal)
+
+
+def _backends_options(site: Site, origins: Origins, own: Options, is_piece: bool) -> Options:
+    """What torch.compile was given. In one piece of a set-up model, whatever the set-up already covers falls away."""
+    if not is_piece:
+        return options_for_piece(site, origins, own)
+    step = scope.current.step
+    given = step.options if step is not None else Options(policy=(Policy.PER_BLOCK,))
+    if own.budget not in (None, given.budget) or not set(own.policy) <= set(given.policy):
+        raise GraphBreakError(
+            "this graph is one piece of a model's step, so torch.compile's options cannot hold its budget or policy. "
+            "Give them to recut.apply."
+        )
+    return dataclasses.replace(own, policy=(), blocks=(), budget=None)
+
+
+def _marks(calls: list[Marked], wraps_blocks: bool) -> tuple[tuple[tuple[int, int], ...], tuple[Mark, ...]]:
+    """Cuts the nodes into spans wherever a region begins or ends, since a node carries only one number.
+
+    With `wraps_blocks`, no plan here answers for the budget, so the blocks that it covers take their lowest peak.
+    """
+    regions = []
+    for call in calls:
+        marker = call.marker
+        if policy := marker.policy or (Policy.PER_BLOCK if marker.budgeted and wraps_blocks else None):
+            regions.append((call, policy, False))
+        regions += [(call, inner, True) for inner in SUB_BLOCK if marker.options and inner in marker.options.policy]
+    spans = tuple(itertools.pairwise(sorted({at for call, _, _ in regions for at in (call.start, call.stop)})))
+    numbered = list(enumerate(spans, FIRST_CHECKPOINT))
+    marks = (
+        Mark(policy, tuple(number for number, (start, _) in numbered if call.start <= start < call.stop), within)
+        for call, policy, within in regions
+    )
+    return spans, tuple(sorted(marks, key=lambda mark: (mark.policy is not Policy.CHUNK, not mark.within)))

@@ -1,0 +1,64 @@
+"""What Dynamo calls for one of our graphs: finds the compile that suits the scope, and reports to its wrapper."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx
+
+from recut import compat
+from recut.passes.setting import Setting
+from recut.passes.site import WeakSite
+from recut.runtime import scope
+from recut.runtime.compiled import CompiledStep
+
+
+class Entry:
+    """Dynamo shares a graph among like modules, whatever their set-up, so the scope is read at every call."""
+
+    def __init__(
+        self,
+        graph: fx.GraphModule,
+        site: WeakSite,
+        first: tuple[Setting, compat.Compiled],
+        resolve: Callable[[], Setting],
+        build: Callable[[Setting], compat.Compiled],
+    ) -> None:
+        self._resolve, self._build = resolve, build
+        self._written = compat.written_inputs(graph)
+        self._compiles = [first]
+        self._chosen: dict[Any, tuple[Any, Setting, compat.Compiled]] = {}
+        self._chosen[self._scope_key()] = (scope.current.step and scope.current.step.options, *first)
+        if isinstance(first[1], CompiledStep):
+            first[1].models.update(site.get().modules[:1])
+
+    @staticmethod
+    def _scope_key() -> Any:
+        step = scope.current.step
+        return step and (id(step.options), step.entry), scope.current.region is not None
+
+    def _choose(self) -> tuple[Setting, compat.Compiled]:
+        key = self._scope_key()
+        if key not in self._chosen:
+            setting = self._resolve()
+            compiled = next((compiled for known, compiled in self._compiles if known == setting), None)
+            if compiled is None:
+                self._compiles.append((setting, compiled := self._build(setting)))
+            # The options are kept so that their id stays theirs.
+            self._chosen[key] = scope.current.step and scope.current.step.options, setting, compiled
+        return self._chosen[key][1:]
+
+    def __call__(self, *args: Any) -> Sequence[Any]:
+        if compat.shape_env() is not None:  # DDP's optimizer calls its pieces on fake tensors while it compiles
+            return self._compiles[0][1](*args)
+        setting, compiled = self._choose()
+        now = scope.current
+        if now.step is not None and isinstance(compiled, CompiledStep):
+            compiled.models.add(now.step.model)
+        run = compiled if now.region is None else functools.partial(now.region.run_graph, compiled, self._written)
+        if now.budget is None:
+            return run(*args)
+        variant = functools.partial(compiled.variant_for, args) if isinstance(compiled, CompiledStep) else None
+        return now.budget.run_graph(run, args, variant, setting.holds_budget)

@@ -1,0 +1,212 @@
+"""The ways in: `apply` and `remove`, the decorator, `checkpoint` and `effect`.
+
+Each entry is a frame in which Dynamo starts no graph. Reached from uncompiled code, it wraps, and stands outside
+whatever is compiled beneath it. Traced as part of a caller, it leaves marks.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ParamSpec, TypeVar, overload
+
+import torch
+from torch import nn
+
+from recut import compat
+from recut.errors import OptionError
+from recut.options import Options, Policy, parse_options
+from recut.passes.marks import Marker, trace_call
+from recut.runtime import scope
+from recut.runtime.attributes import Transparent
+from recut.runtime.parts import Part, assign
+from recut.runtime.wrapper import Region, wrap
+
+Model = TypeVar("Model", bound=nn.Module)
+Target = TypeVar("Target", bound=Callable[..., Any])
+Result = TypeVar("Result")
+Params = ParamSpec("Params")
+
+_DECORATED = "_recut_part"  # where a decorated instance keeps its own part
+_BLOCK = Marker(Policy.PER_BLOCK)
+
+
+class Forward(Transparent):
+    """Stands in an instance's `forward`. The class, its hooks and its state stay as they were."""
+
+    def __init__(self, module: nn.Module, part: Part, owner: nn.Module) -> None:
+        self.module, self.part, self.marker, self.owner = module, part, part.marker, owner
+        self.inner = vars(module).get("forward")
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """What it calls. `inspect.signature` follows this too."""
+        return self.inner or types.MethodType(type(self.module).forward, self.module)
+
+    def wrapped(self) -> Iterable[Any]:
+        return self.module, self.inner
+
+    @compat.only_inlined
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            return compat.leave_dynamo(Forward._call, self, args, kwargs)
+        if self.inner is None:
+            return trace_call(self.marker, type(self.module).forward, (self.module, *args), kwargs)
+        return trace_call(self.marker, self.inner, args, kwargs)
+
+    @staticmethod
+    def _call(compiling: compat.Compiling, forward: Forward, args: Any, kwargs: Any) -> Any:
+        return forward.part.call(compiling, forward.module, forward.__wrapped__, args, kwargs)
+
+
+def apply(model: Model, /, **options: Any) -> Model:
+    """Sets a model up for recompute, in place, and returns it. See docs/runtime.md.
+
+    Run it eagerly, or compile it whole or block by block, before or after. A second call replaces the first.
+    """
+    root = _root(model, "apply")
+    parts = assign(root, parse_options(options))
+    remove(root)
+    _install(root, parts)
+    return model
+
+
+def remove(model: Model, /) -> Model:
+    """Undoes `apply`, and returns the model. A model that was never set up is left alone."""
+    root = _root(model, "remove")
+    for module in root.modules():
+        for forward in [forward for forward in _forwards(module) if forward.owner is root]:
+            forward.part = Part()  # something else may have taken hold of it since
+            forward.marker = forward.part.marker
+            if vars(module)["forward"] is forward:
+                del vars(module)["forward"]
+                vars(module).update({} if forward.inner is None else {"forward": forward.inner})
+    return model
+
+
+def _root(model: object, function: str) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"recut.{function} takes an nn.Module, not {model!r}. For a function, use recut.recompute.")
+    root: nn.Module = compat.original_module(model)
+    return _root(root.module, function) if isinstance(root, nn.parallel.DistributedDataParallel) else root
+
+
+def _forwards(module: nn.Module) -> Iterator[Forward]:
+    function = vars(module).get("forward")
+    while function is not None:
+        if isinstance(function, Forward):
+            yield function
+        function = getattr(function, "__wrapped__", None)
+
+
+def _install(owner: nn.Module, parts: dict[nn.Module, Part]) -> None:
+    for module, part in parts.items():
+        vars(module)["forward"] = Forward(module, part, owner)
+
+
+@overload
+def recompute(target: Target, /, **options: Any) -> Target: ...
+@overload
+def recompute(**options: Any) -> Callable[[Target], Target]: ...
+def recompute(target: Any = None, /, **options: Any) -> Any:
+    """Makes each call of a module class, a forward or a function a region. See docs/runtime.md.
+
+    With another policy or a budget, each instance is set up as by `apply`.
+    """
+    parsed = parse_options(options if options.get("budget") else {"policy": "per_block", **options})
+    if target is None:
+        return functools.partial(recompute, **options)
+    if isinstance(target, type) and issubclass(target, nn.Module):
+        target.forward = _decorate(target.forward, parsed)  # type: ignore[method-assign]
+        return target
+    if isinstance(target, nn.Module):
+        parts = assign(root := _root(target, "recompute"), parsed, is_region=True)
+        _install(remove(root), parts)
+        return target
+    if isinstance(target, type) or not callable(target):
+        advice = f' Did you mean policy={target!r}?' if isinstance(target, str) else ""
+        raise TypeError(f"recut.recompute takes a module class, a forward or a function, not {target!r}.{advice}")
+    return _decorate(target, parsed)
+
+
+def _decorate(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
+    is_region = Policy.PER_BLOCK in options.policy
+    # Only a set-up can find the blocks of a chunk or a selection, and that cannot be made while Dynamo traces.
+    needs_setup = Policy.CHUNK in options.policy or Policy.SELECTED_BLOCKS in options.policy
+    marker = Marker(Policy.PER_BLOCK if is_region else None, options, False, options.reentrant is True or needs_setup)
+    name = getattr(function, "__qualname__", type(function).__name__)
+    is_forward = inspect.isfunction(function) and function.__name__ in ("forward", "__call__")
+
+    def call(compiling: compat.Compiling, args: Any, kwargs: Any) -> Any:
+        if is_forward and args and isinstance(module := args[0], nn.Module):
+            bound = types.MethodType(function, module)
+            return _own_part(module, options).call(compiling, module, bound, args[1:], kwargs)
+        if options.policy != (Policy.PER_BLOCK,) or options.budget is not None:
+            raise OptionError(
+                f"{name} is no module's forward, so it can only be one whole region. "
+                "Drop the policy and the budget, or decorate the module that it calls."
+            )
+        return wrap(Region(name, options.reentrant, options.structure.transport), compiling, function, args, kwargs)
+
+    @functools.wraps(function)
+    @compat.only_inlined
+    def region(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return trace_call(marker, function, args, kwargs)
+        return compat.leave_dynamo(call, args, kwargs)
+
+    return region
+
+
+def _own_part(module: nn.Module, options: Options) -> Part:
+    """Sets a decorated instance up at its first call, when its submodules are all there."""
+    known: list[Part] = vars(module).get(_DECORATED, [])
+    for part in known:
+        if part.root is not None and (part.root.options is options or part.root.options == options):
+            return part
+    parts = assign(module, options, is_region=True)
+    vars(module)[_DECORATED] = [*known, own := parts.pop(module)]
+    _install(module, parts)
+    return own
+
+
+_STOCK_SETTINGS = ("preserve_rng_state", "determinism_check", "debug", "early_stop")
+
+
+@compat.only_inlined
+def checkpoint(function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
+    """Calls `function(*args, **kwargs)` as a region, in place of `torch.utils.checkpoint.checkpoint`.
+
+    That function's own keywords are accepted. `use_reentrant=True` asks for a reentrant wrapper, and the rest change
+    nothing, except `context_fn`, which is refused.
+    """
+    if kwargs.pop("context_fn", None) is not None:
+        raise OptionError("recut.checkpoint takes no context_fn. Mark what must run only once with recut.effect.")
+    reentrant = kwargs.pop("use_reentrant", None)
+    for name in _STOCK_SETTINGS:
+        kwargs.pop(name, None)
+    if torch.compiler.is_dynamo_compiling():
+        return trace_call(_BLOCK, function, args, kwargs)  # type: ignore[no-any-return]
+    return compat.leave_dynamo(_checkpoint, function, reentrant, args, kwargs)  # type: ignore[no-any-return]
+
+
+def _checkpoint(compiling: compat.Compiling, function: Any, reentrant: bool | None, args: Any, kwargs: Any) -> Any:
+    if not callable(function):
+        raise TypeError(f"recut.checkpoint takes a function or a module first, not {type(function).__name__}.")
+    name = getattr(function, "__qualname__", type(function).__name__)
+    return wrap(Region(name, True if reentrant else "auto"), compiling, function, args, kwargs)
+
+
+def effect(function: Callable[Params, Result], /) -> Callable[Params, Result]:
+    """Marks a function, such as a logger's, that must run once. A replay skips it, and gets forward's result."""
+    if not callable(function):
+        raise TypeError(f"recut.effect takes a function, not {function!r}: write recut.effect(log)(message).")
+
+    @functools.wraps(function)
+    def once(*args: Params.args, **kwargs: Params.kwargs) -> Result:
+        region = scope.current.region
+        return function(*args, **kwargs) if region is None else region.effect(function, args, kwargs)
+
+    return torch.compiler.disable(once, reason="recut.effect runs outside every graph, so that a replay can skip it")  # type: ignore[no-any-return]

@@ -1,0 +1,148 @@
+"""Decides what each module of a model does under a set of options, and does it when the module is called."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from recut import compat
+from recut.errors import OptionError
+from recut.options import Options, Policy
+from recut.partitioner.blocks import select_blocks
+from recut.passes.marks import Marker
+from recut.runtime import scope, stacks
+from recut.runtime.budget import Budget
+from recut.runtime.layout import Found, Layout, discover
+from recut.runtime.opaque import holds_transport
+from recut.runtime.rederive import Rederiver, may_cast
+from recut.runtime.wrapper import Region, check_opaque, wrap
+
+_STRUCTURE_KEY = {Policy.ATTENTION: "attention", Policy.MOE_EXPERT: "experts", Policy.UNPERMUTE: "experts"}
+
+
+@dataclass(frozen=True)
+class Root:
+    """A model's own share of its set-up."""
+
+    options: Options
+    wrappers: tuple[tuple[str, str], ...]
+    budget: Budget | None
+
+
+@dataclass(frozen=True)
+class Part:
+    """One module's share. `region` is how to wrap it: always if the marker has a policy, else when a budget says."""
+
+    marker: Marker = dataclasses.field(default_factory=Marker)
+    region: Region | None = None
+    root: Root | None = None
+    is_layer: bool = False
+    is_router: bool = False
+    is_experts: bool = False
+    unpermutes: bool = False
+
+    def call(self, compiling: compat.Compiling, module: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Calls the module's forward."""
+        if self.root is None:
+            return self._enter(compiling, module, function, args, kwargs)
+        run = functools.partial(self._enter, compiling, module, function, args, kwargs)
+        with scope.entered(step=scope.Step(module, self.root.options, compat.entry_code(function), self.root.wrappers)):
+            if self.root.budget is None or not torch.is_grad_enabled() or scope.current.region is not None:
+                return run()
+            return self.root.budget.run(run, module, compiling, (args, kwargs))
+
+    def _enter(self, compiling: compat.Compiling, module: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        now = scope.current
+        if not torch.is_grad_enabled():
+            return compiling.call(function, args, kwargs)
+        run: Callable[[], Any] = functools.partial(compiling.call, function, args, kwargs)
+        if self.region is not None and now.region is None:
+            stacks.refuse_own_checkpointing(module, self.region.name)
+            if self.marker.policy is not None:
+                return self._wrap(self.region, compiling, module, function, args, kwargs)
+            if now.budget is not None:
+                call = functools.partial(self._wrap, compiling=compiling, module=module, function=function, args=args, kwargs=kwargs)
+                return now.budget.run_block(self.region, call)
+        return self._rederiving(run, args, kwargs)
+
+    def _wrap(self, region: Region | None, compiling: compat.Compiling, module: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        with stacks.scratch_buffers(module, region is not None and not region.saves_transport):
+            if region is None:
+                return self._rederiving(functools.partial(compiling.call, function, args, kwargs), args, kwargs)
+            return self._report(wrap(region, compiling, function, args, kwargs))
+
+    def _rederiving(self, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        now = scope.current
+        # Inside a wrapper nothing waits long for backward, so only the router is worth a second watcher.
+        watches = self.is_router or (self.is_layer and now.region is None)
+        unpermutes = self.unpermutes and now.region is None
+        if watches and now.rederiver is None and (unpermutes or may_cast(args, kwargs)):
+            return Rederiver(unpermutes).run(run)
+        return self._report(run())
+
+    def _report(self, result: Any) -> Any:
+        if self.is_experts and scope.current.rederiver is not None:
+            scope.current.rederiver.experts_returned(result)
+        return result
+
+
+def assign(model: nn.Module, options: Options, is_region: bool = False) -> dict[nn.Module, Part]:
+    """The part of each module that has one. With `is_region`, per_block means the model itself."""
+    layout = discover(model, options.structure)
+    declared = options.structure.transport
+    fields: dict[nn.Module, dict[str, Any]] = defaultdict(dict)
+    marker = functools.cache(Marker)
+    wrappers = []
+    candidates = [(None, layout.blocks)] if options.budget is not None else []
+    for policy, modules in [*candidates, *_policy_modules(model, layout, options, is_region)]:
+        for path, module in modules.items():
+            region = Region(path or type(module).__name__, options.reentrant, declared)
+            region = dataclasses.replace(region, saves_transport=policy is Policy.MOE_EXPERT, chained=policy is Policy.CHUNK)
+            if (opaque := holds_transport(module, declared)) and policy is not None:
+                check_opaque(region)
+            needs_wrapper = opaque or options.reentrant is True
+            fields[module] |= {"region": region, "marker": marker(policy, None, policy is None, needs_wrapper)}
+            wrappers += [(policy.value, path)] if policy is not None else []
+    if wrappers or options.budget is not None:
+        stacks.refuse_wrapped_modules(model)
+    unpermutes = Policy.UNPERMUTE in options.policy or Policy.MOE_EXPERT in options.policy
+    for module in layout.layers.values():
+        fields[module] |= {"is_layer": True, "unpermutes": unpermutes}
+    for module in layout.routers.values():
+        fields[module]["is_router"] = True
+    for module in layout.experts.values() if unpermutes else ():
+        fields[module]["is_experts"] = True
+    own = fields[model].get("marker", Marker())
+    fields[model]["marker"] = dataclasses.replace(own, options=options)
+    fields[model]["root"] = Root(options, tuple(wrappers), Budget(options) if options.budget is not None else None)
+    return {module: Part(**{"marker": marker(), **own}) for module, own in fields.items()}
+
+
+def _policy_modules(model: nn.Module, layout: Layout, options: Options, is_region: bool) -> list[tuple[Policy, Found]]:
+    """Each policy with the modules that it wraps, the widest last."""
+    paths = list(layout.blocks)
+    chosen = sorted(select_blocks(paths, options.blocks)) if paths else []
+    modules = {
+        Policy.UNPERMUTE: layout.experts,
+        Policy.MOE_EXPERT: layout.experts,
+        Policy.ATTENTION: layout.attention,
+        Policy.SELECTED_BLOCKS: {paths[index]: layout.blocks[paths[index]] for index in chosen},
+        Policy.PER_BLOCK: {"": model} if is_region else layout.blocks,
+        Policy.CHUNK: layout.blocks,
+    }
+    for policy in options.policy:
+        if not modules[policy]:
+            key = _STRUCTURE_KEY.get(policy, "blocks")
+            valid = ", ".join(other.value for other, found in modules.items() if found) or "none"
+            raise OptionError(
+                f"policy {policy.value!r} matches nothing: {type(model).__name__} has no module that looks like {key}. "
+                f'Name them with structure={{"{key}": "<glob>"}}, or choose again: the policies that match are {valid}.'
+            )
+    return [(policy, found) for policy, found in modules.items() if policy in options.policy and policy is not Policy.UNPERMUTE]

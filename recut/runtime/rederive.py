@@ -1,0 +1,118 @@
+"""Keeps the source of a cheap tensor instead of the tensor, in uncompiled code around a router and its experts.
+
+That covers the router's FP32 cast and the unpermute, which have no module of their own for a wrapper to go around.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from recut import compat
+from recut.runtime import scope
+from recut.runtime.kinds import tensors_in
+from recut.runtime.saves import Kept
+from recut.runtime.wrapper import link_to
+
+_CAST = torch.ops.aten._to_copy.default
+_GATHERS = (torch.ops.aten.index.Tensor, torch.ops.aten.index_select.default, torch.ops.aten.gather.default)
+
+
+class _Derived:
+    """A tensor that backward computes from what was kept, once for all of its readers."""
+
+    def __init__(self, compute: Callable[[], Tensor]) -> None:
+        self._compute = compute
+        self._value: Tensor | None = None
+
+    def get(self) -> Tensor:
+        value = self._compute() if self._value is None else self._value
+        self._value = None if compat.keeps_graph() else value
+        return value
+
+
+class _View:
+    """A saved view of a derived tensor."""
+
+    def __init__(self, base: _Derived, like: Tensor) -> None:
+        self._base, self._layout = base, (like.shape, like.stride(), like.storage_offset())
+
+    def unpack(self) -> Tensor:
+        return self._base.get().as_strided(*self._layout)
+
+
+class Rederiver(compat.Watcher):
+    """Watches one call of a routed layer. With `unpermutes`, gathers that follow the experts count too."""
+
+    def __init__(self, unpermutes: bool) -> None:
+        super().__init__()
+        self._unpermutes, self._after_experts = unpermutes, False
+        self._hooks = compat.saved_tensor_hooks()
+        self._recipes: dict[int, tuple[weakref.ref[Any], Callable[[], _Derived | None]]] = {}
+
+    def run(self, call: Callable[[], Any]) -> Any:
+        try:
+            with scope.entered(rederiver=self), saved_tensors_hooks(self._pack, _unpack), self:
+                return call()
+        finally:
+            self._recipes.clear()
+
+    def experts_returned(self, result: Any) -> None:
+        """From here on, gathers unpermute. Wrapped experts give their output again when they replay."""
+        self._after_experts = self._unpermutes
+        for tensor in tensors_in([result]) if self._unpermutes else ():
+            if (link := link_to(tensor)) is not None and tensor.untyped_storage().nbytes() == tensor.nbytes:
+                self._learn(tensor, functools.partial(_Derived, link.unpack))
+
+    def handle(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        # Grad mode is off inside an autograd Function or a compiled graph, whose kernels may overwrite their inputs.
+        if (op is _CAST or (self._after_experts and op in _GATHERS)) and torch.is_grad_enabled():
+            source = args[0]
+            widens = source.is_floating_point() and result.is_floating_point() and result.itemsize > source.itemsize
+            gathers = op is not _CAST and source.is_floating_point() and source.nbytes <= result.nbytes
+            if (widens or gathers) and source.device == result.device and scope.current.rederiver is self:
+                versions = [compat.version(tensor) for tensor in tensors_in(args)]
+                self._learn(result, functools.partial(self._derive, op, args, kwargs, versions))
+        return result
+
+    def _learn(self, tensor: Tensor, recipe: Callable[[], _Derived | None]) -> None:
+        key, recipes = compat.storage_key(tensor), self._recipes
+        recipes[key] = weakref.ref(tensor.untyped_storage(), lambda _: recipes.pop(key, None)), functools.cache(recipe)
+
+    def _derive(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], versions: list[int]) -> _Derived | None:
+        if versions != [compat.version(tensor) for tensor in tensors_in(args)]:
+            return None
+        packed = compat.tree_map_only(Tensor, self._pack, args)
+
+        def compute() -> Tensor:
+            unpacked = compat.tree_map_only((Kept, _View), _unpack, packed)
+            with torch.no_grad():
+                return op(*unpacked, **kwargs)  # type: ignore[no-any-return]
+
+        return _Derived(compute)
+
+    @compat.never_compiled
+    def _pack(self, tensor: Tensor) -> Kept | _View:
+        known = self._recipes.get(compat.storage_key(tensor)) if type(tensor) is Tensor else None
+        as_made = known and compat.version(tensor) == 0 and tensor.dtype == compat.view_base(tensor).dtype
+        derived = known[1]() if known and as_made else None
+        return Kept(tensor, self._hooks) if derived is None else _View(derived, tensor)
+
+
+@compat.never_compiled
+def _unpack(packed: Kept | _View) -> Tensor:
+    return packed.unpack()
+
+
+def may_cast(args: Any, kwargs: Any) -> bool:
+    """Whether a call's activations may be narrower than FP32."""
+    tensors = tensors_in([*args, *kwargs.values()])
+    autocast = (torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type) for x in tensors)
+    return any(tensor.is_floating_point() and tensor.itemsize < 4 for tensor in tensors) or any(autocast)
