@@ -31,7 +31,10 @@ __all__ = [
     "remove",
 ]
 
-_NEEDS_TORCH = {"BufferPool": "pool", **dict.fromkeys(["apply", "checkpoint", "effect", "recompute", "remove"], "install")}
+_NEEDS_TORCH = {
+    "BufferPool": "pool",
+    **dict.fromkeys(["apply", "checkpoint", "effect", "recompute", "remove"], "install"),
+}
 
 
 def __getattr__(name: str) -> object:

@@ -23,16 +23,16 @@ from recut.partitioner.planner import make_plan
 from recut.passes.dropout import DECOMPOSITIONS
 from recut.passes.emit import emit
 from recut.passes.lower import lower
+from recut.passes.marks import tag_checkpoints
 from recut.passes.merge import merge_duplicates
 from recut.passes.origins import Origins, record_origins
-from recut.passes.marks import tag_checkpoints
 from recut.passes.routes import expose_routes
 from recut.passes.setting import Setting, resolve
 from recut.passes.site import WeakSite, locate
-from recut.runtime.entry import Entry
 from recut.passes.watch import expose_sizes
 from recut.runtime import cache, scope
 from recut.runtime.compiled import CompiledStep, Sizes, Transport, Variant
+from recut.runtime.entry import Entry
 
 log = logging.getLogger("recut")
 

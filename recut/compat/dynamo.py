@@ -75,7 +75,11 @@ def compile_scope() -> Callable[[], contextlib.AbstractContextManager[None]]:
             symbols = shape_env()
             frozen, symbols.frozen = symbols.frozen, False
             try:
-                with _disable_current_modes(), torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing(), torch.random.fork_rng(devices=[]):
+                with (
+                    _disable_current_modes(),
+                    torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing(),
+                    torch.random.fork_rng(devices=[]),
+                ):
                     yield
             finally:
                 symbols.frozen = frozen

@@ -107,7 +107,7 @@ def gradient_bytes(node: Any, position: int) -> int:
 
 def keeps_graph() -> bool:
     """Whether the running backward was asked to retain its graph."""
-    return bool(torch._C._autograd._get_current_graph_task_keep_graph())  # type: ignore[attr-defined]
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
 def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
@@ -180,3 +180,12 @@ def symmetric_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.de
         buffer: Tensor = _symmetric_memory.empty(shape, dtype=dtype, device=device)
         _symmetric_memory.rendezvous(buffer, group)
     return buffer
+
+
+def group_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    """The name of the process group that a running collective was given; empty if its schema does not say."""
+    given = dict(zip((formal.name for formal in op._schema.arguments), args, strict=False)) | kwargs
+    group = given.get("group_name", given.get("process_group"))
+    if isinstance(group, torch.ScriptObject):
+        group = torch.distributed.ProcessGroup.unbox(group)
+    return str(getattr(group, "group_name", group) or "")

@@ -33,6 +33,12 @@ def only_inlined(function: Function) -> Function:
     return function
 
 
+def run_while_tracing(function: Function) -> Function:
+    """Dynamo calls this function for real as it traces, and takes the result as a constant."""
+    torch.compiler.assume_constant_result(function)
+    return function
+
+
 @dataclass(frozen=True)
 class Compiling:
     """The torch.compile call, if any, under which some code was reached."""
@@ -76,11 +82,16 @@ def leave_dynamo(function: Callable[..., Any], *args: Any) -> Any:
 @contextlib.contextmanager
 def oldest_graph_first() -> Iterator[None]:
     """Makes Dynamo's choice among a frame's graphs repeatable, where it would prefer the one that it used last."""
+    _ORDERED.append(None)
     eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
     try:
         yield
     finally:
-        eval_frame._set_lru_cache(True)  # type: ignore[attr-defined]
+        _ORDERED.pop()
+        eval_frame._set_lru_cache(not _ORDERED)  # type: ignore[attr-defined]
+
+
+_ORDERED: list[None] = []  # one entry for each open `oldest_graph_first`, on any thread
 
 
 def entry_code(function: Any) -> Any:

@@ -94,12 +94,12 @@ def _marked_regions(graph: Graph, structure: Structure, options: Options) -> lis
         if ops := [i for i, op in enumerate(graph.ops) if op.checkpoint in mark.checkpoints and not op.backward]:
             joins = mark.policy is Policy.CHUNK and spans and spans[-1][0].policy is Policy.CHUNK
             spans.append((mark, range(spans.pop()[1].start if joins else ops[0], ops[-1] + 1)))
-    regions = []
-    for mark, span in spans:
+    regions: list[Region] = []
+    for mark, span in sorted(spans, key=lambda entry: not entry[0].within):
         if mark.within:
             found = _policy_regions(graph, structure, mark.policy, options)
             regions += [replace(region, ops=tuple(index for index in region.ops if index in span)) for region in found]
-        else:
+        elif mark.policy not in SUB_BLOCK or not _overlaps(regions, mark.policy, span):  # dataflow knows better
             # The attention region keeps its collectives, which are context parallelism's.
             leaves_out = mark.policy in SUB_BLOCK and mark.policy is not Policy.ATTENTION
             ops = _without_transport(graph, structure, list(span)) if leaves_out else list(span)
@@ -107,11 +107,17 @@ def _marked_regions(graph: Graph, structure: Structure, options: Options) -> lis
     return regions
 
 
+def _overlaps(regions: list[Region], policy: Policy, span: range) -> bool:
+    return any(region.kind == policy.value and any(index in span for index in region.ops) for region in regions)
+
+
 def _common_path(graph: Graph, ops: range) -> str:
     """The innermost module around some ops, or the first and the last where several stand side by side."""
     first, last = (graph.path(graph.ops[index]).split(".") for index in (ops[0], ops[-1]))
     paths = [graph.path(graph.ops[index]).split(".") for index in ops]
-    shared = next((at for at, steps in enumerate(zip(*paths, strict=False)) if len(set(steps)) > 1), min(map(len, paths)))
+    shared = next(
+        (at for at, steps in enumerate(zip(*paths, strict=False)) if len(set(steps)) > 1), min(map(len, paths))
+    )
     path = ".".join(first[:shared])
     if not path or any(call.path == path for call in graph.calls):
         return path

@@ -64,7 +64,7 @@ def _is_ours(backend: Any) -> bool:
     return getattr(backend, "__module__", None) == "recut.backend"
 
 
-@torch.compiler.assume_constant_result
+@compat.run_while_tracing
 def _begin(marker: Marker) -> tuple[int, int]:
     """Another backend knows nothing of routes, effects or budgets, so it gets a wrapper wherever it can."""
     trace, options = compat.current_trace(), marker.options
@@ -81,7 +81,7 @@ def _body(graph: fx.Graph) -> list[fx.Node]:
     return [node for node in graph.nodes if node.op.startswith("call_")]
 
 
-@torch.compiler.assume_constant_result
+@compat.run_while_tracing
 def _end(marker: Marker, start: int) -> None:
     trace = compat.current_trace()
     nodes = _body(trace.graph)[start:]
@@ -99,7 +99,9 @@ _CALLS = itertools.count()
 
 def _is_discrete(node: fx.Node) -> bool:
     values = compat.tree_leaves(node.meta.get("example_value"))
-    return any(isinstance(value, Tensor) and not value.is_floating_point() and not value.is_complex() for value in values)
+    return any(
+        isinstance(value, Tensor) and not value.is_floating_point() and not value.is_complex() for value in values
+    )
 
 
 def _tag(node: fx.Node, number: int, saved: bool = False) -> None:

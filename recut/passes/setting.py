@@ -86,4 +86,4 @@ def _marks(calls: list[Marked], wraps_blocks: bool) -> tuple[tuple[tuple[int, in
         Mark(policy, tuple(number for number, (start, _) in numbered if call.start <= start < call.stop), within)
         for call, policy, within in regions
     )
-    return spans, tuple(sorted(marks, key=lambda mark: (mark.policy is not Policy.CHUNK, not mark.within)))
+    return spans, tuple(sorted(marks, key=lambda mark: mark.policy is not Policy.CHUNK))

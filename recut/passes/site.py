@@ -39,7 +39,10 @@ class WeakSite:
     """A site that does not keep its modules alive, as Dynamo's cache would for ever."""
 
     def __init__(self, site: Site) -> None:
-        self._modules, self._rest = [weakref.ref(module) for module in site.modules], dataclasses.replace(site, modules=())
+        self._modules, self._rest = (
+            [weakref.ref(module) for module in site.modules],
+            dataclasses.replace(site, modules=()),
+        )
 
     def get(self) -> Site:
         modules = (reference() for reference in self._modules)

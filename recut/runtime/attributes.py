@@ -135,6 +135,7 @@ class Reach:
         return content.values() if isinstance(content, dict) else content
 
     def _enter(self, value: Any) -> Iterable[Any]:
+        kind: type = type(value)
         if isinstance(value, Tensor):
             self.tensors.append(value)
         elif isinstance(value, nn.Module):
@@ -151,9 +152,9 @@ class Reach:
             return self._record(_Slots(value, ("cell_contents",)))
         elif isinstance(value, Transparent):
             return value.wrapped()
-        elif self._is_opaque(type(value)):
+        elif self._is_opaque(kind):
             self.opaque.append(value)
-        elif (slots := _state_slots(type(value))) is not None:
+        elif (slots := _state_slots(kind)) is not None:
             return [getattr(value, "__dict__", None), *(self._record(_Slots(value, slots)) if slots else ())]
         return ()
 
@@ -193,4 +194,6 @@ def _state_slots(kind: type) -> tuple[str, ...] | None:
     if issubclass(kind, type | enum.Enum) or not bases or any(_is_service(base.__module__) for base in bases):
         return None
     members = ((name, member) for base in bases for name, member in vars(base).items())
-    return tuple(name for name, member in members if isinstance(member, types.MemberDescriptorType) and name[:2] != "__")
+    return tuple(
+        name for name, member in members if isinstance(member, types.MemberDescriptorType) and name[:2] != "__"
+    )

@@ -119,14 +119,14 @@ def recompute(target: Any = None, /, **options: Any) -> Any:
     if target is None:
         return functools.partial(recompute, **options)
     if isinstance(target, type) and issubclass(target, nn.Module):
-        target.forward = _decorate(target.forward, parsed)  # type: ignore[method-assign]
+        target.forward = _decorate(target.forward, parsed)
         return target
     if isinstance(target, nn.Module):
         parts = assign(root := _root(target, "recompute"), parsed, is_region=True)
         _install(remove(root), parts)
         return target
     if isinstance(target, type) or not callable(target):
-        advice = f' Did you mean policy={target!r}?' if isinstance(target, str) else ""
+        advice = f" Did you mean policy={target!r}?" if isinstance(target, str) else ""
         raise TypeError(f"recut.recompute takes a module class, a forward or a function, not {target!r}.{advice}")
     return _decorate(target, parsed)
 

@@ -45,7 +45,9 @@ class Kind:
 
     def targets(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
         """The tensors that a call writes."""
-        return tensors_in(args[position] if position < len(args) else kwargs.get(name) for position, name in self.written)
+        return tensors_in(
+            args[position] if position < len(args) else kwargs.get(name) for position, name in self.written
+        )
 
 
 @functools.cache

@@ -54,7 +54,9 @@ def discover(model: nn.Module, names: Names) -> Layout:
     routers = where(
         names.router,
         "router",
-        lambda call, _: _named(_ROUTER, call) and (call.parent in layers or "router" in (call.path + call.kind).lower()),
+        lambda call, _: (
+            _named(_ROUTER, call) and (call.parent in layers or "router" in (call.path + call.kind).lower())
+        ),
     )
     layers |= {calls[index].parent for index in routers if calls[index].parent not in routers}
 

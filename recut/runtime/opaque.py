@@ -15,6 +15,7 @@ from torch import Tensor
 
 from recut import compat
 from recut.passes.operators import name_of
+from recut.runtime.attributes import Reach
 
 _BUFFERS = ("ElasticBuffer", "EPBuffer", "HybridEPBuffer")
 # torchtitan's and Megatron's holders of a buffer that is itself a global.
@@ -26,10 +27,14 @@ def _matches(name: str, globs: Iterable[str]) -> bool:
     return any(fnmatch.fnmatchcase(name, glob) for glob in globs)
 
 
-@functools.lru_cache(maxsize=4096)
 def is_buffer(kind: type, declared: tuple[str, ...] = ()) -> bool:
     """Whether a class is a transport buffer. `declared` holds the user's globs."""
-    for base in kind.__mro__:
+    return _is_buffer(kind.__mro__, declared)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_buffer(bases: tuple[type, ...], declared: tuple[str, ...]) -> bool:
+    for base in bases:
         legacy = base.__name__ == "Buffer" and hasattr(base, "dispatch") and hasattr(base, "combine")
         if legacy or base.__name__ in _BUFFERS or _matches(base.__name__, declared):
             return True
@@ -52,8 +57,6 @@ def uses_transport(owner: object, declared: tuple[str, ...] = ()) -> bool:
 
 def holds_transport(module: Any, declared: tuple[str, ...] = ()) -> bool:
     """Whether a module, or anything that it holds, is such a user."""
-    from recut.runtime.attributes import Reach
-
     found: list[type] = []
 
     def stops(kind: type) -> bool:

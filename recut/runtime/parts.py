@@ -48,7 +48,9 @@ class Part:
     is_experts: bool = False
     unpermutes: bool = False
 
-    def call(self, compiling: compat.Compiling, module: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def call(
+        self, compiling: compat.Compiling, module: Any, function: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
         """Calls the module's forward."""
         if self.root is None:
             return self._enter(compiling, module, function, args, kwargs)
@@ -59,23 +61,18 @@ class Part:
             return self.root.budget.run(run, module, compiling, (args, kwargs))
 
     def _enter(self, compiling: compat.Compiling, module: Any, function: Any, args: Any, kwargs: Any) -> Any:
-        now = scope.current
+        now, region = scope.current, None
         if not torch.is_grad_enabled():
             return compiling.call(function, args, kwargs)
-        run: Callable[[], Any] = functools.partial(compiling.call, function, args, kwargs)
         if self.region is not None and now.region is None:
             stacks.refuse_own_checkpointing(module, self.region.name)
             if self.marker.policy is not None:
-                return self._wrap(self.region, compiling, module, function, args, kwargs)
-            if now.budget is not None:
-                call = functools.partial(self._wrap, compiling=compiling, module=module, function=function, args=args, kwargs=kwargs)
-                return now.budget.run_block(self.region, call)
-        return self._rederiving(run, args, kwargs)
-
-    def _wrap(self, region: Region | None, compiling: compat.Compiling, module: Any, function: Any, args: Any, kwargs: Any) -> Any:
-        with stacks.scratch_buffers(module, region is not None and not region.saves_transport):
-            if region is None:
-                return self._rederiving(functools.partial(compiling.call, function, args, kwargs), args, kwargs)
+                region = self.region
+            else:  # a block that is called on its own, outside its model's forward, takes the lowest peak
+                region = self.region if now.budget is None else now.budget.region_for(self.region, (args, kwargs))
+        if region is None:
+            return self._rederiving(functools.partial(compiling.call, function, args, kwargs), args, kwargs)
+        with stacks.scratch_buffers(module):
             return self._report(wrap(region, compiling, function, args, kwargs))
 
     def _rederiving(self, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
@@ -99,17 +96,23 @@ def assign(model: nn.Module, options: Options, is_region: bool = False) -> dict[
     declared = options.structure.transport
     fields: dict[nn.Module, dict[str, Any]] = defaultdict(dict)
     marker = functools.cache(Marker)
-    wrappers = []
+    wrappers, free = [], {}
     candidates = [(None, layout.blocks)] if options.budget is not None else []
     for policy, modules in [*candidates, *_policy_modules(model, layout, options, is_region)]:
         for path, module in modules.items():
             region = Region(path or type(module).__name__, options.reentrant, declared)
-            region = dataclasses.replace(region, saves_transport=policy is Policy.MOE_EXPERT, chained=policy is Policy.CHUNK)
+            region = dataclasses.replace(
+                region, saves_transport=policy is Policy.MOE_EXPERT, chained=policy is Policy.CHUNK
+            )
             if (opaque := holds_transport(module, declared)) and policy is not None:
                 check_opaque(region)
             needs_wrapper = opaque or options.reentrant is True
             fields[module] |= {"region": region, "marker": marker(policy, None, policy is None, needs_wrapper)}
-            wrappers += [(policy.value, path)] if policy is not None else []
+            if policy is None:
+                free[region.name] = opaque
+            else:
+                wrappers.append((policy.value, path))
+                free.pop(region.name, None)
     if wrappers or options.budget is not None:
         stacks.refuse_wrapped_modules(model)
     unpermutes = Policy.UNPERMUTE in options.policy or Policy.MOE_EXPERT in options.policy
@@ -121,7 +124,9 @@ def assign(model: nn.Module, options: Options, is_region: bool = False) -> dict[
         fields[module]["is_experts"] = True
     own = fields[model].get("marker", Marker())
     fields[model]["marker"] = dataclasses.replace(own, options=options)
-    fields[model]["root"] = Root(options, tuple(wrappers), Budget(options) if options.budget is not None else None)
+    fields[model]["root"] = Root(
+        options, tuple(wrappers), Budget(options, free) if options.budget is not None else None
+    )
     return {module: Part(**{"marker": marker(), **own}) for module, own in fields.items()}
 
 
@@ -145,4 +150,8 @@ def _policy_modules(model: nn.Module, layout: Layout, options: Options, is_regio
                 f"policy {policy.value!r} matches nothing: {type(model).__name__} has no module that looks like {key}. "
                 f'Name them with structure={{"{key}": "<glob>"}}, or choose again: the policies that match are {valid}.'
             )
-    return [(policy, found) for policy, found in modules.items() if policy in options.policy and policy is not Policy.UNPERMUTE]
+    return [
+        (policy, found)
+        for policy, found in modules.items()
+        if policy in options.policy and policy is not Policy.UNPERMUTE
+    ]

@@ -114,5 +114,7 @@ def _unpack(packed: Kept | _View) -> Tensor:
 def may_cast(args: Any, kwargs: Any) -> bool:
     """Whether a call's activations may be narrower than FP32."""
     tensors = tensors_in([*args, *kwargs.values()])
-    autocast = (torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type) for x in tensors)
+    autocast = (
+        torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type) for x in tensors
+    )
     return any(tensor.is_floating_point() and tensor.itemsize < 4 for tensor in tensors) or any(autocast)

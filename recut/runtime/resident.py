@@ -55,6 +55,10 @@ class Resident:
         if entry.copy is None:
             entry.copy = tensor.untyped_storage().clone()
 
+    def copied_bytes(self) -> int:
+        """The memory that this record holds."""
+        return sum(entry.copy.nbytes() for entry in self._entries.values() if entry.copy is not None)
+
     def _entry(self, tensor: Tensor, key: int) -> _Entry:
         entry = self._entries.get(key)
         if entry is None or entry.tensor() is None:
@@ -63,7 +67,9 @@ class Resident:
 
     def seal(self, made: set[int], all_read: bool) -> None:
         """Ends the record. `made` proved to be the region's own; with `all_read`, some reads went unseen."""
-        self._entries = {key: entry for key, entry in self._entries.items() if key not in made and entry.tensor() is not None}
+        self._entries = {
+            key: entry for key, entry in self._entries.items() if key not in made and entry.tensor() is not None
+        }
         for entry in self._entries.values():
             entry.is_read |= all_read
 

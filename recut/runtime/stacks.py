@@ -35,9 +35,9 @@ def refuse_wrapped_modules(model: nn.Module) -> None:
 
 
 @contextlib.contextmanager
-def scratch_buffers(module: Any, replayed: bool) -> Iterator[None]:
+def scratch_buffers(module: Any) -> Iterator[None]:
     """Makes an OLMo-core block that will be replayed take scratch buffers. Its replay sees the same setting."""
-    if not replayed or vars(module).get(_OLMO_SCRATCH) is not False:
+    if vars(module).get(_OLMO_SCRATCH) is not False:
         yield
         return
     setattr(module, _OLMO_SCRATCH, True)

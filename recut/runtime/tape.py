@@ -100,7 +100,9 @@ class Pass(compat.Watcher):
         inputs = tensors_in([*args, *kwargs.values()] if kwargs else args)
         targets = kind.targets(args, kwargs) if kind.written else []
         unusual = role not in (Role.PLAIN, Role.MAY_DECIDE) or kind.allocates or not inputs or "generator" in kwargs
-        if (unusual or self.rows.dispatched or is_opaque_op(op, self.tape.declared)) and (site := self.rows.call_site(op)):
+        if (unusual or self.rows.dispatched or is_opaque_op(op, self.tape.declared)) and (
+            site := self.rows.call_site(op)
+        ):
             result = op(*args, **kwargs)
             self._note([*tensors_in([result]), *targets], "combine" not in site)
             return result
@@ -137,7 +139,14 @@ class Pass(compat.Watcher):
         """Called before tensors are read and written."""
 
     def _call(
-        self, op: Any, args: Args, kwargs: Kwargs, kind: Kind, inputs: list[Tensor], targets: list[Tensor], depends: bool
+        self,
+        op: Any,
+        args: Args,
+        kwargs: Kwargs,
+        kind: Kind,
+        inputs: list[Tensor],
+        targets: list[Tensor],
+        depends: bool,
     ) -> Any:
         raise NotImplementedError
 
@@ -146,7 +155,9 @@ class Pass(compat.Watcher):
         if role is Role.EFFECT:
             return sum(target.nbytes for target in targets) <= COPIED_BYTES
         if role is Role.TRANSPORT:  # counts and indices that other ranks decided, unlike a payload packed in bytes
-            return self.tape.saves_transport or (bool(inputs) and all(is_discrete(x) and x.itemsize > 1 for x in inputs))
+            return self.tape.saves_transport or (
+                bool(inputs) and all(is_discrete(x) and x.itemsize > 1 for x in inputs)
+            )
         return role is Role.ROUTE
 
     def effect(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
@@ -192,7 +203,11 @@ class Forward(Pass):
         resident, made = self.tape.state.resident, self._made
         for tensor in inputs:
             # After a dispatch, a tensor of unknown origin may hold its rows, and must stay unknown.
-            if (key := compat.storage_key(tensor)) not in made and (key in resident or not self.rows.dispatched) and key:
+            if (
+                (key := compat.storage_key(tensor)) not in made
+                and (key in resident or not self.rows.dispatched)
+                and key
+            ):
                 resident.read(tensor, key)
         for tensor in targets:
             if (key := compat.storage_key(tensor)) not in made and key:
@@ -202,7 +217,14 @@ class Forward(Pass):
                     self._effect_targets.append(tensor)
 
     def _call(
-        self, op: Any, args: Args, kwargs: Kwargs, kind: Kind, inputs: list[Tensor], targets: list[Tensor], depends: bool
+        self,
+        op: Any,
+        args: Args,
+        kwargs: Kwargs,
+        kind: Kind,
+        inputs: list[Tensor],
+        targets: list[Tensor],
+        depends: bool,
     ) -> Any:
         if isinstance(generator := kwargs.get("generator"), torch.Generator):
             self.tape.state.ambient.include(generator)
@@ -221,7 +243,9 @@ class Forward(Pass):
             self.tape.collectives += 1
         return result
 
-    def _record(self, op: Any, inputs: list[Tensor], result: Any, targets: list[Tensor], launched: bool = False) -> None:
+    def _record(
+        self, op: Any, inputs: list[Tensor], result: Any, targets: list[Tensor], launched: bool = False
+    ) -> None:
         works = works_in(result) if launched else []
         for work in works:
             work.wait()
@@ -267,7 +291,9 @@ def unseen() -> contextlib.AbstractContextManager[None]:
 
 def works_in(result: Any) -> list[Any]:
     """The handles by which a c10d collective is awaited."""
-    return [part for part in (result if isinstance(result, tuple) else [result]) if isinstance(part, torch.ScriptObject)]
+    return [
+        part for part in (result if isinstance(result, tuple) else [result]) if isinstance(part, torch.ScriptObject)
+    ]
 
 
 class Replay(Pass):
@@ -282,7 +308,14 @@ class Replay(Pass):
         self._launched: dict[int, Any] = {}
 
     def _call(
-        self, op: Any, args: Args, kwargs: Kwargs, kind: Kind, inputs: list[Tensor], targets: list[Tensor], depends: bool
+        self,
+        op: Any,
+        args: Args,
+        kwargs: Kwargs,
+        kind: Kind,
+        inputs: list[Tensor],
+        targets: list[Tensor],
+        depends: bool,
     ) -> Any:
         role = kind.role
         if role is Role.MAY_DECIDE and not depends:

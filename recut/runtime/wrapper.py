@@ -11,7 +11,7 @@ import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
@@ -26,6 +26,9 @@ from recut.runtime.opaque import is_buffer
 from recut.runtime.saves import Kept, Saved
 from recut.runtime.state import State, inputs_of
 from recut.runtime.tape import Forward, Replay, Tape, diverged
+
+if TYPE_CHECKING:
+    from recut.runtime.ledger import Ledger
 
 
 @dataclass(frozen=True)
@@ -85,26 +88,29 @@ class Call:
 
     def __init__(self, region: Region, compiling: compat.Compiling, function: Any, args: Any, kwargs: Any) -> None:
         self.region, self.compiling, self._step = region, compiling, scope.current.step
-        self.roots = [args, dict(kwargs), function]
+        self.roots: list[Any] = [args, dict(kwargs), function]
         reach = region.reach().add(self.roots[:2])
         arguments = len(reach.tensors)
         reach.add([function])
         owner = getattr(function, "__self__", None)
         shards = any(compat.is_shard_root(module) for module in reach.modules if module is not owner)
         self._is_sharded = any(map(compat.is_shard_root, reach.modules))
+        self.sharded_weights = [weight for it in reach.modules if self._is_sharded for weight in it.parameters(False)]
         reach.contents.append((self.roots, list(self.roots)))
         self.tape = Tape(region.name, State(reach, arguments), region.declared, region.saves_transport, shards)
         self.live_inputs = inputs_of(reach)  # until forward ends
         self.began = compat.next_sequence()
         hooks = compat.saved_tensor_hooks()
         self._inputs = [
-(link_to(tensor) if region.chained else None) or Kept(tensor, hooks, checked=False) for tensor in self.live_inputs]
+            (link_to(tensor) if region.chained else None) or Kept(tensor, hooks, checked=False)
+            for tensor in self.live_inputs
+        ]
         self._slots: list[weakref.ref[Slot]] = []
         self._before_dispatch: int | None = None  # how many slots precede an opaque transport
         self._forward: Forward | None = Forward(self.tape)
 
-    def forward(self) -> tuple[Any, Forward]:
-        """Runs the region for the first time."""
+    def forward(self) -> tuple[Any, bool]:
+        """Runs the region for the first time. Also says whether it called an opaque transport."""
         assert self._forward is not None
         first, (args, kwargs, function) = self._forward, self.roots
         with saved_tensors_hooks(self._pack, _unpack):
@@ -116,9 +122,11 @@ class Call:
         linkable = (self.region.chained or self.region.saves_transport) and not self._is_sharded
         for position, tensor in enumerate(outputs if linkable and self.region.reentrant is not True else ()):
             _OUTPUTS[tensor] = weakref.ref(self), position, compat.version(tensor)
-        return result, first
+        if (ledger := _ledger()) is not None:
+            ledger.returned(self, first, outputs)
+        return result, first.rows.dispatched
 
-    def release(self) -> None:
+    def close(self) -> None:
         """Lets go of the arguments, which from here on are kept as inputs."""
         self.roots[1].clear()
         self.roots.clear()
@@ -130,8 +138,8 @@ class Call:
         if self._before_dispatch is None and self._forward.rows.dispatched:
             self._before_dispatch = len(self._slots)
         self._forward.saw(tensor)
-        if (budget := scope.current.budget) is not None:
-            budget.dropped(tensor)
+        if (ledger := _ledger()) is not None:
+            ledger.dropped(tensor)
         slot = Slot(self, (tensor.shape, tensor.dtype))
         self._slots.append(weakref.ref(slot))
         return slot
@@ -187,7 +195,11 @@ class Call:
                 raise diverged(self.region.name, f"it saved {tensor.shape, tensor.dtype} in place of {slot.layout}")
             packed.append(Saved(tensor))
             # Ranks may save different numbers of tensors, yet each must reach every collective.
-            if len(packed) >= needed and not whole and (self._is_partial or replay.collectives >= self.tape.collectives):
+            if (
+                len(packed) >= needed
+                and not whole
+                and (self._is_partial or replay.collectives >= self.tape.collectives)
+            ):
                 raise _Enough
             return packed[-1]
 
@@ -254,15 +266,16 @@ def wrap(region: Region, compiling: compat.Compiling, function: Any, args: Any, 
     from recut.runtime.reentrant import reenter
 
     call = Call(region, compiling, function, args, kwargs)
-    try:
-        result, first = call.forward()
-        if (budget := scope.current.budget) is not None:
-            budget.wrapped(call, first, result)
-        if first.rows.dispatched:
+    with ledger.wrapping(call) if (ledger := _ledger()) else contextlib.nullcontext(), contextlib.closing(call):
+        result, dispatched = call.forward()
+        if dispatched:
             check_opaque(region)
-        return reenter(call, result) if first.rows.dispatched or region.reentrant is True else result
-    finally:
-        call.release()
+        return reenter(call, result) if dispatched or region.reentrant is True else result
+
+
+def _ledger() -> Ledger | None:
+    budget = scope.current.budget
+    return budget.ledger if budget is not None else None
 
 
 def check_opaque(region: Region) -> None:

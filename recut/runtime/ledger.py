@@ -1,0 +1,291 @@
+"""Watches one forward, in which every block is wrapped, and works out what the step holds at each point."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import itertools
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from recut import compat
+from recut.options import Options
+from recut.partitioner.graph import Work
+from recut.partitioner.hardware import default_hardware
+from recut.passes.operators import work_of
+from recut.runtime.kinds import Role, kind_of, tensors_in
+from recut.runtime.profile import Block, Profile
+from recut.runtime.saves import Kept
+from recut.runtime.sweep import Moment, sweep
+from recut.runtime.tape import Forward
+from recut.runtime.wrapper import Call, Region
+
+_FOR_GOOD = -1
+# FSDP holds a block's gathered weights, the next block's, a gather's buffer, and a reduction's input and output.
+_SHARDED_COPIES = 5
+
+
+@dataclass(slots=True)
+class _Storage:
+    """`until` numbers the earliest autograd node that saves it, after which backward frees it."""
+
+    bytes: int
+    watch: Any
+    span: _Span | None
+    until: int | None = None
+    is_dropped: bool = False
+
+
+@dataclass(eq=False)
+class _Span:
+    """One wrapped call. Its byte counts are above `entry_bytes`, and as if it had kept its saves."""
+
+    region: Region
+    began: int
+    entry_bytes: int
+    ended: int = 0
+    freed_bytes: int = 0
+    saved_bytes: int = 0
+    peak_bytes: int = 0
+    weight_bytes: int = 0
+    transport_bytes: int = 0
+    collectives: int = 0
+    flops: int = 0
+    time_ns: int = 0
+    is_opaque: bool = False
+    has_group: bool = False
+    saves: list[tuple[int, int]] = field(default_factory=list)  # each one's node and bytes
+
+
+class Ledger(compat.Watcher):
+    """`groups` collects the process groups that the forward used."""
+
+    def __init__(self, options: Options, model: nn.Module, inputs: Any) -> None:
+        super().__init__()
+        self.groups: dict[str, None] = {}
+        self._options, self._model = options, model
+        tensors = Region("").reach().add([model, inputs]).tensors
+        self._resident = {
+            compat.storage_key(local): local for tensor in tensors for local in compat.local_tensors(tensor)
+        }
+        self._hardware = options.hardware or default_hardware(_device_name(tensors))
+        weights = list(model.parameters())
+        local = sum(part.numel() for weight in weights for part in compat.local_tensors(weight))
+        self._shard, self._sharded = local / max(1, sum(weight.numel() for weight in weights)), set[int]()
+        self._storages: dict[int, _Storage] = {}
+        self._live = 0
+        self._spans: list[_Span] = []
+        self._span: _Span | None = None
+        self._forward_peaks: dict[int, int] = defaultdict(int)  # outside spans, by how many spans came before
+        self._node_saves: dict[int, list[int]] = defaultdict(list)
+        self._graph_bytes: dict[int, int] = {}  # what a plan says that a compiled node's backward adds to its saves
+        self._hooks, self._began = compat.saved_tensor_hooks(), compat.next_sequence()
+
+    def run(self, call: Callable[[], Any]) -> Any:
+        with saved_tensors_hooks(self._pack, Kept.unpack), self:
+            return call()
+
+    def handle(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        kind = kind_of(op, self._options.structure.transport)
+        inputs, results = tensors_in([*args, *kwargs.values()]), tensors_in([result])
+        for tensor in (*inputs, *results):  # a compiled kernel's result is first seen when something reads it
+            self._track(tensor)
+        if kind.role is not Role.VIEW:
+            self._reach(max((tensor.nbytes for tensor in results if tensor.layout is torch.strided), default=0))
+            if kind.role is Role.TRANSPORT and (group := compat.group_of(op, args, kwargs)):
+                self.groups[group] = None
+            if self._span is not None:
+                self._price(self._span, op, args, kwargs, result)
+                if kind.role is Role.TRANSPORT:
+                    self._span.collectives += 1
+                    self._span.has_group = bool(group)
+                    self._span.transport_bytes += sum(x.nbytes for x in kind.targets(args, kwargs) or results)
+        return result
+
+    def _price(self, span: _Span, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        work, operands = work_of(op, self._options.structure.transport), tensors_in(args)
+        if work is Work.ATTENTION and len(operands) > 2 and operands[1].dim() > 2:
+            causal = any(arg is True for arg in (*args, *kwargs.values()))
+            flops = (2 if causal else 4) * operands[0].numel() * operands[1].shape[-2]
+        elif work is Work.GROUPED_MATMUL and len(operands) > 1:
+            flops = 2 * operands[0].numel() * operands[1].shape[-1]
+        else:
+            formula = compat.flop_registry.get(getattr(op, "overloadpacket", None))
+            flops = int(formula(*args, **kwargs, out_val=result)) if formula else 0
+        moved = sum(tensor.nbytes for tensor in (*operands, *tensors_in([result])) if tensor.layout is torch.strided)
+        dtype = str(operands[0].dtype).removeprefix("torch.") if operands else ""
+        span.flops += flops
+        span.time_ns += self._hardware.kernel_ns(work, flops, dtype, moved)
+
+    def _track(self, tensor: Tensor) -> _Storage | None:
+        key = compat.storage_key(tensor)
+        if not key or key in self._resident or isinstance(compat.view_base(tensor), nn.Parameter):
+            return None
+        if key not in self._storages:
+            storage = tensor.untyped_storage()
+            self._storages[key] = _Storage(
+                storage.nbytes(), weakref.ref(storage, lambda _: self._free(key)), self._span
+            )
+            self._live += storage.nbytes()
+        return self._storages[key]
+
+    def _free(self, key: int) -> None:
+        if (storage := self._storages.pop(key, None)) is not None:
+            self._live -= storage.bytes
+            if storage.is_dropped and storage.span is not None:
+                storage.span.freed_bytes += storage.bytes
+
+    def _reach(self, scratch: int) -> None:
+        """Notes the present level, with room for a kernel's own scratch."""
+        if (span := self._span) is not None:
+            span.peak_bytes = max(span.peak_bytes, self._live + span.freed_bytes - span.entry_bytes + scratch)
+        else:
+            self._forward_peaks[len(self._spans)] = max(self._forward_peaks[len(self._spans)], self._live + scratch)
+
+    def _saving(self, tensor: Tensor) -> Iterator[tuple[_Storage, int]]:
+        node = compat.next_sequence() - 1
+        for storage in filter(None, map(self._track, compat.local_tensors(tensor))):
+            self._node_saves[node].append(storage.bytes)
+            yield storage, node
+        self._reach(0)
+
+    @compat.never_compiled
+    def _pack(self, tensor: Tensor) -> Kept:
+        for storage, node in self._saving(tensor):
+            storage.until = node if storage.until is None else storage.until
+        return Kept(tensor, self._hooks)
+
+    def dropped(self, tensor: Tensor) -> None:
+        """Notes a tensor that a wrapper did not keep."""
+        for storage, node in self._saving(tensor):
+            if self._span is not None and storage.span is self._span and not storage.is_dropped:
+                storage.is_dropped = True
+                self._span.saves.append((node, storage.bytes))
+
+    def ran_graph(self, began: int, results: Sequence[Any], peak_bytes: int, saved_bytes: int) -> None:
+        """Notes a graph of our backend, whose plan knows what its kernels hold out of sight."""
+        for tensor in tensors_in(results):
+            self._track(tensor)
+        self._reach(peak_bytes - saved_bytes)
+        self._graph_bytes.update(dict.fromkeys(range(began, compat.next_sequence()), peak_bytes - saved_bytes))
+
+    @contextlib.contextmanager
+    def wrapping(self, call: Call) -> Iterator[None]:
+        """Around a wrapped call."""
+        self._span = span = _Span(call.region, call.began, self._live)
+        try:
+            yield
+        finally:
+            span.ended, self._span = compat.next_sequence(), None
+            self._spans.append(span)
+
+    def returned(self, call: Call, first: Forward, outputs: Sequence[Tensor]) -> None:
+        """Notes a wrapped call's results, while its own graph is still there."""
+        span = self._span
+        assert span is not None
+        made = (self._track(local) for tensor in outputs for local in compat.local_tensors(tensor))
+        passed_on = {id(it): it.bytes for it in made if it is not None and it.span is span and not it.is_dropped}
+        span.saved_bytes = max(0, self._live + span.freed_bytes - span.entry_bytes - sum(passed_on.values()))
+        self._live += (copies := call.tape.state.resident.copied_bytes())
+        self._storages[-len(self._spans) - 1] = _Storage(copies, None, span)
+        span.peak_bytes += 2 * copies
+        if call.sharded_weights:
+            self._sharded.update(map(id, call.sharded_weights))
+            span.weight_bytes = _SHARDED_COPIES * sum(weight.nbytes for weight in call.sharded_weights)
+        if first.rows.dispatched:
+            groups = [
+                it for buffer in first.rows.buffers for it in vars(buffer).values() if isinstance(it, dist.ProcessGroup)
+            ]
+            self.groups.update(dict.fromkeys(group.group_name for group in groups))
+            span.is_opaque, span.has_group = True, span.has_group or bool(groups)
+        if first.rows.dispatched or call.region.reentrant is True:  # its graph will be one node
+            moments = sweep(outputs, span.began, self._working, lambda _: 1)
+            inner = max(moment.live_bytes + moment.working_bytes for moment in moments)
+            span.peak_bytes = max(span.peak_bytes, span.saved_bytes + sum(passed_on.values()) + inner)
+
+    def _working(self, node: Any, temporaries: int, operand: int) -> int:
+        number = compat.sequence(node)
+        saves = self._node_saves.get(number, [])
+        if node.name() == "CompiledFunctionBackward":  # another backend's may hold a gradient for each of its saves
+            return self._graph_bytes.get(number, max(sum(saves), 2 * temporaries * max([operand, *saves])))
+        return temporaries * max([operand, *saves])
+
+    def _share(self, leaf: Tensor) -> float:
+        return self._shard if id(leaf) in self._sharded else 1
+
+    def profile(self, result: Any) -> Profile:
+        """What the step will hold, given what its forward returned."""
+        outputs = Region("").reach().add([result, self._model]).tensors
+        lasting = {compat.storage_key(local) for tensor in outputs for local in compat.local_tensors(tensor)}
+        held = _Running(
+            (_FOR_GOOD if key in lasting else _release(storage), storage.bytes)
+            for key, storage in self._storages.items()
+        )
+        moments = list(sweep(outputs, self._began, self._working, self._share))
+        between = dict(self._forward_peaks)
+        inside: dict[_Span, list[Moment]] = defaultdict(list)
+        ends = [span.ended for span in self._spans]
+        for moment in moments:
+            done = bisect.bisect_right(ends, moment.sequence)
+            if done < len(ends) and self._spans[done].began <= moment.sequence:
+                inside[self._spans[done]].append(moment)
+            else:
+                total = held.up_to(moment.sequence) + moment.live_bytes + moment.working_bytes
+                between[done] = max(between.get(done, 0), total)
+        weights = max((span.weight_bytes for span in self._spans), default=0)
+        blocks = tuple(self._block(span, inside[span], held, weights) for span in self._spans)
+        gaps = tuple(between.get(index, 0) + weights for index in range(len(blocks) + 1))
+        return Profile(blocks, gaps, self._live, moments[-1].live_bytes)
+
+    def _block(self, span: _Span, moments: list[Moment], held: _Running, weights: int) -> Block:
+        before, replayed = held.up_to(span.ended - 1), _Running(span.saves)
+        entering = max((moment.live_bytes for moment in moments[:1]), default=0)
+        totals = [before + replayed.up_to(it.sequence) + it.live_bytes + it.working_bytes for it in moments]
+        peak = max([max(before + entering, span.entry_bytes) + span.peak_bytes, *totals])
+        scale = self._options.imbalance if span.collectives or span.is_opaque else 1
+        return Block(
+            name=span.region.name,
+            peak_bytes=int(peak + (scale - 1) * span.peak_bytes) + weights,
+            saved_bytes=int(scale * span.saved_bytes),
+            transport_bytes=0 if span.region.saves_transport else int(scale * span.transport_bytes),
+            collectives=0 if span.region.saves_transport else max(span.collectives, span.is_opaque),
+            flops=span.flops,
+            time_ns=span.time_ns,
+            is_opaque=span.is_opaque,
+            is_fixed=(span.is_opaque or span.collectives > 0) and not span.has_group,
+            is_chained=span.region.chained,
+        )
+
+
+def _release(storage: _Storage) -> int:
+    """What a wrapper made and still holds, such as its routes, goes with that wrapper."""
+    if storage.span is not None:
+        return storage.span.began if storage.until is None else storage.until
+    return _FOR_GOOD if storage.until is None else storage.until
+
+
+class _Running:
+    """Bytes that backward frees at given nodes."""
+
+    def __init__(self, sizes: Any) -> None:
+        pairs = sorted(sizes)
+        self._nodes = [node for node, _ in pairs]
+        self._totals = [0, *itertools.accumulate(size for _, size in pairs)]
+
+    def up_to(self, node: int) -> int:
+        """What is still held while a node runs."""
+        return int(self._totals[bisect.bisect_right(self._nodes, node)])
+
+
+def _device_name(tensors: Sequence[Tensor]) -> str:
+    device = next((tensor.device for tensor in tensors if tensor.device.type != "cpu"), torch.device("cpu"))
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
