@@ -1,8 +1,8 @@
 """One rank of `support.in_processes`."""
 
 import datetime
+import importlib
 import pickle
-import runpy
 import sys
 from pathlib import Path
 
@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 if __name__ == "__main__":
     folder, rank, ranks = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
-    file, name, args = pickle.loads((folder / "job").read_bytes())
+    module, name, args = pickle.loads((folder / "job").read_bytes())
     timeout = datetime.timedelta(seconds=240)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=ranks, rank=rank)
-    (folder / f"result{rank}").write_bytes(pickle.dumps(runpy.run_path(file)[name](*args)))
+    (folder / f"result{rank}").write_bytes(pickle.dumps(getattr(importlib.import_module(module), name)(*args)))
     dist.destroy_process_group()

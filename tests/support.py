@@ -120,7 +120,8 @@ def in_processes(function, *args, ranks=2, metered=False, timeout=500, **environ
     from benchmarks.launch import rank_environment
 
     with tempfile.TemporaryDirectory() as folder:
-        job = (sys.modules[function.__module__].__file__, function.__name__, args)
+        file = Path(function.__code__.co_filename).relative_to(ROOT)
+        job = (".".join(file.with_suffix("").parts), function.__name__, args)
         Path(folder, "job").write_bytes(pickle.dumps(job))
         base = {**os.environ, **(rank_environment(Path(folder)) if metered else {}), **environment}
         base["PYTHONPATH"] = os.pathsep.join([str(ROOT), *filter(None, [base.get("PYTHONPATH")])])
