@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import os
 from collections.abc import Iterator
@@ -16,11 +17,11 @@ from typer import Argument, Option
 from recut.errors import OptionError
 from recut.offline import text
 from recut.offline.diff import differences
-from recut.offline.dump import Dump, save, write_file
+from recut.offline.dump import Dump, make_dump, save, write_file
 from recut.offline.load import DumpError, Entry, load, survey, worst
 from recut.offline.summary import summarise
 from recut.offline.tensors import find
-from recut.options import Policy, ReplayTransport
+from recut.options import Policy, ReplayTransport, parse_options
 from recut.partitioner.hardware import PROFILES, encode_hardware
 
 app = typer.Typer(
@@ -34,6 +35,7 @@ app = typer.Typer(
 )
 
 _NO, _BAD_INPUT = 1, 2
+_MAX_RANKS = 1 << 17
 
 
 def _one_of(names: Any) -> str:
@@ -51,6 +53,43 @@ Others = Annotated[
     list[str] | None,
     Option("--option", metavar="NAME=VALUE", help="Any other option of the backend; the value is JSON or a word."),
 ]
+
+
+@app.command()
+def trace(
+    target: Annotated[
+        str, Argument(metavar="MODULE:FUNCTION", help="Or FILE.py:FUNCTION. It returns (model, inputs).")
+    ],
+    output: Annotated[Path, Option("--output", "-o", metavar="FOLDER", help="Where the dump goes.")] = Path("dumps"),
+    device: Annotated[str, Option(metavar="NAME", help="cuda or cpu. It need not be present.")] = "cuda",
+    world_size: Annotated[int, Option(min=1, max=_MAX_RANKS, metavar="N", help="Ranks to simulate.")] = 1,
+    rank: Annotated[int, Option(min=0, metavar="N", help="The rank to trace.")] = 0,
+    static: Annotated[bool, Option("--static", help="Fix batch and sequence length, which traces faster.")] = False,
+    policy: Policies = None,
+    blocks: Blocks = None,
+    budget: Budget = None,
+    hardware: Profile = None,
+    others: Others = None,
+) -> None:
+    """Make a dump from a model built on fake tensors, which take no memory.
+
+    The function is called with no arguments, on the chosen device, inside a simulated default process group. Its inputs
+    are a tensor, a tuple of arguments or a dict of keywords, with the batch first and the sequence second.
+    """
+    with _refusing(), text.progress() as progress:
+        options = parse_options(_options(others, policy, blocks, budget=budget, hardware=hardware))
+        progress("importing PyTorch and the model")
+        from recut.offline import trace as tracing
+
+        machine = tracing.Machine(device, world_size, rank)
+        graph = tracing.trace(tracing.find_function(target), options, machine, not static, progress)
+        progress("planning")
+        dump = dataclasses.replace(make_dump(graph, options), rank=rank)
+        written = save(dump, output)
+    if machine.is_absent:
+        text.note("This machine has no GPU, so CPU tensors stood in. Code that tests the device took its CPU path.")
+    text.print_answer(summarise(dump), None, None, str(written))
+    raise typer.Exit(_NO if dump.error else 0)
 
 
 @app.command()

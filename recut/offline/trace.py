@@ -1,0 +1,174 @@
+"""Makes a model's small graph on fake tensors. It takes the backend's path, and stops where planning would begin."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import importlib
+import os
+import re
+import runpy
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import fx
+
+from recut import compat
+from recut.compat import faking
+from recut.errors import OptionError
+from recut.offline.load import DumpError
+from recut.options import Compiler, Options
+from recut.partitioner.graph import Graph
+from recut.passes.dropout import DECOMPOSITIONS
+from recut.passes.lower import lower
+from recut.passes.merge import merge_duplicates
+from recut.passes.origins import record_origins
+from recut.passes.site import locate
+from recut.passes.watch import expose_sizes
+
+Build = Callable[[], Any]
+
+_RETURN = "Return the model and its inputs: a tensor, a tuple of arguments or a dict of keywords."
+_NO_DATA = "Fake tensors hold no data: build from a configuration, load no weights and read no values."
+_ONE_GRAPH = "Make it compile with fullgraph=True and take devices from its inputs, or run it with dump=."
+_NOT_THE_USERS = re.compile(r"^<|[\\/](torch|importlib|recut[\\/](compat|offline))[\\/]")
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Where the step would run. `device` is "cpu" or "cuda"."""
+
+    device: str = "cuda"
+    world_size: int = 1
+    rank: int = 0
+
+    def __post_init__(self) -> None:
+        if self.device not in ("cpu", "cuda"):
+            raise OptionError(f"unknown device {self.device!r}. Give cpu or cuda; --hardware names the GPU.")
+        if not 0 <= self.rank < self.world_size:
+            raise OptionError(f"a world of {self.world_size} has no rank {self.rank}. Raise --world-size.")
+
+    @property
+    def is_absent(self) -> bool:
+        """Autograd cannot trace for a GPU that is not there, so CPU tensors stand in. Both fuse attention."""
+        return self.device == "cuda" and not torch.cuda.is_available()
+
+
+def find_function(target: str) -> Build:
+    """The function that `module:function` or `file.py:function` names."""
+    place, _, name = target.rpartition(":")
+    if not place or not name:
+        raise DumpError(f"{target!r} names no function. Write it as module:function or file.py:function.")
+    is_file = place.endswith(".py")
+    sys.path.insert(0, os.path.dirname(os.path.abspath(place)) if is_file else os.getcwd())
+    with _blaming(f"cannot import {place}", "Give a module that Python finds from this folder, or a file's path."):
+        names = runpy.run_path(place) if is_file else vars(importlib.import_module(place))
+    if not callable(function := names.get(name)):
+        raise DumpError(f"{place} has no function {name!r}. Add one that takes no arguments. {_RETURN}")
+    return function
+
+
+def trace(build: Build, options: Options, machine: Machine, symbolic: bool, progress: Callable[[str], None]) -> Graph:
+    """The graph that compiling the model with `fullgraph=True` gives. Batch and sequence length may stay symbols."""
+    device = torch.device("cpu" if machine.is_absent else machine.device)
+    with faking.fake_ranks(machine.world_size, machine.rank):
+        progress("building the model")
+        with _blaming("cannot build the model on fake tensors", _NO_DATA), faking.fake_tensors(device):
+            built = build()
+        model, args, kwargs = _unpack(built)
+        for tensor in compat.tree_leaves((args, kwargs)) if symbolic else ():
+            for dimension in range(min(2, tensor.dim())) if isinstance(tensor, torch.Tensor) else ():
+                faking.make_symbolic(tensor, dimension)
+        progress("tracing forward and backward")
+        with _blaming("cannot trace the model as one graph", _ONE_GRAPH):
+            graph = _capture(model, args, kwargs, options, machine)
+    return dataclasses.replace(graph, device=machine.device) if machine.is_absent else graph
+
+
+def _unpack(built: Any) -> tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]:
+    match built:
+        case (model, Mapping() as kwargs) if callable(model):
+            return compat.original_module(model), (), kwargs
+        case (model, tuple() | list() | torch.Tensor() as args) if callable(model):
+            return compat.original_module(model), [args] if isinstance(args, torch.Tensor) else args, {}
+    raise DumpError(f"the function returned a {type(built).__name__} that is not (model, inputs). {_RETURN}")
+
+
+class _Captured(Exception):
+    """Ends a compile once its graph is known, before any code is generated or run."""
+
+
+def _capture(
+    model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], options: Options, machine: Machine
+) -> Graph:
+    graphs: list[Graph] = []
+
+    def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> NoReturn:
+        if machine.is_absent:
+            _check_stand_in(module)
+        origins = record_origins(module, inputs, locate(module).modules)
+        expose_sizes(module, observe=isinstance(options.budget, int))
+
+        def partition(
+            joint: fx.GraphModule,
+            joint_inputs: Any,
+            *,
+            num_fwd_outputs: int,
+            static_lifetime_input_indices: Collection[int] | None = None,
+            **_: Any,
+        ) -> NoReturn:
+            merge_duplicates(joint.graph, origins)
+            graphs.append(
+                lower(joint, num_fwd_outputs, set(static_lifetime_input_indices or ()), origins, options).graph
+            )
+            raise _Captured
+
+        with compat.without_graph_cache():
+            if options.compiler is Compiler.EAGER:
+                compat.compile_eagerly(module, inputs, partition, DECOMPOSITIONS)
+            else:
+                compat.compile_with_inductor(module, inputs, partition, "trace", dict(options.inductor), True)
+        raise _Captured
+
+    try:
+        with torch.enable_grad():
+            torch.compile(model, backend=backend, fullgraph=True)(*args, **kwargs)
+    except Exception as error:
+        if not isinstance(faking.backend_error(error), _Captured):
+            raise
+    if not graphs:
+        raise DumpError("the model has no backward: none of its outputs needs a gradient.")
+    return graphs[0]
+
+
+def _check_stand_in(module: fx.GraphModule) -> None:
+    """Refuses the two things that CPU tensors would trace quite unlike a GPU's."""
+    for node in module.graph.nodes:
+        name = getattr(node.target, "__name__", "")
+        if name == "_enter_autocast" and node.args[0] == "cuda" and (len(node.args) < 3 or node.args[2]):
+            raise DumpError(
+                'autocast("cuda") would pass over the CPU tensors that stand in for a GPU here. '
+                "Give it the device type of an input, or trace on a machine with a GPU."
+            )
+        if name == "scaled_dot_product_attention" and node.kwargs.get("dropout_p", (*node.args[4:5], 0)[0]):
+            raise DumpError(
+                "attention with dropout is not fused on the CPU that stands in for a GPU here, which misstates memory. "
+                "Set its dropout to 0, or trace on a machine with a GPU."
+            )
+
+
+@contextlib.contextmanager
+def _blaming(what: str, advice: str) -> Iterator[None]:
+    """Turns a failure in the user's code into a line with its cause and place."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(cause := faking.backend_error(error), DumpError | OptionError):
+            raise cause from None
+        line = next(iter(str(cause).strip().splitlines()), "").rstrip(".")
+        frames = [frame for frame in faking.stack_of(cause) if not _NOT_THE_USERS.search(frame.filename)]
+        place = f", at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+        raise DumpError(f"{what}: {type(cause).__name__}: {line}{place}. {advice}") from error
