@@ -180,6 +180,30 @@ def diff(
 
 
 @app.command()
+def report(
+    path: Dumps,
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="Ends in .html or .dot.")] = Path(
+        "plan.html"
+    ),
+    rank: Rank = None,
+) -> None:
+    """Write one self-contained page about a plan, or its forward graph for Graphviz.
+
+    The page has the memory timeline, time against peak for every policy and budget, each distinct block's graph, and a
+    searchable table of tensors.
+    """
+    from recut.offline import dot, page
+
+    with _refusing(), text.progress() as progress:
+        if (kind := output.suffix.lower()) not in (".html", ".htm", ".dot", ".gv"):
+            raise OptionError(f"{output} names no format. End it in .html for a page, or .dot for Graphviz.")
+        _, entry, dump = _open(path, rank)
+        content = dot.render(dump) if kind in (".dot", ".gv") else page.render(dump, entry.path.name, progress)
+        write_file(output, content.encode())
+    text.say(f"Wrote {output}")
+
+
+@app.command()
 def calibrate(
     device: Annotated[str | None, Option(metavar="NAME", help="cpu or cuda; by default a GPU if there is one.")] = None,
     output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Write here; else print.")] = None,

@@ -11,7 +11,7 @@ import runpy
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import fx
@@ -68,7 +68,7 @@ def find_function(target: str) -> Build:
         names = runpy.run_path(place) if is_file else vars(importlib.import_module(place))
     if not callable(function := names.get(name)):
         raise DumpError(f"{place} has no function {name!r}. Add one that takes no arguments. {_RETURN}")
-    return function
+    return cast("Build", function)
 
 
 def trace(build: Build, options: Options, machine: Machine, symbolic: bool, progress: Callable[[str], None]) -> Graph:
