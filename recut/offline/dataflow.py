@@ -13,11 +13,11 @@ from recut.offline.summary import fold
 from recut.offline.tensors import Row
 from recut.partitioner.blocks import enclosing, find_blocks
 
-NODE_WIDTH, NODE_HEIGHT = 132, 34
+NODE_WIDTH, NODE_HEIGHT = 156, 34
 COLOURS = {"saved": "#bcd7f7", "replayed": "#fdd9a8", "freed": "#eceef1"}  # told apart with any colour vision
 
 _MAX_BLOCKS, _MAX_NODES = 12, 400
-_LAYER_HEIGHT, _GAP = 50, 12
+_LAYER_HEIGHT, _GAP = 46, 12
 _SWEEPS = 4
 
 _Slot = tuple[int, int]  # a value, and a layer: its own, or a later one that its edges pass through
@@ -25,7 +25,7 @@ _Slot = tuple[int, int]  # a value, and a layer: its own, or a later one that it
 
 @dataclass(frozen=True)
 class Drawing:
-    """The graph of one or more equal blocks. Points are centres; an edge has one for each layer that it crosses."""
+    """One or more equal blocks, with their inputs. Points are centres; an edge has one in each layer it crosses."""
 
     title: str
     width: float
@@ -66,9 +66,9 @@ def drawings(dump: Dump, rows: Mapping[int, Row]) -> tuple[list[Drawing], int]:
 
 
 def _draw(title: str, values: Sequence[int], rows: Mapping[int, Row], reads: Mapping[int, list[int]]) -> Drawing:
-    shown = set(values[:_MAX_NODES])
-    pairs = [(read, value) for value in sorted(shown) for read in reads[value] if read in shown]
-    layer = _layers(sorted(shown), pairs)
+    shown = values[:_MAX_NODES]
+    pairs = [(read, value) for value in shown for read in reads[value]][: 2 * _MAX_NODES]
+    layer = _layers(list(dict.fromkeys([*sorted({read for read, _ in pairs}.difference(shown)), *shown])), pairs)
     chains = [[*((a, at) for at in range(layer[a], layer[b])), (b, layer[b])] for a, b in pairs]
     widths = {slot: 0 for chain in chains for slot in chain} | dict.fromkeys(layer.items(), NODE_WIDTH)
     across = _spread(widths, {link for chain in chains for link in itertools.pairwise(chain)})
