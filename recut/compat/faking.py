@@ -1,4 +1,4 @@
-"""Fake tensors and fake ranks, on which a model of any size is built and traced without memory or a cluster."""
+"""Running a model apart from the real job: on fake tensors and fake ranks, or under the stock compiler."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 import torch._dynamo.exc
+import torch._inductor
 import torch.distributed as dist
+from torch import fx
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
@@ -75,3 +77,8 @@ def backend_error(error: BaseException) -> BaseException:
 def stack_of(error: BaseException) -> Sequence[traceback.FrameSummary]:
     """Where an error arose. Dynamo only simulates the user's frames, so it keeps those apart."""
     return getattr(error, "real_stack", None) or traceback.extract_tb(error.__traceback__)
+
+
+def compile_as_stock(graph: fx.GraphModule, inputs: Sequence[Any], settings: Mapping[str, Any]) -> Any:
+    """What PyTorch's own Inductor backend makes of a Dynamo graph."""
+    return torch._inductor.compile(graph, list(inputs), dict(settings))
