@@ -1,0 +1,80 @@
+"""Models a published four-GPU run at full size, on fake tensors. docs/reference-run.md has the assumptions."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from benchmarks.model import LanguageModel, Shape
+from recut.offline import text
+from recut.offline.dump import Dump, make_dump, save
+from recut.offline.load import load
+from recut.offline.replan import compare, replan
+from recut.offline.trace import Machine, trace
+from recut.options import parse_options
+
+GIB = 2**30
+# The run's description gives every figure here but the heads and the vocabulary.
+SHAPE = Shape(blocks=8, width=4096, heads=32, experts=32, top_k=4, vocab=100_352, batch=2, seq=8192)
+MACHINE = Machine("cuda", world_size=4)
+OPTIONS = {"hardware": "b300", "imbalance": 1.0}
+MEASURED_FREED_GIB, MEASURED_ADDED_TIME = 26.13, 0.265
+
+
+def build() -> tuple[nn.Module, tuple[Tensor, ...]]:
+    """The model and a microbatch, as `recut trace` takes them."""
+    model = LanguageModel(SHAPE, dist.group.WORLD).to(torch.bfloat16)
+    return model, tuple(torch.randint(SHAPE.vocab, (SHAPE.batch, SHAPE.seq)) for _ in range(2))
+
+
+def with_resident_gradients(dump: Dump) -> Dump:
+    """The same step when each gradient is added to a resident buffer as soon as it is computed, and then freed."""
+    return make_dump(dataclasses.replace(dump.graph, gradients=()), dump.options)
+
+
+def print_table(title: str, dump: Dump) -> None:
+    """Every policy, and the budget that equals per_block's peak."""
+    budget = replan(dump, {"policy": "per_block"}).plan.peak_bytes
+    rows = compare(replan(dump, {"budget": budget}), text.note)
+    print(
+        f"\n{title}\n\n| Plan (modelled) | Peak GiB | Freed GiB | Added time | Replayed TFLOP | Replayed collectives |"
+    )
+    print("|---|--:|--:|--:|--:|--:|")
+    for row in rows:
+        name = "budget = per_block's peak" if row is rows[-1] else row.name
+        memory = f"{row.peak_bytes / GIB:.2f} | {(rows[0].peak_bytes - row.peak_bytes) / GIB:.2f}"
+        print(
+            f"| {name} | {memory} | {row.added_time:.1%} | {row.replay_flops / 1e12:.1f} | {row.replayed_transport} |"
+        )
+    per_block = next(row for row in rows if row.name == "per_block")
+    freed, added = (rows[0].peak_bytes - per_block.peak_bytes) / GIB, per_block.added_time
+    print(
+        f"\nper_block frees {freed:.2f} GiB modelled and {MEASURED_FREED_GIB} measured "
+        f"({freed / MEASURED_FREED_GIB - 1:+.1%}); it adds {added:.1%} modelled and {MEASURED_ADDED_TIME:.1%} measured "
+        f"({added / MEASURED_ADDED_TIME - 1:+.1%}), to a modelled microbatch of {text.show_time(rows[0].step_ns)}."
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, metavar="FOLDER", help="keep the dump here")
+    parser.add_argument("--dump", type=Path, metavar="FILE", help="use a kept dump, and do not trace")
+    args = parser.parse_args()
+    if args.dump:
+        dump = replan(load(args.dump), {"policy": "none"})
+    else:
+        options = parse_options(OPTIONS)
+        dump = make_dump(trace(build, options, MACHINE, symbolic=True, progress=text.note), options)
+    if args.output:
+        text.note(f"Wrote {save(dump, args.output)}")
+    print_table("With gradients in resident buffers, as the run counts memory:", with_resident_gradients(dump))
+    print_table("With fresh gradients, as a budget counts memory:", dump)
+
+
+if __name__ == "__main__":
+    main()
