@@ -15,13 +15,17 @@ from recut.offline.timeline import follow
 from recut.offline.validate import check_sizes
 from recut.options import Options, Policy, parse_options
 from recut.partitioner.blocks import find_blocks
+from recut.partitioner.graph import Graph
+from recut.partitioner.hardware import Hardware
 from recut.partitioner.planner import Frontier
+from recut.partitioner.problem import price
 from recut.partitioner.step import Step
 
 Progress = Callable[[str], None]
 
 _TRACED_WITH = ("compiler", "inductor", "mode", "dump")
 _MAX_BATCH = 1 << 20
+_MAX_TOTAL = 1 << 56  # the planner adds bytes and nanoseconds in 64 bits, and may replay an op many times
 _FRONTIER_POINTS = 32
 
 
@@ -47,12 +51,20 @@ def replan(dump: Dump, changes: Mapping[str, Any], batch: int | None = None, seq
     options, sizes = _change(dump.options, changes), {**dump.sizes, **resize(dump.graph, batch=batch, seq=seq)}
     try:
         check_sizes(dump.graph, options.imbalance, sizes)
+        _check_totals(dump.graph, options, options.hardware or dump.hardware, sizes)
     except ValueError as error:
-        raise DumpError(f"{error} with this batch, sequence length and imbalance. Change them.") from None
+        raise DumpError(f"{error} with these sizes and options. Change them.") from None
     # What the ranks agreed to replay answers only the question that they were asked.
     agreed = dump.transport if (options, sizes) == (dump.options, dump.sizes) else None
     answer = make_dump(dump.graph, options, sizes, None if agreed is None else frozenset(agreed))
     return dataclasses.replace(answer, rank=dump.rank, wrappers=dump.wrappers)
+
+
+def _check_totals(graph: Graph, options: Options, hardware: Hardware, sizes: Mapping[str, int]) -> None:
+    costs = price(graph, graph.bind(options.imbalance, sizes), hardware)
+    total_bytes = sum(costs.bytes) + sum(costs.scratch_bytes)
+    if max(options.in_flight * max(1, total_bytes), sum(costs.time_ns), costs.move_ns(total_bytes)) >= _MAX_TOTAL:
+        raise ValueError("the step's memory or time is out of range")
 
 
 def _change(options: Options, changes: Mapping[str, Any]) -> Options:

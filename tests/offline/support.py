@@ -9,6 +9,9 @@ from recut.offline.cli import app
 
 # Two expert-parallel blocks, written by release 0.1. It is never written again: it stands for users' old dumps.
 GOLDEN = Path(__file__).parent / "golden" / "version1.json"
+PROFILE = GOLDEN.with_name("hardware1.json")
+# Text that means something to a terminal, to rich, to HTML, to a script or to Graphviz.
+MARKUP = '</script><img src=x onerror="window.ran=1">[bold]{{7*7}}\\N&amp;\\"];x->y\x1b[2J\n<!--\\'
 
 
 def recut(*arguments, status=0):
@@ -27,7 +30,7 @@ def refusal(*arguments):
     assert result.stdout == ""
     *progress, line = result.stderr.splitlines()
     assert line.startswith("recut: ") and all(
-        step.startswith(("planning", "Of ", "building", "tracing")) for step in progress
+        step.startswith(("planning", "Of ", "importing", "building", "tracing")) for step in progress
     )
     return line
 
@@ -38,3 +41,13 @@ def edited(folder, change, name="edited.json"):
     change(document)
     (folder / name).write_text(json.dumps(document))
     return folder / name
+
+
+def mark_up(document):
+    """Puts MARKUP into every name, path, reason and message of a dump."""
+    graph, plan = document["graph"], document["plan"]
+    for item in [*graph["values"], *graph["ops"], *graph["calls"], *plan["saved"], *plan["replayed"]]:
+        for key in item.keys() & {"name", "path", "module", "source", "reason", "target", "op", "dtype"}:
+            item[key] = MARKUP + item[key]
+    document["error"] = plan["peak_place"] = document["options"]["hardware"]["name"] = MARKUP
+    document["options"] |= {"policy": ["per_block"], "blocks": [], "structure": {}}

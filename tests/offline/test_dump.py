@@ -11,8 +11,9 @@ from recut.offline.dump import save, write_file
 from recut.offline.load import load, survey
 from recut.offline.replan import replan
 from recut.partitioner.check import check
-from tests.offline.support import GOLDEN, answer
-from tests.support import Residual, Stack, compiled
+from recut.partitioner.hardware import encode_hardware, load_hardware
+from tests.offline.support import GOLDEN, PROFILE, answer
+from tests.support import ROOT, Residual, Stack, compiled
 
 
 def assert_holds(new, old, path="$"):
@@ -28,12 +29,31 @@ def assert_holds(new, old, path="$"):
         assert new == old, path
 
 
-@pytest.mark.parametrize("path", sorted(GOLDEN.parent.glob("*.json")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(GOLDEN.parent.glob("version*.json")), ids=lambda path: path.stem)
 def test_a_released_dump_opens_whole(path):
     written, dump = json.loads(path.read_text()), load(path)
     assert_holds(json.loads(msgspec.json.encode(dump)), written)
     assert answer("inspect", path)["peak_bytes"] == written["plan"]["peak_bytes"]
     check(dump.graph, replan(dump, {}).plan)
+
+
+def test_a_released_profile_opens_whole():
+    assert_holds(json.loads(encode_hardware(load_hardware(PROFILE))), json.loads(PROFILE.read_text()))
+
+
+def keys(document):
+    if isinstance(document, dict):
+        return set(document) | keys(list(document.values()))
+    return {key for item in document for key in keys(item)} if isinstance(document, list) else set()
+
+
+def test_every_key_of_the_format_and_of_the_json_answers_is_documented():
+    dump = json.loads(msgspec.json.encode(load(GOLDEN)))
+    del dump["options"]  # they are the backend's
+    answers = answer("inspect", GOLDEN, "blocks.0") | answer("plan", GOLDEN, "--compare", "--policy", "none")
+    del answers["held_at_peak"]
+    manual = (ROOT / "docs" / "dumps.md").read_text()
+    assert {key for key in keys([dump, answers]) if f"`{key}`" not in manual} == set()
 
 
 def run(folder, rows=32, **options):

@@ -1,0 +1,144 @@
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from benchmarks import meter
+from benchmarks.model import LanguageModel, Shape
+from recut import plans
+from recut.offline.load import load, survey
+from recut.offline.replan import replan
+from recut.runtime.verify import verify
+from tests.offline.support import answer, recut, refusal
+from tests.support import Residual, Stack, compiled, in_processes, routed
+
+EAGER = ("--option", "compiler=eager")
+SMALL = Shape(blocks=2, width=64, heads=2, experts=4, top_k=2, vocab=64, batch=4, seq=128)
+
+
+@pytest.fixture(autouse=True)
+def own_search_path(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+def dense(batch=4, seq=8):
+    return Stack(Residual, 2), torch.randn(batch, seq, 16)
+
+
+def only_dump(folder):
+    (entry,) = survey(folder)
+    return load(entry.path)
+
+
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+def test_a_trace_gives_the_dump_that_a_run_gives(tmp_path, compiler):
+    model, x = dense()
+    with pytest.raises(RuntimeError, match="no plan fits"):  # so that no kernel is built
+        compiled(model, {"budget": 1, "dump": tmp_path / "ran"}, compiler)(x)
+    torch.compiler.reset()
+    flags = f"--device cpu --static --budget 1 --option compiler={compiler}".split()
+    recut("trace", f"{__name__}:dense", *flags, "-o", tmp_path / "traced", status=1)
+    assert only_dump(tmp_path / "traced") == only_dump(tmp_path / "ran")
+    assert "is a fixed number" in refusal("plan", tmp_path / "traced", "--batch", 8)
+
+
+def test_other_sizes_give_the_peak_that_a_run_at_those_sizes_plans(tmp_path):
+    recut("trace", f"{__file__}:dense", "--device", "cpu", "--policy", "per_block", *EAGER, "-o", tmp_path)
+    model, x = dense(batch=6, seq=40)
+    compiled(model, {"policy": "per_block"})(x)
+    assert answer("plan", tmp_path, "--batch", 6, "--seq", 40)["peak_bytes"] == plans(model)[0].peak_bytes
+
+
+def enormous():
+    shape = Shape(blocks=2, width=1 << 16, heads=512, experts=512, batch=2, seq=1 << 14)
+    model = LanguageModel(shape, dist.group.WORLD).to("cuda", torch.bfloat16).cuda()
+    tokens = torch.randint(shape.vocab, (shape.batch, shape.seq), device="cuda")
+    return model, {"tokens": tokens, "targets": tokens.clone()}
+
+
+def test_terabytes_are_traced_for_ranks_and_a_gpu_that_are_not_there(tmp_path):
+    recut("trace", f"{__name__}:enormous", "--world-size", 2, "--rank", 1, "--static", *EAGER, "-o", tmp_path)
+    found, graph = answer("inspect", tmp_path), only_dump(tmp_path).graph
+    expert_bytes = 256 * 3 * (1 << 32) * 2
+    assert found["peak_bytes"] > expert_bytes and found["rank"] == 1 and found["hardware"] != "cpu"
+    assert len(found["transport"]) == 3 and not dist.is_initialized()
+    assert not any(value.shape[-2:] == (1 << 14, 1 << 14) for value in graph.values)  # attention stayed fused
+
+
+class Calling(nn.Linear):
+    def __init__(self, then):
+        super().__init__(4, 4)
+        self.then = then
+
+    def forward(self, x):
+        return self.then(super().forward(x))
+
+
+def calling(then):
+    return lambda: (Calling(then), torch.randn(2, 2, 3, 4))
+
+
+def cast_for_cuda(x):
+    with torch.autocast("cuda"):
+        return x @ x.mT
+
+
+breaking = calling(lambda x: print(x) or x)
+detached = calling(lambda x: x.detach())
+autocasting = calling(cast_for_cuda)
+dropping = calling(lambda x: nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.1))
+without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="nothing stands in for a GPU that is there")
+
+
+def reading():
+    return torch.randn(()).item()
+
+
+def model_alone():
+    return Residual()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "causes"),
+    [
+        ("tests.support", ["module:function"]),
+        ("no_such_module:build", ["cannot import no_such_module", "No module named"]),
+        ("absent.py:build", ["cannot import absent.py", "No such file"]),
+        ("{}:absent", ["has no function 'absent'"]),
+        ("{}:model_alone", ["returned a Residual", "Return the model and its inputs"]),
+        ("{}:reading", ["cannot build the model on fake tensors", "test_trace.py:"]),
+        ("{}:breaking", ["cannot trace the model as one graph", "test_trace.py:"]),
+        ("{}:detached --option compiler=eager", ["has no backward"]),
+        ("{}:dense --static --policy attention --option compiler=eager", ["matches nothing"]),
+        ("{}:dense --device h100", ["--hardware names the GPU"]),
+        ("{}:dense --rank 2", ["has no rank 2"]),
+        pytest.param("{}:autocasting", ['autocast("cuda")'], marks=without_gpu),
+        pytest.param("{}:dropping", ["attention with dropout"], marks=without_gpu),
+    ],
+)
+def test_what_cannot_be_traced_is_refused_with_its_cause(tmp_path, arguments, causes):
+    line = refusal("trace", *arguments.format(__name__).split(), "-o", tmp_path)
+    assert all(cause in line for cause in causes), line
+    assert not list(tmp_path.iterdir()) and not dist.is_initialized()
+
+
+def one_rank(folder):
+    model, inputs = routed(SMALL, dist.group.WORLD, seed=dist.get_rank())
+    model(*inputs)
+    dist.all_reduce(rows := model.blocks[1].ffn.router.load.view(2, -1).sum(1))
+    options = {"policy": "per_block", "compiler": "eager", "imbalance": (2 * rows.max() / rows.sum()).item()}
+    call = compiled(model, {**options, "dump": folder})
+    run = meter.Run(model, lambda: call(*inputs))
+    run.step()
+    return plans(model)[0], meter.peak_bytes(run), verify(model, inputs, **options)
+
+
+def test_real_ranks_dump_the_plan_that_ran_and_its_peak_is_the_measured_one(tmp_path):
+    results = in_processes(one_rank, str(tmp_path), metered=True, timeout=200)
+    for entry, (ran, measured, verified) in zip(survey(tmp_path), results, strict=True):
+        assert replan(load(entry.path), {}).plan == ran
+        assert ran.peak_bytes == pytest.approx(measured, rel=0.05)
+        assert verified.routes == 5
+    recut("diff", tmp_path)
