@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import msgspec
 
@@ -39,7 +39,7 @@ def differences(first: Dump, second: Dump) -> list[Difference]:
 
 def _facts(dump: Dump) -> dict[str, str]:
     plan = dump.plan
-    options = msgspec.to_builtins(dump.options)
+    options = msgspec.to_builtins(asdict(dump.options))  # msgspec alone omits what an older dump left out
     options |= {f"hardware {name}": rate for name, rate in (options.pop("hardware") or {}).items()}
     traced = {symbol.name for symbol in dump.graph.symbols if isinstance(symbol.size, int)}
     regions = Counter(kind for kind, _ in plan.regions)

@@ -22,7 +22,8 @@ def validate(dump: Dump) -> None:
     budget = options.budget if isinstance(options.budget, int) else 1
     if not all(1 <= number < MAX_SIZE for number in (options.in_flight, plan.in_flight, options.imbalance, budget)):
         raise ValueError("its in_flight, imbalance or budget is out of range")
-    figures = [plan.peak_bytes, plan.saved_bytes, plan.replay_ns, *(t.bytes for t in plan.saved + plan.replayed)]
+    figures = [plan.peak_bytes, plan.saved_bytes, plan.replay_ns, plan.replay_flops >> 32, plan.replayed_transport]
+    figures += [tensor.bytes for tensor in plan.saved + plan.replayed]
     if not all(0 <= figure < MAX_SIZE for figure in [*figures, *(size for _, size in plan.held_at_peak)]):
         raise ValueError("a figure in its plan is out of range")
     _check_calls(graph)

@@ -108,6 +108,11 @@ def test_diff_names_the_cause_and_its_effects(tmp_path):
     assert any(row[:2] == ["blocks.0", "saves"] for row in rows)
 
 
+def test_a_key_that_an_older_release_left_out_is_no_difference(tmp_path):
+    older = edited(tmp_path, lambda document: document["options"].pop("reentrant"))
+    assert "the same options" in recut("diff", older, GOLDEN).stdout
+
+
 def test_a_folder_stands_for_its_worst_rank_and_ranks_can_be_compared(tmp_path):
     edited(tmp_path, lambda document: None, "a.json")
     edited(tmp_path, lambda document: document.update(rank=1), "b.json")

@@ -48,7 +48,7 @@ def keys(document):
 
 
 def test_every_key_of_the_format_and_of_the_json_answers_is_documented():
-    dump = json.loads(msgspec.json.encode(load(GOLDEN)))
+    dump = json.loads(msgspec.json.encode(dataclasses.asdict(load(GOLDEN))))
     del dump["options"]  # they are the backend's
     answers = answer("inspect", GOLDEN, "blocks.0") | answer("plan", GOLDEN, "--compare", "--policy", "none")
     del answers["held_at_peak"]

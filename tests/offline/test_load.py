@@ -85,6 +85,7 @@ def setting(*path, to):
         (setting("graph", "symbols", 2, "size", to="u0"), "unknown symbol 'u0'"),
         (setting("plan", "schedule", "steps", to=[10**6]), "refers to op"),
         (setting("plan", "sizes", to=[]), "unknown symbol"),
+        *((setting("plan", key, to=10**400), "out of range") for key in ("peak_bytes", "replay_ns", "replay_flops")),
         (setting("options", "in_flight", to=0), "out of range"),
         (setting("options", "hardware", "memory_bytes_per_s", to=0), "memory_bytes_per_s"),
         (setting("transport", to=[99]), "refers to collective 99"),
