@@ -30,7 +30,7 @@ def render(dump: Dump, name: str, progress: replan.Progress) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(bytes=show_bytes, time=text.show_time, request=text.show_request)
+    environment.filters.update(bytes=show_bytes, flops=text.show_flops, time=text.show_time, request=text.show_request)
     environment.globals.update(charts=charts, dataflow=dataflow)
     return environment.get_template("report.html").render(
         name=text.printable(name),

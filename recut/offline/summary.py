@@ -11,6 +11,7 @@ from typing import TypeVar
 from recut.offline.axes import length
 from recut.offline.dump import Dump
 from recut.offline.timeline import Timeline, follow
+from recut.partitioner.check import measure
 from recut.partitioner.graph import Graph, Pin, Work
 from recut.partitioner.plan import Plan
 from recut.partitioner.sizes import evaluate
@@ -71,6 +72,7 @@ class Summary:
 
     peak_bytes: int
     peak_place: str
+    balanced_peak_bytes: int
     fits: bool
     error: str | None
     rank: int
@@ -104,6 +106,7 @@ def summarise(dump: Dump, timeline: Timeline | None = None) -> Summary:
     return Summary(
         peak_bytes=plan.peak_bytes,
         peak_place=plan.peak_place,
+        balanced_peak_bytes=_balanced_peak(dump),
         fits=dump.error is None,
         error=dump.error,
         rank=dump.rank,
@@ -127,6 +130,13 @@ def summarise(dump: Dump, timeline: Timeline | None = None) -> Summary:
         transport=_sites(graph, plan, [index for index in forward if graph.ops[index].work is Work.TRANSPORT]),
         effects=_sites(graph, plan, effects),
     )
+
+
+def _balanced_peak(dump: Dump) -> int:
+    """The peak of the same plan if each rank receives just as many rows as it sends."""
+    if not any(symbol.received for symbol in dump.graph.symbols):
+        return dump.plan.peak_bytes
+    return measure(dump.graph, dump.plan, dump.graph.bind(1.0, dump.sizes).items())
 
 
 def module_totals(plan: Plan) -> dict[str, tuple[int, int, int, int]]:

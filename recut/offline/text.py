@@ -35,6 +35,12 @@ def show_time(ns: int) -> str:
     return f"{ns / 1e6:.3g} ms" if ns < 1e8 else f"{ns / 1e6:,.0f} ms"
 
 
+def show_flops(count: int) -> str:
+    """An amount of arithmetic, in the unit that suits it."""
+    power = min(5, (len(str(count)) - 1) // 3)
+    return f"{count / 1000**power:.4g} {' kMGTP'[power].strip()}FLOP"
+
+
 def show_request(summary: Summary) -> str:
     """The options that steer a plan, on one line."""
     budget = show_bytes(summary.budget) if isinstance(summary.budget, int) else summary.budget or "none"
@@ -73,10 +79,12 @@ def print_headline(summary: Summary) -> None:
         say()
     say(f"Request  {show_request(summary)}")
     say(f"Peak     {show_bytes(summary.peak_bytes)} predicted, in {summary.peak_place}")
+    if summary.balanced_peak_bytes != summary.peak_bytes:
+        say(f"         {show_bytes(summary.balanced_peak_bytes)} if routes are balanced across ranks")
     say("Holds    " + ", ".join(f"{show_bytes(n)} of {what}" for what, n in summary.held_at_peak.items() if n))
     say(f"Saves    {show_bytes(summary.saved_bytes)}")
     say(
-        f"Replays  {summary.replay_flops / 1e9:,.2f} GFLOP and {summary.replayed_transport} collectives: "
+        f"Replays  {show_flops(summary.replay_flops)} and {summary.replayed_transport} collectives: "
         f"{show_time(summary.replay_ns)} of a modelled step of {show_time(summary.step_ns)}"
     )
 
@@ -144,11 +152,11 @@ def print_answer(summary: Summary, largest: int | None, rows: Sequence[Compared]
 def _print_comparison(rows: Sequence[Compared]) -> None:
     _table(
         "Policies (all modelled)",
-        ("plan", ">peak", ">saved", ">added time", ">replayed GFLOP", ">replayed collectives"),
+        ("plan", ">peak", ">saved", ">added time", ">replayed work", ">replayed collectives"),
         [
             (
                 *(row.name, show_bytes(row.peak_bytes), show_bytes(row.saved_bytes), f"{row.added_time:+.1%}"),
-                *(f"{row.replay_flops / 1e9:,.2f}", row.replayed_transport),
+                *(show_flops(row.replay_flops), row.replayed_transport),
             )
             for row in rows
         ],

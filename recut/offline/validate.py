@@ -32,7 +32,8 @@ def validate(dump: Dump) -> None:
     _check_positions("op", plan.schedule.steps, len(graph.ops))
     collectives = sum(op.work is Work.TRANSPORT and not op.backward for op in graph.ops)
     _check_positions("collective", dump.transport or (), collectives)
-    check_sizes(graph, options.imbalance, dump.sizes)
+    for imbalance in {1.0, options.imbalance}:
+        check_sizes(graph, imbalance, dump.sizes)
     _evaluate_all(graph, dict(plan.sizes))
 
 

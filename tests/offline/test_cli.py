@@ -60,6 +60,11 @@ def test_the_peak_follows_the_microbatches_in_flight():
     assert three["peak_bytes"] - two["peak_bytes"] == pytest.approx(two["saved_bytes"], abs=16)
 
 
+def test_the_balanced_peak_is_that_of_an_imbalance_of_one():
+    padded, even = (answer("plan", GOLDEN, "--policy", "per_block", "--imbalance", ratio) for ratio in (1.5, 1))
+    assert padded["peak_bytes"] > padded["balanced_peak_bytes"] == even["peak_bytes"] == even["balanced_peak_bytes"]
+
+
 def test_the_comparison_has_what_each_policy_gives_alone():
     rows = {row["name"]: row for row in answer("plan", GOLDEN, "--compare")["comparison"]}
     assert "attention" not in rows and {"budget=min", "selected_blocks", "this plan"} < set(rows)

@@ -85,7 +85,7 @@ def test_the_table_is_searched_by_hand_or_from_a_blocks_graph(visit):
 def test_a_dumps_text_stays_text_in_the_page(visit, tmp_path):
     page = visit(edited(tmp_path, mark_up))
     assert page.evaluate("[window.ran, document.images.length, document.scripts.length]") == [None, 0, 2]
-    for selector in ("#error", "#tensors td:nth-child(4)", "#block option", ".node title", "#timeline title"):
+    for selector in ("#error", "#tensors td:first-child small", "#block option", ".node title", "#timeline title"):
         assert any(MARKUP in text for text in page.locator(selector).all_text_contents()), selector
 
 

@@ -20,20 +20,26 @@ function search() {
   byId("tensors").replaceChildren();
   for (const [name, decision, size, module, type, op, reason, source] of found.slice(0, MAX_SHOWN)) {
     const line = byId("tensors").insertRow();
-    addCell(line, name, type).title = op;
+    addCell(line, name, module || "(root)").title = op;
     addCell(line, decision).firstChild.className = decision;
-    addCell(line, size);
-    addCell(line, module || "(root)");
+    addCell(line, size, type);
     addCell(line, reason, source.split(/[\\/]/).slice(-2).join("/")).title = source;
   }
   const cut = found.length > MAX_SHOWN ? `; the first ${MAX_SHOWN} are shown` : "";
   byId("count").textContent = `${found.length} of ${rows.length} tensors${cut}`;
 }
 
+// A graph can be wider than its pane, so the view begins at its first tensor.
+function showBlock() {
+  const pane = byId("graphs");
+  [...pane.children].forEach((graph, at) => (graph.hidden = at !== byId("block").selectedIndex));
+  const first = pane.querySelector(":scope > :not([hidden]) .node");
+  const middle = (element) => element.getBoundingClientRect().x + element.getBoundingClientRect().width / 2;
+  if (first) pane.scrollTo(pane.scrollLeft + middle(first) - middle(pane), 0);
+}
+
 byId("search").addEventListener("input", search);
-byId("block").addEventListener("change", ({ target }) => {
-  [...byId("graphs").children].forEach((graph, at) => (graph.hidden = at !== target.selectedIndex));
-});
+byId("block").addEventListener("change", showBlock);
 byId("graphs").addEventListener("click", ({ target }) => {
   const node = target.closest(".node");
   if (node) {
@@ -41,4 +47,5 @@ byId("graphs").addEventListener("click", ({ target }) => {
     search();
   }
 });
+showBlock();
 search();
