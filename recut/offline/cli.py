@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import io
 import json
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -53,6 +55,12 @@ Others = Annotated[
     list[str] | None,
     Option("--option", metavar="NAME=VALUE", help="Any other option of the backend; the value is JSON or a word."),
 ]
+
+
+@app.callback()
+def _before_any_command() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a module's name may have letters that the output's encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 @app.command()

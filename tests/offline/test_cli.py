@@ -3,7 +3,9 @@ import subprocess
 import sys
 
 import pytest
+from typer.testing import CliRunner
 
+from recut.offline.cli import app
 from recut.offline.load import load
 from recut.offline.summary import fold
 from recut.offline.timeline import follow
@@ -132,6 +134,12 @@ def test_a_dumps_text_cannot_steer_the_terminal(tmp_path):
     for arguments, status in [(["inspect", path], 0), (["inspect", path, "*"], 0), (["diff", path, GOLDEN], 1)]:
         shown = recut(*arguments, status=status).stdout
         assert "[bold]{{7*7}}" in shown and "\\x1b[2J" in shown and "\x1b" not in shown
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "cp1252"])
+def test_names_that_the_output_cannot_encode_are_spelled_out(tmp_path, encoding):
+    path = edited(tmp_path, lambda document: document["plan"].update(peak_place="层"))
+    assert "predicted, in \\u5c42" in CliRunner(encoding).invoke(app, ["inspect", str(path)]).stdout
 
 
 def test_reading_a_dump_never_imports_torch(tmp_path):
