@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import io
 import json
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,11 +19,11 @@ from typer import Argument, Option
 from recut.errors import OptionError
 from recut.offline import text
 from recut.offline.diff import differences
-from recut.offline.dump import Dump, save, write_file
+from recut.offline.dump import Dump, make_dump, save, write_file
 from recut.offline.load import DumpError, Entry, load, survey, worst
 from recut.offline.summary import summarise
 from recut.offline.tensors import find
-from recut.options import Policy, ReplayTransport
+from recut.options import Policy, ReplayTransport, parse_options
 from recut.partitioner.hardware import PROFILES, encode_hardware
 
 app = typer.Typer(
@@ -34,6 +37,7 @@ app = typer.Typer(
 )
 
 _NO, _BAD_INPUT = 1, 2
+_MAX_RANKS = 1 << 17
 
 
 def _one_of(names: Any) -> str:
@@ -51,6 +55,49 @@ Others = Annotated[
     list[str] | None,
     Option("--option", metavar="NAME=VALUE", help="Any other option of the backend; the value is JSON or a word."),
 ]
+
+
+@app.callback()
+def _before_any_command() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a module's name may have letters that the output's encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+@app.command()
+def trace(
+    target: Annotated[
+        str, Argument(metavar="MODULE:FUNCTION", help="Or FILE.py:FUNCTION. It returns (model, inputs).")
+    ],
+    output: Annotated[Path, Option("--output", "-o", metavar="FOLDER", help="Where the dump goes.")] = Path("dumps"),
+    device: Annotated[str, Option(metavar="NAME", help="cuda or cpu. It need not be present.")] = "cuda",
+    world_size: Annotated[int, Option(min=1, max=_MAX_RANKS, metavar="N", help="Ranks to simulate.")] = 1,
+    rank: Annotated[int, Option(min=0, metavar="N", help="The rank to trace.")] = 0,
+    static: Annotated[bool, Option("--static", help="Fix batch and sequence length, which traces faster.")] = False,
+    policy: Policies = None,
+    blocks: Blocks = None,
+    budget: Budget = None,
+    hardware: Profile = None,
+    others: Others = None,
+) -> None:
+    """Make a dump from a model built on fake tensors, which take no memory.
+
+    The function is called with no arguments, on the chosen device, inside a simulated default process group. Its inputs
+    are a tensor, a tuple of arguments or a dict of keywords, with the batch first and the sequence second.
+    """
+    with _refusing(), text.progress() as progress:
+        options = parse_options(_options(others, policy, blocks, budget=budget, hardware=hardware))
+        progress("importing PyTorch and the model")
+        from recut.offline import trace as tracing
+
+        machine = tracing.Machine(device, world_size, rank)
+        graph = tracing.trace(tracing.find_function(target), options, machine, not static, progress)
+        progress("planning")
+        dump = dataclasses.replace(make_dump(graph, options), rank=rank)
+        written = save(dump, output)
+    if machine.is_absent:
+        text.note("This machine has no GPU, so CPU tensors stood in. Code that tests the device took its CPU path.")
+    text.print_answer(summarise(dump), None, None, str(written))
+    raise typer.Exit(_NO if dump.error else 0)
 
 
 @app.command()
@@ -138,6 +185,30 @@ def diff(
         found = differences(load(left.path), load(right.path))
     text.print_differences(left, right, found)
     raise typer.Exit(_NO if found else 0)
+
+
+@app.command()
+def report(
+    path: Dumps,
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="Ends in .html or .dot.")] = Path(
+        "plan.html"
+    ),
+    rank: Rank = None,
+) -> None:
+    """Write one self-contained page about a plan, or its forward graph for Graphviz.
+
+    The page has the memory timeline, time against peak for every policy and budget, each distinct block's graph, and a
+    searchable table of tensors.
+    """
+    from recut.offline import dot, page
+
+    with _refusing(), text.progress() as progress:
+        if (kind := output.suffix.lower()) not in (".html", ".htm", ".dot", ".gv"):
+            raise OptionError(f"{output} names no format. End it in .html for a page, or .dot for Graphviz.")
+        _, entry, dump = _open(path, rank)
+        content = dot.render(dump) if kind in (".dot", ".gv") else page.render(dump, entry.path.name, progress)
+        write_file(output, content.encode())
+    text.say(f"Wrote {output}")
 
 
 @app.command()
