@@ -13,6 +13,7 @@ from recut.runtime.registry import plans
 if TYPE_CHECKING:
     from recut.runtime.install import apply, checkpoint, effect, recompute, remove
     from recut.runtime.pool import BufferPool
+    from recut.runtime.verify import verify
 
 __all__ = [
     "BudgetError",
@@ -29,10 +30,12 @@ __all__ = [
     "plans",
     "recompute",
     "remove",
+    "verify",
 ]
 
 _NEEDS_TORCH = {
     "BufferPool": "pool",
+    "verify": "verify",
     **dict.fromkeys(["apply", "checkpoint", "effect", "recompute", "remove"], "install"),
 }
 

@@ -73,6 +73,13 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
+def version_counter(tensor: Tensor) -> Tensor:
+    """A tensor that shares this one's version counter, and none of its memory."""
+    counter = tensor.detach()
+    counter.data = tensor.new_empty(0)
+    return counter
+
+
 def set_version(tensor: Tensor, count: int) -> None:
     """Sets the counter by which autograd detects writes."""
     if version(tensor) != count:

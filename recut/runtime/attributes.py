@@ -92,17 +92,17 @@ def write(container: Any, content: Any) -> None:
 
 def substitute(content: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
     """A content in which `replace` has mapped each object of one kind, inside tuples too."""
-
-    def one(value: Any) -> Any:
-        if isinstance(value, kind):
-            return replace(value)
-        if isinstance(value, tuple) and not same(parts := [one(part) for part in value], value):
-            return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
-        return value
-
     if isinstance(content, dict):
-        return {key: one(value) for key, value in content.items()}
-    return [one(value) for value in content]
+        return {key: _substituted(value, kind, replace) for key, value in content.items()}
+    return [_substituted(value, kind, replace) for value in content]
+
+
+def _substituted(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+    if isinstance(value, kind):
+        return replace(value)
+    if isinstance(value, tuple) and not same(parts := substitute(value, kind, replace), value):
+        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+    return value
 
 
 class Reach:

@@ -54,7 +54,7 @@ class Rederiver(compat.Watcher):
         super().__init__()
         self._unpermutes, self._after_experts = unpermutes, False
         self._hooks = compat.saved_tensor_hooks()
-        self._recipes: dict[int, tuple[weakref.ref[Any], Callable[[], _Derived | None]]] = {}
+        self._recipes: dict[int, tuple[weakref.ref[Any], torch.dtype, Callable[[], _Derived | None]]] = {}
 
     def run(self, call: Callable[[], Any]) -> Any:
         try:
@@ -84,7 +84,11 @@ class Rederiver(compat.Watcher):
 
     def _learn(self, tensor: Tensor, recipe: Callable[[], _Derived | None]) -> None:
         key, recipes = compat.storage_key(tensor), self._recipes
-        recipes[key] = weakref.ref(tensor.untyped_storage(), lambda _: recipes.pop(key, None)), functools.cache(recipe)
+        recipes[key] = (
+            weakref.ref(tensor.untyped_storage(), lambda _: recipes.pop(key, None)),
+            tensor.dtype,
+            functools.cache(recipe),
+        )
 
     def _derive(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], versions: list[int]) -> _Derived | None:
         if versions != [compat.version(tensor) for tensor in tensors_in(args)]:
@@ -101,8 +105,8 @@ class Rederiver(compat.Watcher):
     @compat.never_compiled
     def _pack(self, tensor: Tensor) -> Kept | _View:
         known = self._recipes.get(compat.storage_key(tensor)) if type(tensor) is Tensor else None
-        as_made = known and compat.version(tensor) == 0 and tensor.dtype == compat.view_base(tensor).dtype
-        derived = known[1]() if known and as_made else None
+        as_made = known and compat.version(tensor) == 0 and tensor.dtype == known[1]
+        derived = known[2]() if known and as_made else None
         return Kept(tensor, self._hooks) if derived is None else _View(derived, tensor)
 
 

@@ -27,7 +27,7 @@ def reenter(call: Call, result: Any) -> Any:
     reach, escapes = _escapes(call, box, call.began)
     if not escapes:
         return result
-    given = {(tensor.grad_fn, tensor.output_nr): index for index, tensor in enumerate(call.live_inputs)}
+    given = call.edges
     edges, leaves = _boundary(escapes, call.began)
     if not given.keys() >= edges:
         raise ReplayError(

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -20,8 +21,11 @@ COPIED_BYTES = 1 << 18
 
 @dataclass(slots=True)
 class _Entry:
-    tensor: weakref.ref[Tensor]
+    storage: weakref.ref[torch.UntypedStorage]
+    counter: Callable[[], Tensor | None]  # any tensor that shares its version counter
     version: int
+    dtype: torch.dtype
+    shape: torch.Size
     is_read: bool = False
     copy: torch.UntypedStorage | None = None
 
@@ -45,6 +49,13 @@ class Resident:
                 if local.untyped_storage().nbytes() <= COPIED_BYTES:
                     self.write(local, compat.storage_key(local))
 
+    def take(self, tensor: Tensor, is_read: bool) -> None:
+        """Notes a tensor of which the wrapper keeps only an alias, so that the object itself may be freed."""
+        for local in compat.local_tensors(tensor):
+            entry, counter = self._entry(local, compat.storage_key(local)), compat.version_counter(local)
+            entry.counter = functools.partial(_itself, counter)
+            entry.is_read |= is_read
+
     def read(self, tensor: Tensor, key: int) -> None:
         """Notes a tensor that the region depends on."""
         self._entry(tensor, key).is_read = True
@@ -61,15 +72,14 @@ class Resident:
 
     def _entry(self, tensor: Tensor, key: int) -> _Entry:
         entry = self._entries.get(key)
-        if entry is None or entry.tensor() is None:
-            entry = self._entries[key] = _Entry(weakref.ref(compat.view_base(tensor)), compat.version(tensor))
+        if entry is None or entry.storage() is None:
+            storage, counter = weakref.ref(tensor.untyped_storage()), weakref.ref(compat.view_base(tensor))
+            entry = self._entries[key] = _Entry(storage, counter, compat.version(tensor), tensor.dtype, tensor.shape)
         return entry
 
     def seal(self, made: set[int], all_read: bool) -> None:
         """Ends the record. `made` proved to be the region's own; with `all_read`, some reads went unseen."""
-        self._entries = {
-            key: entry for key, entry in self._entries.items() if key not in made and entry.tensor() is not None
-        }
+        self._entries = {key: it for key, it in self._entries.items() if key not in made and it.storage() is not None}
         for entry in self._entries.values():
             entry.is_read |= all_read
 
@@ -82,9 +92,12 @@ class Resident:
                     undo.callback(_rebind, tensor, tensor.data)
                     _rebind(tensor, data)
                 for entry in self._entries.values():
-                    if (live := entry.tensor()) is not None:
-                        _rewind(live, entry, undo, region)
+                    _rewind(entry, undo, region)
             yield
+
+
+def _itself(tensor: Tensor) -> Tensor:
+    return tensor
 
 
 def _rebind(tensor: Tensor, data: Tensor) -> None:
@@ -92,19 +105,24 @@ def _rebind(tensor: Tensor, data: Tensor) -> None:
         tensor.data = data
 
 
-def _rewind(tensor: Tensor, entry: _Entry, undo: contextlib.ExitStack, region: str) -> None:
-    if entry.copy is not None and (storage := tensor.untyped_storage()).nbytes() == entry.copy.nbytes():
-        undo.callback(_restore, tensor, storage, storage.clone(), compat.version(tensor))
-        _restore(tensor, storage, entry.copy, entry.version)
-    elif entry.is_read and compat.version(tensor) != entry.version:
+def _rewind(entry: _Entry, undo: contextlib.ExitStack, region: str) -> None:
+    storage, counter = entry.storage(), entry.counter()
+    if storage is None:
+        return
+    present = entry.version if counter is None else compat.version(counter)
+    if entry.copy is not None and storage.nbytes() == entry.copy.nbytes():
+        undo.callback(_restore, storage, storage.clone(), counter, present)
+        _restore(storage, entry.copy, counter, entry.version)
+    elif entry.is_read and present != entry.version:
         raise ReplayError(
-            f"{region} read a {tensor.dtype} tensor of shape {tuple(tensor.shape)} that was modified in place before "
+            f"{region} read a {entry.dtype} tensor of shape {tuple(entry.shape)} that was modified in place before "
             "backward, so the replay cannot see what forward saw. Write to a copy (`x = x + y`, not `x += y`), "
             "or write after backward."
         )
 
 
-def _restore(tensor: Tensor, storage: torch.UntypedStorage, values: torch.UntypedStorage, version: int) -> None:
+def _restore(storage: torch.UntypedStorage, values: torch.UntypedStorage, counter: Tensor | None, version: int) -> None:
     with compat.unwatched():
         storage.copy_(values)
-    compat.set_version(tensor, version)
+    if counter is not None:
+        compat.set_version(counter, version)

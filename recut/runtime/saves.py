@@ -39,10 +39,12 @@ class Kept:
     __slots__ = ("_packed", "_unpack")
 
     def __init__(self, tensor: Tensor, hooks: Any, checked: bool = True) -> None:
-        """`hooks` is what `compat.saved_tensor_hooks` gave."""
+        """`hooks` is what `compat.saved_tensor_hooks` gave. Unless `checked`, the caller sees to later writes."""
         if hooks is not None:
             with torch.no_grad():
-                self._packed, self._unpack = hooks[0](tensor.detach()), hooks[1]
+                alias = tensor.detach() if checked else tensor.data  # `data` has a version counter of its own
+                compat.set_version(alias, compat.version(tensor))
+                self._packed, self._unpack = hooks[0](alias), hooks[1]
         elif checked:
             self._packed, self._unpack = Saved(tensor).settle(), Saved.unpack
         else:

@@ -23,11 +23,12 @@ class State:
         self.resident = Resident()
         with compat.unwatched():
             for tensor in reach.tensors[:arguments]:
-                for local in compat.local_tensors(tensor):
-                    self.resident.read(local, compat.storage_key(local))
+                self.resident.take(tensor, is_read=True)
             for tensor in reach.tensors[arguments:]:
                 if tensor.grad_fn is None:
                     self.resident.hold(tensor)
+                else:
+                    self.resident.take(tensor, is_read=False)
             self.ambient = Ambient(reach.generators, {tensor.device for tensor in reach.tensors})
         numbers = {id(tensor): Attached(index) for index, tensor in enumerate(inputs_of(reach))}
         self._contents = []

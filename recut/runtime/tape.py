@@ -166,11 +166,11 @@ class Pass(compat.Watcher):
 
 
 def _site(op: Any) -> tuple[Any, str, int]:
-    frame = next(frame for frame in compat.callers(None) if not frame.f_globals.get("__name__", "").startswith(_OURS))
-    return op, frame.f_code.co_filename, frame.f_lineno
-
-
-_OURS = ("recut.runtime.", "recut.compat.")
+    """An operator with the user's line that runs it."""
+    for frame in compat.callers(Pass.run.__code__):
+        if not str(frame.f_globals.get("__name__")).startswith(("recut.", "torch.")):
+            return op, frame.f_code.co_filename, frame.f_lineno
+    return op, "PyTorch's own code", 0
 
 
 def _decides(op: Any, args: Args, inputs: Sequence[Tensor], result: Any) -> bool:

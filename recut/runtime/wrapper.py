@@ -98,12 +98,14 @@ class Call:
         self.sharded_weights = [weight for it in reach.modules if self._is_sharded for weight in it.parameters(False)]
         reach.contents.append((self.roots, list(self.roots)))
         self.tape = Tape(region.name, State(reach, arguments), region.declared, region.saves_transport, shards)
-        self.live_inputs = inputs_of(reach)  # until forward ends
+        inputs = inputs_of(reach)
+        # Until forward ends: the inputs with the history that they have now, which a write in place would extend.
+        self.live_inputs = [_Alias.apply(tensor) for tensor in inputs]
+        self.edges = {(it.grad_fn, it.output_nr): index for index, it in enumerate(inputs)}
         self.began = compat.next_sequence()
         hooks = compat.saved_tensor_hooks()
         self._inputs = [
-            (link_to(tensor) if region.chained else None) or Kept(tensor, hooks, checked=False)
-            for tensor in self.live_inputs
+            (link_to(tensor) if region.chained else None) or Kept(tensor, hooks, checked=False) for tensor in inputs
         ]
         self._slots: list[weakref.ref[Slot]] = []
         self._before_dispatch: int | None = None  # how many slots precede an opaque transport
@@ -130,7 +132,7 @@ class Call:
         """Lets go of the arguments, which from here on are kept as inputs."""
         self.roots[1].clear()
         self.roots.clear()
-        self.live_inputs, self._forward = [], None
+        self.live_inputs, self.edges, self._forward = [], {}, None
 
     @compat.never_compiled
     def _pack(self, tensor: Tensor) -> Slot:
@@ -226,7 +228,7 @@ class Call:
 
 
 class _Alias(torch.autograd.Function):
-    """The same memory as a leaf, in a tensor that may be written."""
+    """The same memory, in a tensor that is neither a leaf nor a view."""
 
     @staticmethod
     def forward(ctx: Any, leaf: Tensor) -> Tensor:
