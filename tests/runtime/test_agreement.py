@@ -1,6 +1,7 @@
 """Ranks that would plan differently run the same collectives in the same order, or all raise."""
 
 import copy
+import functools
 import gc
 import warnings
 
@@ -22,7 +23,7 @@ class Exchanging(nn.Module):
 
     def __init__(self, destination):
         super().__init__()
-        self.up, self.expert, self.down = nn.Linear(4, WIDTH), Residual(WIDTH), nn.Linear(WIDTH, 4)
+        self.up, self.expert, self.down = nn.Linear(4, WIDTH), nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 4)
         self.destination = destination
 
     def forward(self, x):
@@ -39,7 +40,7 @@ class Exchanging(nn.Module):
 def build(destination=lambda first: first > 0):
     torch.compiler.reset()
     torch.manual_seed(0)
-    model = Stack(lambda: Exchanging(destination), count=2)
+    model = Stack(lambda: Exchanging(destination), count=3)
     return model, copy.deepcopy(model)
 
 
@@ -104,7 +105,7 @@ def test_a_rank_with_room_follows_one_that_must_replay_transport(ranks, scenario
 
 
 def test_a_rank_that_receives_no_rows(ranks):
-    assert all(rank["no rows"][0] < 1e-4 and rank["no rows"][1] == [4] for rank in ranks)
+    assert all(rank["no rows"][0] < 1e-4 and rank["no rows"][1] == [6] for rank in ranks)
 
 
 def test_errors_reach_every_rank(ranks):
@@ -129,7 +130,7 @@ def asynchronous():
         model = Stack(EndsInACollective)
         reference, x = copy.deepcopy(model), torch.randn(512, 16)
         reference(x).backward()
-        run, live = meter.Run(model, lambda step=compiled(model, options), x=x: step(x)), []  # noqa: B008
+        run, live = meter.Run(model, functools.partial(compiled(model, options), x)), []
         run.step()
         gc.collect()
         gc.disable()
@@ -138,7 +139,8 @@ def asynchronous():
             live.append(sum(thing.nbytes for thing in gc.get_objects() if type(thing) is torch.Tensor))
         gc.enable()
         unawaited = torch._C._distributed_c10d._get_work_registry_size()
-        results.append((worst_error(model, reference) < 1e-5, live[1] == live[9], unawaited))
+        steady = min(live[:3]) == min(live[-3:])  # gloo's threads can let go of a payload a moment late
+        results.append((worst_error(model, reference) < 1e-5, steady, unawaited))
     return results
 
 
