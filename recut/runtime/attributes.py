@@ -18,9 +18,11 @@ import torch
 from torch import Tensor, nn
 
 from recut import compat
+from recut.runtime.stacks import BUFFER_ATTRIBUTES
 
 _GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
+_PASSED_OVER = compat.MODULE_INTERNALS | BUFFER_ATTRIBUTES
 # Their objects are services, such as loggers, queues and process groups, and not a model's state.
 _SERVICES = (sys.stdlib_module_names - {"types", "argparse", "collections"}) | {"torch", "recut", "numpy", "sympy"}
 
@@ -117,7 +119,7 @@ class Reach:
         self.modules: list[nn.Module] = []
         self.generators: list[Any] = []
         self.opaque: list[object] = []
-        self._is_opaque = is_opaque
+        self.is_opaque = is_opaque
         self._seen: set[int] = set()
 
     def add(self, roots: Iterable[Any]) -> Reach:
@@ -152,7 +154,7 @@ class Reach:
             return self._record(_Slots(value, ("cell_contents",)))
         elif isinstance(value, Transparent):
             return value.wrapped()
-        elif self._is_opaque(kind):
+        elif self.is_opaque(kind):
             self.opaque.append(value)
         elif (slots := _state_slots(kind)) is not None:
             return [getattr(value, "__dict__", None), *(self._record(_Slots(value, slots)) if slots else ())]
@@ -163,8 +165,8 @@ class Reach:
         own = vars(module)
         self._seen.add(id(own))
         self._record(own)
-        found = [value for name, value in own.items() if name not in compat.MODULE_INTERNALS]
-        if self._is_opaque(type(module)):
+        found = [value for name, value in own.items() if name not in _PASSED_OVER]
+        if self.is_opaque(type(module)):
             self.opaque.append(module)
         # FSDP swaps parameters between the passes, and has put the right ones back by the time of a replay.
         for name in compat.MODULE_STATE if compat.is_sharded(module) else (*compat.MODULE_STATE, compat.MODULE_WEIGHTS):

@@ -22,11 +22,11 @@ from recut.options import Options, ReplayTransport
 from recut.partitioner.plan import Plan
 from recut.runtime import scope
 from recut.runtime.agreement import _largest
+from recut.runtime.call import Region
 from recut.runtime.compiled import Variant
 from recut.runtime.ledger import Ledger
 from recut.runtime.profile import Level, choose, describe
 from recut.runtime.registry import register
-from recut.runtime.wrapper import Region
 
 _REMEMBERED = 32  # kinds of input
 

@@ -21,8 +21,9 @@ from recut.options import Options, Policy, parse_options
 from recut.passes.marks import Marker, trace_call
 from recut.runtime import scope
 from recut.runtime.attributes import Transparent
+from recut.runtime.call import Region
 from recut.runtime.parts import Part, assign
-from recut.runtime.wrapper import Region, wrap
+from recut.runtime.wrapper import wrap
 
 Model = TypeVar("Model", bound=nn.Module)
 Target = TypeVar("Target", bound=Callable[..., Any])

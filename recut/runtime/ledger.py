@@ -21,12 +21,12 @@ from recut.options import Options
 from recut.partitioner.graph import Work
 from recut.partitioner.hardware import default_hardware
 from recut.passes.operators import work_of
+from recut.runtime.call import Call, Region
 from recut.runtime.kinds import Role, kind_of, tensors_in
 from recut.runtime.profile import Block, Profile
 from recut.runtime.saves import Kept
 from recut.runtime.sweep import Moment, sweep
 from recut.runtime.tape import Forward
-from recut.runtime.wrapper import Call, Region
 
 _FOR_GOOD = -1
 # FSDP holds a block's gathered weights, the next block's, a gather's buffer, and a reduction's input and output.

@@ -16,6 +16,7 @@ from torch import Tensor
 from recut import compat
 from recut.passes.operators import name_of
 from recut.runtime.attributes import Reach
+from recut.runtime.kinds import tensors_in
 
 _BUFFERS = ("ElasticBuffer", "EPBuffer", "HybridEPBuffer")
 # torchtitan's and Megatron's holders of a buffer that is itself a global.
@@ -80,9 +81,11 @@ class Rows:
     def call_site(self, op: Any) -> str | None:
         """The name of the transport call that is running this operator, if one is."""
         name = name_of(op) if is_opaque_op(op, self._declared) else None
-        for frame in compat.callers(self._entry):
-            if self._is_transport(frame):
-                name = frame.f_code.co_name
+        frames = [frame for frame in compat.callers(self._entry) if self._is_transport(frame)]
+        if frames:
+            name = frames[-1].f_code.co_name
+            if "combine" not in name:  # a dispatch may fill, out of sight, any tensor that it is given
+                self.note(tensors_in(frames[-1].f_locals.values()), True)
         self.dispatched |= name is not None
         return name
 

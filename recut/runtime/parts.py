@@ -19,10 +19,11 @@ from recut.partitioner.blocks import select_blocks
 from recut.passes.marks import Marker
 from recut.runtime import scope, stacks
 from recut.runtime.budget import Budget
+from recut.runtime.call import Region
 from recut.runtime.layout import Found, Layout, discover
 from recut.runtime.opaque import holds_transport
 from recut.runtime.rederive import Rederiver, may_cast
-from recut.runtime.wrapper import Region, check_opaque, wrap
+from recut.runtime.wrapper import check_opaque, wrap
 
 _STRUCTURE_KEY = {Policy.ATTENTION: "attention", Policy.MOE_EXPERT: "experts", Policy.UNPERMUTE: "experts"}
 

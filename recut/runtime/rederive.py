@@ -16,9 +16,9 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from recut import compat
 from recut.runtime import scope
+from recut.runtime.call import link_to
 from recut.runtime.kinds import tensors_in
 from recut.runtime.saves import Kept
-from recut.runtime.wrapper import link_to
 
 _CAST = torch.ops.aten._to_copy.default
 _GATHERS = (torch.ops.aten.index.Tensor, torch.ops.aten.index_select.default, torch.ops.aten.gather.default)

@@ -16,9 +16,8 @@ from recut import compat
 from recut.errors import ReplayError
 from recut.runtime import attributes
 from recut.runtime.attributes import Reach
-from recut.runtime.saves import Saved
+from recut.runtime.call import Call
 from recut.runtime.tape import diverged
-from recut.runtime.wrapper import Call
 
 
 def reenter(call: Call, result: Any) -> Any:
@@ -112,20 +111,9 @@ def _backward(
     shapes: Sequence[torch.Size],
     grads: Sequence[Tensor | None],
 ) -> list[Tensor | None]:
-    inputs, packed = call.inputs(), list[Saved]()
-
-    @compat.never_compiled
-    def pack(tensor: Tensor) -> Saved:
-        packed.append(Saved(tensor))
-        return packed[-1]
-
-    try:
-        with call.replaying(inputs, pack) as (_replay, run):
-            began = compat.next_sequence()
-            escapes = _escapes(call, [run()], began)[1]
-    finally:
-        while packed:
-            packed.pop().settle()
+    inputs = call.inputs()
+    began = compat.next_sequence()
+    escapes = call.replay(inputs, lambda result: _escapes(call, [result], began + len(inputs))[1])[0] or []
     if [tensor.shape for tensor in escapes] != shapes:
         raise diverged(call.region.name, f"it left tensors of shapes {[x.shape for x in escapes]}, not {shapes}")
     pairs = [(tensor, grad) for tensor, grad in zip(escapes, grads, strict=True) if grad is not None]

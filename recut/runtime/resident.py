@@ -27,6 +27,7 @@ class _Entry:
     dtype: torch.dtype
     shape: torch.Size
     is_read: bool = False
+    is_written: bool = False
     copy: torch.UntypedStorage | None = None
 
 
@@ -47,7 +48,7 @@ class Resident:
             if not tensor.requires_grad and (local.dim() < 2 or not isinstance(tensor, torch.nn.Parameter)):
                 self._data.append((local, local.data))  # `buffer.data = ...` gives a tensor another storage
                 if local.untyped_storage().nbytes() <= COPIED_BYTES:
-                    self.write(local, compat.storage_key(local))
+                    self._copy(local, compat.storage_key(local))
 
     def take(self, tensor: Tensor, is_read: bool) -> None:
         """Notes a tensor of which the wrapper keeps only an alias, so that the object itself may be freed."""
@@ -62,9 +63,22 @@ class Resident:
 
     def write(self, tensor: Tensor, key: int) -> None:
         """Notes a tensor that the region is about to write."""
+        self._copy(tensor, key).is_written = True
+
+    def _copy(self, tensor: Tensor, key: int) -> _Entry:
         entry = self._entry(tensor, key)
         if entry.copy is None:
             entry.copy = tensor.untyped_storage().clone()
+        return entry
+
+    def will_undo(self, tensor: Tensor) -> bool:
+        """At the end of a replay: whether a tensor holds something that the replay wrote, and that is about to go."""
+        entry = self._entries.get(compat.storage_key(tensor))
+        if entry is None or entry.copy is None or entry.storage() is None:
+            return False
+        with compat.unwatched():
+            now, before = (tensor.new_empty(0, dtype=torch.uint8).set_(it) for it in (entry.storage(), entry.copy))
+            return entry.is_written or not torch.equal(now, before)
 
     def copied_bytes(self) -> int:
         """The memory that this record holds."""

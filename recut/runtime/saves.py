@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,9 +19,12 @@ class Saved:
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self._version = tensor, compat.version(tensor)
 
-    def settle(self) -> Saved:
-        """Lets go of the tensor's graph, which may hold this very object."""
+    def settle(self, is_passing: Callable[[Tensor], bool] | None = None) -> Saved:
+        """Lets go of the tensor's graph, which may hold this very object. Copies a tensor that `is_passing`."""
         self._tensor = self._tensor.detach()
+        if is_passing is not None and compat.version(self._tensor) == self._version and is_passing(self._tensor):
+            self._tensor = self._tensor.clone()
+            self._version = compat.version(self._tensor)
         return self
 
     def unpack(self) -> Tensor:

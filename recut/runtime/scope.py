@@ -12,6 +12,7 @@ from recut.options import Options
 
 if TYPE_CHECKING:
     from recut.runtime.budget import Budgeted
+    from recut.runtime.ledger import Ledger
     from recut.runtime.rederive import Rederiver
     from recut.runtime.tape import Pass
 
@@ -37,6 +38,11 @@ class _Scope(threading.local):
 
 
 current = _Scope()
+
+
+def ledger() -> Ledger | None:
+    """The ledger that is learning from this forward, if one is."""
+    return current.budget.ledger if current.budget is not None else None
 
 
 @contextlib.contextmanager

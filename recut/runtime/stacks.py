@@ -13,6 +13,18 @@ from recut.errors import OptionError
 
 # OLMo-core's rowwise blocks lease their buffers until backward unless this is set.
 _OLMO_SCRATCH = "_ep_no_sync_force_scratch_lifetime_buffers"
+# Where it keeps buffers that take a collective to make, and that must survive from a replay to its backward.
+BUFFER_ATTRIBUTES = frozenset(
+    [
+        "_deepep_v2_runtime",
+        "_deepep_v2_runtime_cache",
+        "_ep_no_sync_shared_pool",
+        "_ep_no_sync_symm_cache",
+        "_ep_no_sync_symm_lease_pools",
+        "_ep_no_sync_static_buffer_cache",
+        "_ep_no_sync_rowwise_fp8_static_buffer_cache",
+    ]
+)
 
 
 def refuse_own_checkpointing(module: Any, name: str) -> None:

@@ -13,6 +13,7 @@ from recut.runtime import attributes
 from recut.runtime.ambient import Ambient
 from recut.runtime.attributes import Attached, Reach
 from recut.runtime.resident import Resident
+from recut.runtime.stacks import BUFFER_ATTRIBUTES
 
 
 class State:
@@ -20,7 +21,7 @@ class State:
 
     def __init__(self, reach: Reach, arguments: int) -> None:
         """The first `arguments` tensors in `reach` came with the call."""
-        self.resident = Resident()
+        self.resident, self._is_opaque = Resident(), reach.is_opaque
         with compat.unwatched():
             for tensor in reach.tensors[:arguments]:
                 self.resident.take(tensor, is_read=True)
@@ -47,13 +48,19 @@ class State:
                 if attached:
                     content = attributes.substitute(content, Attached, lambda place: inputs[place.index])
                 if not attributes.same(content, now):
-                    attributes.write(container, content)
+                    attributes.write(container, self._with_buffers(content, now))
             with self.resident.as_forward_saw(region), self.ambient.as_forward_saw():
                 yield
         finally:
             for (container, _, _), now in zip(self._contents, present, strict=True):
                 if not attributes.same(attributes.read(container), now):
                     attributes.write(container, now)
+
+    def _with_buffers(self, content: Any, now: Any) -> Any:
+        """A transport's buffer that forward made on first use stays, or the replay would make another."""
+        if not isinstance(now, dict):
+            return content
+        return content | {key: it for key, it in now.items() if key in BUFFER_ATTRIBUTES or self._is_opaque(type(it))}
 
     def watch_attributes(self) -> Callable[[], Callable[[], None]]:
         """Starts a watch. Ending it gives a function that makes the same changes to attributes again."""

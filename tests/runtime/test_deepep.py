@@ -1,0 +1,170 @@
+"""Opaque transport on two ranks, against the double in deepep_double.py."""
+
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import recut
+from tests.runtime import deepep_double as double
+from tests.runtime.paths import assert_same, compile_blocks, held_bytes
+from tests.runtime.ranks import assert_passes
+from tests.support import Residual, Stack, compiled, worst_error
+from tests.test_faults import batch, calls
+
+
+def build(style):
+    torch.manual_seed(0)
+    return Stack(double.STYLES[style], count=2)
+
+
+def train(model, call=None):
+    """Two microbatches in flight, on an input that needs no gradient."""
+    calls["jitter"], losses = 100 * dist.get_rank(), []
+    for seed in (0, 1):
+        loss = (call or model)(batch(12, seed + 2 * dist.get_rank()))
+        losses.append(loss + sum(block.auxiliary for block in model.blocks))
+        assert [block.load.sum() for block in model.blocks] == [(seed + 1) * 12 * double.TOP_K] * 2
+    for loss in losses:
+        loss.backward()
+    return model
+
+
+def matches_no_recompute(style, how):
+    reference, model = train(build(style)), build(style)
+    options = {"budget": {"budget": "min"}, "experts": {"policy": "moe_expert"}}.get(how, {"policy": "per_block"})
+    recut.apply(model, **options)
+    if how == "compiled":
+        compile_blocks(model, broken=False)
+    before = double.counts.copy()
+    train(model, compiled(model, fullgraph=False) if how == "whole" else None)
+    assert_same(model, reference, 1e-4)
+    assert double.counts["fresh"] - before["fresh"] == (4 if how == "experts" else 8)
+    assert double.counts["buffers"] - before["buffers"] == (2 if style == "private_graph" else 0)
+
+
+def stock_checkpointing_fails(style):
+    reference, model = train(build(style)), build(style)
+    for block in model.blocks:
+        block.router.weight.data.copy_(torch.randn(4, 16))  # no ties, so that only the row order is at fault
+        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+    reference.zero_grad()
+    for ours, theirs in zip(model.blocks, reference.blocks, strict=True):
+        theirs.router.weight.data.copy_(ours.router.weight)
+    x = batch(12, dist.get_rank())
+    reference(x).backward()
+    if style == "private_graph":
+        with pytest.raises(RuntimeError, match="leaves received no gradient"):
+            model(x).backward()
+    else:
+        model(x).backward()
+        assert worst_error(model, reference) > 0.1
+
+
+def keeps_only_its_inputs(style):
+    model, x = build(style), batch(64)
+    plain = held_bytes(lambda: model(x))[0]
+    recut.apply(model, policy="per_block")
+    assert held_bytes(lambda: model(x))[0] < plain / 4
+
+
+def a_roomy_budget_replays_nothing():
+    model, x = recut.apply(build("two_functions"), budget="1GiB"), batch(12)
+    model(x).backward()
+    before = double.counts["fresh"]
+    model(x).backward()
+    assert double.counts["fresh"] - before == 2
+
+
+def what_cannot_work_is_refused(style):
+    for options, message in (
+        ({"policy": "chunk"}, "chunk cannot"),
+        ({"policy": "per_block", "reentrant": False}, "auto"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            recut.apply(build(style), **options)(batch(12))
+    with pytest.raises(recut.GraphBreakError, match=r"recut\.apply"):
+        compiled(build(style), {"policy": "per_block"}, fullgraph=False)(batch(12))
+
+
+CASES = [
+    *(
+        ("matches_no_recompute", style, how)
+        for style in double.STYLES
+        for how in ("eager", "compiled", "experts", "budget")
+    ),
+    ("matches_no_recompute", "two_functions", "whole"),
+    *(("stock_checkpointing_fails", style) for style in ("private_graph", "two_functions")),
+    *(("keeps_only_its_inputs", style) for style in double.STYLES),
+    ("a_roomy_budget_replays_nothing",),
+    *(("what_cannot_work_is_refused", style) for style in ("private_graph", "two_functions")),
+]
+
+
+@pytest.mark.parametrize("case", CASES, ids="-".join)
+def test_on_two_ranks(case):
+    assert_passes(__name__, CASES, case)
+
+
+class Holder(Residual):
+    def __init__(self, held):
+        super().__init__()
+        vars(self).update(held)
+
+
+@pytest.mark.parametrize(
+    "held",
+    [
+        {"buffer": double.ElasticBuffer(None)},
+        {"buffers": [type("EPBuffer", (), {})()]},
+        {"buffer": type("Buffer", (), {"dispatch": None, "combine": None})()},
+        {"token_dispatcher": type("DeepEPTokenDispatcher", (), {})()},
+        {"dispatcher": {"_comm_manager": type("_DeepepManager", (), {})()}},
+        {"ep_enabled": True, "ep": type("ExpertParallelConfig", (), {"is_deepep": True})()},
+    ],
+)
+def test_each_stack_is_recognised_before_it_runs(held):
+    model = Stack(lambda: Holder(held))
+    with pytest.raises(ValueError, match=r"chunk cannot hold blocks\.0"):
+        recut.apply(model, policy="chunk")
+    with pytest.raises(recut.GraphBreakError, match=r"DeepEP.*recut\.apply"):
+        compiled(model, {"policy": "per_block"})(batch())
+
+
+class Shuffle(torch.autograd.Function):
+    """A test double for a user's own transport, which reorders rows anew at each call."""
+
+    @staticmethod
+    def forward(ctx, x, order):
+        ctx.order = order
+        return x[order]
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad[ctx.order.argsort()], None
+
+
+def exchange(x):
+    calls["log"] += 1
+    order = torch.tensor(torch.randperm(len(x), generator=torch.Generator().manual_seed(calls["log"])).tolist())
+    return Shuffle.apply(x, order), order
+
+
+def test_another_transport_can_be_declared():
+    class Block(nn.Linear):
+        def forward(self, x):
+            rows, order = exchange(super().forward(x))
+            return (rows.tanh() * (rows > 0))[order.argsort()]
+
+    errors = []
+    for structure in ({"transport": "exchange"}, {}):
+        models = []
+        for options in ({}, {"policy": "per_block", "structure": structure}):
+            torch.manual_seed(0)
+            models.append(recut.apply(Stack(lambda: Block(16, 16)), **options))
+            models[-1](batch()).backward()
+        errors.append(worst_error(*models))
+    assert errors[0] < 1e-5 < 0.1 < errors[1]
