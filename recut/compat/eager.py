@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -110,6 +111,34 @@ def gradient_bytes(node: Any, position: int) -> int:
     """The size of one gradient that an autograd node receives."""
     meta = node._input_metadata[position]
     return 0 if meta.is_nested_tensor else int(torch.Size(meta.shape).numel() * meta.dtype.itemsize)
+
+
+def saves_of(node: Any) -> list[tuple[Tensor, Any]]:
+    """The tensors that an autograd node holds itself, and not through hooks, each with a handle to set hooks on."""
+    try:
+        found = [getattr(node, name) for name in _save_names(type(node))]
+    except RuntimeError:  # backward has freed them
+        return []
+    handles = (
+        handle for some in found for handle in (some if isinstance(some, tuple) else [some]) if handle is not None
+    )
+    return [(it.data, it) for it in handles if it.unpack_hook is None and isinstance(it.data, Tensor)]
+
+
+@functools.lru_cache(maxsize=4096)
+def _save_names(kind: Any) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def nodes_since(roots: Iterable[Tensor], began: int) -> list[Any]:
+    """The autograd nodes behind some tensors that this thread has made since the one numbered `began`."""
+    now, found = next_sequence(), dict[Any, None]()
+    todo: list[Any] = [root.grad_fn for root in roots]
+    while todo:
+        if (node := todo.pop()) is not None and node not in found and began <= sequence(node) < now:
+            found[node] = None
+            todo += [following for following, _ in node.next_functions]
+    return list(found)
 
 
 def keeps_graph() -> bool:

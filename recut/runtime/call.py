@@ -6,9 +6,10 @@ reentrant when it returns.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -39,9 +40,6 @@ class Region:
 
     def reach(self) -> Reach:
         return Reach(functools.partial(is_buffer, declared=self.declared))
-
-
-Check = Callable[[Replay, int, Tensor], bool]
 
 
 class _Enough(BaseException):
@@ -106,6 +104,8 @@ class Call:
         self._inputs = [
             (link_to(tensor) if region.chained else None) or Kept(tensor, hooks, checked=False) for tensor in inputs
         ]
+        self._given = set(map(id, reach.tensors))
+        self.has_private_graph = False  # it saved a leaf of its own, whose `.grad` only a reentrant wrapper gets right
         self._slots: list[weakref.ref[Slot]] = []
         self._before_dispatch: int | None = None  # how many slots precede an opaque transport
         self._forward: Forward | None = Forward(self.tape)
@@ -121,11 +121,17 @@ class Call:
         first.finish([tensor for tensor in outputs if tensor.grad_fn and compat.storage_key(tensor) not in given])
         # FSDP gathers a module's parameters only for its own backward, so nothing else may ask for its replay.
         linkable = (self.region.chained or self.region.saves_transport) and not self._is_sharded
-        for position, tensor in enumerate(outputs if linkable and self.region.reentrant is not True else ()):
+        for position, tensor in enumerate(outputs if linkable and not self.is_reentrant(first.rows.dispatched) else ()):
             _OUTPUTS[tensor] = weakref.ref(self), position, compat.version(tensor)
         if (ledger := scope.ledger()) is not None:
             ledger.returned(self, first, outputs)
         return result, first.rows.dispatched
+
+    def is_reentrant(self, dispatched: bool) -> bool:
+        """Which kind of wrapper it gets, once forward has run."""
+        return (
+            (dispatched or self.has_private_graph) if self.region.reentrant == "auto" else bool(self.region.reentrant)
+        )
 
     def close(self) -> None:
         """Lets go of the arguments, which from here on are kept as inputs."""
@@ -139,6 +145,8 @@ class Call:
         if self._before_dispatch is None and self._forward.rows.dispatched:
             self._before_dispatch = len(self._slots)
         self._forward.saw(tensor)
+        if tensor.is_leaf and tensor.requires_grad and not isinstance(tensor, torch.nn.Parameter):
+            self.has_private_graph |= id(tensor) not in self._given
         if (ledger := scope.ledger()) is not None:
             ledger.dropped(tensor)
         slot = Slot(self, (tensor.shape, tensor.dtype))
@@ -159,37 +167,24 @@ class Call:
                 outputs[call] = call.fill(leaves, whole=True)
         return leaves
 
-    def replay(
-        self, leaves: Sequence[Tensor], collect: Callable[[Any], list[Tensor]], check: Check | None = None
-    ) -> tuple[list[Tensor] | None, list[Saved]]:
-        """Runs the region again as forward saw it. Returns what it saves, after what `collect` finds in its result.
-
-        `check` sees each save, and may end the replay early; then there is no result.
-        """
-        replay, state, packed = Replay(self.tape), self.tape.state, list[Saved]()
-
-        @compat.never_compiled
-        def pack(tensor: Tensor) -> Saved:
-            packed.append(Saved(tensor))
-            if check is not None and check(replay, len(packed) - 1, tensor):
-                raise _Enough
-            return packed[-1]
-
+    @contextlib.contextmanager
+    def rewound(self, leaves: Sequence[Tensor], later: contextlib.ExitStack | None = None) -> Iterator[Replay]:
+        """Puts everything as forward saw it. What the replay writes to tensors is undone by `later`, if given."""
+        replay = Replay(self.tape)
         with torch.enable_grad():
             # Autograd lets nothing write to a leaf, and treats its casts under autocast as a weight's.
             inputs = [_Alias.apply(leaf) for leaf in leaves]
-            with state.as_forward_saw(inputs, self.region.name), scope.entered(step=self._step, budget=None):
-                args, kwargs, function = self.roots
+            rewinding = self.tape.state.as_forward_saw(inputs, self.region.name, later)
+            with rewinding, scope.entered(step=self._step, budget=None):
                 try:
-                    with saved_tensors_hooks(pack, _unpack_saved):
-                        found = collect(replay.run(self.compiling, function, args, kwargs))
-                except _Enough:
-                    found = None
+                    yield replay
                 finally:
                     replay.finish()
-                    saves = [saved.settle(state.resident.will_undo) for saved in packed]
-                    packed.clear()  # the replay's graph holds `pack`, and must not hold every save through it
-        return found, saves
+
+    def run(self, replay: Replay) -> Any:
+        """Calls the rewound region."""
+        args, kwargs, function = self.roots
+        return replay.run(self.compiling, function, args, kwargs)
 
     def fill(self, leaves: Sequence[Tensor], whole: bool = False) -> list[Tensor]:
         """Replays the region up to the last slot that is still in use; if `whole`, to its end, for its outputs."""
@@ -202,15 +197,30 @@ class Call:
                 "sight, and now needs its gradient. Return it, or keep it on the module."
             )
 
-        def is_enough(replay: Replay, index: int, tensor: Tensor) -> bool:
-            if index < len(layouts) and layouts[index] not in (None, (tensor.shape, tensor.dtype)):
-                raise diverged(self.region.name, f"it saved {tensor.shape, tensor.dtype} in place of {layouts[index]}")
-            # Ranks may save different numbers of tensors, yet each must reach every collective.
-            return (
-                index + 1 >= needed and not whole and (self._is_partial or replay.collectives >= self.tape.collectives)
-            )
+        packed, outputs = list[Saved](), None
 
-        outputs, saves = self.replay(leaves, self._outputs if whole else lambda _: [], is_enough)
+        @compat.never_compiled
+        def pack(tensor: Tensor) -> Saved:
+            layout = layouts[len(packed)] if len(packed) < len(layouts) else None
+            if layout not in (None, (tensor.shape, tensor.dtype)):
+                raise diverged(self.region.name, f"it saved {tensor.shape, tensor.dtype} in place of {layout}")
+            packed.append(Saved(tensor))
+            # Ranks may save different numbers of tensors, yet each must reach every collective.
+            if (
+                len(packed) >= needed
+                and not whole
+                and (self._is_partial or replay.collectives >= self.tape.collectives)
+            ):
+                raise _Enough
+            return packed[-1]
+
+        with self.rewound(leaves) as replay:
+            try:
+                with contextlib.suppress(_Enough), saved_tensors_hooks(pack, _unpack_saved):
+                    outputs = self._outputs(self.run(replay))
+            finally:
+                saves = [saved.settle(self.tape.state.resident.will_undo) for saved in packed]
+                packed.clear()  # the replay's graph holds `pack`, and must not hold every save through it
         if outputs is not None and len(saves) != len(slots):
             raise diverged(self.region.name, f"it saved {len(saves)} tensors, and forward {len(slots)}")
         for slot, saved in zip(slots, saves, strict=False):

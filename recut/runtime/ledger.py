@@ -14,7 +14,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
 
 from recut import compat
 from recut.options import Options
@@ -24,7 +23,6 @@ from recut.passes.operators import work_of
 from recut.runtime.call import Call, Region
 from recut.runtime.kinds import Role, kind_of, tensors_in
 from recut.runtime.profile import Block, Profile
-from recut.runtime.saves import Kept
 from recut.runtime.sweep import Moment, sweep
 from recut.runtime.tape import Forward
 
@@ -87,10 +85,10 @@ class Ledger(compat.Watcher):
         self._forward_peaks: dict[int, int] = defaultdict(int)  # outside spans, by how many spans came before
         self._node_saves: dict[int, list[int]] = defaultdict(list)
         self._graph_bytes: dict[int, int] = {}  # what a plan says that a compiled node's backward adds to its saves
-        self._hooks, self._began = compat.saved_tensor_hooks(), compat.next_sequence()
+        self._began = compat.next_sequence()
 
     def run(self, call: Callable[[], Any]) -> Any:
-        with saved_tensors_hooks(self._pack, Kept.unpack), self:
+        with self:
             return call()
 
     def handle(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -151,36 +149,36 @@ class Ledger(compat.Watcher):
         else:
             self._forward_peaks[len(self._spans)] = max(self._forward_peaks[len(self._spans)], self._live + scratch)
 
-    def _saving(self, tensor: Tensor) -> Iterator[tuple[_Storage, int]]:
-        node = compat.next_sequence() - 1
-        for storage in filter(None, map(self._track, compat.local_tensors(tensor))):
-            self._node_saves[node].append(storage.bytes)
-            yield storage, node
-        self._reach(0)
+    def _saving(self, tensor: Tensor, node: int) -> list[_Storage]:
+        storages = list(filter(None, map(self._track, compat.local_tensors(tensor))))
+        self._node_saves[node] += [storage.bytes for storage in storages]
+        return storages
 
-    @compat.never_compiled
-    def _pack(self, tensor: Tensor) -> Kept:
-        for storage, node in self._saving(tensor):
-            storage.until = node if storage.until is None else storage.until
-        return Kept(tensor, self._hooks)
+    def _keep(self, tensor: Tensor, node: int) -> None:
+        for storage in self._saving(tensor, node):
+            storage.until = node if storage.until is None else min(node, storage.until)
 
     def dropped(self, tensor: Tensor) -> None:
         """Notes a tensor that a wrapper did not keep."""
-        for storage, node in self._saving(tensor):
+        node = compat.next_sequence() - 1
+        for storage in self._saving(tensor, node):
             if self._span is not None and storage.span is self._span and not storage.is_dropped:
                 storage.is_dropped = True
                 self._span.saves.append((node, storage.bytes))
+        self._reach(0)
 
     def ran_graph(self, began: int, results: Sequence[Any], peak_bytes: int, saved_bytes: int) -> None:
         """Notes a graph of our backend, whose plan knows what its kernels hold out of sight."""
         for tensor in tensors_in(results):
             self._track(tensor)
-        self._reach(peak_bytes - saved_bytes)
+        self._reach(peak_bytes - (saved_bytes if self._span else 0))  # a wrapper has shown its saves already
         self._graph_bytes.update(dict.fromkeys(range(began, compat.next_sequence()), peak_bytes - saved_bytes))
 
     @contextlib.contextmanager
     def wrapping(self, call: Call) -> Iterator[None]:
         """Around a wrapped call."""
+        for tensor in call.live_inputs:
+            self._keep(tensor, call.began)
         self._span = span = _Span(call.region, call.began, self._live)
         try:
             yield
@@ -207,7 +205,7 @@ class Ledger(compat.Watcher):
             ]
             self.groups.update(dict.fromkeys(group.group_name for group in groups))
             span.is_opaque, span.has_group = True, span.has_group or bool(groups)
-        if first.rows.dispatched or call.region.reentrant is True:  # its graph will be one node
+        if call.is_reentrant(first.rows.dispatched):  # its graph will be one node
             moments = sweep(outputs, span.began, self._working, lambda _: 1)
             inner = max(moment.live_bytes + moment.working_bytes for moment in moments)
             span.peak_bytes = max(span.peak_bytes, span.saved_bytes + sum(passed_on.values()) + inner)
@@ -225,6 +223,9 @@ class Ledger(compat.Watcher):
     def profile(self, result: Any) -> Profile:
         """What the step will hold, given what its forward returned."""
         outputs = Region("").reach().add([result, self._model]).tensors
+        for node in compat.nodes_since(outputs, self._began):
+            for tensor, _ in compat.saves_of(node):
+                self._keep(tensor, compat.sequence(node))
         lasting = {compat.storage_key(local) for tensor in outputs for local in compat.local_tensors(tensor)}
         held = _Running(
             (_FOR_GOOD if key in lasting else _release(storage), storage.bytes)

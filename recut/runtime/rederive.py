@@ -5,6 +5,7 @@ That covers the router's FP32 cast and the unpermute, which have no module of th
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable
@@ -57,9 +58,21 @@ class Rederiver(compat.Watcher):
         self._recipes: dict[int, tuple[weakref.ref[Any], torch.dtype, Callable[[], _Derived | None]]] = {}
 
     def run(self, call: Callable[[], Any]) -> Any:
+        """Hooks on every save would break a Function that reads `.grad` from a leaf that it saved.
+
+        So unless hooks are in force already, they are set afterwards, on just the saves that they replace.
+        """
+        began = compat.next_sequence()
+        hooks = saved_tensors_hooks(self._pack, _unpack) if self._hooks else contextlib.nullcontext()
         try:
-            with scope.entered(rederiver=self), saved_tensors_hooks(self._pack, _unpack), self:
-                return call()
+            with scope.entered(rederiver=self), hooks, self:
+                result = call()
+            if self._recipes and not self._hooks:
+                for node in compat.nodes_since(tensors_in(compat.tree_leaves(result)), began):
+                    for tensor, handle in compat.saves_of(node):
+                        if (view := self._view(tensor)) is not None:
+                            handle.register_hooks(functools.partial(_instead, view), _unpack)
+            return result
         finally:
             self._recipes.clear()
 
@@ -104,10 +117,19 @@ class Rederiver(compat.Watcher):
 
     @compat.never_compiled
     def _pack(self, tensor: Tensor) -> Kept | _View:
+        return self._view(tensor) or Kept(tensor, self._hooks)
+
+    def _view(self, tensor: Tensor) -> _View | None:
+        if tensor.requires_grad and tensor.is_leaf:
+            return None
         known = self._recipes.get(compat.storage_key(tensor)) if type(tensor) is Tensor else None
         as_made = known and compat.version(tensor) == 0 and tensor.dtype == known[1]
         derived = known[2]() if known and as_made else None
-        return Kept(tensor, self._hooks) if derived is None else _View(derived, tensor)
+        return None if derived is None else _View(derived, tensor)
+
+
+def _instead(view: _View, tensor: Tensor) -> _View:
+    return view
 
 
 @compat.never_compiled

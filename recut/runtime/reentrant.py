@@ -112,22 +112,31 @@ def _backward(
     grads: Sequence[Tensor | None],
 ) -> list[Tensor | None]:
     inputs = call.inputs()
-    began = compat.next_sequence()
-    escapes = call.replay(inputs, lambda result: _escapes(call, [result], began + len(inputs))[1])[0] or []
-    if [tensor.shape for tensor in escapes] != shapes:
-        raise diverged(call.region.name, f"it left tensors of shapes {[x.shape for x in escapes]}, not {shapes}")
-    pairs = [(tensor, grad) for tensor, grad in zip(escapes, grads, strict=True) if grad is not None]
-    wanted = [*(inputs[index] for index in read), *weights]
+    wanted, first = [*(inputs[index] for index in read), *weights], compat.next_sequence()
+    # No hooks stand between the replay and its saves, so a Function gets back the very leaves that it saved.
+    with contextlib.ExitStack() as later:
+        with call.rewound(inputs, later) as replay:
+            began = compat.next_sequence()
+            escapes = _escapes(call, [call.run(replay)], began)[1]
+        if [tensor.shape for tensor in escapes] != shapes:
+            raise diverged(call.region.name, f"it left tensors of shapes {[x.shape for x in escapes]}, not {shapes}")
+        pairs = [(tensor, grad) for tensor, grad in zip(escapes, grads, strict=True) if grad is not None]
+        return _gradients(pairs, wanted, first, accumulates=call.tape.shards)
+
+
+def _gradients(
+    pairs: Sequence[tuple[Tensor, Tensor]], wanted: Sequence[Tensor], began: int, accumulates: bool
+) -> list[Tensor | None]:
     if not pairs:
         return [None] * len(wanted)
     roots, seeds = zip(*pairs, strict=True)
-    if call.tape.shards:
+    if accumulates:
         torch.autograd.backward(roots, seeds)
         return [leaf.grad for leaf in wanted]
     # Leaves that the replay made itself count too, or autograd would skip the nodes that only they need.
-    known = set(map(id, [*inputs, *weights]))
+    known = set(map(id, wanted))
     others = [leaf for leaf in _boundary(roots, began)[1] if id(leaf) not in known]
-    with _hooks_held_back(weights):
+    with _hooks_held_back(wanted):
         found = torch.autograd.grad(roots, [*wanted, *others], seeds, allow_unused=True)
     return list(found[: len(wanted)])
 

@@ -74,11 +74,7 @@ class Resident:
     def will_undo(self, tensor: Tensor) -> bool:
         """At the end of a replay: whether a tensor holds something that the replay wrote, and that is about to go."""
         entry = self._entries.get(compat.storage_key(tensor))
-        if entry is None or entry.copy is None or entry.storage() is None:
-            return False
-        with compat.unwatched():
-            now, before = (tensor.new_empty(0, dtype=torch.uint8).set_(it) for it in (entry.storage(), entry.copy))
-            return entry.is_written or not torch.equal(now, before)
+        return entry is not None and _has_changed(entry)
 
     def copied_bytes(self) -> int:
         """The memory that this record holds."""
@@ -98,16 +94,51 @@ class Resident:
             entry.is_read |= all_read
 
     @contextlib.contextmanager
-    def as_forward_saw(self, region: str) -> Iterator[None]:
-        """Puts the old values in place, and the present ones back afterwards, version counters included."""
+    def as_forward_saw(self, region: str, later: contextlib.ExitStack | None) -> Iterator[None]:
+        """Puts the old values in place, and the present ones back afterwards, version counters included.
+
+        With `later`, what the replay has written stays until that closes, for a backward to read.
+        """
+        undos: list[tuple[_Entry, Callable[[], None]]] = []
         with contextlib.ExitStack() as undo:
-            with compat.unwatched():
-                for tensor, data in self._data:
-                    undo.callback(_rebind, tensor, tensor.data)
-                    _rebind(tensor, data)
-                for entry in self._entries.values():
-                    _rewind(entry, undo, region)
-            yield
+            try:
+                with compat.unwatched():
+                    for tensor, data in self._data:
+                        undo.callback(_rebind, tensor, tensor.data)
+                        _rebind(tensor, data)
+                    for entry in self._entries.values():
+                        undos += [(entry, restore) for restore in [_rewind(entry, region)] if restore]
+                yield
+            finally:
+                for entry, restore in undos:
+                    if later is not None and _has_changed(entry):
+                        later.callback(_restore_unwritten, entry, _version(entry), restore, region)
+                    else:
+                        restore()
+
+
+def _version(entry: _Entry) -> int:
+    counter = entry.counter()
+    return entry.version if counter is None else compat.version(counter)
+
+
+def _has_changed(entry: _Entry) -> bool:
+    storage = entry.storage()
+    if entry.copy is None or storage is None or entry.is_written:
+        return entry.is_written
+    with compat.unwatched():
+        now, before = (torch.empty(0, dtype=torch.uint8, device=it.device).set_(it) for it in (storage, entry.copy))
+        return not torch.equal(now, before)
+
+
+def _restore_unwritten(entry: _Entry, version: int, restore: Callable[[], None], region: str) -> None:
+    written = _version(entry) != version
+    restore()
+    if written:
+        raise ReplayError(
+            f"{region} is reentrant, and both its forward and its backward write one {entry.dtype} tensor of shape "
+            f"{tuple(entry.shape)}, so the replay's write cannot be undone alone. Give each pass a tensor of its own."
+        )
 
 
 def _itself(tensor: Tensor) -> Tensor:
@@ -119,20 +150,20 @@ def _rebind(tensor: Tensor, data: Tensor) -> None:
         tensor.data = data
 
 
-def _rewind(entry: _Entry, undo: contextlib.ExitStack, region: str) -> None:
-    storage, counter = entry.storage(), entry.counter()
-    if storage is None:
-        return
-    present = entry.version if counter is None else compat.version(counter)
-    if entry.copy is not None and storage.nbytes() == entry.copy.nbytes():
-        undo.callback(_restore, storage, storage.clone(), counter, present)
+def _rewind(entry: _Entry, region: str) -> Callable[[], None] | None:
+    """Returns the way back, if it changed anything."""
+    storage, counter, present = entry.storage(), entry.counter(), _version(entry)
+    if storage is not None and entry.copy is not None and storage.nbytes() == entry.copy.nbytes():
+        restore = functools.partial(_restore, storage, storage.clone(), counter, present)
         _restore(storage, entry.copy, counter, entry.version)
-    elif entry.is_read and present != entry.version:
+        return restore
+    if storage is not None and entry.is_read and present != entry.version:
         raise ReplayError(
             f"{region} read a {entry.dtype} tensor of shape {tuple(entry.shape)} that was modified in place before "
             "backward, so the replay cannot see what forward saw. Write to a copy (`x = x + y`, not `x += y`), "
             "or write after backward."
         )
+    return None
 
 
 def _restore(storage: torch.UntypedStorage, values: torch.UntypedStorage, counter: Tensor | None, version: int) -> None:

@@ -40,7 +40,9 @@ class State:
             self._contents.append((container, content, attached))
 
     @contextlib.contextmanager
-    def as_forward_saw(self, inputs: Sequence[Tensor], region: str) -> Iterator[None]:
+    def as_forward_saw(
+        self, inputs: Sequence[Tensor], region: str, later: contextlib.ExitStack | None
+    ) -> Iterator[None]:
         """Rewinds everything, with `inputs` in place of the tensors that had a graph, and then undoes that."""
         present = [attributes.read(container) for container, _, _ in self._contents]
         try:
@@ -49,7 +51,7 @@ class State:
                     content = attributes.substitute(content, Attached, lambda place: inputs[place.index])
                 if not attributes.same(content, now):
                     attributes.write(container, self._with_buffers(content, now))
-            with self.resident.as_forward_saw(region), self.ambient.as_forward_saw():
+            with self.resident.as_forward_saw(region, later), self.ambient.as_forward_saw():
                 yield
         finally:
             for (container, _, _), now in zip(self._contents, present, strict=True):

@@ -23,7 +23,11 @@ def wrap(region: Region, compiling: compat.Compiling, function: Any, args: Any, 
         result, dispatched = call.forward()
         if dispatched:
             check_opaque(region)
-        return reenter(call, result) if dispatched or region.reentrant is True else result
+        if call.has_private_graph and region.chained:
+            raise OptionError(
+                f'chunk cannot hold {region.name}, which builds a graph of its own. Use policy="per_block".'
+            )
+        return reenter(call, result) if call.is_reentrant(dispatched) else result
 
 
 def check_opaque(region: Region) -> None:

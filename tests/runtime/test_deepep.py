@@ -25,7 +25,7 @@ def train(model, call=None):
     """Two microbatches in flight, on an input that needs no gradient."""
     calls["jitter"], losses = 100 * dist.get_rank(), []
     for seed in (0, 1):
-        loss = (call or model)(batch(12, seed + 2 * dist.get_rank()))
+        loss = (model if call is None else call)(batch(12, seed + 2 * dist.get_rank()))
         losses.append(loss + sum(block.auxiliary for block in model.blocks))
         assert [block.load.sum() for block in model.blocks] == [(seed + 1) * 12 * double.TOP_K] * 2
     for loss in losses:
