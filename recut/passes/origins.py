@@ -80,7 +80,7 @@ def _path(key: str, source: str, paths: Mapping[str, str]) -> str:
     if known is None:
         steps = [attribute or item for attribute, item in _STEP.findall(source)][1:]
         known = ".".join(steps)
-    known = known.replace("forward.module.", "")  # the way through what recut.apply installs
+    known = known.replace("forward.__self__.module.", "")  # the way through what recut.apply installs
     return ".".join(step for step in known.split(".") if step not in ("_modules", "_orig_mod"))
 
 

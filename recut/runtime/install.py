@@ -30,36 +30,52 @@ Target = TypeVar("Target", bound=Callable[..., Any])
 Result = TypeVar("Result")
 Params = ParamSpec("Params")
 
+_INSTALLED = "_recut_forward"
 _DECORATED = "_recut_part"  # where a decorated instance keeps its own part
 _BLOCK = Marker(Policy.PER_BLOCK)
 
 
 class Forward(Transparent):
-    """Stands in an instance's `forward`. The class, its hooks and its state stay as they were."""
+    """Stands behind an instance's `forward`. The class, its hooks and its state stay as they were.
 
-    def __init__(self, module: nn.Module, part: Part, owner: nn.Module) -> None:
-        self.module, self.part, self.marker, self.owner = module, part, part.marker, owner
-        self.inner = vars(module).get("forward")
+    The modules that one call sets up share a `setup`.
+    """
+
+    def __init__(self, module: nn.Module, part: Part, setup: object) -> None:
+        self.module, self.part, self.marker, self.setup = module, part, part.marker, setup
+        self.inner, self.earlier = vars(module).get("forward"), vars(module).get(_INSTALLED)
 
     @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        """What it calls. `inspect.signature` follows this too."""
+    def target(self) -> Callable[..., Any]:
         return self.inner or types.MethodType(type(self.module).forward, self.module)
+
+    @property
+    def forward(self) -> Callable[..., Any]:
+        """A bound method, because Dynamo shares a graph among methods with the same code, and pickle finds it here."""
+        function = types.FunctionType(_forward.__code__, globals(), "forward")
+        signature = inspect.signature(self.target)
+        own = inspect.Parameter("_self", inspect.Parameter.POSITIONAL_ONLY)
+        vars(function)["__signature__"] = signature.replace(parameters=[own, *signature.parameters.values()])
+        function.__doc__ = self.target.__doc__
+        return types.MethodType(function, self)
 
     def wrapped(self) -> Iterable[Any]:
         return self.module, self.inner
 
-    @compat.only_inlined
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_dynamo_compiling():
-            return compat.leave_dynamo(Forward._call, self, args, kwargs)
-        if self.inner is None:
-            return trace_call(self.marker, type(self.module).forward, (self.module, *args), kwargs)
-        return trace_call(self.marker, self.inner, args, kwargs)
 
-    @staticmethod
-    def _call(compiling: compat.Compiling, forward: Forward, args: Any, kwargs: Any) -> Any:
-        return forward.part.call(compiling, forward.module, forward.__wrapped__, args, kwargs)
+@compat.only_inlined
+def _forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(self, Forward):  # accelerate binds the function to the module itself
+        self = getattr(self, _INSTALLED)
+    if not torch.compiler.is_dynamo_compiling():
+        return compat.leave_dynamo(_call, self, args, kwargs)
+    if self.inner is None:
+        return trace_call(self.marker, type(self.module).forward, (self.module, *args), kwargs)
+    return trace_call(self.marker, self.inner, args, kwargs)
+
+
+def _call(compiling: compat.Compiling, forward: Forward, args: Any, kwargs: Any) -> Any:
+    return forward.part.call(compiling, forward.module, forward.target, args, kwargs)
 
 
 def apply(model: Model, /, **options: Any) -> Model:
@@ -70,20 +86,22 @@ def apply(model: Model, /, **options: Any) -> Model:
     root = _root(model, "apply")
     parts = assign(root, parse_options(options))
     remove(root)
-    _install(root, parts)
+    _install(parts)
     return model
 
 
 def remove(model: Model, /) -> Model:
     """Undoes `apply`, and returns the model. A model that was never set up is left alone."""
     root = _root(model, "remove")
+    setups = [forward.setup for forward in _forwards(root) if forward.part.root is not None]
     for module in root.modules():
-        for forward in [forward for forward in _forwards(module) if forward.owner is root]:
-            forward.part = Part()  # something else may have taken hold of it since
+        for forward in [forward for forward in _forwards(module) if forward.setup in setups]:
+            forward.part = Part()  # it stays in place, doing nothing, if something else has wrapped it since
             forward.marker = forward.part.marker
-            if vars(module)["forward"] is forward:
-                del vars(module)["forward"]
-                vars(module).update({} if forward.inner is None else {"forward": forward.inner})
+            if getattr(vars(module).get("forward"), "__self__", None) is forward:
+                del vars(module)["forward"], vars(module)[_INSTALLED]
+                before = {"forward": forward.inner, _INSTALLED: forward.earlier}
+                vars(module).update({name: value for name, value in before.items() if value is not None})
     return model
 
 
@@ -95,16 +113,17 @@ def _root(model: object, function: str) -> nn.Module:
 
 
 def _forwards(module: nn.Module) -> Iterator[Forward]:
-    function = vars(module).get("forward")
-    while function is not None:
-        if isinstance(function, Forward):
-            yield function
-        function = getattr(function, "__wrapped__", None)
+    forward = vars(module).get(_INSTALLED)
+    while forward is not None:
+        yield forward
+        forward = forward.earlier
 
 
-def _install(owner: nn.Module, parts: dict[nn.Module, Part]) -> None:
+def _install(parts: dict[nn.Module, Part]) -> None:
+    setup = object()
     for module, part in parts.items():
-        vars(module)["forward"] = Forward(module, part, owner)
+        forward = Forward(module, part, setup)
+        vars(module).update({"forward": forward.forward, _INSTALLED: forward})
 
 
 @overload
@@ -124,7 +143,8 @@ def recompute(target: Any = None, /, **options: Any) -> Any:
         return target
     if isinstance(target, nn.Module):
         parts = assign(root := _root(target, "recompute"), parsed, is_region=True)
-        _install(remove(root), parts)
+        remove(root)
+        _install(parts)
         return target
     if isinstance(target, type) or not callable(target):
         advice = f" Did you mean policy={target!r}?" if isinstance(target, str) else ""
@@ -151,7 +171,7 @@ def _decorate(function: Callable[..., Any], options: Options) -> Callable[..., A
             )
         return wrap(Region(name, options.reentrant, options.structure.transport), compiling, function, args, kwargs)
 
-    @functools.wraps(function)
+    @functools.wraps(function, updated=())  # torch.compile's attributes would tell Dynamo to go straight past
     @compat.only_inlined
     def region(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -169,7 +189,7 @@ def _own_part(module: nn.Module, options: Options) -> Part:
             return part
     parts = assign(module, options, is_region=True)
     vars(module)[_DECORATED] = [*known, own := parts.pop(module)]
-    _install(module, parts)
+    _install(parts)
     return own
 
 
@@ -205,7 +225,7 @@ def effect(function: Callable[Params, Result], /) -> Callable[Params, Result]:
     if not callable(function):
         raise TypeError(f"recut.effect takes a function, not {function!r}: write recut.effect(log)(message).")
 
-    @functools.wraps(function)
+    @functools.wraps(function, updated=())  # torch.compile's attributes would tell Dynamo to go straight past
     def once(*args: Params.args, **kwargs: Params.kwargs) -> Result:
         region = scope.current.region
         return function(*args, **kwargs) if region is None else region.effect(function, args, kwargs)

@@ -8,6 +8,7 @@ import inspect
 import pickle
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -29,7 +30,8 @@ def matmuls(call, *inputs):
     call(*inputs).backward()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         call(*inputs).backward()
-    return sum(event.name in ("aten::mm", "aten::addmm", "aten::_grouped_mm") for event in profile.events())
+    products = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm", "aten::_grouped_mm")]
+    return sum(not any(child.name == "PythonDispatchMode" for child in event.cpu_children) for event in products)
 
 
 def blockwise(model, fullgraph=True):
@@ -119,9 +121,14 @@ def test_two_models_with_one_graph_keep_their_own_plans():
 
 def test_blocks_from_pytorchs_own_library_stay_compiled():
     graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
     model = recut.apply(Stack(lambda: nn.Sequential(nn.Linear(16, 16), nn.Tanh())), policy="per_block")
     for index, block in enumerate(model.blocks):
-        model.blocks[index] = torch.compile(block, backend=lambda graph, _: graphs.append(graph) or graph)
+        model.blocks[index] = torch.compile(block, backend=backend)
     model(batch()).backward()
     assert len(graphs) == 2  # the first block's input needs no gradient
 
@@ -160,6 +167,19 @@ def test_the_model_shows_no_trace():
         assert_same(twin, model)
     assert set(vars(recut.remove(model).blocks[0])) == before[3]
     assert held_bytes(lambda: model(x))[0] == plain
+
+
+def test_a_block_is_copied_alone_and_a_rebound_forward_still_works():
+    model, x = recut.apply(Stack(Residual), policy="per_block"), batch()
+    assert len(pickle.dumps(model.blocks[0])) < len(pickle.dumps(model)) / 2
+    twin = copy.deepcopy(model)
+    twin.forward = types.MethodType(
+        torch.autocast("cpu", enabled=False)(twin.forward.__func__), twin
+    )  # as accelerate does
+    twin(x).backward()
+    assert model.blocks[0].up.weight.grad is None
+    recut.remove(model)(x).backward()
+    assert_same(twin, model)
 
 
 def test_inference_is_not_wrapped():
@@ -218,7 +238,7 @@ def test_a_decorator_with_a_sub_block_policy(way):
     model, inputs = routed(SMALL)
     reference = copy.deepcopy(model)
     model.blocks[1].__class__ = recut.recompute(policy="moe_expert")(type("Routed", (Block,), {}))
-    assert matmuls(WAYS[way](model), *inputs) == matmuls(reference, *inputs) + 2
+    assert matmuls(WAYS[way](model), *inputs) == matmuls(reference, *inputs) + 2 * (1 + SMALL.experts)
     assert_same(model, reference, 1e-4)
 
 
