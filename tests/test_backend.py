@@ -6,6 +6,7 @@ import logging
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
@@ -155,3 +156,18 @@ def test_two_models_keep_their_own_plans():
     losses = [compiled(first, {"policy": "per_block"})(x), compiled(second)(x)]
     sum(losses).backward()
     assert [len(recut.plans(model)[-1].regions) for model in (first, second)] == [3, 0]
+
+
+def test_a_mask_that_every_block_makes_is_not_saved_for_each():
+    class Masked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.qkv = nn.Linear(16, 48)
+
+        def forward(self, x):
+            positions = torch.arange(x.shape[-2])
+            return x + F.scaled_dot_product_attention(*self.qkv(x).chunk(3, -1), positions[:, None] >= positions)
+
+    model = Stack(Masked, count=2)
+    assert_matches(model, one_step(torch.randn(1, 1, 256, 16)), {}, "inductor")
+    assert recut.plans(model)[-1].saved_bytes < 256 * 256 * 4

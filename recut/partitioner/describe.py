@@ -28,7 +28,7 @@ def describe(step: Step, outcome: Outcome) -> Plan:
         size = step.problem.copy_bytes.get(value, costs.bytes[value])
         return Tensor(graph.values[value].name, op.target, size, graph.path(op), op.source, reason)
 
-    cheaper = "replaying it is the cheapest way to fit" if budget else "replaying it is faster than saving it"
+    cheaper = "replaying it is the cheapest way to fit" if budget else "it costs next to nothing to replay"
     return Plan(
         peak_bytes=step.peak_bytes(outcome),
         saved_bytes=outcome.saved_bytes,

@@ -12,7 +12,7 @@ from recut.options import Options, ReplayTransport
 from recut.partitioner.chain import Chain
 from recut.partitioner.check import check
 from recut.partitioner.describe import describe
-from recut.partitioner.graph import Graph, Kernel
+from recut.partitioner.graph import Graph, Kernel, Owner
 from recut.partitioner.menu import build_menu
 from recut.partitioner.mincut import Cutter
 from recut.partitioner.plan import Plan
@@ -49,15 +49,30 @@ def _by_policy(step: Step, transport: frozenset[int] | None) -> Outcome:
 
     Fused arithmetic hides behind its kernel's memory traffic, so it does not justify a save. A draw's does not hide.
     """
+    masks = _masks(step)
     if transport is None:
-        problem = step.keeping(step.payloads | frozenset(step.rules.boundary))
+        problem = step.keeping((step.payloads | frozenset(step.rules.boundary)) - masks)
     else:
         problem = step.agreeing(transport)
+    problem = replace(problem, dropped=problem.dropped | masks)
     everything = frozenset(range(len(problem.home)))
     hidden = (op.kernel is Kernel.FUSED and "rand" not in op.target for op in step.graph.ops)
     time_ns = tuple(0 if hides else ns for hides, ns in zip(hidden, step.costs.time_ns, strict=True))
     saved = Cutter(replace(problem, costs=replace(step.costs, time_ns=time_ns))).cut(price=1)
-    return run(problem, Choice(saved, held=everything - problem.inlined))
+    return run(problem, Choice(saved, held=everything - problem.inlined - masks))
+
+
+def _masks(step: Step) -> frozenset[int]:
+    """Fused or blank values that owe nothing to a weight and outgrow their inputs. Every block makes its own."""
+    size = step.costs.bytes
+    learned = {index for index, value in enumerate(step.graph.values) if value.owner is Owner.WEIGHT}
+    masks: set[int] = set()
+    for op in step.graph.ops[: len(step.segment)]:
+        if "rand" in op.target or not learned.isdisjoint(op.inputs):
+            learned.update(op.outputs)
+        elif op.kernel is Kernel.FUSED or not op.inputs:
+            masks.update(value for value in op.outputs if size[value] > 2 * sum(size[read] for read in op.inputs))
+    return frozenset(masks) - step.problem.kept
 
 
 class Frontier:

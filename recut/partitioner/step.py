@@ -69,12 +69,13 @@ class Step:
         return dataclasses.replace(self.problem, kept=self.problem.kept | (values - self.problem.dropped))
 
     def agreeing(self, transport: frozenset[int]) -> Problem:
-        """The problem that replays just these collectives, each once, as its segment's window opens.
+        """The problem that replays just these collectives, unless pinned, each once, as its segment's window opens.
 
         That order depends on no size, so ranks with different shapes arrive at the same one.
         """
         problem = self.problem
         replayed = [value for rank in sorted(transport) for value in self.costs.outputs[self.transport[rank]]]
+        replayed = [value for value in replayed if value not in problem.kept]
         stops = list(problem.stops)
         for value in reversed(replayed):
             segment = self.segment[self.costs.producer[value]]

@@ -41,12 +41,17 @@ def propose(graph: Graph, plan: Plan | BudgetError) -> Proposal:
 def agree(groups: Sequence[str], proposal: Proposal, replan: Callable[[frozenset[int]], Proposal]) -> None:
     """Returns once every rank holds the same order, or raises on every rank.
 
-    Where plans differ, each rank calls `replan` with the union of what they replay.
+    Where plans differ, each rank calls `replan` with the union of what they replay. An agreed order leaves the planner
+    less freedom, so that may not fit; replaying every collective then may.
     """
     if _same_everywhere(groups, proposal):
         return
     union = _largest(groups, [int(flag) for flag in proposal.replayed])
-    if not _same_everywhere(groups, replan(frozenset(index for index, flag in enumerate(union) if flag))):
+    try:
+        same = _same_everywhere(groups, replan(frozenset(index for index, flag in enumerate(union) if flag)))
+    except BudgetError:
+        same = _same_everywhere(groups, replan(frozenset(range(len(union)))))
+    if not same:
         raise RankError(
             "the ranks' backward graphs run their collectives in different orders, even with the same replays. "
             "Run the same model and options on every rank of a group."
