@@ -65,10 +65,10 @@ def sweep(name, compiler, device="cpu"):
     return rows
 
 
-def assert_holds(rows):
+def assert_holds(rows, compiler):
     for budget, predicted, measured, error in rows:
         assert measured <= 1.01 * budget  # a kernel's own workspace is outside the model
-        assert predicted <= 1.1 * measured
+        assert predicted <= measured * (1.05 if compiler == "eager" else 1.4)  # Inductor may overwrite an input
         assert error < 1e-4
 
 
@@ -77,10 +77,10 @@ def assert_holds(rows):
     [("sixteen blocks", "eager"), ("routed", "eager"), *((name, "inductor") for name in list(MODELS)[1:])],
 )
 def test_on_the_cpu(name, compiler):
-    assert_holds(*in_processes(sweep, name, compiler, ranks=1, metered=True))
+    assert_holds(*in_processes(sweep, name, compiler, ranks=1, metered=True), compiler)
 
 
 @needs_gpu
 @pytest.mark.parametrize("name", list(MODELS)[:3])
 def test_on_a_gpu(name):
-    assert_holds(sweep(name, "inductor", "cuda"))
+    assert_holds(sweep(name, "inductor", "cuda"), "inductor")
