@@ -43,6 +43,8 @@ def test_an_installed_copy_trains(tmp_path, way):
         package = f"git+{source.as_uri()}"
     pip = (sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation")
     run(*pip, "--target", site, package)
-    assert run(sys.executable, "-c", TRAIN, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}).startswith(str(site))
+    assert run(sys.executable, "-c", TRAIN, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}).startswith(
+        str(site)
+    )
     packaged = {path.relative_to(source) for path in (source / "recut").rglob("*") if path.is_file()}
     assert all((site / path).exists() for path in packaged)

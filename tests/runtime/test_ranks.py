@@ -19,7 +19,7 @@ import recut
 from benchmarks import meter
 from examples import rowwise
 from recut import compat
-from tests.runtime.paths import assert_same, compile_blocks
+from tests.runtime.paths import assert_same, compile_blocks, held_bytes
 from tests.runtime.ranks import assert_passes
 from tests.support import POLICIES, TINY, Residual, Stack, compiled, routed
 from tests.test_faults import Counting, Stashing, batch
@@ -112,7 +112,7 @@ def every_accepted_budget_holds(kind):
             return super().forward(x)
 
     model = (Twice if kind == "twice" else Stack)(Residual, count=6 if kind == "twice" else 16)
-    call = functools.partial(model, batch(2048))
+    call = functools.partial(model, batch(1024))
     if kind in ("recut", "aot_eager"):
         compile_blocks(model, kind)
     call().backward()
@@ -146,37 +146,40 @@ def ranks_with_different_inputs_agree(replay_transport):
     assert_same(model, reference, 1e-4)
 
 
-def train(model, call, dtype=torch.float32):
+def train(model, call, width=16):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for step in range(3):
         optimizer.zero_grad()
         for part in range(2):
-            x = batch(32, seed=10 * step + 2 * part + dist.get_rank()).to(dtype)
-            holding = isinstance(call, DistributedDataParallel) and part == 0
-            with call.no_sync() if holding else torch.enable_grad():
+            x = batch(width, seed=10 * step + 2 * part + dist.get_rank()).T
+            with call.no_sync() if hasattr(call, "no_sync") and part == 0 else torch.enable_grad():
                 call(x).backward()
         optimizer.step()
 
 
 def under_ddp(way):
-    class Partly(Counting):
-        def __init__(self):
-            super().__init__()
-            self.unused = nn.Linear(2, 2)
-
-    shared = Partly() if way != "compiled" else None
-    model = Stack(lambda: shared or Stashing())
+    shared = Counting()
+    shared.unused = nn.Linear(2, 2)
+    model = Stack(lambda: shared)
     reference = copy.deepcopy(model)
-    recut.apply(
-        model, **({"budget": "min"} if way == "budget" else {"policy": "per_block", "reentrant": way == "reentrant"})
-    )
-    for module in (reference, model):
-        # So small a bucket makes DDP's optimizer split the graph inside every block.
-        call = DistributedDataParallel(
-            module, find_unused_parameters=way != "compiled", bucket_cap_mb=1e-3, broadcast_buffers=False
-        )
-        train(module, compiled(call, fullgraph=False) if way == "compiled" and module is model else call)
+    options = {"budget": "min"} if way == "budget" else {"policy": "per_block", "reentrant": way == "reentrant"}
+    for module in (reference, recut.apply(model, **options)):
+        train(module, DistributedDataParallel(module, find_unused_parameters=True, broadcast_buffers=False))
     assert_same(model, reference, 1e-4)
+
+
+def under_ddps_optimizer(option):
+    """Each weight fills a bucket, so the optimizer splits the graph inside every block."""
+    model = Stack(lambda: Residual(256), count=2)
+    reference = copy.deepcopy(model)
+    train(reference, DistributedDataParallel(reference), 256)
+    recut.apply(model, **{option: {"policy": "per_block", "budget": "min"}[option]})
+    call = compiled(DistributedDataParallel(model, bucket_cap_mb=1), fullgraph=False)
+    train(model, call, 256)
+    assert_same(model, reference, 1e-4)
+    assert len(recut.plans(model)) > 2
+    x = torch.randn(16, 256)
+    assert held_bytes(lambda: call(x))[0] < 4 * x.nbytes
 
 
 def under_fsdp(options, order):
@@ -231,7 +234,8 @@ CASES = [
     ("the_pool_in_a_real_transport",),
     *(("every_accepted_budget_holds", kind) for kind in ("eager", "twice", "recut", "aot_eager")),
     *(("ranks_with_different_inputs_agree", transport) for transport in ("if_needed", "never")),
-    *(("under_ddp", way) for way in ("eager", "reentrant", "budget", "compiled")),
+    *(("under_ddp", way) for way in ("eager", "reentrant", "budget")),
+    *(("under_ddps_optimizer", option) for option in ("policy", "budget")),
     *(
         ("under_fsdp", options, "apply_first")
         for options in ("per_block", "reentrant", "chunk", "moe_expert", "budget")
