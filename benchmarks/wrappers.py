@@ -63,7 +63,7 @@ class Bench:
             except recut.BudgetError as error:
                 row["refused_below_mib"] = error.minimum_bytes
             else:
-                plan = recut.plans(run.model)[0]
+                plan = recut.plans(run.model)[-1]
                 row = {"first_peak_mib": first, "peak_mib": meter.peak_bytes(run), "predicted_mib": plan.peak_bytes}
             row = {"no_recompute_mib": ceiling, "budget_mib": share * ceiling, **row}
             sizes = {name: round(size / meter.MIB, 1) for name, size in row.items()}

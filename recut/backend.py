@@ -78,9 +78,9 @@ class _Source:
 
     def rebuild(self, setting: Setting) -> compat.Compiled:
         with self.reenter(), compat.without_graph_cache():
-            return self.build(setting, self.fakes)
+            return self.build(setting, self.fakes, late=True)
 
-    def build(self, setting: Setting, inputs: Sequence[Any]) -> compat.Compiled:
+    def build(self, setting: Setting, inputs: Sequence[Any], late: bool = False) -> compat.Compiled:
         graph, options = compat.copy_graph(self.graph), setting.options
         tag_checkpoints(graph, setting.checkpoints)
         signature = expose_sizes(graph, observe=isinstance(options.budget, int))
@@ -97,6 +97,8 @@ class _Source:
             return _raising(error)
         if not isinstance(first, Variant):
             return (lambda *args: signature.users_results(first(*args))) if signature.observed else first
+        if late:
+            first = dataclasses.replace(first, accepts=compat.guards_since(self.guards))
         return CompiledStep(first, recompile, signature, options)
 
 

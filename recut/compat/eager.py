@@ -48,7 +48,8 @@ def local_tensors(tensor: Tensor) -> list[Tensor]:
     if type(tensor) not in _PLAIN and is_traceable_wrapper_subclass(tensor):
         parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return [local for part in parts if isinstance(part, Tensor) for local in local_tensors(part)]
-    return [tensor] if storage_key(tensor) and not nn.parameter.is_lazy(tensor) else []
+    is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and not nn.parameter.is_lazy(tensor)
+    return [tensor] if is_plain and storage_key(tensor) else []
 
 
 def storage_key(tensor: Tensor) -> int:
@@ -76,6 +77,8 @@ def version(tensor: Tensor) -> int:
 
 def version_counter(tensor: Tensor) -> Tensor:
     """A tensor that shares this one's version counter, and none of its memory."""
+    if tensor.is_inference():  # which has none
+        return torch.empty(0)
     counter = tensor.detach()
     counter.data = tensor.new_empty(0)
     return counter

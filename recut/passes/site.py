@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import itertools
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -27,7 +28,7 @@ _WHOLE_STACKS: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyD
 class Site:
     """`modules` are those of the running frames, outermost first. `split` says why the call has other graphs.
 
-    `code` is the traced frame's, if this graph is the whole of that frame.
+    `code` is the traced frame's, if this graph is the whole of that frame, and an entry called it directly.
     """
 
     modules: tuple[nn.Module, ...]
@@ -58,7 +59,9 @@ def locate(graph: fx.GraphModule) -> Site:
     outer = list(_frames_since_entry())[::-1]
     uncompiled = [frame.f_code for frame in outer if not _is_plumbing(frame)]
     split = compat.graph_break(graph)
-    whole = code if split is None else None
+    # Decorators share their code, so the same code may be running further up, uncompiled.
+    since_entry = itertools.takewhile(lambda frame: not _is_ours(frame), reversed(outer))
+    whole = code if split is None and all(map(_is_plumbing, since_entry)) else None
     if split is None and (uncompiled or compat.is_resumed(code)):
         broken = uncompiled[0] if uncompiled else code
         split = f"a break inside {broken.co_name}, {broken.co_filename}:{broken.co_firstlineno}"
@@ -67,7 +70,11 @@ def locate(graph: fx.GraphModule) -> Site:
 
 
 def _is_plumbing(frame: FrameType) -> bool:
-    return compat.is_call_plumbing(frame.f_code) or str(frame.f_globals.get("__name__")).startswith("recut.")
+    return compat.is_call_plumbing(frame.f_code) or _is_ours(frame)
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("recut.")
 
 
 def _frames_since_entry() -> Iterator[FrameType]:

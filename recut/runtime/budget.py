@@ -70,7 +70,6 @@ class Budget:
         self._lessons: collections.deque[_Lesson] = collections.deque(maxlen=_REMEMBERED)
         self._groups: list[str] | None = None
         self._model: Callable[[], object] = lambda: None
-        register(self)
 
     def __reduce__(self) -> tuple[Any, ...]:  # a copy learns for itself
         return Budget, (self._options, self._blocks)
@@ -84,10 +83,9 @@ class Budget:
         self._model = weakref.ref(model)
         inputs = _describe_inputs(model, compiling, given)
         lesson = next((lesson for lesson in self._lessons if lesson.inputs.covers(inputs)), None)
-        own = [lesson.levels.get(name, Level.REPLAY) if lesson else Level.REPLAY for name in self._blocks]
         # Ranks meet at every call, since any of them may have new inputs.
-        learning, *agreed = _largest(self._groups or [], [lesson is None, *own])
-        levels = {name: self._allowed(name, Level(level)) for name, level in zip(self._blocks, agreed, strict=True)}
+        learning, agreed = self._meet(lesson is None, lesson.levels if lesson else {})
+        levels = {name: self._allowed(name, level) for name, level in agreed.items()}
         call = Budgeted(levels, None if lesson else Ledger(self._options, model, given), lesson)
         with scope.entered(budget=call), compat.oldest_graph_first():
             result = forward() if call.ledger is None else call.ledger.run(forward)
@@ -104,20 +102,29 @@ class Budget:
 
     def _learn(self, call: Budgeted, inputs: _Inputs, result: Any) -> None:
         """Every rank raises if any has no plan."""
-        error = None
         if call.in_one_graph:
             self._lessons.append(_Lesson(inputs, {}, call.intake, None))
-        elif call.ledger is not None:
+            return
+        profile, error, levels = None, None, call.lesson.levels if call.lesson else {}
+        if call.ledger is not None:
             self._groups = list(call.ledger.groups) if self._groups is None else self._groups
-            profile = call.ledger.profile(result)
             try:
-                levels = choose(profile, self._options, self._blocks)
-                self._lessons.append(_Lesson(inputs, levels, call.intake, describe(profile, self._options, levels)))
+                levels = choose(profile := call.ledger.profile(result), self._options, self._blocks)
             except BudgetError as failure:
-                error = failure
-        if minimum := _largest(self._groups or [], [error.minimum_bytes if error else 0])[0]:
+                error = BudgetError(str(failure), failure.minimum_bytes)  # with no traceback to hold the step
+        minimum, agreed = self._meet(error.minimum_bytes if error else 0, levels)
+        if minimum:
             message = f"another rank has no plan within its budget; its lowest peak is {show_bytes(minimum)}."
             raise BudgetError(str(error or f"{message} Raise the budget."), minimum)
+        if profile is not None:
+            self._lessons.append(_Lesson(inputs, levels, call.intake, describe(profile, self._options, agreed)))
+            register(self)
+
+    def _meet(self, number: int, levels: dict[str, Level]) -> tuple[int, dict[str, Level]]:
+        """The highest of the ranks' numbers, and of their levels for each block."""
+        own = [levels.get(name, Level.REPLAY) for name in self._blocks]
+        number, *highest = _largest(self._groups or [], [number, *own])
+        return number, {name: Level(level) for name, level in zip(self._blocks, highest, strict=True)}
 
 
 @dataclass

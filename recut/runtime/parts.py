@@ -25,6 +25,7 @@ from recut.runtime.opaque import holds_transport
 from recut.runtime.rederive import Rederiver, may_cast
 from recut.runtime.wrapper import check_opaque, wrap
 
+_ONLY_A_REGION = Options(policy=(Policy.PER_BLOCK,))  # which leaves the set-up around it in force
 _STRUCTURE_KEY = {Policy.ATTENTION: "attention", Policy.MOE_EXPERT: "experts", Policy.UNPERMUTE: "experts"}
 
 
@@ -53,13 +54,16 @@ class Part:
         self, compiling: compat.Compiling, module: Any, function: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
         """Calls the module's forward."""
-        if self.root is None:
-            return self._enter(compiling, module, function, args, kwargs)
+        step, root = scope.current.step, self.root
+        if root is not None and not (step and root.options == _ONLY_A_REGION):
+            step = scope.Step(module, root.options, compat.entry_code(function), root.wrappers)
+        elif step is not None and step.entry is not None:  # no graph from here down is the model's whole call
+            step = dataclasses.replace(step, entry=None)
         run = functools.partial(self._enter, compiling, module, function, args, kwargs)
-        with scope.entered(step=scope.Step(module, self.root.options, compat.entry_code(function), self.root.wrappers)):
-            if self.root.budget is None or not torch.is_grad_enabled() or scope.current.region is not None:
+        with scope.entered(step=step):
+            if root is None or root.budget is None or not torch.is_grad_enabled() or scope.current.region is not None:
                 return run()
-            return self.root.budget.run(run, module, compiling, (args, kwargs))
+            return root.budget.run(run, module, compiling, (args, kwargs))
 
     def _enter(self, compiling: compat.Compiling, module: Any, function: Any, args: Any, kwargs: Any) -> Any:
         now, region = scope.current, None

@@ -85,18 +85,21 @@ def choose(profile: Profile, options: Options, free: Collection[str]) -> dict[st
             lowest,
         )
 
-    def lower(names: Collection[str], level: Level) -> None:
+    def lower(names: Collection[str], level: Level) -> bool:
         trial = {**levels, **{name: min(level, levels[name]) for name in names}}
-        if profile.peak(trial, options.in_flight)[0] <= budget:
+        if fits := profile.peak(trial, options.in_flight)[0] <= budget:
             levels.update(trial)
+        return fits
 
     separable = [name for name, block in blocks.items() if block.collectives and not block.is_opaque]
     if options.replay_transport is ReplayTransport.IF_NEEDED:
         lower(separable, Level.REPLAY_COMPUTE)
     for name in blocks:
-        lower([name], Level.SAVE)
-    for name in separable:
-        lower([name], Level.REPLAY_COMPUTE)
+        if name in separable:
+            lower([name], Level.REPLAY_COMPUTE)
+        # Ranks keep only what all of them chose, so they climb one ladder and stop at their first miss.
+        if not lower([name], Level.SAVE) and any(block.collectives for block in blocks.values()):
+            break
     return levels
 
 

@@ -21,7 +21,9 @@ _SERIAL = itertools.count()
 
 
 def register(planned: Planned) -> None:
-    """Lists something for as long as it lives."""
+    """Lists something for as long as it lives, as the newest."""
+    for serial in [serial for serial, listed in _LIVE.items() if listed is planned]:
+        del _LIVE[serial]
     _LIVE[next(_SERIAL)] = planned
 
 
@@ -33,6 +35,7 @@ def live() -> list[Planned]:
 def plans(model: object | None = None) -> list[Plan]:
     """The plans of a model's training graphs, oldest first; with no model, those of every compiled graph.
 
-    A model has one after its first training call, and another for each recompile.
+    A model has one after its first training call, and another for each recompile. Where wrappers hold a budget,
+    the plan of the whole step comes after those of its graphs.
     """
     return [plan for planned in live() for plan in planned.plans_for(model)]

@@ -28,6 +28,7 @@ class _Entry:
     shape: torch.Size
     is_read: bool = False
     is_written: bool = False
+    is_weight: bool = False
     copy: torch.UntypedStorage | None = None
 
 
@@ -48,7 +49,7 @@ class Resident:
             if not tensor.requires_grad and (local.dim() < 2 or not isinstance(tensor, torch.nn.Parameter)):
                 self._data.append((local, local.data))  # `buffer.data = ...` gives a tensor another storage
                 if local.untyped_storage().nbytes() <= COPIED_BYTES:
-                    self._copy(local, compat.storage_key(local))
+                    self._copy(local, compat.storage_key(local)).is_weight = isinstance(tensor, torch.nn.Parameter)
 
     def take(self, tensor: Tensor, is_read: bool) -> None:
         """Notes a tensor of which the wrapper keeps only an alias, so that the object itself may be freed."""
@@ -123,8 +124,9 @@ def _version(entry: _Entry) -> int:
 
 
 def _has_changed(entry: _Entry) -> bool:
+    """A kernel may fill scratch out of sight, so the bytes are compared. That waits for the device."""
     storage = entry.storage()
-    if entry.copy is None or storage is None or entry.is_written:
+    if entry.copy is None or storage is None or entry.is_written or entry.is_weight:
         return entry.is_written
     with compat.unwatched():
         now, before = (torch.empty(0, dtype=torch.uint8, device=it.device).set_(it) for it in (storage, entry.copy))

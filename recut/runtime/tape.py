@@ -63,8 +63,6 @@ class Tape:
 class Pass(compat.Watcher):
     """A forward or a replay."""
 
-    replaying = False
-
     def __init__(self, tape: Tape) -> None:
         super().__init__()
         self.tape, self.rows = tape, Rows(tape.declared, Pass.run.__code__)
@@ -298,8 +296,6 @@ def works_in(result: Any) -> list[Any]:
 
 class Replay(Pass):
     """A later pass."""
-
-    replaying = True
 
     def __init__(self, tape: Tape) -> None:
         super().__init__(tape)

@@ -425,6 +425,61 @@ def test_a_gradient_inside_a_region_and_a_second_derivative():
     assert_matches(Stack(Penalised, count=2), train, "eager", tolerance=1e-4)
 
 
+def test_a_function_with_a_private_graph_makes_its_wrapper_reentrant():
+    class Private(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            with torch.enable_grad():
+                leaf = x.detach().requires_grad_()
+                ctx.save_for_backward(leaf, out := leaf.tanh())
+            return out.detach()
+
+        @staticmethod
+        def backward(ctx, grad):
+            leaf, out = ctx.saved_tensors
+            out.backward(grad)
+            return leaf.grad
+
+    class Block(Residual):
+        def forward(self, x):
+            return x + self.down(Private.apply(self.up(x)))
+
+    assert_matches(Stack(Block), one_step, "eager")
+    with pytest.raises(ValueError, match="graph of its own"):
+        one_step(set_up(Stack(Block), "chunk"))
+
+
+@uncompiled
+def test_unusual_tensors_within_reach(path):
+    class Block(Residual):
+        def __init__(self):
+            super().__init__()
+            self.sparse, self.empty, self.broadcast = torch.eye(2).to_sparse(), torch.empty(0), torch.ones(1).expand(16)
+
+        def forward(self, x, taught):
+            return super().forward(x + taught + self.broadcast)
+
+    class Model(Stack):
+        def forward(self, x):
+            with torch.inference_mode():
+                taught = x * 2
+            return self.blocks[0](x, taught).square().mean()
+
+    assert_matches(Model(Block, count=1), one_step, path)
+
+
+def test_what_a_reentrant_wrapper_cannot_do_is_refused():
+    class Reads(Residual):
+        def forward(self, x):
+            return super().forward(x) * LOSSES[0]
+
+    LOSSES[:] = [torch.ones((), requires_grad=True) * 2]
+    with pytest.raises(recut.ReplayError, match="through a global"):
+        set_up(Stack(Reads), "reentrant")(batch())
+    with pytest.raises(recut.ReplayError, match="second derivative"):
+        set_up(Stack(Residual), "reentrant")(batch()).backward(create_graph=True)
+
+
 def test_the_replay_stops_once_backward_has_what_it_needs():
     class Tail(Residual):
         def forward(self, x):
