@@ -172,9 +172,12 @@ class _Compile:
         return forward, backward
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], key: str) -> compat.Compiled:
-        if self.options.compiler is Compiler.EAGER:
-            return compat.compile_eagerly(module, inputs, self.partition, DECOMPOSITIONS)
-        return compat.compile_with_inductor(module, inputs, self.partition, key, _inductor_settings(self.options), True)
+        with compat.uncounted_on_failure():
+            if self.options.compiler is Compiler.EAGER:
+                return compat.compile_eagerly(module, inputs, self.partition, DECOMPOSITIONS)
+            return compat.compile_with_inductor(
+                module, inputs, self.partition, key, _inductor_settings(self.options), True
+            )
 
     def _key(self, module: fx.GraphModule) -> str:
         """Covers all that a plan depends on. PyTorch's own key omits node metadata and the values of symbols."""

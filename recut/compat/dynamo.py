@@ -87,6 +87,18 @@ def compile_scope() -> Callable[[], contextlib.AbstractContextManager[None]]:
     return reenter
 
 
+@contextlib.contextmanager
+def uncounted_on_failure() -> Iterator[None]:
+    """DDP's optimizer takes a rise in AOTAutograd's counter to mean that it succeeded, and fails if it did not."""
+    counts = torch._dynamo.utils.counters["aot_autograd"]
+    before = counts["total"]
+    try:
+        yield
+    except Exception:
+        counts["total"] = before
+        raise
+
+
 def guard_count() -> int:
     """How many facts about input sizes the current compile has assumed."""
     return len(shape_env().guards)

@@ -56,7 +56,7 @@ def test_frozen_weights_with_a_few_trained():
 def test_the_models_own_checkpointing_is_refused_even_if_it_comes_later():
     model = recut.apply(mixtral(), policy="per_block")
     model.gradient_checkpointing_enable()
-    with pytest.raises(ValueError, match=r"model\.layers\.0 .* gradient_checkpointing_disable"):
+    with pytest.raises(ValueError, match=r"model\.layers\.0 .*gradient_checkpointing_disable"):
         model(TOKENS, labels=TOKENS)
     model.gradient_checkpointing_disable()
     assert model(TOKENS, labels=TOKENS).loss.requires_grad
