@@ -97,9 +97,8 @@ class _Source:
             return _raising(error)
         if not isinstance(first, Variant):
             return (lambda *args: signature.users_results(first(*args))) if signature.observed else first
-        if late:
-            first = dataclasses.replace(first, accepts=compat.guards_since(self.guards))
-        return CompiledStep(first, recompile, signature, options)
+        variant = dataclasses.replace(first, accepts=compat.guards_since(self.guards)) if late else first
+        return CompiledStep(variant, recompile, signature, options)
 
 
 @dataclasses.dataclass

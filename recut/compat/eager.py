@@ -118,8 +118,9 @@ def gradient_bytes(node: Any, position: int) -> int:
 
 def saves_of(node: Any) -> list[tuple[Tensor, Any]]:
     """The tensors that an autograd node holds itself, and not through hooks, each with a handle to set hooks on."""
+    kind: type = type(node)
     try:
-        found = [getattr(node, name) for name in _save_names(type(node))]
+        found = [getattr(node, name) for name in _save_names(kind)]
     except RuntimeError:  # backward has freed them
         return []
     handles = (

@@ -23,9 +23,11 @@ from recut.errors import ReplayError
 from recut.runtime import scope
 from recut.runtime.attributes import Reach
 from recut.runtime.opaque import is_buffer
+from recut.runtime.record import Forward
+from recut.runtime.replay import Replay
 from recut.runtime.saves import Kept, Saved
 from recut.runtime.state import State, inputs_of
-from recut.runtime.tape import Forward, Replay, Tape, diverged
+from recut.runtime.tape import Tape, diverged
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,8 @@ from recut.passes.operators import work_of
 from recut.runtime.call import Call, Region
 from recut.runtime.kinds import Role, kind_of, tensors_in
 from recut.runtime.profile import Block, Profile
+from recut.runtime.record import Forward
 from recut.runtime.sweep import Moment, sweep
-from recut.runtime.tape import Forward
 
 _FOR_GOOD = -1
 # FSDP holds a block's gathered weights, the next block's, a gather's buffer, and a reduction's input and output.

@@ -1,5 +1,6 @@
 """Opaque transport on two ranks, against the double in deepep_double.py."""
 
+import copy
 import functools
 
 import pytest
@@ -151,6 +152,34 @@ def exchange(x):
     calls["log"] += 1
     order = torch.tensor(torch.randperm(len(x), generator=torch.Generator().manual_seed(calls["log"])).tolist())
     return Shuffle.apply(x, order), order
+
+
+@torch.library.custom_op("doubles::shuffle", mutates_args=())
+def shuffle(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The same double, as an operator that a graph can hold."""
+    return exchange(x)
+
+
+def keep_order(ctx, inputs, output):
+    ctx.save_for_backward(output[1])
+
+
+shuffle.register_fake(lambda x: (torch.empty_like(x), x.new_empty(len(x), dtype=torch.long)))
+shuffle.register_autograd(lambda ctx, grad, _: grad[ctx.saved_tensors[0].argsort()], setup_context=keep_order)
+
+
+def test_a_declared_operator_inside_a_blocks_graph():
+    class Block(nn.Linear):
+        def forward(self, x):
+            rows, order = shuffle(super().forward(x))
+            return (rows.tanh() * (rows > 0))[order.argsort()]
+
+    model = Stack(lambda: Block(16, 16))
+    reference = copy.deepcopy(model)
+    recut.apply(compile_blocks(model, broken=False), policy="per_block", structure={"transport": "doubles::shuffle"})
+    for module in (reference, model):
+        module(batch()).backward()
+    assert_same(model, reference)
 
 
 def test_another_transport_can_be_declared():

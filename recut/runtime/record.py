@@ -1,0 +1,128 @@
+"""A wrapper's first pass, which records its routes, its effects and the resident tensors that it touches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from recut import compat
+from recut.runtime.kinds import Kind, Role, tensors_in
+from recut.runtime.saves import Saved
+from recut.runtime.tape import (
+    Answer,
+    Args,
+    Kwargs,
+    Pass,
+    Tape,
+    decides,
+    map_tensors,
+    site_of,
+    unseen,
+    works_in,
+)
+
+
+class Forward(Pass):
+    """The first pass, which records."""
+
+    def __init__(self, tape: Tape) -> None:
+        super().__init__(tape)
+        self.unseen = False  # some kernel ran out of sight
+        self._pending: dict[int, Answer] = {}  # saved functional collectives, until their waits
+        self._effect_targets: list[Tensor] | None = None
+
+    def saw(self, tensor: Tensor) -> None:
+        """Notes a tensor that autograd saves."""
+        self.unseen = self.unseen or not self._is_known(compat.storage_key(tensor))
+
+    def _touch(self, inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+        if self._graph_depends is not None:
+            return
+        resident, made = self.tape.state.resident, self._made
+        for tensor in inputs:
+            # After a dispatch, a tensor of unknown origin may hold its rows, and must stay unknown.
+            if (
+                (key := compat.storage_key(tensor)) not in made
+                and (key in resident or not self.rows.dispatched)
+                and key
+            ):
+                resident.read(tensor, key)
+        for tensor in targets:
+            if (key := compat.storage_key(tensor)) not in made and key:
+                with compat.unwatched():
+                    resident.write(tensor, key)
+                if self._effect_targets is not None:
+                    self._effect_targets.append(tensor)
+
+    def _call(
+        self,
+        op: Any,
+        args: Args,
+        kwargs: Kwargs,
+        kind: Kind,
+        inputs: list[Tensor],
+        targets: list[Tensor],
+        depends: bool,
+    ) -> Any:
+        if isinstance(generator := kwargs.get("generator"), torch.Generator):
+            self.tape.state.ambient.include(generator)
+        result = op(*args, **kwargs)
+        role = kind.role
+        if role is Role.PLAIN or self._effect_targets is not None:
+            return result
+        if role is Role.WAIT and (answer := self._pending.pop(compat.storage_key(args[0]), None)):
+            answer.result = map_tensors(answer.result, lambda part: part.clone() if part.is_set_to(args[0]) else part)
+        elif role is Role.MAY_DECIDE:
+            if not depends and decides(op, args, inputs, result):
+                self._record(op, inputs, result, targets)
+        elif self._is_answered(role, inputs, targets) and (not depends or (role is Role.EFFECT and not targets)):
+            self._record(op, inputs, result, targets, role is Role.TRANSPORT)
+        elif role in (Role.TRANSPORT, Role.WAIT):
+            self.tape.collectives += 1
+        return result
+
+    def _record(
+        self, op: Any, inputs: list[Tensor], result: Any, targets: list[Tensor], launched: bool = False
+    ) -> None:
+        works = works_in(result) if launched else []
+        for work in works:
+            work.wait()
+        copies = {id(target): target.clone() for target in targets}
+        later = launched and not works  # a functional collective's result is complete only after its wait
+
+        def keep(tensor: Tensor) -> Tensor:
+            return tensor.detach() if later else copies[id(tensor)] if id(tensor) in copies else tensor.clone()
+
+        answer = Answer(
+            [x.shape for x in inputs], map_tensors(result, keep), [copies[id(target)] for target in targets]
+        )
+        self._pending.update({compat.storage_key(tensor): answer for tensor in tensors_in([result]) if later})
+        self.tape.answers[site_of(op)].append(answer)
+
+    def finish(self, outputs: Sequence[Tensor]) -> None:
+        """Completes the tape. `outputs` are the tensors that the region returned."""
+        for answer in self._pending.values():
+            for tensor in tensors_in([answer.result]):
+                compat.wait_for(tensor)
+            answer.result = map_tensors(answer.result, Tensor.clone)
+        self.tape.state.resident.seal(set(map(compat.storage_key, outputs)), self.unseen)
+
+    def effect(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        if self._effect_targets is not None:
+            return function(*args, **kwargs)
+        state, written = self.tape.state, list[Tensor]()
+        end, self._effect_targets = state.watch_attributes(), written
+        try:
+            with saved_tensors_hooks(lambda tensor: Saved(tensor).settle(), Saved.unpack):  # no replay will save these
+                result = function(*args, **kwargs)
+        finally:
+            self._effect_targets = None
+        with unseen():
+            writes = [(tensor, tensor.detach().clone()) for tensor in written]
+            kept = compat.tree_map_only(Tensor, Tensor.detach, result)
+        self.tape.answers[site_of(None)].append((kept, writes, end(), state.ambient.advance()))
+        return result

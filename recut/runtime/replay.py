@@ -1,0 +1,100 @@
+"""A wrapper's later passes, in which the tape answers for routes and effects."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recut import compat
+from recut.runtime.kinds import Kind, Role, kind_of, tensors_in
+from recut.runtime.tape import (
+    Answer,
+    Args,
+    Kwargs,
+    Pass,
+    Tape,
+    decides,
+    diverged,
+    site_of,
+    unseen,
+    works_in,
+)
+
+
+class Replay(Pass):
+    """A later pass."""
+
+    def __init__(self, tape: Tape) -> None:
+        super().__init__(tape)
+        self._next: dict[Any, Iterator[Any]] = {site: iter(answers) for site, answers in tape.answers.items()}
+        self._given: set[int] = set()  # collectives' results that came from the tape, and need no wait
+        self._launched: dict[int, Any] = {}
+
+    def _call(
+        self,
+        op: Any,
+        args: Args,
+        kwargs: Kwargs,
+        kind: Kind,
+        inputs: list[Tensor],
+        targets: list[Tensor],
+        depends: bool,
+    ) -> Any:
+        role = kind.role
+        if role is Role.MAY_DECIDE and not depends:
+            if not isinstance(op, compat.OpOverload) and site_of(op) in self._next and _is_effect_call(args):
+                return self._answer(op, inputs).give(targets)
+            result = op(*args, **kwargs)
+            return self._answer(op, inputs).give(targets) if decides(op, args, inputs, result) else result
+        if role is Role.WAIT and compat.storage_key(args[0]) in self._given:
+            self._given.remove(compat.storage_key(args[0]))
+            return args[0]
+        if self._is_answered(role, inputs, targets) and (not depends or (role is Role.EFFECT and not targets)):
+            result = self._answer(op, inputs).give(targets)
+            if role is Role.TRANSPORT and not works_in(result):
+                self._given.update(map(compat.storage_key, tensors_in([result])))
+            return result
+        result = op(*args, **kwargs)
+        if role is Role.WAIT:
+            self.collectives += 1
+            self._launched.pop(compat.storage_key(args[0]), None)
+        elif role is Role.TRANSPORT:
+            self.collectives += 1
+            self._launched.update({id(work): work for work in works_in(result)})
+            if "functional" in op.namespace:
+                self._launched.update({compat.storage_key(part): part for part in tensors_in([result])})
+        return result
+
+    def _take(self, op: Any, what: str) -> Any:
+        site = site_of(op)
+        answer = next(self._next.get(site, iter(())), None)
+        if answer is None:
+            raise diverged(self.tape.region, f"it reached {what} at {site[1]}:{site[2]} more often than forward did")
+        return answer
+
+    def _answer(self, op: Any, inputs: Sequence[Tensor]) -> Answer:
+        answer: Answer = self._take(op, str(op))
+        if answer.shapes != (shapes := [tensor.shape for tensor in inputs]):
+            raise diverged(self.tape.region, f"{op} was given shapes {shapes}, and {answer.shapes} in forward")
+        return answer
+
+    def finish(self) -> None:
+        """Waits for whatever the replay launched and left running."""
+        while self._launched:
+            compat.wait_for(self._launched.popitem()[1])
+
+    def effect(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        result, writes, repeat_attributes, repeat_draws = self._take(None, "an effect")
+        with unseen(), torch.no_grad():
+            for tensor, value in writes:
+                tensor.copy_(value)
+        repeat_attributes()
+        repeat_draws()
+        return result
+
+
+def _is_effect_call(args: Args) -> bool:
+    return any(isinstance(arg, compat.OpOverload) and kind_of(arg).role is Role.EFFECT for arg in args)
