@@ -6,6 +6,7 @@ the trace and calls the entry for real, which wraps. So every mark that reaches 
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -35,6 +36,17 @@ class Marker:
     options: Options | None = None
     budgeted: bool = False
     needs_wrapper: bool = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.options is None:
+            return shared_marker, (self.policy, self.budgeted, self.needs_wrapper)
+        return Marker, (self.policy, self.options, self.budgeted, self.needs_wrapper)
+
+
+@functools.cache
+def shared_marker(policy: Policy | None, budgeted: bool, needs_wrapper: bool) -> Marker:
+    """The one marker with this meaning, so that a new set-up or a copy of a model can use the old graphs."""
+    return Marker(policy, None, budgeted, needs_wrapper)
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,11 @@ def resolve(graph: fx.GraphModule, site: Site, origins: Origins, own: Options) -
     if sum(model.budget is not None for model in models) > 1:
         refusal = "one graph holds several calls with budgets of their own. Give recut.apply the module around them."
     try:
-        own = _backends_options(site, origins, own, is_piece=(step is not None and not is_whole) or wrapped)
+        if wrapped or (step is not None and not is_whole):
+            calls.append(Marked(Marker(options=Options(policy=_added_policies(site, own))), 0, node_count(graph)))
+            own = dataclasses.replace(own, policy=(), blocks=(), budget=None)
+        else:
+            own = options_for_piece(site, origins, own)
     except GraphBreakError as error:
         refusal = str(error)
     options = add_options(options, own)
@@ -55,18 +59,18 @@ def resolve(graph: fx.GraphModule, site: Site, origins: Origins, own: Options) -
     return Setting(dataclasses.replace(options, marks=marks), checkpoints, may_replay, holds_budget, refusal)
 
 
-def _backends_options(site: Site, origins: Origins, own: Options, is_piece: bool) -> Options:
-    """What torch.compile was given. In one piece of a set-up model, whatever the set-up already covers falls away."""
-    if not is_piece:
-        return options_for_piece(site, origins, own)
-    step = scope.current.step
+def _added_policies(site: Site, own: Options) -> tuple[Policy, ...]:
+    """What torch.compile's options add to one piece of a set-up model: at most, regions that lie within it."""
+    step, wrapped = scope.current.step, scope.current.region is not None
     given = step.options if step is not None else Options(policy=(Policy.PER_BLOCK,))
-    if own.budget not in (None, given.budget) or not set(own.policy) <= set(given.policy):
+    added = tuple(policy for policy in own.policy if policy not in given.policy)
+    holds = SUB_BLOCK if wrapped or site.code is not None else ()
+    if own.budget not in (None, given.budget) or not set(added) <= set(holds):
         raise GraphBreakError(
             "this graph is one piece of a model's step, so torch.compile's options cannot hold its budget or policy. "
             "Give them to recut.apply."
         )
-    return dataclasses.replace(own, policy=(), blocks=(), budget=None)
+    return added
 
 
 def _marks(calls: list[Marked], wraps_blocks: bool) -> tuple[tuple[tuple[int, int], ...], tuple[Mark, ...]]:

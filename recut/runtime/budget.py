@@ -6,6 +6,7 @@ A call with new inputs wraps every block, which is the lowest peak there is, and
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import warnings
 import weakref
@@ -87,12 +88,13 @@ class Budget:
         learning, agreed = self._meet(lesson is None, lesson.levels if lesson else {})
         levels = {name: self._allowed(name, level) for name, level in agreed.items()}
         call = Budgeted(levels, None if lesson else Ledger(self._options, model, given), lesson)
-        with scope.entered(budget=call), compat.oldest_graph_first():
-            result = forward() if call.ledger is None else call.ledger.run(forward)
-        if lesson is not None and call.outgrown:
+        with contextlib.nullcontext() if call.ledger is None else contextlib.closing(call.ledger):
+            with scope.entered(budget=call), compat.oldest_graph_first():
+                result = forward() if call.ledger is None else call.ledger.run(forward)
+            if learning:
+                self._learn(call, inputs, result)
+        if call.outgrown and lesson in self._lessons:
             self._lessons.remove(lesson)
-        if learning:
-            self._learn(call, inputs, result)
         return result
 
     def _allowed(self, name: str, level: Level) -> Level:

@@ -217,7 +217,8 @@ def _checkpoint(compiling: compat.Compiling, function: Any, reentrant: bool | No
     if not callable(function):
         raise TypeError(f"recut.checkpoint takes a function or a module first, not {type(function).__name__}.")
     name = getattr(function, "__qualname__", type(function).__name__)
-    return wrap(Region(name, True if reentrant else "auto"), compiling, function, args, kwargs)
+    declared = scope.current.step.options.structure.transport if scope.current.step else ()
+    return wrap(Region(name, True if reentrant else "auto", declared), compiling, function, args, kwargs)
 
 
 def effect(function: Callable[Params, Result], /) -> Callable[Params, Result]:

@@ -91,6 +91,11 @@ class Ledger(compat.Watcher):
         with self:
             return call()
 
+    def close(self) -> None:
+        """Lets go of the first call's tensors now, without waiting for the collector."""
+        self._storages.clear()
+        self._resident.clear()
+
     def handle(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
         kind = kind_of(op, self._options.structure.transport)

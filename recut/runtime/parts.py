@@ -16,7 +16,7 @@ from recut import compat
 from recut.errors import OptionError
 from recut.options import Options, Policy
 from recut.partitioner.blocks import select_blocks
-from recut.passes.marks import Marker
+from recut.passes.marks import Marker, shared_marker
 from recut.runtime import scope, stacks
 from recut.runtime.budget import Budget
 from recut.runtime.call import Region
@@ -26,6 +26,7 @@ from recut.runtime.rederive import Rederiver, may_cast
 from recut.runtime.wrapper import check_opaque, wrap
 
 _ONLY_A_REGION = Options(policy=(Policy.PER_BLOCK,))  # which leaves the set-up around it in force
+_UNMARKED = shared_marker(None, False, False)
 _STRUCTURE_KEY = {Policy.ATTENTION: "attention", Policy.MOE_EXPERT: "experts", Policy.UNPERMUTE: "experts"}
 
 
@@ -42,7 +43,7 @@ class Root:
 class Part:
     """One module's share. `region` is how to wrap it: always if the marker has a policy, else when a budget says."""
 
-    marker: Marker = dataclasses.field(default_factory=Marker)
+    marker: Marker = _UNMARKED
     region: Region | None = None
     root: Root | None = None
     is_layer: bool = False
@@ -100,7 +101,6 @@ def assign(model: nn.Module, options: Options, is_region: bool = False) -> dict[
     layout = discover(model, options.structure)
     declared = options.structure.transport
     fields: dict[nn.Module, dict[str, Any]] = defaultdict(dict)
-    marker = functools.cache(Marker)
     wrappers, free = [], {}
     candidates = [(None, layout.blocks)] if options.budget is not None else []
     for policy, modules in [*candidates, *_policy_modules(model, layout, options, is_region)]:
@@ -112,7 +112,7 @@ def assign(model: nn.Module, options: Options, is_region: bool = False) -> dict[
             if (opaque := holds_transport(module, declared)) and policy is not None:
                 check_opaque(region)
             needs_wrapper = opaque or options.reentrant is True
-            fields[module] |= {"region": region, "marker": marker(policy, None, policy is None, needs_wrapper)}
+            fields[module] |= {"region": region, "marker": shared_marker(policy, policy is None, needs_wrapper)}
             if policy is None:
                 free[region.name] = opaque
             else:
@@ -127,12 +127,12 @@ def assign(model: nn.Module, options: Options, is_region: bool = False) -> dict[
         fields[module]["is_router"] = True
     for module in layout.experts.values() if unpermutes else ():
         fields[module]["is_experts"] = True
-    own = fields[model].get("marker", Marker())
+    own = fields[model].get("marker", _UNMARKED)
     fields[model]["marker"] = dataclasses.replace(own, options=options)
     fields[model]["root"] = Root(
         options, tuple(wrappers), Budget(options, free) if options.budget is not None else None
     )
-    return {module: Part(**{"marker": marker(), **own}) for module, own in fields.items()}
+    return {module: Part(**own) for module, own in fields.items()}
 
 
 def _policy_modules(model: nn.Module, layout: Layout, options: Options, is_region: bool) -> list[tuple[Policy, Found]]:

@@ -106,6 +106,20 @@ def test_the_backends_options_add_to_those_of_apply():
     assert ({kind for kind, _ in plan.regions}, plan.budget_bytes) == ({"attention", "moe_expert"}, 2**30)
 
 
+def test_a_blocks_own_compile_can_add_a_region_inside_it():
+    model, inputs = routed(SMALL)
+    for block in recut.apply(model, policy="selected_blocks", blocks=[0]).blocks:
+        block.compile(backend="recut", options={"compiler": "eager", "policy": "attention"})
+    model(*inputs).backward()
+    assert [[kind for kind, _ in plan.regions] for plan in recut.plans(model)] == [[], ["attention"]]
+
+
+def test_a_budget_reaches_a_graph_that_holds_the_models_call():
+    model = recut.apply(Stack(Residual), budget="1GiB")
+    compiled(lambda x: model(x).exp())(batch()).backward()
+    assert [(plan.budget_bytes, plan.regions) for plan in recut.plans(model)] == [(2**30, ())]
+
+
 def test_like_blocks_share_their_graph():
     model, inputs = routed(dataclasses.replace(TINY, blocks=5))
     compile_blocks(recut.apply(model, policy="attention"), broken=False)(*inputs)

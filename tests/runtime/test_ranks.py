@@ -212,6 +212,22 @@ def under_fsdp(options, order):
         torch.testing.assert_close(got.grad.to_local(), expected.grad.to_local())
 
 
+def a_budget_holds_on_every_rank(stack):
+    model = Stack(lambda: Residual(64), count=8)
+    for module in (*model.blocks, model) if stack == "fsdp" else ():
+        fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
+    call = functools.partial(model if stack == "fsdp" else DistributedDataParallel(model), torch.randn(512, 64))
+    for _ in range(2):  # DDP builds its buckets anew in the second step
+        call().backward()
+    recut.apply(model, budget="min")
+    call().backward()
+    floor = recut.plans(model)[-1].peak_bytes
+    for budget in (floor, int(1.5 * floor)):
+        recut.apply(model, budget=budget)
+        holds(model, call, budget)
+    assert len(recut.plans(model)[-1].regions) < 7
+
+
 def under_tensor_parallelism():
     models = []
     for options in ({}, {"policy": "per_block"}, {"budget": "min"}):
@@ -241,6 +257,7 @@ CASES = [
         for options in ("per_block", "reentrant", "chunk", "moe_expert", "budget")
     ),
     *(("under_fsdp", "per_block", order) for order in ("shard_first", "compiled")),
+    *(("a_budget_holds_on_every_rank", stack) for stack in ("ddp", "fsdp")),
     ("under_tensor_parallelism",),
 ]
 
