@@ -39,7 +39,7 @@ class Forward(Pass):
         """Notes a tensor that autograd saves."""
         self.unseen = self.unseen or not self._is_known(compat.storage_key(tensor))
 
-    def _touch(self, inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+    def _touch(self, inputs: Sequence[Tensor], targets: Sequence[Tensor], surely: bool = True) -> None:
         if self._graph_depends is not None:
             return
         resident, made = self.tape.state.resident, self._made
@@ -54,7 +54,7 @@ class Forward(Pass):
         for tensor in targets:
             if (key := compat.storage_key(tensor)) not in made and key:
                 with compat.unwatched():
-                    resident.write(tensor, key)
+                    resident.write(tensor, key, surely)
                 if self._effect_targets is not None:
                     self._effect_targets.append(tensor)
 

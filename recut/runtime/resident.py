@@ -30,6 +30,7 @@ class _Entry:
     is_written: bool = False
     is_weight: bool = False
     copy: torch.UntypedStorage | None = None
+    present: tuple[torch.UntypedStorage, int] | None = None  # during a replay: the values and version to go back to
 
 
 class Resident:
@@ -62,9 +63,9 @@ class Resident:
         """Notes a tensor that the region depends on."""
         self._entry(tensor, key).is_read = True
 
-    def write(self, tensor: Tensor, key: int) -> None:
-        """Notes a tensor that the region is about to write."""
-        self._copy(tensor, key).is_written = True
+    def write(self, tensor: Tensor, key: int, surely: bool) -> None:
+        """Notes a tensor that the region is about to write, or may."""
+        self._copy(tensor, key).is_written |= surely
 
     def _copy(self, tensor: Tensor, key: int) -> _Entry:
         entry = self._entry(tensor, key)
@@ -75,7 +76,9 @@ class Resident:
     def will_undo(self, tensor: Tensor) -> bool:
         """At the end of a replay: whether a tensor holds something that the replay wrote, and that is about to go."""
         entry = self._entries.get(compat.storage_key(tensor))
-        return entry is not None and _has_changed(entry)
+        if entry is None or entry.present is None or not _has_changed(entry):
+            return False
+        return entry.present[1] != _version(entry) or not _holds(entry, entry.present[0])
 
     def copied_bytes(self) -> int:
         """The memory that this record holds."""
@@ -112,6 +115,7 @@ class Resident:
                 yield
             finally:
                 for entry, restore in undos:
+                    entry.present = None
                     if later is not None and _has_changed(entry):
                         later.callback(_restore_unwritten, entry, _version(entry), restore, region)
                     else:
@@ -125,12 +129,14 @@ def _version(entry: _Entry) -> int:
 
 def _has_changed(entry: _Entry) -> bool:
     """A kernel may fill scratch out of sight, so the bytes are compared. That waits for the device."""
-    storage = entry.storage()
-    if entry.copy is None or storage is None or entry.is_written or entry.is_weight:
-        return entry.is_written
+    return entry.is_written or not (entry.copy is None or entry.is_weight or _holds(entry, entry.copy))
+
+
+def _holds(entry: _Entry, values: torch.UntypedStorage) -> bool:
+    if (storage := entry.storage()) is None:
+        return True
     with compat.unwatched():
-        now, before = (torch.empty(0, dtype=torch.uint8, device=it.device).set_(it) for it in (storage, entry.copy))
-        return not torch.equal(now, before)
+        return torch.equal(*(torch.empty(0, dtype=torch.uint8, device=it.device).set_(it) for it in (storage, values)))
 
 
 def _restore_unwritten(entry: _Entry, version: int, restore: Callable[[], None], region: str) -> None:
@@ -156,7 +162,8 @@ def _rewind(entry: _Entry, region: str) -> Callable[[], None] | None:
     """Returns the way back, if it changed anything."""
     storage, counter, present = entry.storage(), entry.counter(), _version(entry)
     if storage is not None and entry.copy is not None and storage.nbytes() == entry.copy.nbytes():
-        restore = functools.partial(_restore, storage, storage.clone(), counter, present)
+        entry.present = storage.clone(), present
+        restore = functools.partial(_restore, storage, entry.present[0], counter, present)
         _restore(storage, entry.copy, counter, entry.version)
         return restore
     if storage is not None and entry.is_read and present != entry.version:

@@ -77,7 +77,8 @@ class Pass(compat.Watcher):
     def run_graph(self, graph: compat.Compiled, written: Sequence[int], *args: Any) -> Sequence[Any]:
         """Calls a graph of our backend, whose fused kernels read and write out of sight."""
         inputs = [local for tensor in tensors_in(args) for local in compat.local_tensors(tensor)]
-        self._touch(inputs, [local for position in written for local in compat.local_tensors(args[position])])
+        targets = [local for position in written for local in compat.local_tensors(args[position])]
+        self._touch(inputs, targets, surely=False)  # its backward may be what writes them
         self._graph_depends = self.rows.dispatched and self.rows.depend(inputs, self._is_known)
         try:
             results = graph(*args)
@@ -134,7 +135,7 @@ class Pass(compat.Watcher):
         if self.rows.dispatched:
             self.rows.note(results, depends)
 
-    def _touch(self, inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+    def _touch(self, inputs: Sequence[Tensor], targets: Sequence[Tensor], surely: bool = True) -> None:
         """Called before tensors are read and written."""
 
     def _call(

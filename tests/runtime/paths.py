@@ -40,7 +40,7 @@ def set_up(model, path, compiler="eager"):
 
 def assert_same(model, reference, tolerance=1e-5):
     assert worst_error(model, reference) <= tolerance
-    torch.testing.assert_close(dict(model.named_buffers()), dict(reference.named_buffers()))
+    torch.testing.assert_close(list(model.buffers()), list(reference.buffers()))
 
 
 def assert_matches(model, train, path, compiler="eager", tolerance=1e-5):

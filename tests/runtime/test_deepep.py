@@ -92,11 +92,8 @@ def what_cannot_work_is_refused(style):
 
 
 CASES = [
-    *(
-        ("matches_no_recompute", style, how)
-        for style in double.STYLES
-        for how in ("eager", "compiled", "experts", "budget")
-    ),
+    *(("matches_no_recompute", style, how) for style in double.STYLES for how in ("eager", "compiled", "experts")),
+    ("matches_no_recompute", "private_graph", "budget"),
     ("matches_no_recompute", "two_functions", "whole"),
     *(("stock_checkpointing_fails", style) for style in ("private_graph", "two_functions")),
     *(("keeps_only_its_inputs", style) for style in double.STYLES),

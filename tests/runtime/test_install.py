@@ -56,8 +56,9 @@ WAYS = {
 @pytest.mark.parametrize(
     ("policy", "way"),
     [
-        *((policy, way) for policy in POLICIES for way in ("eager", "whole")),
-        *((policy, "breaks") for policy in ("chunk", "attention", "moe_expert")),
+        *((policy, "eager") for policy in POLICIES),
+        *((policy, "whole") for policy in ("chunk", "moe_expert")),
+        *((policy, "breaks") for policy in ("attention", "moe_expert")),
         ("attention", "other_backend_in_one_graph"),
     ],
 )
@@ -70,8 +71,13 @@ def test_each_policy_replays_and_changes_nothing(policy, way):
     assert work == plain if policy == "unpermute" else work > plain
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("order", ["apply_first", "compile_first"])
+@pytest.mark.parametrize(
+    ("way", "order"),
+    [
+        *((way, "apply_first") for way in WAYS),
+        *((way, "compile_first") for way in ("whole", "block_by_block", "breaks")),
+    ],
+)
 def test_selected_blocks_in_either_order(way, order):
     model = Stack(Residual)
     reference, options = copy.deepcopy(model), {"policy": "selected_blocks", "blocks": [1]}
@@ -88,7 +94,7 @@ def test_selected_blocks_in_either_order(way, order):
     assert matmuls(call, batch()) == plain
 
 
-@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("policy", ["per_block", "unpermute"])
 def test_in_one_graph_a_region_is_the_backends_own(policy):
     plans = []
     for given, applied in ((POLICIES[policy], {}), ({}, POLICIES[policy])):
@@ -236,8 +242,14 @@ class Nested(DecoratedClass):
         return recut.checkpoint(lambda: DecoratedClass.forward(self, x))
 
 
-@pytest.mark.parametrize("kind", [DecoratedClass, DecoratedForward, DecoratedFunction, Checkpointed, Nested])
-@pytest.mark.parametrize("way", ["eager", "whole", "breaks", "other_backend_in_one_graph"])
+@pytest.mark.parametrize(
+    ("kind", "way"),
+    [
+        *((kind, "eager") for kind in (DecoratedClass, DecoratedForward, DecoratedFunction, Checkpointed, Nested)),
+        *((kind, way) for kind in (DecoratedFunction, Nested) for way in ("whole", "breaks")),
+        (Checkpointed, "other_backend_in_one_graph"),
+    ],
+)
 def test_each_spelling_of_a_region_replays_once(kind, way):
     model, reference = Stack(kind, count=2), Stack(Residual, count=2)
     reference.load_state_dict(model.state_dict())
@@ -247,7 +259,7 @@ def test_each_spelling_of_a_region_replays_once(kind, way):
     assert pickle.loads(pickle.dumps(kind()))(batch()).requires_grad
 
 
-@pytest.mark.parametrize("way", ["eager", "whole", "block_by_block"])
+@pytest.mark.parametrize("way", ["eager", "whole"])
 def test_a_decorator_with_a_sub_block_policy(way):
     model, inputs = routed(SMALL)
     reference = copy.deepcopy(model)

@@ -425,6 +425,21 @@ def test_a_gradient_inside_a_region_and_a_second_derivative():
     assert_matches(Stack(Penalised, count=2), train, "eager", tolerance=1e-4)
 
 
+def test_a_buffer_that_both_passes_write_is_right_or_refused():
+    class Block(Residual):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(()))
+
+        def forward(self, x):
+            self.total += 1
+            return x + self.down(faults.WritesInBackward.apply(self.up(x), self.total).tanh())
+
+    assert_matches(Stack(Block), one_step, "eager")
+    with pytest.raises(recut.ReplayError, match="both its forward and its backward"):
+        one_step(set_up(Stack(Block), "reentrant"))
+
+
 def test_a_function_with_a_private_graph_makes_its_wrapper_reentrant():
     class Private(torch.autograd.Function):
         @staticmethod
