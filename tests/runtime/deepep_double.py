@@ -115,6 +115,7 @@ class Experts(nn.Module):
         super().__init__()
         self.up, self.down = (nn.Parameter(torch.randn(count, WIDTH, WIDTH) / 4) for _ in range(2))
 
+    @torch.compiler.disable  # its sizes differ at every call
     def forward(self, rows, ends):
         """Rows come grouped by expert, and what lies between the groups is left alone."""
         out = torch.zeros_like(rows)
