@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 from torch._functorch._aot_autograd.descriptors import SavedForBackwardsAOTOutput
+from torch._inductor.decomposition import select_decomp_table
 from torch.fx._lazy_graph_module import _make_graph_module
 from torch.fx.experimental._backward_state import BackwardState
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
 from recut.compat.nodes import NUMBERS
@@ -59,3 +61,11 @@ def finish_graph(
     output.meta["output_stack_traces"] = traces
     module: fx.GraphModule = _make_graph_module(joint, graph)
     return module
+
+
+def trace(function: Callable[..., Any], fakes: Sequence[Any], for_inductor: bool) -> fx.Graph:
+    """A function's ops on a joint graph's fake tensors, ready to join that graph."""
+    with fakes[0].fake_mode, torch.no_grad(), torch._dispatch.python.enable_python_dispatcher():
+        traced = make_fx(lambda *some: function(*some), select_decomp_table() if for_inductor else {})(*fakes)
+    traced.graph.eliminate_dead_code()
+    return traced.graph

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from recut.offline.dump import Dump
 from recut.partitioner.graph import Owner
 from recut.partitioner.liveness import simulate
+from recut.partitioner.packing import spell_out
 from recut.partitioner.problem import price
 
 
@@ -31,12 +32,13 @@ class Timeline:
 
 def follow(dump: Dump) -> Timeline:
     """The timeline of a dump's own plan."""
-    graph, plan = dump.graph, dump.plan
+    plan = dump.plan
+    graph, forward, backward_steps, saves = spell_out(dump.graph, plan.schedule)
     costs = price(graph, dict(plan.sizes), dump.hardware)
     tangents = [index for index, value in enumerate(graph.values) if value.owner is Owner.TANGENT]
     passes = [
-        ([index for index, op in enumerate(graph.ops) if not op.backward], [*plan.schedule.saves, *graph.outputs]),
-        (list(plan.schedule.steps), [*graph.outputs, *graph.gradients, *tangents]),
+        (forward, [*saves, *graph.outputs]),
+        (backward_steps, [*graph.outputs, *graph.gradients, *tangents]),
     ]
     kernels: list[tuple[bool, int, int, int]] = []  # the pass, the kernel's span in it, and its bytes
     step_ns = 0

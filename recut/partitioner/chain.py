@@ -14,7 +14,7 @@ import numpy as np
 import numpy.typing as npt
 
 from recut.partitioner.problem import Choice, Problem
-from recut.partitioner.schedule import Outcome
+from recut.partitioner.schedule import Outcome, run
 from recut.partitioner.segments import Segment
 
 _WORK = 3_000_000  # frontier points times links, over the whole chain
@@ -53,6 +53,7 @@ class Chain:
         self, problem: Problem, segments: Sequence[Segment], menus: Sequence[list[Outcome]], in_flight: int, nest: bool
     ) -> None:
         self._problem, self._segments, self._menus = problem, segments, menus
+        self._extremes = [_extremes(segment.problem, menu) for segment, menu in zip(segments, menus, strict=True)]
         self._links = [self._single(start) + (self._nested(start) if nest else []) for start in range(len(segments))]
         points = min(_POINTS[1], max(_POINTS[0], _WORK // sum(map(len, self._links))))
         zero = np.zeros(1, dtype=np.int64)
@@ -67,6 +68,7 @@ class Chain:
         saved: set[int] = set()
         held: set[int] = set()
         evicted: set[tuple[int, int]] = set()
+        packed: set[int] = set()
         start = 0
         while start < len(self._segments):
             frontier = self._frontiers[start]
@@ -79,9 +81,10 @@ class Chain:
                 for boundary in segment.boundaries:
                     (held if index < end and boundary.last <= end else saved).add(boundary.value)
                 evicted.update((segment.first_stop + at, segment.values[value]) for at, value in entry.choice.evicted)
+                packed.update(segment.values[value] for value in entry.choice.packed)
             start, point = end + 1, int(frontier.rest[point])
         held |= saved & self._problem.dropped
-        return Choice(frozenset(saved), frozenset(held), frozenset(evicted))
+        return Choice(frozenset(saved), frozenset(held), frozenset(evicted), frozenset(packed))
 
     def _peak(self, index: int, entry: Outcome) -> int:
         segment = self._segments[index]
@@ -102,8 +105,7 @@ class Chain:
             inside = pinned = peak_bytes = time_ns = 0
             leaving: dict[int, int] = {}  # bytes of the group's boundaries, by their last reader
             for index in range(start, min(start + longest, len(self._segments))):
-                segment, menu = self._segments[index], self._menus[index]
-                entry = min(menu, key=lambda entry: (entry.saved_bytes, entry.peak_bytes)) if lowest else menu[0]
+                segment, entry = self._segments[index], self._extremes[index][lowest]
                 entries.append(entry)
                 peak_bytes = max(peak_bytes, inside + self._peak(index, entry))
                 time_ns += entry.time_ns
@@ -134,3 +136,9 @@ class Chain:
         if len(order) > points:
             order = order[np.arange(points) * (len(order) - 1) // (points - 1)]
         return _Frontier(*(column[order] for column in merged))
+
+
+def _extremes(problem: Problem, menu: list[Outcome]) -> list[Outcome]:
+    """A menu's fastest and lowest entries. Neither packs, since the boundaries that a group replays must be exact."""
+    entries = menu[0], min(menu, key=lambda entry: (entry.saved_bytes, entry.peak_bytes))
+    return [run(problem, e.choice._replace(packed=frozenset())) if e.choice.packed else e for e in entries]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from recut.partitioner.graph import Graph, Kernel, Owner
+from recut.partitioner.packing import spell_out
 from recut.partitioner.plan import Plan
 from recut.partitioner.sizes import evaluate
 
@@ -14,21 +15,28 @@ class PlanError(RuntimeError):
     """A plan breaks a rule. From the planner, that is a fault in recut."""
 
 
-def check(graph: Graph, plan: Plan) -> None:
-    """Raises PlanError unless backward has all that it reads, repeats nothing pinned, and peaks as the plan says."""
-    saves, steps = plan.schedule.saves, plan.schedule.steps
+def check(graph: Graph, plan: Plan, exact: Collection[int] = ()) -> None:
+    """Raises PlanError unless backward has all that it reads, repeats nothing pinned, and peaks as the plan says.
+
+    No value in `exact` may be read once it derives from an unpack.
+    """
+    whole, _, steps, saves = spell_out(graph, plan.schedule)
     backward = [index for index, op in enumerate(graph.ops) if op.backward]
-    if sorted(index for index in steps if graph.ops[index].backward) != backward:
+    if sorted(index for index in steps if whole.ops[index].backward) != backward:
         raise PlanError("the plan does not run each backward op exactly once")
     present = {index for index, value in enumerate(graph.values) if value.owner not in (Owner.STEP, Owner.STATE)}
     present.update(saves)
+    lossy = set(saves).difference(plan.schedule.saves)
     for index in steps:
-        op = graph.ops[index]
+        op = whole.ops[index]
         if op.pin and not op.backward:
             raise PlanError(f"the plan replays {op.name}, but {op.pin.reason}")
-        if missing := [graph.values[value].name for value in op.inputs if value not in present]:
+        if missing := [whole.values[value].name for value in op.inputs if value not in present]:
             raise PlanError(f"{op.name} reads {missing[0]}, which the plan neither saves nor replays before it")
+        if spoiled := [whole.values[value].name for value in op.inputs if value in lossy and value in exact]:
+            raise PlanError(f"{op.name} reads {spoiled[0]}, which must be exact but derives from a packed save")
         present.update(op.outputs)
+        (lossy.difference_update if lossy.isdisjoint(op.inputs) else lossy.update)(op.outputs)
     if (peak_bytes := measure(graph, plan)) != plan.peak_bytes:
         raise PlanError(f"the plan states a peak of {plan.peak_bytes} bytes, but its schedule holds {peak_bytes}")
 
@@ -36,15 +44,15 @@ def check(graph: Graph, plan: Plan) -> None:
 def measure(graph: Graph, plan: Plan, sizes: Iterable[tuple[str, int]] = ()) -> int:
     """The peak of a plan's schedule, at its own sizes or with some replaced."""
     symbols = {**dict(plan.sizes), **dict(sizes)}
+    graph, forward, steps, saves = spell_out(graph, plan.schedule)
     known = {size: evaluate(size, symbols) for size in {value.bytes for value in graph.values}}
     size = [known[value.bytes] if value.owner in (Owner.STEP, Owner.TANGENT) else 0 for value in graph.values]
-    copies = sum(known[graph.values[v].bytes] for v in plan.schedule.saves if graph.values[v].owner is Owner.STATE)
+    copies = sum(known[graph.values[v].bytes] for v in saves if graph.values[v].owner is Owner.STATE)
     tangents = [index for index, value in enumerate(graph.values) if value.owner is Owner.TANGENT]
-    forward = [index for index, op in enumerate(graph.ops) if not op.backward]
-    after_forward = {*plan.schedule.saves, *graph.outputs}
+    after_forward = {*saves, *graph.outputs}
     peak_bytes = copies + max(
         _peak(graph, forward, after_forward, size, symbols),
-        _peak(graph, plan.schedule.steps, {*graph.outputs, *graph.gradients, *tangents}, size, symbols),
+        _peak(graph, steps, {*graph.outputs, *graph.gradients, *tangents}, size, symbols),
     )
     if plan.in_flight > 1:
         peak_bytes += (plan.in_flight - 1) * (copies + sum(size[value] for value in after_forward))

@@ -75,13 +75,14 @@ class Part(enum.Enum):
 
 @dataclass(frozen=True, slots=True)
 class Value:
-    """A storage. A number or an opaque object is a value of no bytes."""
+    """A storage. A number or an opaque object is a value of no bytes. `packable`: its type and layout suit MXFP8."""
 
     name: str
     bytes: Size
     dtype: str = "float32"
     shape: tuple[Size, ...] = ()
     owner: Owner = Owner.STEP
+    packable: bool = False
 
     @property
     def is_float(self) -> bool:
@@ -152,9 +153,9 @@ class Graph:
         return bound
 
     def producers(self) -> list[int]:
-        """For each value, the op that writes it, or -1."""
+        """For each value, the op that first writes it, or -1."""
         producers = [-1] * len(self.values)
-        for index, op in enumerate(self.ops):
+        for index, op in reversed(list(enumerate(self.ops))):
             for value in op.outputs:
                 producers[value] = index
         return producers

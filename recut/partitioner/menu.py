@@ -1,7 +1,7 @@
 """The menu of a problem: the choices that no other beats on every count.
 
 Priced cuts give the best saves for their bytes. They do not see the peak, so local moves follow: dropping a
-replayed value across the peak, and saving, holding or replaying one value more.
+replayed value across the peak, and saving, holding, packing or replaying one value more.
 """
 
 from __future__ import annotations
@@ -94,7 +94,7 @@ class _Search:
         cutter = Cutter(self.problem)
         steepest = 4 * sum(self.problem.costs.time_ns) + 4 * self.problem.costs.move_ns(sum(self.problem.costs.bytes))
         prices = (1, max(2, steepest * PRICE_UNIT * 64 // max(1, max(self.problem.costs.bytes, default=1))))
-        fastest, leanest = (self.attempt(Choice(cutter.cut(price))) for price in prices)
+        fastest, leanest = (self.attempt(cutter.cut(price)) for price in prices)
         found = {outcome.choice: outcome for outcome in (fastest, leanest)}
         gaps = deque([(fastest, leanest)])
         for _ in range(most - 2):
@@ -103,7 +103,7 @@ class _Search:
             fast, lean = gaps.popleft()
             if fast.saved_bytes > lean.saved_bytes:
                 slope = (lean.time_ns - fast.time_ns) * PRICE_UNIT // (fast.saved_bytes - lean.saved_bytes)
-                middle = self.attempt(Choice(cutter.cut(max(1, slope))))
+                middle = self.attempt(cutter.cut(max(1, slope)))
                 if middle.choice not in found:
                     found[middle.choice] = middle
                     gaps += [(fast, middle), (middle, lean)]
@@ -132,9 +132,9 @@ class _Search:
             used = [at for at in range(later) if self._touches(outcome.steps[at], value)]
             after = bisect.bisect_right(outcome.starts, used[-1]) if used else 0
             if not used:
-                choices.append(Choice(choice.saved - {value}, choice.held, choice.evicted))
+                choices.append(choice._replace(saved=choice.saved - {value}))
             elif outcome.backward.peak_at > used[-1] and (after, value) not in choice.evicted:
-                choices.append(Choice(choice.saved, choice.held, choice.evicted | {(after, value)}))
+                choices.append(choice._replace(evicted=choice.evicted | {(after, value)}))
         return choices
 
     def _touches(self, op: int, value: int) -> bool:
@@ -142,17 +142,19 @@ class _Search:
 
     def neighbours(self, outcome: Outcome) -> Iterator[Choice]:
         costs = self.problem.costs
-        saved, held, evicted = outcome.choice.saved, outcome.choice.held, outcome.choice.evicted
+        saved, held, evicted, packed = outcome.choice
         for value in sorted(saved & self.large):
-            yield Choice(saved - {value}, held, evicted)
+            yield Choice(saved - {value}, held, evicted, packed)
             if sources := self.worth_saving.intersection(costs.inputs[costs.producer[value]]) - saved:
-                yield Choice(saved - {value} | sources, held, evicted)
+                yield Choice(saved - {value} | sources, held, evicted, packed)
         replays = Counter(value for op in outcome.steps for value in costs.outputs[op] if value in self.worth_saving)
         for value in sorted(replays):
             staying = frozenset(entry for entry in evicted if entry[1] != value)
-            yield Choice(saved | {value}, held, staying)
-            if replays[value] > 1 and self.problem.home[value] >= 0:
-                yield Choice(saved, held | {value}, staying)
+            yield Choice(saved | {value}, held, staying, packed)
+            if replays[value] > 1 and (self.problem.home[value] >= 0 or value in packed):
+                yield Choice(saved, held | {value}, staying, packed)
         yield from self.evictions(outcome)
         for entry in sorted(evicted):
-            yield Choice(saved, held, evicted - {entry})
+            yield Choice(saved, held, evicted - {entry}, packed)
+        for value in sorted(saved.union(replays).intersection(self.problem.pack_of)):
+            yield Choice(saved | {value}, held, evicted, packed ^ {value})

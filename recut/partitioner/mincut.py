@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from recut.partitioner.problem import Problem
+from recut.partitioner.problem import Choice, Problem
 
 PRICE_UNIT = 1 << 20  # prices are nanoseconds for this many saved bytes
 _FLOW_BITS = 29  # scipy's capacities are 32-bit, and a residual edge holds two of them
@@ -40,7 +40,7 @@ class Cutter:
     """The flow network of a problem, which can be cut at any price.
 
     Each forward op and value is a node; those on the sink's side are replayed and needed. The edge from the source
-    to an op costs its replay, and the edge from an op to its value costs the save.
+    to an op costs its replay, and the edge from an op to its value costs the save, whole or packed.
     """
 
     def __init__(self, problem: Problem) -> None:
@@ -54,6 +54,7 @@ class Cutter:
         read_whole = {value for op, reads in enumerate(costs.inputs) if costs.extern[op] for value in reads}
 
         self._finite: list[tuple[int, int, int, int]] = []  # tail, head, nanoseconds, bytes
+        self._packed: dict[int, tuple[int, int, int]] = {}  # by value: its edge, and the nanoseconds and bytes if packed
         self._infinite = [(node[value], _SINK) for value in self._values if value in needed]
         for op in problem.forward:
             stored = [value for value in costs.outputs[op] if value in read_whole or not costs.fused[op]]
@@ -62,6 +63,10 @@ class Cutter:
             self._infinite += [(node[value], op_node[op]) for value in costs.inputs[op] if value in node]
             for value in costs.outputs[op]:
                 size = 0 if value in problem.forward_results else costs.bytes[value]
+                if (pack := problem.pack_of.get(value)) and value not in problem.dropped:
+                    moved = size * (1 + (value not in written)) + 2 * costs.bytes[pack.packed]
+                    pack_ns = costs.time_ns[pack.pack] + costs.time_ns[pack.unpack] + costs.move_ns(moved)
+                    self._packed[value] = len(self._finite), pack_ns, costs.bytes[pack.packed]
                 if value in problem.kept:
                     self._finite.append((_SOURCE, node[value], 0, size))
                 elif value in problem.dropped:
@@ -72,14 +77,20 @@ class Cutter:
         self._finite += [(_SOURCE, node[value], 0, size) for value, size in problem.copy_bytes.items()]
         self._problem, self._op_node, self._node = problem, op_node, node
 
-    def cut(self, price: int) -> frozenset[int]:
-        """The values to save, at `price` nanoseconds for each PRICE_UNIT bytes."""
+    def cut(self, price: int) -> Choice:
+        """The values to save and to pack, at `price` nanoseconds for each PRICE_UNIT bytes."""
         capacities = [ns + -(-size * price // PRICE_UNIT) for _, _, ns, size in self._finite]
+        packed = set()
+        for value, (edge, ns, size) in self._packed.items():
+            if (capacity := ns + -(-size * price // PRICE_UNIT)) < capacities[edge]:
+                capacities[edge] = capacity
+                packed.add(value)
         edges = [(tail, head) for tail, head, _, _ in self._finite] + self._infinite
         side = source_side(self._nodes, edges, capacities + [sum(capacities) + 1] * len(self._infinite))
         producer, kept = self._problem.costs.producer, self._problem.kept
         needed = (value for value in self._values if not side[self._node[value]])
-        return frozenset(value for value in needed if value in kept or side[self._op_node[producer[value]]])
+        saved = frozenset(value for value in needed if value in kept or side[self._op_node[producer[value]]])
+        return Choice(saved, packed=saved & packed)
 
 
 def _written_in_forward(problem: Problem) -> set[int]:

@@ -18,14 +18,21 @@ class Tensor:
     module: str
     source: str
     reason: str
+    packed: bool = False
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """A plan by position in the small graph: the values that forward saves, and every op that backward runs."""
+    """A plan by position in the small graph: the values that forward saves, and every op that backward runs.
+
+    Some saves are `packed`. Each (position, value) in `unpacks` comes before that step; `fused` says on Inductor.
+    """
 
     saves: tuple[int, ...]
     steps: tuple[int, ...]
+    packed: tuple[int, ...] = ()
+    unpacks: tuple[tuple[int, int], ...] = ()
+    fused: bool = True
 
 
 @dataclass(frozen=True)
@@ -51,9 +58,11 @@ class Plan:
         budget = f" of a budget of {show_bytes(self.budget_bytes)}" if self.budget_bytes else ""
         kinds = Counter(kind for kind, _ in self.regions)
         regions = ", ".join(f"{count} {kind}" for kind, count in kinds.items()) or "none"
+        packed = sum(tensor.packed for tensor in self.saved)
+        lossy = f", {packed} of them packed as MXFP8, which is lossy" if packed else ""
         return (
             f"predicted peak {show_bytes(self.peak_bytes)}{budget}, in {self.peak_place}; regions: {regions}; "
-            f"saves {len(self.saved)} tensors ({show_bytes(self.saved_bytes)}); replays {len(self.replayed)} "
+            f"saves {len(self.saved)} tensors ({show_bytes(self.saved_bytes)}){lossy}; replays {len(self.replayed)} "
             f"({self.replay_flops / 1e9:.3g} GFLOP, {self.replayed_transport} collectives, "
             f"about {self.replay_ns / 1e6:.3g} ms)"
         )

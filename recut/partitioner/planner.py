@@ -40,7 +40,7 @@ def make_plan(
     step = Step(graph, options, sizes)
     outcome = _by_policy(step, transport) if options.budget is None else _by_budget(step, transport)
     plan = describe(step, outcome)
-    check(graph, plan)
+    check(graph, plan, step.exact)
     return plan
 
 
@@ -48,16 +48,18 @@ def _by_policy(step: Step, transport: frozenset[int] | None) -> Outcome:
     """The fastest cut that drops what the regions hold, saves their inputs and repeats no other collective.
 
     Fused arithmetic hides behind its kernel's memory traffic, so it does not justify a save. A draw's does not hide.
+    With no budget to weigh it against, whatever may be packed is.
     """
     if transport is None:
         problem = step.keeping(step.payloads | frozenset(step.rules.boundary))
     else:
         problem = step.agreeing(transport)
     everything = frozenset(range(len(problem.home)))
-    hidden = (op.kernel is Kernel.FUSED and "rand" not in op.target for op in step.graph.ops)
+    hidden = (op.kernel is Kernel.FUSED and "rand" not in op.target for op in step.with_packs.ops)
     time_ns = tuple(0 if hides else ns for hides, ns in zip(hidden, step.costs.time_ns, strict=True))
-    saved = Cutter(replace(problem, costs=replace(step.costs, time_ns=time_ns))).cut(price=1)
-    return run(problem, Choice(saved, held=everything - problem.inlined))
+    saved = Cutter(replace(problem, costs=replace(step.costs, time_ns=time_ns))).cut(price=1).saved
+    packed = saved.intersection(problem.pack_of) if step.options.budget is None else frozenset()
+    return run(problem, Choice(saved, held=everything - problem.inlined - packed, packed=packed))
 
 
 class Frontier:

@@ -5,6 +5,7 @@ Everything is an integer in an ordered container, so the same graph gives the sa
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -41,6 +42,16 @@ class Stop(NamedTuple):
     segment: int = 0
 
 
+class Pack(NamedTuple):
+    """A way to save `value` as the smaller `packed`. The op `pack` follows the forward op `after`."""
+
+    value: int
+    packed: int
+    after: int
+    pack: int
+    unpack: int
+
+
 @dataclass(frozen=True)
 class Problem:
     """A step to plan.
@@ -49,6 +60,7 @@ class Problem:
     `forward_results` are live when forward ends, and `backward_results` when backward does.
     `home` gives the segment of each value that no other segment reads, and -1 for the rest.
     `inlined` values are cheap, and come from values that stay live, so each reader derives them afresh.
+    `exact` values never derive from an unpack.
     """
 
     costs: Costs
@@ -62,20 +74,26 @@ class Problem:
     inlined: frozenset[int] = frozenset()
     once: frozenset[int] = frozenset()  # the results of collectives, which are not dropped once replayed
     copy_bytes: Mapping[int, int] = field(default_factory=dict, hash=False)  # state, which is saved as a copy
+    packs: tuple[Pack, ...] = ()
+    exact: frozenset[int] = frozenset()
+
+    @functools.cached_property
+    def pack_of(self) -> dict[int, Pack]:
+        return {pack.value: pack for pack in self.packs}
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(NamedTuple):
     """The decisions that make a plan.
 
     Backward may take `saved` values from forward, and replays the rest. A replayed value lives until its last
-    reader, unless it is inlined or away from its home segment; `held` lifts both exceptions.
+    reader, unless it is inlined, `packed` or away from its home segment; `held` lifts those exceptions.
     Each (stop, value) in `evicted` frees a value before that stop, so that a later reader replays it.
     """
 
     saved: frozenset[int]
     held: frozenset[int] = frozenset()
     evicted: frozenset[tuple[int, int]] = frozenset()
+    packed: frozenset[int] = frozenset()
 
 
 def price(graph: Graph, symbols: Mapping[str, int], hardware: Hardware) -> Costs:

@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from recut.partitioner.problem import Costs, Problem, Stop
+from recut.partitioner.problem import Costs, Pack, Problem, Stop
 
 _REACH = 8  # a cut is the narrowest within this many ops on either side
 _WHOLE_KERNELS = 4  # a stretch outside blocks with more extern kernels than this is cut
@@ -161,9 +161,10 @@ def _extract(
     """Renumbers a segment from zero, leaving out resident values and those of other segments' forwards."""
     costs = problem.costs
     backward = [op for stop in stops for op in stop.ops]
-    ops = forward + backward
     own = [value for op in forward for value in costs.outputs[op]]
-    touched = (value for op in backward for value in costs.inputs[op] + costs.outputs[op])
+    packs = [problem.pack_of[value] for value in own if value in problem.pack_of and problem.home[value] >= 0]
+    ops = forward + backward + [op for pack in packs for op in (pack.pack, pack.unpack)]
+    touched = (value for op in ops[len(forward) :] for value in costs.inputs[op] + costs.outputs[op])
     others = (value for value in touched if not 0 <= costs.producer[value] < len(problem.forward))
     values = tuple(dict.fromkeys([*own, *(value for value in others if costs.bytes[value])]))
     value_id = {value: index for index, value in enumerate(values)}
@@ -197,4 +198,6 @@ def _extract(
         home=(-1,) * len(values),
         inlined=among_own(problem.inlined),
         once=among_own(problem.once),
+        packs=tuple(Pack(*local(pack[:2]), *(op_id[op] for op in pack[2:])) for pack in packs),
+        exact=among_own(problem.exact),
     ), values

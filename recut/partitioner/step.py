@@ -5,10 +5,12 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 
-from recut.options import Options
+from recut.options import Compiler, Options
+from recut.partitioner.exact import settle_packing
 from recut.partitioner.graph import Graph, Owner, Pin, Work
 from recut.partitioner.hardware import default_hardware
 from recut.partitioner.order import order_backward
+from recut.partitioner.packing import add_packs
 from recut.partitioner.problem import Costs, Problem, Stop, price
 from recut.partitioner.regions import mark_regions, settle_rules
 from recut.partitioner.schedule import Outcome
@@ -27,7 +29,9 @@ class Step:
         self.structure = discover(graph, options.structure)
         self.regions = mark_regions(graph, self.structure, options)
         self.rules = settle_rules(graph, self.structure, self.regions)
-        self.costs = costs = price(graph, self.symbols, self.hardware)
+        packable, self.exact = settle_packing(graph, self.structure, self.rules, options)
+        self.with_packs, packs = add_packs(graph, packable, options.compiler is Compiler.INDUCTOR)
+        self.costs = costs = price(self.with_packs, self.symbols, self.hardware)
         self.segment = number_segments(costs, self.structure.block)
 
         count = len(self.segment)
@@ -54,6 +58,8 @@ class Step:
             inlined=_inlined(costs, count, stops, kept),
             once=self.payloads,
             copy_bytes={value: evaluate(graph.values[value].bytes, self.symbols) for value in state},
+            packs=packs,
+            exact=frozenset(self.exact),
         )
         self._output_bytes = sum(costs.bytes[value] for value in set(graph.outputs))
         self._gradient_bytes = sum(costs.bytes[value] for value in set(graph.gradients))

@@ -9,11 +9,13 @@ import torch
 from torch import fx
 
 from recut import compat
-from recut.partitioner.graph import Op, Owner
+from recut.partitioner.graph import Graph, Op, Owner
+from recut.partitioner.packing import Spelled, spell_out
 from recut.partitioner.plan import Schedule
 from recut.passes.fence import fence
 from recut.passes.lower import Lowered
 from recut.passes.operators import WAIT
+from recut.passes.pack import Packer
 
 
 def emit(
@@ -21,35 +23,57 @@ def emit(
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """The two graphs. With `in_order`, they are fenced so that Inductor keeps to the plan."""
     results = compat.tree_leaves(joint.graph.output_node().args)
-    backward = _Backward(joint.graph, lowered, schedule)
-    for index in schedule.steps:
-        backward.run(index)
-    gradients = fx.map_arg(results[forward_outputs:], backward.fetch)
-    saves = backward.declare_inputs()
-
+    spelled, packer = spell_out(lowered.graph, schedule), Packer(in_order)
     forward = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
     for node in joint.graph.find_nodes(op="placeholder"):
         if not compat.is_tangent(node):
             copies[node] = forward.node_copy(node)
-    snapshots = {node: _snapshot(forward, copies[node]) for node, is_copy in saves if is_copy}
+    inputs_end = next(reversed(copies.values()), None)
     for node in lowered.forward:
         copies[node] = forward.node_copy(node, copies.__getitem__)
+    ran, packed = _add_packs(forward, copies, lowered, spelled, packer)
+
+    backward = _Backward(joint.graph, lowered, spelled.graph, schedule, packer, packed)
+    for index in spelled.steps:
+        backward.run(index)
+    gradients = fx.map_arg(results[forward_outputs:], backward.fetch)
+    saves = backward.declare_inputs()
+    with forward.inserting_before(inputs_end and inputs_end.next):
+        snapshots = {node: _snapshot(forward, copies[node]) for node, is_copy in saves if is_copy}
     # An input that backward writes is listed among forward's results too; there it stands for itself.
     outputs = fx.map_arg(results[:forward_outputs], lambda node: copies.get(node) or copies[node.all_input_nodes[0]])
-    saved = [snapshots[node] if is_copy else copies[node] for node, is_copy in saves]
+    saved = [snapshots[node] if is_copy else copies.get(node, node) for node, is_copy in saves]
 
     halves = (
         compat.finish_graph(joint, forward, list(outputs), slice(forward_outputs), saved),
         compat.finish_graph(joint, backward.graph, list(gradients), slice(forward_outputs, None)),
     )
     if in_order:
-        ops = zip(lowered.graph.ops, lowered.op_nodes, strict=True)
-        fence(forward, [(op, copies[node]) for op, node in ops if not op.backward])
+        fence(forward, ran)
         fence(backward.graph, backward.ran)
         for half in halves:
             half.recompile()
     return halves
+
+
+def _add_packs(
+    forward: fx.Graph, copies: dict[fx.Node, fx.Node], lowered: Lowered, spelled: Spelled, packer: Packer
+) -> tuple[list[tuple[Op, fx.Node]], dict[int, list[fx.Node]]]:
+    """Returns each forward op with its node, and the nodes that hold each packed value."""
+    ran: list[tuple[Op, fx.Node]] = []
+    packed = {}
+    for index in spelled.forward:
+        op = spelled.graph.ops[index]
+        if index < len(lowered.op_nodes):
+            ran.append((op, copies[lowered.op_nodes[index]]))
+            continue
+        node = lowered.value_nodes[op.inputs[0]]
+        source = copies[lowered.waits.get(node, node)]
+        with forward.inserting_before(max(source, ran[-1][1]).next):
+            packed[op.outputs[0]] = packer.pack(forward, source)
+        ran.append((op, max(packed[op.outputs[0]])))
+    return ran, packed
 
 
 def _snapshot(graph: fx.Graph, state: fx.Node) -> fx.Node:
@@ -62,12 +86,21 @@ def _snapshot(graph: fx.Graph, state: fx.Node) -> fx.Node:
 class _Backward:
     """Builds the backward graph. Views are taken again wherever they are read, from the value's latest write."""
 
-    def __init__(self, joint: fx.Graph, lowered: Lowered, schedule: Schedule) -> None:
+    def __init__(
+        self,
+        joint: fx.Graph,
+        lowered: Lowered,
+        whole: Graph,
+        schedule: Schedule,
+        packer: Packer,
+        packed: dict[int, list[fx.Node]],
+    ) -> None:
+        self._ops, self._packer, self._packed = whole.ops, packer, packed
         self.graph = fx.Graph()
         self.ran: list[tuple[Op, fx.Node]] = []
         self._joint, self._lowered = joint, lowered
         self._value = {node: value for value, node in enumerate(lowered.value_nodes)}
-        self._saves = set(schedule.saves)
+        self._saves = set(schedule.saves).difference(schedule.packed)
         self._late_waits = set(lowered.op_nodes)
         self._latest: dict[fx.Node, fx.Node] = {}
         self._views: dict[tuple[fx.Node, ...], fx.Node] = {}
@@ -75,7 +108,11 @@ class _Backward:
         self._replaying = False
 
     def run(self, index: int) -> None:
-        node, op = self._lowered.op_nodes[index], self._lowered.graph.ops[index]
+        op = self._ops[index]
+        if index >= len(self._lowered.op_nodes):
+            self._unpack(op)
+            return
+        node = self._lowered.op_nodes[index]
         self._replaying = not op.backward
         if node.op == "output":
             return
@@ -89,12 +126,21 @@ class _Backward:
         self.ran.append((op, copy))
         self._define(node, copy)
 
+    def _unpack(self, op: Op) -> None:
+        node = self._lowered.value_nodes[op.outputs[0]]
+        parts = [self._input(part, False) for part in self._packed[op.inputs[0]]]
+        unpacked = self._packer.unpack(self.graph, parts, node.meta["val"])
+        self._latest[node] = self._latest[self._lowered.waits.get(node, node)] = unpacked
+        self.ran.append((op, unpacked))
+
     def _define(self, node: fx.Node, copy: fx.Node) -> None:
         """Records a write. A tuple is taken apart at once, so that it holds nothing longer than its readers do."""
         self._latest[node] = copy
         wait = self._lowered.waits.get(node)
-        if wait is not None and (self._replaying or wait not in self._late_waits):
-            self.fetch(wait)
+        if wait is not None:
+            self._latest.pop(wait, None)  # an earlier unpack's
+            if self._replaying or wait not in self._late_waits:
+                self.fetch(wait)
         if isinstance(node.meta.get("val"), tuple | list):
             for user in node.users:
                 if user.target is operator.getitem and user.users:

@@ -21,8 +21,15 @@ _MOST_COPIES = 4
 def fence(graph: fx.Graph, ran: Sequence[tuple[Op, fx.Node]]) -> None:
     """Edits one emitted graph in place. `ran` gives the node of each op, in order."""
     written = _crossing_runs(ran) | set(graph.output_node().all_input_nodes)
+    makers: dict[int, fx.Node] = {}
+    for op, node in ran:
+        makers.update(dict.fromkeys(op.outputs, node))
+        if op.target == "pack":  # it reads its value twice
+            written.add(makers[op.inputs[0]])
     for op, node in ran:
         if node in written and op.kernel is not Kernel.EXTERN:
+            while is_view(node.target):  # an unpack ends in one
+                node = node.all_input_nodes[0]
             compat.force_write(node)
     _copy_for_each_reader(graph, {node: op.kernel for op, node in ran}, written)
     compat.confine_rewrites(graph, {node for op, node in ran if op.kernel is Kernel.EXTERN})

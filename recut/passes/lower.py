@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -16,12 +17,14 @@ from recut.partitioner.graph import Graph, Kernel, Op, Owner, Pin, Value, Work
 from recut.partitioner.sizes import Size, product
 from recut.passes import operators
 from recut.passes.origins import Origin, Origins
+from recut.passes.pack import memory_order
 from recut.passes.pins import checkpoint_of, name_of_node, pin_of
 from recut.passes.symbols import estimate_symbols, size_of
 
 # Resident state up to this size is copied if backward reads it, since code outside the graph may write it first.
 # A larger tensor is copied only if the graph itself writes it; otherwise autograd's version check guards it.
 _COPIED_STATE_BYTES = 1 << 18
+_MASKS = ("attn_mask", "attn_bias")
 
 
 @dataclass(frozen=True)
@@ -137,7 +140,8 @@ class _Builder:
         value = node.meta.get("val") if tensor is None else tensor
         if isinstance(value, torch.Tensor):
             dtype, shape = str(value.dtype).removeprefix("torch."), tuple(map(size_of, value.shape))
-            self.values.append(Value(node.name, product(value.element_size(), *shape), dtype, shape, owner))
+            packable = owner is Owner.STEP and memory_order(value) is not None
+            self.values.append(Value(node.name, product(value.element_size(), *shape), dtype, shape, owner, packable))
         else:
             self.values.append(Value(node.name, 0, "object", (), owner))
         self.value_nodes.append(node)
@@ -181,6 +185,9 @@ class _Builder:
             kernel = Kernel.EXTERN if "_assert" in name_of_node(node) else Kernel.FUSED
         elif self._options.compiler is Compiler.INDUCTOR:
             kernel = Kernel.FUSED if name_of_node(node) == "aten::copy_" else operators.kernel_of(node.target)
+        for mask in (compat.argument(node, name) for name in _MASKS if work is Work.ATTENTION):
+            for masking in self.reads.get(mask, ()):  # its huge entries would flush the rest of their blocks to zero
+                self.values[masking] = dataclasses.replace(self.values[masking], packable=False)
         outputs = () if compat.mutates(node.target) or value is None else tuple(self._add_results(node, value))
         op = Op(
             name=node.name,

@@ -1,0 +1,67 @@
+"""Writes packs and unpacks into emitted graphs, as the ops that they are made of."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from recut import compat
+from recut.partitioner.packing import BLOCK
+from recut.runtime import mxfp8
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_SAMPLE = 64  # stands for every symbol, to tell strides apart
+
+
+def memory_order(tensor: Tensor) -> tuple[int, ...] | None:
+    """A tensor's dimensions, outermost first, if it can be packed: a dense float matrix at least a block wide."""
+    width = tensor.shape[-1] if tensor.dim() > 1 else 0
+    if tensor.dtype not in _FLOATS or not isinstance(width, int) or width < BLOCK or tensor.layout != torch.strided:
+        return None
+    shape, strides = ([_sampled(number) for number in numbers] for numbers in (tensor.shape, tensor.stride()))
+    order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
+    expected = 1
+    for dim in reversed(order):
+        if shape[dim] > 1 and strides[dim] != expected:
+            return None
+        expected *= shape[dim]
+    return tuple(order)
+
+
+def _sampled(number: Any) -> int:
+    number = compat.expression(number)
+    return number if isinstance(number, int) else int(number.xreplace(dict.fromkeys(number.free_symbols, _SAMPLE)))
+
+
+class Packer:
+    """Traces each distinct pack and unpack once. With `for_inductor`, the ops are decomposed as Inductor expects."""
+
+    def __init__(self, for_inductor: bool) -> None:
+        self._for_inductor = for_inductor
+        self._traces: dict[Hashable, fx.Graph] = {}
+
+    def pack(self, graph: fx.Graph, source: fx.Node) -> list[fx.Node]:
+        """The data and scales of a node, added at the graph's insertion point."""
+        return self._inline(graph, "pack", mxfp8.pack, [source])
+
+    def unpack(self, graph: fx.Graph, parts: Sequence[fx.Node], like: Tensor) -> fx.Node:
+        """A node with the type and layout of `like`."""
+        order = memory_order(like)
+        assert order is not None
+        function = functools.partial(mxfp8.unpack, dtype=like.dtype, order=order)
+        return self._inline(graph, (like.dtype, order), function, parts)[0]
+
+    def _inline(
+        self, graph: fx.Graph, kind: Hashable, function: Callable[..., Any], sources: Sequence[fx.Node]
+    ) -> list[fx.Node]:
+        values = [source.meta["val"] for source in sources]
+        key = kind, repr([(value.shape, value.stride(), value.dtype, value.device) for value in values])
+        if key not in self._traces:
+            self._traces[key] = compat.trace(function, values, self._for_inductor)
+        traced = self._traces[key]
+        results = graph.graph_copy(traced, dict(zip(traced.find_nodes(op="placeholder"), sources, strict=True)))
+        return list(compat.tree_leaves(results))
