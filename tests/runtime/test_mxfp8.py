@@ -1,0 +1,69 @@
+import pytest
+import torch
+from torchao.prototype.mx_formats.config import ScaleCalculationMode
+from torchao.prototype.mx_formats.mx_tensor import to_mx
+
+from recut.runtime.mxfp8 import pack, unpack
+
+INF, NAN = float("inf"), float("nan")
+
+
+def round_trip(x, packer=pack):
+    return unpack(*packer(x), x.dtype, tuple(range(x.dim())))
+
+
+def wide_ranging(dtype):
+    """Rows of every magnitude, and rows that hold each special value."""
+    x = torch.randn(280, 64) * torch.arange(-155, 125).double().exp2()[:, None].float()
+    special = torch.randn(7, 64)
+    special[0] = 0
+    special[1:, 3] = torch.tensor([INF, -INF, NAN, 448, -0.0, torch.finfo(dtype).max])
+    return torch.cat([x, special]).to(dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_bits_agree_with_torchao(dtype, compiled):
+    x = wide_ranging(dtype)
+    data, scales = (torch.compile(pack, fullgraph=True) if compiled else pack)(x)
+    their_scales, their_data = to_mx(x, torch.float8_e4m3fn, 32, ScaleCalculationMode.RCEIL)
+    assert torch.equal(scales, their_scales.view(torch.uint8))
+    numbers = ~their_data.float().isnan()  # a NaN's sign is not defined
+    assert torch.equal(data.float().isnan(), ~numbers)
+    assert torch.equal(data.view(torch.uint8)[numbers], their_data.view(torch.uint8)[numbers])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("width", [1, 32, 33, 100])
+def test_the_error_is_within_half_a_step(dtype, width):
+    x = torch.randn(5, 7, width).to(dtype)
+    data, scales = pack(x)
+    assert (data.shape, scales.shape) == (x.shape, (5, 7, -(-width // 32)))
+    assert ((round_trip(x) - x).float().abs() <= x.float().abs() / 16 + x.float().abs().max() / 2**17).all()
+
+
+@pytest.mark.parametrize(
+    ("value", "restored", "neighbour"),
+    [(0.0, 0.0, 1.0), (1e-42, 0.0, 1.0), (INF, INF, 0.0), (-INF, -INF, 0.0), (NAN, NAN, NAN)],
+)
+def test_a_special_value_touches_only_its_own_block(value, restored, neighbour):
+    x = torch.ones(1, 64)
+    x[0, 0] = value
+    expected = torch.tensor([[restored, *[neighbour] * 31, *[1.0] * 32]])
+    torch.testing.assert_close(round_trip(x), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("value", [0.0, 1e-42])
+def test_a_block_below_every_scale_becomes_zeros(value):
+    assert not round_trip(torch.full((2, 32), value)).any()
+
+
+def test_a_strided_tensor_packs_as_its_copy_does_and_gets_its_layout_back():
+    x = torch.randn(4, 40, 6).permute(2, 0, 1)
+    restored = unpack(*pack(x), x.dtype, (1, 2, 0))
+    assert restored.stride() == x.stride()
+    assert torch.equal(restored, round_trip(x.contiguous()))
+
+
+def test_no_rows():
+    assert round_trip(torch.empty(0, 48)).shape == (0, 48)
