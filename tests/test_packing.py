@@ -15,7 +15,7 @@ from tests.runtime.test_agreement import build, rows
 from tests.support import TINY, Residual, Stack, compiled, in_processes, routed, saved_bytes, worst_error
 
 PACKED = {"save_format": "mxfp8"}
-SHAPE = dataclasses.replace(TINY, blocks=2, width=64, experts=32, seq=64)
+SHAPE = dataclasses.replace(TINY, blocks=2, width=64, seq=128)
 
 
 def train(model, inputs, options, compiler="eager", **settings):
@@ -42,7 +42,7 @@ def test_with_no_budget_every_eligible_save_is_packed(compiler):
     assert 1e-3 < error < 0.1
     assert plan.replay_flops == 0
     assert f"{len(packed(plan))} of them packed" in str(plan)
-    whole = [tensor for tensor in plan.saved if not tensor.packed and tensor.bytes >= 64 * 128 * 4]
+    whole = [tensor for tensor in plan.saved if not tensor.packed and tensor.bytes >= 64 * 256 * 4]
     assert len(packed(plan)) > len(whole)
     assert not [tensor for tensor in packed(plan) if "router" in tensor.module or not tensor.module]
     assert {tensor.op for tensor in packed(plan)} >= {"reference::grouped_mm", "aten::mm"}
