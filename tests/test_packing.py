@@ -11,6 +11,7 @@ from torch import nn
 
 import recut
 from recut.options import parse_options
+from recut.partitioner.hardware import PROFILES, encode_hardware
 from tests.runtime.test_agreement import build, rows
 from tests.support import TINY, Residual, Stack, compiled, in_processes, routed, saved_bytes, worst_error
 
@@ -48,11 +49,13 @@ def test_with_no_budget_every_eligible_save_is_packed(compiler):
     assert {tensor.op for tensor in packed(plan)} >= {"reference::grouped_mm", "aten::mm"}
 
 
-def test_a_budget_packs_only_what_it_needs_and_reaches_lower():
+def test_a_budget_packs_only_what_it_needs(tmp_path):
+    slow_matmul = tmp_path / "profile.json"
+    slow_matmul.write_bytes(encode_hardware(dataclasses.replace(PROFILES["cpu"], matmul_fp32_flops=1e9)))
     model, batch = routed(SHAPE)
     plan, error = train(model, batch, {"budget": "1GiB"})
     assert (packed(plan), error < 1e-5) == ([], True)
-    plan, error = train(*routed(SHAPE), {"budget": plan.peak_bytes * 3 // 4, "hardware": "a100"})
+    plan, error = train(*routed(SHAPE), {"budget": plan.peak_bytes * 3 // 5, "hardware": slow_matmul})
     assert packed(plan)
     assert error < 0.1
 
@@ -80,27 +83,40 @@ class Masked(nn.Module):
     def __init__(self, kernel):
         super().__init__()
         self.qkv, self.out, self.kernel = nn.Linear(32, 96), nn.Linear(32, 32), kernel
-        self.bias = nn.Parameter(torch.randn(48, 48) * 3, requires_grad=False)
+        self.bias = nn.Parameter(torch.randn(64, 64) * 3, requires_grad=False)
 
     def forward(self, x):
         q, k, v = self.qkv(x)[:, None].chunk(3, -1)
-        bias = (self.bias * x.detach().abs().mean()).masked_fill(torch.ones(48, 48).triu(1) > 0, torch.finfo().min)
+        bias = (self.bias * x.detach().abs().mean()).masked_fill(torch.ones(64, 64).triu(1) > 0, torch.finfo().min)
         mixed = F.scaled_dot_product_attention(q, k, v, bias) if self.kernel else (q @ k.mT + bias).softmax(-1) @ v
         return x + self.out(mixed[:, 0])
 
 
 @pytest.mark.parametrize(("kernel", "compiler"), [(True, "eager"), (False, "eager"), (False, "inductor")])
 def test_masked_logits_are_never_packed(kernel, compiler):
-    plan, error = train(Stack(lambda: Masked(kernel), count=2), [torch.randn(4, 48, 32)], {}, compiler)
+    plan, error = train(Stack(lambda: Masked(kernel), count=2), [torch.randn(4, 64, 32)], {}, compiler)
     assert packed(plan)
     assert error < 0.1
 
 
-@pytest.mark.parametrize("compiler", ["eager", "inductor"])
-def test_ragged_widths_and_dynamic_rows(compiler):
-    torch._dynamo.mark_dynamic(x := torch.randn(37, 25), 0)
-    plan, error = train(Stack(lambda: Residual(25), count=2), [x], {}, compiler)
-    assert [tensor.bytes for tensor in packed(plan)] == [37 * (100 + 4)] * 2
+def test_a_width_that_is_no_multiple_of_32_stays_exact():
+    plan, error = train(Stack(lambda: Residual(25)), [torch.randn(37, 25)], {})
+    assert (packed(plan), error < 1e-5) == ([], True)
+
+
+@pytest.mark.parametrize("part", [slice(48), slice(40, 90)], ids=str)
+def test_a_reader_of_part_of_a_block_with_dynamic_rows(part):
+    class Slicing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up, self.down = nn.Linear(16, 96), nn.Linear(len(range(96)[part]), 16)
+
+        def forward(self, x):
+            return x + self.down(self.up(x)[:, part].sin())
+
+    torch._dynamo.mark_dynamic(x := torch.randn(37, 16), 0)
+    plan, error = train(Stack(Slicing, count=2), [x], {}, "inductor")
+    assert [tensor.bytes for tensor in packed(plan)] == [37 * (96 + 3)] * 2
     assert error < 0.1
 
 

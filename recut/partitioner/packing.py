@@ -35,28 +35,27 @@ def add_packs(graph: Graph, chosen: Sequence[int], fused: bool) -> tuple[Graph, 
         if not op.backward:
             runs.append(run := run + (op.kernel is Kernel.EXTERN))
             last.update(dict.fromkeys(op.inputs + op.outputs, index))
+    kernel = Kernel.STORED if fused else Kernel.EXTERN
     for index in chosen:
         value, maker = graph.values[index], graph.ops[producers[index]]
         *rows, width = value.shape
         assert isinstance(width, int)
-        blocks = -(-width // BLOCK)
+        blocks = width // BLOCK
         if fused:  # each block's maximum and factor; and the value itself, if only the pack makes its run write it
             inlined = maker.kernel is Kernel.FUSED and runs[producers[index]] == runs[last[index]]
             working = f"{product(8 * blocks, *rows)}+{value.bytes if inlined else 0}"
-        else:  # two FP32 temporaries, and one more for padding
-            working = f"{product((12 if width % BLOCK else 8) * blocks * BLOCK, *rows)}"
+        else:  # two FP32 temporaries
+            working = f"{product(8 * width, *rows)}"
         packed = len(values)
         values.append(Value(f"{value.name}_packed", product(width + blocks, *rows), "float8_e4m3fn", value.shape))
         values.append(Value(f"{value.name}_scratch", working, "uint8"))
         packs.append(Pack(index, packed, last[index], len(ops), len(ops) + 1))
-        op = Op("", "", (), (), call=maker.call, source=maker.source)
-        for name, inputs, outputs, kernel, flops in (
-            ("pack", (index,), (packed, packed + 1), Kernel.STORED, _PACK_OPS),
-            ("unpack", (packed,), (index,) if fused else (index, packed + 1), Kernel.FUSED, _UNPACK_OPS),
+        for name, inputs, outputs, weight in (
+            ("pack", (index,), (packed, packed + 1), _PACK_OPS),
+            ("unpack", (packed,), (index,) if fused else (index, packed + 1), _UNPACK_OPS),
         ):
-            named = dataclasses.replace(op, name=f"{name}_{value.name}", target=name, inputs=inputs, outputs=outputs)
-            work = product(flops, *value.shape)
-            ops.append(dataclasses.replace(named, kernel=kernel if fused else Kernel.EXTERN, flops=work))
+            flops = product(weight, *value.shape)
+            ops.append(Op(f"{name}_{value.name}", name, inputs, outputs, kernel=kernel, flops=flops, call=maker.call))
     return dataclasses.replace(graph, values=tuple(values), ops=tuple(ops)), tuple(packs)
 
 

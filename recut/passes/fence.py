@@ -24,8 +24,10 @@ def fence(graph: fx.Graph, ran: Sequence[tuple[Op, fx.Node]]) -> None:
     makers: dict[int, fx.Node] = {}
     for op, node in ran:
         makers.update(dict.fromkeys(op.outputs, node))
-        if op.target == "pack":  # it reads its value twice
-            written.add(makers[op.inputs[0]])
+        # A pack reads its value twice. An unpack inlined into a reader of part of a block is miscompiled on the CPU:
+        # PyTorch 2.13's try_loop_split drops the end of a loop whose length the block size does not divide.
+        if op.target in ("pack", "unpack"):
+            written.add(makers[op.inputs[0]] if op.target == "pack" else node)
     for op, node in ran:
         if node in written and op.kernel is not Kernel.EXTERN:
             while is_view(node.target):  # an unpack ends in one

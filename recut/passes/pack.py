@@ -18,9 +18,10 @@ _SAMPLE = 64  # stands for every symbol, to tell strides apart
 
 
 def memory_order(tensor: Tensor) -> tuple[int, ...] | None:
-    """A tensor's dimensions, outermost first, if it can be packed: a dense float matrix at least a block wide."""
+    """A tensor's dimensions, outermost first, if it can be packed: a dense float matrix of whole blocks."""
     width = tensor.shape[-1] if tensor.dim() > 1 else 0
-    if tensor.dtype not in _FLOATS or not isinstance(width, int) or width < BLOCK or tensor.layout != torch.strided:
+    whole = isinstance(width, int) and width > 0 and width % BLOCK == 0
+    if not whole or tensor.dtype not in _FLOATS or tensor.layout != torch.strided:
         return None
     shape, strides = ([_sampled(number) for number in numbers] for numbers in (tensor.shape, tensor.stride()))
     order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
