@@ -63,6 +63,9 @@ class Comparison:
             if peer.get("peak_bytes", ceiling) < ceiling:
                 self.add(f"recut at {peer['variant']}", {"budget": peer["peak_bytes"]}, against=peer["variant"])
         self.add("recut min", {"budget": "min"})
+        packed = {"save_format": "mxfp8"}
+        self.add("recut packed", packed, lossy=True)
+        self.add("recut packed min, never", packed | {"budget": "min", "replay_transport": "never"}, lossy=True)
         seconds = meter.step_seconds(self.runs, self.args.rounds)
         for row, own in zip((row for row in self.rows if "error" not in row), seconds, strict=True):
             ratios = [mine / plain for mine, plain in zip(own, seconds[0], strict=True)]

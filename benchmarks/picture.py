@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.meter import MIB
 
+_LOSSY = "recut, MXFP8 saves (lossy)"
 _MARKERS = {"none": "*", "per_block": "s", "save_list": "^", "module_list": "D", "torch_remat": "v", "knapsack": "X"}
 
 
@@ -39,13 +40,14 @@ def draw(records: Sequence[dict[str, Any]], path: Path) -> None:
         series: dict[str, list[tuple[float, float, float]]] = {}
         for row in record["rows"]:
             if "error" not in row:
-                name = "recut" if row["tool"] == "recut" else row["variant"].partition("=")[0]
+                ours = _LOSSY if row.get("lossy") else "recut"
+                name = ours if row["tool"] == "recut" else row["variant"].partition("=")[0]
                 point = row["peak_bytes"] / MIB, 100 * row["added_time"], 100 * row["time_error"]
                 series.setdefault(name, []).append(point)
         for name, points in series.items():
             peaks, times, errors = zip(*sorted(points), strict=True)
-            style = "o-" if name == "recut" else _MARKERS[name]
-            colour = "C0" if name == "recut" else f"C{1 + list(_MARKERS).index(name)}"
+            style = {"recut": "o-", _LOSSY: "o:", **_MARKERS}[name]
+            colour = {"recut": "C0", _LOSSY: "C9"}.get(name) or f"C{1 + list(_MARKERS).index(name)}"
             legend[name] = axes.errorbar(peaks, times, errors, fmt=style, color=colour, markersize=7, elinewidth=0.8)
         ranks = f", {record['ranks']} ranks" if record["ranks"] > 1 else ""
         axes.set(title=f"{record['model']} ({record['device'].upper()}{ranks})", xlabel="measured peak, MiB")

@@ -26,6 +26,7 @@ from benchmarks.model import LanguageModel, Router, Shape
 
 SHAPE = Shape(blocks=4, experts=16, vocab=256, batch=8, seq=128)
 STEPS = 25
+RANKS = 2
 IMBALANCE = 1.5  # real text routes unevenly, and this model has no balancing loss
 TEXT = torch.frombuffer(bytearray("".join(topics.values()).encode()), dtype=torch.uint8).long()
 
@@ -40,8 +41,8 @@ class Result:
     times_counted: float
 
 
-def batch(step: int) -> tuple[torch.Tensor, torch.Tensor]:
-    generator = torch.Generator().manual_seed(step * dist.get_world_size() + dist.get_rank())
+def batch(seed: int) -> tuple[torch.Tensor, torch.Tensor]:
+    generator = torch.Generator().manual_seed(seed)
     starts = torch.randint(len(TEXT) - SHAPE.seq - 1, (SHAPE.batch, 1), generator=generator)
     return TEXT[starts + torch.arange(SHAPE.seq)], TEXT[starts + 1 + torch.arange(SHAPE.seq)]
 
@@ -63,7 +64,7 @@ def train(name: str, model: LanguageModel, call: Callable[..., torch.Tensor], co
         for step in range(STEPS):
             optimizer.zero_grad()
             start = time.perf_counter()
-            loss = call(*batch(step))
+            loss = call(*batch(RANKS * step + dist.get_rank()))
             loss.backward()
             seconds.append(time.perf_counter() - start)
             for path, parameter in model.named_parameters():
@@ -74,7 +75,7 @@ def train(name: str, model: LanguageModel, call: Callable[..., torch.Tensor], co
             progress.update(task, advance=1, description=f"{name}, loss {losses[-1]:.3f}")
     router = next(module for module in model.modules() if isinstance(module, Router))
     counted = router.load.sum().item() / (STEPS * SHAPE.batch * SHAPE.seq * SHAPE.top_k)
-    run = meter.Run(model, functools.partial(call, *batch(STEPS)))
+    run = meter.Run(model, functools.partial(call, *batch(dist.get_rank())))
     return Result(losses[0], losses[-1], meter.peak_bytes(run), statistics.median(seconds), meter.work(run)[1], counted)
 
 
@@ -104,4 +105,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main() if is_rank() else launch("examples.demo", [], ranks=2)
+    main() if is_rank() else launch("examples.demo", [], RANKS)
