@@ -43,7 +43,7 @@ def describe(step: Step, outcome: Outcome) -> Plan:
         size = costs.bytes[step.problem.pack_of[value].packed]
         return dataclasses.replace(whole, bytes=size, reason=f"{whole.reason}; {_PACKED}", packed=True)
 
-    cheaper = "replaying it is the cheapest way to fit" if budget else "replaying it is faster than saving it"
+    cheaper = "replaying it is the cheapest way to fit" if budget else "it costs next to nothing to replay"
     return Plan(
         peak_bytes=step.peak_bytes(outcome),
         saved_bytes=outcome.saved_bytes,

@@ -12,7 +12,7 @@ from recut.options import Options, ReplayTransport
 from recut.partitioner.chain import Chain
 from recut.partitioner.check import check
 from recut.partitioner.describe import describe
-from recut.partitioner.graph import Graph, Kernel
+from recut.partitioner.graph import Graph, Kernel, Owner
 from recut.partitioner.menu import build_menu
 from recut.partitioner.mincut import Cutter
 from recut.partitioner.plan import Plan
@@ -50,16 +50,18 @@ def _by_policy(step: Step, transport: frozenset[int] | None) -> Outcome:
     Fused arithmetic hides behind its kernel's memory traffic, so it does not justify a save. A draw's does not hide.
     With no budget to weigh it against, whatever may be packed is.
     """
+    masks = _masks(step)
     if transport is None:
-        problem = step.keeping(step.payloads | frozenset(step.rules.boundary))
+        problem = step.keeping((step.payloads | frozenset(step.rules.boundary)) - masks)
     else:
         problem = step.agreeing(transport)
+    problem = replace(problem, dropped=problem.dropped | masks)
     everything = frozenset(range(len(problem.home)))
     hidden = (op.kernel is Kernel.FUSED and "rand" not in op.target for op in step.with_packs.ops)
     time_ns = tuple(0 if hides else ns for hides, ns in zip(hidden, step.costs.time_ns, strict=True))
     saved = Cutter(replace(problem, costs=replace(step.costs, time_ns=time_ns))).cut(price=1).saved
     packed = saved.intersection(problem.pack_of) if step.options.budget is None else frozenset()
-    return run(problem, Choice(saved, held=everything - problem.inlined - packed, packed=packed))
+    return run(problem, Choice(saved, held=everything - problem.inlined - masks - packed, packed=packed))
 
 
 class Frontier:
