@@ -1,0 +1,203 @@
+"""Watches a wrapper's two passes, operator by operator: forward's routes and effects answer for the replay's."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recut import compat
+from recut.errors import ReplayError
+from recut.runtime import scope
+from recut.runtime.kinds import Kind, Role, is_discrete, kind_of, tensors_in
+from recut.runtime.opaque import Rows, is_opaque_op
+from recut.runtime.resident import COPIED_BYTES
+from recut.runtime.state import State
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+@dataclass
+class Answer:
+    """What a call returned and wrote in forward, as copies, and the shapes that it was given."""
+
+    shapes: list[torch.Size]
+    result: Any
+    written: list[Tensor]
+
+    def give(self, targets: Sequence[Tensor]) -> Any:
+        """Repeats the call's writes, to these tensors, and returns its result."""
+        for target, value in zip(targets, self.written, strict=True):
+            target.copy_(value)
+        same = {id(value): target for target, value in zip(targets, self.written, strict=True)}
+        return map_tensors(self.result, lambda value: same[id(value)] if id(value) in same else value.clone())
+
+
+def map_tensors(result: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(result, Tensor):
+        return change(result)
+    return type(result)([map_tensors(part, change) for part in result]) if isinstance(result, list | tuple) else result
+
+
+@dataclass
+class Tape:
+    """What one forward leaves for its replays. Answers are kept by operator and source line, in order."""
+
+    region: str
+    state: State
+    declared: tuple[str, ...]
+    saves_transport: bool
+    shards: bool  # FSDP's hooks run inside the region
+    answers: dict[Any, list[Any]] = field(default_factory=lambda: collections.defaultdict(list))
+    collectives: int = 0  # launches and waits that a replay repeats
+
+
+class Pass(compat.Watcher):
+    """A forward or a replay."""
+
+    def __init__(self, tape: Tape) -> None:
+        super().__init__()
+        self.tape, self.rows = tape, Rows(tape.declared, Pass.run.__code__)
+        self.collectives = 0
+        self._made: set[int] = set()
+        self._exit = contextlib.ExitStack()
+        self._graph_depends: bool | None = None  # while one of our graphs runs: whether it reads dispatched rows
+
+    def run(self, compiling: compat.Compiling, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Calls the region."""
+        with scope.entered(region=self, rederiver=None), compat.oldest_graph_first(), self._exit, self:
+            return compiling.call(function, args, kwargs)
+
+    def run_graph(self, graph: compat.Compiled, written: Sequence[int], *args: Any) -> Sequence[Any]:
+        """Calls a graph of our backend, whose fused kernels read and write out of sight."""
+        inputs = [local for tensor in tensors_in(args) for local in compat.local_tensors(tensor)]
+        self._touch(inputs, [local for position in written for local in compat.local_tensors(args[position])])
+        self._graph_depends = self.rows.dispatched and self.rows.depend(inputs, self._is_known)
+        try:
+            results = graph(*args)
+        finally:
+            depends, self._graph_depends = bool(self._graph_depends), None
+        given = set(map(compat.storage_key, inputs))
+        outputs = (local for tensor in tensors_in(results) for local in compat.local_tensors(tensor))
+        self._note([tensor for tensor in outputs if compat.storage_key(tensor) not in given], depends)
+        return results
+
+    def handle(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        kind = kind_of(op, self.tape.declared)
+        role = kind.role
+        if role is Role.VIEW or scope.current.region is not self:
+            return op(*args, **kwargs)
+        inputs = tensors_in([*args, *kwargs.values()] if kwargs else args)
+        targets = kind.targets(args, kwargs) if kind.written else []
+        unusual = role not in (Role.PLAIN, Role.MAY_DECIDE) or kind.allocates or not inputs or "generator" in kwargs
+        if (unusual or self.rows.dispatched or is_opaque_op(op, self.tape.declared)) and (
+            site := self.rows.call_site(op)
+        ):
+            result = op(*args, **kwargs)
+            delivers = "combine" not in site  # which puts rows back in token order
+            self._note([*tensors_in([result]), *targets] if delivers or not targets else [], delivers)
+            if self._graph_depends is not None:
+                self._graph_depends = True
+            return result
+        if self.tape.shards and any(map(compat.is_sharding_code, compat.callers(Pass.run.__code__))):
+            return op(*args, **kwargs)
+        depends = self._graph_depends
+        if depends is None:
+            depends = self.rows.dispatched and (kind.allocates or self.rows.depend(inputs, self._is_known))
+        self._touch(inputs, targets if "out" not in kwargs or len(set(map(id, inputs))) < len(inputs) else [])
+        result = self._call(op, args, kwargs, kind, inputs, targets, depends)
+        if not targets:
+            self._note([result] if isinstance(result, Tensor) else tensors_in([result]), depends)
+        elif depends:
+            self.rows.note(targets, True)
+        return result
+
+    def on_exit(self, callback: Callable[[], None]) -> None:
+        """Calls a function when this pass ends."""
+        self._exit.callback(callback)
+
+    def adopt(self, scratch: Tensor) -> None:
+        """Counts a tensor as one that the region made itself."""
+        self._note([scratch], self.rows.dispatched)
+
+    def _is_known(self, key: int) -> bool:
+        return key in self._made or key in self.tape.state.resident
+
+    def _note(self, results: Sequence[Tensor], depends: bool) -> None:
+        self._made.update(map(compat.storage_key, results))
+        if self.rows.dispatched:
+            self.rows.note(results, depends)
+
+    def _touch(self, inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+        """Called before tensors are read and written."""
+
+    def _call(
+        self,
+        op: Any,
+        args: Args,
+        kwargs: Kwargs,
+        kind: Kind,
+        inputs: list[Tensor],
+        targets: list[Tensor],
+        depends: bool,
+    ) -> Any:
+        raise NotImplementedError
+
+    def _is_answered(self, role: Role, inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> bool:
+        """For all roles but MAY_DECIDE: whether forward answers for this call. Both passes must agree."""
+        if role is Role.EFFECT:
+            return sum(target.nbytes for target in targets) <= COPIED_BYTES
+        if role is Role.TRANSPORT:  # counts and indices that other ranks decided, unlike a payload packed in bytes
+            return self.tape.saves_transport or (
+                bool(inputs) and all(is_discrete(x) and x.itemsize > 1 for x in inputs)
+            )
+        return role is Role.ROUTE
+
+    def effect(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        """Calls a function that the user has marked as an effect."""
+        raise NotImplementedError
+
+
+def site_of(op: Any) -> tuple[Any, str, int]:
+    """An operator with the user's line that runs it."""
+    for frame in compat.callers(Pass.run.__code__):
+        if not str(frame.f_globals.get("__name__")).startswith(("recut.", "torch.")):
+            return op, frame.f_code.co_filename, frame.f_lineno
+    return op, "PyTorch's own code", 0
+
+
+def decides(op: Any, args: Args, inputs: Sequence[Tensor], result: Any) -> bool:
+    """Whether the last bit of a float could change a discrete result. A wrapped call with no result counts too."""
+    if isinstance(result, Tensor):
+        return is_discrete(result) and not all(map(is_discrete, inputs))
+    if not isinstance(op, compat.OpOverload):
+        inner = next(arg for arg in args if isinstance(arg, compat.OpOverload | compat.HigherOrderOperator))
+        if kind_of(inner).role is Role.EFFECT:
+            return sum(tensor.nbytes for tensor in tensors_in([result])) <= COPIED_BYTES
+    return any(map(is_discrete, tensors_in([result]))) and not all(map(is_discrete, inputs))
+
+
+def unseen() -> contextlib.AbstractContextManager[None]:
+    """A context whose operators no pass records or answers."""
+    return scope.entered(region=None)
+
+
+def works_in(result: Any) -> list[Any]:
+    """The handles by which a c10d collective is awaited."""
+    return [
+        part for part in (result if isinstance(result, tuple) else [result]) if isinstance(part, torch.ScriptObject)
+    ]
+
+
+def diverged(region: str, how: str) -> ReplayError:
+    """The error for a replay that took another path than its forward."""
+    return ReplayError(
+        f"the replay of {region} differs from its forward: {how}. It depends on something that changed and that recut "
+        "cannot rewind, such as a global. Keep that on the module, or mark the code that writes it with recut.effect."
+    )

@@ -1,0 +1,49 @@
+"""Wraps a call as a region, with the kind of wrapper that it turns out to need."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+
+from recut import compat
+from recut.errors import OptionError
+from recut.runtime import scope
+from recut.runtime.call import Call, Region
+from recut.runtime.reentrant import reenter
+
+
+def wrap(region: Region, compiling: compat.Compiling, function: Any, args: Any, kwargs: Any) -> Any:
+    """Calls a function as a region. Inside another region, the wider one has it."""
+    if not torch.is_grad_enabled() or scope.current.region is not None:
+        return compiling.call(function, args, kwargs)
+    call = Call(region, compiling, function, args, kwargs)
+    with ledger.wrapping(call) if (ledger := scope.ledger()) else contextlib.nullcontext(), contextlib.closing(call):
+        result, dispatched = call.forward()
+        if dispatched:
+            check_opaque(region)
+        if call.has_private_graph and region.chained:
+            raise OptionError(
+                f'chunk cannot hold {region.name}, which builds a graph of its own. Use policy="per_block".'
+            )
+        return reenter(call, result) if call.is_reentrant(dispatched) else result
+
+
+def check_opaque(region: Region) -> None:
+    """Refuses the ways of wrapping that an opaque transport rules out."""
+    if region.chained:
+        raise OptionError(
+            f"chunk cannot hold {region.name}: it calls DeepEP or another opaque transport, whose handles are valid "
+            'for one pass only. Use policy="per_block".'
+        )
+    if region.reentrant is False:
+        raise OptionError(
+            f"reentrant=False cannot replay {region.name}: it calls DeepEP or another opaque transport, which may "
+            'deliver rows in another order each time. Use reentrant="auto".'
+        )
+    if region.saves_transport:
+        raise OptionError(
+            f"{region.name} calls DeepEP or another opaque transport, which this region must leave outside. Name the "
+            'module that only computes with structure={"experts": "<glob>"}, or use policy="per_block".'
+        )
