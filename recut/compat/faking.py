@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -12,8 +13,17 @@ import torch._dynamo.exc
 import torch._inductor
 import torch.distributed as dist
 from torch import fx
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+    is_fake,
+)
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+_MAX_REAL_ELEMENTS = 1 << 17  # enough for a mesh of the most ranks that a trace may simulate
 
 
 @contextlib.contextmanager
@@ -30,16 +40,41 @@ def fake_ranks(world_size: int, rank: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def fake_tensors(device: torch.device) -> Iterator[None]:
-    """New tensors have no storage, and lie on `device` whichever accelerator they ask for."""
+    """New tensors have no storage unless they are small, and lie on `device` unless they ask for the CPU.
+
+    That covers the meta device, on which attention would be traced in its quadratic form.
+    """
     mode, dtype = FakeTensorMode(allow_non_fake_inputs=True), torch.get_default_dtype()
     try:
-        with mode, device, _Building(mode, device):
+        with torch.random.fork_rng(devices=[]), _FakeIfLarge(mode), device, _Building(mode, device):
             yield
     finally:
         torch.set_default_dtype(dtype)
 
 
+class _FakeIfLarge(TorchDispatchMode):
+    """Constructors read small tensors, such as a device mesh's ranks or a schedule of rates, so those stay real."""
+
+    def __init__(self, mode: FakeTensorMode) -> None:
+        super().__init__()
+        self._mode = mode
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        run = functools.partial(func, *args, **(kwargs or {}))
+        if any(map(is_fake, tree_leaves((args, kwargs)))) or func.is_view or func._schema.is_mutable:
+            return run()
+        with contextlib.suppress(DataDependentOutputException, DynamicOutputShapeException), self._mode:
+            result = run()
+            if any(leaf.numel() > _MAX_REAL_ELEMENTS for leaf in tree_leaves(result) if is_fake(leaf)):
+                return result
+        return run()
+
+
 class _Building(TorchFunctionMode):
+    """Lets constructors that were written for a GPU run as they are."""
+
     def __init__(self, mode: FakeTensorMode, device: torch.device) -> None:
         super().__init__()
         self._memo, self._device = mode.fake_tensor_converter.tensor_memo, device
@@ -48,10 +83,13 @@ class _Building(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         keywords = dict(kwargs or {})
+        if getattr(func, "__self__", None) is torch.Tensor.is_meta and is_fake(args[0]):
+            return True  # how an initialiser such as trunc_normal_ asks whether there is any data to look at
         if func is torch.Tensor.cuda:
             func, args, keywords = torch.Tensor.to, (args[0], self._device), {}
-        elif func is torch.Tensor.to:
-            args = [args[0], *map(self._redirect, args[1:2]), *args[2:]]
+        elif func in (torch.Tensor.to, torch._C._nn._parse_to):
+            at = func is torch.Tensor.to
+            args = [*args[:at], *map(self._redirect, args[at : at + 1]), *args[at + 1 :]]
         if "device" in keywords:
             keywords["device"] = self._redirect(keywords["device"])
         result = func(*args, **keywords)
@@ -59,7 +97,7 @@ class _Building(TorchFunctionMode):
         return result
 
     def _redirect(self, target: Any) -> Any:
-        if isinstance(target, str | torch.device) and torch.device(target).type not in ("cpu", "meta"):
+        if isinstance(target, str | torch.device) and torch.device(target).type != "cpu":
             return self._device
         return self._device if isinstance(target, int) else target
 

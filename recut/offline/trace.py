@@ -32,7 +32,7 @@ from recut.passes.watch import expose_sizes
 Build = Callable[[], Any]
 
 _RETURN = "Return the model and its inputs: a tensor, a tuple of arguments or a dict of keywords."
-_NO_DATA = "Fake tensors hold no data: build from a configuration, load no weights and read no values."
+_NO_DATA = "Large tensors hold no data: build from a configuration, load no weights and read no values."
 _ONE_GRAPH = "Make it compile with fullgraph=True and take devices from its inputs, or run it with dump=."
 _NOT_THE_USERS = re.compile(r"^<|[\\/](torch|importlib|recut[\\/](compat|offline))[\\/]")
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 
 from benchmarks import meter
 from benchmarks.model import LanguageModel, Shape
@@ -53,7 +54,8 @@ def test_other_sizes_give_the_peak_that_a_run_at_those_sizes_plans(tmp_path):
 
 def enormous():
     shape = Shape(blocks=2, width=1 << 16, heads=512, experts=512, batch=2, seq=1 << 14)
-    model = LanguageModel(shape, dist.group.WORLD).to("cuda", torch.bfloat16).cuda()
+    with torch.device("meta"):
+        model = LanguageModel(shape, dist.group.WORLD).to(torch.bfloat16)
     tokens = torch.randint(shape.vocab, (shape.batch, shape.seq), device="cuda")
     return model, {"tokens": tokens, "targets": tokens.clone()}
 
@@ -65,6 +67,27 @@ def test_terabytes_are_traced_for_ranks_and_a_gpu_that_are_not_there(tmp_path):
     assert found["peak_bytes"] > expert_bytes and found["rank"] == 1 and found["hardware"] != "cpu"
     assert len(found["transport"]) == 3 and not dist.is_initialized()
     assert not any(value.shape[-2:] == (1 << 14, 1 << 14) for value in graph.values)  # attention stayed fused
+
+
+def as_training_scripts_build():
+    mesh = init_device_mesh("cuda", (2, 4), mesh_dim_names=("dp", "ep"))
+    rates = [rate.item() for rate in torch.linspace(0, 0.5, mesh["dp"].size())]
+    torch.set_default_dtype(torch.bfloat16)
+    with torch.device("meta"):
+        embed, head = nn.Embedding(1 << 24, 1 << 12), nn.Linear(1 << 12, 1 << 24, bias=False)
+        model = nn.Sequential(embed, nn.LayerNorm(1 << 12), *map(nn.Dropout, rates), head)
+    model.to_empty(device="cuda")
+    head.weight = embed.weight
+    for parameter in model.parameters():
+        nn.init.trunc_normal_(parameter)
+    return model.to(0).half().cuda(), torch.arange(6).view(2, 3).cuda()
+
+
+def test_meshes_initialisers_and_meta_tensors_work_as_in_a_training_script(tmp_path):
+    recut("trace", f"{__name__}:as_training_scripts_build", "--world-size", 8, "--static", *EAGER, "-o", tmp_path)
+    graph = only_dump(tmp_path).graph
+    assert sum(graph.values[value].bytes for value in graph.gradients) == 2 * ((1 << 36) + 2 * (1 << 12))
+    assert torch.get_default_dtype() is torch.float32
 
 
 class Calling(nn.Linear):
@@ -93,7 +116,7 @@ without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="nothing stan
 
 
 def reading():
-    return torch.randn(()).item()
+    return torch.randn(1 << 20).sum().item()
 
 
 def model_alone():
