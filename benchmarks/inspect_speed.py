@@ -74,7 +74,7 @@ def main() -> None:
     parser.add_argument("--ops", type=int, default=50_000, help="the least size of the long graph")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    reference = trace(build, OPTIONS, Machine("cpu", world_size=2), symbolic=True, progress=note)
+    reference = trace(build, OPTIONS, Machine("cpu", world_size=2), symbolic=True, progress=note).graph
     cases = [
         ("reference model", reference, 1),
         ("repeated", repeated(reference, -(-args.ops // len(reference.ops))), 5),

@@ -68,8 +68,7 @@ def main() -> None:
     if args.dump:
         dump = replan(load(args.dump), {"policy": "none"})
     else:
-        options = parse_options(OPTIONS)
-        dump = make_dump(trace(build, options, MACHINE, symbolic=True, progress=text.note), options)
+        dump = trace(build, parse_options(OPTIONS), MACHINE, symbolic=True, progress=text.note)
     if args.output:
         text.note(f"Wrote {save(dump, args.output)}")
     print_table("With gradients in resident buffers, as the run counts memory:", with_resident_gradients(dump))

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import traceback
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -60,7 +62,7 @@ class _FakeIfLarge(TorchDispatchMode):
         self._mode = mode
 
     def __torch_dispatch__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+        self, func: Any, _: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         run = functools.partial(func, *args, **(kwargs or {}))
         if any(map(is_fake, tree_leaves((args, kwargs)))) or func.is_view or func._schema.is_mutable:
@@ -80,7 +82,7 @@ class _Building(TorchFunctionMode):
         self._memo, self._device = mode.fake_tensor_converter.tensor_memo, device
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+        self, func: Callable[..., Any], _: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         keywords = dict(kwargs or {})
         if getattr(func, "__self__", None) is torch.Tensor.is_meta and is_fake(args[0]):
@@ -120,3 +122,18 @@ def stack_of(error: BaseException) -> Sequence[traceback.FrameSummary]:
 def compile_as_stock(graph: fx.GraphModule, inputs: Sequence[Any], settings: Mapping[str, Any]) -> Any:
     """What PyTorch's own Inductor backend makes of a Dynamo graph."""
     return torch._inductor.compile(graph, list(inputs), dict(settings))
+
+
+def is_tracing_failure(error: BaseException) -> bool:
+    """Whether Dynamo could not make one graph of a call."""
+    return isinstance(error, torch._dynamo.exc.TorchDynamoException) and backend_error(error) is error
+
+
+def compile_apart(function: Callable[..., Any], backend: Callable[..., Any], fullgraph: bool) -> Callable[..., Any]:
+    """torch.compile at fixed sizes, without using up the recompiles that Dynamo allows the user's code."""
+    # Dynamo counts against a function's code. Only later releases can isolate the frames beneath it too.
+    fresh = types.FunctionType(function.__code__.replace(), function.__globals__)
+    isolate: Any = {
+        name: True for name in ["isolate_recompiles"] if name in inspect.signature(torch.compile).parameters
+    }
+    return torch.compile(fresh, backend=backend, fullgraph=fullgraph, dynamic=False, **isolate)

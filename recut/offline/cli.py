@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import io
 import json
 import os
@@ -19,7 +18,7 @@ from typer import Argument, Option
 from recut.errors import OptionError
 from recut.offline import text
 from recut.offline.diff import differences
-from recut.offline.dump import Dump, make_dump, save, write_file
+from recut.offline.dump import Dump, save, write_file
 from recut.offline.load import DumpError, Entry, load, survey, worst
 from recut.offline.summary import summarise
 from recut.offline.tensors import find
@@ -90,9 +89,7 @@ def trace(
         from recut.offline import trace as tracing
 
         machine = tracing.Machine(device, world_size, rank)
-        graph = tracing.trace(tracing.find_function(target), options, machine, not static, progress)
-        progress("planning")
-        dump = dataclasses.replace(make_dump(graph, options), rank=rank)
+        dump = tracing.trace(tracing.find_function(target), options, machine, not static, progress)
         written = save(dump, output)
     if machine.is_absent:
         text.note("This machine has no GPU, so CPU tensors stood in. Code that tests the device took its CPU path.")

@@ -40,6 +40,7 @@ def differences(first: Dump, second: Dump) -> list[Difference]:
 def _facts(dump: Dump) -> dict[str, str]:
     plan = dump.plan
     options = msgspec.to_builtins(asdict(dump.options))  # msgspec alone omits what an older dump left out
+    options["marks"] = Counter(mark["policy"] for mark in options["marks"])
     options |= {f"hardware {name}": rate for name, rate in (options.pop("hardware") or {}).items()}
     traced = {symbol.name for symbol in dump.graph.symbols if isinstance(symbol.size, int)}
     regions = Counter(kind for kind, _ in plan.regions)

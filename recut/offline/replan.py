@@ -48,6 +48,8 @@ class Compared:
 
 def replan(dump: Dump, changes: Mapping[str, Any], batch: int | None = None, seq: int | None = None) -> Dump:
     """The dump that these options, spelled as for the backend, and these sizes would have given."""
+    if "policy" in changes or "budget" in changes:
+        dump = _unmarked(dump)
     options, sizes = _change(dump.options, changes), {**dump.sizes, **resize(dump.graph, batch=batch, seq=seq)}
     try:
         check_sizes(dump.graph, options.imbalance, sizes)
@@ -58,6 +60,14 @@ def replan(dump: Dump, changes: Mapping[str, Any], batch: int | None = None, seq
     agreed = dump.transport if (options, sizes) == (dump.options, dump.sizes) else None
     answer = make_dump(dump.graph, options, sizes, None if agreed is None else frozenset(agreed))
     return dataclasses.replace(answer, rank=dump.rank, wrappers=dump.wrappers)
+
+
+def _unmarked(dump: Dump) -> Dump:
+    """A dump without the regions that `recut.apply` or the decorator marked, which are part of its request."""
+    ours = {number for mark in dump.options.marks for number in mark.checkpoints}
+    ops = tuple(dataclasses.replace(op, checkpoint=-1) if op.checkpoint in ours else op for op in dump.graph.ops)
+    options = dataclasses.replace(dump.options, marks=())
+    return dataclasses.replace(dump, graph=dataclasses.replace(dump.graph, ops=ops), options=options)
 
 
 def _check_totals(graph: Graph, options: Options, hardware: Hardware, sizes: Mapping[str, int]) -> None:
@@ -128,6 +138,7 @@ def _compared(name: str, dump: Dump, earlier: list[Compared]) -> Compared:
 
 def frontiers(dump: Dump, progress: Progress = _quiet) -> dict[str, list[tuple[int, int]]]:
     """The peak and step time of the plans that budgets reach, lowest first, without replayed transport and with."""
+    dump = _unmarked(dump)
     step = Step(dump.graph, _change(dump.options, {"budget": "min"}), dump.sizes)
     if not step.problem.forward or not step.problem.stops:
         return {}

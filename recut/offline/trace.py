@@ -1,15 +1,16 @@
-"""Makes a model's small graph on fake tensors. It takes the backend's path, and stops where planning would begin."""
+"""Makes a model's dump on fake tensors. It takes the backend's path, and generates no code."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import os
 import re
 import runpy
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, cast
 
@@ -17,15 +18,19 @@ import torch
 from torch import fx
 
 from recut import compat
+from recut.backend import backend
 from recut.compat import faking
 from recut.errors import OptionError
+from recut.offline.dump import Dump, make_dump
 from recut.offline.load import DumpError
 from recut.options import Compiler, Options
 from recut.partitioner.graph import Graph
 from recut.passes.dropout import DECOMPOSITIONS
 from recut.passes.lower import lower
+from recut.passes.marks import tag_checkpoints
 from recut.passes.merge import merge_duplicates
 from recut.passes.origins import record_origins
+from recut.passes.setting import resolve
 from recut.passes.site import locate
 from recut.passes.watch import expose_sizes
 
@@ -71,8 +76,8 @@ def find_function(target: str) -> Build:
     return cast("Build", function)
 
 
-def trace(build: Build, options: Options, machine: Machine, symbolic: bool, progress: Callable[[str], None]) -> Graph:
-    """The graph that compiling the model with `fullgraph=True` gives. Batch and sequence length may stay symbols."""
+def trace(build: Build, options: Options, machine: Machine, symbolic: bool, progress: Callable[[str], None]) -> Dump:
+    """The dump that compiling the model with `fullgraph=True` gives. Batch and sequence length may stay symbols."""
     device = torch.device("cpu" if machine.is_absent else machine.device)
     with faking.fake_ranks(machine.world_size, machine.rank):
         progress("building the model")
@@ -84,8 +89,10 @@ def trace(build: Build, options: Options, machine: Machine, symbolic: bool, prog
                 faking.make_symbolic(tensor, dimension)
         progress("tracing forward and backward")
         with _blaming("cannot trace the model as one graph", _ONE_GRAPH):
-            graph = _capture(model, args, kwargs, options, machine)
-    return dataclasses.replace(graph, device=machine.device) if machine.is_absent else graph
+            graph, options = _capture(model, args, kwargs, options, machine)
+    progress("planning")
+    graph = dataclasses.replace(graph, device=machine.device) if machine.is_absent else graph
+    return dataclasses.replace(make_dump(graph, options), rank=machine.rank)
 
 
 def _unpack(built: Any) -> tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]:
@@ -98,50 +105,56 @@ def _unpack(built: Any) -> tuple[Callable[..., Any], Sequence[Any], Mapping[str,
 
 
 class _Captured(Exception):
-    """Ends a compile once its graph is known, before any code is generated or run."""
+    """Ends a compile before any code is generated or run. It holds the graph and its options, or nothing."""
 
 
 def _capture(
     model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], options: Options, machine: Machine
-) -> Graph:
-    graphs: list[Graph] = []
+) -> tuple[Graph, Options]:
+    """The small graph, and the options once those of `apply` and the decorator have joined them."""
 
-    def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> NoReturn:
+    @functools.wraps(backend)  # so that regions leave their marks
+    def stopping(module: fx.GraphModule, inputs: Sequence[Any]) -> NoReturn:
         if machine.is_absent:
             _check_stand_in(module)
-        origins = record_origins(module, inputs, locate(module).modules)
-        expose_sizes(module, observe=isinstance(options.budget, int))
-
-        def partition(
-            joint: fx.GraphModule,
-            joint_inputs: Any,
-            *,
-            num_fwd_outputs: int,
-            static_lifetime_input_indices: Collection[int] | None = None,
-            **_: Any,
-        ) -> NoReturn:
-            merge_duplicates(joint.graph, origins)
-            graphs.append(
-                lower(joint, num_fwd_outputs, set(static_lifetime_input_indices or ()), origins, options).graph
-            )
-            raise _Captured
-
-        with compat.without_graph_cache():
-            if options.compiler is Compiler.EAGER:
-                compat.compile_eagerly(module, inputs, partition, DECOMPOSITIONS)
-            else:
-                compat.compile_with_inductor(module, inputs, partition, "trace", dict(options.inductor), True)
-        raise _Captured
+        _lower(module, inputs, options)
 
     try:
         with torch.enable_grad():
-            torch.compile(model, backend=backend, fullgraph=True)(*args, **kwargs)
+            torch.compile(_call, backend=stopping, fullgraph=True)(model, args, kwargs)
     except Exception as error:
-        if not isinstance(faking.backend_error(error), _Captured):
+        if not isinstance(captured := faking.backend_error(error), _Captured):
             raise
-    if not graphs:
-        raise DumpError("the model has no backward: none of its outputs needs a gradient.")
-    return graphs[0]
+        if captured.args:
+            return captured.args
+    raise DumpError("the model has no backward: none of its outputs needs a gradient.")
+
+
+def _call(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    return model(*args, **kwargs)
+
+
+def _lower(module: fx.GraphModule, inputs: Sequence[Any], own: Options) -> NoReturn:
+    site = locate(module)
+    origins = record_origins(module, inputs, site.modules)
+    setting = resolve(module, site, origins, own)
+    if setting.refusal is not None:
+        raise DumpError(setting.refusal)
+    options = setting.options
+    tag_checkpoints(module, setting.checkpoints)
+    expose_sizes(module, observe=isinstance(options.budget, int))
+
+    def partition(joint: fx.GraphModule, _: Any, *, num_fwd_outputs: int, **more: Any) -> NoReturn:
+        merge_duplicates(joint.graph, origins)
+        static = set(more.get("static_lifetime_input_indices") or ())
+        raise _Captured(lower(joint, num_fwd_outputs, static, origins, options).graph, options)
+
+    with compat.without_graph_cache():
+        if options.compiler is Compiler.EAGER:
+            compat.compile_eagerly(module, inputs, partition, DECOMPOSITIONS)
+        else:
+            compat.compile_with_inductor(module, inputs, partition, "trace", dict(options.inductor), True)
+    raise _Captured
 
 
 def _check_stand_in(module: fx.GraphModule) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import math
 import random
 import types
@@ -20,6 +21,8 @@ from recut.backend import backend
 from recut.compat import faking
 from recut.options import Compiler, Options, parse_options
 from recut.passes.origins import record_origins
+from recut.runtime import scope
+from recut.runtime.install import apply
 
 Backend = Callable[[fx.GraphModule, Sequence[Any]], compat.Compiled]
 
@@ -33,12 +36,13 @@ _NOISE = 1e-3  # a gradient this far below the largest may be all rounding, like
 
 @dataclass(frozen=True)
 class Verified:
-    """How many things were compared, and the largest relative error among them."""
+    """How many things were compared, and the largest relative error among them. Without `one_graph`, wrappers ran."""
 
     gradients: int
     buffers: int
     routes: int
     worst_error: float
+    one_graph: bool
 
 
 @dataclass
@@ -56,18 +60,39 @@ class _Step:
 def verify(model: nn.Module, inputs: Any, **options: Any) -> Verified:
     """Raises an AssertionError that names the first route, random state, buffer or gradient that recompute changes.
 
-    `inputs` is a tensor, a tuple of arguments or a dict of keywords; `options` are the backend's. The reference is
-    stock PyTorch with the same compiler. The model, its inputs and the random state stay as they were. Where the
-    model runs collectives, call this on every rank.
+    `inputs` is a tensor, a tuple of arguments or a dict of keywords; `options` are the backend's, and go to `apply`
+    if the graph breaks. The reference is stock PyTorch with the same compiler. The model, its inputs and the random
+    state stay as they were. Where the model runs collectives, call this on every rank.
     """
     parsed, model = parse_options(options), compat.original_module(model)
     if not isinstance(model, nn.Module):
         raise TypeError(f"verify takes an nn.Module, not a {type(model).__name__}. Wrap the step in one.")
     with _guarding(model):
         # Recompute goes first, so that an impossible budget is not found out by running with none.
-        got = _run(model, inputs, lambda graph, examples: backend(graph, examples, options))
-        expected = _run(model, inputs, _stock(parsed))
-    return _compare(got, expected)
+        ours, set_up = functools.partial(backend, options=options), None
+        try:
+            got = _run(model, inputs, ours, set_up)
+        except Exception as error:
+            if not faking.is_tracing_failure(error):
+                raise
+            set_up = options if parsed.policy or parsed.budget else {}
+            got = _run(model, inputs, ours, set_up)
+        # The reference keeps the set-up, idle, since the graphs must break alike for Inductor's draws to agree.
+        with scope.entered(region=_Idle(), rederiver=_Idle()):
+            expected = _run(model, inputs, _stock(parsed), set_up)
+    return _compare(got, expected, one_graph=set_up is None)
+
+
+class _Idle:
+    """A region that never replays. Inside another region, no wrapper or decorator makes one of its own."""
+
+    def effect(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    def _ignore(self, notice: Any) -> None:
+        pass
+
+    adopt = on_exit = experts_returned = _ignore
 
 
 def _stock(options: Options) -> Backend:
@@ -102,27 +127,29 @@ def _guarding(model: nn.Module) -> Iterator[None]:
         )
 
 
-def _run(original: nn.Module, given: Any, compiler: Backend) -> _Step:
+def _run(original: nn.Module, given: Any, compiler: Backend, set_up: Mapping[str, Any] | None) -> _Step:
+    """One step on a copy: as one graph, or with breaks and the options in `set_up`, if any, given to `apply`."""
     model, inputs = _copy(original, given)
+    if set_up:
+        apply(model, **set_up)
     leaves = {path: leaf for path, leaf in _contents(inputs, "inputs") if isinstance(leaf, Tensor)}
     leaves |= model.named_parameters()
     for leaf in leaves.values():
         leaf.grad = None
     step, python_state = _Step(), random.getstate()
     devices = sorted({leaf.device.index for leaf in leaves.values() if leaf.is_cuda})
-    # Dynamo counts compiles against a function's code, so these get code of their own, and the model's count stays.
-    call = types.FunctionType(_call.__code__.replace(), globals())
-    compiled = torch.compile(call, backend=_recording(compiler, model, step), fullgraph=True, dynamic=False)
+    compiled = faking.compile_apart(_call, _recording(compiler, model, step), fullgraph=set_up is None)
     try:
         with torch.random.fork_rng(devices), torch.enable_grad():
             outputs = dict(_contents(compiled(model, *_arguments(inputs)), "output"))
+            routes = dict(step.routes)  # a wrapper's replay will report its own as well
             _backward([*outputs.values(), *(leaf for _, leaf in _contents(model, ""))])
             step.random = {"the CPU's random state": torch.get_rng_state()}
             step.random |= {f"the random state of cuda:{index}": torch.cuda.get_rng_state(index) for index in devices}
     finally:
         random.setstate(python_state)
     step.outputs = {f"the {path}": leaf.detach() for path, leaf in outputs.items() if isinstance(leaf, Tensor)}
-    step.buffers = dict(_state(model))
+    step.routes, step.buffers = routes, dict(_state(model))
     # Backward reaches the last parameters first, and a wrong gradient spoils all that follow it.
     step.gradients = {f"the gradient of {p}": leaf.grad for p, leaf in reversed(leaves.items()) if leaf.requires_grad}
     return step
@@ -166,7 +193,7 @@ def _contents(root: Any, name: str) -> Iterator[tuple[str, Any]]:
             seen.add(id(item))
         if isinstance(item, nn.Module):
             members = [*item.named_buffers(recurse=False), *item.named_children()]
-            members += [(key, value) for key, value in vars(item).items() if key not in _PLUMBING]
+            members += [(key, value) for key, value in vars(item).items() if key not in _PLUMBING and not _is_ours(key)]
             todo += [(f"{path}.{key}".lstrip("."), value) for key, value in reversed(members)]
         elif isinstance(item, Mapping | list | tuple):
             pairs = item.items() if isinstance(item, Mapping) else enumerate(item)
@@ -175,6 +202,11 @@ def _contents(root: Any, name: str) -> Iterator[tuple[str, Any]]:
             todo += [(f"{path}.{key}", value) for key, value in reversed(vars(item).items())]
         else:
             yield path, item
+
+
+def _is_ours(attribute: str) -> bool:
+    """Whether a module's attribute is where `apply` or the decorator keeps its set-up."""
+    return attribute == "forward" or attribute.startswith("_recut")
 
 
 def _state(model: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -202,6 +234,7 @@ def _backward(candidates: Sequence[Any]) -> None:
 def _recording(compiler: Backend, model: nn.Module, step: _Step) -> Backend:
     """A backend whose graphs also return their routes, which go to `step`."""
 
+    @functools.wraps(backend)  # so that regions leave only marks, which the stock compilers pass over
     def compile_graph(graph: fx.GraphModule, examples: Sequence[Any]) -> compat.Compiled:
         origins, routes = record_origins(graph, examples, [model]), {}
         for node in graph.graph.nodes:
@@ -234,7 +267,7 @@ def _is_decision(node: fx.Node) -> bool:
     return node.op != "placeholder" and names[several] in _DECISIONS
 
 
-def _compare(got: _Step, expected: _Step) -> Verified:
+def _compare(got: _Step, expected: _Step, one_graph: bool) -> Verified:
     """Causes come before their effects: a changed route or draw changes all the rest."""
     tolerance = max(_TOLERANCES.get(dtype, 0.0) for dtype in {torch.float64, *expected.dtypes})
     sizes = [_magnitude(gradient) for gradient in expected.gradients.values() if gradient is not None]
@@ -252,7 +285,7 @@ def _compare(got: _Step, expected: _Step) -> Verified:
         raise AssertionError(f"{wrong[0]} differs with recompute: {how}.{more}")
     worst = max(error for error, _ in errors.values())
     buffers = sum(name.startswith("the buffer") for name in expected.buffers)
-    return Verified(len(sizes), buffers, len(expected.routes), worst)
+    return Verified(len(sizes), buffers, len(expected.routes), worst, one_graph)
 
 
 def _error(got: Any, expected: Any, floor: float) -> float:

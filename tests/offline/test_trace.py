@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from benchmarks import meter
 from benchmarks.model import LanguageModel, Shape
-from recut import plans
+from recut import apply, plans
 from recut.offline.load import load, survey
 from recut.offline.replan import replan
 from recut.runtime.verify import verify
@@ -43,6 +43,21 @@ def test_a_trace_gives_the_dump_that_a_run_gives(tmp_path, compiler):
     recut("trace", f"{__name__}:dense", *flags, "-o", tmp_path / "traced", status=1)
     assert only_dump(tmp_path / "traced") == only_dump(tmp_path / "ran")
     assert "is a fixed number" in refusal("plan", tmp_path / "traced", "--batch", 8)
+
+
+def set_up():
+    model, x = dense()
+    return apply(model, policy="per_block", in_flight=2), x
+
+
+def test_a_set_up_model_is_traced_with_its_regions_which_another_policy_replaces(tmp_path):
+    for build in ("set_up", "dense"):
+        recut("trace", f"{__name__}:{build}", "--static", *EAGER, "-o", tmp_path / build)
+    found = answer("plan", tmp_path / "set_up")
+    assert (found["policy"], found["in_flight"], found["regions"][0]["count"]) == (["per_block"], 2, 2)
+    for question in (("--policy", "none"), ("--budget", "1MiB")):
+        marked, plain = (answer("plan", tmp_path / b, *question, "--in-flight", 1) for b in ("set_up", "dense"))
+        assert marked == plain
 
 
 def test_other_sizes_give_the_peak_that_a_run_at_those_sizes_plans(tmp_path):

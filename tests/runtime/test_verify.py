@@ -112,6 +112,39 @@ def test_the_first_difference_is_named(block, run, message):
         verify(faulty(block, run), torch.randn(8, 16), **PER_BLOCK)
 
 
+class Breaking(Impure):
+    def forward(self, x):
+        torch._dynamo.graph_break()
+        return super().forward(x) * x.gather(1, x.topk(2).indices).mean()
+
+
+@pytest.mark.parametrize("block", [Impure, Breaking])
+@pytest.mark.parametrize("way", ["options", "apply", "decorator"])
+def test_every_way_in_is_held_against_a_step_with_no_recompute(block, way):
+    def check(run):
+        model = faulty(recut.recompute(type("Marked", (block,), {})) if way == "decorator" else block, run)
+        model = recut.apply(model, policy="per_block") if way == "apply" else model
+        return verify(model, torch.randn(8, 16), **(PER_BLOCK if way == "options" else {"compiler": "eager"}))
+
+    found = check(lambda x, n: x)
+    assert (found.one_graph, found.routes) == (block is Impure, block is Breaking)
+    assert next(FAULT["calls"]) == 3  # forward and replay, then the reference's forward alone
+    with pytest.raises(AssertionError, match=r"^the gradient of blocks.1.down.weight"):
+        check(lambda x, n: x + (n == 1))
+
+
+def test_marked_effects_run_once_in_each_step_and_pools_serve_both():
+    log, pool = [], recut.BufferPool(1, (8, 16))
+
+    class Logging(Residual):
+        def forward(self, x):
+            recut.effect(log.append)("called")
+            return super().forward(x) + pool.acquire().tensor.zero_()
+
+    assert not verify(Stack(Logging, 1), torch.randn(8, 16), **PER_BLOCK).one_graph
+    assert log == ["called"] * 2 and pool.leased == 0
+
+
 def test_the_same_fault_passes_where_nothing_replays_it():
     assert verify(faulty(Impure, lambda x, n: x + (n == 2)), torch.randn(8, 16), compiler="eager").worst_error == 0
 
