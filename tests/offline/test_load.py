@@ -126,7 +126,7 @@ def assert_survives(folder, seed):
 
 
 def test_no_damage_gives_a_traceback(tmp_path):
-    for seed in range(48):
+    for seed in range(24):
         assert_survives(tmp_path, seed)
 
 

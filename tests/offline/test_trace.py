@@ -8,10 +8,9 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from benchmarks import meter
 from benchmarks.model import LanguageModel, Shape
-from recut import apply, plans
+from recut import apply, plans, verify
 from recut.offline.load import load, survey
 from recut.offline.replan import replan
-from recut.runtime.verify import verify
 from tests.offline.support import answer, recut, refusal
 from tests.support import Residual, Stack, compiled, in_processes, routed
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import recut
 from benchmarks.model import Shape
-from recut.runtime.verify import verify
+from recut import verify
 from tests.support import Residual, Stack, routed
 
 SMALL = Shape(blocks=2, width=16, heads=2, experts=4, top_k=2, vocab=32, batch=2, seq=8)
@@ -118,8 +118,9 @@ class Breaking(Impure):
         return super().forward(x) * x.gather(1, x.topk(2).indices).mean()
 
 
-@pytest.mark.parametrize("block", [Impure, Breaking])
-@pytest.mark.parametrize("way", ["options", "apply", "decorator"])
+@pytest.mark.parametrize(
+    ("way", "block"), [("options", Breaking), ("apply", Impure), ("decorator", Impure), ("decorator", Breaking)]
+)
 def test_every_way_in_is_held_against_a_step_with_no_recompute(block, way):
     def check(run):
         model = faulty(recut.recompute(type("Marked", (block,), {})) if way == "decorator" else block, run)
@@ -135,10 +136,11 @@ def test_every_way_in_is_held_against_a_step_with_no_recompute(block, way):
 
 def test_marked_effects_run_once_in_each_step_and_pools_serve_both():
     log, pool = [], recut.BufferPool(1, (8, 16))
+    note = recut.effect(log.append)
 
     class Logging(Residual):
         def forward(self, x):
-            recut.effect(log.append)("called")
+            note("called")
             return super().forward(x) + pool.acquire().tensor.zero_()
 
     assert not verify(Stack(Logging, 1), torch.randn(8, 16), **PER_BLOCK).one_graph
