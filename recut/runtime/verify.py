@@ -69,13 +69,14 @@ def verify(model: nn.Module, inputs: Any, **options: Any) -> Verified:
         raise TypeError(f"verify takes an nn.Module, not a {type(model).__name__}. Wrap the step in one.")
     with _guarding(model):
         # Recompute goes first, so that an impossible budget is not found out by running with none.
-        ours, set_up = functools.partial(backend, options=options), None
+        ours, applied = functools.partial(backend, options=options), options if parsed.policy or parsed.budget else {}
+        set_up = applied if parsed.reentrant is True else None  # only a wrapper can be reentrant
         try:
             got = _run(model, inputs, ours, set_up)
         except Exception as error:
-            if not faking.is_tracing_failure(error):
+            if set_up is not None or not faking.is_tracing_failure(error):
                 raise
-            set_up = options if parsed.policy or parsed.budget else {}
+            set_up = applied
             got = _run(model, inputs, ours, set_up)
         # The reference keeps the set-up, idle, since the graphs must break alike for Inductor's draws to agree.
         with scope.entered(region=_Idle(), rederiver=_Idle()):

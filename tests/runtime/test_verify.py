@@ -134,6 +134,10 @@ def test_every_way_in_is_held_against_a_step_with_no_recompute(block, way):
         check(lambda x, n: x + (n == 1))
 
 
+def test_asking_for_reentrant_verifies_wrappers():
+    assert not verify(Stack(Residual, 1), torch.randn(8, 16), reentrant=True, **PER_BLOCK).one_graph
+
+
 def test_marked_effects_run_once_in_each_step_and_pools_serve_both():
     log, pool = [], recut.BufferPool(1, (8, 16))
     note = recut.effect(log.append)
