@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
 import traceback
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,8 +15,17 @@ import torch._dynamo.exc
 import torch._inductor
 import torch.distributed as dist
 from torch import fx
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+    is_fake,
+)
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+_MAX_REAL_ELEMENTS = 1 << 17  # enough for a mesh of the most ranks that a trace may simulate
 
 
 @contextlib.contextmanager
@@ -30,28 +42,56 @@ def fake_ranks(world_size: int, rank: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def fake_tensors(device: torch.device) -> Iterator[None]:
-    """New tensors have no storage, and lie on `device` whichever accelerator they ask for."""
+    """New tensors have no storage unless they are small, and lie on `device` unless they ask for the CPU.
+
+    That covers the meta device, on which attention would be traced in its quadratic form.
+    """
     mode, dtype = FakeTensorMode(allow_non_fake_inputs=True), torch.get_default_dtype()
     try:
-        with mode, device, _Building(mode, device):
+        with torch.random.fork_rng(devices=[]), _FakeIfLarge(mode), device, _Building(mode, device):
             yield
     finally:
         torch.set_default_dtype(dtype)
 
 
+class _FakeIfLarge(TorchDispatchMode):
+    """Constructors read small tensors, such as a device mesh's ranks or a schedule of rates, so those stay real."""
+
+    def __init__(self, mode: FakeTensorMode) -> None:
+        super().__init__()
+        self._mode = mode
+
+    def __torch_dispatch__(
+        self, func: Any, _: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        run = functools.partial(func, *args, **(kwargs or {}))
+        if any(map(is_fake, tree_leaves((args, kwargs)))) or func.is_view or func._schema.is_mutable:
+            return run()
+        with contextlib.suppress(DataDependentOutputException, DynamicOutputShapeException), self._mode:
+            result = run()
+            if any(leaf.numel() > _MAX_REAL_ELEMENTS for leaf in tree_leaves(result) if is_fake(leaf)):
+                return result
+        return run()
+
+
 class _Building(TorchFunctionMode):
+    """Lets constructors that were written for a GPU run as they are."""
+
     def __init__(self, mode: FakeTensorMode, device: torch.device) -> None:
         super().__init__()
         self._memo, self._device = mode.fake_tensor_converter.tensor_memo, device
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+        self, func: Callable[..., Any], _: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         keywords = dict(kwargs or {})
+        if getattr(func, "__self__", None) is torch.Tensor.is_meta and is_fake(args[0]):
+            return True  # how an initialiser such as trunc_normal_ asks whether there is any data to look at
         if func is torch.Tensor.cuda:
             func, args, keywords = torch.Tensor.to, (args[0], self._device), {}
-        elif func is torch.Tensor.to:
-            args = [args[0], *map(self._redirect, args[1:2]), *args[2:]]
+        elif func in (torch.Tensor.to, torch._C._nn._parse_to):
+            at = func is torch.Tensor.to
+            args = [*args[:at], *map(self._redirect, args[at : at + 1]), *args[at + 1 :]]
         if "device" in keywords:
             keywords["device"] = self._redirect(keywords["device"])
         result = func(*args, **keywords)
@@ -59,7 +99,7 @@ class _Building(TorchFunctionMode):
         return result
 
     def _redirect(self, target: Any) -> Any:
-        if isinstance(target, str | torch.device) and torch.device(target).type not in ("cpu", "meta"):
+        if isinstance(target, str | torch.device) and torch.device(target).type != "cpu":
             return self._device
         return self._device if isinstance(target, int) else target
 
@@ -82,3 +122,18 @@ def stack_of(error: BaseException) -> Sequence[traceback.FrameSummary]:
 def compile_as_stock(graph: fx.GraphModule, inputs: Sequence[Any], settings: Mapping[str, Any]) -> Any:
     """What PyTorch's own Inductor backend makes of a Dynamo graph."""
     return torch._inductor.compile(graph, list(inputs), dict(settings))
+
+
+def is_tracing_failure(error: BaseException) -> bool:
+    """Whether Dynamo could not make one graph of a call."""
+    return isinstance(error, torch._dynamo.exc.TorchDynamoException) and backend_error(error) is error
+
+
+def compile_apart(function: Callable[..., Any], backend: Callable[..., Any], fullgraph: bool) -> Callable[..., Any]:
+    """torch.compile at fixed sizes, without using up the recompiles that Dynamo allows the user's code."""
+    # Dynamo counts against a function's code. Only later releases can isolate the frames beneath it too.
+    fresh = types.FunctionType(function.__code__.replace(), function.__globals__)
+    isolate: Any = {
+        name: True for name in ["isolate_recompiles"] if name in inspect.signature(torch.compile).parameters
+    }
+    return torch.compile(fresh, backend=backend, fullgraph=fullgraph, dynamic=False, **isolate)

@@ -4,13 +4,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 
 from benchmarks import meter
 from benchmarks.model import LanguageModel, Shape
-from recut import plans
+from recut import apply, plans, verify
 from recut.offline.load import load, survey
 from recut.offline.replan import replan
-from recut.runtime.verify import verify
 from tests.offline.support import answer, recut, refusal
 from tests.support import Residual, Stack, compiled, in_processes, routed
 
@@ -44,6 +44,21 @@ def test_a_trace_gives_the_dump_that_a_run_gives(tmp_path, compiler):
     assert "is a fixed number" in refusal("plan", tmp_path / "traced", "--batch", 8)
 
 
+def set_up():
+    model, x = dense()
+    return apply(model, policy="per_block", in_flight=2), x
+
+
+def test_a_set_up_model_is_traced_with_its_regions_which_another_policy_replaces(tmp_path):
+    for build in ("set_up", "dense"):
+        recut("trace", f"{__name__}:{build}", "--static", *EAGER, "-o", tmp_path / build)
+    found = answer("plan", tmp_path / "set_up")
+    assert (found["policy"], found["in_flight"], found["regions"][0]["count"]) == (["per_block"], 2, 2)
+    for question in (("--policy", "none"), ("--budget", "1MiB")):
+        marked, plain = (answer("plan", tmp_path / b, *question, "--in-flight", 1) for b in ("set_up", "dense"))
+        assert marked == plain
+
+
 def test_other_sizes_give_the_peak_that_a_run_at_those_sizes_plans(tmp_path):
     recut("trace", f"{__file__}:dense", "--device", "cpu", "--policy", "per_block", *EAGER, "-o", tmp_path)
     model, x = dense(batch=6, seq=40)
@@ -53,7 +68,8 @@ def test_other_sizes_give_the_peak_that_a_run_at_those_sizes_plans(tmp_path):
 
 def enormous():
     shape = Shape(blocks=2, width=1 << 16, heads=512, experts=512, batch=2, seq=1 << 14)
-    model = LanguageModel(shape, dist.group.WORLD).to("cuda", torch.bfloat16).cuda()
+    with torch.device("meta"):
+        model = LanguageModel(shape, dist.group.WORLD).to(torch.bfloat16)
     tokens = torch.randint(shape.vocab, (shape.batch, shape.seq), device="cuda")
     return model, {"tokens": tokens, "targets": tokens.clone()}
 
@@ -65,6 +81,27 @@ def test_terabytes_are_traced_for_ranks_and_a_gpu_that_are_not_there(tmp_path):
     assert found["peak_bytes"] > expert_bytes and found["rank"] == 1 and found["hardware"] != "cpu"
     assert len(found["transport"]) == 3 and not dist.is_initialized()
     assert not any(value.shape[-2:] == (1 << 14, 1 << 14) for value in graph.values)  # attention stayed fused
+
+
+def as_training_scripts_build():
+    mesh = init_device_mesh("cuda", (2, 4), mesh_dim_names=("dp", "ep"))
+    rates = [rate.item() for rate in torch.linspace(0, 0.5, mesh["dp"].size())]
+    torch.set_default_dtype(torch.bfloat16)
+    with torch.device("meta"):
+        embed, head = nn.Embedding(1 << 24, 1 << 12), nn.Linear(1 << 12, 1 << 24, bias=False)
+        model = nn.Sequential(embed, nn.LayerNorm(1 << 12), *map(nn.Dropout, rates), head)
+    model.to_empty(device="cuda")
+    head.weight = embed.weight
+    for parameter in model.parameters():
+        nn.init.trunc_normal_(parameter)
+    return model.to(0).half().cuda(), torch.arange(6).view(2, 3).cuda()
+
+
+def test_meshes_initialisers_and_meta_tensors_work_as_in_a_training_script(tmp_path):
+    recut("trace", f"{__name__}:as_training_scripts_build", "--world-size", 8, "--static", *EAGER, "-o", tmp_path)
+    graph = only_dump(tmp_path).graph
+    assert sum(graph.values[value].bytes for value in graph.gradients) == 2 * ((1 << 36) + 2 * (1 << 12))
+    assert torch.get_default_dtype() is torch.float32
 
 
 class Calling(nn.Linear):
@@ -93,7 +130,7 @@ without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="nothing stan
 
 
 def reading():
-    return torch.randn(()).item()
+    return torch.randn(1 << 20).sum().item()
 
 
 def model_alone():
