@@ -85,7 +85,9 @@ class Options:
     imbalance: float = 1.25
     hardware: Hardware | None = None
     structure: Names = Names()
-    save_format: None = None
+    save_format: Literal["mxfp8"] | None = None
+    save_exact: tuple[str, ...] = ()
+    save_packed: tuple[str, ...] = ()
     reentrant: bool | Literal["auto"] = "auto"
     two_batch_overlap: bool = False
     dump: str | None = None
@@ -129,6 +131,8 @@ def _check_together(options: Options) -> None:
         raise OptionError('selected_blocks needs keys: add blocks=[0, 1], or names or globs such as "layers.*".')
     if options.blocks and Policy.SELECTED_BLOCKS not in policy:
         raise OptionError('blocks only applies to selected_blocks: add policy="selected_blocks", or drop blocks.')
+    if options.save_format is None and (options.save_exact or options.save_packed):
+        raise OptionError('save_exact and save_packed only steer packing: add save_format="mxfp8", or drop them.')
     if options.compiler is Compiler.EAGER and (options.inductor or options.mode not in (None, "default")):
         raise OptionError('inductor and mode are passed to Inductor: drop them, or drop compiler="eager".')
 
@@ -200,17 +204,22 @@ def _structure(value: object) -> Names:
     parts = [field.name for field in dataclasses.fields(Names)]
     if not isinstance(value, Mapping):
         raise _wrong("structure", value, 'a dict such as {"blocks": "layers.*"}')
-    for part, globs in value.items():
+    for part in value:
         if part not in parts:
             raise unknown("structure key", part, parts)
-        if not all(isinstance(glob, str | type) for glob in _several(globs)):
-            raise _wrong(f"structure[{part!r}]", globs, "globs or module classes")
-    names = {part: tuple(sorted(getattr(glob, "__name__", glob) for glob in _several(value[part]))) for part in value}
-    return Names(**names)
+    return Names(**{part: _globs(f"structure[{part!r}]", globs) for part, globs in value.items()})
 
 
-def _save_format(value: object) -> None:
-    raise OptionError(f"save_format={value!r} is not available: this release saves exactly. Leave it as None.")
+def _globs(name: str, value: object) -> tuple[str, ...]:
+    if not all(isinstance(glob, str | type) for glob in _several(value)):
+        raise _wrong(name, value, "globs or module classes")
+    return tuple(sorted(getattr(glob, "__name__", glob) for glob in _several(value)))
+
+
+def _save_format(value: object) -> str:
+    if not isinstance(value, str) or value.strip().lower() != "mxfp8":
+        raise unknown("save_format", value, ["mxfp8"])
+    return "mxfp8"
 
 
 def _reentrant(value: object) -> object:
@@ -238,6 +247,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "hardware": _typed("hardware", str | os.PathLike, "a profile's name or file", load_hardware),
     "structure": _structure,
     "save_format": _save_format,
+    "save_exact": lambda value: _globs("save_exact", value),
+    "save_packed": lambda value: _globs("save_packed", value),
     "reentrant": _reentrant,
     "two_batch_overlap": _typed("two_batch_overlap", bool, "True or False", bool),
     "dump": _typed("dump", str | os.PathLike, "a folder", os.path.expanduser),

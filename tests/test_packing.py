@@ -2,14 +2,17 @@
 
 import copy
 import dataclasses
+import json
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from typer.testing import CliRunner
 
 import recut
+from recut.offline.cli import app
 from recut.options import parse_options
 from recut.partitioner.hardware import PROFILES, encode_hardware
 from tests.runtime.test_agreement import build, rows
@@ -142,3 +145,51 @@ def test_payloads_are_packed_even_when_empty():
 def test_bad_options(options, message):
     with pytest.raises(ValueError, match=message):
         parse_options(options)
+
+
+def uncompiled(options):
+    """The bytes that forward leaves allocated, and the gradient error, under recut.apply."""
+    (model, batch), (reference, _) = routed(SHAPE), routed(SHAPE)
+    (expected := reference(*batch)).backward()
+    recut.apply(model, **options)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        loss = model(*batch)
+    assert torch.equal(loss, expected)
+    loss.backward()
+    return sum(event.self_cpu_memory_usage for event in profile.events()), worst_error(model, reference)
+
+
+def test_uncompiled_blocks_pack_too():
+    plain, _ = uncompiled({})
+    held, error = uncompiled(PACKED)
+    assert held < 0.5 * plain
+    assert 1e-3 < error < 0.1
+    assert held < uncompiled(PACKED | {"save_exact": "*.experts"})[0] < plain
+    assert uncompiled(PACKED | {"save_exact": "blocks.*"}) == (plain, 0)
+    assert uncompiled(PACKED | {"policy": "per_block"})[1] < 1e-5
+
+
+def test_an_overwritten_save_is_still_an_error_in_uncompiled_code():
+    class Overwrites(Residual):
+        def forward(self, x):
+            return x + self.down(self.up(x).tanh().add_(1))
+
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        recut.apply(Stack(Overwrites), **PACKED)(torch.randn(8, 16)).backward()
+
+
+def test_verify_and_the_offline_tools_show_what_is_packed(tmp_path):
+    verified = recut.verify(*routed(SHAPE), **PACKED, compiler="eager", dump=tmp_path)
+    assert verified.packed > 0
+    assert 1e-3 < verified.worst_error < 0.1
+
+    def command(*arguments):
+        result = CliRunner().invoke(app, [*map(str, arguments)])
+        assert result.exit_code == 0, result.output
+        return result.stdout
+
+    assert "packed as MXFP8" in command("inspect", tmp_path)
+    inspected, replanned = (json.loads(command(name, tmp_path, "--json")) for name in ("inspect", "plan"))
+    assert inspected["packed_bytes"] == replanned["packed_bytes"] > 0
+    command("report", tmp_path, "-o", tmp_path / "plan.html")
+    assert "within 1 part in 16" in (tmp_path / "plan.html").read_text()

@@ -129,6 +129,19 @@ def saves_of(node: Any) -> list[tuple[Tensor, Any]]:
     return [(it.data, it) for it in handles if it.unpack_hook is None and isinstance(it.data, Tensor)]
 
 
+def named_saves(node: Any) -> list[tuple[str, Tensor, Any]]:
+    """`saves_of`, each by its name and with its history. A save that was overwritten raises, as backward would."""
+    found = []
+    for raw in _save_names(type(node)):
+        name, handles = raw.removeprefix("_raw_saved_"), getattr(node, raw)
+        several = isinstance(handles, tuple)
+        if all(handle.unpack_hook is None for handle in (handles if several else [handles]) if handle is not None):
+            saved = node.saved_tensors if hasattr(node, "saved_tensors") else getattr(node, f"_saved_{name}")
+            pairs = zip(saved, handles, strict=True) if several else [(saved, handles)]
+            found += [(name, tensor, handle) for tensor, handle in pairs if tensor is not None]
+    return found
+
+
 @functools.lru_cache(maxsize=4096)
 def _save_names(kind: Any) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]

@@ -84,7 +84,7 @@ def memory_chart(dump: Dump, timeline: Timeline) -> MemoryChart:
     highest = [max(moments[at : at + stride], key=lambda m: m.bytes) for at in range(0, len(moments), stride)]
     columns = []
     for moment in highest:
-        op = dump.graph.ops[moment.op]
+        op = timeline.graph.ops[moment.op]
         kind = "replay" if moment.replays else "backward" if moment.backward else "forward"
         tip = f"{show_bytes(moment.bytes)} in the {kind} of {dump.graph.path(op) or 'the model'} ({op.target})"
         columns.append(Column(kind, round(HEIGHT * axis.share(moment.bytes), 1), tip))

@@ -84,6 +84,7 @@ class Summary:
     batch: int | None
     seq: int | None
     saved_bytes: int
+    packed_bytes: int
     step_ns: int
     replay_ns: int
     replay_flops: int
@@ -118,12 +119,13 @@ def summarise(dump: Dump, timeline: Timeline | None = None) -> Summary:
         batch=length(dump, "batch"),
         seq=length(dump, "seq"),
         saved_bytes=plan.saved_bytes,
+        packed_bytes=sum(tensor.bytes for tensor in plan.saved if tensor.packed),
         step_ns=timeline.step_ns,
         replay_ns=plan.replay_ns,
         replay_flops=plan.replay_flops,
         replayed_transport=plan.replayed_transport,
         held_at_peak=dict(plan.held_at_peak),
-        largest_at_peak=_largest(graph, plan, timeline.at_peak),
+        largest_at_peak=_largest(timeline.graph, plan, timeline.at_peak),
         modules=[Module(path, count, *totals) for path, count, totals in fold(module_totals(plan).items())],
         regions=[Marked(*folded) for folded in fold((path, kind) for kind, path in plan.regions)],
         wrappers=[Marked(*folded) for folded in fold((path, kind) for kind, path in dump.wrappers)],

@@ -44,6 +44,7 @@ def tensor_rows(dump: Dump) -> dict[int, Row]:
     saves, outputs, producers = set(plan.schedule.saves), set(graph.outputs), graph.producers()
     replays = Counter(plan.schedule.steps)
     why_saved, why_replayed = ({t.name: t.reason for t in tensors} for tensors in (plan.saved, plan.replayed))
+    packed = {tensor.name: tensor.bytes for tensor in plan.saved if tensor.packed}
     rows = {}
     for index, value in enumerate(graph.values):
         op = graph.ops[producers[index]] if producers[index] >= 0 else None
@@ -59,9 +60,8 @@ def tensor_rows(dump: Dump) -> dict[int, Row]:
         target, module, source = (op.target, graph.path(op), op.source) if op else ("input", "", "")
         shape = tuple([known[size] for size in value.shape])
         count = replays[producers[index]]
-        rows[index] = Row(
-            value.name, target, module, value.dtype, shape, known[value.bytes], decision, count, reason, source
-        )
+        dtype, size = ("mxfp8", packed[value.name]) if value.name in packed else (value.dtype, known[value.bytes])
+        rows[index] = Row(value.name, target, module, dtype, shape, size, decision, count, reason, source)
     return rows
 
 

@@ -83,6 +83,8 @@ def print_headline(summary: Summary) -> None:
         say(f"         {show_bytes(summary.balanced_peak_bytes)} if routes are balanced across ranks")
     say("Holds    " + ", ".join(f"{show_bytes(n)} of {what}" for what, n in summary.held_at_peak.items() if n))
     say(f"Saves    {show_bytes(summary.saved_bytes)}")
+    if summary.packed_bytes:
+        say(f"         {show_bytes(summary.packed_bytes)} of it packed as MXFP8: lossy, by up to 1 part in 16 a value")
     say(
         f"Replays  {show_flops(summary.replay_flops)} and {summary.replayed_transport} collectives: "
         f"{show_time(summary.replay_ns)} of a modelled step of {show_time(summary.step_ns)}"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from recut.offline.dump import Dump
-from recut.partitioner.graph import Owner
+from recut.partitioner.graph import Graph, Owner
 from recut.partitioner.liveness import simulate
 from recut.partitioner.packing import spell_out
 from recut.partitioner.problem import price
@@ -23,8 +23,12 @@ class Moment(NamedTuple):
 
 @dataclass(frozen=True)
 class Timeline:
-    """`at_peak` holds the values that the peak's kernel finds or writes, each with what it is there as."""
+    """`at_peak` holds the values that the peak's kernel finds or writes, each with what it is there as.
 
+    `graph` is the dump's, with the plan's packs and unpacks.
+    """
+
+    graph: Graph
     moments: list[Moment]
     step_ns: int
     at_peak: dict[int, str]
@@ -48,14 +52,14 @@ def follow(dump: Dump) -> Timeline:
         ends = [len(steps), *(start for start, _ in held)]
         kernels += [(backward, start, end, size) for (start, size), end in zip(held, ends, strict=False)][::-1]
     if not kernels:
-        return Timeline([], 0, {})
+        return Timeline(graph, [], 0, {})
 
     backward, start, end, highest = max(kernels, key=lambda kernel: (kernel[3], kernel[0]))
     steps, results = passes[backward]
     live = simulate(costs, steps[start:], results).live_in | simulate(costs, steps[end:], results).live_in
     live.update(value for op in steps[start:end] if not costs.fused[op] for value in costs.outputs[op])
     replayed = {value for op in steps[:end] if backward and not graph.ops[op].backward for value in costs.outputs[op]}
-    roles = dict.fromkeys(plan.schedule.saves, "saved") | dict.fromkeys(replayed, "replayed")
+    roles = dict.fromkeys(saves, "saved") | dict.fromkeys(replayed, "replayed")
     roles |= dict.fromkeys(graph.outputs, "output") | dict.fromkeys(graph.gradients, "gradient")
     at_peak = {value: roles.get(value, "working") for value in sorted(live) if costs.bytes[value]}
 
@@ -65,4 +69,4 @@ def follow(dump: Dump) -> Timeline:
         ops = passes[backward][0][start:end]
         replays = backward and not all(graph.ops[op].backward for op in ops)
         moments.append(Moment(ops[0], backward, replays, size + throughout))
-    return Timeline(moments, step_ns, at_peak)
+    return Timeline(graph, moments, step_ns, at_peak)

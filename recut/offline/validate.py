@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 
 from recut.offline.dump import Dump
 from recut.partitioner.graph import Graph, Owner, Work
+from recut.partitioner.plan import Schedule
 from recut.partitioner.sizes import Size, evaluate
 
 MAX_MODULE_DEPTH = 200
@@ -30,6 +31,7 @@ def validate(dump: Dump) -> None:
     _check_dataflow(graph)
     _check_positions("value", plan.schedule.saves, len(graph.values))
     _check_positions("op", plan.schedule.steps, len(graph.ops))
+    _check_packs(graph, plan.schedule)
     collectives = sum(op.work is Work.TRANSPORT and not op.backward for op in graph.ops)
     _check_positions("collective", dump.transport or (), collectives)
     for imbalance in {1.0, options.imbalance}:
@@ -50,6 +52,19 @@ def _check_positions(what: str, positions: Collection[int], count: int, lowest: 
     for position in (min(positions), max(positions)) if positions else ():
         if not lowest <= position < count:
             raise ValueError(f"it refers to {what} {position}, but has {count}")
+
+
+def _check_packs(graph: Graph, schedule: Schedule) -> None:
+    producers = graph.producers()
+    for index, value in enumerate(graph.values):
+        width = value.shape[-1] if value.shape else None
+        if value.packable and not (isinstance(width, int) and producers[index] >= 0):
+            raise ValueError(f"value {index} is marked as packable, but has no fixed width or no op that writes it")
+    packable = {index for index in schedule.saves if graph.values[index].packable}
+    packed = {index for index in packable.intersection(schedule.packed) if not graph.ops[producers[index]].backward}
+    if not packed.issuperset([*schedule.packed, *(value for _, value in schedule.unpacks)]):
+        raise ValueError("its plan packs or unpacks a value that is no packable save")
+    _check_positions("step", [position for position, _ in schedule.unpacks], len(schedule.steps))
 
 
 def _check_calls(graph: Graph) -> None:

@@ -12,7 +12,7 @@ from recut.options import Options, ReplayTransport
 from recut.partitioner.chain import Chain
 from recut.partitioner.check import check
 from recut.partitioner.describe import describe
-from recut.partitioner.graph import Graph, Kernel, Owner
+from recut.partitioner.graph import Graph, Kernel
 from recut.partitioner.menu import build_menu
 from recut.partitioner.mincut import Cutter
 from recut.partitioner.plan import Plan

@@ -13,7 +13,6 @@ from recut import compat
 from recut.partitioner.packing import BLOCK
 from recut.runtime import mxfp8
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _SAMPLE = 64  # stands for every symbol, to tell strides apart
 
 
@@ -21,7 +20,7 @@ def memory_order(tensor: Tensor) -> tuple[int, ...] | None:
     """A tensor's dimensions, outermost first, if it can be packed: a dense float matrix of whole blocks."""
     width = tensor.shape[-1] if tensor.dim() > 1 else 0
     whole = isinstance(width, int) and width > 0 and width % BLOCK == 0
-    if not whole or tensor.dtype not in _FLOATS or tensor.layout != torch.strided:
+    if not whole or tensor.dtype not in mxfp8.FLOATS or tensor.layout != torch.strided:
         return None
     shape, strides = ([_sampled(number) for number in numbers] for numbers in (tensor.shape, tensor.stride()))
     order = sorted(range(len(shape)), key=lambda dim: -strides[dim])

@@ -54,6 +54,8 @@ def resolve(graph: fx.GraphModule, site: Site, origins: Origins, own: Options) -
     except GraphBreakError as error:
         refusal = str(error)
     options = add_options(options, own)
+    if wrapped:  # a wrapper drops these saves, and its replay needs them at once
+        options = dataclasses.replace(options, save_format=None, save_exact=(), save_packed=())
     checkpoints, marks = _marks([] if wrapped else calls, wraps_blocks=options.budget is None)
     may_replay = wrapped or (step is not None and not is_whole)
     return Setting(dataclasses.replace(options, marks=marks), checkpoints, may_replay, holds_budget, refusal)

@@ -66,6 +66,12 @@ def discover(model: nn.Module, names: Names) -> Layout:
     return Layout(found(blocks), found(attention), found(inner), found(routers), found(sorted(layers)))
 
 
+def named(model: nn.Module, globs: Sequence[str], what: str) -> list[nn.Module]:
+    """The outermost modules that some globs name."""
+    calls, modules = _calls(model)
+    return [modules[index] for index in named_calls(calls, globs, what)]
+
+
 def _named(pattern: re.Pattern[str], call: Call) -> bool:
     return bool(pattern.search(call.path) or pattern.search(call.kind))
 

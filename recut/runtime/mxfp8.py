@@ -10,6 +10,7 @@ from torch import Tensor
 
 from recut.partitioner.packing import BLOCK
 
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _LARGEST = 448.0  # of E4M3
 _BIAS = 127  # of E8M0, whose one code past 2**127 is NaN
 

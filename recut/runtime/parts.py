@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,8 +20,9 @@ from recut.passes.marks import Marker, shared_marker
 from recut.runtime import scope, stacks
 from recut.runtime.budget import Budget
 from recut.runtime.call import Region
-from recut.runtime.layout import Found, Layout, discover
+from recut.runtime.layout import Found, Layout, discover, named
 from recut.runtime.opaque import holds_transport
+from recut.runtime.packed import Packing
 from recut.runtime.rederive import Rederiver, may_cast
 from recut.runtime.wrapper import check_opaque, wrap
 
@@ -50,6 +51,8 @@ class Part:
     is_router: bool = False
     is_experts: bool = False
     unpermutes: bool = False
+    packs: bool = False
+    exact: bool | None = None  # whether its saves stay exact, or are opted in, inside a block that packs
 
     def call(
         self, compiling: compat.Compiling, module: Any, function: Callable[..., Any], args: Any, kwargs: Any
@@ -77,9 +80,19 @@ class Part:
             else:  # a block that is called on its own, outside its model's forward, takes the lowest peak
                 region = self.region if now.budget is None else now.budget.region_for(self.region, (args, kwargs))
         if region is None:
-            return self._rederiving(functools.partial(compiling.call, function, args, kwargs), args, kwargs)
+            run = functools.partial(compiling.call, function, args, kwargs)
+            return self._packing(functools.partial(self._rederiving, run, args, kwargs), (args, kwargs))
         with stacks.scratch_buffers(module):
             return self._report(wrap(region, compiling, function, args, kwargs))
+
+    def _packing(self, run: Callable[[], Any], inputs: Any) -> Any:
+        now = scope.current
+        if self.packs and now.packing is None and now.region is None:
+            return Packing().run(functools.partial(self._packing, run, inputs), inputs)
+        if self.exact is None or now.packing is None:
+            return run()
+        with now.packing.within(self.exact):
+            return run()
 
     def _rederiving(self, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         now = scope.current
@@ -127,12 +140,24 @@ def assign(model: nn.Module, options: Options, is_region: bool = False) -> dict[
         fields[module]["is_router"] = True
     for module in layout.experts.values() if unpermutes else ():
         fields[module]["is_experts"] = True
+    for module, packing in _packing_fields(model, layout, options):
+        fields[module] |= packing
     own = fields[model].get("marker", _UNMARKED)
     fields[model]["marker"] = dataclasses.replace(own, options=options)
     fields[model]["root"] = Root(
         options, tuple(wrappers), Budget(options, free) if options.budget is not None else None
     )
     return {module: Part(**own) for module, own in fields.items()}
+
+
+def _packing_fields(model: nn.Module, layout: Layout, options: Options) -> Iterator[tuple[nn.Module, dict[str, bool]]]:
+    """With no budget, each block packs what its uncompiled code saves; a model with no blocks is one."""
+    if options.save_format is not None and options.budget is None:
+        yield from ((block, {"packs": True}) for block in layout.blocks.values() or [model])
+        yield from ((router, {"exact": True}) for router in layout.routers.values())
+        for what, globs in (("save_packed", options.save_packed), ("save_exact", options.save_exact)):
+            for outermost in named(model, globs, what):
+                yield from ((module, {"exact": what == "save_exact"}) for module in outermost.modules())
 
 
 def _policy_modules(model: nn.Module, layout: Layout, options: Options, is_region: bool) -> list[tuple[Policy, Found]]:

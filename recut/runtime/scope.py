@@ -13,6 +13,7 @@ from recut.options import Options
 if TYPE_CHECKING:
     from recut.runtime.budget import Budgeted
     from recut.runtime.ledger import Ledger
+    from recut.runtime.packed import Packing
     from recut.runtime.rederive import Rederiver
     from recut.runtime.tape import Pass
 
@@ -35,6 +36,7 @@ class _Scope(threading.local):
     region: Pass | None = None  # a wrapper's forward or replay
     budget: Budgeted | None = None  # the forward of a model whose wrappers keep it within a budget
     rederiver: Rederiver | None = None
+    packing: Packing | None = None  # an uncompiled block whose saves will be packed
 
 
 current = _Scope()

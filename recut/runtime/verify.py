@@ -23,6 +23,7 @@ from recut.options import Compiler, Options, parse_options
 from recut.passes.origins import record_origins
 from recut.runtime import scope
 from recut.runtime.install import apply
+from recut.runtime.registry import plans
 
 Backend = Callable[[fx.GraphModule, Sequence[Any]], compat.Compiled]
 
@@ -31,18 +32,23 @@ _PLUMBING = frozenset(vars(nn.Module()))
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType)
 # The relative error that another fusion or order of sums may cause, by the narrowest float that a step computes in.
 _TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+_PACKED_TOLERANCE = 0.1  # for gradients; packing nearly everything brings about half of it
 _NOISE = 1e-3  # a gradient this far below the largest may be all rounding, like that of attention's key bias
 
 
 @dataclass(frozen=True)
 class Verified:
-    """How many things were compared, and the largest relative error among them. Without `one_graph`, wrappers ran."""
+    """How many things were compared, and the largest relative error among them. Without `one_graph`, wrappers ran.
+
+    `packed` counts the saves that its graphs packed.
+    """
 
     gradients: int
     buffers: int
     routes: int
     worst_error: float
     one_graph: bool
+    packed: int
 
 
 @dataclass
@@ -55,6 +61,7 @@ class _Step:
     buffers: dict[str, Any] = field(default_factory=dict)
     gradients: dict[str, Any] = field(default_factory=dict)
     dtypes: set[torch.dtype] = field(default_factory=set)
+    packed: int = 0
 
 
 def verify(model: nn.Module, inputs: Any, **options: Any) -> Verified:
@@ -150,6 +157,7 @@ def _run(original: nn.Module, given: Any, compiler: Backend, set_up: Mapping[str
     finally:
         random.setstate(python_state)
     step.outputs = {f"the {path}": leaf.detach() for path, leaf in outputs.items() if isinstance(leaf, Tensor)}
+    step.packed = sum(tensor.packed for plan in plans(model) for tensor in plan.saved)
     step.routes, step.buffers = routes, dict(_state(model))
     # Backward reaches the last parameters first, and a wrong gradient spoils all that follow it.
     step.gradients = {f"the gradient of {p}": leaf.grad for p, leaf in reversed(leaves.items()) if leaf.requires_grad}
@@ -279,14 +287,15 @@ def _compare(got: _Step, expected: _Step, one_graph: bool) -> Verified:
         for name in theirs | ours:
             pair = ours.get(name), theirs.get(name)
             errors[name] = _error(*pair, noise if kind == "gradients" else 0.0), pair
-    if wrong := [name for name, (error, _) in errors.items() if not error <= tolerance]:
-        error, pair = errors[wrong[0]]
+    limits = dict.fromkeys(errors, tolerance) | dict.fromkeys(got.gradients if got.packed else (), _PACKED_TOLERANCE)
+    if wrong := [name for name, (error, _) in errors.items() if not error <= limits[name]]:
+        (error, pair), tolerance = errors[wrong[0]], limits[wrong[0]]
         how = f"its relative error is {error:.2g}, over {tolerance:g}" if error < math.inf else _contrast(*pair)
         more = f" {len(wrong) - 1} more of the {len(errors)} things compared differ too." if len(wrong) > 1 else ""
         raise AssertionError(f"{wrong[0]} differs with recompute: {how}.{more}")
     worst = max(error for error, _ in errors.values())
     buffers = sum(name.startswith("the buffer") for name in expected.buffers)
-    return Verified(len(sizes), buffers, len(expected.routes), worst, one_graph)
+    return Verified(len(sizes), buffers, len(expected.routes), worst, one_graph, got.packed)
 
 
 def _error(got: Any, expected: Any, floor: float) -> float:
