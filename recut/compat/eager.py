@@ -131,8 +131,9 @@ def saves_of(node: Any) -> list[tuple[Tensor, Any]]:
 
 def named_saves(node: Any) -> list[tuple[str, Tensor, Any]]:
     """`saves_of`, each by its name and with its history. A save that was overwritten raises, as backward would."""
+    kind: type = type(node)
     found = []
-    for raw in _save_names(type(node)):
+    for raw in _save_names(kind):
         name, handles = raw.removeprefix("_raw_saved_"), getattr(node, raw)
         several = isinstance(handles, tuple)
         if all(handle.unpack_hook is None for handle in (handles if several else [handles]) if handle is not None):

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch._aot_autograd.descriptors import SavedForBackwardsAOTOutput
 from torch._inductor.decomposition import select_decomp_table
 from torch.fx._lazy_graph_module import _make_graph_module
@@ -65,7 +66,7 @@ def finish_graph(
 
 def trace(function: Callable[..., Any], fakes: Sequence[Any], for_inductor: bool) -> fx.Graph:
     """A function's ops on a joint graph's fake tensors, ready to join that graph."""
-    with fakes[0].fake_mode, torch.no_grad(), torch._dispatch.python.enable_python_dispatcher():
+    with fakes[0].fake_mode, torch.no_grad(), enable_python_dispatcher():
         traced = make_fx(lambda *some: function(*some), select_decomp_table() if for_inductor else {})(*fakes)
     traced.graph.eliminate_dead_code()
     return traced.graph

@@ -113,7 +113,6 @@ def _at_peak(step: Step, outcome: Outcome) -> tuple[str, tuple[tuple[str, int], 
         "other microbatches": step.peak_bytes(outcome) - outcome.peak_bytes,
     }
     held["working tensors"] = step.peak_bytes(outcome) - sum(held.values())
-    module = next(
-        (path for op in steps[at : at + 8] if (path := step.graph.path(step.with_packs.ops[op]))), "the model"
-    )
+    paths = (step.graph.path(step.with_packs.ops[op]) for op in steps[at : at + 8])
+    module = next(filter(None, paths), "the model")
     return f"the {'forward' if in_forward else 'backward'} of {module}", tuple(held.items())

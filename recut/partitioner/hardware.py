@@ -103,8 +103,8 @@ def load_hardware(name: str | os.PathLike[str]) -> Hardware:
         raise OptionError(f"{path} is over {MAX_FILE_BYTES} bytes, too large for a hardware profile. {advice}")
     try:
         document = msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=dict[str, object])
-        if document.get("format") == FORMAT and document.get("version") == VERSION:
-            return msgspec.convert(document, Hardware)
+        if document.get("format") == FORMAT and document.get("version") in (VERSION, str(VERSION)):
+            return msgspec.convert(document, Hardware, strict=False)
     except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError, OSError) as error:
         raise OptionError(f"{path} is not a hardware profile in UTF-8 JSON: {error}. {advice}") from None
     if document.get("format") != FORMAT:

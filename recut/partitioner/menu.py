@@ -35,8 +35,8 @@ def build_menu(problem: Problem, score: Score, trials: int, seeds: Iterable[Choi
     for outcome in cuts[1:]:
         if len(search.tried) < trials // 2:
             search.descend(outcome)
-    while len(search.tried) < trials and (outcome := search.next_to_vary()):
-        for choice in search.neighbours(outcome):
+    while len(search.tried) < trials and (varied := search.next_to_vary()):
+        for choice in search.neighbours(varied):
             search.attempt(choice)
     return sorted(search.best.values(), key=lambda outcome: (outcome.time_ns, score(outcome)))
 

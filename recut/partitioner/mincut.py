@@ -54,9 +54,7 @@ class Cutter:
         read_whole = {value for op, reads in enumerate(costs.inputs) if costs.extern[op] for value in reads}
 
         self._finite: list[tuple[int, int, int, int]] = []  # tail, head, nanoseconds, bytes
-        self._packed: dict[
-            int, tuple[int, int, int]
-        ] = {}  # by value: its edge, and the nanoseconds and bytes if packed
+        self._packed: dict[int, tuple[int, int, int]] = {}  # by value: its edge, then nanoseconds and bytes
         self._infinite = [(node[value], _SINK) for value in self._values if value in needed]
         for op in problem.forward:
             stored = [value for value in costs.outputs[op] if value in read_whole or not costs.fused[op]]

@@ -33,4 +33,4 @@ def unpack(data: Tensor, scales: Tensor, dtype: torch.dtype, order: tuple[int, .
 
 
 def _blocks(x: Tensor) -> Tensor:
-    return x.unflatten(-1, (x.shape[-1] // BLOCK, BLOCK))
+    return torch.unflatten(x, -1, (x.shape[-1] // BLOCK, BLOCK))

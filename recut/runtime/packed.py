@@ -72,9 +72,8 @@ def _instead(packed: _Packed, tensor: Tensor) -> _Packed:
 
 def _whole(tensor: Tensor) -> Tensor:
     """A tensor's storage, one block to a row."""
-    return tensor.detach().as_strided(
-        (tensor.untyped_storage().nbytes() // tensor.itemsize // BLOCK, BLOCK), (BLOCK, 1), 0
-    )
+    blocks = tensor.untyped_storage().nbytes() // tensor.itemsize // BLOCK
+    return tensor.detach().as_strided((blocks, BLOCK), (BLOCK, 1), 0)
 
 
 def _is_activation(tensor: Tensor) -> bool:

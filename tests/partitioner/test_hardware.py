@@ -13,7 +13,16 @@ VERSION_1 = """{"format": "recut-hardware", "version": 1, "name": "laptop", "mat
 """
 
 
-@pytest.mark.parametrize("text", [VERSION_1, "\ufeff" + VERSION_1, VERSION_1.replace("\n", "\r\n")])
+@pytest.mark.parametrize(
+    "text",
+    [
+        VERSION_1,
+        "\ufeff" + VERSION_1,
+        VERSION_1.replace("\n", "\r\n"),
+        VERSION_1.replace("6000", "6000.0").replace('"version": 1', '"version": "1"').replace("8e10", '"8e10"'),
+    ],
+    ids=["plain", "byte-order mark", "CRLF", "retyped numbers"],
+)
 def test_a_released_profile_opens_whole(tmp_path, text):
     (path := tmp_path / "profile.json").write_bytes(text.encode())
     fields = {key: value for key, value in json.loads(VERSION_1).items() if key not in ("format", "version")}
