@@ -58,4 +58,4 @@ def test_the_saves_minimise_replay_time_plus_priced_bytes(ns_per_mib):
             return sum(1 + step.costs.time_ns[index] for index in replayed) + held * ns_per_mib // PRICE_UNIT
 
         subsets = (set(some) for count in range(11) for some in itertools.combinations(producer, count))
-        assert cost(set(Cutter(step.problem).cut(ns_per_mib))) == min(map(cost, subsets))
+        assert cost(Cutter(step.problem).cut(ns_per_mib).saved) == min(map(cost, subsets))
