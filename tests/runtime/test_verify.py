@@ -9,7 +9,7 @@ from torch import nn
 
 import recut
 from benchmarks.model import Shape
-from recut.runtime.verify import verify
+from recut import verify
 from tests.support import Residual, Stack, routed
 
 SMALL = Shape(blocks=2, width=16, heads=2, experts=4, top_k=2, vocab=32, batch=2, seq=8)
@@ -110,6 +110,45 @@ def test_the_model_its_inputs_and_the_random_state_stay_as_they_were():
 def test_the_first_difference_is_named(block, run, message):
     with pytest.raises(AssertionError, match=message):
         verify(faulty(block, run), torch.randn(8, 16), **PER_BLOCK)
+
+
+class Breaking(Impure):
+    def forward(self, x):
+        torch._dynamo.graph_break()
+        return super().forward(x) * x.gather(1, x.topk(2).indices).mean()
+
+
+@pytest.mark.parametrize(
+    ("way", "block"), [("options", Breaking), ("apply", Impure), ("decorator", Impure), ("decorator", Breaking)]
+)
+def test_every_way_in_is_held_against_a_step_with_no_recompute(block, way):
+    def check(run):
+        model = faulty(recut.recompute(type("Marked", (block,), {})) if way == "decorator" else block, run)
+        model = recut.apply(model, policy="per_block") if way == "apply" else model
+        return verify(model, torch.randn(8, 16), **(PER_BLOCK if way == "options" else {"compiler": "eager"}))
+
+    found = check(lambda x, n: x)
+    assert (found.one_graph, found.routes) == (block is Impure, block is Breaking)
+    assert next(FAULT["calls"]) == 3  # forward and replay, then the reference's forward alone
+    with pytest.raises(AssertionError, match=r"^the gradient of blocks.1.down.weight"):
+        check(lambda x, n: x + (n == 1))
+
+
+def test_asking_for_reentrant_verifies_wrappers():
+    assert not verify(Stack(Residual, 1), torch.randn(8, 16), reentrant=True, **PER_BLOCK).one_graph
+
+
+def test_marked_effects_run_once_in_each_step_and_pools_serve_both():
+    log, pool = [], recut.BufferPool(1, (8, 16))
+    note = recut.effect(log.append)
+
+    class Logging(Residual):
+        def forward(self, x):
+            note("called")
+            return super().forward(x) + pool.acquire().tensor.zero_()
+
+    assert not verify(Stack(Logging, 1), torch.randn(8, 16), **PER_BLOCK).one_graph
+    assert log == ["called"] * 2 and pool.leased == 0
 
 
 def test_the_same_fault_passes_where_nothing_replays_it():
