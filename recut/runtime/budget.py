@@ -93,7 +93,7 @@ class Budget:
                 result = forward() if call.ledger is None else call.ledger.run(forward)
             if learning:
                 self._learn(call, inputs, result)
-        if call.outgrown and lesson in self._lessons:
+        if lesson is not None and call.outgrown and lesson in self._lessons:
             self._lessons.remove(lesson)
         return result
 
