@@ -46,7 +46,7 @@ def agree(groups: Sequence[str], proposal: Proposal, replan: Callable[[frozenset
     """
     if _same_everywhere(groups, proposal):
         return
-    union = _largest(groups, [int(flag) for flag in proposal.replayed])
+    union = largest(groups, [int(flag) for flag in proposal.replayed])
     try:
         same = _same_everywhere(groups, replan(frozenset(index for index, flag in enumerate(union) if flag)))
     except BudgetError:
@@ -61,7 +61,7 @@ def agree(groups: Sequence[str], proposal: Proposal, replan: Callable[[frozenset
 def _same_everywhere(groups: Sequence[str], proposal: Proposal) -> bool:
     own_minimum = proposal.error.minimum_bytes if proposal.error else 0
     count, order = len(proposal.replayed), proposal.order
-    minimum, most, least, highest, lowest = _largest(groups, [own_minimum, count, -count, order, -order])
+    minimum, most, least, highest, lowest = largest(groups, [own_minimum, count, -count, order, -order])
     if minimum:
         message = f"another rank has no plan within its budget; its lowest peak is {show_bytes(minimum)}."
         raise BudgetError(str(proposal.error or f"{message} Raise the budget."), minimum)
@@ -73,7 +73,7 @@ def _same_everywhere(groups: Sequence[str], proposal: Proposal) -> bool:
     return highest == -lowest
 
 
-def _largest(groups: Sequence[str], numbers: list[int]) -> list[int]:
+def largest(groups: Sequence[str], numbers: list[int]) -> list[int]:
     """The elementwise maximum over each group in turn, which covers a whole device mesh."""
     for name in groups:
         group = compat.process_group(name)

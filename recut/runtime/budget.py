@@ -22,7 +22,7 @@ from recut.errors import BudgetError, BudgetWarning, show_bytes
 from recut.options import Options, ReplayTransport
 from recut.partitioner.plan import Plan
 from recut.runtime import scope
-from recut.runtime.agreement import _largest
+from recut.runtime.agreement import largest
 from recut.runtime.call import Region
 from recut.runtime.compiled import Variant
 from recut.runtime.ledger import Ledger
@@ -125,7 +125,7 @@ class Budget:
     def _meet(self, number: int, levels: dict[str, Level]) -> tuple[int, dict[str, Level]]:
         """The highest of the ranks' numbers, and of their levels for each block."""
         own = [levels.get(name, Level.REPLAY) for name in self._blocks]
-        number, *highest = _largest(self._groups or [], [number, *own])
+        number, *highest = largest(self._groups or [], [number, *own])
         return number, {name: Level(level) for name, level in zip(self._blocks, highest, strict=True)}
 
 

@@ -221,6 +221,7 @@ def _checkpoint(compiling: compat.Compiling, function: Any, reentrant: bool | No
     return wrap(Region(name, True if reentrant else "auto", declared), compiling, function, args, kwargs)
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def effect(function: Callable[Params, Result], /) -> Callable[Params, Result]:
     """Marks a function, such as a logger's, that must run once. A replay skips it, and gets forward's result."""
     if not callable(function):
