@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
+import gc
 import signal
 import time
 import tracemalloc
@@ -32,6 +33,7 @@ def seconds(work: Callable[[], object], limit_s: int) -> str:
     def stop(*_: object) -> None:
         raise Done
 
+    gc.collect()  # what tracing left behind is no partitioner's doing
     signal.signal(signal.SIGALRM, stop)
     signal.alarm(limit_s)
     start = time.process_time()
@@ -54,13 +56,13 @@ def measure(blocks: int, limit_s: int) -> None:
         def on_copy(partition: compat.Partition) -> Callable[[], object]:
             return functools.partial(partition, compat.copy_graph(joint), *args, **kwargs)
 
-        row = [blocks, len(joint.graph.nodes), seconds(on_copy(ours), limit_s)]
+        row = [blocks, len(joint.graph.nodes), seconds(on_copy(ours), 0)]
         again = on_copy(ours)
         tracemalloc.start()
         again()
         row.append(round(tracemalloc.get_traced_memory()[1] / 1e6))
         tracemalloc.stop()
-        for fraction in (1.0, 0.5):
+        for fraction in (1.0, 0.5) if limit_s else ():
             with torch._functorch.config.patch(activation_memory_budget=fraction):
                 row.append(seconds(on_copy(min_cut_rematerialization_partition), limit_s))
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
@@ -79,7 +81,7 @@ def measure(blocks: int, limit_s: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--blocks", type=int, nargs="+", default=[8, 18, 180])
-    parser.add_argument("--limit", type=int, default=120, help="seconds after which a partitioner is stopped")
+    parser.add_argument("--limit", type=int, default=120, help="seconds after which stock is stopped; 0 skips it")
     args = parser.parse_args()
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
     torch._inductor.config.force_disable_caches = True

@@ -44,8 +44,11 @@ WAIT = "_c10d_functional::wait_tensor"
 
 def tensors(tree: Any) -> list[torch.Tensor]:
     """The fake tensors behind some nodes."""
-    values = [node.meta.get("val") for node in compat.tree_leaves(tree) if isinstance(node, fx.Node)]
-    return [value for value in compat.tree_leaves(values) if isinstance(value, torch.Tensor)]
+    if isinstance(tree, fx.Node):
+        tree = tree.meta.get("val")
+    if isinstance(tree, tuple | list):
+        return [tensor for part in tree for tensor in tensors(part)]
+    return [tree] if isinstance(tree, torch.Tensor) else []
 
 
 @functools.cache

@@ -22,7 +22,12 @@ def memory_order(tensor: Tensor) -> tuple[int, ...] | None:
     whole = isinstance(width, int) and width > 0 and width % BLOCK == 0
     if not whole or tensor.dtype not in mxfp8.FLOATS or tensor.layout != torch.strided:
         return None
-    shape, strides = ([_sampled(number) for number in numbers] for numbers in (tensor.shape, tensor.stride()))
+    return _dense_order(*(tuple(map(compat.expression, numbers)) for numbers in (tensor.shape, tensor.stride())))
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _dense_order(*layout: tuple[Any, ...]) -> tuple[int, ...] | None:
+    shape, strides = ([_sampled(number) for number in numbers] for numbers in layout)
     order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
     expected = 1
     for dim in reversed(order):
@@ -33,7 +38,6 @@ def memory_order(tensor: Tensor) -> tuple[int, ...] | None:
 
 
 def _sampled(number: Any) -> int:
-    number = compat.expression(number)
     return number if isinstance(number, int) else int(number.xreplace(dict.fromkeys(number.free_symbols, _SAMPLE)))
 
 
