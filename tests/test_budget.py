@@ -74,7 +74,7 @@ def assert_holds(rows, compiler):
 
 @pytest.mark.parametrize(
     ("name", "compiler"),
-    [("sixteen blocks", "eager"), ("routed", "eager"), *((name, "inductor") for name in list(MODELS)[1:])],
+    [("sixteen blocks", "eager"), ("routed", "eager"), ("traversed twice", "inductor"), ("long skips", "inductor")],
 )
 def test_on_the_cpu(name, compiler):
     assert_holds(*in_processes(sweep, name, compiler, ranks=1, metered=True), compiler)

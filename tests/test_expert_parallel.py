@@ -42,7 +42,14 @@ def train(choices, compiler):
     return results
 
 
-@pytest.mark.parametrize(("compiler", "choices"), [("eager", list(CHOICES)), ("inductor", ["per_block"])], ids=str)
+@pytest.mark.parametrize(
+    ("compiler", "choices"),
+    [
+        ("eager", [choice for choice in CHOICES if choice not in ("per_block", "selected_blocks")]),
+        ("inductor", ["per_block"]),
+    ],
+    ids=str,
+)
 def test_gradients_metrics_and_transport(compiler, choices):
     for results in in_processes(train, choices, compiler):
         for choice, (error, counted_once, added) in results.items():

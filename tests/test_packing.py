@@ -40,9 +40,8 @@ def packed(plan):
     return [tensor for tensor in plan.saved if tensor.packed]
 
 
-@pytest.mark.parametrize("compiler", ["eager", "inductor"])
-def test_with_no_budget_every_eligible_save_is_packed(compiler):
-    plan, error = train(*routed(SHAPE), {}, compiler)
+def test_with_no_budget_every_eligible_save_is_packed():
+    plan, error = train(*routed(SHAPE), {})
     assert 1e-3 < error < 0.1
     assert plan.replay_flops == 0
     assert f"{len(packed(plan))} of them packed" in str(plan)

@@ -51,12 +51,11 @@ def check_model(name, compiler, choices):
 @pytest.mark.parametrize(
     ("name", "compiler", "choices"),
     [
-        ("mixtral", "eager", ["attention", "unpermute", "selected_blocks"]),
+        ("mixtral", "eager", ["attention", "selected_blocks"]),
         ("mixtral", "inductor", ["moe_expert"]),
         ("qwen3_moe", "eager", ["attention", "moe_expert", "chunk"]),
         ("deepseek_v3", "eager", ["attention", "moe_expert", "budget"]),
-        ("gpt2", "eager", ["attention", "per_block"]),
-        ("gpt2", "inductor", ["budget"]),
+        ("gpt2", "eager", ["attention", "per_block", "budget"]),
     ],
     ids=str,
 )

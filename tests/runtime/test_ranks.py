@@ -123,7 +123,7 @@ def every_accepted_budget_holds(kind):
         recut.apply(model, budget=budget)
         holds(model, call, budget)
         replayed.append(len(recut.plans(model)[-1].regions))
-    assert replayed[0] > replayed[1] > replayed[2] == 0
+    assert replayed[0] > replayed[1] > replayed[2] == 0, (replayed, floor, ceiling)
 
 
 def ranks_with_different_inputs_agree(replay_transport):
