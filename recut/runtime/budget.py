@@ -66,11 +66,14 @@ def _describe_inputs(model: nn.Module, compiling: compat.Compiling, inputs: Any)
 class Budget:
     """One model's budget. `blocks` says, for each block that it may wrap, whether that holds an opaque transport."""
 
+    spans_graphs = True
+
     def __init__(self, options: Options, blocks: dict[str, bool]) -> None:
         self._options, self._blocks = options, blocks
         self._lessons: collections.deque[_Lesson] = collections.deque(maxlen=_REMEMBERED)
         self._groups: list[str] | None = None
         self._model: Callable[[], object] = lambda: None
+        register(self)
 
     def __reduce__(self) -> tuple[Any, ...]:  # a copy learns for itself
         return Budget, (self._options, self._blocks)
@@ -120,7 +123,6 @@ class Budget:
             raise BudgetError(str(error or f"{message} Raise the budget."), minimum)
         if profile is not None:
             self._lessons.append(_Lesson(inputs, levels, call.intake, describe(profile, self._options, agreed)))
-            register(self)
 
     def _meet(self, number: int, levels: dict[str, Level]) -> tuple[int, dict[str, Level]]:
         """The highest of the ranks' numbers, and of their levels for each block."""

@@ -53,6 +53,8 @@ class Signature:
 class CompiledStep:
     """Compiles again when larger inputs would break the budget, or when the ranks' plans differ."""
 
+    spans_graphs = False
+
     def __init__(
         self,
         first: Variant,

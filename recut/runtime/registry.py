@@ -12,6 +12,8 @@ from recut.partitioner.plan import Plan
 class Planned(Protocol):
     """Anything that runs under a plan."""
 
+    spans_graphs: bool
+
     def plans_for(self, model: object | None) -> list[Plan]:
         """Its plans, oldest first, if it belongs to `model` or that is None."""
 
@@ -21,9 +23,7 @@ _SERIAL = itertools.count()
 
 
 def register(planned: Planned) -> None:
-    """Lists something for as long as it lives, as the newest."""
-    for serial in [serial for serial, listed in _LIVE.items() if listed is planned]:
-        del _LIVE[serial]
+    """Lists something for as long as it lives."""
     _LIVE[next(_SERIAL)] = planned
 
 
@@ -38,4 +38,4 @@ def plans(model: object | None = None) -> list[Plan]:
     A model has one after its first training call, and another for each recompile. Where wrappers hold a budget,
     the plan of the whole step comes after those of its graphs.
     """
-    return [plan for planned in live() for plan in planned.plans_for(model)]
+    return [plan for planned in sorted(live(), key=lambda it: it.spans_graphs) for plan in planned.plans_for(model)]
