@@ -63,9 +63,10 @@ class Comparison:
             if peer.get("peak_bytes", ceiling) < ceiling:
                 self.add(f"recut at {peer['variant']}", {"budget": peer["peak_bytes"]}, against=peer["variant"])
         self.add("recut min", {"budget": "min"})
-        packed = {"save_format": "mxfp8"}
-        self.add("recut packed", packed, lossy=True)
-        self.add("recut packed min, never", packed | {"budget": "min", "replay_transport": "never"}, lossy=True)
+        if self.args.packed:
+            packed = {"save_format": "mxfp8"}
+            self.add("recut packed", packed, lossy=True)
+            self.add("recut packed min, never", packed | {"budget": "min", "replay_transport": "never"}, lossy=True)
         seconds = meter.step_seconds(self.runs, self.args.rounds)
         for row, own in zip((row for row in self.rows if "error" not in row), seconds, strict=True):
             ratios = [mine / plain for mine, plain in zip(own, seconds[0], strict=True)]
@@ -78,6 +79,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="*", choices=SUBJECTS, default=list(SUBJECTS), help="none: only draw")
     parser.add_argument("--peers", nargs="+", default=PEERS)
+    parser.add_argument("--packed", action="store_true", help="add MXFP8 saves, which are lossy")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--ranks", type=int, help="for the reference model (default: 2, or 1 with a single GPU)")
     parser.add_argument("--shape", type=json.loads, default={}, help="fields of model.Shape, as JSON")

@@ -75,7 +75,7 @@ def _peak(graph: Graph, steps: Sequence[int], results: set[int], size: list[int]
         for value in op.inputs:
             if value not in current:
                 spans.append(current.setdefault(value, [0, 0, size[value], True]))
-            current[value][1] = kernel
+            current[value][1] = kernel + graph.lingers(op)
         for value in op.outputs:
             current[value] = [kernel, kernel, size[value], op.kernel is not Kernel.FUSED]
             spans.append(current[value])

@@ -144,6 +144,10 @@ class Graph:
         """The path of the module that runs an op; empty for the root."""
         return self.calls[op.call].path if op.call >= 0 else ""
 
+    def lingers(self, op: Op) -> bool:
+        """Whether an op's inputs outlive the next kernel's start: gloo's thread lets go just after the wait returns."""
+        return self.device == "cpu" and (op.work is Work.TRANSPORT or op.target.endswith("wait_tensor"))
+
     def bind(self, imbalance: float, sizes: Mapping[str, int] | None = None) -> dict[str, int]:
         """A value for every symbol: from `sizes` where given, and otherwise as traced or estimated."""
         bound = dict(sizes or {})

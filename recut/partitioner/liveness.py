@@ -51,6 +51,11 @@ def simulate(
             time_ns += op_ns[op]
             if extern[op] or not position or extern[steps[position - 1]]:
                 break
+        if position and costs.lingers[steps[position - 1]]:
+            late = set(inputs[steps[position - 1]]).difference(live, reads)
+            lingering = sum([size[value] for value in late])
+        else:
+            lingering = 0
         read = dying = 0
         for value in reads:
             read += size[value]
@@ -59,7 +64,7 @@ def simulate(
                 dying += size[value]
         if not extern[op]:
             moved += read + written + temporary
-        during = held + dying + temporary + scratch[op]
+        during = held + dying + temporary + lingering + scratch[op]
         if during >= peak:
             peak, peak_at = during, position
         if timeline is not None:

@@ -23,6 +23,7 @@ class Costs:
     outputs: tuple[tuple[int, ...], ...]
     extern: tuple[bool, ...]
     fused: tuple[bool, ...]
+    lingers: tuple[bool, ...]
     time_ns: tuple[int, ...]  # a whole kernel for an extern op; arithmetic alone for any other
     scratch_bytes: tuple[int, ...]
     bytes: tuple[int, ...]
@@ -118,6 +119,7 @@ def price(graph: Graph, symbols: Mapping[str, int], hardware: Hardware) -> Costs
         outputs=tuple(op.outputs for op in graph.ops),
         extern=tuple(op.kernel is Kernel.EXTERN for op in graph.ops),
         fused=tuple(op.kernel is Kernel.FUSED for op in graph.ops),
+        lingers=tuple(map(graph.lingers, graph.ops)),
         time_ns=tuple(times),
         scratch_bytes=tuple(evaluate(op.scratch_bytes, symbols) for op in graph.ops),
         bytes=tuple(size if value.owner in allocated else 0 for size, value in zip(storage, graph.values, strict=True)),

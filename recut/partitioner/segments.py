@@ -183,6 +183,7 @@ def _extract(
             outputs=tuple([local(costs.outputs[op]) for op in ops]),
             extern=tuple([costs.extern[op] for op in ops]),
             fused=tuple([costs.fused[op] for op in ops]),
+            lingers=tuple([costs.lingers[op] for op in ops]),
             time_ns=tuple([costs.time_ns[op] for op in ops]),
             scratch_bytes=tuple([costs.scratch_bytes[op] for op in ops]),
             bytes=tuple([costs.bytes[value] for value in values]),

@@ -128,3 +128,12 @@ def test_a_plan_is_the_same_in_every_process_and_needs_no_torch():
         for seed in ("1", "2")
     }
     assert len(printed) == 1
+
+
+@pytest.mark.parametrize(("device", "units"), [("cpu", 5 + 5 + 4), ("cuda", 5 + 5)])
+def test_gloo_holds_a_payload_through_the_next_kernel(device, units):
+    builder = Builder()
+    sent = builder.op([builder.op([0], 5 * UNIT)], 5 * UNIT, needs=(), work=Work.TRANSPORT, group="0")
+    builder.op([sent], 4 * UNIT, needs=())
+    graph = dataclasses.replace(builder.finish(), device=device)
+    assert plan(graph).peak_bytes // UNIT == units
