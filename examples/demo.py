@@ -27,7 +27,7 @@ from benchmarks.model import LanguageModel, Router, Shape
 SHAPE = Shape(blocks=4, experts=16, vocab=256, batch=8, seq=128)
 STEPS = 25
 RANKS = 2
-IMBALANCE = 1.5  # real text routes unevenly, and this model has no balancing loss
+IMBALANCE = 1.6  # real text routes unevenly, and this model has no balancing loss
 TEXT = torch.frombuffer(bytearray("".join(topics.values()).encode()), dtype=torch.uint8).long()
 
 
