@@ -34,7 +34,7 @@ def tabulate(record: dict[str, Any]) -> str:
 
 def draw(records: Sequence[dict[str, Any]], path: Path) -> None:
     """Added time against measured peak, one panel for each model, with standard errors."""
-    figure = Figure(figsize=(4.4 * len(records), 4.2), layout="constrained")
+    figure = Figure(figsize=(max(7, 4.4 * len(records)), 4.4), layout="constrained")
     legend = {}
     for axes, record in zip(figure.subplots(1, len(records), squeeze=False)[0], records, strict=True):
         series: dict[str, list[tuple[float, float, float]]] = {}
@@ -53,5 +53,5 @@ def draw(records: Sequence[dict[str, Any]], path: Path) -> None:
         axes.set(title=f"{record['model']} ({record['device'].upper()}{ranks})", xlabel="measured peak, MiB")
         axes.set(ylabel="added step time, %", xlim=(0, None))
         axes.grid(alpha=0.3)
-    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=len(legend), frameon=False)
+    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(path, dpi=110)
