@@ -1,6 +1,11 @@
 PYTHON ?= python3
-VENV ?= .venv
+# `make test TORCH=2.11.0` runs against that release, in an environment of its own.
+TORCH ?=
+VENV ?= .venv$(if $(TORCH),-torch$(TORCH))
 BIN := $(VENV)/bin
+PIP := $(BIN)/pip install --quiet --no-compile
+# Their own requirements would pin PyTorch and huggingface-hub, and bring in trainers that no test uses.
+STACKS := torchtitan==0.3.0 spmd_types==0.2.3 torch_checkpointing==0.1.1 ai2-olmo-core==3.0.0 cached-path
 
 .PHONY: demo test benchmark
 
@@ -10,14 +15,15 @@ demo: $(VENV)/.ready
 test: $(VENV)/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(if $(TORCH),,$(BIN)/mypy)
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 benchmark: $(VENV)/.ready
 	$(BIN)/python -m benchmarks.compare
 
-$(VENV)/.ready: pyproject.toml
+$(VENV)/.ready: pyproject.toml Makefile
 	@echo "Setting up $(VENV); the first time takes a few minutes."
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
+	$(PIP) $(if $(TORCH),torch==$(TORCH) --editable ".[test]",--editable ".[dev]")
+	$(PIP) --no-deps $(STACKS)
 	touch $@

@@ -12,6 +12,8 @@ from recut.runtime.registry import plans
 
 if TYPE_CHECKING:
     from recut.runtime.install import apply, checkpoint, effect, recompute, remove
+    from recut.runtime.olmo import from_olmo_core
+    from recut.runtime.pipeline import in_flight
     from recut.runtime.pool import BufferPool
     from recut.runtime.verify import verify
 
@@ -27,6 +29,8 @@ __all__ = [
     "apply",
     "checkpoint",
     "effect",
+    "from_olmo_core",
+    "in_flight",
     "plans",
     "recompute",
     "remove",
@@ -35,6 +39,8 @@ __all__ = [
 
 _NEEDS_TORCH = {
     "BufferPool": "pool",
+    "from_olmo_core": "olmo",
+    "in_flight": "pipeline",
     "verify": "verify",
     **dict.fromkeys(["apply", "checkpoint", "effect", "recompute", "remove"], "install"),
 }

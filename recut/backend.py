@@ -156,7 +156,8 @@ class _Compile:
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
         """The pipeline, from the joint graph to its two halves."""
         if self.setting.refusal is not None:  # an inference graph has nothing to plan, and never comes here
-            raise GraphBreakError(self.setting.refusal)
+            kind, message = self.setting.refusal
+            raise kind(message)
         merge_duplicates(joint.graph, self.origins)
         lowered = lower(joint, num_fwd_outputs, set(static_lifetime_input_indices or ()), self.origins, self.options)
         self.graph = lowered.graph
@@ -174,9 +175,10 @@ class _Compile:
         with compat.uncounted_on_failure():
             if self.options.compiler is Compiler.EAGER:
                 return compat.compile_eagerly(module, inputs, self.partition, DECOMPOSITIONS)
-            return compat.compile_with_inductor(
-                module, inputs, self.partition, key, _inductor_settings(self.options), True
-            )
+            # With nothing asked of it, a graph overwrites its saves as stock does.
+            recomputes = self.options.budget or self.options.policy or self.options.marks or self.setting.may_replay
+            settings = _inductor_settings(self.options)
+            return compat.compile_with_inductor(module, inputs, self.partition, key, settings, bool(recomputes))
 
     def _key(self, module: fx.GraphModule) -> str:
         """Covers all that a plan depends on. PyTorch's own key omits node metadata and the values of symbols."""

@@ -31,6 +31,11 @@ class Policy(enum.Enum):
     MOE_EXPERT = "moe_expert"
     UNPERMUTE = "unpermute"
 
+    @property
+    def structure_key(self) -> str:
+        """The part of a model that it needs."""
+        return {"attention": "attention", "moe_expert": "experts", "unpermute": "experts"}.get(self.value, "blocks")
+
 
 SUB_BLOCK = (Policy.ATTENTION, Policy.MOE_EXPERT, Policy.UNPERMUTE)
 

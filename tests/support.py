@@ -1,5 +1,6 @@
 """What the tests share: small models, a step, and a comparison with no recompute."""
 
+import collections
 import copy
 import os
 import pickle
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 
 from benchmarks.model import LanguageModel, Shape
+from recut import compat
 
 ROOT = Path(__file__).parent.parent
 TINY = Shape(blocks=3, width=32, heads=2, experts=4, top_k=2, vocab=64, batch=2, seq=32)
@@ -55,6 +57,22 @@ class Residual(nn.Module):
 
     def forward(self, x):
         return x + self.down(self.up(x).tanh())
+
+
+class Count(compat.Watcher):
+    """Counts the operators that really run, by name."""
+
+    def __init__(self):
+        super().__init__()
+        self.ops = collections.Counter()
+
+    def handle(self, op, args, kwargs):
+        self.ops[compat.op_name(op).partition("::")[2]] += 1
+        return op(*args, **kwargs)
+
+    @property
+    def matmuls(self):
+        return sum(count for name, count in self.ops.items() if name.endswith("mm") or "grouped_mm" in name)
 
 
 def compiled(model, options=None, compiler="eager", **settings):
@@ -115,8 +133,8 @@ def saved_bytes(call, *inputs, skip=(), **keywords):
     return sum(size for address, size in storages.items() if address not in resident), result
 
 
-def in_processes(function, *args, ranks=2, metered=False, timeout=500, **environment):
-    """Calls a test module's function in fresh processes, one gloo rank each, and returns their results."""
+def in_processes(function, *args, ranks=2, metered=False, timeout=500, statuses=None, **environment):
+    """Calls a test module's function in fresh processes, one gloo rank each, and returns the survivors' results."""
     from benchmarks.launch import rank_environment
 
     with tempfile.TemporaryDirectory() as folder:
@@ -129,9 +147,10 @@ def in_processes(function, *args, ranks=2, metered=False, timeout=500, **environ
             subprocess.Popen([sys.executable, ROOT / "tests" / "rank.py", folder, str(rank), str(ranks)], env=base)
             for rank in range(ranks)
         ]
+        statuses = statuses or [0] * ranks
         try:
-            assert [process.wait(timeout) for process in processes] == [0] * ranks
+            assert [process.wait(timeout) for process in processes] == statuses
         finally:
             for process in processes:
                 process.kill()
-        return [pickle.loads(Path(folder, f"result{rank}").read_bytes()) for rank in range(ranks)]
+        return [pickle.loads(Path(folder, f"result{rank}").read_bytes()) for rank in range(ranks) if not statuses[rank]]

@@ -128,6 +128,18 @@ def test_effects_happen_once_and_show_after_forward(options, compiler):
     assert replays_a_matmul(model)
 
 
+@every_path
+def test_a_replay_reads_what_an_effect_wrote_without_repeating_it(options):
+    class Reading(Counting):
+        def forward(self, x):
+            log(self.total, x.detach().abs() / 256)
+            return x + self.down((self.up(x) * (self.total + 1).log()).sin())
+
+    calls["log"] = 0
+    assert_matches(Stack(Reading), one_step(batch()), options, tolerance=1e-4)
+    assert calls["log"] == 6
+
+
 class Stateful(Residual):
     def __init__(self, write):
         super().__init__()

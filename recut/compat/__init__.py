@@ -13,3 +13,4 @@ from recut.compat.frames import *
 from recut.compat.groups import *
 from recut.compat.joint import *
 from recut.compat.nodes import *
+from recut.compat.pipelining import *

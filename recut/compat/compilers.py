@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import torch._inductor.config
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
+from torch._guards import TracingContext
 from torch._inductor.choices import InductorChoices
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomPartitionerFn
@@ -24,12 +26,25 @@ Partition = Callable[..., tuple[fx.GraphModule, fx.GraphModule]]
 Compiled = Callable[..., Sequence[Any]]
 
 
+def _keeping_saves(compiler: Callable[..., Any], keeps: bool) -> Callable[..., Any]:
+    """AOTAutograd lets a backward overwrite its saves, and then refuses `retain_graph`. With `keeps`, it does neither."""
+
+    @functools.wraps(compiler)
+    def compile_half(*args: Any, **kwargs: Any) -> Any:
+        metadata = getattr(TracingContext.try_get(), "fw_metadata", None)
+        if keeps and metadata is not None and metadata.bw_donated_idxs:
+            metadata.bw_donated_idxs.clear()  # in place: the runtime wrapper holds the same list
+        return compiler(*args, **kwargs)
+
+    return compile_half
+
+
 def compile_eagerly(
     graph: fx.GraphModule, inputs: Sequence[Any], partition: Partition, decompositions: Mapping[Any, Any]
 ) -> Compiled:
     """Compiles through AOTAutograd alone: the two graphs run as ordinary PyTorch ops."""
     compiler = aot_autograd(
-        fw_compiler=boxed_nop,
+        fw_compiler=_keeping_saves(boxed_nop, keeps=True),
         bw_compiler=boxed_nop,
         partition_fn=partition,
         decompositions=dict(decompositions),
@@ -88,11 +103,11 @@ def compile_with_inductor(
     partition: Partition,
     key: str,
     settings: Mapping[str, Any],
-    in_order: bool,
+    keeps_saves: bool,
 ) -> Compiled:
-    """Compiles with Inductor. `key` joins its cache key; `in_order` holds it to the order of the graphs."""
-    patches = {**(_IN_ORDER if in_order else {}), **settings, "custom_partitioner_fn": _Partitioner(partition, key)}
-    inner = _compile_in_order if in_order else compile_fx_inner
+    """Compiles with Inductor, held to the order of the graphs. `key` joins its cache key."""
+    patches = {**_IN_ORDER, **settings, "custom_partitioner_fn": _Partitioner(partition, key)}
+    inner = _keeping_saves(_compile_in_order, keeps_saves)
     compiled: Any = compile_fx(graph, inputs, inner_compile=inner, config_patches=patches)
     return compiled  # type: ignore[no-any-return]
 

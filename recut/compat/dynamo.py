@@ -71,7 +71,10 @@ def compile_scope() -> Callable[[], contextlib.AbstractContextManager[None]]:
 
     @contextlib.contextmanager
     def reenter() -> Iterator[None]:
-        with torch._dynamo.convert_frame.compile_lock, tracing(context), compile_context(compiling):
+        # A backward compiles late, from what its context last held or, under DDP, from a count of the pieces.
+        own: Any = copy.copy(context)
+        own.ddp_optimizer_ctx = None
+        with torch._dynamo.convert_frame.compile_lock, tracing(own), compile_context(compiling):
             symbols = shape_env()
             frozen, symbols.frozen = symbols.frozen, False
             try:

@@ -164,6 +164,11 @@ def keeps_graph() -> bool:
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
+def is_partial_backward() -> bool:
+    """Whether the running backward was asked for certain gradients only, as by `autograd.grad`."""
+    return not torch.autograd._is_checkpoint_valid()
+
+
 def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
     """The innermost pack and unpack hooks."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
@@ -239,7 +244,7 @@ def symmetric_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.de
 def group_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     """The name of the process group that a running collective was given; empty if its schema does not say."""
     given = dict(zip((formal.name for formal in op._schema.arguments), args, strict=False)) | kwargs
-    group = given.get("group_name", given.get("process_group"))
+    group = given.get("group_name", given.get("pg_name", given.get("process_group")))
     if isinstance(group, torch.ScriptObject):
         group = torch.distributed.ProcessGroup.unbox(group)
     return str(getattr(group, "group_name", group) or "")

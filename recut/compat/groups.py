@@ -11,7 +11,7 @@ from recut.compat.nodes import argument
 
 def group_name(node: fx.Node) -> str:
     """The process group that a collective runs on; empty if its schema does not say."""
-    group = argument(node, "group_name")
+    group = argument(node, "group_name") or argument(node, "pg_name")
     if isinstance(group, fx.Node):
         group = getattr(group.meta["val"], "real_obj", group.meta["val"])
     return str(getattr(group, "group_name", group) or "")

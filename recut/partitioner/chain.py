@@ -54,7 +54,9 @@ class Chain:
     ) -> None:
         self._problem, self._segments, self._menus = problem, segments, menus
         self._extremes = [_extremes(segment.problem, menu) for segment, menu in zip(segments, menus, strict=True)]
-        self._links = [self._single(start) + (self._nested(start) if nest else []) for start in range(len(segments))]
+        self._links = [
+            self._single(start) + (self._nested(start, in_flight) if nest else []) for start in range(len(segments))
+        ]
         points = min(_POINTS[1], max(_POINTS[0], _WORK // sum(map(len, self._links))))
         zero = np.zeros(1, dtype=np.int64)
         self._frontiers = {len(segments): _Frontier(zero - (1 << 60), zero, zero, zero, zero)}
@@ -95,22 +97,26 @@ class Chain:
         menu = self._menus[start]
         return [_Link((entry,), entry.saved_bytes, self._peak(start, entry), entry.time_ns) for entry in menu]
 
-    def _nested(self, start: int) -> list[_Link]:
-        """Groups from `start`, all on their fastest entry or all on their lowest, of up to about √segments."""
+    def _nested(self, start: int, in_flight: int) -> list[_Link]:
+        """Groups from `start`, all on their fastest entry or all on their lowest, of up to about √segments.
+
+        Each microbatch in flight holds the groups' inputs, so more of them call for longer groups, up to a chunk.
+        """
         size, kept = self._problem.costs.bytes, self._problem.kept
-        longest = max(16, 2 * math.isqrt(len(self._segments)))
+        last = len(self._segments) - 1
+        longest = max(16, 2 * math.isqrt(in_flight * len(self._segments)))
         links = []
         for lowest in (False, True):
             entries: list[Outcome] = []
             inside = pinned = peak_bytes = time_ns = 0
             leaving: dict[int, int] = {}  # bytes of the group's boundaries, by their last reader
-            for index in range(start, min(start + longest, len(self._segments))):
+            for index in range(start, min(start + longest, last + 1)):
                 segment, entry = self._segments[index], self._extremes[index][lowest]
                 entries.append(entry)
                 peak_bytes = max(peak_bytes, inside + self._peak(index, entry))
                 time_ns += entry.time_ns
                 pinned -= leaving.pop(index, 0)
-                if len(entries) > 1 and (len(entries) <= 16 or len(entries) % 4 == 0):
+                if len(entries) > 1 and (len(entries) <= 16 or len(entries) % 4 == 0 or index == last):
                     links.append(_Link(tuple(entries), pinned + entry.saved_bytes, peak_bytes, time_ns))
                 local = segment.problem
                 own_pins = sum(local.costs.bytes[value] for value in local.kept - local.forward_results)

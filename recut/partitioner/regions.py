@@ -12,7 +12,6 @@ from recut.partitioner.graph import Graph, Kernel, Op, Part, Pin, Work
 from recut.partitioner.structure import Structure
 
 _WHOLE_BLOCKS = (Policy.CHUNK, Policy.PER_BLOCK, Policy.SELECTED_BLOCKS)
-_STRUCTURE_KEY = {Policy.ATTENTION: "attention", Policy.MOE_EXPERT: "experts", Policy.UNPERMUTE: "experts"}
 
 
 @dataclass(frozen=True)
@@ -145,8 +144,8 @@ def _user_regions(graph: Graph, structure: Structure, ours: set[int]) -> list[Re
 
 
 def _matches_nothing(graph: Graph, structure: Structure, policy: Policy, options: Options) -> OptionError:
-    key = _STRUCTURE_KEY.get(policy, "blocks")
-    others = [other for other in (Policy.PER_BLOCK, *_STRUCTURE_KEY) if other is not policy]
+    key = policy.structure_key
+    others = [other for other in (Policy.PER_BLOCK, *SUB_BLOCK) if other is not policy]
     valid = [other.value for other in others if _policy_regions(graph, structure, other, options)]
     alternative = f"the policies that match are {', '.join(valid)}" if valid else "a budget needs no structure"
     return OptionError(

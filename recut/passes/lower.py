@@ -228,7 +228,7 @@ class _Builder:
         """A wait belongs to its collective. If other ops run in between, an op here holds the buffers until then."""
         source = node.all_input_nodes[0]
         launch = source.all_input_nodes[0] if source.target is operator.getitem else source
-        if launch.op == "call_function" and operators.work_of(launch.target, ()) is Work.TRANSPORT:
+        if name_of_node(launch) not in ("", operators.WAIT) and operators.work_of(launch.target, ()) is Work.TRANSPORT:
             self.waits.setdefault(source, node)
         if not self.op_nodes or self.op_nodes[-1] is not launch:
             sent = (value for sender in launch.all_input_nodes for value in self.reads[sender] if source in self.waits)

@@ -20,7 +20,7 @@ def _names(namespace: str, names: str) -> frozenset[str]:
 
 
 _BUILT_IN = ("aten", "prims", "inductor")
-_COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "_dtensor", "symm_mem")
+_COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "_dtensor", "symm_mem", "cplib")
 _VIEWS = _names("aten", "_unsafe_view") | _names("prims", "view_of broadcast_in_dim")
 _MATMULS = _names(
     "aten", "mm addmm bmm baddbmm addbmm mv addmv dot _scaled_mm _int_mm convolution convolution_backward"

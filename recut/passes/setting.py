@@ -8,12 +8,16 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from recut.errors import GraphBreakError
+from recut.errors import GraphBreakError, OptionError
 from recut.options import SUB_BLOCK, Mark, Options, Policy, add_options
 from recut.passes.marks import FIRST_CHECKPOINT, Marked, Marker, marked_calls, node_count
 from recut.passes.origins import Origins
 from recut.passes.site import Site, options_for_piece
-from recut.runtime import scope
+from recut.runtime import scope, stacks
+
+Refusal = tuple[type[Exception], str]  # raised only if the graph turns out to have a backward
+
+_SEVERAL_BUDGETS = "one graph holds several calls with budgets of their own. Give recut.apply the module around them."
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,7 @@ class Setting:
     checkpoints: tuple[tuple[int, int], ...] = ()
     may_replay: bool = False
     holds_budget: bool = False
-    refusal: str | None = None
+    refusal: Refusal | None = None
 
 
 def resolve(graph: fx.GraphModule, site: Site, origins: Origins, own: Options) -> Setting:
@@ -42,17 +46,20 @@ def resolve(graph: fx.GraphModule, site: Site, origins: Origins, own: Options) -
     options = Options()
     for model in models:
         options = add_options(options, dataclasses.replace(model, policy=(), blocks=()))
-    holds_budget, refusal = options.budget is not None, None
+    holds_budget = options.budget is not None
+    refusal: Refusal | None = None
     if sum(model.budget is not None for model in models) > 1:
-        refusal = "one graph holds several calls with budgets of their own. Give recut.apply the module around them."
+        refusal = GraphBreakError, _SEVERAL_BUDGETS
     try:
+        for module in site.modules[:1]:
+            stacks.refuse_halved_counts(module)
         if wrapped or (step is not None and not is_whole):
             calls.append(Marked(Marker(options=Options(policy=_added_policies(site, own))), 0, node_count(graph)))
             own = dataclasses.replace(own, policy=(), blocks=(), budget=None)
         else:
             own = options_for_piece(site, origins, own)
-    except GraphBreakError as error:
-        refusal = str(error)
+    except (GraphBreakError, OptionError) as error:
+        refusal = type(error), str(error)
     options = add_options(options, own)
     if wrapped:  # a wrapper drops these saves, and its replay needs them at once
         options = dataclasses.replace(options, save_format=None, save_exact=(), save_packed=())

@@ -18,6 +18,7 @@ from recut.errors import GraphBreakError
 from recut.options import SUB_BLOCK, Options
 from recut.partitioner.blocks import find_blocks
 from recut.passes.origins import Origins
+from recut.runtime import stacks
 from recut.runtime.opaque import holds_transport
 
 # For a model whose graph breaks, the containers of blocks that one of its graphs has held whole.
@@ -110,15 +111,17 @@ def options_for_piece(site: Site, origins: Origins, options: Options) -> Options
         )
     if site.split is None:
         return options
+    for module in site.modules[:1]:
+        stacks.refuse_own_checkpointing(stacks.checkpointing_layers(module))
     if options.budget is None and site.modules:
         root = site.modules[0]
-        if stacks := _whole_stacks(root, origins, options):
-            _WHOLE_STACKS[root] = stacks
+        if whole := _whole_stacks(root, origins, options):
+            _WHOLE_STACKS[root] = whole
             return options
         paths = {module: path for path, module in root.named_modules()}
         touched = [call.path for call in origins.calls] + [paths.get(module, "") for module in site.modules]
-        stacks = _WHOLE_STACKS.get(root, set())
-        if stacks and not any(path.startswith(f"{stack}.") for path in touched for stack in stacks):
+        whole = _WHOLE_STACKS.get(root, set())
+        if whole and not any(path.startswith(f"{stack}.") for path in touched for stack in whole):
             return dataclasses.replace(options, policy=(), blocks=())
     what = "the budget" if options.budget else f"policy {', '.join(repr(policy.value) for policy in options.policy)}"
     raise GraphBreakError(
@@ -135,10 +138,10 @@ def _whole_stacks(root: nn.Module, origins: Origins, options: Options) -> set[st
         called = {origins.calls[block].path for block in find_blocks(origins.calls, options.structure.blocks)}
     except ValueError:  # the named blocks are in another graph
         return set()
-    stacks = {path.rpartition(".")[0] for path in called}
-    for stack in stacks:
+    containers = {path.rpartition(".")[0] for path in called}
+    for stack in containers:
         if not stack or stack not in modules or any(step.isdigit() for step in stack.split(".")):
             return set()
         if any(f"{stack}.{name}" not in called for name, _ in modules[stack].named_children()):
             return set()
-    return stacks
+    return containers

@@ -59,18 +59,23 @@ def agree(groups: Sequence[str], proposal: Proposal, replan: Callable[[frozenset
 
 
 def _same_everywhere(groups: Sequence[str], proposal: Proposal) -> bool:
-    own_minimum = proposal.error.minimum_bytes if proposal.error else 0
     count, order = len(proposal.replayed), proposal.order
-    minimum, most, least, highest, lowest = largest(groups, [own_minimum, count, -count, order, -order])
-    if minimum:
-        message = f"another rank has no plan within its budget; its lowest peak is {show_bytes(minimum)}."
-        raise BudgetError(str(proposal.error or f"{message} Raise the budget."), minimum)
+    most, least, highest, lowest = largest_or_raise(groups, proposal.error, [count, -count, order, -order])
     if most != -least:
         raise RankError(
             f"the ranks' forward graphs hold between {-least} and {most} collectives. "
             "Run the same model on every rank of a group."
         )
     return highest == -lowest
+
+
+def largest_or_raise(groups: Sequence[str], error: BudgetError | None, numbers: list[int]) -> list[int]:
+    """As `largest`, unless some rank has an error instead of a plan. Then every rank raises."""
+    minimum, *numbers = largest(groups, [error.minimum_bytes if error else 0, *numbers])
+    if minimum:
+        message = f"another rank has no plan within its budget; its lowest peak is {show_bytes(minimum)}."
+        raise BudgetError(str(error or f"{message} Raise the budget."), minimum)
+    return numbers
 
 
 def largest(groups: Sequence[str], numbers: list[int]) -> list[int]:

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from recut import compat
-from recut.runtime.stacks import BUFFER_ATTRIBUTES
+from recut.runtime.olmo import BUFFER_ATTRIBUTES
 
 _GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size})

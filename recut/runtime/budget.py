@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import copy
 import dataclasses
 import warnings
 import weakref
@@ -18,15 +19,16 @@ import torch
 from torch import nn
 
 from recut import compat
-from recut.errors import BudgetError, BudgetWarning, show_bytes
+from recut.errors import BudgetError, BudgetWarning
 from recut.options import Options, ReplayTransport
 from recut.partitioner.plan import Plan
 from recut.runtime import scope
-from recut.runtime.agreement import largest
+from recut.runtime.agreement import largest_or_raise
 from recut.runtime.call import Region
 from recut.runtime.compiled import Variant
+from recut.runtime.deliveries import Delivered, Deliveries
 from recut.runtime.ledger import Ledger
-from recut.runtime.profile import Level, choose, describe
+from recut.runtime.profile import Level, Levels, Profile, choose, describe, require_fit
 from recut.runtime.registry import register
 
 _REMEMBERED = 32  # kinds of input
@@ -43,14 +45,16 @@ class _Inputs:
         return self.form == other.form and all(mine >= its for mine, its in zip(self.sizes, other.sizes, strict=True))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Lesson:
-    """`intake` is the bytes that each block was given. With no plan, one graph held the budget itself."""
+    """`intake` is the bytes that each block was given. With no profile, one graph held the budget itself."""
 
     inputs: _Inputs
     levels: dict[str, Level]
     intake: collections.Counter[str]
-    plan: Plan | None
+    delivered: Delivered
+    profile: Profile | None = None
+    plan: Plan | None = None
 
 
 def _describe_inputs(model: nn.Module, compiling: compat.Compiling, inputs: Any) -> _Inputs:
@@ -72,6 +76,7 @@ class Budget:
         self._options, self._blocks = options, blocks
         self._lessons: collections.deque[_Lesson] = collections.deque(maxlen=_REMEMBERED)
         self._groups: list[str] | None = None
+        self._has_warned = False
         self._model: Callable[[], object] = lambda: None
         register(self)
 
@@ -88,17 +93,26 @@ class Budget:
         inputs = _describe_inputs(model, compiling, given)
         lesson = next((lesson for lesson in self._lessons if lesson.inputs.covers(inputs)), None)
         # Ranks meet at every call, since any of them may have new inputs.
-        learning, agreed = self._meet(lesson is None, lesson.levels if lesson else {})
-        levels = {name: self._allowed(name, level) for name, level in agreed.items()}
+        learning, agreed = self._meet(lesson.levels if lesson else {}, lesson is None)
+        # Until all have learned, no rank knows that a chunk fits.
+        levels = {name: self._allowed(name, min(it, Level.REPLAY) if learning else it) for name, it in agreed.items()}
         call = Budgeted(levels, None if lesson else Ledger(self._options, model, given), lesson)
         with contextlib.nullcontext() if call.ledger is None else contextlib.closing(call.ledger):
-            with scope.entered(budget=call), compat.oldest_graph_first():
+            watch = call.deliveries if lesson is None or lesson.delivered else contextlib.nullcontext()
+            with scope.entered(budget=call), compat.oldest_graph_first(), watch:
                 result = forward() if call.ledger is None else call.ledger.run(forward)
             if learning:
                 self._learn(call, inputs, result)
-        if lesson is not None and call.outgrown and lesson in self._lessons:
-            self._lessons.remove(lesson)
+        if lesson is not None and (excess := call.excess(lesson, self._options.imbalance)):
+            self._forget(lesson, excess)
         return result
+
+    def _forget(self, lesson: _Lesson, excess: str) -> None:
+        if lesson in self._lessons:
+            self._lessons.remove(lesson)
+        if not self._has_warned and self._options.budget != "min":
+            self._has_warned = True
+            warnings.warn(f"this step may exceed its budget: {excess} The next call plans again.", BudgetWarning, 2)
 
     def _allowed(self, name: str, level: Level) -> Level:
         if self._options.replay_transport is not ReplayTransport.NEVER:
@@ -108,27 +122,39 @@ class Budget:
     def _learn(self, call: Budgeted, inputs: _Inputs, result: Any) -> None:
         """Every rank raises if any has no plan."""
         if call.in_one_graph:
-            self._lessons.append(_Lesson(inputs, {}, call.intake, None))
+            self._lessons.append(_Lesson(inputs, {}, call.intake, {}))
             return
-        profile, error, levels = None, None, call.lesson.levels if call.lesson else {}
+        lesson = call.lesson or _Lesson(inputs, {}, call.intake, call.deliveries.rows)
+        levels, profile = lesson.levels, lesson.profile
         if call.ledger is not None:
             self._groups = list(call.ledger.groups) if self._groups is None else self._groups
-            try:
-                levels = choose(profile := call.ledger.profile(result), self._options, self._blocks)
-            except BudgetError as failure:
-                error = BudgetError(str(failure), failure.minimum_bytes)  # with no traceback to hold the step
-        minimum, agreed = self._meet(error.minimum_bytes if error else 0, levels)
-        if minimum:
-            message = f"another rank has no plan within its budget; its lowest peak is {show_bytes(minimum)}."
-            raise BudgetError(str(error or f"{message} Raise the budget."), minimum)
-        if profile is not None:
-            self._lessons.append(_Lesson(inputs, levels, call.intake, describe(profile, self._options, agreed)))
+            profile = call.ledger.profile(result)
+        assert profile is not None
+        agreed = self._together(lambda: levels.update(choose(profile, self._options, self._blocks)), levels)
+        if Level.CHUNK in agreed.values():  # it keeps the least, but on some rank may not peak the lowest
+            self._together(lambda: require_fit(profile, self._options, agreed), agreed)
+        if call.ledger is not None:
+            self._lessons.append(
+                dataclasses.replace(lesson, profile=profile, plan=describe(profile, self._options, agreed))
+            )
 
-    def _meet(self, number: int, levels: dict[str, Level]) -> tuple[int, dict[str, Level]]:
-        """The highest of the ranks' numbers, and of their levels for each block."""
+    def _together(self, attempt: Callable[[], None], levels: Levels) -> dict[str, Level]:
+        """Meets the other ranks after an attempt that may raise BudgetError."""
+        try:
+            attempt()
+        except BudgetError as failure:
+            error = copy.copy(failure)  # with no traceback to hold the step
+        else:
+            error = None
+        return self._meet(levels, error=error)[1]
+
+    def _meet(
+        self, levels: Levels, learns: bool = False, error: BudgetError | None = None
+    ) -> tuple[bool, dict[str, Level]]:
+        """Whether any rank learns, and the highest of their levels for each block."""
         own = [levels.get(name, Level.REPLAY) for name in self._blocks]
-        number, *highest = largest(self._groups or [], [number, *own])
-        return number, {name: Level(level) for name, level in zip(self._blocks, highest, strict=True)}
+        learning, *highest = largest_or_raise(self._groups or [], error, [learns, *own])
+        return bool(learning), {name: Level(level) for name, level in zip(self._blocks, highest, strict=True)}
 
 
 @dataclass
@@ -139,22 +165,23 @@ class Budgeted:
     ledger: Ledger | None
     lesson: _Lesson | None
     intake: collections.Counter[str] = field(default_factory=collections.Counter)
+    deliveries: Deliveries = field(default_factory=Deliveries)
     in_one_graph: bool = False
-    outgrown: bool = False
 
     def region_for(self, region: Region, inputs: Any) -> Region | None:
         """How to wrap a block, if at all."""
-        self.intake[region.name] += sum(
-            tensor.numel() for tensor in compat.tree_leaves(inputs) if torch.is_tensor(tensor)
-        )
-        if self.lesson and not self.outgrown and self.intake[region.name] > self.lesson.intake[region.name]:
-            self.outgrown = True
-            message = (
-                f"this step may exceed its budget: {region.name} was given more than in the call that was planned."
-            )
-            warnings.warn(f"{message} The next call plans again.", BudgetWarning, stacklevel=2)
-        level = self.levels.get(region.name, Level.REPLAY)
-        return None if level is Level.SAVE else dataclasses.replace(region, saves_transport=level < Level.REPLAY)
+        self.intake[region.name] += sum(it.numel() for it in compat.tree_leaves(inputs) if torch.is_tensor(it))
+        self.deliveries.block, level = region.name, self.levels.get(region.name, Level.REPLAY)
+        if level is Level.SAVE:
+            return None
+        return dataclasses.replace(region, saves_transport=level < Level.REPLAY, chained=level is Level.CHUNK)
+
+    def excess(self, lesson: _Lesson, imbalance: float) -> str | None:
+        """How this call outgrew its lesson, if it did."""
+        for name, count in self.intake.items():
+            if count > (planned := lesson.intake[name]):
+                return f"{name} was given more than in the call that was planned: {count} values, not {planned}."
+        return self.deliveries.excess(lesson.delivered, imbalance)
 
     def run_graph(
         self, run: compat.Compiled, args: Sequence[Any], variant: Callable[[], Variant] | None, holds_budget: bool

@@ -25,7 +25,7 @@ from recut.runtime.attributes import Reach
 from recut.runtime.opaque import is_buffer
 from recut.runtime.record import Forward
 from recut.runtime.replay import Replay
-from recut.runtime.saves import Kept, Saved
+from recut.runtime.saves import Kept, Saved, unpack
 from recut.runtime.state import State, inputs_of
 from recut.runtime.tape import Tape, diverged
 
@@ -218,7 +218,7 @@ class Call:
 
         with self.rewound(leaves) as replay:
             try:
-                with contextlib.suppress(_Enough), saved_tensors_hooks(pack, _unpack_saved):
+                with contextlib.suppress(_Enough), saved_tensors_hooks(pack, unpack):
                     outputs = self._outputs(self.run(replay))
             finally:
                 saves = [saved.settle(self.tape.state.resident.will_undo) for saved in packed]
@@ -252,11 +252,6 @@ class _Alias(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         return grad
-
-
-@compat.never_compiled
-def _unpack_saved(saved: Saved) -> Tensor:
-    return saved.unpack()
 
 
 def _unpack(slot: Slot) -> Tensor:

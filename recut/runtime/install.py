@@ -19,13 +19,14 @@ from recut import compat
 from recut.errors import OptionError
 from recut.options import Options, Policy, parse_options
 from recut.passes.marks import Marker, trace_call
-from recut.runtime import scope
+from recut.runtime import olmo, scope
 from recut.runtime.attributes import Transparent
 from recut.runtime.call import Region
 from recut.runtime.parts import Part, assign
+from recut.runtime.pipeline import assign_stages
 from recut.runtime.wrapper import wrap
 
-Model = TypeVar("Model", bound=nn.Module)
+Model = TypeVar("Model")
 Target = TypeVar("Target", bound=Callable[..., Any])
 Result = TypeVar("Result")
 Params = ParamSpec("Params")
@@ -79,30 +80,45 @@ def _call(compiling: compat.Compiling, forward: Forward, args: Any, kwargs: Any)
 
 
 def apply(model: Model, /, **options: Any) -> Model:
-    """Sets a model up for recompute, in place, and returns it. See docs/runtime.md.
+    """Sets a model or a pipeline schedule up for recompute, in place, and returns it. See docs/runtime.md.
 
     Run it eagerly, or compile it whole or block by block, before or after. A second call replaces the first.
     """
-    root = _root(model, "apply")
-    parts = assign(root, parse_options(options))
-    remove(root)
-    _install(parts)
+    roots = _roots(model, "apply")
+    inherits = options.get("policy") is None and options.get("budget") is None
+    own = olmo.from_olmo_core(*roots) if inherits and any(map(olmo.has_own_recompute, roots)) else {}
+    parsed = parse_options(options | own)
+    assigned = assign_stages(model, roots, parsed) if compat.is_schedule(model) else [assign(roots[0], parsed)]
+    for root, parts in zip(roots, assigned, strict=True):
+        remove(root)
+        olmo.take_over(root)
+        _install(parts)
     return model
 
 
 def remove(model: Model, /) -> Model:
     """Undoes `apply`, and returns the model. A model that was never set up is left alone."""
-    root = _root(model, "remove")
-    setups = [forward.setup for forward in _forwards(root) if forward.part.root is not None]
-    for module in root.modules():
-        for forward in [forward for forward in _forwards(module) if forward.setup in setups]:
-            forward.part = Part()  # it stays in place, doing nothing, if something else has wrapped it since
-            forward.marker = forward.part.marker
-            if getattr(vars(module).get("forward"), "__self__", None) is forward:
-                del vars(module)["forward"], vars(module)[_INSTALLED]
-                before = {"forward": forward.inner, _INSTALLED: forward.earlier}
-                vars(module).update({name: value for name, value in before.items() if value is not None})
+    for root in _roots(model, "remove"):
+        olmo.give_back(root)
+        setups = [forward.setup for forward in _forwards(root) if forward.part.root is not None]
+        for module in root.modules():
+            for forward in [forward for forward in _forwards(module) if forward.setup in setups]:
+                _uninstall(module, forward)
     return model
+
+
+def _uninstall(module: nn.Module, forward: Forward) -> None:
+    forward.part = Part()  # it stays in place, doing nothing, if something else has wrapped it since
+    forward.marker = forward.part.marker
+    if getattr(vars(module).get("forward"), "__self__", None) is forward:
+        del vars(module)["forward"], vars(module)[_INSTALLED]
+        before = {"forward": forward.inner, _INSTALLED: forward.earlier}
+        vars(module).update({name: value for name, value in before.items() if value is not None})
+
+
+def _roots(model: object, function: str) -> list[nn.Module]:
+    models = [stage.submod for stage in compat.local_stages(model)] if compat.is_schedule(model) else [model]
+    return [_root(each, function) for each in models]
 
 
 def _root(model: object, function: str) -> nn.Module:

@@ -40,6 +40,7 @@ class _Storage:
     span: _Span | None
     until: int | None = None
     is_dropped: bool = False
+    keepers: int = 0
 
 
 @dataclass(eq=False)
@@ -60,6 +61,8 @@ class _Span:
     time_ns: int = 0
     is_opaque: bool = False
     has_group: bool = False
+    may_chain: bool = False
+    links: list[_Storage] = field(default_factory=list)  # inputs that are outputs of the call before, as they came
     saves: list[tuple[int, int]] = field(default_factory=list)  # each one's node and bytes
 
 
@@ -85,6 +88,7 @@ class Ledger(compat.Watcher):
         self._forward_peaks: dict[int, int] = defaultdict(int)  # outside spans, by how many spans came before
         self._node_saves: dict[int, list[int]] = defaultdict(list)
         self._graph_bytes: dict[int, int] = {}  # what a plan says that a compiled node's backward adds to its saves
+        self._latest: dict[tuple[Any, int], _Storage | None] = {}  # the last span's outputs, by their edges
         self._began = compat.next_sequence()
 
     def run(self, call: Callable[[], Any]) -> Any:
@@ -95,6 +99,7 @@ class Ledger(compat.Watcher):
         """Lets go of the first call's tensors now, without waiting for the collector."""
         self._storages.clear()
         self._resident.clear()
+        self._latest.clear()
 
     def handle(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
@@ -162,6 +167,7 @@ class Ledger(compat.Watcher):
     def _keep(self, tensor: Tensor, node: int) -> None:
         for storage in self._saving(tensor, node):
             storage.until = node if storage.until is None else min(node, storage.until)
+            storage.keepers += 1
 
     def dropped(self, tensor: Tensor) -> None:
         """Notes a tensor that a wrapper did not keep."""
@@ -185,6 +191,7 @@ class Ledger(compat.Watcher):
         for tensor in call.live_inputs:
             self._keep(tensor, call.began)
         self._span = span = _Span(call.region, call.began, self._live)
+        span.links = list(filter(None, map(self._latest.get, call.edges)))
         try:
             yield
         finally:
@@ -210,6 +217,8 @@ class Ledger(compat.Watcher):
             ]
             self.groups.update(dict.fromkeys(group.group_name for group in groups))
             span.is_opaque, span.has_group = True, span.has_group or bool(groups)
+        span.may_chain = not call.sharded_weights and not call.is_reentrant(first.rows.dispatched)
+        self._latest = {(tensor.grad_fn, tensor.output_nr): self._track(tensor) for tensor in outputs}
         if call.is_reentrant(first.rows.dispatched):  # its graph will be one node
             moments = sweep(outputs, span.began, self._working, lambda _: 1)
             inner = max(moment.live_bytes + moment.working_bytes for moment in moments)
@@ -232,6 +241,8 @@ class Ledger(compat.Watcher):
             for tensor, _ in compat.saves_of(node):
                 self._keep(tensor, compat.sequence(node))
         lasting = {compat.storage_key(local) for tensor in outputs for local in compat.local_tensors(tensor)}
+        for key in lasting.intersection(self._storages):
+            self._storages[key].keepers += 1
         held = _Running(
             (_FOR_GOOD if key in lasting else _release(storage), storage.bytes)
             for key, storage in self._storages.items()
@@ -269,6 +280,7 @@ class Ledger(compat.Watcher):
             is_opaque=span.is_opaque,
             is_fixed=(span.is_opaque or span.collectives > 0) and not span.has_group,
             is_chained=span.region.chained,
+            link_bytes=sum(it.bytes for it in span.links if it.keepers == 1) if span.may_chain else None,
         )
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +15,7 @@ from recut import compat
 from recut.partitioner.packing import BLOCK
 from recut.runtime import mxfp8, scope
 from recut.runtime.kinds import tensors_in
+from recut.runtime.saves import replace_save
 
 _WEIGHT_STEPS = 4  # a weight reaches its matmul through a cast, a transpose and a view at most
 
@@ -51,7 +51,7 @@ class Packing:
                 parts = mxfp8.pack(_whole(sharing[0][0]))
                 for tensor, handle in sharing:
                     packed = _Packed(parts, tensor.dtype, (tensor.shape, tensor.stride(), tensor.storage_offset()))
-                    handle.register_hooks(functools.partial(_instead, packed), _Packed.unpack)
+                    replace_save(handle, packed)
         return result
 
 
@@ -61,13 +61,8 @@ class _Packed:
     dtype: torch.dtype
     layout: tuple[Any, ...]
 
-    @compat.never_compiled
     def unpack(self) -> Tensor:
         return mxfp8.unpack(*self.parts, self.dtype, (0, 1)).as_strided(*self.layout)
-
-
-def _instead(packed: _Packed, tensor: Tensor) -> _Packed:
-    return packed
 
 
 def _whole(tensor: Tensor) -> Tensor:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ from recut.errors import OptionError
 from recut.options import Options, Policy
 from recut.partitioner.blocks import select_blocks
 from recut.passes.marks import Marker, shared_marker
-from recut.runtime import scope, stacks
+from recut.runtime import olmo, scope, stacks
 from recut.runtime.budget import Budget
 from recut.runtime.call import Region
 from recut.runtime.layout import Found, Layout, discover, named
@@ -28,7 +29,6 @@ from recut.runtime.wrapper import check_opaque, wrap
 
 _ONLY_A_REGION = Options(policy=(Policy.PER_BLOCK,))  # which leaves the set-up around it in force
 _UNMARKED = shared_marker(None, False, False)
-_STRUCTURE_KEY = {Policy.ATTENTION: "attention", Policy.MOE_EXPERT: "experts", Policy.UNPERMUTE: "experts"}
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class Root:
     options: Options
     wrappers: tuple[tuple[str, str], ...]
     budget: Budget | None
+    checkpointing_layers: stacks.Named = ()
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,8 @@ class Part:
     ) -> Any:
         """Calls the module's forward."""
         step, root = scope.current.step, self.root
+        if root is not None and torch.is_grad_enabled():
+            stacks.refuse_own_checkpointing(root.checkpointing_layers)
         if root is not None and not (step and root.options == _ONLY_A_REGION):
             step = scope.Step(module, root.options, compat.entry_code(function), root.wrappers)
         elif step is not None and step.entry is not None:  # no graph from here down is the model's whole call
@@ -74,7 +77,7 @@ class Part:
         if not torch.is_grad_enabled():
             return compiling.call(function, args, kwargs)
         if self.region is not None and now.region is None:
-            stacks.refuse_own_checkpointing(module, self.region.name)
+            stacks.refuse_own_checkpointing([(self.region.name, module)])  # a block may be called on its own
             if self.marker.policy is not None:
                 region = self.region
             else:  # a block that is called on its own, outside its model's forward, takes the lowest peak
@@ -82,7 +85,7 @@ class Part:
         if region is None:
             run = functools.partial(compiling.call, function, args, kwargs)
             return self._packing(functools.partial(self._rederiving, run, args, kwargs), (args, kwargs))
-        with stacks.scratch_buffers(module):
+        with olmo.scratch_buffers(module):
             return self._report(wrap(region, compiling, function, args, kwargs))
 
     def _packing(self, run: Callable[[], Any], inputs: Any) -> Any:
@@ -109,20 +112,28 @@ class Part:
         return result
 
 
-def assign(model: nn.Module, options: Options, is_region: bool = False) -> dict[nn.Module, Part]:
-    """The part of each module that has one. With `is_region`, per_block means the model itself."""
+def assign(
+    model: nn.Module, options: Options, is_region: bool = False, splits_backward: bool = False
+) -> dict[nn.Module, Part]:
+    """The part of each module that has one. With `is_region`, per_block means the model itself.
+
+    With `splits_backward`, a budget's wrappers are reentrant: any other holds its replay until the weights' backward.
+    """
     layout = discover(model, options.structure)
-    declared = options.structure.transport
     fields: dict[nn.Module, dict[str, Any]] = defaultdict(dict)
     wrappers, free = [], {}
+    reentrant = True if splits_backward and options.budget and options.reentrant == "auto" else options.reentrant
     candidates = [(None, layout.blocks)] if options.budget is not None else []
     for policy, modules in [*candidates, *_policy_modules(model, layout, options, is_region)]:
         for path, module in modules.items():
-            region = Region(path or type(module).__name__, options.reentrant, declared)
-            region = dataclasses.replace(
-                region, saves_transport=policy is Policy.MOE_EXPERT, chained=policy is Policy.CHUNK
+            region = Region(
+                name=path or type(module).__name__,
+                reentrant=options.reentrant if policy is Policy.CHUNK else reentrant,
+                declared=options.structure.transport,
+                saves_transport=policy is Policy.MOE_EXPERT,
+                chained=policy is Policy.CHUNK,
             )
-            if (opaque := holds_transport(module, declared)) and policy is not None:
+            if (opaque := holds_transport(module, region.declared)) and policy is not None:
                 check_opaque(region)
             needs_wrapper = opaque or options.reentrant is True
             fields[module] |= {"region": region, "marker": shared_marker(policy, policy is None, needs_wrapper)}
@@ -131,23 +142,31 @@ def assign(model: nn.Module, options: Options, is_region: bool = False) -> dict[
             else:
                 wrappers.append((policy.value, path))
                 free.pop(region.name, None)
-    if wrappers or options.budget is not None:
+    if replays := bool(wrappers or options.budget):
         stacks.refuse_wrapped_modules(model)
-    unpermutes = Policy.UNPERMUTE in options.policy or Policy.MOE_EXPERT in options.policy
-    for module in layout.layers.values():
-        fields[module] |= {"is_layer": True, "unpermutes": unpermutes}
-    for module in layout.routers.values():
-        fields[module]["is_router"] = True
-    for module in layout.experts.values() if unpermutes else ():
-        fields[module]["is_experts"] = True
-    for module, packing in _packing_fields(model, layout, options):
-        fields[module] |= packing
-    own = fields[model].get("marker", _UNMARKED)
-    fields[model]["marker"] = dataclasses.replace(own, options=options)
-    fields[model]["root"] = Root(
-        options, tuple(wrappers), Budget(options, free) if options.budget is not None else None
-    )
+    for module, more in (*_routing_fields(layout, options), *_packing_fields(model, layout, options)):
+        fields[module] |= more
+    budget = Budget(options, free) if options.budget is not None else None
+    fields[model]["marker"] = dataclasses.replace(fields[model].get("marker", _UNMARKED), options=options)
+    fields[model]["root"] = Root(options, tuple(wrappers), budget, stacks.checkpointing_layers(model) * replays)
     return {module: Part(**own) for module, own in fields.items()}
+
+
+def matching(model: nn.Module, options: Options) -> Options:
+    """The options without the policies and block keys that match nothing, for one stage of a larger model."""
+    layout, keys = discover(model, options.structure), []
+    for key in options.blocks:
+        with contextlib.suppress(OptionError):
+            keys += [key] * bool(select_blocks(list(layout.blocks), [key]))
+    modules = _modules_by_policy(layout, keys)
+    return dataclasses.replace(options, policy=tuple(filter(modules.get, options.policy)), blocks=tuple(keys))
+
+
+def _routing_fields(layout: Layout, options: Options) -> Iterator[tuple[nn.Module, dict[str, bool]]]:
+    unpermutes = Policy.UNPERMUTE in options.policy or Policy.MOE_EXPERT in options.policy
+    yield from ((layer, {"is_layer": True, "unpermutes": unpermutes}) for layer in layout.layers.values())
+    yield from ((router, {"is_router": True}) for router in layout.routers.values())
+    yield from ((experts, {"is_experts": True}) for experts in layout.experts.values() if unpermutes)
 
 
 def _packing_fields(model: nn.Module, layout: Layout, options: Options) -> Iterator[tuple[nn.Module, dict[str, bool]]]:
@@ -160,21 +179,26 @@ def _packing_fields(model: nn.Module, layout: Layout, options: Options) -> Itera
                 yield from ((module, {"exact": what == "save_exact"}) for module in outermost.modules())
 
 
-def _policy_modules(model: nn.Module, layout: Layout, options: Options, is_region: bool) -> list[tuple[Policy, Found]]:
-    """Each policy with the modules that it wraps, the widest last."""
+def _modules_by_policy(layout: Layout, keys: Sequence[int | str]) -> dict[Policy, Found]:
+    """The modules that each policy would wrap, the widest last."""
     paths = list(layout.blocks)
-    chosen = sorted(select_blocks(paths, options.blocks)) if paths else []
-    modules = {
+    chosen = sorted(select_blocks(paths, keys)) if paths else []
+    return {
         Policy.UNPERMUTE: layout.experts,
         Policy.MOE_EXPERT: layout.experts,
         Policy.ATTENTION: layout.attention,
         Policy.SELECTED_BLOCKS: {paths[index]: layout.blocks[paths[index]] for index in chosen},
-        Policy.PER_BLOCK: {"": model} if is_region else layout.blocks,
+        Policy.PER_BLOCK: layout.blocks,
         Policy.CHUNK: layout.blocks,
     }
+
+
+def _policy_modules(model: nn.Module, layout: Layout, options: Options, is_region: bool) -> list[tuple[Policy, Found]]:
+    """Each of the options' policies with the modules that it wraps."""
+    modules = _modules_by_policy(layout, options.blocks) | ({Policy.PER_BLOCK: {"": model}} if is_region else {})
     for policy in options.policy:
         if not modules[policy]:
-            key = _STRUCTURE_KEY.get(policy, "blocks")
+            key = policy.structure_key
             valid = ", ".join(other.value for other, found in modules.items() if found) or "none"
             raise OptionError(
                 f"policy {policy.value!r} matches nothing: {type(model).__name__} has no module that looks like {key}. "

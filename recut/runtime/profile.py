@@ -12,11 +12,12 @@ from recut.partitioner.plan import Plan, Schedule, Tensor
 
 
 class Level(enum.IntEnum):
-    """What becomes of a block's saves. A higher level never holds more, so ranks settle on the highest."""
+    """What becomes of a block's saves. A higher level never keeps more, so ranks settle on the highest."""
 
     SAVE = 0
     REPLAY_COMPUTE = 1  # replayed, with the results of its collectives saved
     REPLAY = 2
+    CHUNK = 3  # replayed with all the others, so that its input is not kept either
 
 
 Levels = Mapping[str, Level]
@@ -27,6 +28,7 @@ class Block:
     """One wrapped call. `peak_bytes` is the step's highest while it runs, if every block replays.
 
     `is_fixed`: the group of its transport is unknown, so ranks could not agree on any other level.
+    `link_bytes` is what a chunk would not keep of its inputs; None if it cannot be part of one.
     """
 
     name: str
@@ -39,11 +41,12 @@ class Block:
     is_opaque: bool
     is_fixed: bool
     is_chained: bool
+    link_bytes: int | None = None
 
     def held_bytes(self, level: Level) -> int:
         """What it keeps from forward to backward, beyond its inputs."""
-        if level is Level.REPLAY:
-            return 0
+        if level >= Level.REPLAY:
+            return -(self.link_bytes or 0) if level is Level.CHUNK else 0
         return max(self.saved_bytes if level is Level.SAVE else 0, self.transport_bytes)
 
 
@@ -63,7 +66,8 @@ class Profile:
             level = levels.get(block.name, Level.REPLAY)
             peaks.append((earlier + block.peak_bytes + block.transport_bytes * (level < Level.REPLAY), block.name))
             held += block.held_bytes(level)
-            earlier += block.held_bytes(Level.SAVE if block.is_chained else level)  # a chunk replays all at once
+            in_chunk = block.is_chained or level is Level.CHUNK  # which replays all at once
+            earlier += block.held_bytes(Level.SAVE if in_chunk else level)
             peaks.append((earlier + gap, f"the model, after {block.name}"))
         peak, place = max(peaks, key=lambda entry: entry[0])
         return peak + ((in_flight - 1) * held + self.gradient_bytes if in_flight > 1 else 0), place
@@ -74,16 +78,16 @@ def choose(profile: Profile, options: Options, free: Collection[str]) -> dict[st
     blocks = {block.name: block for block in reversed(profile.blocks) if block.name in free and not block.is_fixed}
     levels = dict.fromkeys(blocks, Level.REPLAY)
     budget = options.budget
-    if not isinstance(budget, int):
-        return levels
-    lowest, place = profile.peak(levels, options.in_flight)
-    if lowest > budget:
-        raise BudgetError(
-            f"no plan fits in {show_bytes(budget)}; with every block replayed, the lowest peak is {show_bytes(lowest)} "
-            f"({lowest} bytes), in {place}.\nRaise the budget, or use a smaller microbatch, or compile the model as "
-            'one graph with backend="recut", which can also cut inside a block.',
-            lowest,
+    if not isinstance(budget, int) or profile.peak(levels, options.in_flight)[0] > budget:
+        chains = options.replay_transport is not ReplayTransport.NEVER or not any(
+            it.collectives for it in blocks.values()
         )
+        if chains and all(block.name in blocks and block.link_bytes is not None for block in profile.blocks):
+            levels = min(
+                levels, dict.fromkeys(blocks, Level.CHUNK), key=lambda it: profile.peak(it, options.in_flight)[0]
+            )
+        require_fit(profile, options, levels)
+        return levels
 
     def lower(names: Collection[str], level: Level) -> bool:
         trial = {**levels, **{name: min(level, levels[name]) for name in names}}
@@ -103,6 +107,18 @@ def choose(profile: Profile, options: Options, free: Collection[str]) -> dict[st
     return levels
 
 
+def require_fit(profile: Profile, options: Options, lowest: Levels) -> None:
+    """Raises BudgetError unless the lowest levels on offer fit."""
+    peak_bytes, place = profile.peak(lowest, options.in_flight)
+    if isinstance(options.budget, int) and peak_bytes > options.budget:
+        raise BudgetError(
+            f"no plan fits in {show_bytes(options.budget)}; with every block replayed, the lowest peak is "
+            f"{show_bytes(peak_bytes)} ({peak_bytes} bytes), in {place}.\nRaise the budget, or use a smaller "
+            'microbatch, or compile the model as one graph with backend="recut", which can also cut inside a block.',
+            peak_bytes,
+        )
+
+
 def describe(profile: Profile, options: Options, levels: Levels) -> Plan:
     """The plan for these levels. Each of its tensors stands for all that one block saves."""
     chosen = [(block, levels.get(block.name, Level.REPLAY)) for block in profile.blocks]
@@ -114,15 +130,15 @@ def describe(profile: Profile, options: Options, levels: Levels) -> Plan:
         saved_bytes=saved_bytes,
         replay_ns=sum(block.time_ns for block in replayed),
         replay_flops=sum(block.flops for block in replayed),
-        replayed_transport=sum(block.collectives for block, level in chosen if level is Level.REPLAY),
+        replayed_transport=sum(block.collectives for block, level in chosen if level >= Level.REPLAY),
         budget_bytes=options.budget if isinstance(options.budget, int) else None,
-        regions=tuple(("wrapper", block.name) for block in replayed),
+        regions=tuple(("chunk" if level is Level.CHUNK else "wrapper", it.name) for it, level in chosen if level),
         sizes=(),
         peak_place=place,
         saved=tuple(
             Tensor("transport" if level else "saves", "block", size, block.name, "", "the budget has room for it")
             for block, level in chosen
-            if (size := block.held_bytes(level))
+            if (size := block.held_bytes(level)) > 0
         ),
         replayed=tuple(
             Tensor("saves", "block", it.saved_bytes, it.name, "", "its wrapper replays it") for it in replayed

@@ -19,7 +19,7 @@ from recut import compat
 from recut.runtime import scope
 from recut.runtime.call import link_to
 from recut.runtime.kinds import tensors_in
-from recut.runtime.saves import Kept
+from recut.runtime.saves import Kept, replace_save, unpack
 
 _CAST = torch.ops.aten._to_copy.default
 _GATHERS = (torch.ops.aten.index.Tensor, torch.ops.aten.index_select.default, torch.ops.aten.gather.default)
@@ -63,7 +63,7 @@ class Rederiver(compat.Watcher):
         So unless hooks are in force already, they are set afterwards, on just the saves that they replace.
         """
         began = compat.next_sequence()
-        hooks = saved_tensors_hooks(self._pack, _unpack) if self._hooks else contextlib.nullcontext()
+        hooks = saved_tensors_hooks(self._pack, unpack) if self._hooks else contextlib.nullcontext()
         try:
             with scope.entered(rederiver=self), hooks, self:
                 result = call()
@@ -71,7 +71,7 @@ class Rederiver(compat.Watcher):
                 for node in compat.nodes_since(tensors_in(compat.tree_leaves(result)), began):
                     for tensor, handle in compat.saves_of(node):
                         if (view := self._view(tensor)) is not None:
-                            handle.register_hooks(functools.partial(_instead, view), _unpack)
+                            replace_save(handle, view)
             return result
         finally:
             self._recipes.clear()
@@ -109,7 +109,7 @@ class Rederiver(compat.Watcher):
         packed = compat.tree_map_only(Tensor, self._pack, args)
 
         def compute() -> Tensor:
-            unpacked = compat.tree_map_only((Kept, _View), _unpack, packed)
+            unpacked = compat.tree_map_only((Kept, _View), unpack, packed)
             with torch.no_grad():
                 return op(*unpacked, **kwargs)  # type: ignore[no-any-return]
 
@@ -126,15 +126,6 @@ class Rederiver(compat.Watcher):
         as_made = known and compat.version(tensor) == 0 and tensor.dtype == known[1]
         derived = known[2]() if known and as_made else None
         return None if derived is None else _View(derived, tensor)
-
-
-def _instead(view: _View, tensor: Tensor) -> _View:
-    return view
-
-
-@compat.never_compiled
-def _unpack(packed: Kept | _View) -> Tensor:
-    return packed.unpack()
 
 
 def may_cast(args: Any, kwargs: Any) -> bool:

@@ -97,6 +97,11 @@ class _Reenter(torch.autograd.Function):
             raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
         if torch.is_grad_enabled():
             raise ReplayError(f"{call.region.name} is reentrant, so it has no second derivative. Drop create_graph.")
+        if call.tape.shards and compat.keeps_graph() and compat.is_partial_backward():
+            raise ReplayError(
+                f"{call.region.name} is reentrant around modules that FSDP shards, so a split backward would count "
+                "their gradients twice. Shard the block as one, or use a schedule with a whole backward."
+            )
         if not compat.keeps_graph():
             ctx.call = None
         found = compat.leave_dynamo(_backward, call, ctx.read, ctx.weights, ctx.shapes, grads)

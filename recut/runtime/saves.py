@@ -56,3 +56,14 @@ class Kept:
 
     def unpack(self) -> Tensor:
         return self._unpack(self._packed)  # type: ignore[no-any-return]
+
+
+def replace_save(handle: Any, substitute: Any) -> None:
+    """Makes autograd drop a tensor that it has already saved, and ask `substitute.unpack()` for it instead."""
+    handle.register_hooks(lambda _: substitute, unpack)
+
+
+@compat.never_compiled
+def unpack(saved: Any) -> Tensor:
+    """The unpack hook for anything here."""
+    return saved.unpack()  # type: ignore[no-any-return]

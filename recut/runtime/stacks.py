@@ -1,39 +1,33 @@
-"""What wrappers have to know about other training stacks. None of them is imported."""
+"""Refuses a training stack's own recompute where it would repeat recut's, or spoil a metric. None is imported."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable
 
 from torch import nn
 
 from recut import compat
 from recut.errors import OptionError
 
-# OLMo-core's rowwise blocks lease their buffers until backward unless this is set.
-_OLMO_SCRATCH = "_ep_no_sync_force_scratch_lifetime_buffers"
-# Where it keeps buffers that take a collective to make, and that must survive from a replay to its backward.
-BUFFER_ATTRIBUTES = frozenset(
-    [
-        "_deepep_v2_runtime",
-        "_deepep_v2_runtime_cache",
-        "_ep_no_sync_shared_pool",
-        "_ep_no_sync_symm_cache",
-        "_ep_no_sync_symm_lease_pools",
-        "_ep_no_sync_static_buffer_cache",
-        "_ep_no_sync_rowwise_fp8_static_buffer_cache",
-    ]
-)
+Named = tuple[tuple[str, nn.Module], ...]
+
+_SWITCH = "gradient_checkpointing"
 
 
-def refuse_own_checkpointing(module: Any, name: str) -> None:
+def checkpointing_layers(model: nn.Module) -> Named:
+    """The modules that have transformers' switch, deepest first."""
+    found = ((path, it) for path, it in model.named_modules() if hasattr(type(it), _SWITCH) or _SWITCH in vars(it))
+    return tuple(sorted(((path or type(it).__name__, it) for path, it in found), key=lambda it: -it[0].count(".")))
+
+
+def refuse_own_checkpointing(layers: Iterable[tuple[str, nn.Module]]) -> None:
     """transformers' Trainer turns its own recompute on late, so this is asked at every call."""
-    if getattr(module, "gradient_checkpointing", False) is True and module.training:
-        raise OptionError(
-            f"{name} has its own gradient checkpointing on, and would be recomputed twice. Call "
-            "model.gradient_checkpointing_disable(), or give the Trainer gradient_checkpointing=False."
-        )
+    for name, module in layers:
+        if getattr(module, _SWITCH, False) is True and module.training:
+            raise OptionError(
+                f"{name} has its own gradient checkpointing on, and would be recomputed twice. Call "
+                "model.gradient_checkpointing_disable(), or give the Trainer gradient_checkpointing=False."
+            )
 
 
 def refuse_wrapped_modules(model: nn.Module) -> None:
@@ -46,14 +40,11 @@ def refuse_wrapped_modules(model: nn.Module) -> None:
             )
 
 
-@contextlib.contextmanager
-def scratch_buffers(module: Any) -> Iterator[None]:
-    """Makes an OLMo-core block that will be replayed take scratch buffers. Its replay sees the same setting."""
-    if vars(module).get(_OLMO_SCRATCH) is not False:
-        yield
-        return
-    setattr(module, _OLMO_SCRATCH, True)
-    try:
-        yield
-    finally:
-        setattr(module, _OLMO_SCRATCH, False)
+def refuse_halved_counts(model: nn.Module) -> None:
+    """A graph counts each token once, yet torchtitan's optimizer hook halves the counts under its own wrapper."""
+    for path, module in model.named_modules():
+        if compat.is_checkpoint_wrapper(module) and any("tokens_per_expert" in it for it, _ in module.named_buffers()):
+            raise OptionError(
+                f"{path or 'this block'} is in torchtitan's checkpoint wrapper, so its optimizer hook would halve "
+                "token counts that recut makes once. Turn its activation checkpointing off, and give recut a policy."
+            )

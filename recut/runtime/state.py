@@ -12,8 +12,8 @@ from recut import compat
 from recut.runtime import attributes
 from recut.runtime.ambient import Ambient
 from recut.runtime.attributes import Attached, Reach
+from recut.runtime.olmo import BUFFER_ATTRIBUTES
 from recut.runtime.resident import Resident
-from recut.runtime.stacks import BUFFER_ATTRIBUTES
 
 
 class State:

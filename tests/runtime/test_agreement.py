@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import re
 import warnings
 
 import pytest
@@ -66,12 +67,36 @@ def raised(call):
     return None
 
 
-def scenarios():
-    warnings.simplefilter("ignore", recut.BudgetWarning)
-    rank, results = dist.get_rank(), {}
+def tight_budget():
+    """2,048 rows fit it only by replaying transport."""
     model, _ = build()
     compiled(model, {"budget": "min", "replay_transport": "never"})(rows(2048, 2048)).backward()
-    tight = {"budget": recut.plans(model)[-1].peak_bytes - 1}  # 2,048 rows fit only by replaying transport
+    return {"budget": recut.plans(model)[-1].peak_bytes - 1}
+
+
+def ranks_replay_alike():
+    """Runs no backward, which would pair the wrong collectives if they did not."""
+    options, (model, _) = tight_budget(), build()
+    compiled(model, options)(rows(4, 2048))
+    assert len(set(meter.across_ranks(recut.plans(model)[-1].replayed_transport))) == 1
+
+
+def wrappers_warn():
+    model, _ = build(lambda first: first > 0)
+    recut.apply(model, budget="1GiB")(rows(64, 64)).backward()
+    for block in model.blocks:
+        block.destination = torch.zeros_like
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(3):
+            model(rows(64, 64)).backward()
+    return [str(warning.message) for warning in caught], len(recut.plans(model))
+
+
+def scenarios():
+    warnings.simplefilter("ignore", recut.BudgetWarning)
+    ranks_replay_alike()
+    rank, results, tight = dist.get_rank(), {"wrappers warn": wrappers_warn()}, tight_budget()
     results["shapes"] = steps(tight, [rows(4, 2048)] * 2)
     results["recompile"] = steps(tight, [rows(64, 64), rows(64, 2048), rows(64, 64)])
     results["no rows"] = steps({"policy": "per_block"}, [rows(32, 32)], lambda first: torch.zeros_like(first))
@@ -118,8 +143,17 @@ def test_excess_rows_warn_once_with_both_numbers(ranks):
     assert none == []
 
 
+def test_wrappers_warn_of_them_too_and_plan_again(ranks):
+    ((warning,), plans), (none, _) = (rank["wrappers warn"] for rank in ranks)
+    assert re.search(r"blocks\.0 received 128 rows, but the plan assumed [6-9]\d\.", warning)
+    assert (none, plans) == ([], 1)
+
+
 class EndsInACollective(Residual):
     def forward(self, x):
+        wait = torch.ops._c10d_functional.wait_tensor
+        counts = wait(collectives.all_to_all_single(torch.ones(2, dtype=torch.long), None, None, dist.group.WORLD))
+        x = x * wait(wait(counts).view(2, 1)).sum() / 2  # waits beyond the first change nothing
         return collectives.all_to_all_single_autograd(super().forward(x), None, None, dist.group.WORLD)
 
 

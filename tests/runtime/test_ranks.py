@@ -1,6 +1,5 @@
 """Wrappers on two gloo ranks: transport, budgets against the allocator's own count, DDP and FSDP2."""
 
-import collections
 import copy
 import dataclasses
 import functools
@@ -18,23 +17,12 @@ from torch.nn.parallel import DistributedDataParallel
 import recut
 from benchmarks import meter
 from examples import rowwise
-from recut import compat
 from tests.runtime.paths import assert_same, compile_blocks, held_bytes
 from tests.runtime.ranks import assert_passes
-from tests.support import POLICIES, TINY, Residual, Stack, compiled, routed
+from tests.support import POLICIES, TINY, Count, Residual, Stack, compiled, routed
 from tests.test_faults import Counting, Stashing, batch
 
 SMALL = dataclasses.replace(TINY, blocks=2)
-
-
-class Count(compat.Watcher):
-    def __init__(self):
-        super().__init__()
-        self.ops = collections.Counter()
-
-    def handle(self, op, args, kwargs):
-        self.ops[compat.op_name(op).partition("::")[2]] += 1
-        return op(*args, **kwargs)
 
 
 def expert_parallel(policy, way):

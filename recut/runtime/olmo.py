@@ -1,0 +1,125 @@
+"""OLMo-core's recompute settings and transport buffers, known by name: the library is never imported."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import nn
+
+from recut.errors import OptionError
+
+_POLICIES = {
+    "recompute_all_blocks_by_chunk": "chunk",
+    "recompute_each_block": "per_block",
+    "recompute_block_keys": "selected_blocks",
+    "checkpoint_attn": "attention",
+    "checkpoint_permute_moe_unpermute": "moe_expert",
+    "checkpoint_second_unpermute": "unpermute",
+}
+_SWITCHES = (*_POLICIES, "use_recompute_fp32_cast")  # recut never saves that cast, under any policy
+_TAKEN = "_recut_taken"
+# Its rowwise blocks lease their buffers until backward unless this is set.
+_SCRATCH = "_ep_no_sync_force_scratch_lifetime_buffers"
+# Where it keeps buffers that take a collective to make, and that must survive from a replay to its backward.
+BUFFER_ATTRIBUTES = frozenset(
+    [
+        "_deepep_v2_runtime",
+        "_deepep_v2_runtime_cache",
+        "_ep_no_sync_shared_pool",
+        "_ep_no_sync_symm_cache",
+        "_ep_no_sync_symm_lease_pools",
+        "_ep_no_sync_static_buffer_cache",
+        "_ep_no_sync_rowwise_fp8_static_buffer_cache",
+    ]
+)
+
+
+def from_olmo_core(*sources: Any) -> dict[str, Any]:
+    """The options that say what OLMo-core's settings do. A source is a model, a config, or a config as a dict."""
+    found: dict[str, list[Any]] = defaultdict(list)
+    for source in sources:
+        if not isinstance(source, nn.Module | Mapping) and not dataclasses.is_dataclass(source):
+            raise TypeError(f"recut.from_olmo_core takes models, configs or dicts, not {source!r}.")
+        for fields in _records(source):
+            for name, value in fields.items():
+                found[name] += [value] if isinstance(value, int | str | list | tuple) and value else []
+            is_checkpointing = "block_interval" in fields or ("mode" in fields and fields is source)
+            found["checkpointing"] += [fields] * is_checkpointing + [
+                nested for nested in [fields.get("ac_config")] if isinstance(nested, Mapping)
+            ]
+    policy = [policy for name, policy in _POLICIES.items() if found[name]]
+    blocks = [str(key) for keys in found["recompute_block_keys"] for key in keys]
+    for fields in found["checkpointing"]:
+        policy.append(_checkpointing_policy(fields))
+        blocks += _every_nth(fields["block_interval"], found["n_layers"]) if policy[-1] == "selected_blocks" else []
+    if {"chunk", "per_block"}.intersection(policy):  # which hold every selected block
+        policy, blocks = [name for name in policy if name != "selected_blocks"], []
+    overlaps = bool(found["two_batch_overlap"] or found["tbo"])
+    options = {"policy": list(dict.fromkeys(policy)), "blocks": blocks, "two_batch_overlap": overlaps}
+    return {name: value for name, value in options.items() if value}
+
+
+def _records(source: Any) -> Iterator[Mapping[str, Any]]:
+    """The attributes of each module of a model, or the fields of each config within a config."""
+    if isinstance(source, nn.Module):
+        yield from (vars(module) | vars(module).get(_TAKEN, {}) for module in source.modules())
+    elif dataclasses.is_dataclass(source):
+        yield from _records({field.name: getattr(source, field.name) for field in dataclasses.fields(source)})
+    elif isinstance(source, Mapping):
+        yield source
+        for value in source.values():
+            yield from _records(value)
+
+
+def _checkpointing_policy(fields: Mapping[str, Any]) -> str:
+    """For a TransformerActivationCheckpointingConfig."""
+    mode = getattr(mode := fields.get("mode", "full"), "value", mode)
+    if mode == "selected_modules" and all(str(glob).endswith(".attention") for glob in fields.get("modules") or [""]):
+        return "attention"
+    if mode not in ("full", "selected_blocks"):
+        raise OptionError(
+            f"OLMo-core's activation checkpointing mode {mode!r} has no policy of the same meaning. "
+            'Give its peak as a budget instead, such as budget="24GiB".'
+        )
+    return "per_block" if mode == "full" else "selected_blocks"
+
+
+def _every_nth(interval: int, layers: list[int]) -> list[str]:
+    if not layers:
+        raise OptionError("block_interval needs the number of blocks. Pass the model or its config as well.")
+    return [str(index) for index in range(0, layers[0], interval)]
+
+
+def has_own_recompute(model: nn.Module) -> bool:
+    """Whether a model has any of these settings on, or had before `take_over`."""
+    return any(fields.get(name) for fields in _records(model) for name in _POLICIES)
+
+
+def take_over(model: nn.Module) -> None:
+    """Turns the model's own recompute off, so that nothing is recomputed twice."""
+    for own in map(vars, model.modules()):
+        if on := {name: own[name] for name in _SWITCHES if own.get(name)}:
+            own.update({name: False if value is True else None for name, value in on.items()}, **{_TAKEN: on})
+
+
+def give_back(model: nn.Module) -> None:
+    """Undoes `take_over`."""
+    for own in map(vars, model.modules()):
+        own.update(own.pop(_TAKEN, {}))
+
+
+@contextlib.contextmanager
+def scratch_buffers(module: Any) -> Iterator[None]:
+    """Makes a block that will be replayed take scratch buffers. Its replay sees the same setting."""
+    if vars(module).get(_SCRATCH) is not False:
+        yield
+        return
+    setattr(module, _SCRATCH, True)
+    try:
+        yield
+    finally:
+        setattr(module, _SCRATCH, False)

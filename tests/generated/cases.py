@@ -1,0 +1,194 @@
+"""Crosses generated models with options, ways in and uses, and holds each against the same model with no recompute.
+
+`python -m tests.generated.cases FIRST LAST [--inductor]` runs those seeds, and prints each failure, shrunk.
+"""
+
+import argparse
+import collections
+import dataclasses
+import random
+import traceback
+
+import torch
+
+import recut
+from tests.generated import models
+from tests.generated.models import BREAKING, DRAWS, DYNAMIC, MOVES, WIDTH, Block, Model, Recipe
+
+OPTIONS = [
+    {},
+    {"policy": "per_block"},
+    {"policy": "chunk"},
+    {"policy": "selected_blocks", "blocks": [0]},
+    {"policy": "attention"},
+    {"policy": "moe_expert"},
+    {"policy": "unpermute"},
+    {"policy": ["attention", "moe_expert"], "budget": "min"},
+    {"budget": "min"},
+    {"budget": "min", "in_flight": 40},
+    {"budget": 0.1},  # a share of the way from the floor to twice the floor
+    {"budget": 0.5},
+]
+# The way in, and then what is compiled.
+WAYS = [
+    *[("backend", "model")] * 2,
+    *((entry, "nothing") for entry in ("apply", "apply", "reentrant", "decorator")),
+    *((entry, compiled) for entry in ("apply", "decorator") for compiled in ("model", "blocks")),
+]
+USES = ["once", "two in flight", "two shapes", "autograd.grad", "retain_graph", "no backward first"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    recipe: Recipe
+    options: dict
+    way: tuple
+    use: str = "once"
+    compiler: str = "eager"
+
+
+def generate(seed, compiler="eager"):
+    draw = random.Random(seed)
+    options, way = draw.choice(OPTIONS), draw.choice(WAYS[:2] + WAYS[-4:] if compiler == "inductor" else WAYS)
+    names = [*MOVES, *DYNAMIC, *(BREAKING if way[0] != "backend" else ())]
+    needed = {"attention": ["attention"], "moe_expert": ["route"], "unpermute": ["route"]}
+    policies = options.get("policy") if isinstance(options.get("policy"), list) else [options.get("policy")]
+
+    def moves():
+        chosen = draw.choices(names, k=draw.randint(1, 4)) + [name for it in policies for name in needed.get(it, [])]
+        draw.shuffle(chosen)
+        return tuple((name, draw.choice([0, 0, 0, 1, 2]), draw.randrange(5)) for name in chosen)
+
+    count = draw.randint(2, 3 if way[1] != "nothing" else 5)
+    blocks = (moves(),) * count if draw.random() < 0.4 else tuple(moves() for _ in range(count))
+    return Case(Recipe(blocks, draw.random() < 0.2, draw.random() < 0.2), options, way, draw.choice(USES), compiler)
+
+
+def _build(case, options):
+    """With no options, the reference: the same graphs, if Inductor's draws call for them, and no recompute."""
+    torch.compiler.reset()
+    entry, compiled = case.way
+    kind, stack = Block, Model
+    if options is not None and entry == "decorator":
+        if options.get("policy") in (None, "per_block"):
+            kind = recut.recompute(type("Decorated", (Block,), {}))
+        if "budget" in options or kind is Block:
+            stack = recut.recompute(**options)(type("DecoratedModel", (Model,), {}))
+    torch.manual_seed(0)
+    model = stack(case.recipe, kind).double()
+    if options is not None and entry in ("apply", "reentrant"):
+        reenters = entry == "reentrant" and options.get("policy") != "chunk"
+        recut.apply(model, **options, reentrant=True if reenters else "auto")
+    if options is None and not (case.compiler == "inductor" and case.recipe.uses(DRAWS)):
+        return model
+    own = {"compiler": case.compiler, **(options or {} if entry == "backend" else {})}
+    if case.compiler == "inductor" and entry != "backend":  # or its draws would depend on where the graphs end
+        own["inductor"] = {"fallback_random": True}
+    for module in {"nothing": [], "model": [model], "blocks": model.blocks}[compiled]:
+        module.compile(backend="recut", options=own, fullgraph=entry == "backend")
+    return model
+
+
+def _train(model, case):
+    """Everything that a use leaves behind."""
+    torch.manual_seed(1)
+    models.calls.update(noisy=0, logged=0)
+    sizes = {"two in flight": (24, 24), "two shapes": (24, 18), "no backward first": (24, 24)}.get(case.use, (24,))
+    inputs = [torch.randn(rows, WIDTH, dtype=torch.float64, requires_grad=not case.recipe.frozen) for rows in sizes]
+    losses = [model(x) + sum(it.auxiliary for it in model.blocks if it.auxiliary is not None) for x in inputs]
+    leaves = {**dict(model.named_parameters()), **{f"input {index}": x for index, x in enumerate(inputs)}}
+    leaves = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
+    after_forward = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    if case.use == "autograd.grad":
+        gradients = torch.autograd.grad(losses[0], list(leaves.values()), allow_unused=True)
+        assert all(leaf.grad is None for leaf in leaves.values())
+    else:
+        if case.use == "retain_graph":
+            losses[0].backward(retain_graph=True)
+        for loss in losses[case.use == "no backward first" :]:
+            loss.backward()
+        gradients = [leaf.grad for leaf in leaves.values()]
+    return {
+        "losses": [loss.detach() for loss in losses],
+        "state after forward": after_forward,
+        "state": dict(model.named_buffers()),
+        "history": [block.history for block in model.blocks],
+        "logged": models.calls["logged"],
+        "generator": torch.get_rng_state(),
+        # A compiled graph gives zeros where autograd would give nothing.
+        "gradients": {n: leaf * 0 if g is None else g for (n, leaf), g in zip(leaves.items(), gradients, strict=True)},
+    }
+
+
+def _with_budget(case):
+    """The case's options, with a share turned into bytes."""
+    if not isinstance(share := case.options.get("budget"), float):
+        return case.options
+    try:
+        _train(_build(case, case.options | {"budget": 1}), case)
+    except recut.BudgetError as error:
+        return case.options | {"budget": int(error.minimum_bytes * (1 + share))}
+    raise AssertionError("a budget of one byte was accepted")
+
+
+def check(case):
+    """Raises unless the case matches its reference. Returns "matched", or why it could not be compared."""
+    expected = _train(_build(case, None), case)
+    with torch._dynamo.config.patch(recompile_limit=64):
+        got = _train(_build(case, _with_budget(case)), case)
+    torch.testing.assert_close(got, expected, rtol=1e-7, atol=1e-9)
+    return "matched"
+
+
+def _smaller(case):
+    blocks = case.recipe.blocks
+    recipes = [{"again": False}, {"frozen": False}]
+    recipes += [{"blocks": blocks[:at] + blocks[at + 1 :]} for at in range(len(blocks)) if len(blocks) > 1]
+    for at, moves in enumerate(blocks):
+        fewer = (moves[:index] + moves[index + 1 :] for index in range(len(moves)))
+        recipes += [{"blocks": (*blocks[:at], some, *blocks[at + 1 :])} for some in fewer]
+    candidates = [dataclasses.replace(case, use="once"), dataclasses.replace(case, compiler="eager")]
+    candidates += [dataclasses.replace(case, recipe=dataclasses.replace(case.recipe, **change)) for change in recipes]
+    return [candidate for candidate in candidates if candidate != case]
+
+
+def _failure(case):
+    try:
+        check(case)
+    except Exception as error:
+        return error
+    return None
+
+
+def _kind(error):
+    return type(error), str(error)[:25]
+
+
+def shrink(case, error):
+    """A case that fails in the same way, and from which nothing more can be taken."""
+    while smaller := next((it for it in _smaller(case) if _kind(_failure(it)) == _kind(error)), None):
+        case = smaller
+    return case
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("first", type=int)
+    parser.add_argument("last", type=int)
+    parser.add_argument("--inductor", action="store_true")
+    args, counts, seen = parser.parse_args(), collections.Counter(), set()
+    for seed in range(args.first, args.last + 1):
+        case = generate(seed, "inductor" if args.inductor else "eager")
+        try:
+            counts[check(case)] += 1
+        except Exception as error:
+            counts["failed"] += 1
+            shrunk = case if _kind(error) in seen else shrink(case, error)
+            seen.add(_kind(error))
+            print(f"seed {seed}: {shrunk}", *traceback.format_exception(error, limit=-3), sep="\n", flush=True)
+    print(dict(counts))
+    raise SystemExit(bool(counts["failed"]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,125 @@
+"""Shows that the tests can fail: each replay rule is switched off in turn, and a test from elsewhere catches it."""
+
+import contextlib
+import dataclasses
+from unittest import mock
+
+import pytest
+import torch
+
+from recut.partitioner import regions
+from recut.partitioner.graph import Work
+from tests import test_backend, test_expert_parallel, test_faults
+from tests.partitioner import test_planner
+from tests.runtime import test_agreement, test_deepep, test_wrapper
+from tests.runtime.ranks import assert_passes
+
+REGION = {"policy": "per_block"}
+SAVE = torch.utils.checkpoint.CheckpointPolicy.MUST_SAVE
+
+
+def returning(value):
+    return lambda *_, **__: value
+
+
+def of_known_cost(graph, *rest, settle=regions.settle_rules):
+    ops = tuple(dataclasses.replace(op, work=Work.MATMUL) if op.work is Work.UNKNOWN else op for op in graph.ops)
+    return settle(dataclasses.replace(graph, ops=ops), *rest)
+
+
+NOTHING = returning(contextlib.nullcontext())
+# Each rule: what to replace, its replacement, and the test that must then fail, with its arguments.
+RULES = {
+    "a graph saves routes": (
+        ("passes.pins._decides", returning(False)),
+        (test_faults.test_backward_uses_forwards_routes, REGION, "topk", "eager"),
+    ),
+    "a graph saves draws": (
+        ("passes.pins._draws", returning(False)),
+        (test_faults.test_random_draws_and_generator_state_are_unchanged, REGION, "eager", "aot_eager"),
+    ),
+    "a graph copies state": (
+        ("passes.lower._COPIED_STATE_BYTES", 0),
+        (test_faults.test_replay_sees_the_state_that_its_forward_saw, REGION, "eager", "caller"),
+    ),
+    "a graph runs effects once": (
+        ("passes.pins._EFFECTS", ()),
+        (test_faults.test_a_replay_reads_what_an_effect_wrote_without_repeating_it, REGION),
+    ),
+    "a graph obeys the user's saves": (
+        ("passes.pins._SAVED", ()),
+        (test_backend.test_a_users_selective_checkpoint_saves_what_it_says_and_replays_the_rest, {}, SAVE),
+    ),
+    "a graph drops the router's cast": (
+        ("partitioner.regions._is_router_cast", returning(False)),
+        (test_backend.test_the_routers_fp32_cast_is_never_saved, {}),
+    ),
+    "a budget saves ops of unknown cost": (
+        ("partitioner.step.settle_rules", of_known_cost),
+        (test_planner.test_an_op_of_unknown_cost_is_replayed_by_a_region_and_not_by_a_budget,),
+    ),
+    "a wrapper answers for orderings": (
+        ("runtime.tape.Pass._is_answered", returning(False)),
+        (test_wrapper.test_backward_uses_forwards_routes, "topk", "eager", "eager"),
+    ),
+    "a wrapper answers for comparisons": (
+        ("runtime.tape.is_discrete", returning(False)),
+        (test_wrapper.test_backward_uses_forwards_routes, "threshold", "eager", "eager"),
+    ),
+    "a wrapper rewinds generators": (
+        ("runtime.ambient.set_generator_state", returning(None)),
+        (test_wrapper.test_random_draws_and_generator_state_are_unchanged, "eager"),
+    ),
+    "a wrapper restores autocast": (
+        ("runtime.ambient.Ambient.as_forward_saw", NOTHING),
+        (test_wrapper.test_autocast_with_a_shared_weight_and_eval_before_backward, "eager"),
+    ),
+    "a wrapper rewinds tensors": (
+        ("runtime.resident.Resident.as_forward_saw", NOTHING),
+        (test_wrapper.test_replay_sees_the_state_that_its_forward_saw, "eager", "forward"),
+    ),
+    "a wrapper rewinds attributes": (
+        ("runtime.attributes.Reach._module", returning(())),
+        (test_wrapper.test_effects_happen_once_and_show_after_forward, "eager", "eager"),
+    ),
+    "a wrapper skips marked effects": (
+        ("runtime.replay.Replay.effect", lambda _, function, args, kwargs: function(*args, **kwargs)),
+        (test_wrapper.test_a_marked_effect_runs_once_and_its_writes_still_show, "eager"),
+    ),
+}
+
+
+def no_added_transport(choice):
+    assert test_expert_parallel.train([choice], "eager")[choice][2] == 0
+
+
+ACROSS_RANKS = {
+    "transport stays outside a sub-block region": (
+        ("partitioner.regions._without_transport", lambda graph, structure, ops: ops),
+        (no_added_transport, "users_checkpoint"),
+    ),
+    "ranks agree": (("runtime.compiled.agree", returning(None)), (test_agreement.ranks_replay_alike,)),
+    "an opaque transport's rows are sorted afresh": (
+        ("runtime.opaque.Rows.depend", returning(False)),
+        (test_deepep.matches_no_recompute, "two_functions", "eager"),
+    ),
+}
+
+
+def is_caught(rule):
+    (name, replacement), (test, *arguments) = (RULES | ACROSS_RANKS)[rule]
+    # A cache's key covers recut's source, and so would not see the replacement.
+    with torch._inductor.config.patch(force_disable_caches=True), mock.patch(f"recut.{name}", replacement):
+        with pytest.raises((AssertionError, RuntimeError)) as caught:
+            test(*arguments)
+    assert caught.type is AssertionError or "recut" in caught.type.__module__, caught.value
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_a_test_catches_each_rule_being_off(rule):
+    is_caught(rule)
+
+
+@pytest.mark.parametrize("rule", ACROSS_RANKS)
+def test_so_does_one_on_two_ranks(rule):
+    assert_passes(__name__, [("is_caught", name) for name in ACROSS_RANKS], ("is_caught", rule))
