@@ -27,12 +27,12 @@ from recut.passes.marks import tag_checkpoints
 from recut.passes.merge import merge_duplicates
 from recut.passes.origins import Origins, record_origins
 from recut.passes.routes import expose_routes
-from recut.passes.setting import Setting, resolve
-from recut.passes.site import WeakSite, locate
-from recut.passes.watch import expose_sizes
+from recut.passes.watch import Sizes, expose_sizes
 from recut.runtime import cache, scope
-from recut.runtime.compiled import CompiledStep, Sizes, Transport, Variant
+from recut.runtime.compiled import CompiledStep, Transport, Variant
 from recut.runtime.entry import Entry
+from recut.runtime.setting import Setting, resolve
+from recut.runtime.site import WeakSite, locate
 
 log = logging.getLogger("recut")
 

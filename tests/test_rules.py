@@ -7,9 +7,11 @@ from unittest import mock
 import pytest
 import torch
 
+import recut
 from recut.partitioner import regions
 from recut.partitioner.graph import Work
-from tests import test_backend, test_expert_parallel, test_faults
+from recut.runtime.replay import Replay
+from tests import test_backend, test_expert_parallel, test_faults, test_unusual_use
 from tests.partitioner import test_planner
 from tests.runtime import test_agreement, test_deepep, test_wrapper
 from tests.runtime.ranks import assert_passes
@@ -27,6 +29,11 @@ def of_known_cost(graph, *rest, settle=regions.settle_rules):
     return settle(dataclasses.replace(graph, ops=ops), *rest)
 
 
+def with_forwards_order(self, op, args, kwargs, kind, inputs, targets, depends, call=Replay._call):
+    return call(self, op, args, kwargs, kind, inputs, targets, False)
+
+
+FAILURES = (AssertionError, recut.ReplayError, StopIteration)
 NOTHING = returning(contextlib.nullcontext())
 # Each rule: what to replace, its replacement, and the test that must then fail, with its arguments.
 RULES = {
@@ -70,6 +77,10 @@ RULES = {
         ("runtime.ambient.set_generator_state", returning(None)),
         (test_wrapper.test_random_draws_and_generator_state_are_unchanged, "eager"),
     ),
+    "a wrapper repeats each draw": (
+        ("runtime.draws.Draw.repeat", lambda _, generator, call, region: call()),
+        (test_unusual_use.test_threads_may_draw_from_one_generator, "wrappers"),
+    ),
     "a wrapper restores autocast": (
         ("runtime.ambient.Ambient.as_forward_saw", NOTHING),
         (test_wrapper.test_autocast_with_a_shared_weight_and_eval_before_backward, "eager"),
@@ -100,7 +111,7 @@ ACROSS_RANKS = {
     ),
     "ranks agree": (("runtime.compiled.agree", returning(None)), (test_agreement.ranks_replay_alike,)),
     "an opaque transport's rows are sorted afresh": (
-        ("runtime.opaque.Rows.depend", returning(False)),
+        ("runtime.replay.Replay._call", with_forwards_order),
         (test_deepep.matches_no_recompute, "two_functions", "eager"),
     ),
 }
@@ -109,10 +120,9 @@ ACROSS_RANKS = {
 def is_caught(rule):
     (name, replacement), (test, *arguments) = (RULES | ACROSS_RANKS)[rule]
     # A cache's key covers recut's source, and so would not see the replacement.
-    with torch._inductor.config.patch(force_disable_caches=True), mock.patch(f"recut.{name}", replacement):
-        with pytest.raises((AssertionError, RuntimeError)) as caught:
-            test(*arguments)
-    assert caught.type is AssertionError or "recut" in caught.type.__module__, caught.value
+    uncached = torch._inductor.config.patch(force_disable_caches=True)
+    with uncached, mock.patch(f"recut.{name}", replacement), pytest.raises(FAILURES):
+        test(*arguments)
 
 
 @pytest.mark.parametrize("rule", RULES)

@@ -122,7 +122,7 @@ def test_threads_train_a_model_each_and_may_hand_backward_on(way):
 
 
 @pytest.mark.parametrize("way", ["wrappers", "reentrant"])
-def test_threads_that_draw_from_one_generator_are_right_or_refused(way):
+def test_threads_may_draw_from_one_generator(way):
     """Another thread draws in the middle of a forward, so the generator's state at its start no longer replays it."""
 
     class Interrupted(Residual):
@@ -172,7 +172,7 @@ def test_reduce_overhead():
 def test_200_steps_neither_grow_nor_recompile(way):
     def live():
         things = gc.get_objects()
-        ours = sum(type(thing).__module__.startswith("recut.") for thing in things if type(type(thing)) is type)
+        ours = sum(str(type(thing).__module__).startswith("recut.") for thing in things)
         return sum(thing.nbytes for thing in things if type(thing) is torch.Tensor), ours, len(recut.plans(model))
 
     model, call, _ = pair(way)

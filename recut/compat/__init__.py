@@ -1,5 +1,8 @@
 """Every private PyTorch name that recut uses. A PyTorch release can break this package and no other."""
 
+from recut.compat import releases as releases  # first, so that its warning precedes any error from a new release
+
+# isort: split
 from torch._ops import HigherOrderOperator as HigherOrderOperator
 from torch._ops import OpOverload as OpOverload
 from torch.utils._pytree import tree_leaves as tree_leaves

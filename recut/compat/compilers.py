@@ -27,7 +27,7 @@ Compiled = Callable[..., Sequence[Any]]
 
 
 def _keeping_saves(compiler: Callable[..., Any], keeps: bool) -> Callable[..., Any]:
-    """AOTAutograd lets a backward overwrite its saves, and then refuses `retain_graph`. With `keeps`, it does neither."""
+    """AOTAutograd lets a backward overwrite its saves, and then refuses `retain_graph`. `keeps` stops both."""
 
     @functools.wraps(compiler)
     def compile_half(*args: Any, **kwargs: Any) -> Any:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 
 from recut.compat.frames import never_compiled
@@ -98,6 +99,18 @@ def unwatched() -> Any:
 def schema(op: Any) -> Any:
     """An operator's signature."""
     return op._schema
+
+
+def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments by their names in the schema, with the defaults of those that it leaves out."""
+    formals = op._schema.arguments
+    defaults = {formal.name: formal.default_value for formal in formals}
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
+def is_being_traced(tensor: Tensor) -> bool:
+    """Whether a tensor only stands for one, as while an uncompiled `torch.cond` works out its branches."""
+    return type(tensor) not in _PLAIN and is_fake(tensor)
 
 
 def next_sequence() -> int:
@@ -216,6 +229,11 @@ def is_sharding_code(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith("torch.distributed.fsdp._")
 
 
+def is_guard_code(frame: FrameType) -> bool:
+    """Whether a frame is one of Dynamo's guards, which may read a scalar, and which a first call does not run."""
+    return (frame.f_code.co_name, frame.f_code.co_filename) == ("guard", "<string>")
+
+
 def attention_backends() -> list[Any]:
     """The attention kernels that are enabled, in order of preference."""
     return list(torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True))
@@ -243,7 +261,7 @@ def symmetric_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.de
 
 def group_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     """The name of the process group that a running collective was given; empty if its schema does not say."""
-    given = dict(zip((formal.name for formal in op._schema.arguments), args, strict=False)) | kwargs
+    given = named_arguments(op, args, kwargs)
     group = given.get("group_name", given.get("pg_name", given.get("process_group")))
     if isinstance(group, torch.ScriptObject):
         group = torch.distributed.ProcessGroup.unbox(group)

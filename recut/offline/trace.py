@@ -30,9 +30,9 @@ from recut.passes.lower import lower
 from recut.passes.marks import tag_checkpoints
 from recut.passes.merge import merge_duplicates
 from recut.passes.origins import record_origins
-from recut.passes.setting import resolve
-from recut.passes.site import locate
 from recut.passes.watch import expose_sizes
+from recut.runtime.setting import resolve
+from recut.runtime.site import locate
 
 Build = Callable[[], Any]
 
@@ -139,7 +139,7 @@ def _lower(module: fx.GraphModule, inputs: Sequence[Any], own: Options) -> NoRet
     origins = record_origins(module, inputs, site.modules)
     setting = resolve(module, site, origins, own)
     if setting.refusal is not None:
-        raise DumpError(setting.refusal)
+        raise DumpError(setting.refusal[1])
     options = setting.options
     tag_checkpoints(module, setting.checkpoints)
     expose_sizes(module, observe=isinstance(options.budget, int))

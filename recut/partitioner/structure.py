@@ -180,9 +180,10 @@ def _trace_rows(flow: _Flow, router: set[int], attention: set[int], seeds: set[i
         tokens = any(flow.activation[value] and (value not in local or not stage[value]) for value in op.inputs)
         if reached is _Rows.ROUTES and (tokens or any(flow.weight[value] for value in op.inputs)):
             reached, tokens = _Rows.PERMUTED, False
+        left = reached is _Rows.COMPUTED and layer >= 0 and layer not in flow.stack(index)
         if flow.decides(index) and "seed" not in op.target and index not in attention:
             reached, decided = _Rows.ROUTES, index
-        elif index in attention:
+        elif index in attention or (left and index not in (seeds or ())):
             reached = _Rows.TOKENS
         elif (index in seeds) if seeds is not None else (reached >= _Rows.PERMUTED and flow.projects[index]):
             if reached is not _Rows.COMPUTED:
@@ -191,7 +192,7 @@ def _trace_rows(flow: _Flow, router: set[int], attention: set[int], seeds: set[i
             reached = _Rows.COMPUTED
         elif index in router and reached < _Rows.ROUTES:
             reached = _Rows.SCORES
-        elif tokens or (reached is _Rows.COMPUTED and layer >= 0 and layer not in flow.stack(index)):
+        elif tokens:
             reached = _Rows.TOKENS
         stages.append(reached)
         for value in op.outputs:

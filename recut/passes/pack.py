@@ -11,7 +11,7 @@ from torch import Tensor, fx
 
 from recut import compat
 from recut.partitioner.packing import BLOCK
-from recut.runtime import mxfp8
+from recut.passes import mxfp8
 
 _SAMPLE = 64  # stands for every symbol, to tell strides apart
 

@@ -2,12 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
 import sympy
 import torch
 from torch import fx
 
 from recut import compat
-from recut.runtime.compiled import Signature
+
+Sizes = tuple[tuple[str, int], ...]
+
+
+@dataclass(frozen=True)
+class Signature:
+    """Where a call's sizes are: input symbols by argument position, and data-dependent ones as its last results."""
+
+    inputs: tuple[tuple[str, int], ...]
+    traced: Sizes
+    observed: tuple[str, ...]
+
+    def users_results(self, results: Sequence[Any]) -> Sequence[Any]:
+        return results[: len(results) - len(self.observed)]
 
 
 def expose_sizes(module: fx.GraphModule, observe: bool) -> Signature:

@@ -80,14 +80,19 @@ class Ambient:
             yield
 
 
+def default_generator(device: torch.device) -> Any:
+    """What an operator on a device draws from if it is given no generator; None if that has no state."""
+    return {"cpu": torch.default_generator, "meta": None}.get(device.type, _DeviceGenerator(device))
+
+
 class _DeviceGenerator:
     """An accelerator's default generator."""
 
     def __init__(self, device: torch.device) -> None:
-        self._module, self._device = torch.get_device_module(device), device
+        self._device = device
 
     def get_state(self) -> Any:
-        return self._module.get_rng_state(self._device)
+        return torch.get_device_module(self._device).get_rng_state(self._device)
 
     def set_state(self, state: Any) -> None:
-        self._module.set_rng_state(state, self._device)
+        torch.get_device_module(self._device).set_rng_state(state, self._device)

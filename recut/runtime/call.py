@@ -51,11 +51,22 @@ class _Enough(BaseException):
 class Slot:
     """The place of one saved tensor, empty until a replay fills it."""
 
-    __slots__ = ("__weakref__", "call", "layout", "saved")
+    __slots__ = ("__weakref__", "call", "is_compiled", "layout", "saved")
 
-    def __init__(self, call: Call, layout: tuple[torch.Size, torch.dtype]) -> None:
-        self.call, self.layout = call, layout
+    def __init__(self, call: Call, tensor: Tensor, is_compiled: bool) -> None:
+        self.call, self.layout, self.is_compiled = call, (tensor.shape, tensor.dtype), is_compiled
         self.saved: Saved | None = None
+
+    def expect(self, tensor: Tensor, is_compiled: bool) -> None:
+        """Raises unless a replay's tensor can be the one that forward saved here."""
+        name, layout = self.call.region.name, (tensor.shape, tensor.dtype)
+        if is_compiled != self.is_compiled:
+            raise ReplayError(
+                f"only one pass of {name} ran compiled, because Dynamo gave up on its code in between, as it does at a "
+                "graph break in a loop. Call the model once before training, so that every later pass runs alike."
+            )
+        if layout != self.layout:
+            raise diverged(name, f"it saved {layout} in place of {self.layout}")
 
 
 @dataclass(frozen=True)
@@ -142,7 +153,9 @@ class Call:
         self.live_inputs, self.edges, self._forward = [], {}, None
 
     @compat.never_compiled
-    def _pack(self, tensor: Tensor) -> Slot:
+    def _pack(self, tensor: Tensor) -> Slot | Saved:
+        if compat.is_being_traced(tensor):
+            return Saved(tensor)
         assert self._forward is not None
         if self._before_dispatch is None and self._forward.rows.dispatched:
             self._before_dispatch = len(self._slots)
@@ -151,7 +164,7 @@ class Call:
             self.has_private_graph |= id(tensor) not in self._given
         if (ledger := scope.ledger()) is not None:
             ledger.dropped(tensor)
-        slot = Slot(self, (tensor.shape, tensor.dtype))
+        slot = Slot(self, tensor, self._forward.is_in_graph)
         self._slots.append(weakref.ref(slot))
         return slot
 
@@ -191,7 +204,6 @@ class Call:
     def fill(self, leaves: Sequence[Tensor], whole: bool = False) -> list[Tensor]:
         """Replays the region up to the last slot that is still in use; if `whole`, to its end, for its outputs."""
         slots = [reference() for reference in self._slots]
-        layouts = [slot and slot.layout for slot in slots]
         needed = max((index + 1 for index, slot in enumerate(slots) if slot is not None), default=0)
         if self._before_dispatch is not None and needed > self._before_dispatch:
             raise ReplayError(
@@ -203,9 +215,10 @@ class Call:
 
         @compat.never_compiled
         def pack(tensor: Tensor) -> Saved:
-            layout = layouts[len(packed)] if len(packed) < len(layouts) else None
-            if layout not in (None, (tensor.shape, tensor.dtype)):
-                raise diverged(self.region.name, f"it saved {tensor.shape, tensor.dtype} in place of {layout}")
+            if compat.is_being_traced(tensor):
+                return Saved(tensor)
+            if len(packed) < len(slots) and (slot := slots[len(packed)]) is not None:
+                slot.expect(tensor, replay.is_in_graph)
             packed.append(Saved(tensor))
             # Ranks may save different numbers of tensors, yet each must reach every collective.
             if (
@@ -228,6 +241,7 @@ class Call:
         for slot, saved in zip(slots, saves, strict=False):
             if slot is not None:
                 slot.saved = saved
+        slots.clear()  # nor every slot
         if self.region.chained and not compat.keeps_graph():  # so that the chunk is replayed only once
             self._inputs = [Kept(leaf, None, checked=False) for leaf in leaves]
         return outputs or []
@@ -254,7 +268,9 @@ class _Alias(torch.autograd.Function):
         return grad
 
 
-def _unpack(slot: Slot) -> Tensor:
+def _unpack(slot: Slot | Saved) -> Tensor:
+    if isinstance(slot, Saved):
+        return slot.unpack()
     return compat.leave_dynamo(_take, slot)  # type: ignore[no-any-return]
 
 

@@ -15,11 +15,11 @@ from recut.options import Options
 from recut.partitioner.check import measure
 from recut.partitioner.graph import Graph
 from recut.partitioner.plan import Plan
+from recut.passes.watch import Signature, Sizes
 from recut.runtime.agreement import Proposal, agree, propose
 from recut.runtime.registry import register
 from recut.runtime.rows import RowWatch
 
-Sizes = tuple[tuple[str, int], ...]
 Transport = frozenset[int] | None
 
 
@@ -36,18 +36,6 @@ class Variant:
     @functools.cached_property
     def proposal(self) -> Proposal:
         return propose(self.graph, self.plan)
-
-
-@dataclass(frozen=True)
-class Signature:
-    """Where a call's sizes are: input symbols by argument position, and data-dependent ones as its last results."""
-
-    inputs: tuple[tuple[str, int], ...]
-    traced: Sizes
-    observed: tuple[str, ...]
-
-    def users_results(self, results: Sequence[Any]) -> Sequence[Any]:
-        return results[: len(results) - len(self.observed)]
 
 
 class CompiledStep:

@@ -9,10 +9,10 @@ from typing import Any
 from torch import fx
 
 from recut import compat
-from recut.passes.setting import Setting
-from recut.passes.site import WeakSite
 from recut.runtime import scope
 from recut.runtime.compiled import CompiledStep
+from recut.runtime.setting import Setting
+from recut.runtime.site import WeakSite
 
 
 class Entry:

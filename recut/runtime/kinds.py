@@ -42,6 +42,7 @@ class Kind:
     role: Role
     written: tuple[tuple[int, str], ...] = ()
     allocates: bool = False  # it reads no tensor's values, so another kernel may be about to fill its result
+    draws: bool = False
 
     def targets(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
         """The tensors that a call writes."""
@@ -64,7 +65,8 @@ def kind_of(op: Any, transport: tuple[str, ...] = ()) -> Kind:
         return Kind(Role.TRANSPORT, ((0, formals[0][1].name),) if name.endswith("_") else ())
     if op.namespace in _BOOKKEEPING or torch.Tag.inplace_view in op.tags:
         return Kind(Role.VIEW)
-    return Kind(_role(op, name, work_of(op, transport)), written, "empty" in name and is_built_in(op))
+    allocates, draws = "empty" in name and is_built_in(op), torch.Tag.nondeterministic_seeded in op.tags
+    return Kind(_role(op, name, work_of(op, transport)), written, allocates, draws)
 
 
 def _role(op: Any, name: str, work: Work) -> Role:

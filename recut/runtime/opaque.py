@@ -14,6 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from recut import compat
+from recut.errors import ReplayError
 from recut.passes.operators import name_of
 from recut.runtime.attributes import Reach
 from recut.runtime.kinds import tensors_in
@@ -77,6 +78,8 @@ class Rows:
         self.buffers: list[object] = []
         self._declared, self._entry = declared, entry
         self._ordered: dict[int, bool] = {}
+        self._is_open = False  # between a dispatch and its combine
+        self._blank: set[int] = set()  # made in the likeness of a tensor in token order
 
     def call_site(self, op: Any) -> str | None:
         """The name of the transport call that is running this operator, if one is."""
@@ -87,6 +90,7 @@ class Rows:
             if "combine" not in name:  # a dispatch may fill, out of sight, any tensor that it is given
                 self.note(tensors_in(frames[-1].f_locals.values()), True)
         self.dispatched |= name is not None
+        self._is_open = self._is_open if name is None else "combine" not in name
         return name
 
     def _is_transport(self, frame: FrameType) -> bool:
@@ -107,6 +111,23 @@ class Rows:
         """Records whether some results depend on row order."""
         for tensor in results:
             self._ordered[compat.storage_key(tensor)] = ordered
+
+    def note_blank(self, result: Any, like: Sequence[Tensor]) -> None:
+        """Notes an allocation, such as the one that dropout fills."""
+        keys = map(compat.storage_key, tensors_in([result]))
+        (self._blank.difference_update if self._are_rows(like) else self._blank.update)(keys)
+
+    def _are_rows(self, tensors: Sequence[Tensor]) -> bool:
+        return any(self._ordered.get(key) and key not in self._blank for key in map(compat.storage_key, tensors))
+
+    def refuse_draw(self, inputs: Sequence[Tensor], region: str) -> None:
+        """A replay draws the same numbers, and would apply them to other rows."""
+        is_sorted = any(getattr(buffer, "deterministic", False) for buffer in self.buffers)
+        if self._is_open and not is_sorted and self._are_rows(inputs):
+            raise ReplayError(
+                f"{region} draws random numbers, as dropout does, for rows that DeepEP or another opaque transport may "
+                'deliver in another order each time. Use policy="moe_expert", or a buffer with deterministic=True.'
+            )
 
     def depend(self, tensors: Sequence[Tensor], known: Any) -> bool:
         """Whether any tensor does. One that no operator was seen to make, and that is not `known`, may."""

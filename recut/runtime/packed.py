@@ -13,7 +13,8 @@ from torch import Tensor
 
 from recut import compat
 from recut.partitioner.packing import BLOCK
-from recut.runtime import mxfp8, scope
+from recut.passes import mxfp8
+from recut.runtime import scope
 from recut.runtime.kinds import tensors_in
 from recut.runtime.saves import replace_save
 

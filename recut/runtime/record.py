@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from recut import compat
+from recut.runtime.draws import Draw, generator_of
 from recut.runtime.kinds import Kind, Role, tensors_in
 from recut.runtime.saves import Saved
 from recut.runtime.tape import (
@@ -40,7 +42,7 @@ class Forward(Pass):
         self.unseen = self.unseen or not self._is_known(compat.storage_key(tensor))
 
     def _touch(self, inputs: Sequence[Tensor], targets: Sequence[Tensor], surely: bool = True) -> None:
-        if self._graph_depends is not None:
+        if self.is_in_graph:
             return
         resident, made = self.tape.state.resident, self._made
         for tensor in inputs:
@@ -70,7 +72,15 @@ class Forward(Pass):
     ) -> Any:
         if isinstance(generator := kwargs.get("generator"), torch.Generator):
             self.tape.state.ambient.include(generator)
-        result = op(*args, **kwargs)
+        if kind.draws and self._effect_targets is None and (source := generator_of(op, args, kwargs, inputs)):
+            if not self.is_in_graph:
+                self.rows.refuse_draw(inputs, self.tape.region)
+            draw, result = Draw.record(source, functools.partial(op, *args, **kwargs))
+            self.tape.answers[Draw, site_of(op)].append(draw)
+        else:
+            result = op(*args, **kwargs)
+        if kind.allocates and self.rows.dispatched:
+            self.rows.note_blank(result, inputs)
         role = kind.role
         if role is Role.PLAIN or self._effect_targets is not None:
             return result

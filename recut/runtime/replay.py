@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from recut import compat
+from recut.runtime.draws import Draw, generator_of
 from recut.runtime.kinds import Kind, Role, kind_of, tensors_in
 from recut.runtime.tape import (
     Answer,
@@ -43,11 +45,14 @@ class Replay(Pass):
         targets: list[Tensor],
         depends: bool,
     ) -> Any:
-        role = kind.role
+        role, run = kind.role, functools.partial(op, *args, **kwargs)
+        if kind.draws and (source := generator_of(op, args, kwargs, inputs)):
+            draw = next(self._next.get((Draw, site_of(op)), iter(())), None)
+            run = functools.partial(draw.repeat, source, run, self.tape.region) if draw else run
         if role is Role.MAY_DECIDE and not depends:
             if not isinstance(op, compat.OpOverload) and site_of(op) in self._next and _is_effect_call(args):
                 return self._answer(op, inputs).give(targets)
-            result = op(*args, **kwargs)
+            result = run()
             return self._answer(op, inputs).give(targets) if decides(op, args, inputs, result) else result
         if role is Role.WAIT and compat.storage_key(args[0]) in self._given:
             self._given.remove(compat.storage_key(args[0]))
@@ -57,7 +62,7 @@ class Replay(Pass):
             if role is Role.TRANSPORT and not works_in(result):
                 self._given.update(map(compat.storage_key, tensors_in([result])))
             return result
-        result = op(*args, **kwargs)
+        result = run()
         if role is Role.WAIT:
             self.collectives += 1
             self._launched.pop(compat.storage_key(args[0]), None)

@@ -94,6 +94,8 @@ class Pass(compat.Watcher):
         role = kind.role
         if role is Role.VIEW or scope.current.region is not self:
             return op(*args, **kwargs)
+        if role is Role.ROUTE and any(map(compat.is_guard_code, compat.callers(Pass.run.__code__))):
+            return op(*args, **kwargs)
         inputs = tensors_in([*args, *kwargs.values()] if kwargs else args)
         targets = kind.targets(args, kwargs) if kind.written else []
         unusual = role not in (Role.PLAIN, Role.MAY_DECIDE) or kind.allocates or not inputs or "generator" in kwargs
@@ -118,6 +120,11 @@ class Pass(compat.Watcher):
         elif depends:
             self.rows.note(targets, True)
         return result
+
+    @property
+    def is_in_graph(self) -> bool:
+        """Whether a graph of our backend is running."""
+        return self._graph_depends is not None
 
     def on_exit(self, callback: Callable[[], None]) -> None:
         """Calls a function when this pass ends."""

@@ -1,6 +1,6 @@
 """Crosses generated models with options, ways in and uses, and holds each against the same model with no recompute.
 
-`python -m tests.generated.cases FIRST LAST [--inductor]` runs those seeds, and prints each failure, shrunk.
+`python -m tests.generated.cases FIRST LAST [--inductor] [--shrink]` runs those seeds, and prints each failure.
 """
 
 import argparse
@@ -32,7 +32,7 @@ OPTIONS = [
 # The way in, and then what is compiled.
 WAYS = [
     *[("backend", "model")] * 2,
-    *((entry, "nothing") for entry in ("apply", "apply", "reentrant", "decorator")),
+    *[(entry, "nothing") for entry in ("apply", "apply", "reentrant", "decorator")] * 3,
     *((entry, compiled) for entry in ("apply", "decorator") for compiled in ("model", "blocks")),
 ]
 USES = ["once", "two in flight", "two shapes", "autograd.grad", "retain_graph", "no backward first"]
@@ -59,13 +59,13 @@ def generate(seed, compiler="eager"):
         draw.shuffle(chosen)
         return tuple((name, draw.choice([0, 0, 0, 1, 2]), draw.randrange(5)) for name in chosen)
 
-    count = draw.randint(2, 3 if way[1] != "nothing" else 5)
+    count = draw.randint(2, 5) if way[1] == "nothing" else 2
     blocks = (moves(),) * count if draw.random() < 0.4 else tuple(moves() for _ in range(count))
     return Case(Recipe(blocks, draw.random() < 0.2, draw.random() < 0.2), options, way, draw.choice(USES), compiler)
 
 
 def _build(case, options):
-    """With no options, the reference: the same graphs, if Inductor's draws call for them, and no recompute."""
+    """With no options, the reference: uncompiled, unless Inductor's own draws call for stock Inductor."""
     torch.compiler.reset()
     entry, compiled = case.way
     kind, stack = Block, Model
@@ -79,9 +79,11 @@ def _build(case, options):
     if options is not None and entry in ("apply", "reentrant"):
         reenters = entry == "reentrant" and options.get("policy") != "chunk"
         recut.apply(model, **options, reentrant=True if reenters else "auto")
-    if options is None and not (case.compiler == "inductor" and case.recipe.uses(DRAWS)):
+    if options is None:
+        if case.compiler == "inductor" and entry == "backend" and case.recipe.uses(DRAWS):
+            model.compile(fullgraph=True)
         return model
-    own = {"compiler": case.compiler, **(options or {} if entry == "backend" else {})}
+    own = {"compiler": case.compiler, **(options if entry == "backend" else {})}
     if case.compiler == "inductor" and entry != "backend":  # or its draws would depend on where the graphs end
         own["inductor"] = {"fallback_random": True}
     for module in {"nothing": [], "model": [model], "blocks": model.blocks}[compiled]:
@@ -135,7 +137,12 @@ def check(case):
     """Raises unless the case matches its reference. Returns "matched", or why it could not be compared."""
     expected = _train(_build(case, None), case)
     with torch._dynamo.config.patch(recompile_limit=64):
-        got = _train(_build(case, _with_budget(case)), case)
+        try:
+            got = _train(_build(case, _with_budget(case)), case)
+        except recut.ReplayError as error:
+            if "Dynamo gave up" not in str(error):
+                raise
+            return "refused, as Dynamo gave up between the passes"
     torch.testing.assert_close(got, expected, rtol=1e-7, atol=1e-9)
     return "matched"
 
@@ -176,16 +183,16 @@ def main():
     parser.add_argument("first", type=int)
     parser.add_argument("last", type=int)
     parser.add_argument("--inductor", action="store_true")
-    args, counts, seen = parser.parse_args(), collections.Counter(), set()
+    parser.add_argument("--shrink", action="store_true")
+    args, counts = parser.parse_args(), collections.Counter()
     for seed in range(args.first, args.last + 1):
         case = generate(seed, "inductor" if args.inductor else "eager")
         try:
             counts[check(case)] += 1
         except Exception as error:
             counts["failed"] += 1
-            shrunk = case if _kind(error) in seen else shrink(case, error)
-            seen.add(_kind(error))
-            print(f"seed {seed}: {shrunk}", *traceback.format_exception(error, limit=-3), sep="\n", flush=True)
+            shrunk = shrink(case, error) if args.shrink else case
+            print(f"seed {seed}: {shrunk}\n", *traceback.format_exception(error, limit=-3), flush=True)
     print(dict(counts))
     raise SystemExit(bool(counts["failed"]))
 

@@ -147,6 +147,8 @@ def stash(m, a, b):
 
 ALL = MOVES | DYNAMIC | BREAKING
 DRAWS = ("dropout", "noise", "shuffle", "region")
+# A compiler drops what nothing reads. That would leave the generator in another state, or a policy with no match.
+_KEPT = (*DRAWS, "attention", "route")
 
 
 class Attention(nn.Module):
@@ -198,7 +200,8 @@ class Block(nn.Module):
         values = [skip, x]
         for name, a, b in self.moves:
             values.append(ALL[name](self, values[-1 - a % len(values)], values[-1 - b % len(values)]))
-        return x + self.linear(values[-1]), values[len(values) // 2]
+        kept = (value for value, move in zip(values[2:], self.moves, strict=True) if move[0] in _KEPT)
+        return sum(kept, x) + self.linear(values[-1]), values[len(values) // 2]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,6 +20,12 @@ def recut(*arguments, status=0):
     return result
 
 
+def recut_survives(*arguments):
+    """The command answers, or refuses in its own words."""
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code in (0, 1) or "recut: " in result.stderr
+
+
 def answer(*arguments, status=0):
     return json.loads(recut(*arguments, "--json", status=status).stdout)
 

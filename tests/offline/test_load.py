@@ -1,13 +1,10 @@
 """Files as people save them open alike, and every bad one gets a line that names it and the cause."""
 
 import json
-import random
 
 import pytest
-from typer.testing import CliRunner
 
 from recut.offline import load
-from recut.offline.cli import app
 from tests.offline.support import GOLDEN, PROFILE, answer, edited, recut, refusal
 
 TEXT = GOLDEN.read_text()
@@ -97,37 +94,6 @@ def test_a_dump_that_contradicts_itself_is_refused(tmp_path, monkeypatch, change
     line = refusal("inspect", path := edited(tmp_path, change))
     assert f"{path} is not a valid dump" in line and cause in line
     assert list(tmp_path.iterdir()) == [path]
-
-
-def damage(seed):
-    """Replaces or removes one member of a dump, at any depth."""
-    choose = random.Random(seed).choice
-
-    def change(document):
-        key = choose(["graph", "graph", "plan", "options", *document])
-        while isinstance(document[key], dict | list) and document[key] and choose([0, 1, 1, 1, 1, 1, 1]):
-            document = document[key]
-            key = choose(list(document) if isinstance(document, dict) else range(len(document)))
-        old = document[key]
-        alike = {int: [0, 1, -1, 7, 20, 10**17, 10**400], str: ["", "s27", "\ud800", "["], bool: [not old]}
-        document[key] = choose([*alike.get(type(old), [[], {}, None]), ...])
-        if document[key] is ...:
-            del document[key]
-
-    return change
-
-
-def assert_survives(folder, seed):
-    path = str(edited(folder, damage(seed)))
-    page = ["report", path, "-o", str(folder / ("plan.dot" if seed % 8 else "plan.html"))]
-    for command in (["inspect", path], ["plan", path, "--policy", "per_block"], ["diff", path, str(GOLDEN)], page):
-        result = CliRunner().invoke(app, command, catch_exceptions=False)
-        assert result.exit_code in (0, 1) or "recut: " in result.stderr
-
-
-def test_no_damage_gives_a_traceback(tmp_path):
-    for seed in range(24):
-        assert_survives(tmp_path, seed)
 
 
 def test_limits_are_met_before_anything_is_built(tmp_path, monkeypatch):

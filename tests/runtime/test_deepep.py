@@ -91,6 +91,19 @@ def what_cannot_work_is_refused(style):
         compiled(build(style), {"policy": "per_block"}, fullgraph=False)(batch(12))
 
 
+def a_draw_for_dispatched_rows_is_refused():
+    reference, model = build("two_functions"), build("two_functions")
+    for block in (*reference.blocks, *model.blocks):  # once combine has put the rows back in order, a draw is safe
+        block.forward = lambda x, forward=block.forward: torch.nn.functional.dropout(forward(x), 0.5)
+    for module in (reference, recut.apply(model, policy="per_block")):
+        torch.manual_seed(0)
+        train(module)
+    assert_same(model, reference, 1e-4)
+    model.blocks[0].experts.register_forward_hook(lambda _, args, rows: torch.nn.functional.dropout(rows, 0.5))
+    with pytest.raises(recut.ReplayError, match="draws random numbers"):
+        train(model)
+
+
 CASES = [
     *(("matches_no_recompute", style, how) for style in double.STYLES for how in ("eager", "compiled", "experts")),
     ("matches_no_recompute", "private_graph", "budget"),
@@ -99,6 +112,7 @@ CASES = [
     *(("keeps_only_its_inputs", style) for style in double.STYLES),
     ("a_roomy_budget_replays_nothing",),
     *(("what_cannot_work_is_refused", style) for style in ("private_graph", "two_functions")),
+    ("a_draw_for_dispatched_rows_is_refused",),
 ]
 
 

@@ -13,12 +13,12 @@ from tests.stacks.support import applied, assert_same_training, both, by_block, 
 
 pytest.importorskip("olmo_core.config")
 
-from olmo_core.config import DType  # noqa: E402
-from olmo_core.nn.attention import AttentionBackendName  # noqa: E402
-from olmo_core.nn.moe import utils as moe_utils  # noqa: E402
-from olmo_core.nn.moe.v2 import no_ep, qwen  # noqa: E402
+from olmo_core.config import DType
+from olmo_core.nn.attention import AttentionBackendName
+from olmo_core.nn.moe import utils as moe_utils
+from olmo_core.nn.moe.v2 import no_ep, qwen, routed_experts
 
-from examples.stacks import olmo  # noqa: E402
+from examples.stacks import olmo
 
 METRICS = ("batch_size_per_expert", "load_balancing_loss", "z_loss")
 
@@ -34,7 +34,8 @@ def unpermute_double(inp, row_id_map, merging_probs, **_):
 
 @pytest.fixture
 def cpu_doubles(monkeypatch):
-    """For Transformer Engine's two kernels, and for CUDA streams."""
+    """For Transformer Engine's two kernels, for CUDA streams, and for a check that counts are on a GPU."""
+    monkeypatch.setattr(routed_experts, "requires_host_side_split_sizes", lambda: True)
     monkeypatch.setattr(moe_utils, "moe_permute", permute_double)
     monkeypatch.setattr(moe_utils, "moe_unpermute", unpermute_double)
     monkeypatch.setattr(no_ep, "wait_stream_no_compile", torch.compiler.disable(lambda *_, **__: None))

@@ -3,7 +3,7 @@ import torch
 from torchao.prototype.mx_formats.config import ScaleCalculationMode
 from torchao.prototype.mx_formats.mx_tensor import to_mx
 
-from recut.runtime.mxfp8 import pack, unpack
+from recut.passes.mxfp8 import pack, unpack
 
 INF, NAN = float("inf"), float("nan")
 

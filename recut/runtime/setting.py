@@ -12,8 +12,8 @@ from recut.errors import GraphBreakError, OptionError
 from recut.options import SUB_BLOCK, Mark, Options, Policy, add_options
 from recut.passes.marks import FIRST_CHECKPOINT, Marked, Marker, marked_calls, node_count
 from recut.passes.origins import Origins
-from recut.passes.site import Site, options_for_piece
 from recut.runtime import scope, stacks
+from recut.runtime.site import Site, options_for_piece
 
 Refusal = tuple[type[Exception], str]  # raised only if the graph turns out to have a backward
 
