@@ -7,6 +7,9 @@ PIP := $(BIN)/pip install --quiet --no-compile
 # Their own requirements would pin PyTorch and huggingface-hub, and bring in trainers that no test uses.
 STACKS := torchtitan==0.3.0 spmd_types==0.2.3 torch_checkpointing==0.1.1 ai2-olmo-core==3.0.0 cached-path
 
+# Without cached bytecode, every rank that a test starts would compile PyTorch's source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test benchmark
 
 demo: $(VENV)/.ready

@@ -2,6 +2,7 @@ import logging
 import os
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or each process probes the compiler, in more processes
 
 import pytest
 import torch
