@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import gc
 import logging
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -101,6 +102,18 @@ class _Source:
         return CompiledStep(variant, recompile, signature, options)
 
 
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """Planning makes many objects and few cycles, and each collection would walk the whole joint graph."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 @dataclasses.dataclass
 class _Compile:
     """One trip through AOTAutograd and the compiler. They call `partition`, unless a cache serves them."""
@@ -145,6 +158,7 @@ class _Compile:
             write_dump(self.options.dump, graph, self.options, plan, dict(self.sizes), self.transport, rank, wrappers)
         return Variant(graph, plan, run, self.transport)
 
+    @_without_collector()
     def partition(
         self,
         joint: fx.GraphModule,

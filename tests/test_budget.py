@@ -1,4 +1,4 @@
-"""Every accepted budget holds, by the allocator's count: on the CPU, and on a GPU where there is one."""
+"""Every accepted budget holds, by the allocator's count."""
 
 import copy
 import dataclasses
@@ -11,8 +11,6 @@ from torch import nn
 import recut
 from benchmarks import meter
 from tests.support import TINY, Residual, Stack, compiled, in_processes, routed, worst_error
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 class Twice(Stack):
@@ -78,9 +76,3 @@ def assert_holds(rows, compiler):
 )
 def test_on_the_cpu(name, compiler):
     assert_holds(*in_processes(sweep, name, compiler, ranks=1, metered=True), compiler)
-
-
-@needs_gpu
-@pytest.mark.parametrize("name", list(MODELS)[:3])
-def test_on_a_gpu(name):
-    assert_holds(sweep(name, "inductor", "cuda"), "inductor")

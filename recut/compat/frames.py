@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +14,7 @@ import torch._dynamo
 from torch import fx
 from torch._C._dynamo import eval_frame
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.utils import orig_code_map
 from torch.nn.parallel import DistributedDataParallel
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -100,6 +102,17 @@ def entry_code(function: Any) -> Any:
     if inspect.ismethod(function) and torch._dynamo.trace_rules.check(function):
         return _inline.__code__
     return getattr(function, "__code__", None)
+
+
+def graph_starter(frames: Iterable[FrameType]) -> str | None:
+    """If a partitioned graph of any backend is running in these frames, the function that Dynamo began it in."""
+    is_partitioned = False
+    for frame in frames:
+        if is_partitioned and frame.f_code in orig_code_map:
+            code = orig_code_map[frame.f_code]
+            return f"{code.co_name} at {code.co_filename}:{code.co_firstlineno}"
+        is_partitioned = is_partitioned or "aot_autograd" in frame.f_code.co_filename
+    return None
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import sympy
@@ -47,7 +47,7 @@ def upper_bound(symbol: sympy.Symbol) -> int | None:
 def symbols_in(value: Any) -> list[sympy.Symbol]:
     """The symbols in a value's sizes and strides."""
     sized = isinstance(value, (torch.Tensor, *NUMBERS))
-    return sorted(symbolic_shapes.free_symbols(value), key=str) if sized else []
+    return sorted(symbolic_shapes.free_symbols(value), key=lambda symbol: symbol.name) if sized else []
 
 
 def symbol_bindings(graph: fx.Graph) -> dict[sympy.Symbol, fx.Node]:
@@ -86,6 +86,15 @@ def inductor_calls_out(target: OpOverload) -> bool:
     from torch._inductor import lowering
 
     return target in lowering.fallbacks or target not in lowering.lowerings
+
+
+def copy_node(graph: fx.Graph, node: fx.Node, transform: Callable[[fx.Node], Any]) -> fx.Node:
+    """As `graph.node_copy`, in half the time: it does not validate again what the source graph has accepted."""
+    args, kwargs = fx.map_arg((node.args, node.kwargs), transform)
+    copy = graph.create_node(node.op, node.target, name=node.name, type_expr=node.type)
+    copy._update_args_kwargs(args, kwargs)
+    copy.meta.update(node.meta)
+    return copy
 
 
 def force_write(node: fx.Node) -> None:

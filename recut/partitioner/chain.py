@@ -19,6 +19,7 @@ from recut.partitioner.segments import Segment
 
 _WORK = 3_000_000  # frontier points times links, over the whole chain
 _POINTS = (48, 1500)  # the fewest and the most that a frontier keeps
+_SAMPLE = 16  # one point in this many
 
 Integers = npt.NDArray[np.int64]
 
@@ -129,19 +130,32 @@ class Chain:
         return links
 
     def _extend(self, start: int, in_flight: int, points: int) -> _Frontier:
-        columns = []
-        for index, link in enumerate(self._links[start]):
-            rest = self._frontiers[start + len(link.entries)]
-            saved = rest.saved_bytes + link.saved_bytes
-            peak = np.maximum(link.peak_bytes + (in_flight - 1) * saved, rest.peak_bytes + in_flight * link.saved_bytes)
-            columns.append((peak, rest.time_ns + link.time_ns, saved, np.full(len(peak), index), np.arange(len(peak))))
-        merged = _Frontier(*(np.concatenate(column) for column in zip(*columns, strict=True)))
-        order = np.lexsort((merged.time_ns, merged.peak_bytes))
-        fastest_so_far = np.minimum.accumulate(merged.time_ns[order])
-        order = order[np.concatenate(([True], fastest_so_far[1:] < fastest_so_far[:-1]))]
-        if len(order) > points:
-            order = order[np.arange(points) * (len(order) - 1) // (points - 1)]
-        return _Frontier(*(column[order] for column in merged))
+        """Puts each link before each point of the frontier that follows it, and keeps the best of those pairs."""
+        rests = [self._frontiers[start + len(link.entries)] for link in self._links[start]]
+        counts = np.array([len(rest.link) for rest in rests])
+        own = np.array([(link.peak_bytes, link.time_ns, link.saved_bytes) for link in self._links[start]]).T
+        own_peak, own_time, own_saved = (np.repeat(column, counts) for column in own)
+        rest_peak, rest_time, rest_saved = map(np.concatenate, zip(*(rest[:3] for rest in rests), strict=True))
+        saved, time_ns = own_saved + rest_saved, own_time + rest_time
+        peak = np.maximum(own_peak + (in_flight - 1) * saved, rest_peak + in_flight * own_saved)
+        best = _undominated(peak, time_ns)
+        if len(best) > points:
+            best = best[np.arange(points) * (len(best) - 1) // (points - 1)]
+        ends = np.cumsum(counts)
+        link = np.searchsorted(ends, best, side="right")
+        return _Frontier(peak[best], time_ns[best], saved[best], link, best - (ends - counts)[link])
+
+
+def _undominated(peak_bytes: Integers, time_ns: Integers) -> Integers:
+    """The points that no other beats on both counts, lowest first. A sample rules most out before they are sorted."""
+    left = np.arange(len(peak_bytes))
+    if len(left) > _SAMPLE**2:
+        best = _SAMPLE * _undominated(peak_bytes[::_SAMPLE], time_ns[::_SAMPLE])
+        lower = np.searchsorted(peak_bytes[best], peak_bytes)
+        left = left[(lower == 0) | (time_ns < time_ns[best][lower - 1])]
+    order = left[np.lexsort((time_ns[left], peak_bytes[left]))]
+    fastest_so_far = np.minimum.accumulate(time_ns[order])
+    return order[np.concatenate(([True], fastest_so_far[1:] < fastest_so_far[:-1]))]
 
 
 def _extremes(problem: Problem, menu: list[Outcome]) -> list[Outcome]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from recut.options import Options
 from recut.partitioner.blocks import enclosing, named_calls
-from recut.partitioner.graph import Graph, Owner, Part, Pin, Work
+from recut.partitioner.graph import Graph, Part, Pin, Work
 from recut.partitioner.regions import Rules
 from recut.partitioner.structure import Structure
 
@@ -35,11 +35,12 @@ def settle_packing(
     entering = {value for op in forward if opted_in[op.call] >= 0 for value in op.inputs}
     exact.update({value: "a region's boundary" for value in rules.boundary if value not in entering})
 
-    learned = _learned(graph, len(forward))
+    weights = _weights(graph, len(forward))
+    activations = graph.downstream(weights) - weights  # unlike a mask, or a weight's cast
     settled = {*exact, *rules.dropped, *graph.outputs}
     drawn = {value for op in forward if op.pin is Pin.RANDOM and op.work is not Work.ATTENTION for value in op.outputs}
     produced = (value for op in forward for value in op.outputs if graph.values[value].packable)
-    return [value for value in produced if learned[value] and value not in settled and value not in drawn], exact
+    return sorted(activations.intersection(produced) - settled - drawn), exact
 
 
 def _sensitive(graph: Graph, structure: Structure) -> Iterator[tuple[int, tuple[int, ...], str]]:
@@ -69,18 +70,8 @@ def _sensitive(graph: Graph, structure: Structure) -> Iterator[tuple[int, tuple[
 
 def _weights(graph: Graph, count: int) -> set[int]:
     """Parameters, and what derives from nothing else, such as their casts."""
-    weights = {index for index, value in enumerate(graph.values) if value.owner is Owner.WEIGHT}
+    weights = graph.weights()
     for op in graph.ops[:count]:
         if op.inputs and weights.issuperset(op.inputs):
             weights.update(op.outputs)
     return weights
-
-
-def _learned(graph: Graph, count: int) -> list[bool]:
-    """Whether each value is an activation: it depends on a weight and on something else, unlike a mask or a cast."""
-    weights = _weights(graph, count)
-    learned = [False] * len(graph.values)
-    for op in graph.ops[:count]:
-        for value in op.outputs:
-            learned[value] = value not in weights and any(learned[read] or read in weights for read in op.inputs)
-    return learned

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from recut.partitioner.sizes import Size, evaluate
@@ -163,6 +163,18 @@ class Graph:
             for value in op.outputs:
                 producers[value] = index
         return producers
+
+    def weights(self) -> set[int]:
+        """The parameters."""
+        return {index for index, value in enumerate(self.values) if value.owner is Owner.WEIGHT}
+
+    def downstream(self, sources: Iterable[int]) -> set[int]:
+        """Some values, and all that forward computes from any of them."""
+        reached = set(sources)
+        for op in self.ops:
+            if not op.backward and not reached.isdisjoint(op.inputs):
+                reached.update(op.outputs)
+        return reached
 
     def forward_readers(self) -> list[list[int]]:
         """For each value, the forward ops that compute something from it."""

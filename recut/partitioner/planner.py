@@ -12,7 +12,7 @@ from recut.options import Options, ReplayTransport
 from recut.partitioner.chain import Chain
 from recut.partitioner.check import check
 from recut.partitioner.describe import describe
-from recut.partitioner.graph import Graph, Kernel, Owner
+from recut.partitioner.graph import Graph, Kernel
 from recut.partitioner.menu import build_menu
 from recut.partitioner.mincut import Cutter
 from recut.partitioner.plan import Plan
@@ -66,15 +66,12 @@ def _by_policy(step: Step, transport: frozenset[int] | None) -> Outcome:
 
 def _masks(step: Step) -> frozenset[int]:
     """Fused or blank values that owe nothing to a weight and outgrow their inputs. Every block makes its own."""
-    size = step.costs.bytes
-    learned = {index for index, value in enumerate(step.graph.values) if value.owner is Owner.WEIGHT}
-    masks: set[int] = set()
-    for op in step.graph.ops[: len(step.segment)]:
-        if "rand" in op.target or not learned.isdisjoint(op.inputs):
-            learned.update(op.outputs)
-        elif op.kernel is Kernel.FUSED or not op.inputs:
-            masks.update(value for value in op.outputs if size[value] > 2 * sum(size[read] for read in op.inputs))
-    return frozenset(masks) - step.problem.kept
+    size, forward = step.costs.bytes, step.graph.ops[: len(step.segment)]
+    drawn = (value for op in forward if "rand" in op.target for value in op.outputs)
+    learned = step.graph.downstream(step.graph.weights().union(drawn))
+    cheap = (op for op in forward if op.kernel is Kernel.FUSED or not op.inputs)
+    masks = {value for op in cheap for value in op.outputs if size[value] > 2 * sum(size[read] for read in op.inputs)}
+    return frozenset(masks) - learned - step.problem.kept
 
 
 class Frontier:

@@ -160,7 +160,8 @@ def settle_rules(graph: Graph, structure: Structure, regions: tuple[Region, ...]
     readers = graph.forward_readers()
     outputs = set(graph.outputs)
     rules = Rules({}, {}, {})
-    varying = _varying(graph)
+    # What takes only fused work on resident tensors, such as a mask or a weight's cast, is no region's boundary.
+    varying = graph.downstream(value for op in graph.ops if op.kernel is not Kernel.FUSED for value in op.outputs)
     for index, op in enumerate(graph.ops[: len(structure.part)]):
         region = region_of.get(index)
         # A mask is smaller than the draw that it thresholds, so a region may save either.
@@ -179,7 +180,7 @@ def settle_rules(graph: Graph, structure: Structure, regions: tuple[Region, ...]
                 rules.kept[value] = "its process group is unknown, so ranks could not agree to replay it"
             elif region is not None and not elsewhere and not (masks and graph.values[value].dtype == "bool"):
                 rules.dropped[value] = f"inside the {region.kind} region"
-            elif varying[value] and (entered := next(filter(None, elsewhere), None)):
+            elif value in varying and (entered := next(filter(None, elsewhere), None)):
                 rules.boundary[value] = f"an input of the {entered.kind} region"
     return rules
 
@@ -188,13 +189,3 @@ def _is_router_cast(graph: Graph, structure: Structure, op: Op, readers: list[in
     return op.widens and any(
         structure.part[reader] is Part.ROUTER and graph.ops[reader].work is Work.MATMUL for reader in readers
     )
-
-
-def _varying(graph: Graph) -> list[bool]:
-    """Whether each value takes more than fused work on resident tensors, unlike a mask or a weight's cast."""
-    varying = [False] * len(graph.values)
-    for op in graph.ops:
-        found = op.kernel is not Kernel.FUSED or any(varying[value] for value in op.inputs)
-        for value in op.outputs:
-            varying[value] = found
-    return varying

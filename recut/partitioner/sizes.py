@@ -60,6 +60,7 @@ def evaluate(size: Size, symbols: Mapping[str, int]) -> int:
     return max(0, rounded)
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def product(*sizes: Size) -> Size:
     """The product, as a number where every factor is one."""
     constant = math.prod(size for size in sizes if isinstance(size, int))

@@ -31,7 +31,7 @@ def emit(
             copies[node] = forward.node_copy(node)
     inputs_end = next(reversed(copies.values()), None)
     for node in lowered.forward:
-        copies[node] = forward.node_copy(node, copies.__getitem__)
+        copies[node] = compat.copy_node(forward, node, copies.__getitem__)
     ran, packed = _add_packs(forward, copies, lowered, spelled, packer)
 
     backward = _Backward(joint.graph, lowered, spelled.graph, schedule, packer, packed)
@@ -179,7 +179,7 @@ class _Backward:
         return self._inputs[node, is_copy]
 
     def _copy(self, node: fx.Node, transform: Any) -> fx.Node:
-        copy = self.graph.node_copy(node, transform)
+        copy = compat.copy_node(self.graph, node, transform)
         copy.meta["autograd_backward"] = True
         return copy
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 
 import torch
 from torch import fx
@@ -13,14 +14,13 @@ from recut.partitioner.graph import Pin, Work
 from recut.passes.operators import is_built_in, name_of, tensors, work_of
 
 _ORDERINGS = ("aten::sort", "aten::topk", "aten::argsort", "aten::argmax", "aten::argmin", "aten::kthvalue")
-_EFFECTS = ("with_effects", "auto_functionalized", "_assert", "sym_constrain", "profiler::", "streams::", "_print")
+_EFFECTS = re.compile("with_effects|auto_functionalized|_assert|sym_constrain|profiler::|streams::|_print")
 _SAVED = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
 
 
 def pin_of(node: fx.Node, work: Work, results: list[torch.Tensor], is_users_mask: bool) -> Pin | None:
     """Why a node must not be replayed, if it must not. `is_users_mask`: it is part of a comparison the user wrote."""
-    name = name_of(node.target)
-    if compat.mutates(node.target) or any(word in name for word in _EFFECTS) or node.meta.get("val") is None:
+    if compat.mutates(node.target) or _EFFECTS.search(name_of(node.target)) or node.meta.get("val") is None:
         return Pin.EFFECT
     if _draws(node):
         return Pin.RANDOM

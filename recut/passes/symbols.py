@@ -84,17 +84,17 @@ class _Estimates:
 
     def take_inputs(self, value: Any) -> None:
         for symbol in compat.symbols_in(value):
-            if (known := compat.traced_value(symbol)) is not None and str(symbol) not in self.symbols:
-                self._add(Symbol(str(symbol), known))
+            if (known := compat.traced_value(symbol)) is not None and symbol.name not in self.symbols:
+                self._add(Symbol(symbol.name, known))
 
     def share(self, rows: Any, splits: Sequence[Any], received: bool = False) -> None:
         """Divides `rows` evenly among the splits that are still unknown."""
         self.cover([rows])
         for split in splits:
-            for symbol in compat.symbols_in(split.meta["val"]) if isinstance(split, fx.Node) else ():
-                if str(symbol) not in self.symbols:
-                    parts = len(splits) * len(compat.symbols_in(split.meta["val"]))
-                    self._add(Symbol(str(symbol), f"{size_of(rows)}/{parts}", received))
+            symbols = compat.symbols_in(split.meta["val"]) if isinstance(split, fx.Node) else []
+            for symbol in symbols:
+                if symbol.name not in self.symbols:
+                    self._add(Symbol(symbol.name, f"{size_of(rows)}/{len(splits) * len(symbols)}", received))
 
     def cover(self, shape: Sequence[Any]) -> None:
         """Gives an estimate to whatever is still unknown in a shape."""
@@ -103,7 +103,7 @@ class _Estimates:
                 self._covered.add(size)
                 self.take_inputs(number)
                 for symbol in compat.symbols_in(number):
-                    if str(symbol) not in self.symbols:
+                    if symbol.name not in self.symbols:
                         bound = compat.upper_bound(symbol)
-                        self._add(Symbol(str(symbol), bound if bound and bound < 1 << 31 else self._longest[1]))
+                        self._add(Symbol(symbol.name, bound if bound and bound < 1 << 31 else self._longest[1]))
                 self._longest = max(self._longest, (evaluate(size, self._bound), size), key=lambda pair: pair[0])

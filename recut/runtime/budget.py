@@ -140,12 +140,11 @@ class Budget:
 
     def _together(self, attempt: Callable[[], None], levels: Levels) -> dict[str, Level]:
         """Meets the other ranks after an attempt that may raise BudgetError."""
+        error = None
         try:
             attempt()
         except BudgetError as failure:
             error = copy.copy(failure)  # with no traceback to hold the step
-        else:
-            error = None
         return self._meet(levels, error=error)[1]
 
     def _meet(

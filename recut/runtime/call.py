@@ -27,7 +27,7 @@ from recut.runtime.record import Forward
 from recut.runtime.replay import Replay
 from recut.runtime.saves import Kept, Saved, unpack
 from recut.runtime.state import State, inputs_of
-from recut.runtime.tape import Tape, diverged
+from recut.runtime.tape import Tape, diverged, running_graph
 
 
 @dataclass(frozen=True)
@@ -49,21 +49,21 @@ class _Enough(BaseException):
 
 
 class Slot:
-    """The place of one saved tensor, empty until a replay fills it."""
+    """The place of one saved tensor, empty until a replay fills it. `graph` names the compiled code that saved it."""
 
-    __slots__ = ("__weakref__", "call", "is_compiled", "layout", "saved")
+    __slots__ = ("__weakref__", "call", "graph", "layout", "saved")
 
-    def __init__(self, call: Call, tensor: Tensor, is_compiled: bool) -> None:
-        self.call, self.layout, self.is_compiled = call, (tensor.shape, tensor.dtype), is_compiled
+    def __init__(self, call: Call, tensor: Tensor) -> None:
+        self.call, self.layout, self.graph = call, (tensor.shape, tensor.dtype), running_graph()
         self.saved: Saved | None = None
 
-    def expect(self, tensor: Tensor, is_compiled: bool) -> None:
+    def expect(self, tensor: Tensor) -> None:
         """Raises unless a replay's tensor can be the one that forward saved here."""
         name, layout = self.call.region.name, (tensor.shape, tensor.dtype)
-        if is_compiled != self.is_compiled:
+        if running_graph() != self.graph:  # two graphs may save unlike values of like shapes
             raise ReplayError(
-                f"only one pass of {name} ran compiled, because Dynamo gave up on its code in between, as it does at a "
-                "graph break in a loop. Call the model once before training, so that every later pass runs alike."
+                f"the two passes of {name} were not compiled alike, because Dynamo gave up on its code in between, as "
+                "it does at a graph break in a loop. Call the model once before training, so that later passes agree."
             )
         if layout != self.layout:
             raise diverged(name, f"it saved {layout} in place of {self.layout}")
@@ -164,7 +164,7 @@ class Call:
             self.has_private_graph |= id(tensor) not in self._given
         if (ledger := scope.ledger()) is not None:
             ledger.dropped(tensor)
-        slot = Slot(self, tensor, self._forward.is_in_graph)
+        slot = Slot(self, tensor)
         self._slots.append(weakref.ref(slot))
         return slot
 
@@ -218,7 +218,7 @@ class Call:
             if compat.is_being_traced(tensor):
                 return Saved(tensor)
             if len(packed) < len(slots) and (slot := slots[len(packed)]) is not None:
-                slot.expect(tensor, replay.is_in_graph)
+                slot.expect(tensor)
             packed.append(Saved(tensor))
             # Ranks may save different numbers of tensors, yet each must reach every collective.
             if (

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -40,26 +39,28 @@ BUFFER_ATTRIBUTES = frozenset(
 
 def from_olmo_core(*sources: Any) -> dict[str, Any]:
     """The options that say what OLMo-core's settings do. A source is a model, a config, or a config as a dict."""
-    found: dict[str, list[Any]] = defaultdict(list)
     for source in sources:
         if not isinstance(source, nn.Module | Mapping) and not dataclasses.is_dataclass(source):
             raise TypeError(f"recut.from_olmo_core takes models, configs or dicts, not {source!r}.")
-        for fields in _records(source):
-            for name, value in fields.items():
-                found[name] += [value] if isinstance(value, int | str | list | tuple) and value else []
-            is_checkpointing = "block_interval" in fields or ("mode" in fields and fields is source)
-            found["checkpointing"] += [fields] * is_checkpointing + [
-                nested for nested in [fields.get("ac_config")] if isinstance(nested, Mapping)
-            ]
-    policy = [policy for name, policy in _POLICIES.items() if found[name]]
-    blocks = [str(key) for keys in found["recompute_block_keys"] for key in keys]
-    for fields in found["checkpointing"]:
+    records = [fields for source in sources for fields in _records(source)]
+
+    def settings(name: str) -> list[Any]:
+        return [value for it in records if isinstance(value := it.get(name), int | str | list | tuple) and value]
+
+    policy = [policy for name, policy in _POLICIES.items() if settings(name)]
+    blocks = [str(key) for keys in settings("recompute_block_keys") for key in keys]
+    for fields in _checkpointing_configs(sources, records):
         policy.append(_checkpointing_policy(fields))
-        blocks += _every_nth(fields["block_interval"], found["n_layers"]) if policy[-1] == "selected_blocks" else []
+        if policy[-1] == "selected_blocks":
+            blocks += _every_nth(fields.get("block_interval"), settings("n_layers"))
     if {"chunk", "per_block"}.intersection(policy):  # which hold every selected block
         policy, blocks = [name for name in policy if name != "selected_blocks"], []
-    overlaps = bool(found["two_batch_overlap"] or found["tbo"])
-    options = {"policy": list(dict.fromkeys(policy)), "blocks": blocks, "two_batch_overlap": overlaps}
+    overlaps = bool(settings("two_batch_overlap") or settings("tbo"))
+    options = {
+        "policy": list(dict.fromkeys(policy)),
+        "blocks": list(dict.fromkeys(blocks)),
+        "two_batch_overlap": overlaps,
+    }
     return {name: value for name, value in options.items() if value}
 
 
@@ -75,8 +76,14 @@ def _records(source: Any) -> Iterator[Mapping[str, Any]]:
             yield from _records(value)
 
 
+def _checkpointing_configs(sources: Sequence[Any], records: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """Each TransformerActivationCheckpointingConfig. A dict written by hand may give only its mode."""
+    bare = [source for source in sources if isinstance(source, Mapping) and "mode" in source]
+    nested = [config for fields in records if isinstance(config := fields.get("ac_config"), Mapping)]
+    return [*bare, *nested, *(fields for fields in records if "block_interval" in fields)]
+
+
 def _checkpointing_policy(fields: Mapping[str, Any]) -> str:
-    """For a TransformerActivationCheckpointingConfig."""
     mode = getattr(mode := fields.get("mode", "full"), "value", mode)
     if mode == "selected_modules" and all(str(glob).endswith(".attention") for glob in fields.get("modules") or [""]):
         return "attention"
@@ -88,7 +95,9 @@ def _checkpointing_policy(fields: Mapping[str, Any]) -> str:
     return "per_block" if mode == "full" else "selected_blocks"
 
 
-def _every_nth(interval: int, layers: list[int]) -> list[str]:
+def _every_nth(interval: int | None, layers: list[int]) -> list[str]:
+    if not interval:
+        raise OptionError("OLMo-core's mode 'selected_blocks' needs a block_interval. Give it one.")
     if not layers:
         raise OptionError("block_interval needs the number of blocks. Pass the model or its config as well.")
     return [str(index) for index in range(0, layers[0], interval)]

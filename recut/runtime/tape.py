@@ -99,9 +99,9 @@ class Pass(compat.Watcher):
         inputs = tensors_in([*args, *kwargs.values()] if kwargs else args)
         targets = kind.targets(args, kwargs) if kind.written else []
         unusual = role not in (Role.PLAIN, Role.MAY_DECIDE) or kind.allocates or not inputs or "generator" in kwargs
-        if (unusual or self.rows.dispatched or is_opaque_op(op, self.tape.declared)) and (
-            site := self.rows.call_site(op)
-        ):
+        # A known transport allocates or communicates before anything else. A declared one may do neither.
+        may_be_transport = unusual or self.tape.declared or self.rows.dispatched or is_opaque_op(op, ())
+        if may_be_transport and (site := self.rows.call_site(op)):
             result = op(*args, **kwargs)
             delivers = "combine" not in site  # which puts rows back in token order
             self._note([*tensors_in([result]), *targets] if delivers or not targets else [], delivers)
@@ -178,6 +178,11 @@ def site_of(op: Any) -> tuple[Any, str, int]:
         if not str(frame.f_globals.get("__name__")).startswith(("recut.", "torch.")):
             return op, frame.f_code.co_filename, frame.f_lineno
     return op, "PyTorch's own code", 0
+
+
+def running_graph() -> str | None:
+    """Where the compiled graph that the current pass is running began, if it is running one."""
+    return compat.graph_starter(compat.callers(Pass.run.__code__))
 
 
 def decides(op: Any, args: Args, inputs: Sequence[Tensor], result: Any) -> bool:

@@ -1,11 +1,12 @@
 """Crosses generated models with options, ways in and uses, and holds each against the same model with no recompute.
 
-`python -m tests.generated.cases FIRST LAST [--inductor] [--shrink]` runs those seeds, and prints each failure.
+`python -m tests.generated.cases FIRST LAST [--compiler NAME] [--shrink]` runs those seeds, and prints each failure.
 """
 
 import argparse
 import collections
 import dataclasses
+import gc
 import random
 import traceback
 
@@ -47,9 +48,11 @@ class Case:
     compiler: str = "eager"
 
 
-def generate(seed, compiler="eager"):
+def generate(seed, compiler=None):
+    """With a compiler, or "none", the case takes a way that uses just that."""
     draw = random.Random(seed)
-    options, way = draw.choice(OPTIONS), draw.choice(WAYS[:2] + WAYS[-4:] if compiler == "inductor" else WAYS)
+    ways = [way for way in WAYS if compiler is None or (way[1] == "nothing") == (compiler == "none")]
+    options, way, compiler = draw.choice(OPTIONS), draw.choice(ways), "inductor" if compiler == "inductor" else "eager"
     names = [*MOVES, *DYNAMIC, *(BREAKING if way[0] != "backend" else ())]
     needed = {"attention": ["attention"], "moe_expert": ["route"], "unpermute": ["route"]}
     policies = options.get("policy") if isinstance(options.get("policy"), list) else [options.get("policy")]
@@ -182,11 +185,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("first", type=int)
     parser.add_argument("last", type=int)
-    parser.add_argument("--inductor", action="store_true")
+    parser.add_argument("--compiler", choices=["none", "eager", "inductor"])
     parser.add_argument("--shrink", action="store_true")
+    gc.set_threshold(100_000)
     args, counts = parser.parse_args(), collections.Counter()
     for seed in range(args.first, args.last + 1):
-        case = generate(seed, "inductor" if args.inductor else "eager")
+        case = generate(seed, args.compiler)
         try:
             counts[check(case)] += 1
         except Exception as error:

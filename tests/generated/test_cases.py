@@ -1,12 +1,16 @@
 """A seeded slice of the generated cases, and each failure that a longer run has found, shrunk."""
 
+import copy
+
 import pytest
 import torch
+from torch import nn
 
 import recut
 from tests.generated.cases import Case, check, generate
 from tests.generated.models import Recipe
-from tests.support import compiled
+from tests.runtime.paths import assert_same, compile_blocks
+from tests.support import Stack
 
 EAGER, BLOCKS, WHOLE, BACKEND = ("apply", "nothing"), ("apply", "blocks"), ("apply", "model"), ("backend", "model")
 PER_BLOCK = {"policy": "per_block"}
@@ -34,12 +38,33 @@ def test_a_case_that_once_failed(case):
     assert check(case) == "matched"
 
 
-def test_a_replay_that_dynamo_no_longer_compiles_is_refused_and_the_advice_works():
-    from tests.generated.models import WIDTH, Model
+class Looping(nn.Module):
+    """Every save has one shape, so none gives away that another graph made it."""
 
-    model, x = Model(recipe("wide", "break")), torch.randn(8, WIDTH)
-    call = compiled(recut.apply(model, policy="selected_blocks", blocks=[0]), fullgraph=False)
+    def __init__(self, breaks):
+        super().__init__()
+        self.layers, self.breaks = nn.ModuleList(nn.Linear(8, 8, bias=False) for _ in range(2)), breaks
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = self.step(layer, x)
+            if self.breaks:
+                torch._dynamo.graph_break()
+        return x
+
+    def step(self, layer, x):
+        return layer(x.sin()).tanh() * x
+
+
+@pytest.mark.parametrize("backend", ["recut", "aot_eager"])
+def test_a_replay_that_dynamo_compiles_otherwise_is_refused_and_the_advice_works(backend):
+    kinds = iter([False, True])
+    model, x = Stack(lambda: Looping(next(kinds)), count=2), torch.randn(8, 8, requires_grad=True)
+    reference = copy.deepcopy(model)
+    compile_blocks(recut.apply(model, policy="selected_blocks", blocks=[0]), backend, broken=False)
     with pytest.raises(recut.ReplayError, match="Call the model once before training"):
-        call(x).backward()
-    call(x).backward()
-    assert model.blocks[0].up.weight.grad is not None
+        model(x).backward()
+    for module in (model, reference):
+        module.zero_grad()
+        module(x).backward()
+    assert_same(model, reference)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import random
 
 import pytest
 import torch
@@ -161,7 +162,7 @@ class Shuffle(torch.autograd.Function):
 
 def exchange(x):
     calls["log"] += 1
-    order = torch.tensor(torch.randperm(len(x), generator=torch.Generator().manual_seed(calls["log"])).tolist())
+    order = torch.tensor(random.Random(calls["log"]).sample(range(len(x)), len(x)))  # which no replay can rewind
     return Shuffle.apply(x, order), order
 
 

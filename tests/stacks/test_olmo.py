@@ -114,8 +114,9 @@ def test_its_own_recompute_is_taken_over_and_given_back(cpu_doubles):
 
 
 def test_its_dense_model_as_one_graph():
-    assert_same_training(olmo.train, whole(**recut.from_olmo_core(olmo.CONFIG, olmo.CHECKPOINTING)))
-    assert [path for _, path in recut.plans()[-1].regions] == ["blocks.0", "blocks.2"]
+    models, prepare = [], whole(**recut.from_olmo_core(olmo.CONFIG, olmo.CHECKPOINTING))
+    assert_same_training(olmo.train, lambda model: models.append(model) or prepare(model))
+    assert [path for _, path in recut.plans(models[0])[-1].regions] == ["blocks.0", "blocks.2"]
 
 
 def dense_and_sharded():
@@ -145,6 +146,11 @@ def test_a_config_a_dict_and_a_model_read_alike():
         ({"train_module": {"ac_config": {"mode": "full"}}}, {"policy": ["per_block"]}),
         ({"mode": "selected_modules", "modules": ["blocks.*.attention"]}, {"policy": ["attention"]}),
         ({"mode": "selected_blocks", "block_interval": 2}, "needs the number of blocks"),
+        ({"mode": "selected_blocks"}, "needs a block_interval"),
+        (
+            {"mode": "selected_blocks", "block_interval": 2, "n_layers": 2},
+            {"policy": ["selected_blocks"], "blocks": ["0"]},
+        ),
         ({"mode": "budget", "activation_memory_budget": 0.5}, "Give its peak as a budget"),
     ],
 )
