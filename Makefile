@@ -10,16 +10,16 @@ STACKS := torchtitan==0.3.0 spmd_types==0.2.3 torch_checkpointing==0.1.1 ai2-olm
 # Without cached bytecode, every rank that a test starts would compile PyTorch's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test benchmark
+.PHONY: demo test test-all benchmark
 
 demo: $(VENV)/.ready
 	$(BIN)/python -m examples.demo
 
-test: $(VENV)/.ready
+test test-all: $(VENV)/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(if $(TORCH),,$(BIN)/mypy)
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist loadfile $(if $(filter test,$@),-m "not slow")
 
 benchmark: $(VENV)/.ready
 	$(BIN)/python -m benchmarks.compare

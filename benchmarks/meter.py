@@ -61,13 +61,18 @@ def peak_of(work: Callable[[], object], on_gpu: bool = False) -> int:
     return _cpu_meter().meter_peak() - resident
 
 
-def peak_bytes(run: Run) -> int:
-    """The worst rank's peak. gloo's threads free a buffer at an uncertain moment, so the least of three counts."""
+def own_peak_bytes(run: Run) -> int:
+    """This rank's peak. gloo's threads free a buffer at an uncertain moment, so the least of three counts."""
     peaks = []
     for _ in range(3):
         run.model.zero_grad()
         peaks.append(peak_of(run.step, run.on_gpu))
-    return int(max(across_ranks(min(peaks))))
+    return min(peaks)
+
+
+def peak_bytes(run: Run) -> int:
+    """The worst rank's peak."""
+    return int(max(across_ranks(own_peak_bytes(run))))
 
 
 def work(run: Run) -> tuple[float, int]:

@@ -38,8 +38,8 @@ def measure(variant: str, shape: Shape, budget: int = 0) -> dict[str, Any]:
     stage.compile(backend="recut" if variant == "recut" else "inductor", fullgraph=True)
     run = _Step(stage, functools.partial(step, 0))
     run.step()
-    peak = min(stage.zero_grad() or meter.peak_of(run.step) for _ in range(3))
-    return {"peaks": meter.across_ranks(peak), "gflop": meter.work(run)[0] * dist.get_world_size() / 1e9}
+    peaks = meter.across_ranks(meter.own_peak_bytes(run))
+    return {"peaks": peaks, "gflop": meter.work(run)[0] * dist.get_world_size() / 1e9}
 
 
 def main() -> None:

@@ -1,5 +1,7 @@
 import logging
 import os
+import re
+from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or each process probes the compiler, in more processes
@@ -7,7 +9,23 @@ os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or each process probes
 import pytest
 import torch
 
+from tests.runtime import ranks
+
 logging.getLogger("torch.__trace").disabled = True  # or pytest captures thousands of empty records
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    lines = Path(__file__).with_name("slow.txt").read_text().splitlines()
+    slow = re.compile("|".join(line for line in lines if line and not line.startswith("#")))
+    for item in items:
+        if slow.search(item.nodeid):
+            item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish(session):
+    cases = ((item, item.callspec.params.get("case")) for item in session.items if hasattr(item, "callspec"))
+    ranks.selected.update((item.module.__name__, case) for item, case in cases if isinstance(case, tuple))
 
 
 @pytest.fixture(autouse=True)

@@ -2,11 +2,6 @@
 
 import collections
 import copy
-import os
-import pickle
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 
 import torch
@@ -131,26 +126,3 @@ def saved_bytes(call, *inputs, skip=(), **keywords):
             for tensor in getattr(node, "saved_tensors", ()):
                 storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
     return sum(size for address, size in storages.items() if address not in resident), result
-
-
-def in_processes(function, *args, ranks=2, metered=False, timeout=500, statuses=None, **environment):
-    """Calls a test module's function in fresh processes, one gloo rank each, and returns the survivors' results."""
-    from benchmarks.launch import rank_environment
-
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(function.__code__.co_filename).relative_to(ROOT)
-        job = (".".join(file.with_suffix("").parts), function.__name__, args)
-        Path(folder, "job").write_bytes(pickle.dumps(job))
-        base = {**os.environ, **(rank_environment(Path(folder)) if metered else {}), **environment}
-        base["PYTHONPATH"] = os.pathsep.join([str(ROOT), *filter(None, [base.get("PYTHONPATH")])])
-        processes = [
-            subprocess.Popen([sys.executable, ROOT / "tests" / "rank.py", folder, str(rank), str(ranks)], env=base)
-            for rank in range(ranks)
-        ]
-        statuses = statuses or [0] * ranks
-        try:
-            assert [process.wait(timeout) for process in processes] == statuses
-        finally:
-            for process in processes:
-                process.kill()
-        return [pickle.loads(Path(folder, f"result{rank}").read_bytes()) for rank in range(ranks) if not statuses[rank]]

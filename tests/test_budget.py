@@ -10,7 +10,8 @@ from torch import nn
 
 import recut
 from benchmarks import meter
-from tests.support import TINY, Residual, Stack, compiled, in_processes, routed, worst_error
+from tests.runtime.ranks import in_processes
+from tests.support import TINY, Residual, Stack, compiled, routed, worst_error
 
 
 class Twice(Stack):
@@ -75,4 +76,4 @@ def assert_holds(rows, compiler):
     [("sixteen blocks", "eager"), ("routed", "eager"), ("traversed twice", "inductor"), ("long skips", "inductor")],
 )
 def test_on_the_cpu(name, compiler):
-    assert_holds(*in_processes(sweep, name, compiler, ranks=1, metered=True), compiler)
+    assert_holds(*in_processes(sweep, name, compiler, ranks=1), compiler)

@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 import recut
 from benchmarks import meter
-from tests.support import POLICIES, TINY, compiled, in_processes, routed, worst_error
+from tests.runtime.ranks import in_processes
+from tests.support import POLICIES, TINY, compiled, routed, worst_error
 
 SHAPE = dataclasses.replace(TINY, blocks=2)
 CHOICES = POLICIES | {

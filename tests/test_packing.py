@@ -15,8 +15,9 @@ import recut
 from recut.offline.cli import app
 from recut.options import parse_options
 from recut.partitioner.hardware import PROFILES, encode_hardware
+from tests.runtime.ranks import in_processes
 from tests.runtime.test_agreement import build, rows
-from tests.support import TINY, Residual, Stack, compiled, in_processes, routed, saved_bytes, worst_error
+from tests.support import TINY, Residual, Stack, compiled, routed, saved_bytes, worst_error
 
 PACKED = {"save_format": "mxfp8"}
 SHAPE = dataclasses.replace(TINY, blocks=2, width=64, seq=128)

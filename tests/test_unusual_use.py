@@ -12,7 +12,8 @@ from torch.utils.flop_counter import register_flop_formula
 
 import recut
 from tests.runtime.paths import compile_blocks
-from tests.support import Residual, Stack, compiled, in_processes, routed, worst_error
+from tests.runtime.ranks import in_processes
+from tests.support import Residual, Stack, compiled, routed, worst_error
 from tests.test_faults import Counting, batch
 
 WAYS = {

@@ -6,7 +6,6 @@
 import argparse
 import collections
 import dataclasses
-import gc
 import random
 import traceback
 
@@ -187,7 +186,6 @@ def main():
     parser.add_argument("last", type=int)
     parser.add_argument("--compiler", choices=["none", "eager", "inductor"])
     parser.add_argument("--shrink", action="store_true")
-    gc.set_threshold(100_000)
     args, counts = parser.parse_args(), collections.Counter()
     for seed in range(args.first, args.last + 1):
         case = generate(seed, args.compiler)

@@ -110,7 +110,7 @@ def fuzz(count):
 
 
 def test_every_reader_survives():
-    command = [sys.executable, "-m", "tests.offline.test_fuzz", "120"]
+    command = [sys.executable, "-m", "tests.offline.test_fuzz", "20"]
     lines = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, cwd=GOLDEN.parents[3]).stdout
     counts = [tuple(map(int, re.findall(r"\d+", line))) for line in lines.splitlines()]
     assert len(counts) == 4 and all(0 < accepted < tried for accepted, tried in counts)

@@ -12,7 +12,8 @@ from recut import apply, plans, verify
 from recut.offline.load import load, survey
 from recut.offline.replan import replan
 from tests.offline.support import answer, recut, refusal
-from tests.support import Residual, Stack, compiled, in_processes, routed
+from tests.runtime.ranks import in_processes
+from tests.support import Residual, Stack, compiled, routed
 
 EAGER = ("--option", "compiler=eager")
 SMALL = Shape(blocks=2, width=64, heads=2, experts=4, top_k=2, vocab=64, batch=4, seq=128)
@@ -173,7 +174,7 @@ def one_rank(folder):
 
 
 def test_real_ranks_dump_the_plan_that_ran_and_its_peak_is_the_measured_one(tmp_path):
-    results = in_processes(one_rank, str(tmp_path), metered=True, timeout=200)
+    results = in_processes(one_rank, str(tmp_path), timeout=200)
     for entry, (ran, measured, verified) in zip(survey(tmp_path), results, strict=True):
         assert replan(load(entry.path), {}).plan == ran
         assert ran.peak_bytes == pytest.approx(measured, rel=0.05)

@@ -14,7 +14,8 @@ from torch import nn
 
 import recut
 from benchmarks import meter
-from tests.support import Residual, Stack, compiled, in_processes, worst_error
+from tests.runtime.ranks import in_processes
+from tests.support import Residual, Stack, compiled, worst_error
 
 WIDTH = 64
 

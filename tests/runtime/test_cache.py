@@ -10,8 +10,9 @@ import torch.distributed as dist
 
 import recut
 import recut.backend
+from tests.runtime.ranks import in_processes
 from tests.runtime.test_agreement import EndsInACollective
-from tests.support import Residual, Stack, compiled, in_processes, worst_error
+from tests.support import Residual, Stack, compiled, worst_error
 
 
 def start(options, make=Residual, compiler="inductor"):

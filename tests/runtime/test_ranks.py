@@ -252,4 +252,4 @@ CASES = [
 
 @pytest.mark.parametrize("case", CASES, ids="-".join)
 def test_on_two_ranks(case):
-    assert_passes(__name__, CASES, case, metered=True)
+    assert_passes(__name__, CASES, case)

@@ -115,7 +115,7 @@ FOUR = [("with_data_parallelism", way) for way in ("sub-block", "wrappers with a
 
 @pytest.mark.parametrize("case", CASES, ids="-".join)
 def test_on_two_ranks(case):
-    assert_passes(__name__, CASES, case, metered=True)
+    assert_passes(__name__, CASES, case)
 
 
 @pytest.mark.parametrize("case", FOUR, ids="-".join)

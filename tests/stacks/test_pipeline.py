@@ -109,7 +109,7 @@ CASES = [
 
 @pytest.mark.parametrize("case", CASES, ids="-".join)
 def test_on_two_ranks(case):
-    assert_passes(__name__, CASES, case, metered=True)
+    assert_passes(__name__, CASES, case)
 
 
 @pytest.mark.parametrize("way", ["backend", "wrappers"])
