@@ -48,7 +48,9 @@ def main() -> None:
     shape = Shape(**{"batch": 4, **parser.parse_args().shape})
     join()
     rows = {name: measure(name, shape) for name in ("none", "per_block")}
-    rows["recut"] = measure("recut", shape, budget=int(max(rows["per_block"]["peaks"])))
+    # The schedule's own, outside any budget: the loss's two tensors, and the gradient that it is sending.
+    outside = 4 * shape.batch * shape.seq * (2 * shape.vocab + shape.width)
+    rows["recut"] = measure("recut", shape, budget=int(max(rows["per_block"]["peaks"])) - outside)
     if dist.get_rank() == 0:
         print("| Variant | Peak of stage 0, MiB | Of stage 1 | Added GFLOP |\n|---|--:|--:|--:|")
         for name, row in rows.items():
