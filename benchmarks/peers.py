@@ -81,4 +81,6 @@ def compile_peer(subject: Subject, name: str) -> Callable[..., Any]:
         with torch._functorch.config.patch(activation_memory_budget=float(fraction or 1)):
             return torch._dynamo.lookup_backend("inductor")(graph, inputs)
 
-    return torch.compile(subject.model, backend=backend, fullgraph=True)
+    # A transformers block sets a context variable, which Dynamo otherwise refuses inside a checkpoint.
+    tolerant = torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+    return tolerant(torch.compile(subject.model, backend=backend, fullgraph=True))
