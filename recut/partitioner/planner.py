@@ -24,6 +24,7 @@ from recut.partitioner.step import Step
 _SEARCH_OPS = 120_000  # simulated ops for all of a step's menus: a count, not a time, so that plans repeat
 _SMALL_GRAPH_OPS = 160  # up to here the whole graph is searched as well, which needs no estimate
 _AS_GOOD = 100  # added times within one part in this many are alike: no cost profile is that accurate
+_TIE_PRICE = 32  # ns a MiB: over the cut's 1 ns for each replayed op, and under any device's time to move a MiB
 _FLOOR_POINTS = 4  # the chain's peaks are estimates, so the floor is the lowest of its first few
 
 
@@ -59,7 +60,7 @@ def _by_policy(step: Step, transport: frozenset[int] | None) -> Outcome:
     everything = frozenset(range(len(problem.home)))
     hidden = (op.kernel is Kernel.FUSED and "rand" not in op.target for op in step.with_packs.ops)
     time_ns = tuple(0 if hides else ns for hides, ns in zip(hidden, step.costs.time_ns, strict=True))
-    saved = Cutter(replace(problem, costs=replace(step.costs, time_ns=time_ns))).cut(price=1).saved
+    saved = Cutter(replace(problem, costs=replace(step.costs, time_ns=time_ns))).cut(_TIE_PRICE).saved
     packed = saved.intersection(problem.pack_of) if step.options.budget is None else frozenset()
     return run(problem, Choice(saved, held=everything - problem.inlined - masks - packed, packed=packed))
 

@@ -11,6 +11,8 @@ from benchmarks.model import LanguageModel, Shape
 from recut import apply, plans, verify
 from recut.offline.load import load, survey
 from recut.offline.replan import replan
+from recut.offline.trace import Machine, trace
+from recut.options import parse_options
 from tests.offline.support import answer, recut, refusal
 from tests.runtime.ranks import in_processes
 from tests.support import Residual, Stack, compiled, routed
@@ -180,3 +182,23 @@ def test_real_ranks_dump_the_plan_that_ran_and_its_peak_is_the_measured_one(tmp_
         assert ran.peak_bytes == pytest.approx(measured, rel=0.05)
         assert verified.routes == 5
     recut("diff", tmp_path)
+
+
+class Gated(nn.Module):
+    """A product runs between the activation and its reader, so forward writes the activation out."""
+
+    def __init__(self, activation):
+        super().__init__()
+        self.gate, self.up, self.activation = nn.Linear(64, 256), nn.Linear(64, 256), activation
+
+    def forward(self, x):
+        return (self.activation(self.gate(x)) * self.up(x)).sum()
+
+
+@pytest.mark.parametrize("activation", [nn.SiLU(), nn.GELU(), nn.GELU("tanh")], ids=str)
+def test_with_no_options_an_activation_is_not_saved_beside_its_input(activation):
+    def build():
+        return Gated(activation), torch.randn(1024, 64)
+
+    plan = trace(build, parse_options({}), Machine("cpu", 1, 0), False, print).plan
+    assert plan.saved_bytes == 2 * 1024 * 256 * 4
