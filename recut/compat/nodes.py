@@ -89,7 +89,7 @@ def inductor_calls_out(target: OpOverload) -> bool:
 
 
 def copy_node(graph: fx.Graph, node: fx.Node, transform: Callable[[fx.Node], Any]) -> fx.Node:
-    """As `graph.node_copy`, in half the time: it does not validate again what the source graph has accepted."""
+    """As `graph.node_copy`, but faster: it does not validate again what the source graph has accepted."""
     args, kwargs = fx.map_arg((node.args, node.kwargs), transform)
     copy = graph.create_node(node.op, node.target, name=node.name, type_expr=node.type)
     copy._update_args_kwargs(args, kwargs)
