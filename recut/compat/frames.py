@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import FrameType
@@ -145,3 +146,16 @@ def runs_as_traced(backend: Any) -> bool:
 
 
 break_graph = torch._dynamo.graph_break
+
+
+def callers(until: Any) -> Iterator[FrameType]:
+    """The running frames, innermost first, up to the nearest that runs the code `until`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not until:
+        yield frame
+        frame = frame.f_back
+
+
+def is_guard_code(frame: FrameType) -> bool:
+    """Whether a frame is one of Dynamo's guards, which may read a scalar, and which a first call does not run."""
+    return (frame.f_code.co_name, frame.f_code.co_filename) == ("guard", "<string>")

@@ -1,8 +1,9 @@
-"""The context that a forward ran in: random generators, autocast and the default device."""
+"""The context that a forward ran in: random generators, autocast, modes, context variables and the default dtype."""
 
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import random
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from torch.nn import attention
 
 from recut import compat
+from recut.runtime.attributes import Reach, kept_as_found
 
 
 def generator_state(generator: Any) -> Any:
@@ -46,7 +48,8 @@ class Ambient:
         self._autocast = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in kinds]
         self._caches_casts = torch.is_autocast_cache_enabled()
         self._attention = compat.attention_backends()
-        self._device = torch.get_default_device()
+        self._modes, self._dtype = compat.users_modes(), torch.get_default_dtype()
+        self.variables = contextvars.copy_context()
 
     def include(self, generator: torch.Generator) -> None:
         """Adds a generator that is about to draw. If it is here already, the earlier state counts."""
@@ -75,8 +78,14 @@ class Ambient:
                     undo.enter_context(torch.autocast(kind, dtype, enabled, self._caches_casts))
             if self._attention != compat.attention_backends():
                 undo.enter_context(attention.sdpa_kernel(self._attention, set_priority=True))
-            if self._device != torch.get_default_device():
-                undo.enter_context(self._device)
+            if self._dtype != torch.get_default_dtype():
+                undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+                torch.set_default_dtype(self._dtype)
+            present = compat.users_modes() if self._modes else []
+            for mode in (mode for mode in self._modes if not any(mode is it for it in present)):
+                # One that only counts must not count the replay, which it would not have seen.
+                undo.enter_context(kept_as_found(Reach(lambda _: False).add([vars(mode), compat.handler(mode)])))
+                undo.enter_context(compat.resumed(mode))
             yield
 
 

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import array
 import collections
+import contextlib
+import copy
 import enum
 import functools
 import operator
 import random
 import sys
+import threading
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,8 +23,10 @@ from torch import Tensor, nn
 
 from recut import compat
 from recut.runtime.olmo import BUFFER_ATTRIBUTES
+from recut.runtime.resident import COPIED_BYTES
 
 _GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
+_ARRAYS = (numpy.ndarray, array.array, bytearray)
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
 _PASSED_OVER = compat.MODULE_INTERNALS | BUFFER_ATTRIBUTES
 # Their objects are services, such as loggers, queues and process groups, and not a model's state.
@@ -50,12 +56,12 @@ class Transparent:
 
 
 def read(container: Any) -> Any:
-    """A shallow copy of a container's content: a dict or a list."""
+    """A shallow copy of a container's content: a dict or a list. An array's content is one copy of it."""
     if isinstance(container, dict):
         return dict(container.items()) if isinstance(container, collections.OrderedDict) else dict.copy(container)
     if isinstance(container, _Slots):
         return {name: value for name in container.names if (value := _slot(container.owner, name)) is not _Slots}
-    return list(container)
+    return [copy.copy(container)] if isinstance(container, _ARRAYS) else list(container)
 
 
 def _slot(owner: object, name: str) -> object:
@@ -87,19 +93,22 @@ def write(container: Any, content: Any) -> None:
             object.__delattr__(container.owner, name)
         for name, value in content.items():
             object.__setattr__(container.owner, name, value)
+    elif isinstance(container, _ARRAYS):
+        whole: Any = ... if isinstance(container, numpy.ndarray) else slice(None)
+        container[whole] = content[0]
     else:
         container.clear()
         container.update(content) if isinstance(container, set) else container.extend(content)
 
 
-def substitute(content: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+def substitute(content: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
     """A content in which `replace` has mapped each object of one kind, inside tuples too."""
     if isinstance(content, dict):
         return {key: _substituted(value, kind, replace) for key, value in content.items()}
     return [_substituted(value, kind, replace) for value in content]
 
 
-def _substituted(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+def _substituted(value: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
     if isinstance(value, kind):
         return replace(value)
     if isinstance(value, tuple) and not same(parts := substitute(value, kind, replace), value):
@@ -140,12 +149,19 @@ class Reach:
         kind: type = type(value)
         if isinstance(value, Tensor):
             self.tensors.append(value)
+            if vars(value) and kind in compat.PLAIN_TYPES and value.grad_fn is None:
+                self._record(vars(value))  # and no further: a backward may be adding to a weight's `main_grad`
         elif isinstance(value, nn.Module):
             return self._module(value)
         elif isinstance(value, tuple | frozenset):
             return value
         elif isinstance(value, dict | list | set | collections.deque):
             return [*self._record(value), getattr(value, "__dict__", None) or None]
+        elif kind in _ARRAYS:
+            if _may_be_state(value):
+                self._record(value)
+        elif isinstance(value, threading.local):
+            return (vars(value),)
         elif isinstance(value, _GENERATORS):
             self.generators.append(value)
         elif isinstance(value, types.FunctionType | types.MethodType | functools.partial):
@@ -183,6 +199,29 @@ class Reach:
             return (getattr(function, "__wrapped__", None),)
         named = (function.__globals__.get(name) for name in function.__code__.co_names)
         return [*(function.__closure__ or ()), function.__defaults__, *(m for m in named if isinstance(m, nn.Module))]
+
+
+@contextlib.contextmanager
+def kept_as_found(reach: Reach) -> Iterator[None]:
+    """Afterwards, gives each container the content that it had when it was reached."""
+    try:
+        yield
+    finally:
+        put_back(reach.contents)
+
+
+def put_back(contents: Iterable[tuple[Any, Any]]) -> None:
+    """Gives each container its content, unless it has it."""
+    for container, content in contents:
+        if not same(read(container), content):
+            write(container, content)
+
+
+def _may_be_state(values: Any) -> bool:
+    """Whether an array can be written, and is small enough to copy at each call."""
+    if isinstance(values, numpy.ndarray):
+        return values.flags.writeable and values.nbytes <= COPIED_BYTES
+    return memoryview(values).nbytes <= COPIED_BYTES
 
 
 def _is_service(module: str) -> bool:

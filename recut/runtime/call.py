@@ -27,7 +27,7 @@ from recut.runtime.record import Forward
 from recut.runtime.replay import Replay
 from recut.runtime.saves import Kept, Saved, unpack
 from recut.runtime.state import State, inputs_of
-from recut.runtime.tape import Tape, diverged, running_graph
+from recut.runtime.tape import Tape, running_graph
 
 
 @dataclass(frozen=True)
@@ -59,14 +59,11 @@ class Slot:
 
     def expect(self, tensor: Tensor) -> None:
         """Raises unless a replay's tensor can be the one that forward saved here."""
-        name, layout = self.call.region.name, (tensor.shape, tensor.dtype)
+        tape, layout = self.call.tape, (tensor.shape, tensor.dtype)
         if running_graph() != self.graph:  # two graphs may save unlike values of like shapes
-            raise ReplayError(
-                f"the two passes of {name} were not compiled alike, because Dynamo gave up on its code in between, as "
-                "it does at a graph break in a loop. Call the model once before training, so that later passes agree."
-            )
+            raise tape.diverged("it ran other compiled code", is_compiled=True)
         if layout != self.layout:
-            raise diverged(name, f"it saved {layout} in place of {self.layout}")
+            raise tape.diverged(f"it saved {layout} in place of {self.layout}")
 
 
 @dataclass(frozen=True)
@@ -107,7 +104,8 @@ class Call:
         self._is_sharded = any(map(compat.is_shard_root, reach.modules))
         self.sharded_weights = [weight for it in reach.modules if self._is_sharded for weight in it.parameters(False)]
         reach.contents.append((self.roots, list(self.roots)))
-        self.tape = Tape(region.name, State(reach, arguments), region.declared, region.saves_transport, shards)
+        state, is_compiled = State(reach, arguments), compiling.callback is not None
+        self.tape = Tape(region.name, state, region.declared, region.saves_transport, shards, is_compiled)
         inputs = inputs_of(reach)
         # Until forward ends: the inputs with the history that they have now, which a write in place would extend.
         self.live_inputs = [_Alias.apply(tensor) for tensor in inputs]
@@ -190,9 +188,12 @@ class Call:
             # Autograd lets nothing write to a leaf, and treats its casts under autocast as a weight's.
             inputs = [_Alias.apply(leaf) for leaf in leaves]
             rewinding = self.tape.state.as_forward_saw(inputs, self.region.name, later)
+            hooks = [compat.future_hooks(tensor) for tensor in inputs if later is not None]
             with rewinding, scope.entered(step=self._step, budget=None):
                 try:
                     yield replay
+                    for added in hooks:  # forward has put the same on the real inputs
+                        added.clear()
                 finally:
                     replay.finish()
 
@@ -237,7 +238,7 @@ class Call:
                 saves = [saved.settle(self.tape.state.resident.will_undo) for saved in packed]
                 packed.clear()  # the replay's graph holds `pack`, and must not hold every save through it
         if outputs is not None and len(saves) != len(slots):
-            raise diverged(self.region.name, f"it saved {len(saves)} tensors, and forward {len(slots)}")
+            raise self.tape.diverged(f"it saved {len(saves)} tensors, and forward {len(slots)}")
         for slot, saved in zip(slots, saves, strict=False):
             if slot is not None:
                 slot.saved = saved

@@ -13,6 +13,7 @@ from recut.runtime import scope
 from recut.runtime.compiled import CompiledStep
 from recut.runtime.setting import Setting
 from recut.runtime.site import WeakSite
+from recut.runtime.trail import outline
 
 
 class Entry:
@@ -27,7 +28,7 @@ class Entry:
         build: Callable[[Setting], compat.Compiled],
     ) -> None:
         self._resolve, self._build = resolve, build
-        self._written = compat.written_inputs(graph)
+        self._facts = outline(graph), compat.written_inputs(graph)
         self._compiles = [first]
         self._chosen: dict[Any, tuple[Any, Setting, compat.Compiled]] = {}
         self._chosen[self._scope_key()] = (scope.current.step and scope.current.step.options, *first)
@@ -57,7 +58,7 @@ class Entry:
         now = scope.current
         if now.step is not None and isinstance(compiled, CompiledStep):
             compiled.models.add(now.step.model)
-        run = compiled if now.region is None else functools.partial(now.region.run_graph, compiled, self._written)
+        run = compiled if now.region is None else functools.partial(now.region.run_graph, compiled, *self._facts)
         if now.budget is None:
             return run(*args)
         variant = functools.partial(compiled.variant_for, args) if isinstance(compiled, CompiledStep) else None

@@ -20,6 +20,8 @@ _ORDERINGS = "sort topk argsort argmax argmin kthvalue _local_scalar_dense equal
 _ROUTES = frozenset({ROUTE, *(f"aten::{name}" for name in _ORDERINGS.split())})
 # Their schemas do not say that they write their running statistics.
 _NORMS = ("aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm")
+# One pass may run these alone: autocast caches its casts, and a logger may take a mean now and then.
+_ASIDES = ("aten::_to_copy", "aten::clone", "aten::sum", "aten::mean")
 _BOOKKEEPING = ("profiler", "streams", "prim", "fsdp")
 
 
@@ -43,6 +45,7 @@ class Kind:
     written: tuple[tuple[int, str], ...] = ()
     allocates: bool = False  # it reads no tensor's values, so another kernel may be about to fill its result
     draws: bool = False
+    is_step: bool = False  # on a tensor that needs a gradient, it is work that both passes must do alike
 
     def targets(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
         """The tensors that a call writes."""
@@ -66,7 +69,9 @@ def kind_of(op: Any, transport: tuple[str, ...] = ()) -> Kind:
     if op.namespace in _BOOKKEEPING or torch.Tag.inplace_view in op.tags:
         return Kind(Role.VIEW)
     allocates, draws = "empty" in name and is_built_in(op), torch.Tag.nondeterministic_seeded in op.tags
-    return Kind(_role(op, name, work_of(op, transport)), written, allocates, draws)
+    role = _role(op, name, work_of(op, transport))
+    is_step = role in (Role.PLAIN, Role.MAY_DECIDE, Role.ROUTE) and name not in _ASIDES and not _takes_form(name)
+    return Kind(role, written, allocates, draws, is_step)
 
 
 def _role(op: Any, name: str, work: Work) -> Role:
@@ -81,10 +86,15 @@ def _role(op: Any, name: str, work: Work) -> Role:
     if not compat.schema(op).returns and (not is_built_in(op) or name == "aten::_print"):
         return Role.EFFECT
     draws = torch.Tag.nondeterministic_seeded in op.tags and name != "aten::multinomial"
-    derives = name.endswith("_like") or name.startswith("aten::new_") or "pool" in name or "embedding" in name
+    derives = _takes_form(name) or "pool" in name or "embedding" in name
     if is_built_in(op) and (draws or derives or "norm" in name):
         return Role.PLAIN
     return Role.MAY_DECIDE if work in (Work.ELEMENTWISE, Work.UNKNOWN) or not is_built_in(op) else Role.PLAIN
+
+
+def _takes_form(name: str) -> bool:
+    """Whether an operator reads only its argument's shape, dtype and device."""
+    return name.endswith("_like") or name.startswith("aten::new_")
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:

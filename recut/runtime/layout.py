@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from recut import compat
+from recut.errors import OptionError
 from recut.options import Names
 from recut.partitioner.blocks import enclosing, find_blocks, named_calls
 from recut.partitioner.graph import Call
@@ -33,6 +34,8 @@ class Layout:
 
 def discover(model: nn.Module, names: Names) -> Layout:
     """The layout of a model; what `names` gives is taken instead of discovered."""
+    if lazy := next((name for name, weight in model.named_parameters() if nn.parameter.is_lazy(weight)), None):
+        raise OptionError(f"{lazy} is lazy, and has no shape yet. Call the model once before you set it up.")
     calls, modules = _calls(model)
     blocks = find_blocks(calls, names.blocks)
 

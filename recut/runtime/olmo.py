@@ -80,7 +80,8 @@ def _checkpointing_configs(sources: Sequence[Any], records: Sequence[Mapping[str
     """Each TransformerActivationCheckpointingConfig. A dict written by hand may give only its mode."""
     bare = [source for source in sources if isinstance(source, Mapping) and "mode" in source]
     nested = [config for fields in records if isinstance(config := fields.get("ac_config"), Mapping)]
-    return [*bare, *nested, *(fields for fields in records if "block_interval" in fields)]
+    whole = (fields for fields in records if "block_interval" in fields)
+    return list({id(config): config for config in (*bare, *nested, *whole)}.values())
 
 
 def _checkpointing_policy(fields: Mapping[str, Any]) -> str:

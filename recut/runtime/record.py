@@ -12,6 +12,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from recut import compat
 from recut.runtime.draws import Draw, generator_of
+from recut.runtime.effects import Effect
 from recut.runtime.kinds import Kind, Role, tensors_in
 from recut.runtime.saves import Saved
 from recut.runtime.tape import (
@@ -26,6 +27,7 @@ from recut.runtime.tape import (
     unseen,
     works_in,
 )
+from recut.runtime.trail import Outline, Step
 
 
 class Forward(Pass):
@@ -35,7 +37,7 @@ class Forward(Pass):
         super().__init__(tape)
         self.unseen = False  # some kernel ran out of sight
         self._pending: dict[int, Answer] = {}  # saved functional collectives, until their waits
-        self._effect_targets: list[Tensor] | None = None
+        self._effect: Effect | None = None
 
     def saw(self, tensor: Tensor) -> None:
         """Notes a tensor that autograd saves."""
@@ -57,8 +59,6 @@ class Forward(Pass):
             if (key := compat.storage_key(tensor)) not in made and key:
                 with compat.unwatched():
                     resident.write(tensor, key, surely)
-                if self._effect_targets is not None:
-                    self._effect_targets.append(tensor)
 
     def _call(
         self,
@@ -72,7 +72,7 @@ class Forward(Pass):
     ) -> Any:
         if isinstance(generator := kwargs.get("generator"), torch.Generator):
             self.tape.state.ambient.include(generator)
-        if kind.draws and self._effect_targets is None and (source := generator_of(op, args, kwargs, inputs)):
+        if kind.draws and self._effect is None and (source := generator_of(op, args, kwargs, inputs)):
             if not self.is_in_graph:
                 self.rows.refuse_draw(inputs, self.tape.region)
             draw, result = Draw.record(source, functools.partial(op, *args, **kwargs))
@@ -82,7 +82,10 @@ class Forward(Pass):
         if kind.allocates and self.rows.dispatched:
             self.rows.note_blank(result, inputs)
         role = kind.role
-        if role is Role.PLAIN or self._effect_targets is not None:
+        if self._effect is not None:
+            self._effect.targets += targets
+            self._effect.made.update(() if targets else map(compat.storage_key, tensors_in([result])))
+        if role is Role.PLAIN or self._effect is not None:
             return result
         if role is Role.WAIT and (answer := self._pending.pop(compat.storage_key(args[0]), None)):
             answer.result = map_tensors(answer.result, lambda part: part.clone() if part.is_set_to(args[0]) else part)
@@ -122,17 +125,22 @@ class Forward(Pass):
         self.tape.state.resident.seal(set(map(compat.storage_key, outputs)), self.unseen)
 
     def effect(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        if self._effect_targets is not None:
+        if self._effect is not None:
             return function(*args, **kwargs)
-        state, written = self.tape.state, list[Tensor]()
-        end, self._effect_targets = state.watch_attributes(), written
+        self._effect = effect = Effect(self.tape.state, self.tape.region, (args, kwargs), self._made.__contains__)
         try:
             with saved_tensors_hooks(lambda tensor: Saved(tensor).settle(), Saved.unpack):  # no replay will save these
                 result = function(*args, **kwargs)
         finally:
-            self._effect_targets = None
+            self._effect = None
         with unseen():
-            writes = [(tensor, tensor.detach().clone()) for tensor in written]
-            kept = compat.tree_map_only(Tensor, Tensor.detach, result)
-        self.tape.answers[site_of(None)].append((kept, writes, end(), state.ambient.advance()))
+            effect.end(result)
+        self.tape.answers[site_of(None)].append(effect)
         return result
+
+    def _follow(self, step: Step) -> None:
+        if self._effect is None:
+            self.tape.trail.append(step)
+
+    def _follow_graph(self, outline: Outline) -> None:
+        self.tape.graphs[outline.code][outline] = None

@@ -17,7 +17,7 @@ from recut.errors import ReplayError
 from recut.runtime import attributes
 from recut.runtime.attributes import Reach
 from recut.runtime.call import Call
-from recut.runtime.tape import diverged
+from recut.runtime.tape import Tape
 
 
 def reenter(call: Call, result: Any) -> Any:
@@ -124,23 +124,28 @@ def _backward(
             began = compat.next_sequence()
             escapes = _escapes(call, [call.run(replay)], began)[1]
         if [tensor.shape for tensor in escapes] != shapes:
-            raise diverged(call.region.name, f"it left tensors of shapes {[x.shape for x in escapes]}, not {shapes}")
+            raise call.tape.diverged(f"it left tensors of shapes {[x.shape for x in escapes]}, not {shapes}")
         pairs = [(tensor, grad) for tensor, grad in zip(escapes, grads, strict=True) if grad is not None]
-        return _gradients(pairs, wanted, first, accumulates=call.tape.shards)
+        return _gradients(call.tape, pairs, wanted, first)
 
 
 def _gradients(
-    pairs: Sequence[tuple[Tensor, Tensor]], wanted: Sequence[Tensor], began: int, accumulates: bool
+    tape: Tape, pairs: Sequence[tuple[Tensor, Tensor]], wanted: Sequence[Tensor], began: int
 ) -> list[Tensor | None]:
     if not pairs:
         return [None] * len(wanted)
     roots, seeds = zip(*pairs, strict=True)
-    if accumulates:
+    if tape.shards:
         torch.autograd.backward(roots, seeds)
         return [leaf.grad for leaf in wanted]
     # Leaves that the replay made itself count too, or autograd would skip the nodes that only they need.
     known = set(map(id, wanted))
     others = [leaf for leaf in _boundary(roots, began)[1] if id(leaf) not in known]
+    if any(isinstance(leaf, torch.nn.Parameter) for leaf in others):
+        raise ReplayError(
+            f"{tape.region} is reentrant, and its replay uses a parameter that its forward did not, as when a forward "
+            "makes its own. Call the model once under torch.no_grad() before training."
+        )
     with _hooks_held_back(wanted):
         found = torch.autograd.grad(roots, [*wanted, *others], seeds, allow_unused=True)
     return list(found[: len(wanted)])

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
-import torch
 from torch import Tensor
 
 from recut import compat
+from recut.runtime import trail
 from recut.runtime.draws import Draw, generator_of
 from recut.runtime.kinds import Kind, Role, kind_of, tensors_in
 from recut.runtime.tape import (
@@ -19,7 +19,6 @@ from recut.runtime.tape import (
     Pass,
     Tape,
     decides,
-    diverged,
     site_of,
     unseen,
     works_in,
@@ -34,6 +33,27 @@ class Replay(Pass):
         self._next: dict[Any, Iterator[Any]] = {site: iter(answers) for site, answers in tape.answers.items()}
         self._given: set[int] = set()  # collectives' results that came from the tape, and need no wait
         self._launched: dict[int, Any] = {}
+        self._trail = iter(tape.trail)
+
+    def run(self, compiling: compat.Compiling, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        result = self.tape.state.ambient.variables.copy().run(super().run, compiling, function, args, kwargs)
+        if (left := next(self._trail, None)) is not None:
+            raise self.tape.diverged(f"it ended where forward ran {trail.show(left)}")
+        return result
+
+    def _follow(self, step: trail.Step) -> None:
+        if (expected := next(self._trail, None)) is None or not trail.agree(step, expected):
+            self._strayed(step, expected)
+
+    def _follow_graph(self, outline: trail.Outline) -> None:
+        """Dynamo may compile again for a replay, which is harmless if it comes to the same steps."""
+        known = self.tape.graphs.get(outline.code, {})
+        if known and outline not in known and all(differences := [outline.difference(it) for it in known]):
+            self._strayed(*next(filter(None, differences)))
+
+    def _strayed(self, step: trail.Step | None, expected: trail.Step | None) -> NoReturn:
+        _, file, line = site_of(None)
+        raise self.tape.diverged(f"near {file}:{line} it ran {trail.show(step)}, and forward {trail.show(expected)}")
 
     def _call(
         self,
@@ -77,13 +97,13 @@ class Replay(Pass):
         site = site_of(op)
         answer = next(self._next.get(site, iter(())), None)
         if answer is None:
-            raise diverged(self.tape.region, f"it reached {what} at {site[1]}:{site[2]} more often than forward did")
+            raise self.tape.diverged(f"it reached {what} at {site[1]}:{site[2]} more often than forward did")
         return answer
 
     def _answer(self, op: Any, inputs: Sequence[Tensor]) -> Answer:
         answer: Answer = self._take(op, str(op))
         if answer.shapes != (shapes := [tensor.shape for tensor in inputs]):
-            raise diverged(self.tape.region, f"{op} was given shapes {shapes}, and {answer.shapes} in forward")
+            raise self.tape.diverged(f"{op} was given shapes {shapes}, and {answer.shapes} in forward")
         return answer
 
     def finish(self) -> None:
@@ -92,13 +112,9 @@ class Replay(Pass):
             compat.wait_for(self._launched.popitem()[1])
 
     def effect(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        result, writes, repeat_attributes, repeat_draws = self._take(None, "an effect")
-        with unseen(), torch.no_grad():
-            for tensor, value in writes:
-                tensor.copy_(value)
-        repeat_attributes()
-        repeat_draws()
-        return result
+        effect = self._take(None, "an effect")
+        with unseen():
+            return effect.repeat((args, kwargs))
 
 
 def _is_effect_call(args: Args) -> bool:

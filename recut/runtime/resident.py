@@ -38,7 +38,9 @@ class Resident:
 
     def __init__(self) -> None:
         self._entries: dict[int, _Entry] = {}
+        # `tensor.data = ...` gives a tensor another storage. A weight's old one is kept only if the region does so.
         self._data: list[tuple[Tensor, Tensor]] = []
+        self._weights: list[tuple[Tensor, Tensor]] = []
 
     def __contains__(self, key: int) -> bool:
         return key in self._entries
@@ -48,9 +50,11 @@ class Resident:
         for local in compat.local_tensors(tensor):
             self._entry(local, compat.storage_key(local))
             if not tensor.requires_grad and (local.dim() < 2 or not isinstance(tensor, torch.nn.Parameter)):
-                self._data.append((local, local.data))  # `buffer.data = ...` gives a tensor another storage
+                self._data.append((local, local.data))
                 if local.untyped_storage().nbytes() <= COPIED_BYTES:
                     self._copy(local, compat.storage_key(local)).is_weight = isinstance(tensor, torch.nn.Parameter)
+            else:
+                self._weights.append((local, local.data))
 
     def take(self, tensor: Tensor, is_read: bool) -> None:
         """Notes a tensor of which the wrapper keeps only an alias, so that the object itself may be freed."""
@@ -93,6 +97,8 @@ class Resident:
 
     def seal(self, made: set[int], all_read: bool) -> None:
         """Ends the record. `made` proved to be the region's own; with `all_read`, some reads went unseen."""
+        self._data += [(it, data) for it, data in self._weights if not _shares_storage(it, data)]
+        self._weights.clear()
         self._entries = {key: it for key, it in self._entries.items() if key not in made and it.storage() is not None}
         for entry in self._entries.values():
             entry.is_read |= all_read
@@ -153,8 +159,12 @@ def _itself(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def _shares_storage(tensor: Tensor, data: Tensor) -> bool:
+    return compat.storage_key(tensor) == compat.storage_key(data)
+
+
 def _rebind(tensor: Tensor, data: Tensor) -> None:
-    if compat.storage_key(tensor) != compat.storage_key(data):
+    if not _shares_storage(tensor, data):
         tensor.data = data
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -12,6 +12,7 @@ from recut import compat
 from recut.runtime import attributes
 from recut.runtime.ambient import Ambient
 from recut.runtime.attributes import Attached, Reach
+from recut.runtime.leaves import Leaves
 from recut.runtime.olmo import BUFFER_ATTRIBUTES
 from recut.runtime.resident import Resident
 
@@ -31,6 +32,7 @@ class State:
                 else:
                     self.resident.take(tensor, is_read=False)
             self.ambient = Ambient(reach.generators, {tensor.device for tensor in reach.tensors})
+        self.leaves = Leaves(reach.tensors)
         numbers = {id(tensor): Attached(index) for index, tensor in enumerate(inputs_of(reach))}
         self._contents = []
         for container, content in reach.contents:
@@ -44,19 +46,21 @@ class State:
         self, inputs: Sequence[Tensor], region: str, later: contextlib.ExitStack | None
     ) -> Iterator[None]:
         """Rewinds everything, with `inputs` in place of the tensors that had a graph, and then undoes that."""
-        present = [attributes.read(container) for container, _, _ in self._contents]
+        present = list(map(attributes.read, self.containers()))
         try:
             for (container, content, attached), now in zip(self._contents, present, strict=True):
                 if attached:
                     content = attributes.substitute(content, Attached, lambda place: inputs[place.index])
                 if not attributes.same(content, now):
                     attributes.write(container, self._with_buffers(content, now))
-            with self.resident.as_forward_saw(region, later), self.ambient.as_forward_saw():
+            with (
+                self.leaves.as_forward_saw(later),
+                self.resident.as_forward_saw(region, later),
+                self.ambient.as_forward_saw(),
+            ):
                 yield
         finally:
-            for (container, _, _), now in zip(self._contents, present, strict=True):
-                if not attributes.same(attributes.read(container), now):
-                    attributes.write(container, now)
+            attributes.put_back(zip(self.containers(), present, strict=True))
 
     def _with_buffers(self, content: Any, now: Any) -> Any:
         """A transport's buffer that forward made on first use stays, or the replay would make another."""
@@ -64,28 +68,9 @@ class State:
             return content
         return content | {key: it for key, it in now.items() if key in BUFFER_ATTRIBUTES or self._is_opaque(type(it))}
 
-    def watch_attributes(self) -> Callable[[], Callable[[], None]]:
-        """Starts a watch. Ending it gives a function that makes the same changes to attributes again."""
-        before = [(container, attributes.read(container)) for container, _, _ in self._contents]
-
-        def end() -> Callable[[], None]:
-            after = ((container, old, attributes.read(container)) for container, old in before)
-            changes = [(box, _changes(old, new)) for box, old, new in after if not attributes.same(old, new)]
-
-            def repeat() -> None:
-                for container, change in changes:
-                    whole = {**attributes.read(container), **change} if isinstance(change, dict) else change
-                    attributes.write(container, whole)
-
-            return repeat
-
-        return end
-
-
-def _changes(old: Any, new: Any) -> Any:
-    if isinstance(new, dict):
-        new = {key: value for key, value in new.items() if key not in old or old[key] is not value}
-    return attributes.substitute(new, Tensor, lambda tensor: tensor if tensor.grad_fn is None else tensor.detach())
+    def containers(self) -> list[Any]:
+        """All that hold the state: dicts of attributes, lists, closures' cells and the like."""
+        return [container for container, _, _ in self._contents]
 
 
 def inputs_of(reach: Reach) -> list[Tensor]:

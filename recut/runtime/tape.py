@@ -18,9 +18,14 @@ from recut.runtime.kinds import Kind, Role, is_discrete, kind_of, tensors_in
 from recut.runtime.opaque import Rows, is_opaque_op
 from recut.runtime.resident import COPIED_BYTES
 from recut.runtime.state import State
+from recut.runtime.trail import Outline, Step, numbers_in
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+_GAVE_UP = (
+    " Or Dynamo gave up on its code in between, as it does at a graph break in a loop: then call the model once "
+    "before training."
+)
 
 
 @dataclass
@@ -54,8 +59,19 @@ class Tape:
     declared: tuple[str, ...]
     saves_transport: bool
     shards: bool  # FSDP's hooks run inside the region
+    is_compiled: bool
     answers: dict[Any, list[Any]] = field(default_factory=lambda: collections.defaultdict(list))
     collectives: int = 0  # launches and waits that a replay repeats
+    trail: list[Step] = field(default_factory=list)
+    graphs: dict[Any, dict[Outline, None]] = field(default_factory=lambda: collections.defaultdict(dict))
+
+    def diverged(self, how: str, is_compiled: bool = False) -> ReplayError:
+        """The error for a replay that took another path than its forward."""
+        return ReplayError(
+            f"the replay of {self.region} differs from its forward: {how}. It depends on something that changed and "
+            "that recut cannot rewind, such as a global or an iterator. Keep that value on the module, or mark the "
+            "code that reads or writes it with recut.effect." + _GAVE_UP * (is_compiled or self.is_compiled)
+        )
 
 
 class Pass(compat.Watcher):
@@ -74,8 +90,9 @@ class Pass(compat.Watcher):
         with scope.entered(region=self, rederiver=None), compat.oldest_graph_first(), self._exit, self:
             return compiling.call(function, args, kwargs)
 
-    def run_graph(self, graph: compat.Compiled, written: Sequence[int], *args: Any) -> Sequence[Any]:
+    def run_graph(self, graph: compat.Compiled, outline: Outline, written: Sequence[int], *args: Any) -> Sequence[Any]:
         """Calls a graph of our backend, whose fused kernels read and write out of sight."""
+        self._follow_graph(outline)
         inputs = [local for tensor in tensors_in(args) for local in compat.local_tensors(tensor)]
         targets = [local for position in written for local in compat.local_tensors(args[position])]
         self._touch(inputs, targets, surely=False)  # its backward may be what writes them
@@ -115,6 +132,9 @@ class Pass(compat.Watcher):
             depends = self.rows.dispatched and (kind.allocates or self.rows.depend(inputs, self._is_known))
         self._touch(inputs, targets if "out" not in kwargs or len(set(map(id, inputs))) < len(inputs) else [])
         result = self._call(op, args, kwargs, kind, inputs, targets, depends)
+        if kind.is_step and not self.tape.is_compiled and _is_differentiable(inputs, result):
+            # A custom op's numbers may count its calls.
+            self._follow((op, numbers_in((*args, *kwargs.values())) if op.namespace == "aten" else []))
         if not targets:
             self._note([result] if isinstance(result, Tensor) else tensors_in([result]), depends)
         elif depends:
@@ -145,6 +165,14 @@ class Pass(compat.Watcher):
     def _touch(self, inputs: Sequence[Tensor], targets: Sequence[Tensor], surely: bool = True) -> None:
         """Called before tensors are read and written."""
 
+    def _follow(self, step: Step) -> None:
+        """Called after each step of uncompiled code."""
+        raise NotImplementedError
+
+    def _follow_graph(self, outline: Outline) -> None:
+        """Called before each graph of our backend."""
+        raise NotImplementedError
+
     def _call(
         self,
         op: Any,
@@ -170,6 +198,13 @@ class Pass(compat.Watcher):
     def effect(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """Calls a function that the user has marked as an effect."""
         raise NotImplementedError
+
+
+def _is_differentiable(inputs: Sequence[Tensor], result: Any) -> bool:
+    if not torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in inputs):
+        return False
+    first = result[0] if isinstance(result, tuple | list) and result else result
+    return isinstance(first, Tensor) and not is_discrete(first)
 
 
 def site_of(op: Any) -> tuple[Any, str, int]:
@@ -206,11 +241,3 @@ def works_in(result: Any) -> list[Any]:
     return [
         part for part in (result if isinstance(result, tuple) else [result]) if isinstance(part, torch.ScriptObject)
     ]
-
-
-def diverged(region: str, how: str) -> ReplayError:
-    """The error for a replay that took another path than its forward."""
-    return ReplayError(
-        f"the replay of {region} differs from its forward: {how}. It depends on something that changed and that recut "
-        "cannot rewind, such as a global. Keep that on the module, or mark the code that writes it with recut.effect."
-    )

@@ -68,7 +68,6 @@ def generate(seed, compiler=None):
 
 def _build(case, options):
     """With no options, the reference: uncompiled, unless Inductor's own draws call for stock Inductor."""
-    torch.compiler.reset()
     entry, compiled = case.way
     kind, stack = Block, Model
     if options is not None and entry == "decorator":
@@ -124,29 +123,35 @@ def _train(model, case):
     }
 
 
+def _run(case, options):
+    """Returns what the use left, and whether it took a second try: the advice for when Dynamo gives up on a frame."""
+    torch.compiler.reset()
+    try:
+        return _train(_build(case, options), case), False
+    except recut.ReplayError as error:
+        if "Dynamo gave up" not in str(error):
+            raise
+    return _train(_build(case, options), case), True
+
+
 def _with_budget(case):
     """The case's options, with a share turned into bytes."""
     if not isinstance(share := case.options.get("budget"), float):
         return case.options
     try:
-        _train(_build(case, case.options | {"budget": 1}), case)
+        _run(case, case.options | {"budget": 1})
     except recut.BudgetError as error:
         return case.options | {"budget": int(error.minimum_bytes * (1 + share))}
     raise AssertionError("a budget of one byte was accepted")
 
 
 def check(case):
-    """Raises unless the case matches its reference. Returns "matched", or why it could not be compared."""
-    expected = _train(_build(case, None), case)
+    """Raises unless the case matches its reference. Returns "matched", or what it took."""
+    expected, _ = _run(case, None)
     with torch._dynamo.config.patch(recompile_limit=64):
-        try:
-            got = _train(_build(case, _with_budget(case)), case)
-        except recut.ReplayError as error:
-            if "Dynamo gave up" not in str(error):
-                raise
-            return "refused, as Dynamo gave up between the passes"
+        got, refused = _run(case, _with_budget(case))
     torch.testing.assert_close(got, expected, rtol=1e-7, atol=1e-9)
-    return "matched"
+    return "refused at its first step, and then matched" if refused else "matched"
 
 
 def _smaller(case):

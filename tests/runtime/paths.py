@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import recut
-from tests.support import worst_error
+from tests.support import Residual, Stack, worst_error
+from tests.test_faults import batch
 
 # Each path's options for recut.apply, and the backend that compiles its blocks, with a graph break inside each.
 PATHS = {
@@ -76,3 +77,23 @@ def held_bytes(call):
     with Count():
         result = call()
     return sum(size for storage, size in made.items() if not storage.expired()), result
+
+
+class Around(Residual):
+    """A block whose hidden values go through `function(block, hidden, x)`."""
+
+    def __init__(self, function, **attributes):
+        super().__init__()
+        self.function = function
+        vars(self).update(copy.deepcopy(attributes))
+
+    def forward(self, x):
+        return x + self.down(self.function(self, self.up(x), x).tanh())
+
+
+def around(function, **attributes):
+    return Stack(lambda: Around(function, **attributes), count=2)
+
+
+def one_step(module):
+    module(batch()).backward()

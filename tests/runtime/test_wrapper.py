@@ -16,17 +16,13 @@ import torch.nn.functional as F
 
 import recut
 from tests import test_faults as faults
-from tests.runtime.paths import assert_matches, assert_same, compile_blocks, every_path, held_bytes, set_up
+from tests.runtime.paths import assert_matches, assert_same, compile_blocks, every_path, held_bytes, one_step, set_up
 from tests.support import Residual, Stack
 from tests.test_faults import batch, calls
 
 uncompiled = pytest.mark.parametrize("path", ["eager", "reentrant"])
 LOG = []
 seen = collections.Counter()  # a global, which no replay rewinds
-
-
-def one_step(module):
-    module(batch()).backward()
 
 
 @every_path

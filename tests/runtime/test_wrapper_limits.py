@@ -9,8 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 import recut
 from tests import test_faults as faults
-from tests.runtime.paths import assert_matches, set_up
-from tests.runtime.test_wrapper import LOSSES, one_step, seen, uncompiled
+from tests.runtime.paths import assert_matches, one_step, set_up
+from tests.runtime.test_wrapper import LOSSES, seen, uncompiled
 from tests.support import Residual, Stack, worst_error
 from tests.test_faults import batch
 

@@ -1,0 +1,100 @@
+"""The autograd engine: its nodes, their saves and hooks."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def next_sequence() -> int:
+    """The number that this thread's next autograd node gets."""
+    return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
+
+
+def sequence(node: Any) -> int:
+    """An autograd node's number. Backward runs the highest first."""
+    return int(node._sequence_nr())
+
+
+def gradient_bytes(node: Any, position: int) -> int:
+    """The size of one gradient that an autograd node receives."""
+    meta = node._input_metadata[position]
+    return 0 if meta.is_nested_tensor else int(torch.Size(meta.shape).numel() * meta.dtype.itemsize)
+
+
+def saves_of(node: Any) -> list[tuple[Tensor, Any]]:
+    """The tensors that an autograd node holds itself, and not through hooks, each with a handle to set hooks on."""
+    kind: type = type(node)
+    try:
+        found = [getattr(node, name) for name in _save_names(kind)]
+    except RuntimeError:  # backward has freed them
+        return []
+    handles = (
+        handle for some in found for handle in (some if isinstance(some, tuple) else [some]) if handle is not None
+    )
+    return [(it.data, it) for it in handles if it.unpack_hook is None and isinstance(it.data, Tensor)]
+
+
+def named_saves(node: Any) -> list[tuple[str, Tensor, Any]]:
+    """`saves_of`, each by its name and with its history. A save that was overwritten raises, as backward would."""
+    kind: type = type(node)
+    found = []
+    for raw in _save_names(kind):
+        name, handles = raw.removeprefix("_raw_saved_"), getattr(node, raw)
+        several = isinstance(handles, tuple)
+        if all(handle.unpack_hook is None for handle in (handles if several else [handles]) if handle is not None):
+            saved = node.saved_tensors if hasattr(node, "saved_tensors") else getattr(node, f"_saved_{name}")
+            pairs = zip(saved, handles, strict=True) if several else [(saved, handles)]
+            found += [(name, tensor, handle) for tensor, handle in pairs if tensor is not None]
+    return found
+
+
+@functools.lru_cache(maxsize=4096)
+def _save_names(kind: Any) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def nodes_since(roots: Iterable[Tensor], began: int) -> list[Any]:
+    """The autograd nodes behind some tensors that this thread has made since the one numbered `began`."""
+    now, found = next_sequence(), dict[Any, None]()
+    todo: list[Any] = [root.grad_fn for root in roots]
+    while todo:
+        if (node := todo.pop()) is not None and node not in found and began <= sequence(node) < now:
+            found[node] = None
+            todo += [following for following, _ in node.next_functions]
+    return list(found)
+
+
+def keeps_graph() -> bool:
+    """Whether the running backward was asked to retain its graph."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def is_partial_backward() -> bool:
+    """Whether the running backward was asked for certain gradients only, as by `autograd.grad`."""
+    return not torch.autograd._is_checkpoint_valid()
+
+
+def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+    """The innermost pack and unpack hooks."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def gradient_hooks(tensor: Tensor) -> dict[int, Any]:
+    """The hooks on a tensor's gradient, in the dict that autograd reads."""
+    return tensor._backward_hooks or {}
+
+
+def future_hooks(tensor: Tensor) -> dict[int, Any]:
+    """The dict that will get the hooks on a tensor's gradient, until the tensor is written in place."""
+    tensor.register_hook(lambda grad: None).remove()
+    return tensor._backward_hooks  # type: ignore[return-value]
+
+
+def accumulation_hooks(tensor: Tensor) -> dict[int, Any]:
+    """The hooks that run once a leaf's gradient has been added to `.grad`, in the dict that autograd reads."""
+    return tensor._post_accumulate_grad_hooks or {}

@@ -1,0 +1,87 @@
+"""Dispatch modes and function modes, and the operator calls that they see."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+
+from recut.compat.frames import never_compiled
+from recut.compat.storages import PLAIN_TYPES
+
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
+
+
+class Watcher(TorchDispatchMode):
+    """A mode that sees each operator on plain, real tensors. Compiled code stays compiled, and shows its calls out."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # `never_compiled` does so at no cost per call
+
+    @never_compiled
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch._C._get_dispatch_mode(_FAKE) is not None:
+            return func(*args, **(kwargs or {}))
+        if types and any(kind not in PLAIN_TYPES for kind in types):
+            return NotImplemented  # a subclass, such as DTensor, first lowers the call to its local tensors
+        return self.handle(func, args, kwargs or {})
+
+    def handle(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+def unwatched() -> Any:
+    """A context in which plain tensors' operators reach no mode."""
+    return torch._C._DisableTorchDispatch()
+
+
+def users_modes() -> list[Any]:
+    """The modes in force that may change what an operator gives, outermost first. PyTorch's dispatch modes do not."""
+    dispatch = (it for it in _get_current_dispatch_mode_stack() if not type(it).__module__.startswith("torch."))
+    return [*_get_current_function_mode_stack(), *(mode for mode in dispatch if not isinstance(mode, Watcher))]
+
+
+def handler(mode: Any) -> Any:
+    """The function through which a mode sees each call."""
+    function = mode.__torch_function__ if isinstance(mode, TorchFunctionMode) else mode.__torch_dispatch__
+    return inspect.unwrap(getattr(function, "__func__", function))
+
+
+@contextlib.contextmanager
+def resumed(mode: Any) -> Iterator[None]:
+    """Puts a mode in force again, without the set-up that its own `__enter__` may do."""
+    base: Any = TorchFunctionMode if isinstance(mode, TorchFunctionMode) else TorchDispatchMode
+    base.__enter__(mode)
+    try:
+        yield
+    finally:
+        base.__exit__(mode, None, None, None)
+
+
+def schema(op: Any) -> Any:
+    """An operator's signature."""
+    return op._schema
+
+
+def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments by their names in the schema, with the defaults of those that it leaves out."""
+    formals = op._schema.arguments
+    defaults = {formal.name: formal.default_value for formal in formals}
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
+def attention_backends() -> list[Any]:
+    """The attention kernels that are enabled, in order of preference."""
+    return list(torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True))
