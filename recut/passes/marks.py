@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -22,11 +23,13 @@ from recut.options import Options, Policy
 _KEY = "recut_marks"
 FIRST_CHECKPOINT = 1 << 24  # PyTorch numbers the user's own checkpoints from 1
 _MARK, _OPERATOR, _WRAP = range(3)
+_SERIAL = itertools.count()
+_MARKERS: weakref.WeakValueDictionary[str, Marker] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True, eq=False)
 class Marker:
-    """What a call means inside a graph. Dynamo guards on its identity, so like modules share one.
+    """What a call means inside a graph. Dynamo guards on its `key`, so like modules share one.
 
     `policy` makes the call a region, and `options` a model with that set-up. `budgeted`: it is a block that a budget
     may wrap. `needs_wrapper`: no mark will do.
@@ -36,6 +39,11 @@ class Marker:
     options: Options | None = None
     budgeted: bool = False
     needs_wrapper: bool = False
+    # PyTorch 2.11 hands only constants to a function that it runs while tracing. An integer could become a symbol.
+    key: str = field(init=False, repr=False, default_factory=lambda: str(next(_SERIAL)))
+
+    def __post_init__(self) -> None:
+        _MARKERS[self.key] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.options is None:
@@ -62,13 +70,13 @@ def trace_call(marker: Marker, function: Callable[..., Any], args: Any, kwargs: 
     """What Dynamo traces in place of a region's entry."""
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
-    how, start = _begin(marker)
+    how, start = _begin(marker.key)
     if how == _WRAP:
         compat.break_graph(msg="recut must wrap this call, from outside the graph. Compile without fullgraph=True.")
     if how == _OPERATOR:
         return checkpoint(function, *args, use_reentrant=False, **kwargs)
     result = function(*args, **kwargs)
-    _end(marker, start)
+    _end(marker.key, start)
     return result
 
 
@@ -77,10 +85,10 @@ def _is_ours(backend: Any) -> bool:
 
 
 @compat.run_while_tracing
-def _begin(marker: Marker) -> tuple[int, int]:
+def _begin(key: str) -> tuple[int, int]:
     """Another backend knows nothing of routes, effects or budgets, so it gets a wrapper wherever it can."""
-    trace, options = compat.current_trace(), marker.options
-    ours = _is_ours(trace.backend)
+    trace, marker = compat.current_trace(), _MARKERS[key]
+    ours, options = _is_ours(trace.backend), marker.options
     budgeted = marker.budgeted or bool(options and options.budget)
     acts = budgeted or marker.policy is not None or bool(options and options.policy)
     if marker.needs_wrapper or (budgeted and not ours) or (acts and trace.may_break and (trace.is_cut or not ours)):
@@ -94,19 +102,16 @@ def _body(graph: fx.Graph) -> list[fx.Node]:
 
 
 @compat.run_while_tracing
-def _end(marker: Marker, start: int) -> None:
-    trace = compat.current_trace()
+def _end(key: str, start: int) -> None:
+    trace, marker = compat.current_trace(), _MARKERS[key]
     nodes = _body(trace.graph)[start:]
     if _is_ours(trace.backend):
-        call = marker, next(_CALLS)
+        call = marker, next(_SERIAL)
         for node in nodes:
             node.meta[_KEY] = (*node.meta.get(_KEY, ()), call)
     elif marker.policy is not None:
         for node in nodes:
             _tag(node, FIRST_CHECKPOINT + (0 if marker.policy is Policy.CHUNK else start), _is_discrete(node))
-
-
-_CALLS = itertools.count()
 
 
 def _is_discrete(node: fx.Node) -> bool:
