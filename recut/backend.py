@@ -23,7 +23,8 @@ from recut.partitioner.plan import Plan
 from recut.partitioner.planner import make_plan
 from recut.passes.dropout import DECOMPOSITIONS
 from recut.passes.emit import emit
-from recut.passes.lower import lower
+from recut.passes.extrema import search_afresh
+from recut.passes.lower import Lowered, lower
 from recut.passes.marks import tag_checkpoints
 from recut.passes.merge import merge_duplicates
 from recut.passes.origins import Origins, record_origins
@@ -172,8 +173,7 @@ class _Compile:
         if self.setting.refusal is not None:  # an inference graph has nothing to plan, and never comes here
             kind, message = self.setting.refusal
             raise kind(message)
-        merge_duplicates(joint.graph, self.origins)
-        lowered = lower(joint, num_fwd_outputs, set(static_lifetime_input_indices or ()), self.origins, self.options)
+        lowered = lower_joint(joint, num_fwd_outputs, static_lifetime_input_indices, self.origins, self.options)
         self.graph = lowered.graph
         if self.cached and self.cached.plan and self.cached.graph == self.graph:
             self.plan = self.cached.plan
@@ -187,12 +187,7 @@ class _Compile:
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], key: str) -> compat.Compiled:
         with compat.uncounted_on_failure():
-            if self.options.compiler is Compiler.EAGER:
-                return compat.compile_eagerly(module, inputs, self.partition, DECOMPOSITIONS)
-            # With nothing asked of it, a graph overwrites its saves as stock does.
-            recomputes = self.options.budget or self.options.policy or self.options.marks or self.setting.may_replay
-            settings = _inductor_settings(self.options)
-            return compat.compile_with_inductor(module, inputs, self.partition, key, settings, bool(recomputes))
+            return run_compiler(module, inputs, self.partition, self.setting, key)
 
     def _key(self, module: fx.GraphModule) -> str:
         """Covers all that a plan depends on. PyTorch's own key omits node metadata and the values of symbols."""
@@ -212,7 +207,29 @@ class _Compile:
         return cache.cache_key([body.code for body in bodies], marks, layouts, request, context)
 
 
-def _inductor_settings(options: Options) -> dict[str, Any]:
+def lower_joint(
+    joint: fx.GraphModule, outputs: int, static_inputs: Collection[int] | None, origins: Origins, options: Options
+) -> Lowered:
+    """The passes over the joint graph, and then its small graph."""
+    merge_duplicates(joint.graph, origins)
+    search_afresh(joint.graph, fuses=options.compiler is Compiler.INDUCTOR)
+    return lower(joint, outputs, set(static_inputs or ()), origins, options)
+
+
+def run_compiler(
+    module: fx.GraphModule, inputs: Sequence[Any], partition: compat.Partition, setting: Setting, key: str
+) -> compat.Compiled:
+    """Hands a Dynamo graph to AOTAutograd and the compiler that the options name."""
+    options = setting.options
+    if options.compiler is Compiler.EAGER:
+        return compat.compile_eagerly(module, inputs, partition, DECOMPOSITIONS)
+    # With nothing asked of it, a graph overwrites its saves as stock does.
+    recomputes = bool(options.budget or options.policy or options.marks or setting.may_replay)
+    return compat.compile_with_inductor(module, inputs, partition, key, inductor_settings(options), recomputes)
+
+
+def inductor_settings(options: Options) -> dict[str, Any]:
+    """What `mode` and `inductor` come to."""
     modes, names = compat.inductor_modes(), compat.inductor_settings()
     if options.mode is not None and options.mode not in modes:
         raise unknown("mode", options.mode, modes)

@@ -14,7 +14,8 @@ from recut.partitioner.graph import Work
 from recut.runtime.replay import Replay
 from tests import test_backend, test_expert_parallel, test_faults, test_unusual_use
 from tests.partitioner import test_planner
-from tests.runtime import test_agreement, test_deepep, test_wrapper
+from tests.passes import test_extrema
+from tests.runtime import test_agreement, test_deepep, test_state, test_trail, test_wrapper
 from tests.runtime.ranks import assert_passes
 
 REGION = {"policy": "per_block"}
@@ -34,7 +35,7 @@ def with_forwards_order(self, op, args, kwargs, kind, inputs, targets, depends, 
     return call(self, op, args, kwargs, kind, inputs, targets, False)
 
 
-FAILURES = (AssertionError, recut.ReplayError, StopIteration)
+FAILURES = (AssertionError, recut.ReplayError, StopIteration, pytest.fail.Exception)
 NOTHING = returning(contextlib.nullcontext())
 # Each rule: what to replace, its replacement, and the test that must then fail, with its arguments.
 RULES = {
@@ -53,6 +54,10 @@ RULES = {
     "a graph runs effects once": (
         ("passes.pins._EFFECTS", re.compile("nothing")),
         (test_faults.test_a_replay_reads_what_an_effect_wrote_without_repeating_it, REGION),
+    ),
+    "a graph finds a maximum afresh": (
+        ("backend.search_afresh", returning(None)),
+        (test_extrema.test_its_gradient_survives_a_kernel_whose_last_bits_vary, "amax", "eager"),
     ),
     "a graph obeys the user's saves": (
         ("passes.pins._SAVED", ()),
@@ -93,6 +98,14 @@ RULES = {
     "a wrapper rewinds attributes": (
         ("runtime.attributes.Reach._module", returning(())),
         (test_wrapper.test_effects_happen_once_and_show_after_forward, "eager", "eager"),
+    ),
+    "a wrapper rewinds a leaf's hooks": (
+        ("runtime.leaves.Leaves.as_forward_saw", NOTHING),
+        (test_state.test_a_hook_after_accumulation_runs_once, "eager"),
+    ),
+    "a wrapper follows forward's trail": (
+        ("runtime.trail.agree", returning(True)),
+        (test_trail.test_a_global_that_changes_before_backward_is_refused, "eager", "number"),
     ),
     "a wrapper skips marked effects": (
         ("runtime.replay.Replay.effect", lambda _, function, args, kwargs: function(*args, **kwargs)),

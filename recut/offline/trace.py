@@ -18,17 +18,14 @@ import torch
 from torch import fx
 
 from recut import compat
-from recut.backend import backend
+from recut.backend import backend, lower_joint, run_compiler
 from recut.compat import faking
 from recut.errors import OptionError
 from recut.offline.dump import Dump, make_dump
 from recut.offline.load import DumpError
-from recut.options import Compiler, Options
+from recut.options import Options
 from recut.partitioner.graph import Graph
-from recut.passes.dropout import DECOMPOSITIONS
-from recut.passes.lower import lower
 from recut.passes.marks import tag_checkpoints
-from recut.passes.merge import merge_duplicates
 from recut.passes.origins import record_origins
 from recut.passes.watch import expose_sizes
 from recut.runtime.setting import resolve
@@ -145,15 +142,11 @@ def _lower(module: fx.GraphModule, inputs: Sequence[Any], own: Options) -> NoRet
     expose_sizes(module, observe=isinstance(options.budget, int))
 
     def partition(joint: fx.GraphModule, _: Any, *, num_fwd_outputs: int, **more: Any) -> NoReturn:
-        merge_duplicates(joint.graph, origins)
-        static = set(more.get("static_lifetime_input_indices") or ())
-        raise _Captured(lower(joint, num_fwd_outputs, static, origins, options).graph, options)
+        static = more.get("static_lifetime_input_indices")
+        raise _Captured(lower_joint(joint, num_fwd_outputs, static, origins, options).graph, options)
 
     with compat.without_graph_cache():
-        if options.compiler is Compiler.EAGER:
-            compat.compile_eagerly(module, inputs, partition, DECOMPOSITIONS)
-        else:
-            compat.compile_with_inductor(module, inputs, partition, "trace", dict(options.inductor), True)
+        run_compiler(module, inputs, partition, setting, key="trace")
     raise _Captured
 
 

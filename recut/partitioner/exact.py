@@ -26,7 +26,8 @@ def settle_packing(
     opted_in = enclosing(graph.calls, named_calls(graph.calls, options.save_packed, "save_packed"))
     opted_out = enclosing(graph.calls, named_calls(graph.calls, options.save_exact, "save_exact"))
     exact: dict[int, str] = {}
-    for index, values, reason in _sensitive(graph, structure):
+    weights = _weights(graph, len(forward))
+    for index, values, reason in _sensitive(graph, structure, weights):
         if opted_in[forward[index].call] < 0:
             exact.update({value: reason for value in values if value not in exact})
     for op in forward:
@@ -35,7 +36,6 @@ def settle_packing(
     entering = {value for op in forward if opted_in[op.call] >= 0 for value in op.inputs}
     exact.update({value: "a region's boundary" for value in rules.boundary if value not in entering})
 
-    weights = _weights(graph, len(forward))
     activations = graph.downstream(weights) - weights  # unlike a mask, or a weight's cast
     settled = {*exact, *rules.dropped, *graph.outputs}
     drawn = {value for op in forward if op.pin is Pin.RANDOM and op.work is not Work.ATTENTION for value in op.outputs}
@@ -43,7 +43,7 @@ def settle_packing(
     return sorted(activations.intersection(produced) - settled - drawn), exact
 
 
-def _sensitive(graph: Graph, structure: Structure) -> Iterator[tuple[int, tuple[int, ...], str]]:
+def _sensitive(graph: Graph, structure: Structure, weights: set[int]) -> Iterator[tuple[int, tuple[int, ...], str]]:
     """Each op that needs values exactly, with those values and the reason."""
     count, producers = len(structure.part), graph.producers()
     statistics: set[int] = set()
@@ -59,7 +59,7 @@ def _sensitive(graph: Graph, structure: Structure) -> Iterator[tuple[int, tuple[
         crossing = (v for v in computed if structure.block[producers[v]] != structure.block[index] >= 0)
         yield index, tuple(crossing), "a block's boundary"
 
-    weights, projected = _weights(graph, count), set[int]()
+    projected: set[int] = set()
     for index in reversed(range(count)):
         op = graph.ops[index]
         if projected.isdisjoint(op.outputs):

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import operator
+
 import torch
 from torch import Tensor, fx
 
@@ -14,11 +17,20 @@ ROUTE = "recut::route"
 
 @torch.library.custom_op(ROUTE, mutates_args=())
 def _route(decision: Tensor) -> Tensor:
-    """A copy. A wrapper records it in forward, and answers for it in a replay."""
+    """A copy that no compiler sees through. A wrapper records it in forward, and answers for it in a replay."""
     return decision.clone()
 
 
 _route.register_fake(torch.empty_like)
+
+
+def opaque_copy(node: fx.Node) -> fx.Node:
+    """Adds `recut::route` of a node at its graph's insertion point."""
+    copy = node.graph.call_function(torch.ops.recut.route.default, (node,))
+    copy.meta = {key: node.meta[key] for key in ("mutation_region_id", "stack_trace") if key in node.meta}
+    with node.meta["val"].fake_mode:
+        copy.meta["val"] = torch.empty_like(node.meta["val"])
+    return copy
 
 
 def expose_routes(forward: fx.GraphModule, lowered: Lowered) -> None:
@@ -31,10 +43,6 @@ def expose_routes(forward: fx.GraphModule, lowered: Lowered) -> None:
             node = nodes[lowered.value_nodes[value].name]
             if isinstance(node.meta.get("val"), Tensor) and not lowered.graph.values[value].is_float:
                 with forward.graph.inserting_after(node):
-                    route = forward.graph.call_function(torch.ops.recut.route.default)
-                node.replace_all_uses_with(route)
-                route.args = (node,)
-                route.meta = {key: node.meta[key] for key in ("mutation_region_id", "stack_trace") if key in node.meta}
-                with node.meta["val"].fake_mode:
-                    route.meta["val"] = torch.empty_like(node.meta["val"])
+                    route = opaque_copy(node)
+                node.replace_all_uses_with(route, delete_user_cb=functools.partial(operator.is_not, route))
     forward.recompile()

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor, fx, nn
 
 from recut import compat
-from recut.backend import backend
+from recut.backend import backend, inductor_settings
 from recut.compat import faking
 from recut.options import Compiler, Options, parse_options
 from recut.passes.origins import record_origins
@@ -106,9 +106,7 @@ class _Idle:
 def _stock(options: Options) -> Backend:
     if options.compiler is Compiler.EAGER:
         return lambda graph, examples: graph.forward
-    settings = {name.replace("-", "_"): value for name, value in options.inductor}
-    settings = {**compat.inductor_modes()[options.mode or "default"], **settings}
-    return lambda graph, examples: faking.compile_as_stock(graph, examples, settings)
+    return lambda graph, examples: faking.compile_as_stock(graph, examples, inductor_settings(options))
 
 
 @contextlib.contextmanager

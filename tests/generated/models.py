@@ -55,6 +55,11 @@ class Cube(torch.autograd.Function):
         return 3 * ctx.saved_tensors[0] * grad
 
 
+@torch.compiler.nested_compile_region
+def nested(x, weight):
+    return (x @ weight).sin()
+
+
 @recut.effect
 def log(x):
     calls["logged"] += 1
@@ -80,6 +85,10 @@ MOVES = {
     "same_view": lambda m, a, b: a.view(a.shape),
     "var_mean": lambda m, a, b: sum(torch.var_mean(a, -1, keepdim=True)) * b.tanh(),
     "max": lambda m, a, b: a.max(-1, keepdim=True).values * b.tanh(),
+    "peak": lambda m, a, b: noisy(m.linear(a)).amax(-1, keepdim=True).expand_as(b),
+    "spectrum": lambda m, a, b: torch.fft.irfft(torch.fft.rfft(a).square()).tanh(),
+    "pool": lambda m, a, b: F.max_pool1d(F.conv1d(a.T[None], m.linear.weight[..., None]), 3, 1, 1)[0].T,
+    "nested": lambda m, a, b: nested(a, m.linear.weight),
     "sort": lambda m, a, b: a.sort(dim=-1, stable=True).values,
     "pair": lambda m, a, b: pair(a)[0] * pair(b)[1],
     "function": lambda m, a, b: Cube.apply(a.tanh()),
@@ -87,6 +96,8 @@ MOVES = {
     "dropout": lambda m, a, b: F.dropout(a, 0.3),
     "noise": lambda m, a, b: a * torch.randn_like(b),
     "shuffle": lambda m, a, b: a[torch.rand(a.shape[0]).argsort()],
+    "rrelu": lambda m, a, b: F.rrelu(m.linear(a), training=True),
+    "sample": lambda m, a, b: a.gather(1, torch.multinomial(b.detach().softmax(-1), WIDTH, replacement=True)),
     "cond": lambda m, a, b: torch.cond(b.sum() > 0, torch.sin, lambda x: x.tanh() * 2, (a.contiguous(),)),
     "checkpoint": lambda m, a, b: checkpoint(lambda x: m.shared(x.sin()), a, use_reentrant=False),
     "region": lambda m, a, b: recut.checkpoint(lambda x: F.dropout(m.linear(x), 0.2).sin(), a),
@@ -98,6 +109,7 @@ BREAKING = {
     "break": lambda m, a, b: torch._dynamo.graph_break() or a.sin(),
     "branch": lambda m, a, b: m.linear(a) if b.sum().item() > 0 else a.cos(),
     "effect": lambda m, a, b: log(b) or a.sin(),
+    "through_effect": lambda m, a, b: recut.effect(lambda x: x)(a) * recut.effect(torch.ones_like)(b).add_(1),
 }
 
 
@@ -146,7 +158,7 @@ def stash(m, a, b):
 
 
 ALL = MOVES | DYNAMIC | BREAKING
-DRAWS = ("dropout", "noise", "shuffle", "region")
+DRAWS = ("dropout", "noise", "shuffle", "rrelu", "sample", "region")
 # A compiler drops what nothing reads. That would leave the generator in another state, or a policy with no match.
 _KEPT = (*DRAWS, "attention", "route")
 
