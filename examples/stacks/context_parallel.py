@@ -16,7 +16,8 @@ class GatheringAttention(Attention):
 
     def forward(self, x: Tensor) -> Tensor:
         q, kv = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(1, 2, 0, 3, 4).split([1, 2], 1)
-        k, v = collectives.all_gather_tensor_autograd(kv.contiguous(), 0, dist.group.WORLD).permute(1, 2, 3, 0, 4)
+        gathered = collectives.all_gather_tensor_autograd(kv.contiguous(), 0, dist.group.WORLD)
+        k, v = (part.permute(1, 2, 0, 3) for part in gathered.unbind(1))  # so that the gradient is contiguous
         causal = torch.ones(len(q), k.shape[2], dtype=torch.bool).tril(dist.get_rank() * len(q))
         mixed = F.scaled_dot_product_attention(q[:, 0].permute(1, 2, 0, 3), k, v, causal)
         return self.out(mixed.transpose(1, 2).flatten(2))

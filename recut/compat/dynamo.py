@@ -139,9 +139,9 @@ def copy_graph(graph: fx.GraphModule) -> fx.GraphModule:
     return twin
 
 
-def written_inputs(graph: fx.GraphModule) -> list[int]:
+def written_inputs(graph: fx.Graph) -> list[int]:
     """The positions of the inputs that a graph writes in place."""
-    values = (node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder"))
+    values = (node.meta.get("example_value") for node in graph.find_nodes(op="placeholder"))
     return [position for position, value in enumerate(values) if isinstance(value, torch.Tensor) and value._version]
 
 

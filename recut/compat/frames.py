@@ -145,6 +145,11 @@ def runs_as_traced(backend: Any) -> bool:
     return backend is torch._dynamo.lookup_backend("eager")
 
 
+def is_checkpoint_operator(target: Any) -> bool:
+    """Whether a node's target is what Dynamo makes of `torch.utils.checkpoint.checkpoint`."""
+    return getattr(target, "__name__", None) == "tag_activation_checkpoint"
+
+
 break_graph = torch._dynamo.graph_break
 
 

@@ -1,28 +1,22 @@
-"""Marks a region's nodes while Dynamo traces it.
-
-Dynamo traces a region's entry only as part of a caller's graph. If the region then breaks that graph, Dynamo drops
-the trace and calls the entry for real, which wraps. So every mark that reaches a backend has both of its ends.
-"""
+"""The marks that a region leaves on the nodes of a Dynamo graph."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor, fx
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint
+from torch.utils.checkpoint import CheckpointPolicy
 
 from recut import compat
 from recut.options import Options, Policy
 
 _KEY = "recut_marks"
 FIRST_CHECKPOINT = 1 << 24  # PyTorch numbers the user's own checkpoints from 1
-_MARK, _OPERATOR, _WRAP = range(3)
 _SERIAL = itertools.count()
 _MARKERS: weakref.WeakValueDictionary[str, Marker] = weakref.WeakValueDictionary()
 
@@ -66,59 +60,52 @@ class Marked:
     stop: int
 
 
-def trace_call(marker: Marker, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """What Dynamo traces in place of a region's entry."""
-    if not torch.is_grad_enabled():
-        return function(*args, **kwargs)
-    how, start = _begin(marker.key)
-    if how == _WRAP:
-        compat.break_graph(msg="recut must wrap this call, from outside the graph. Compile without fullgraph=True.")
-    if how == _OPERATOR:
-        return checkpoint(function, *args, use_reentrant=False, **kwargs)
-    result = function(*args, **kwargs)
-    _end(marker.key, start)
-    return result
+def marker_of(key: str) -> Marker:
+    """The marker with this key."""
+    return _MARKERS[key]
 
 
-def _is_ours(backend: Any) -> bool:
-    return getattr(backend, "__module__", None) == "recut.backend"
-
-
-@compat.run_while_tracing
-def _begin(key: str) -> tuple[int, int]:
-    """Another backend knows nothing of routes, effects or budgets, so it gets a wrapper wherever it can."""
-    trace, marker = compat.current_trace(), _MARKERS[key]
-    ours, options = _is_ours(trace.backend), marker.options
-    budgeted = marker.budgeted or bool(options and options.budget)
-    acts = budgeted or marker.policy is not None or bool(options and options.policy)
-    if marker.needs_wrapper or (budgeted and not ours) or (acts and trace.may_break and (trace.is_cut or not ours)):
-        return _WRAP, 0
-    return (_OPERATOR if marker.policy and compat.runs_as_traced(trace.backend) else _MARK), len(_body(trace.graph))
-
-
-def _body(graph: fx.Graph) -> list[fx.Node]:
+def call_nodes(graph: fx.Graph) -> list[fx.Node]:
     """Dynamo adds placeholders at the front as it goes, so only the other nodes keep their positions."""
     return [node for node in graph.nodes if node.op.startswith("call_")]
 
 
-@compat.run_while_tracing
-def _end(key: str, start: int) -> None:
-    trace, marker = compat.current_trace(), _MARKERS[key]
-    nodes = _body(trace.graph)[start:]
-    if _is_ours(trace.backend):
-        call = marker, next(_SERIAL)
-        for node in nodes:
-            node.meta[_KEY] = (*node.meta.get(_KEY, ()), call)
-    elif marker.policy is not None:
-        for node in nodes:
-            _tag(node, FIRST_CHECKPOINT + (0 if marker.policy is Policy.CHUNK else start), _is_discrete(node))
+def mark(nodes: Sequence[fx.Node], marker: Marker) -> None:
+    """Marks the nodes of one call, for our backend."""
+    call = marker, next(_SERIAL)
+    for node in nodes:
+        node.meta[_KEY] = (*node.meta.get(_KEY, ()), call)
+
+
+def mark_for_stock(nodes: Sequence[fx.Node], number: int) -> None:
+    """Makes some nodes a checkpoint for PyTorch's own partitioner, which is to save every route."""
+    for node in nodes:
+        _tag(node, FIRST_CHECKPOINT + number, _is_discrete(node))
+
+
+def save_reads_of_state(graph: fx.Graph) -> None:
+    """PyTorch's own partitioner would replay a read of an input that the graph writes, and get the new value."""
+    placeholders = graph.find_nodes(op="placeholder")
+    todo = [placeholders[position] for position in compat.written_inputs(graph)]
+    while todo:
+        source = todo.pop()
+        for reader in source.users:
+            if reader.meta.get("ac_graph_id", 0) >= FIRST_CHECKPOINT:
+                reader.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+            if _storages(reader) & _storages(source):
+                todo.append(reader)
+
+
+def _tensors(node: fx.Node) -> list[Tensor]:
+    return [value for value in compat.tree_leaves(node.meta.get("example_value")) if isinstance(value, Tensor)]
+
+
+def _storages(node: fx.Node) -> set[int]:
+    return set(map(compat.storage_key, _tensors(node))) - {0}
 
 
 def _is_discrete(node: fx.Node) -> bool:
-    values = compat.tree_leaves(node.meta.get("example_value"))
-    return any(
-        isinstance(value, Tensor) and not value.is_floating_point() and not value.is_complex() for value in values
-    )
+    return any(not value.is_floating_point() and not value.is_complex() for value in _tensors(node))
 
 
 def _tag(node: fx.Node, number: int, saved: bool = False) -> None:
@@ -129,7 +116,7 @@ def _tag(node: fx.Node, number: int, saved: bool = False) -> None:
 def marked_calls(module: fx.GraphModule) -> list[Marked]:
     """A graph's marked calls, in the order that they end."""
     spans: dict[tuple[Marker, int], tuple[int, int]] = {}
-    for position, node in enumerate(_body(module.graph)):
+    for position, node in enumerate(call_nodes(module.graph)):
         for call in node.meta.get(_KEY, ()):
             spans[call] = spans.get(call, (position, 0))[0], position + 1
     return [Marked(call[0], *spans[call]) for call in sorted(spans, key=lambda call: call[1])]
@@ -137,12 +124,12 @@ def marked_calls(module: fx.GraphModule) -> list[Marked]:
 
 def node_count(module: fx.GraphModule) -> int:
     """The position after a graph's last node."""
-    return len(_body(module.graph))
+    return len(call_nodes(module.graph))
 
 
 def tag_checkpoints(module: fx.GraphModule, spans: Sequence[tuple[int, int]]) -> None:
     """Numbers spans of nodes as checkpoints, which survive into the joint graph."""
-    nodes = _body(module.graph)
+    nodes = call_nodes(module.graph)
     for number, (start, stop) in enumerate(spans, FIRST_CHECKPOINT):
         for node in nodes[start:stop]:
             _tag(node, number)

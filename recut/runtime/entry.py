@@ -28,7 +28,7 @@ class Entry:
         build: Callable[[Setting], compat.Compiled],
     ) -> None:
         self._resolve, self._build = resolve, build
-        self._facts = outline(graph), compat.written_inputs(graph)
+        self._facts = outline(graph), compat.written_inputs(graph.graph)
         self._compiles = [first]
         self._chosen: dict[Any, tuple[Any, Setting, compat.Compiled]] = {}
         self._chosen[self._scope_key()] = (scope.current.step and scope.current.step.options, *first)

@@ -18,12 +18,13 @@ from torch import nn
 from recut import compat
 from recut.errors import OptionError
 from recut.options import Options, Policy, parse_options
-from recut.passes.marks import Marker, trace_call
+from recut.passes.marks import Marker
 from recut.runtime import olmo, scope
 from recut.runtime.attributes import Transparent
 from recut.runtime.call import Region
 from recut.runtime.parts import Part, assign
 from recut.runtime.pipeline import assign_stages
+from recut.runtime.tracing import trace_call
 from recut.runtime.wrapper import wrap
 
 Model = TypeVar("Model")

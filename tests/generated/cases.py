@@ -13,7 +13,7 @@ import torch
 
 import recut
 from tests.generated import models
-from tests.generated.models import BREAKING, DRAWS, DYNAMIC, MOVES, WIDTH, Block, Model, Recipe
+from tests.generated.models import BREAKING, DRAWS, DYNAMIC, MOVES, PYTHON_EFFECTS, WIDTH, Block, Model, Recipe
 
 OPTIONS = [
     {},
@@ -29,11 +29,12 @@ OPTIONS = [
     {"budget": 0.1},  # a share of the way from the floor to twice the floor
     {"budget": 0.5},
 ]
-# The way in, and then what is compiled.
+# The way in, what is compiled, and the backend if it is not recut's.
 WAYS = [
     *[("backend", "model")] * 2,
     *[(entry, "nothing") for entry in ("apply", "apply", "reentrant", "decorator")] * 3,
     *((entry, compiled) for entry in ("apply", "decorator") for compiled in ("model", "blocks")),
+    *(("apply", compiled, backend) for compiled in ("one graph", "blocks") for backend in ("eager", "aot_eager")),
 ]
 USES = ["once", "two in flight", "two shapes", "autograd.grad", "retain_graph", "no backward first"]
 
@@ -51,8 +52,12 @@ def generate(seed, compiler=None):
     """With a compiler, or "none", the case takes a way that uses just that."""
     draw = random.Random(seed)
     ways = [way for way in WAYS if compiler is None or (way[1] == "nothing") == (compiler == "none")]
+    ways = [way for way in ways if compiler != "inductor" or len(way) == 2]
     options, way, compiler = draw.choice(OPTIONS), draw.choice(ways), "inductor" if compiler == "inductor" else "eager"
     names = [*MOVES, *DYNAMIC, *(BREAKING if way[0] != "backend" else ())]
+    if way[1] == "one graph":  # another backend's, which holds no budget, and under "eager" no Python effect
+        options = draw.choice([it for it in OPTIONS if "budget" not in it])
+        names = [name for name in MOVES if way[2] != "eager" or name not in PYTHON_EFFECTS]
     needed = {"attention": ["attention"], "moe_expert": ["route"], "unpermute": ["route"]}
     policies = options.get("policy") if isinstance(options.get("policy"), list) else [options.get("policy")]
 
@@ -68,7 +73,7 @@ def generate(seed, compiler=None):
 
 def _build(case, options):
     """With no options, the reference: uncompiled, unless Inductor's own draws call for stock Inductor."""
-    entry, compiled = case.way
+    entry, compiled, backend = (*case.way, "recut")[:3]
     kind, stack = Block, Model
     if options is not None and entry == "decorator":
         if options.get("policy") in (None, "per_block"):
@@ -87,8 +92,9 @@ def _build(case, options):
     own = {"compiler": case.compiler, **(options if entry == "backend" else {})}
     if case.compiler == "inductor" and entry != "backend":  # or its draws would depend on where the graphs end
         own["inductor"] = {"fallback_random": True}
-    for module in {"nothing": [], "model": [model], "blocks": model.blocks}[compiled]:
-        module.compile(backend="recut", options=own, fullgraph=entry == "backend")
+    whole = entry == "backend" or compiled == "one graph"
+    for module in {"nothing": [], "blocks": model.blocks}.get(compiled, [model]):
+        module.compile(backend=backend, options=own if backend == "recut" else None, fullgraph=whole)
     return model
 
 

@@ -158,6 +158,7 @@ def stash(m, a, b):
 
 
 ALL = MOVES | DYNAMIC | BREAKING
+PYTHON_EFFECTS = ("rebind", "count", "stash")
 DRAWS = ("dropout", "noise", "shuffle", "rrelu", "sample", "region")
 # A compiler drops what nothing reads. That would leave the generator in another state, or a policy with no match.
 _KEPT = (*DRAWS, "attention", "route")

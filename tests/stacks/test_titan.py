@@ -10,6 +10,7 @@ from tests.runtime.ranks import assert_passes
 from tests.stacks.support import applied, assert_same_training, both, by_block, whole
 
 pytest.importorskip("torchtitan")
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.12", reason="torchtitan 0.3 does not import")
 
 WAYS = {
     "backend": whole(policy="per_block"),
