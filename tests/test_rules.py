@@ -31,8 +31,8 @@ def of_known_cost(graph, *rest, settle=regions.settle_rules):
     return settle(dataclasses.replace(graph, ops=ops), *rest)
 
 
-def with_forwards_order(self, op, args, kwargs, kind, inputs, targets, depends, call=Replay._call):
-    return call(self, op, args, kwargs, kind, inputs, targets, False)
+def with_forwards_order(self, seen, call=Replay._call):
+    return call(self, seen._replace(depends=False))
 
 
 FAILURES = (AssertionError, recut.ReplayError, StopIteration, pytest.fail.Exception)

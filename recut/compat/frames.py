@@ -106,13 +106,16 @@ def entry_code(function: Any) -> Any:
 
 
 def graph_starter(frames: Iterable[FrameType]) -> str | None:
-    """If a partitioned graph of any backend is running in these frames, the function that Dynamo began it in."""
+    """Given a pack hook's callers: if a partitioned graph of any backend is saving, the function that it began in."""
     is_partitioned = False
     for frame in frames:
-        if is_partitioned and frame.f_code in orig_code_map:
-            code = orig_code_map[frame.f_code]
+        code = frame.f_code
+        if is_partitioned and code in orig_code_map:
+            code = orig_code_map[code]
             return f"{code.co_name} at {code.co_filename}:{code.co_firstlineno}"
-        is_partitioned = is_partitioned or "aot_autograd" in frame.f_code.co_filename
+        is_partitioned = is_partitioned or "aot_autograd" in code.co_filename
+        if not is_partitioned and code.co_name != "apply":  # such a graph saves as an autograd Function
+            break
     return None
 
 

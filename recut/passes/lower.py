@@ -132,7 +132,6 @@ class _Builder:
         self.reads: dict[fx.Node, tuple[int, ...]] = {}
         self.waits: dict[fx.Node, fx.Node] = {}
         self._origins, self._options = origins, options
-        self._origin: dict[fx.Node, Origin] = {}
         self._latest = Origin()
 
     def add_value(self, node: fx.Node, owner: Owner = Owner.STEP, tensor: Any = None) -> int:

@@ -58,6 +58,8 @@ class Transparent:
 def read(container: Any) -> Any:
     """A shallow copy of a container's content: a dict or a list. An array's content is one copy of it."""
     if isinstance(container, dict):
+        if not dict.__len__(container):
+            return {}
         return dict(container.items()) if isinstance(container, collections.OrderedDict) else dict.copy(container)
     if isinstance(container, _Slots):
         return {name: value for name in container.names if (value := _slot(container.owner, name)) is not _Slots}
@@ -73,6 +75,8 @@ def _slot(owner: object, name: str) -> object:
 
 def same(one: Any, other: Any) -> bool:
     """Whether two contents hold the very same objects."""
+    if not one and not other:  # as most of a module's containers are
+        return True
     if len(one) != len(other) or not all(map(operator.is_, one, other)):
         return False
     return not isinstance(one, dict) or all(map(operator.is_, one.values(), other.values()))

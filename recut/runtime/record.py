@@ -13,20 +13,9 @@ from torch.autograd.graph import saved_tensors_hooks
 from recut import compat
 from recut.runtime.draws import Draw, generator_of
 from recut.runtime.effects import Effect
-from recut.runtime.kinds import Kind, Role, tensors_in
+from recut.runtime.kinds import Role, tensors_in
 from recut.runtime.saves import Saved
-from recut.runtime.tape import (
-    Answer,
-    Args,
-    Kwargs,
-    Pass,
-    Tape,
-    decides,
-    map_tensors,
-    site_of,
-    unseen,
-    works_in,
-)
+from recut.runtime.tape import Answer, Args, Kwargs, Pass, Seen, Tape, decides, map_tensors, site_of, unseen, works_in
 from recut.runtime.trail import Outline, Step
 
 
@@ -60,16 +49,8 @@ class Forward(Pass):
                 with compat.unwatched():
                     resident.write(tensor, key, surely)
 
-    def _call(
-        self,
-        op: Any,
-        args: Args,
-        kwargs: Kwargs,
-        kind: Kind,
-        inputs: list[Tensor],
-        targets: list[Tensor],
-        depends: bool,
-    ) -> Any:
+    def _call(self, seen: Seen) -> Any:
+        op, args, kwargs, kind, inputs, targets, depends = seen
         if isinstance(generator := kwargs.get("generator"), torch.Generator):
             self.tape.state.ambient.include(generator)
         if kind.draws and self._effect is None and (source := generator_of(op, args, kwargs, inputs)):

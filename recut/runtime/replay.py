@@ -11,18 +11,8 @@ from torch import Tensor
 from recut import compat
 from recut.runtime import trail
 from recut.runtime.draws import Draw, generator_of
-from recut.runtime.kinds import Kind, Role, kind_of, tensors_in
-from recut.runtime.tape import (
-    Answer,
-    Args,
-    Kwargs,
-    Pass,
-    Tape,
-    decides,
-    site_of,
-    unseen,
-    works_in,
-)
+from recut.runtime.kinds import Role, kind_of, tensors_in
+from recut.runtime.tape import Answer, Args, Kwargs, Pass, Seen, Tape, decides, site_of, unseen, works_in
 
 
 class Replay(Pass):
@@ -55,16 +45,8 @@ class Replay(Pass):
         _, file, line = site_of(None)
         raise self.tape.diverged(f"near {file}:{line} it ran {trail.show(step)}, and forward {trail.show(expected)}")
 
-    def _call(
-        self,
-        op: Any,
-        args: Args,
-        kwargs: Kwargs,
-        kind: Kind,
-        inputs: list[Tensor],
-        targets: list[Tensor],
-        depends: bool,
-    ) -> Any:
+    def _call(self, seen: Seen) -> Any:
+        op, args, kwargs, kind, inputs, targets, depends = seen
         role, run = kind.role, functools.partial(op, *args, **kwargs)
         if kind.draws and (source := generator_of(op, args, kwargs, inputs)):
             draw = next(self._next.get((Draw, site_of(op)), iter(())), None)

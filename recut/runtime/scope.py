@@ -6,6 +6,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from recut.options import Options
@@ -56,3 +57,8 @@ def entered(**fields: Any) -> Iterator[None]:
         yield
     finally:
         vars(current).update(before)
+
+
+def is_own_frame(frame: FrameType) -> bool:
+    """Whether a frame runs recut's code."""
+    return str(frame.f_globals.get("__name__")).startswith("recut.")

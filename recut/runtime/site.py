@@ -18,7 +18,7 @@ from recut.errors import GraphBreakError
 from recut.options import SUB_BLOCK, Options
 from recut.partitioner.blocks import find_blocks
 from recut.passes.origins import Origins
-from recut.runtime import stacks
+from recut.runtime import scope, stacks
 from recut.runtime.opaque import holds_transport
 
 # For a model whose graph breaks, the containers of blocks that one of its graphs has held whole.
@@ -61,7 +61,7 @@ def locate(graph: fx.GraphModule) -> Site:
     uncompiled = [frame.f_code for frame in outer if not _is_plumbing(frame)]
     split = compat.graph_break(graph)
     # Decorators share their code, so the same code may be running further up, uncompiled.
-    since_entry = itertools.takewhile(lambda frame: not _is_ours(frame), reversed(outer))
+    since_entry = itertools.takewhile(lambda frame: not scope.is_own_frame(frame), reversed(outer))
     whole = code if split is None and all(map(_is_plumbing, since_entry)) else None
     if split is None and (uncompiled or compat.is_resumed(code)):
         broken = uncompiled[0] if uncompiled else code
@@ -71,11 +71,7 @@ def locate(graph: fx.GraphModule) -> Site:
 
 
 def _is_plumbing(frame: FrameType) -> bool:
-    return compat.is_call_plumbing(frame.f_code) or _is_ours(frame)
-
-
-def _is_ours(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith("recut.")
+    return compat.is_call_plumbing(frame.f_code) or scope.is_own_frame(frame)
 
 
 def _frames_since_entry() -> Iterator[FrameType]:

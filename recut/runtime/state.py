@@ -37,7 +37,7 @@ class State:
         self._contents = []
         for container, content in reach.contents:
             values = content.values() if isinstance(content, dict) else content
-            if attached := any(id(value) in numbers or isinstance(value, tuple) for value in values):
+            if attached := bool(values) and any(id(it) in numbers or isinstance(it, tuple) for it in values):
                 content = attributes.substitute(content, Tensor, lambda tensor: numbers.get(id(tensor), tensor))
             self._contents.append((container, content, attached))
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,10 +24,23 @@ from recut.runtime.trail import Outline, Step, numbers_in
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 _GAVE_UP = (
     " Or Dynamo gave up on its code in between, as it does at a graph break in a loop: then call the model once "
     "before training."
 )
+
+
+class Seen(NamedTuple):
+    """One call of an operator. It writes `targets`, and `depends` on the order of an opaque transport's rows."""
+
+    op: Any
+    args: Args
+    kwargs: Kwargs
+    kind: Kind
+    inputs: list[Tensor]
+    targets: list[Tensor]
+    depends: bool
 
 
 @dataclass
@@ -131,8 +146,8 @@ class Pass(compat.Watcher):
         if depends is None:
             depends = self.rows.dispatched and (kind.allocates or self.rows.depend(inputs, self._is_known))
         self._touch(inputs, targets if "out" not in kwargs or len(set(map(id, inputs))) < len(inputs) else [])
-        result = self._call(op, args, kwargs, kind, inputs, targets, depends)
-        if kind.is_step and not self.tape.is_compiled and _is_differentiable(inputs, result):
+        result = self._call(Seen(op, args, kwargs, kind, inputs, targets, depends))
+        if kind.is_step and torch.is_grad_enabled() and not self.tape.is_compiled and _needs_gradient(inputs, result):
             # A custom op's numbers may count its calls.
             self._follow((op, numbers_in((*args, *kwargs.values())) if op.namespace == "aten" else []))
         if not targets:
@@ -173,16 +188,8 @@ class Pass(compat.Watcher):
         """Called before each graph of our backend."""
         raise NotImplementedError
 
-    def _call(
-        self,
-        op: Any,
-        args: Args,
-        kwargs: Kwargs,
-        kind: Kind,
-        inputs: list[Tensor],
-        targets: list[Tensor],
-        depends: bool,
-    ) -> Any:
+    def _call(self, seen: Seen) -> Any:
+        """Runs an operator, or answers for it."""
         raise NotImplementedError
 
     def _is_answered(self, role: Role, inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> bool:
@@ -200,11 +207,9 @@ class Pass(compat.Watcher):
         raise NotImplementedError
 
 
-def _is_differentiable(inputs: Sequence[Tensor], result: Any) -> bool:
-    if not torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in inputs):
-        return False
+def _needs_gradient(inputs: Sequence[Tensor], result: Any) -> bool:
     first = result[0] if isinstance(result, tuple | list) and result else result
-    return isinstance(first, Tensor) and not is_discrete(first)
+    return any(map(_REQUIRES_GRAD, inputs)) and isinstance(first, Tensor) and not is_discrete(first)
 
 
 def site_of(op: Any) -> tuple[Any, str, int]:
@@ -216,8 +221,8 @@ def site_of(op: Any) -> tuple[Any, str, int]:
 
 
 def running_graph() -> str | None:
-    """Where the compiled graph that the current pass is running began, if it is running one."""
-    return compat.graph_starter(compat.callers(Pass.run.__code__))
+    """In a pack hook: where the compiled graph that is saving began, if one is."""
+    return compat.graph_starter(itertools.dropwhile(scope.is_own_frame, compat.callers(Pass.run.__code__)))
 
 
 def decides(op: Any, args: Args, inputs: Sequence[Tensor], result: Any) -> bool:
