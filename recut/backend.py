@@ -37,6 +37,7 @@ from recut.runtime.setting import Setting, resolve
 from recut.runtime.site import WeakSite, locate
 
 log = logging.getLogger("recut")
+_Halves = tuple[fx.GraphModule, fx.GraphModule]
 
 
 def backend(
@@ -168,22 +169,20 @@ class _Compile:
         num_fwd_outputs: int,
         static_lifetime_input_indices: Collection[int] | None = None,
         **_: Any,
-    ) -> tuple[fx.GraphModule, fx.GraphModule]:
+    ) -> _Halves:
         """The pipeline, from the joint graph to its two halves."""
         if self.setting.refusal is not None:  # an inference graph has nothing to plan, and never comes here
             kind, message = self.setting.refusal
             raise kind(message)
+        if compat.is_nested(joint_inputs):
+            return partition_nested(joint, num_fwd_outputs, self.origins, self.setting)
         lowered = lower_joint(joint, num_fwd_outputs, static_lifetime_input_indices, self.origins, self.options)
         self.graph = lowered.graph
         if self.cached and self.cached.plan and self.cached.graph == self.graph:
             self.plan = self.cached.plan
         else:
             self.plan = make_plan(self.graph, self.options, dict(self.sizes), self.transport)
-        fuses = self.options.compiler is Compiler.INDUCTOR
-        forward, backward = emit(joint, lowered, self.plan.schedule, num_fwd_outputs, fuses)
-        if fuses and self.setting.may_replay:
-            expose_routes(forward, lowered)
-        return forward, backward
+        return _halves(joint, lowered, self.plan, num_fwd_outputs, self.setting)
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], key: str) -> compat.Compiled:
         with compat.uncounted_on_failure():
@@ -214,6 +213,21 @@ def lower_joint(
     merge_duplicates(joint.graph, origins)
     search_afresh(joint.graph, fuses=options.compiler is Compiler.INDUCTOR)
     return lower(joint, outputs, set(static_inputs or ()), origins, options)
+
+
+def partition_nested(joint: fx.GraphModule, outputs: int, origins: Origins, setting: Setting) -> _Halves:
+    """Cuts the body of a `nested_compile_region` where that is fastest. To the graph around it, each half is one op."""
+    plain = Options(hardware=setting.options.hardware, compiler=setting.options.compiler)
+    lowered = lower_joint(joint, outputs, None, origins, plain)
+    return _halves(joint, lowered, make_plan(lowered.graph, plain), outputs, setting)
+
+
+def _halves(joint: fx.GraphModule, lowered: Lowered, plan: Plan, outputs: int, setting: Setting) -> _Halves:
+    fuses = setting.options.compiler is Compiler.INDUCTOR
+    forward, backward = emit(joint, lowered, plan.schedule, outputs, fuses)
+    if fuses and setting.may_replay:
+        expose_routes(forward, lowered)
+    return forward, backward
 
 
 def run_compiler(

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import register_flop_formula
 import recut
 from tests.runtime.paths import compile_blocks
 from tests.runtime.ranks import in_processes
-from tests.support import Residual, Stack, compiled, routed, worst_error
+from tests.support import Residual, Stack, assert_matches, compiled, one_step, routed, worst_error
 from tests.test_faults import Counting, batch
 
 WAYS = {
@@ -214,3 +214,24 @@ def survive_a_dead_rank():
 def test_a_rank_that_dies_gives_the_others_an_error():
     (errors,) = in_processes(survive_a_dead_rank, timeout=120, statuses=[0, 9])  # well under the group's own timeout
     assert len(errors) == 6 and all("peer" in error or "pipe" in error for error in errors)
+
+
+class Nested(Residual):
+    @torch.compiler.nested_compile_region
+    def forward(self, x):
+        return x + self.down(self.up(x).tanh())
+
+
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+def test_a_nested_compile_region_is_replayed_whole(compiler):
+    model, x = Stack(Nested), torch.randn(8, 16, requires_grad=True)
+    assert_matches(model, one_step(x), {"policy": "per_block"}, compiler)
+    (plan,) = recut.plans(model)
+    assert [kind for kind, _ in plan.regions] == ["per_block"] * 3
+    assert plan.saved_bytes <= 3 * x.nbytes
+
+
+@pytest.mark.parametrize("options", [{"budget": "1GiB"}, {"policy": "attention"}])
+def test_what_would_have_to_see_inside_one_is_refused(options):
+    with pytest.raises(ValueError, match="nested_compile_region hides"):
+        compiled(Stack(Nested), options)(torch.randn(8, 16))

@@ -36,6 +36,11 @@ def graph_break(graph: fx.GraphModule) -> str | None:
     return f"{str(reason.reason).strip().splitlines()[0]}{place}"
 
 
+def has_nested_graphs(graph: fx.GraphModule) -> bool:
+    """Whether a graph calls a `nested_compile_region`."""
+    return bool(graph.graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph))
+
+
 def is_resumed(code: Any) -> bool:
     """Whether a frame continues after a graph break."""
     return str(code.co_name).startswith("torch_dynamo_resume_in")

@@ -25,6 +25,11 @@ def pass_tag(node: fx.Node) -> str | None:
     return tag and str(tag).rpartition("_")[2]
 
 
+def is_nested(joint_inputs: Any) -> bool:
+    """Whether a partitioner has been given the body of a `nested_compile_region`, which comes with no inputs."""
+    return isinstance(joint_inputs, list) and not joint_inputs
+
+
 def is_tangent(node: fx.Node) -> bool:
     """Whether a placeholder is one that only backward receives."""
     return any(word in str(node.target) for word in ("tangents", "bwd_seed", "bwd_base_offset"))

@@ -18,7 +18,7 @@ import torch
 from torch import fx
 
 from recut import compat
-from recut.backend import backend, lower_joint, run_compiler
+from recut.backend import backend, lower_joint, partition_nested, run_compiler
 from recut.compat import faking
 from recut.errors import OptionError
 from recut.offline.dump import Dump, make_dump
@@ -141,7 +141,9 @@ def _lower(module: fx.GraphModule, inputs: Sequence[Any], own: Options) -> NoRet
     tag_checkpoints(module, setting.checkpoints)
     expose_sizes(module, observe=isinstance(options.budget, int))
 
-    def partition(joint: fx.GraphModule, _: Any, *, num_fwd_outputs: int, **more: Any) -> NoReturn:
+    def partition(joint: fx.GraphModule, joint_inputs: Any, *, num_fwd_outputs: int, **more: Any) -> Any:
+        if compat.is_nested(joint_inputs):
+            return partition_nested(joint, num_fwd_outputs, origins, setting)
         static = more.get("static_lifetime_input_indices")
         raise _Captured(lower_joint(joint, num_fwd_outputs, static, origins, options).graph, options)
 

@@ -90,8 +90,7 @@ def save_reads_of_state(graph: fx.Graph) -> None:
     while todo:
         source = todo.pop()
         for reader in source.users:
-            if reader.meta.get("ac_graph_id", 0) >= FIRST_CHECKPOINT:
-                reader.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+            reader.meta["recompute"] = CheckpointPolicy.MUST_SAVE
             if _storages(reader) & _storages(source):
                 todo.append(reader)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from torch import fx
 
+from recut import compat
 from recut.errors import GraphBreakError, OptionError
 from recut.options import SUB_BLOCK, Mark, Options, Policy, add_options
 from recut.passes.marks import FIRST_CHECKPOINT, Marked, Marker, marked_calls, node_count
@@ -18,6 +19,10 @@ from recut.runtime.site import Site, options_for_piece
 Refusal = tuple[type[Exception], str]  # raised only if the graph turns out to have a backward
 
 _SEVERAL_BUDGETS = "one graph holds several calls with budgets of their own. Give recut.apply the module around them."
+_NESTED_GRAPHS = (
+    "torch.compiler.nested_compile_region hides its insides from a budget and from a sub-block policy. "
+    "Drop that decorator; to compile each block only once, compile them one by one."
+)
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,9 @@ def resolve(graph: fx.GraphModule, site: Site, origins: Origins, own: Options) -
     except (GraphBreakError, OptionError) as error:
         refusal = type(error), str(error)
     options = add_options(options, own)
+    policies = {*options.policy, *(policy for model in models for policy in model.policy)}
+    if compat.has_nested_graphs(graph) and (isinstance(options.budget, int) or policies.intersection(SUB_BLOCK)):
+        refusal = refusal or (OptionError, _NESTED_GRAPHS)
     if wrapped:  # a wrapper drops these saves, and its replay needs them at once
         options = dataclasses.replace(options, save_format=None, save_exact=(), save_packed=())
     checkpoints, marks = _marks([] if wrapped else calls, wraps_blocks=options.budget is None)

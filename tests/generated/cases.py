@@ -5,6 +5,7 @@
 
 import argparse
 import collections
+import contextlib
 import dataclasses
 import random
 import traceback
@@ -13,7 +14,7 @@ import torch
 
 import recut
 from tests.generated import models
-from tests.generated.models import BREAKING, DRAWS, DYNAMIC, MOVES, PYTHON_EFFECTS, WIDTH, Block, Model, Recipe
+from tests.generated.models import BEYOND_A_SUBGRAPH, BREAKING, DRAWS, DYNAMIC, MOVES, WIDTH, Block, Model, Recipe
 
 OPTIONS = [
     {},
@@ -29,6 +30,7 @@ OPTIONS = [
     {"budget": 0.1},  # a share of the way from the floor to twice the floor
     {"budget": 0.5},
 ]
+TAKE_NESTED_GRAPHS = [*OPTIONS[:4], {"budget": "min"}]
 # The way in, what is compiled, and the backend if it is not recut's.
 WAYS = [
     *[("backend", "model")] * 2,
@@ -55,9 +57,12 @@ def generate(seed, compiler=None):
     ways = [way for way in ways if compiler != "inductor" or len(way) == 2]
     options, way, compiler = draw.choice(OPTIONS), draw.choice(ways), "inductor" if compiler == "inductor" else "eager"
     names = [*MOVES, *DYNAMIC, *(BREAKING if way[0] != "backend" else ())]
-    if way[1] == "one graph":  # another backend's, which holds no budget, and under "eager" no Python effect
-        options = draw.choice([it for it in OPTIONS if "budget" not in it])
-        names = [name for name in MOVES if way[2] != "eager" or name not in PYTHON_EFFECTS]
+    if way[1] == "one graph":  # another backend's, which holds no budget
+        names = [name for name in MOVES if way[2] != "eager" or name not in BEYOND_A_SUBGRAPH]
+        unmet = () if "route" in names else ("moe_expert", "unpermute")
+        options = draw.choice([it for it in OPTIONS if "budget" not in it and it.get("policy") not in unmet])
+    if way[1] != "nothing" and options not in TAKE_NESTED_GRAPHS:
+        names = [name for name in names if name != "nested"]
     needed = {"attention": ["attention"], "moe_expert": ["route"], "unpermute": ["route"]}
     policies = options.get("policy") if isinstance(options.get("policy"), list) else [options.get("policy")]
 
@@ -82,6 +87,8 @@ def _build(case, options):
             stack = recut.recompute(**options)(type("DecoratedModel", (Model,), {}))
     torch.manual_seed(0)
     model = stack(case.recipe, kind).double()
+    for block in model.blocks:
+        block.has_regions = options is not None and entry != "nothing"
     if options is not None and entry in ("apply", "reentrant"):
         reenters = entry == "reentrant" and options.get("policy") != "chunk"
         recut.apply(model, **options, reentrant=True if reenters else "auto")
@@ -151,12 +158,28 @@ def _with_budget(case):
     raise AssertionError("a budget of one byte was accepted")
 
 
+def _assert_close(got, expected):
+    torch.testing.assert_close(got, expected, rtol=1e-7, atol=1e-9)
+
+
+def _is_close(got, expected):
+    with contextlib.suppress(AssertionError):
+        _assert_close(got, expected)
+        return True
+    return False
+
+
 def check(case):
     """Raises unless the case matches its reference. Returns "matched", or what it took."""
     expected, _ = _run(case, None)
     with torch._dynamo.config.patch(recompile_limit=64):
         got, refused = _run(case, _with_budget(case))
-    torch.testing.assert_close(got, expected, rtol=1e-7, atol=1e-9)
+        if case.way[1] != "nothing" and not _is_close(got, expected):
+            is_ours = len(case.way) == 2  # docs/limits.md lists the faults that PyTorch has by itself
+            bare, _ = _run(dataclasses.replace(case, way=("nothing", case.way[1], (*case.way, "eager")[2])), {})
+            if _is_close(got, bare) if is_ours else not _is_close(bare, expected):
+                return "wrong in PyTorch with no recompute too"
+    _assert_close(got, expected)
     return "refused at its first step, and then matched" if refused else "matched"
 
 

@@ -100,7 +100,7 @@ MOVES = {
     "sample": lambda m, a, b: a.gather(1, torch.multinomial(b.detach().softmax(-1), WIDTH, replacement=True)),
     "cond": lambda m, a, b: torch.cond(b.sum() > 0, torch.sin, lambda x: x.tanh() * 2, (a.contiguous(),)),
     "checkpoint": lambda m, a, b: checkpoint(lambda x: m.shared(x.sin()), a, use_reentrant=False),
-    "region": lambda m, a, b: recut.checkpoint(lambda x: F.dropout(m.linear(x), 0.2).sin(), a),
+    "region": lambda m, a, b: m.region(lambda x: F.dropout(m.linear(x), 0.2).sin(), a),
     "route": lambda m, a, b: m.moe(a),
 }
 # These end a graph, unless it is compiled with fullgraph=True, which only the first of them allows.
@@ -158,10 +158,11 @@ def stash(m, a, b):
 
 
 ALL = MOVES | DYNAMIC | BREAKING
-PYTHON_EFFECTS = ("rebind", "count", "stash")
+# With fullgraph=True and backend="eager", PyTorch refuses these: they set an attribute, or need AOTAutograd.
+BEYOND_A_SUBGRAPH = ("rebind", "count", "stash", "route", "nested")
 DRAWS = ("dropout", "noise", "shuffle", "rrelu", "sample", "region")
-# A compiler drops what nothing reads. That would leave the generator in another state, or a policy with no match.
-_KEPT = (*DRAWS, "attention", "route")
+# A compiler drops what nothing reads. That would leave a generator or `noisy` in another state, or a policy unmatched.
+_KEPT = (*DRAWS, "attention", "route", "peak")
 
 
 class Attention(nn.Module):
@@ -200,6 +201,8 @@ class Routed(nn.Module):
 
 
 class Block(nn.Module):
+    has_regions = True
+
     def __init__(self, moves, shared):
         super().__init__()
         self.moves, self.shared, self.history, self.auxiliary = moves, shared, [], None
@@ -208,6 +211,9 @@ class Block(nn.Module):
         self.attention, self.moe = Attention(), Routed()
         self.register_buffer("level", torch.full((WIDTH,), 0.5))
         self.register_buffer("total", torch.zeros(()))
+
+    def region(self, function, x):
+        return recut.checkpoint(function, x) if self.has_regions else function(x)
 
     def forward(self, x, skip):
         values = [skip, x]

@@ -39,7 +39,8 @@ def the_count_is_what_the_schedule_really_holds(name):
     stages, most = recut.compat.local_stages(schedule), {}
 
     def note(stage, *_):
-        most[stage.stage_index] = max(most.get(stage.stage_index, 0), len(stage.fwd_cache) + 1)
+        held = stage.fwd_cache if hasattr(stage, "fwd_cache") else stage._forward_chunk_states  # from PyTorch 2.16
+        most[stage.stage_index] = max(most.get(stage.stage_index, 0), len(held) + 1)
 
     for stage, module in zip(stages, modules, strict=True):
         module.register_forward_hook(functools.partial(note, stage))
