@@ -16,14 +16,15 @@ from recut.passes.operators import is_view, tensors
 from recut.passes.pins import name_of_node
 from recut.passes.routes import opaque_copy
 
-_KINDS = "amax amin aminmax max min median nanmedian linalg_vector_norm scatter_reduce index_reduce"
+_KINDS = "amax amin aminmax max min median nanmedian linalg_vector_norm scatter_reduce index_reduce segment_reduce"
 _EXTREMA = frozenset(f"aten::{name}" for name in _KINDS.split())
+_SEARCHES = ("aten::eq", "aten::_segment_reduce_backward")
 _EXACT = ("aten::abs", "aten::gather", "aten::index_select", "aten::_to_copy", "prims::convert_element_type")
 
 
 def search_afresh(graph: fx.Graph, fuses: bool) -> None:
     """Edits the joint graph in place. With `fuses`, the values are written out first, so that all are rounded alike."""
-    for test in graph.find_nodes(op="call_function", target=torch.ops.aten.eq.Tensor):
+    for test in [node for node in graph.nodes if name_of_node(node) in _SEARCHES]:
         if compat.pass_tag(test) == "backward" and any(map(_is_extremum, steps := _steps_before(test))):
             _repeat(test, steps, fuses)
 

@@ -7,6 +7,7 @@ reentrant when it returns.
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import weakref
 from collections.abc import Iterator, Sequence
@@ -95,10 +96,10 @@ class Call:
 
     def __init__(self, region: Region, compiling: compat.Compiling, function: Any, args: Any, kwargs: Any) -> None:
         self.region, self.compiling, self._step = region, compiling, scope.current.step
-        self.roots: list[Any] = [args, dict(kwargs), function]
+        self.roots: list[Any] = [args, dict(kwargs), function, tuple(contextvars.copy_context().values())]
         reach = region.reach().add(self.roots[:2])
         arguments = len(reach.tensors)
-        reach.add([function])
+        reach.add(self.roots[2:])
         owner = getattr(function, "__self__", None)
         shards = any(compat.is_shard_root(module) for module in reach.modules if module is not owner)
         self._is_sharded = any(map(compat.is_shard_root, reach.modules))
@@ -124,7 +125,7 @@ class Call:
     def forward(self) -> tuple[Any, bool]:
         """Runs the region for the first time. Also says whether it called an opaque transport."""
         assert self._forward is not None
-        first, (args, kwargs, function) = self._forward, self.roots
+        first, (args, kwargs, function, _) = self._forward, self.roots
         with saved_tensors_hooks(self._pack, _unpack):
             result = first.run(self.compiling, function, args, kwargs)
         outputs = self.region.reach().add([result]).tensors
@@ -199,7 +200,7 @@ class Call:
 
     def run(self, replay: Replay) -> Any:
         """Calls the rewound region."""
-        args, kwargs, function = self.roots
+        args, kwargs, function, _ = self.roots
         return replay.run(self.compiling, function, args, kwargs)
 
     def fill(self, leaves: Sequence[Tensor], whole: bool = False) -> list[Tensor]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,8 @@ from recut.runtime.kinds import tensors_in
 from recut.runtime.saves import replace_save
 
 _WEIGHT_STEPS = 4  # a weight reaches its matmul through a cast, a transpose and a view at most
+# The derivative of a maximum looks for it among the inputs, with `==`.
+_SEARCHING = re.compile("Amax|Amin|(Max|Min)Backward|Median|Nanmedian|LinalgVectorNorm|(Scatter|Index|Segment)Reduce")
 
 
 class Packing:
@@ -45,7 +48,8 @@ class Packing:
             told = next((is_exact for span, is_exact in self._spans if compat.sequence(node) in span), None)
             for name, tensor, handle in compat.named_saves(node):
                 saves[compat.storage_key(tensor)].append((tensor, handle))
-                if told or not _is_activation(tensor) or (told is None and _is_sensitive(node, name, tensor)):
+                sensitive = _SEARCHING.match(node.name()) or (told is None and _is_sensitive(node, name, tensor))
+                if told or sensitive or not _is_activation(tensor):
                     exact.add(compat.storage_key(tensor))
         for key, sharing in saves.items():
             if key not in exact and len({tensor.dtype for tensor, _ in sharing}) == 1:

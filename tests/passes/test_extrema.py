@@ -1,11 +1,14 @@
 """A derivative that looks for a maximum among its inputs finds it, though the inputs were replayed and it was saved."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
 
+import recut
 from tests.generated.models import noisy
-from tests.support import Stack, assert_matches, one_step
+from tests.support import Stack, assert_matches, one_step, worst_error
 
 EXTREMA = {
     "amax": lambda x: x.amax(-1, keepdim=True),
@@ -13,12 +16,13 @@ EXTREMA = {
     "median": lambda x: x.median(),
     "norm": lambda x: x.norm(float("inf"), dim=-1, keepdim=True),
     "scatter_reduce": lambda x: x[:1].scatter_reduce(0, torch.zeros_like(x, dtype=torch.long), x, "amax"),
+    "segment_reduce": lambda x: torch.segment_reduce(x, "max", lengths=torch.tensor([3, len(x) - 3]), unsafe=True),
 }
 
 
 class Peak(nn.Linear):
-    def __init__(self, extremum, kernel):
-        super().__init__(16, 16)
+    def __init__(self, extremum, kernel, width=16):
+        super().__init__(width, width)
         self.extremum, self.kernel = extremum, kernel
 
     def forward(self, x):
@@ -44,3 +48,12 @@ def test_its_gradient_survives_the_skipped_rounding_of_inductor(name):
     for block in model.blocks:
         nn.init.ones_(block.bias)
     assert_matches(model, one_step(x), {"policy": "per_block"}, "inductor", tolerance=0.05)
+
+
+@pytest.mark.parametrize("name", EXTREMA)
+def test_its_gradient_survives_packing_in_uncompiled_code(name):
+    reference = copy.deepcopy(model := Model(lambda: Peak(EXTREMA[name], torch.clone, width=32), count=2))
+    x = torch.randn(8, 32)
+    for call in (reference, recut.apply(model, save_format="mxfp8")):
+        call(x).backward()
+    assert worst_error(model, reference) < 0.1

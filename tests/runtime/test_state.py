@@ -20,6 +20,7 @@ from tests.test_faults import batch
 
 paths = pytest.mark.parametrize("path", ["eager", "reentrant", "chunk"])
 SCALE = contextvars.ContextVar("scale", default=1.0)
+COLLECTED = contextvars.ContextVar("collected")
 
 
 def with_count(holder):
@@ -119,6 +120,20 @@ def test_a_mode_that_has_ended_does_not_count_the_replay(path, kind):
         loss = set_up(around(lambda _, hidden, x: hidden), path)(batch())
     loss.backward()
     assert mode.calls == 4
+
+
+@paths
+def test_what_a_context_variable_collects_comes_once_and_keeps_its_gradient(path):
+    """transformers collects router logits so."""
+
+    def train(module):
+        token = COLLECTED.set(collected := {"logits": []})
+        loss = module(batch())
+        COLLECTED.reset(token)
+        (loss + sum(logits.sin().sum() for logits in collected["logits"])).backward()
+        assert len(collected["logits"]) == 2
+
+    assert_matches(around(lambda _, hidden, x: COLLECTED.get()["logits"].append(hidden) or hidden), train, path)
 
 
 def test_the_default_device_is_forwards():
