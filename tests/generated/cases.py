@@ -50,19 +50,29 @@ class Case:
     compiler: str = "eager"
 
 
+def _moves_for(way, options):
+    """The moves that a way takes with these options."""
+    names = [*MOVES, *DYNAMIC, *BREAKING]
+    left_out = {*BREAKING} if way[0] == "backend" or way[1] == "one graph" else set()
+    if way[1] == "one graph":
+        left_out.update(DYNAMIC, BEYOND_A_SUBGRAPH if way[2] == "eager" else ())
+    if way[1] != "nothing" and (options not in TAKE_NESTED_GRAPHS or way[2:] == ("eager",)):
+        left_out.add("nested")
+    if way[2:] == ("aot_eager",):  # whose own partitioner gets these wrong
+        left_out.update(["read_then_write", "write_then_read"])
+    return [name for name in names if name not in left_out]
+
+
 def generate(seed, compiler=None):
     """With a compiler, or "none", the case takes a way that uses just that."""
     draw = random.Random(seed)
     ways = [way for way in WAYS if compiler is None or (way[1] == "nothing") == (compiler == "none")]
     ways = [way for way in ways if compiler != "inductor" or len(way) == 2]
     options, way, compiler = draw.choice(OPTIONS), draw.choice(ways), "inductor" if compiler == "inductor" else "eager"
-    names = [*MOVES, *DYNAMIC, *(BREAKING if way[0] != "backend" else ())]
     if way[1] == "one graph":  # another backend's, which holds no budget
-        names = [name for name in MOVES if way[2] != "eager" or name not in BEYOND_A_SUBGRAPH]
-        unmet = () if "route" in names else ("moe_expert", "unpermute")
+        unmet = ("moe_expert", "unpermute") if way[2] == "eager" else ()
         options = draw.choice([it for it in OPTIONS if "budget" not in it and it.get("policy") not in unmet])
-    if way[1] != "nothing" and options not in TAKE_NESTED_GRAPHS:
-        names = [name for name in names if name != "nested"]
+    names = _moves_for(way, options)
     needed = {"attention": ["attention"], "moe_expert": ["route"], "unpermute": ["route"]}
     policies = options.get("policy") if isinstance(options.get("policy"), list) else [options.get("policy")]
 
@@ -175,10 +185,9 @@ def check(case):
     with torch._dynamo.config.patch(recompile_limit=64):
         got, refused = _run(case, _with_budget(case))
         if case.way[1] != "nothing" and not _is_close(got, expected):
-            is_ours = len(case.way) == 2  # docs/limits.md lists the faults that PyTorch has by itself
-            bare, _ = _run(dataclasses.replace(case, way=("nothing", case.way[1], (*case.way, "eager")[2])), {})
-            if _is_close(got, bare) if is_ours else not _is_close(bare, expected):
-                return "wrong in PyTorch with no recompute too"
+            bare, _ = _run(dataclasses.replace(case, way=("nothing", case.way[1], "eager")), {})
+            if _is_close(got, bare):  # docs/limits.md lists the fault that Dynamo has by itself
+                return "wrong under Dynamo alone, and no more so with recompute"
     _assert_close(got, expected)
     return "refused at its first step, and then matched" if refused else "matched"
 

@@ -158,8 +158,8 @@ def stash(m, a, b):
 
 
 ALL = MOVES | DYNAMIC | BREAKING
-# With fullgraph=True and backend="eager", PyTorch refuses these: they set an attribute, or need AOTAutograd.
-BEYOND_A_SUBGRAPH = ("rebind", "count", "stash", "route", "nested")
+# With fullgraph=True and backend="eager", PyTorch refuses these in a region, since they set an attribute.
+BEYOND_A_SUBGRAPH = ("rebind", "count", "stash", "route")
 DRAWS = ("dropout", "noise", "shuffle", "rrelu", "sample", "region")
 # A compiler drops what nothing reads. That would leave a generator or `noisy` in another state, or a policy unmatched.
 _KEPT = (*DRAWS, "attention", "route", "peak")
