@@ -16,11 +16,12 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 from torch._guards import TracingContext
-from torch._inductor.choices import InductorChoices
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._inductor.virtualized import V
+
+from recut.compat.fusion import FuseWithinRuns
 
 Partition = Callable[..., tuple[fx.GraphModule, fx.GraphModule]]
 Compiled = Callable[..., Sequence[Any]]
@@ -71,25 +72,8 @@ class _Partitioner(CustomPartitionerFn):
         return self
 
 
-class _FuseWithinRuns(InductorChoices):
-    """Refuses a fusion across an extern kernel, which would move a replay away from where the plan put it."""
-
-    def __init__(self) -> None:
-        self._runs: dict[Any, dict[int, int]] = {}
-
-    def can_fuse(self, scheduler: Any, node1: Any, node2: Any, shared_data_score: int) -> bool:  # type: ignore[override]
-        if scheduler not in self._runs:
-            runs, run = self._runs.setdefault(scheduler, {}), 0
-            for node in scheduler.nodes:
-                run += node.is_extern()
-                runs.update(dict.fromkeys(range(node.min_order, node.max_order + 1), run))
-        runs = self._runs[scheduler]
-        together = runs.get(node1.min_order) == runs.get(node2.min_order)
-        return together and InductorChoices.can_fuse(scheduler, node1, node2, shared_data_score)
-
-
 def _compile_in_order(*args: Any, **kwargs: Any) -> Any:
-    with V.set_choices_handler(_FuseWithinRuns()):
+    with V.set_choices_handler(FuseWithinRuns()):
         return compile_fx_inner(*args, **kwargs)
 
 

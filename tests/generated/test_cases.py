@@ -21,10 +21,12 @@ def recipe(*blocks, **more):
     return Recipe(tuple(tuple((name, 0, 0) for name in block.split()) for block in blocks), **more)
 
 
+SCATTERING = Recipe(((("relu", 0, 4),), (("relu", 0, 0), ("max", 2, 4), ("checkpoint", 1, 3), ("write_view", 0, 3))))
 FOUND = {
     "a guard reads a scalar": Case(recipe("count"), PER_BLOCK, BLOCKS),
     "an uncompiled cond traces its branches": Case(recipe("cond"), {"policy": "chunk"}, EAGER),
     "a projection follows a routed layer": Case(recipe("route shared"), {"policy": "unpermute"}, BACKEND),
+    "inductor reads a scatter too early": Case(SCATTERING, {"budget": 24216}, BACKEND, compiler="inductor"),
 }
 
 

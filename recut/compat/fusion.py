@@ -1,0 +1,45 @@
+"""Inductor's fusion, held to the order of a graph."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch._inductor.choices import InductorChoices
+from torch._inductor.dependencies import StarDep, WeakDep
+from torch._inductor.scheduler import SchedulerNode
+from torch.utils._ordered_set import OrderedSet
+
+
+class FuseWithinRuns(InductorChoices):
+    """Refuses a fusion across an extern kernel, which would move a replay away from where the plan put it."""
+
+    def __init__(self) -> None:
+        self._runs: dict[Any, dict[int, int]] = {}
+
+    def can_fuse(self, scheduler: Any, node1: Any, node2: Any, shared_data_score: int) -> bool:  # type: ignore[override]
+        if scheduler not in self._runs:
+            runs, run = self._runs.setdefault(scheduler, {}), 0
+            for node in scheduler.nodes:
+                run += node.is_extern()
+                runs.update(dict.fromkeys(range(node.min_order, node.max_order + 1), run))
+                if isinstance(node, SchedulerNode):
+                    _keep_dependencies(node)
+        runs = self._runs[scheduler]
+        together = runs.get(node1.min_order) == runs.get(node2.min_order)
+        return together and InductorChoices.can_fuse(scheduler, node1, node2, shared_data_score)
+
+
+def _keep_dependencies(node: Any) -> None:
+    """Mends a node of this compile, as PyTorch 2.16 does for all.
+
+    To fuse unlike loops on the CPU, Inductor works a node's reads out again. Earlier releases then forget that it
+    reads a buffer only after a scatter into it, and may run it first.
+    """
+    recompute = node.recompute_size_and_body
+
+    def recompute_and_keep(*args: Any, **kwargs: Any) -> None:
+        orderings = OrderedSet(read for read in node.read_writes.reads if isinstance(read, WeakDep | StarDep))
+        recompute(*args, **kwargs)
+        node.set_read_writes(node.read_writes.with_read(orderings).rename(node.mutation_renames))
+
+    node.recompute_size_and_body = recompute_and_keep
