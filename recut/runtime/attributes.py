@@ -13,6 +13,7 @@ import random
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,7 @@ from recut.runtime.resident import COPIED_BYTES
 
 _GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
 _ARRAYS = (numpy.ndarray, array.array, bytearray)
+_WEAK = (weakref.ref, weakref.WeakMethod, *weakref.ProxyTypes)
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
 _PASSED_OVER = compat.MODULE_INTERNALS | BUFFER_ATTRIBUTES
 # Their objects are services, such as loggers, queues and process groups, and not a model's state.
@@ -151,6 +153,8 @@ class Reach:
 
     def _enter(self, value: Any) -> Iterable[Any]:
         kind: type = type(value)
+        if kind in _WEAK:
+            return _referent(value)
         if isinstance(value, Tensor):
             self.tensors.append(value)
             if vars(value) and kind in compat.PLAIN_TYPES and value.grad_fn is None:
@@ -219,6 +223,14 @@ def put_back(contents: Iterable[tuple[Any, Any]]) -> None:
     for container, content in contents:
         if not same(read(container), content):
             write(container, content)
+
+
+def _referent(weak: Any) -> list[Any]:
+    """What a weak reference or proxy leads to, if that lives. A tensor is left out, since it would be kept."""
+    with contextlib.suppress(ReferenceError):
+        referent = weak.__getattribute__.__self__ if type(weak) in weakref.ProxyTypes else weak()
+        return [] if isinstance(referent, Tensor) else [referent]
+    return []
 
 
 def _may_be_state(values: Any) -> bool:

@@ -103,6 +103,7 @@ class Forward(Pass):
             for tensor in tensors_in([answer.result]):
                 compat.wait_for(tensor)
             answer.result = map_tensors(answer.result, Tensor.clone)
+        self.tape.state.leaves.seal()
         self.tape.state.resident.seal(set(map(compat.storage_key, outputs)), self.unseen)
 
     def effect(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:

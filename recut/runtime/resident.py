@@ -38,7 +38,7 @@ class Resident:
 
     def __init__(self) -> None:
         self._entries: dict[int, _Entry] = {}
-        # `tensor.data = ...` gives a tensor another storage. A weight's old one is kept only if the region does so.
+        # `.data = ...`, `t_` and `resize_` move a tensor. A weight's old place is kept only if the region moves it.
         self._data: list[tuple[Tensor, Tensor]] = []
         self._weights: list[tuple[Tensor, Tensor]] = []
 
@@ -97,7 +97,7 @@ class Resident:
 
     def seal(self, made: set[int], all_read: bool) -> None:
         """Ends the record. `made` proved to be the region's own; with `all_read`, some reads went unseen."""
-        self._data += [(it, data) for it, data in self._weights if not _shares_storage(it, data)]
+        self._data += [(it, data) for it, data in self._weights if not _lies_alike(it, data)]
         self._weights.clear()
         self._entries = {key: it for key, it in self._entries.items() if key not in made and it.storage() is not None}
         for entry in self._entries.values():
@@ -142,7 +142,11 @@ def _holds(entry: _Entry, values: torch.UntypedStorage) -> bool:
     if (storage := entry.storage()) is None:
         return True
     with compat.unwatched():
-        return torch.equal(*(torch.empty(0, dtype=torch.uint8, device=it.device).set_(it) for it in (storage, values)))
+        return torch.equal(_as_bytes(storage), _as_bytes(values))
+
+
+def _as_bytes(storage: torch.UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def _restore_unwritten(entry: _Entry, version: int, restore: Callable[[], None], region: str) -> None:
@@ -159,19 +163,23 @@ def _itself(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _shares_storage(tensor: Tensor, data: Tensor) -> bool:
-    return compat.storage_key(tensor) == compat.storage_key(data)
+def _lies_alike(tensor: Tensor, data: Tensor) -> bool:
+    return _place(tensor) == _place(data)
+
+
+def _place(tensor: Tensor) -> tuple[object, ...]:
+    return compat.storage_key(tensor), tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 def _rebind(tensor: Tensor, data: Tensor) -> None:
-    if not _shares_storage(tensor, data):
+    if not _lies_alike(tensor, data):
         tensor.data = data
 
 
 def _rewind(entry: _Entry, region: str) -> Callable[[], None] | None:
     """Returns the way back, if it changed anything."""
     storage, counter, present = entry.storage(), entry.counter(), _version(entry)
-    if storage is not None and entry.copy is not None and storage.nbytes() == entry.copy.nbytes():
+    if storage is not None and entry.copy is not None and storage.nbytes() >= entry.copy.nbytes():
         entry.present = storage.clone(), present
         restore = functools.partial(_restore, storage, entry.present[0], counter, present)
         _restore(storage, entry.copy, counter, entry.version)
@@ -187,6 +195,6 @@ def _rewind(entry: _Entry, region: str) -> Callable[[], None] | None:
 
 def _restore(storage: torch.UntypedStorage, values: torch.UntypedStorage, counter: Tensor | None, version: int) -> None:
     with compat.unwatched():
-        storage.copy_(values)
+        _as_bytes(storage)[: values.nbytes()].copy_(_as_bytes(values))  # `resize_` may have made it longer
     if counter is not None:
         compat.set_version(counter, version)

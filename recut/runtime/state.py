@@ -54,7 +54,7 @@ class State:
                 if not attributes.same(content, now):
                     attributes.write(container, self._with_buffers(content, now))
             with (
-                self.leaves.as_forward_saw(later),
+                self.leaves.as_forward_saw(region, later),
                 self.resident.as_forward_saw(region, later),
                 self.ambient.as_forward_saw(),
             ):

@@ -4,6 +4,7 @@ import array
 import contextlib
 import contextvars
 import threading
+import weakref
 
 import numpy
 import pytest
@@ -28,6 +29,18 @@ def with_count(holder):
     return holder
 
 
+class Holder:
+    instances = ()
+
+    def __init__(self):
+        self.count = 0
+
+
+def kept(holder):
+    Holder.instances += (holder,)
+    return holder
+
+
 # How to make each holder of a count, and to get at the container and the key of that count.
 HOLDERS = {
     "ndarray": (lambda: numpy.zeros(3), lambda it: (it, 0)),
@@ -36,6 +49,8 @@ HOLDERS = {
     "array": (lambda: array.array("d", [0]), lambda it: (it, 0)),
     "bytearray": (lambda: bytearray(1), lambda it: (it, 0)),
     "thread's local": (lambda: with_count(threading.local()), lambda it: (vars(it), "count")),
+    "weak reference": (lambda: weakref.ref(kept(Holder())), lambda it: (vars(it()), "count")),
+    "weak proxy": (lambda: weakref.proxy(kept(Holder())), lambda it: (vars(it), "count")),
     "tensor's attribute": (lambda: with_count(torch.zeros(1)), lambda it: (vars(it), "count")),
 }
 
@@ -194,6 +209,36 @@ def test_a_weight_that_a_region_rebinds_changes_once(path, name):
     model = around(shrinking)
     reference = assert_matches(model, one_step, path)
     torch.testing.assert_close(model.state_dict(), reference.state_dict())
+
+
+MOVES = {
+    "transposed": lambda level: level.t_(),
+    "grown": lambda level: level.resize_(len(level) + 1, 8)[-1].fill_(1),
+    "set": lambda level: level.set_(level + 1),
+}
+
+
+@paths
+@pytest.mark.parametrize("move", MOVES.values(), ids=MOVES)
+def test_a_buffer_that_a_region_moves_in_place_moves_once(path, move):
+    def moving(block, hidden, x):
+        move(block.level)
+        return hidden * block.level.sum(0).repeat(8)
+
+    model = around(moving, level=torch.rand(8, 8) / 8)
+    reference = assert_matches(model, lambda module: (module(batch()) + module(batch(seed=2))).backward(), path)
+    torch.testing.assert_close(model.blocks[0].level, reference.blocks[0].level)
+
+
+@paths
+def test_a_backward_inside_a_region_adds_its_gradient_once(path):
+    assert_matches(around(lambda it, hidden, x: it.down(hidden.detach()).sum().backward() or hidden), one_step, path)
+
+
+def test_a_write_to_a_sparse_tensor_is_refused():
+    model = around(lambda block, hidden, x: [block.sparse.mul_(2), hidden][1], sparse=torch.eye(2).to_sparse())
+    with pytest.raises(recut.ReplayError, match="sparse tensor that was modified"):
+        one_step(set_up(model, "eager"))
 
 
 def test_a_parameter_that_forward_makes_is_right_or_refused_and_the_advice_works():
