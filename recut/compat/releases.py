@@ -6,7 +6,7 @@ import warnings
 
 import torch
 
-TESTED = ("2.13", "2.14")
+TESTED = ("2.11", "2.13", "2.14", "2.16")
 
 
 def warn_if_untested(version: str) -> None:

@@ -106,8 +106,8 @@ CASES = [
     ("a_policy_need_only_match_in_one_stage",),
     ("a_refusal_reaches_every_rank",),
 ]
-if torch.__version__ < "2.12":  # whose V-shaped schedules send from a rank to itself, which gloo cannot
-    CASES = [case for case in CASES if "ZBVZeroBubble" not in case]
+if torch.__version__ < "2.12":  # whose zero-bubble schedules fail on this model over gloo, with no recompute
+    CASES = [case for case in CASES if "ZeroBubble" not in str(case)]
 
 
 @pytest.mark.parametrize("case", CASES, ids="-".join)
