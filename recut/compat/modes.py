@@ -21,6 +21,7 @@ class Watcher(TorchDispatchMode):
     """A mode that sees each operator on plain, real tensors. Compiled code stays compiled, and shows its calls out."""
 
     supports_higher_order_operators = True
+    sees_subclasses = False  # whether it sees a subclass's call, and not the calls on local tensors that this becomes
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -34,7 +35,7 @@ class Watcher(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch._C._get_dispatch_mode(_FAKE) is not None:
             return func(*args, **(kwargs or {}))
-        if types and any(kind not in PLAIN_TYPES for kind in types):
+        if types and not self.sees_subclasses and any(kind not in PLAIN_TYPES for kind in types):
             return NotImplemented  # a subclass, such as DTensor, first lowers the call to its local tensors
         return self.handle(func, args, kwargs or {})
 
@@ -51,6 +52,11 @@ def users_modes() -> list[Any]:
     """The modes in force that may change what an operator gives, outermost first. PyTorch's dispatch modes do not."""
     dispatch = (it for it in _get_current_dispatch_mode_stack() if not type(it).__module__.startswith("torch."))
     return [*_get_current_function_mode_stack(), *(mode for mode in dispatch if not isinstance(mode, Watcher))]
+
+
+def dispatch_mode_count() -> int:
+    """How many dispatch modes are in force."""
+    return torch._C._len_torch_dispatch_stack()
 
 
 def handler(mode: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy
@@ -13,7 +13,9 @@ import torch
 from torch.nn import attention
 
 from recut import compat
+from recut.integrations.hook import StateHook
 from recut.runtime.attributes import Reach, kept_as_found
+from recut.runtime.replay_state import states_after_effect
 
 
 def generator_state(generator: Any) -> Any:
@@ -40,7 +42,8 @@ def set_generator_state(generator: Any, state: Any) -> None:
 class Ambient:
     """A record of the present context. `devices` are those of the tensors that the region can reach."""
 
-    def __init__(self, generators: Iterable[Any], devices: Iterable[torch.device]) -> None:
+    def __init__(self, generators: Iterable[Any], devices: Iterable[torch.device], hooks: Sequence[StateHook]) -> None:
+        self._hooks = hooks
         accelerators = {device for device in devices if device.type not in ("cpu", "meta")}
         defaults = [torch.default_generator, random, numpy.random, *map(_DeviceGenerator, accelerators)]
         self.states = [(generator, generator_state(generator)) for generator in (*defaults, *generators)]
@@ -57,12 +60,14 @@ class Ambient:
             self.states.append((generator, generator.get_state()))
 
     def advance(self) -> Callable[[], None]:
-        """A function that brings the generators to their present states."""
+        """A function that brings the generators, and the state behind the hooks, to what they are now."""
         states = [(generator, generator_state(generator)) for generator, _ in self.states]
+        repeat_hooks = states_after_effect(self._hooks)
 
         def repeat() -> None:
             for generator, state in states:
                 set_generator_state(generator, state)
+            repeat_hooks()
 
         return repeat
 

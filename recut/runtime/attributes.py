@@ -63,6 +63,8 @@ def read(container: Any) -> Any:
         if not dict.__len__(container):
             return {}
         return dict(container.items()) if isinstance(container, collections.OrderedDict) else dict.copy(container)
+    if isinstance(container, threading.local):  # what it holds for this thread, which may not be forward's
+        return dict(vars(container))
     if isinstance(container, _Slots):
         return {name: value for name in container.names if (value := _slot(container.owner, name)) is not _Slots}
     return [copy.copy(container)] if isinstance(container, _ARRAYS) else list(container)
@@ -94,6 +96,8 @@ def write(container: Any, content: Any) -> None:
             base.clear(container)
         for key, value in content.items():
             base.__setitem__(container, key, value)
+    elif isinstance(container, threading.local):
+        write(vars(container), content)
     elif isinstance(container, _Slots):
         for name in read(container).keys() - content.keys():
             object.__delattr__(container.owner, name)
@@ -123,7 +127,7 @@ def _substituted(value: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
 
 
 class Reach:
-    """Everything reachable from some roots. Globals and classes are out of reach, apart from modules in globals.
+    """Everything reachable from some roots. Globals and classes are out of reach, apart from modules and thread locals.
 
     `contents` pairs each container with a copy of what it holds. `is_opaque` picks objects to list and not enter.
     """
@@ -169,7 +173,7 @@ class Reach:
             if _may_be_state(value):
                 self._record(value)
         elif isinstance(value, threading.local):
-            return (vars(value),)
+            return self._record(value) if is_users_local(kind) else ()
         elif isinstance(value, _GENERATORS):
             self.generators.append(value)
         elif isinstance(value, types.FunctionType | types.MethodType | functools.partial):
@@ -203,10 +207,11 @@ class Reach:
             return function.func, function.args, function.keywords
         if isinstance(function, types.MethodType):
             return function.__self__, function.__func__
-        if _is_service(str(function.__globals__.get("__name__"))):
+        if is_service(str(function.__globals__.get("__name__"))):
             return (getattr(function, "__wrapped__", None),)
         named = (function.__globals__.get(name) for name in function.__code__.co_names)
-        return [*(function.__closure__ or ()), function.__defaults__, *(m for m in named if isinstance(m, nn.Module))]
+        followed = (value for value in named if isinstance(value, nn.Module | threading.local))
+        return [*(function.__closure__ or ()), function.__defaults__, *followed]
 
 
 @contextlib.contextmanager
@@ -240,15 +245,21 @@ def _may_be_state(values: Any) -> bool:
     return memoryview(values).nbytes <= COPIED_BYTES
 
 
-def _is_service(module: str) -> bool:
+def is_service(module: str) -> bool:
+    """Whether a Python module's objects are services, and not a model's state."""
     return module.partition(".")[0] in _SERVICES
+
+
+def is_users_local(kind: type) -> bool:
+    """Whether a class is `threading.local`, or a subclass that is no service's."""
+    return kind is threading.local or (issubclass(kind, threading.local) and not is_service(kind.__module__))
 
 
 @functools.lru_cache(maxsize=4096)
 def _state_slots(kind: type) -> tuple[str, ...] | None:
     """The slots of a class whose instances hold state; None for any other class."""
     bases = [base for base in kind.__mro__[:-1] if base.__module__ not in ("abc", "typing", "collections.abc")]
-    if issubclass(kind, type | enum.Enum) or not bases or any(_is_service(base.__module__) for base in bases):
+    if issubclass(kind, type | enum.Enum) or not bases or any(is_service(base.__module__) for base in bases):
         return None
     members = ((name, member) for base in bases for name, member in vars(base).items())
     return tuple(

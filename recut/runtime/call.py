@@ -21,14 +21,19 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from recut import compat
 from recut.errors import ReplayError
+from recut.integrations.transformer_engine import DelayedScaling
 from recut.runtime import scope
 from recut.runtime.attributes import Reach
+from recut.runtime.contexts import ContextFn, Contexts, SkippingReplay
 from recut.runtime.opaque import is_buffer
 from recut.runtime.record import Forward
 from recut.runtime.replay import Replay
+from recut.runtime.replay_state import read_states, state_hooks, states_restored
+from recut.runtime.resident import COPIED_BYTES
 from recut.runtime.saves import Kept, Saved, unpack
 from recut.runtime.state import State, inputs_of
-from recut.runtime.tape import Tape, running_graph
+from recut.runtime.tape import Pass, Tape, running_graph
+from recut.runtime.thread_locals import global_thread_locals
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,7 @@ class Region:
     declared: tuple[str, ...] = ()
     saves_transport: bool = False
     chained: bool = False
+    context_fn: ContextFn | None = None
 
     def reach(self) -> Reach:
         return Reach(functools.partial(is_buffer, declared=self.declared))
@@ -96,16 +102,21 @@ class Call:
 
     def __init__(self, region: Region, compiling: compat.Compiling, function: Any, args: Any, kwargs: Any) -> None:
         self.region, self.compiling, self._step = region, compiling, scope.current.step
-        self.roots: list[Any] = [args, dict(kwargs), function, tuple(contextvars.copy_context().values())]
+        self.contexts = Contexts(region.context_fn) if region.context_fn is not None else None
+        self._hooks, variables = state_hooks(), tuple(contextvars.copy_context().values())
+        self.roots: list[Any] = [args, dict(kwargs), function, read_states(self._hooks), variables]
         reach = region.reach().add(self.roots[:2])
         arguments = len(reach.tensors)
         reach.add(self.roots[2:])
+        self.roots.append(global_thread_locals(function, reach.modules))
+        reach.add(self.roots[-1])
+        self._scaling = DelayedScaling(reach.modules)
         owner = getattr(function, "__self__", None)
         shards = any(compat.is_shard_root(module) for module in reach.modules if module is not owner)
         self._is_sharded = any(map(compat.is_shard_root, reach.modules))
         self.sharded_weights = [weight for it in reach.modules if self._is_sharded for weight in it.parameters(False)]
         reach.contents.append((self.roots, list(self.roots)))
-        state, is_compiled = State(reach, arguments), compiling.callback is not None
+        state, is_compiled = State(reach, arguments, self._hooks), compiling.callback is not None
         self.tape = Tape(region.name, state, region.declared, region.saves_transport, shards, is_compiled)
         inputs = inputs_of(reach)
         # Until forward ends: the inputs with the history that they have now, which a write in place would extend.
@@ -125,9 +136,10 @@ class Call:
     def forward(self) -> tuple[Any, bool]:
         """Runs the region for the first time. Also says whether it called an opaque transport."""
         assert self._forward is not None
-        first, (args, kwargs, function, _) = self._forward, self.roots
+        first = self._forward
         with saved_tensors_hooks(self._pack, _unpack):
-            result = first.run(self.compiling, function, args, kwargs)
+            result = self._run(first)
+        self._scaling.check(self.region.name, self.is_reentrant(first.rows.dispatched), COPIED_BYTES)
         outputs = self.region.reach().add([result]).tensors
         given = {compat.storage_key(tensor) for tensor in self.live_inputs}
         first.finish([tensor for tensor in outputs if tensor.grad_fn and compat.storage_key(tensor) not in given])
@@ -184,7 +196,7 @@ class Call:
     @contextlib.contextmanager
     def rewound(self, leaves: Sequence[Tensor], later: contextlib.ExitStack | None = None) -> Iterator[Replay]:
         """Puts everything as forward saw it. What the replay writes to tensors is undone by `later`, if given."""
-        replay = Replay(self.tape)
+        replay = Replay(self.tape) if self.contexts is None else SkippingReplay(self.tape)
         with torch.enable_grad():
             # Autograd lets nothing write to a leaf, and treats its casts under autocast as a weight's.
             inputs = [_Alias.apply(leaf) for leaf in leaves]
@@ -200,8 +212,13 @@ class Call:
 
     def run(self, replay: Replay) -> Any:
         """Calls the rewound region."""
-        args, kwargs, function, _ = self.roots
-        return replay.run(self.compiling, function, args, kwargs)
+        with states_restored(self._hooks, self.roots[3]):
+            return self._run(replay)
+
+    def _run(self, within: Pass) -> Any:
+        args, kwargs, function = self.roots[:3]
+        run = within.run if self.contexts is None else functools.partial(self.contexts.run, within)
+        return run(self.compiling, function, args, kwargs)
 
     def fill(self, leaves: Sequence[Tensor], whole: bool = False) -> list[Tensor]:
         """Replays the region up to the last slot that is still in use; if `whole`, to its end, for its outputs."""

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ParamSpec, TypeVar, overload
 
 import torch
+import torch.utils.checkpoint
 from torch import nn
 
 from recut import compat
@@ -35,6 +36,7 @@ Params = ParamSpec("Params")
 _INSTALLED = "_recut_forward"
 _DECORATED = "_recut_part"  # where a decorated instance keeps its own part
 _BLOCK = Marker(Policy.PER_BLOCK)
+_WRAPPED = Marker(Policy.PER_BLOCK, needs_wrapper=True)
 
 
 class Forward(Transparent):
@@ -217,25 +219,42 @@ _STOCK_SETTINGS = ("preserve_rng_state", "determinism_check", "debug", "early_st
 def checkpoint(function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
     """Calls `function(*args, **kwargs)` as a region, in place of `torch.utils.checkpoint.checkpoint`.
 
-    That function's own keywords are accepted. `use_reentrant=True` asks for a reentrant wrapper, and the rest change
-    nothing, except `context_fn`, which is refused.
+    That function's own keywords are accepted. `use_reentrant=True` asks for a reentrant wrapper, `context_fn` gives
+    a context for forward and one for the replay, and the rest change nothing.
     """
-    if kwargs.pop("context_fn", None) is not None:
-        raise OptionError("recut.checkpoint takes no context_fn. Mark what must run only once with recut.effect.")
-    reentrant = kwargs.pop("use_reentrant", None)
+    reentrant, context_fn = kwargs.pop("use_reentrant", None), kwargs.pop("context_fn", None)
+    if context_fn is torch.utils.checkpoint.noop_context_fn:
+        context_fn = None
     for name in _STOCK_SETTINGS:
         kwargs.pop(name, None)
     if torch.compiler.is_dynamo_compiling():
-        return trace_call(_BLOCK, function, args, kwargs)  # type: ignore[no-any-return]
-    return compat.leave_dynamo(_checkpoint, function, reentrant, args, kwargs)  # type: ignore[no-any-return]
+        if context_fn is None or _may_break():
+            return trace_call(_BLOCK if context_fn is None else _WRAPPED, function, args, kwargs)  # type: ignore[no-any-return]
+        # Only a wrapper can enter any context. A whole graph takes the modes that PyTorch's own checkpoint takes.
+        return torch.utils.checkpoint.checkpoint(  # type: ignore[no-any-return]
+            function, *args, use_reentrant=bool(reentrant), context_fn=context_fn, **kwargs
+        )
+    return compat.leave_dynamo(_checkpoint, function, reentrant, context_fn, args, kwargs)  # type: ignore[no-any-return]
 
 
-def _checkpoint(compiling: compat.Compiling, function: Any, reentrant: bool | None, args: Any, kwargs: Any) -> Any:
+@compat.run_while_tracing
+def _may_break() -> bool:
+    return compat.current_trace().may_break
+
+
+def _checkpoint(
+    compiling: compat.Compiling, function: Any, reentrant: bool | None, context_fn: Any, args: Any, kwargs: Any
+) -> Any:
+    if context_fn is not None and not callable(context_fn):
+        raise TypeError(f"context_fn must be a function that returns two context managers, not {context_fn!r}.")
+    if context_fn is not None and reentrant:
+        raise OptionError("context_fn needs use_reentrant=False, as it does in torch.utils.checkpoint.")
     if not callable(function):
         raise TypeError(f"recut.checkpoint takes a function or a module first, not {type(function).__name__}.")
     name = getattr(function, "__qualname__", type(function).__name__)
     declared = scope.current.step.options.structure.transport if scope.current.step else ()
-    return wrap(Region(name, True if reentrant else "auto", declared), compiling, function, args, kwargs)
+    region = Region(name, True if reentrant else "auto", declared, context_fn=context_fn)
+    return wrap(region, compiling, function, args, kwargs)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

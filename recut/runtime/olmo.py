@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -23,6 +23,8 @@ _SWITCHES = (*_POLICIES, "use_recompute_fp32_cast")  # recut never saves that ca
 _TAKEN = "_recut_taken"
 # Its rowwise blocks lease their buffers until backward unless this is set.
 _SCRATCH = "_ep_no_sync_force_scratch_lifetime_buffers"
+# Its prewarm fixes this pair for a compiled block. If the first is true, the block takes scratch buffers as well.
+_STATIC_STATE = "_ep_no_sync_rowwise_static_checkpoint_state"
 # Where it keeps buffers that take a collective to make, and that must survive from a replay to its backward.
 BUFFER_ATTRIBUTES = frozenset(
     [
@@ -120,6 +122,26 @@ def give_back(model: nn.Module) -> None:
     """Undoes `take_over`."""
     for own in map(vars, model.modules()):
         own.update(own.pop(_TAKEN, {}))
+
+
+def rowwise_blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """The modules that have either switch for scratch buffers, by path."""
+    return {path: it for path, it in model.named_modules() if hasattr(it, _SCRATCH) or hasattr(it, _STATIC_STATE)}
+
+
+def needs_replay(block: nn.Module) -> bool:
+    """Whether a block saves scratch buffers, which later blocks overwrite. After prewarm it has no others."""
+    return bool(getattr(block, _SCRATCH, False) or (getattr(block, _STATIC_STATE, None) or [False])[0])
+
+
+def refuse_unreplayed_scratch(blocks: Iterable[tuple[str, nn.Module]]) -> None:
+    """For blocks that may run with no wrapper. Prewarm may come after the set-up, so this is asked at every call."""
+    for name, block in blocks:
+        if needs_replay(block):
+            raise OptionError(
+                f"{name} was switched to OLMo-core's scratch buffers ({_SCRATCH}) after recut.apply, and would not "
+                "be replayed, so later blocks would overwrite what it saves. Call recut.apply again, after prewarm."
+            )
 
 
 @contextlib.contextmanager

@@ -39,6 +39,7 @@ class Root:
     wrappers: tuple[tuple[str, str], ...]
     budget: Budget | None
     checkpointing_layers: stacks.Named = ()
+    unwrapped_rowwise: stacks.Named = ()  # OLMo-core's blocks that may run with no wrapper around them
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ class Part:
         step, root = scope.current.step, self.root
         if root is not None and torch.is_grad_enabled():
             stacks.refuse_own_checkpointing(root.checkpointing_layers)
+            if scope.current.region is None:
+                olmo.refuse_unreplayed_scratch(root.unwrapped_rowwise)
         if root is not None and not (step and root.options == _ONLY_A_REGION):
             step = scope.Step(module, root.options, compat.entry_code(function), root.wrappers)
         elif step is not None and step.entry is not None:  # no graph from here down is the model's whole call
@@ -124,7 +127,8 @@ def assign(
     wrappers, free = [], {}
     reentrant = True if splits_backward and options.budget and options.reentrant == "auto" else options.reentrant
     candidates = [(None, layout.blocks)] if options.budget is not None else []
-    for policy, modules in [*candidates, *_policy_modules(model, layout, options, is_region)]:
+    rowwise, by_policy = olmo.rowwise_blocks(model), _policy_modules(model, layout, options, is_region)
+    for policy, modules in [*candidates, *by_policy, (Policy.PER_BLOCK, _left_on_scratch(rowwise, by_policy))]:
         for path, module in modules.items():
             region = Region(
                 name=path or type(module).__name__,
@@ -135,7 +139,7 @@ def assign(
             )
             if (opaque := holds_transport(module, region.declared)) and policy is not None:
                 check_opaque(region)
-            needs_wrapper = opaque or options.reentrant is True
+            needs_wrapper = opaque or options.reentrant is True or olmo.needs_replay(module)
             fields[module] |= {"region": region, "marker": shared_marker(policy, policy is None, needs_wrapper)}
             if policy is None:
                 free[region.name] = opaque
@@ -148,8 +152,21 @@ def assign(
         fields[module] |= more
     budget = Budget(options, free) if options.budget is not None else None
     fields[model]["marker"] = dataclasses.replace(fields[model].get("marker", _UNMARKED), options=options)
-    fields[model]["root"] = Root(options, tuple(wrappers), budget, stacks.checkpointing_layers(model) * replays)
+    wrapped = [path for _, path in wrappers]
+    unwrapped = tuple((path or type(it).__name__, it) for path, it in rowwise.items() if not _is_within(path, wrapped))
+    layers = stacks.checkpointing_layers(model) if replays else ()
+    fields[model]["root"] = Root(options, tuple(wrappers), budget, layers, unwrapped)
     return {module: Part(**own) for module, own in fields.items()}
+
+
+def _left_on_scratch(rowwise: Found, by_policy: Sequence[tuple[Policy, Found]]) -> Found:
+    """OLMo-core's blocks that are right only if they are replayed, and that no policy names."""
+    named = {path for _, modules in by_policy for path in modules}
+    return {path: block for path, block in rowwise.items() if olmo.needs_replay(block) and path not in named}
+
+
+def _is_within(path: str, regions: Sequence[str]) -> bool:
+    return any(not region or f"{path}.".startswith(f"{region}.") for region in regions)
 
 
 def matching(model: nn.Module, options: Options) -> Options:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from recut import compat
+from recut.integrations.hook import StateHook
 from recut.runtime import attributes
 from recut.runtime.ambient import Ambient
 from recut.runtime.attributes import Attached, Reach
@@ -20,8 +21,8 @@ from recut.runtime.resident import Resident
 class State:
     """A record of what a call can reach. It holds no tensor that has a graph: those are the region's *inputs*."""
 
-    def __init__(self, reach: Reach, arguments: int) -> None:
-        """The first `arguments` tensors in `reach` came with the call."""
+    def __init__(self, reach: Reach, arguments: int, hooks: Sequence[StateHook] = ()) -> None:
+        """The first `arguments` tensors in `reach` came with the call. `reach` includes the states of `hooks`."""
         self.resident, self._is_opaque = Resident(), reach.is_opaque
         with compat.unwatched():
             for tensor in reach.tensors[:arguments]:
@@ -31,7 +32,7 @@ class State:
                     self.resident.hold(tensor)
                 else:
                     self.resident.take(tensor, is_read=False)
-            self.ambient = Ambient(reach.generators, {tensor.device for tensor in reach.tensors})
+            self.ambient = Ambient(reach.generators, {tensor.device for tensor in reach.tensors}, hooks)
         self.leaves = Leaves(reach.tensors)
         numbers = {id(tensor): Attached(index) for index, tensor in enumerate(inputs_of(reach))}
         self._contents = []

@@ -11,13 +11,16 @@ from recut import compat
 from recut.errors import OptionError
 from recut.runtime import scope
 from recut.runtime.call import Call, Region
+from recut.runtime.contexts import Contexts
 from recut.runtime.reentrant import reenter
 
 
 def wrap(region: Region, compiling: compat.Compiling, function: Any, args: Any, kwargs: Any) -> Any:
     """Calls a function as a region. Inside another region, the wider one has it."""
     if not torch.is_grad_enabled() or scope.current.region is not None:
-        return compiling.call(function, args, kwargs)
+        context_fn = region.context_fn if torch.is_grad_enabled() else None
+        with contextlib.nullcontext() if context_fn is None else Contexts(context_fn).forward:
+            return compiling.call(function, args, kwargs)
     call = Call(region, compiling, function, args, kwargs)
     with ledger.wrapping(call) if (ledger := scope.ledger()) else contextlib.nullcontext(), contextlib.closing(call):
         result, dispatched = call.forward()
@@ -26,6 +29,11 @@ def wrap(region: Region, compiling: compat.Compiling, function: Any, args: Any, 
         if call.has_private_graph and region.chained:
             raise OptionError(
                 f'chunk cannot hold {region.name}, which builds a graph of its own. Use policy="per_block".'
+            )
+        if call.contexts is not None and call.contexts.has_modes and call.is_reentrant(dispatched):
+            raise OptionError(
+                f"{region.name} needs a reentrant wrapper, for an opaque transport or a graph of its own, and a "
+                "dispatch mode from context_fn could give its replay results of another pass. Drop context_fn."
             )
         return reenter(call, result) if call.is_reentrant(dispatched) else result
 

@@ -294,7 +294,7 @@ def test_a_closure_replays_with_the_variables_that_it_had():
         (lambda: recut.apply(Stack(lambda: checkpoint_wrapper(Residual())), budget="min"), ValueError, "twice"),
         (lambda: recut.recompute("chunk"), TypeError, "policy='chunk'"),
         (lambda: recut.recompute(policy="attention")(torch.tanh)(batch()), ValueError, "no module's forward"),
-        (lambda: recut.checkpoint(torch.tanh, batch(), context_fn=print), ValueError, r"recut\.effect"),
+        (lambda: recut.checkpoint(torch.tanh, batch(), context_fn=tuple), ValueError, "two context managers"),
         (lambda: recut.checkpoint(batch(), torch.tanh), TypeError, "function or a module first"),
         (lambda: recut.effect(None), TypeError, "takes a function"),
     ],

@@ -1,0 +1,1 @@
+"""What recut knows of other libraries. Each is found in `sys.modules`, and is never imported."""
