@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 from typing import Any
 
 import torch
@@ -30,6 +31,19 @@ def control_device(group: dist.ProcessGroup) -> torch.device:
     return torch.device(dist.distributed_c10d._get_object_coll_device(group))
 
 
+def gloo_beside(group: dist.ProcessGroup, timeout: datetime.timedelta) -> Any:
+    """A gloo backend of a group's ranks. They must all call this, and no other rank need: it is registered nowhere."""
+    store = dist.PrefixStore("recut", group.get_group_store())
+    return dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
+
+
+def gloo_maximum(backend: Any, tensor: Tensor, timeout: datetime.timedelta) -> None:
+    """Reduces a CPU tensor in place, on a backend from `gloo_beside`."""
+    options = dist.AllreduceOptions()
+    options.reduceOp, options.timeout = dist.ReduceOp.MAX, timeout  # type: ignore[assignment]
+    backend.allreduce([tensor], options).wait()
+
+
 def group_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     """The name of the process group that a running collective was given; empty if its schema does not say."""
     given = named_arguments(op, args, kwargs)
@@ -39,12 +53,27 @@ def group_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     return str(getattr(group, "group_name", group) or "")
 
 
-def wait_for(result: Any) -> None:
-    """Completes a collective, given its Work or its functional result."""
+def wait_for(result: Any, on_cpu: bool = False) -> None:
+    """Completes a collective, given its Work or its functional result.
+
+    On the CPU, a second wait for a send or a receive would wait for another message.
+    """
     if isinstance(result, Tensor):
         torch.ops._c10d_functional.wait_tensor(result)
-    else:
+    elif not is_null_work(result) and not (on_cpu and dist.Work.unbox(result).is_completed()):
         result.wait()
+
+
+def is_null_work(work: Any) -> bool:
+    """Whether an operator's Work is null, as NCCL's is for a synchronous or coalesced call. To use one is a crash."""
+    return dist.Work.unbox(work) is None
+
+
+def completed_work(tensors: list[Tensor]) -> Any:
+    """A Work, as an operator returns it, that may be awaited any number of times."""
+    future: Any = torch.futures.Future()
+    future.set_result(tensors)
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
 
 
 def symmetric_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, group: Any) -> Tensor:

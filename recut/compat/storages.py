@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
+
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
@@ -55,6 +58,42 @@ def set_version(tensor: Tensor, count: int) -> None:
     """Sets the counter by which autograd detects writes."""
     if version(tensor) != count:
         torch._C._autograd._unsafe_set_version_counter((tensor,), (count,))
+
+
+def host_bytes(tensor: Tensor) -> bytes:
+    """The content of a contiguous tensor that is on the CPU, such as a generator's state. No operator runs."""
+    assert tensor.is_cpu and tensor.is_contiguous()
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+
+
+def may_be_symmetric(tensor: Tensor) -> bool:
+    """Whether other ranks may address a tensor's memory directly.
+
+    A library's own symmetric allocator is unknown to PyTorch, but what it gives cannot be resized.
+    """
+    if tensor.is_cuda and not tensor.untyped_storage().resizable():
+        return True
+    is_symmetric = getattr(sys.modules.get("torch.distributed._symmetric_memory"), "is_symm_mem_tensor", None)
+    return is_symmetric is not None and bool(is_symmetric(tensor))
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work on a device is being recorded as a CUDA graph, so that the host cannot read its results."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def fail_if(flag: Tensor, message: str) -> None:
+    """Has a kernel fail if a boolean scalar is true, with no read by the host.
+
+    On the CPU that raises AssertionError here. An accelerator prints the message, and a later call to it raises.
+    """
+    if not flag.is_cpu:
+        torch._assert_async(~flag, message)
+        return
+    try:
+        flag.take(flag.long())  # out of range if true; the CPU's `_assert_async` is a host read
+    except IndexError:
+        raise AssertionError(message) from None
 
 
 def is_being_traced(tensor: Tensor) -> bool:

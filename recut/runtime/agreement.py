@@ -10,13 +10,11 @@ import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
-import torch.distributed as dist
-
 from recut import compat
 from recut.errors import BudgetError, RankError, show_bytes
 from recut.partitioner.graph import Graph, Work
 from recut.partitioner.plan import Plan
+from recut.runtime.control import maximum
 
 
 @dataclass(frozen=True)
@@ -81,8 +79,5 @@ def largest_or_raise(groups: Sequence[str], error: BudgetError | None, numbers: 
 def largest(groups: Sequence[str], numbers: list[int]) -> list[int]:
     """The elementwise maximum over each group in turn, which covers a whole device mesh."""
     for name in groups:
-        group = compat.process_group(name)
-        tensor = torch.tensor(numbers, device=compat.control_device(group))
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
-        numbers = tensor.tolist()
+        numbers = maximum(compat.process_group(name), numbers)
     return numbers

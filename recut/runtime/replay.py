@@ -12,6 +12,7 @@ from recut import compat
 from recut.runtime import trail
 from recut.runtime.draws import Draw, generator_of
 from recut.runtime.kinds import Role, kind_of, tensors_in
+from recut.runtime.resident import Access
 from recut.runtime.tape import Answer, Args, Kwargs, Pass, Seen, Tape, decides, site_of, unseen, works_in
 
 
@@ -22,7 +23,7 @@ class Replay(Pass):
         super().__init__(tape)
         self._next: dict[Any, Iterator[Any]] = {site: iter(answers) for site, answers in tape.answers.items()}
         self._given: set[int] = set()  # collectives' results that came from the tape, and need no wait
-        self._launched: dict[int, Any] = {}
+        self._launched: dict[int, Callable[[], None]] = {}  # how to wait for each collective that may be running
         self._trail = iter(tape.trail)
 
     def run(self, compiling: compat.Compiling, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -46,6 +47,8 @@ class Replay(Pass):
         raise self.tape.diverged(f"near {file}:{line} it ran {trail.show(step)}, and forward {trail.show(expected)}")
 
     def _call(self, seen: Seen) -> Any:
+        for target in seen.targets:
+            self.tape.state.resident.rewrite(target, Access(seen.op, seen.args))
         op, args, kwargs, kind, inputs, targets, depends = seen
         role, run = kind.role, functools.partial(op, *args, **kwargs)
         if kind.draws and (source := generator_of(op, args, kwargs, inputs)):
@@ -70,9 +73,11 @@ class Replay(Pass):
             self._launched.pop(compat.storage_key(args[0]), None)
         elif role is Role.TRANSPORT:
             self.collectives += 1
-            self._launched.update({id(work): work for work in works_in(result)})
+            for work in works_in(result):
+                self._launched[id(work)] = functools.partial(compat.wait_for, work, all(x.is_cpu for x in inputs))
             if "functional" in op.namespace:
-                self._launched.update({compat.storage_key(part): part for part in tensors_in([result])})
+                for part in tensors_in([result]):
+                    self._launched[compat.storage_key(part)] = functools.partial(compat.wait_for, part)
         return result
 
     def _take(self, op: Any, what: str) -> Any:
@@ -91,7 +96,7 @@ class Replay(Pass):
     def finish(self) -> None:
         """Waits for whatever the replay launched and left running."""
         while self._launched:
-            compat.wait_for(self._launched.popitem()[1])
+            self._launched.popitem()[1]()
 
     def effect(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         effect = self._take(None, "an effect")

@@ -5,23 +5,49 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from recut import compat
 from recut.errors import ReplayError
+from recut.runtime import warmup
+from recut.runtime.snapshots import Extent, Snapshot, extent_of
+from recut.runtime.symmetric import SymmetricUse
 
-# State up to this size is copied on entry, since anything may write it, unseen, before backward. A larger tensor is
-# copied only if the region writes it; otherwise its version counter guards it.
+# State up to this size is copied on entry, since anything may write it, unseen, before backward. Of a larger tensor
+# that the region writes, the elements that it touches are copied. Any other is guarded by its version counter.
 COPIED_BYTES = 1 << 18
+
+# For each storage that has been copied, the latest forward or replay to do so.
+_LAST_USER: weakref.WeakKeyDictionary[UntypedStorage, object] = weakref.WeakKeyDictionary()
+
+
+class Access(NamedTuple):
+    """The call that touches a tensor. `op` is None for a compiled graph, which may or may not write its targets."""
+
+    op: Any = None
+    args: Sequence[Any] = ()  # left out if the whole of each view is to count, whatever indices the call has
+    out: Any = None
+
+
+@dataclass(slots=True)
+class _Present:
+    """What a replay has to put back."""
+
+    values: Snapshot
+    version: int
+    is_shared: bool  # another region has used the storage since this one's forward
+    strays: Snapshot = field(default_factory=Snapshot)  # what the replay overwrote, in case forward wrote elsewhere
+    is_passing: bool | None = None  # what `will_undo` has found
 
 
 @dataclass(slots=True)
 class _Entry:
-    storage: weakref.ref[torch.UntypedStorage]
+    storage: weakref.ref[UntypedStorage]
     counter: Callable[[], Tensor | None]  # any tensor that shares its version counter
     version: int
     dtype: torch.dtype
@@ -29,8 +55,13 @@ class _Entry:
     is_read: bool = False
     is_written: bool = False
     is_weight: bool = False
-    copy: torch.UntypedStorage | None = None
-    present: tuple[torch.UntypedStorage, int] | None = None  # during a replay: the values and version to go back to
+    copy: Snapshot | None = None
+    reads: list[Extent] | None = None  # until there is a copy: what the region has read; None for all of it
+    symmetric: SymmetricUse | None = None  # if so, there is never a copy
+    present: _Present | None = None  # during a replay
+
+    def __str__(self) -> str:
+        return f"{self.dtype} tensor of shape {tuple(self.shape)}"
 
 
 class Resident:
@@ -41,18 +72,24 @@ class Resident:
         # `.data = ...`, `t_` and `resize_` move a tensor. A weight's old place is kept only if the region moves it.
         self._data: list[tuple[Tensor, Tensor]] = []
         self._weights: list[tuple[Tensor, Tensor]] = []
+        self._owner: Callable[[], UntypedStorage | None] | None = None  # the first weight's storage
+        self._region, self._identity = "", object()
 
     def __contains__(self, key: int) -> bool:
         return key in self._entries
 
     def hold(self, tensor: Tensor) -> None:
         """Notes a tensor that the region can reach, whether or not it will read it."""
+        is_weight = isinstance(tensor, torch.nn.Parameter)
         for local in compat.local_tensors(tensor):
-            self._entry(local, compat.storage_key(local))
-            if not tensor.requires_grad and (local.dim() < 2 or not isinstance(tensor, torch.nn.Parameter)):
+            entry = self._entry(local, compat.storage_key(local))
+            if is_weight and self._owner is None:
+                self._owner = entry.storage
+            if not tensor.requires_grad and (local.dim() < 2 or not is_weight):
                 self._data.append((local, local.data))
-                if local.untyped_storage().nbytes() <= COPIED_BYTES:
-                    self._copy(local, compat.storage_key(local)).is_weight = isinstance(tensor, torch.nn.Parameter)
+                if local.untyped_storage().nbytes() <= COPIED_BYTES and entry.symmetric is None:
+                    self._copy(entry, local.untyped_storage(), None)
+                    entry.is_weight = is_weight
             else:
                 self._weights.append((local, local.data))
 
@@ -63,45 +100,76 @@ class Resident:
             entry.counter = functools.partial(_itself, counter)
             entry.is_read |= is_read
 
-    def read(self, tensor: Tensor, key: int) -> None:
+    def read(self, tensor: Tensor, key: int, access: Access) -> None:
         """Notes a tensor that the region depends on."""
-        self._entry(tensor, key).is_read = True
-
-    def write(self, tensor: Tensor, key: int, surely: bool) -> None:
-        """Notes a tensor that the region is about to write, or may."""
-        self._copy(tensor, key).is_written |= surely
-
-    def _copy(self, tensor: Tensor, key: int) -> _Entry:
         entry = self._entry(tensor, key)
-        if entry.copy is None:
-            entry.copy = tensor.untyped_storage().clone()
-        return entry
+        entry.is_read = True
+        if entry.symmetric is not None:
+            entry.symmetric.read(extent_of(tensor), access.op)
+        elif entry.reads is not None:
+            with compat.unwatched():
+                entry.reads.append(extent_of(tensor, access.op, access.args))
+        elif entry.copy is not None and entry.copy.whole is None:
+            with compat.unwatched():
+                entry.copy.add(tensor.untyped_storage(), extent_of(tensor, access.op, access.args))
 
-    def will_undo(self, tensor: Tensor) -> bool:
-        """At the end of a replay: whether a tensor holds something that the replay wrote, and that is about to go."""
+    def write(self, tensor: Tensor, key: int, access: Access) -> None:
+        """Notes a tensor that the region is about to write, or may."""
+        entry = self._entry(tensor, key)
+        entry.is_read = True
+        entry.is_written |= access.op is not None
+        with compat.unwatched():
+            if entry.symmetric is not None:
+                entry.symmetric.write(extent_of(tensor), access.op, tensor is access.out)
+            else:
+                extent = None if access.op is None else extent_of(tensor, access.op, access.args)
+                self._copy(entry, tensor.untyped_storage(), extent)
+
+    def rewrite(self, tensor: Tensor, access: Access) -> None:
+        """Notes a tensor that a replay is about to write."""
         entry = self._entries.get(compat.storage_key(tensor))
-        if entry is None or entry.present is None or not _has_changed(entry):
-            return False
-        return entry.present[1] != _version(entry) or not _holds(entry, entry.present[0])
+        if entry is not None and entry.present is not None and entry.present.values.whole is None:
+            with compat.unwatched():
+                entry.present.strays.add(tensor.untyped_storage(), extent_of(tensor, access.op, access.args))
+
+    def _copy(self, entry: _Entry, storage: UntypedStorage, extent: Extent | None) -> None:
+        """What the region has read is copied too, since from here on a version counter cannot guard it."""
+        if entry.copy is None:
+            entry.copy, _LAST_USER[storage] = Snapshot(), self._identity
+            for read in [None] if entry.reads is None or extent is None else entry.reads:
+                entry.copy.add(storage, read)
+            entry.reads = None
+        entry.copy.add(storage, extent)
 
     def copied_bytes(self) -> int:
         """The memory that this record holds."""
-        return sum(entry.copy.nbytes() for entry in self._entries.values() if entry.copy is not None)
+        return sum(entry.copy.nbytes for entry in self._entries.values() if entry.copy is not None)
 
     def _entry(self, tensor: Tensor, key: int) -> _Entry:
         entry = self._entries.get(key)
         if entry is None or entry.storage() is None:
-            storage, counter = weakref.ref(tensor.untyped_storage()), weakref.ref(compat.view_base(tensor))
-            entry = self._entries[key] = _Entry(storage, counter, compat.version(tensor), tensor.dtype, tensor.shape)
+            storage, counter = tensor.untyped_storage(), weakref.ref(compat.view_base(tensor))
+            entry = _Entry(weakref.ref(storage), counter, compat.version(tensor), tensor.dtype, tensor.shape)
+            if compat.may_be_symmetric(tensor):
+                entry.symmetric = SymmetricUse()
+            elif storage.nbytes() > COPIED_BYTES and not tensor.requires_grad:
+                entry.reads = []
+            self._entries[key] = entry
         return entry
 
-    def seal(self, made: set[int], all_read: bool) -> None:
-        """Ends the record. `made` proved to be the region's own; with `all_read`, some reads went unseen."""
+    def seal(self, made: set[int], all_read: bool, copies_whole: bool) -> None:
+        """Ends the record. `made` proved to be the region's own; with `all_read`, some reads went unseen.
+
+        With `copies_whole`, a kernel may have touched any element of a tensor that the region wrote in part.
+        """
         self._data += [(it, data) for it, data in self._weights if not _lies_alike(it, data)]
         self._weights.clear()
         self._entries = {key: it for key, it in self._entries.items() if key not in made and it.storage() is not None}
         for entry in self._entries.values():
-            entry.is_read |= all_read
+            entry.is_read, entry.reads = entry.is_read or all_read, None
+            if copies_whole and entry.copy is not None and (storage := entry.storage()) is not None:
+                with compat.unwatched():
+                    entry.copy.add(storage)
 
     @contextlib.contextmanager
     def as_forward_saw(self, region: str, later: contextlib.ExitStack | None) -> Iterator[None]:
@@ -109,23 +177,110 @@ class Resident:
 
         With `later`, what the replay has written stays until that closes, for a backward to read.
         """
-        undos: list[tuple[_Entry, Callable[[], None]]] = []
+        self._region = region
         with contextlib.ExitStack() as undo:
-            try:
-                with compat.unwatched():
-                    for tensor, data in self._data:
-                        undo.callback(_rebind, tensor, tensor.data)
-                        _rebind(tensor, data)
-                    for entry in self._entries.values():
-                        undos += [(entry, restore) for restore in [_rewind(entry, region)] if restore]
-                yield
-            finally:
-                for entry, restore in undos:
-                    entry.present = None
-                    if later is not None and _has_changed(entry):
-                        later.callback(_restore_unwritten, entry, _version(entry), restore, region)
-                    else:
-                        restore()
+            with compat.unwatched():
+                for tensor, data in self._data:
+                    undo.callback(_rebind, tensor, tensor.data)
+                    _rebind(tensor, data)
+                for entry in self._entries.values():
+                    if (storage := entry.storage()) is not None and self._rewind(entry, storage):
+                        undo.callback(self._end_replay, entry, storage, entry.counter(), later)
+            yield
+
+    def _rewind(self, entry: _Entry, storage: UntypedStorage) -> bool:
+        """Says whether there is anything to put back."""
+        version = _version(entry)
+        if entry.copy is not None and storage.nbytes() >= entry.copy.storage_bytes:
+            entry.present = _Present(entry.copy.retake(storage), version, _LAST_USER[storage] is not self._identity)
+            _LAST_USER[storage] = self._identity
+            entry.copy.restore(storage)
+            _set_version(entry.counter(), entry.version)
+            return True
+        was_modified = entry.is_read and version != entry.version
+        if entry.symmetric is not None:
+            if entry.symmetric.reads_old_values if entry.is_written else was_modified:
+                raise ReplayError(
+                    f"the replay of {self._region} needs the old values of a {entry} in symmetric memory, which recut "
+                    "cannot write back while other ranks may read it. Fill the buffer in the region before reading it, "
+                    "or keep that state in an ordinary tensor."
+                )
+        elif was_modified:
+            raise ReplayError(
+                f"{self._region} read a {entry} that was modified in place before backward, so the replay cannot see "
+                "what forward saw. Write to a copy (`x = x + y`, not `x += y`), or write after backward."
+            )
+        return False
+
+    def will_undo(self, tensor: Tensor) -> bool:
+        """At the end of a replay: whether a tensor holds something that the replay wrote, and that is about to go."""
+        entry = self._entries.get(compat.storage_key(tensor))
+        if entry is None or (storage := entry.storage()) is None:
+            return False
+        if entry.symmetric is not None:  # the next replay may fill it again
+            return entry.is_written or storage.nbytes() <= COPIED_BYTES
+        if entry.present is not None and entry.present.is_passing is None:
+            entry.present.is_passing = self._is_passing(entry, entry.present, storage)
+        return entry.present is not None and bool(entry.present.is_passing)
+
+    def _is_passing(self, entry: _Entry, present: _Present, storage: UntypedStorage) -> bool:
+        """Unless it is, backward gets the tensor itself, and so may write to it."""
+        assert entry.copy is not None
+        if not _is_surely_written(entry):
+            failure = (
+                f"recut: a kernel in {self._region} has begun to write a saved {entry} out of PyTorch's sight, which it "
+                "did not in the first step. Save a clone of that tensor, or take it from a recut.BufferPool."
+            )
+            if entry.is_weight or not self._ask("filled", entry, storage, entry.copy, failure):
+                return False
+        if present.is_shared or present.version != _version(entry):
+            return True
+        return self._ask("overwritten", entry, storage, present.values, None)
+
+    def _ask(
+        self, what: str, entry: _Entry, storage: UntypedStorage, test: Snapshot | Tensor, failure: str | None
+    ) -> bool:
+        """Whether a boolean on the device is true, or a storage differs from a snapshot."""
+        owner = self._owner and self._owner()
+        question = self._region, what, entry.dtype, entry.shape
+        flag = functools.partial(test.differs, storage) if isinstance(test, Snapshot) else lambda: test
+        return warmup.ask(storage if owner is None else owner, question, self._identity, flag, failure)
+
+    def _end_replay(
+        self, entry: _Entry, storage: UntypedStorage, counter: Tensor | None, later: contextlib.ExitStack | None
+    ) -> None:
+        present, entry.present = entry.present, None
+        assert present is not None and entry.copy is not None
+        if later is None or (entry.is_weight and not _is_surely_written(entry)):
+            _restore(storage, present, counter)
+        elif _is_surely_written(entry):
+            later.callback(self._restore_after_backward, entry, storage, present, counter, _version(entry))
+        else:
+            # A kernel may have filled scratch out of sight. The device decides, so that the host need not read it.
+            with compat.unwatched():
+                is_filled = entry.copy.differs(storage)
+            _restore_where(~is_filled, storage, present.values)
+            _set_version(counter, present.version)
+            later.callback(self._restore_if_filled, entry, storage, present, is_filled)
+
+    def _restore_after_backward(
+        self, entry: _Entry, storage: UntypedStorage, present: _Present, counter: Tensor | None, version: int
+    ) -> None:
+        backward_wrote = _version(entry) != version
+        _restore(storage, present, counter)
+        if backward_wrote:
+            raise ReplayError(self._both_write(entry))
+
+    def _restore_if_filled(self, entry: _Entry, storage: UntypedStorage, present: _Present, is_filled: Tensor) -> None:
+        _restore_where(is_filled, storage, present.values)
+        if _version(entry) != present.version and self._ask("both", entry, storage, is_filled, self._both_write(entry)):
+            raise ReplayError(self._both_write(entry))
+
+    def _both_write(self, entry: _Entry) -> str:
+        return (
+            f"{self._region} is reentrant, and both its forward and its backward write one {entry}, so the replay's "
+            "write cannot be undone alone. Give each pass a tensor of its own."
+        )
 
 
 def _version(entry: _Entry) -> int:
@@ -133,30 +288,28 @@ def _version(entry: _Entry) -> int:
     return entry.version if counter is None else compat.version(counter)
 
 
-def _has_changed(entry: _Entry) -> bool:
-    """A kernel may fill scratch out of sight, so the bytes are compared. That waits for the device."""
-    return entry.is_written or not (entry.copy is None or entry.is_weight or _holds(entry, entry.copy))
+def _set_version(counter: Tensor | None, version: int) -> None:
+    if counter is not None:
+        compat.set_version(counter, version)
 
 
-def _holds(entry: _Entry, values: torch.UntypedStorage) -> bool:
-    if (storage := entry.storage()) is None:
-        return True
+def _is_surely_written(entry: _Entry) -> bool:
+    """At the end of a replay. A compiled graph's write shows only in the version."""
+    return entry.is_written or _version(entry) != entry.version
+
+
+def _restore(storage: UntypedStorage, present: _Present, counter: Tensor | None) -> None:
     with compat.unwatched():
-        return torch.equal(_as_bytes(storage), _as_bytes(values))
+        present.strays.restore(storage)
+        present.values.restore(storage)
+    _set_version(counter, present.version)
 
 
-def _as_bytes(storage: torch.UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-
-
-def _restore_unwritten(entry: _Entry, version: int, restore: Callable[[], None], region: str) -> None:
-    written = _version(entry) != version
-    restore()
-    if written:
-        raise ReplayError(
-            f"{region} is reentrant, and both its forward and its backward write one {entry.dtype} tensor of shape "
-            f"{tuple(entry.shape)}, so the replay's write cannot be undone alone. Give each pass a tensor of its own."
-        )
+def _restore_where(flag: Tensor, storage: UntypedStorage, snapshot: Snapshot) -> None:
+    assert snapshot.whole is not None
+    with compat.unwatched():
+        now = extent_of(snapshot.whole).view(storage)
+        torch.where(flag, snapshot.whole, now, out=now)
 
 
 def _itself(tensor: Tensor) -> Tensor:
@@ -174,27 +327,3 @@ def _place(tensor: Tensor) -> tuple[object, ...]:
 def _rebind(tensor: Tensor, data: Tensor) -> None:
     if not _lies_alike(tensor, data):
         tensor.data = data
-
-
-def _rewind(entry: _Entry, region: str) -> Callable[[], None] | None:
-    """Returns the way back, if it changed anything."""
-    storage, counter, present = entry.storage(), entry.counter(), _version(entry)
-    if storage is not None and entry.copy is not None and storage.nbytes() >= entry.copy.nbytes():
-        entry.present = storage.clone(), present
-        restore = functools.partial(_restore, storage, entry.present[0], counter, present)
-        _restore(storage, entry.copy, counter, entry.version)
-        return restore
-    if storage is not None and entry.is_read and present != entry.version:
-        raise ReplayError(
-            f"{region} read a {entry.dtype} tensor of shape {tuple(entry.shape)} that was modified in place before "
-            "backward, so the replay cannot see what forward saw. Write to a copy (`x = x + y`, not `x += y`), "
-            "or write after backward."
-        )
-    return None
-
-
-def _restore(storage: torch.UntypedStorage, values: torch.UntypedStorage, counter: Tensor | None, version: int) -> None:
-    with compat.unwatched():
-        _as_bytes(storage)[: values.nbytes()].copy_(_as_bytes(values))  # `resize_` may have made it longer
-    if counter is not None:
-        compat.set_version(counter, version)

@@ -1,4 +1,4 @@
-"""Runs test code on gloo ranks, which have the allocator meter loaded."""
+"""Runs test code on gloo ranks, which have the allocator meter loaded and behave as NCCL's do."""
 
 import datetime
 import functools
@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.launch import rank_environment
+from tests.runtime.nccl_double import like_nccl
 
 # The module and the `case` of each test that this run has selected. conftest.py fills it.
 selected = set()
@@ -38,7 +39,8 @@ def _rank(folder, rank, ranks, function, args):
     del os.environ["LD_PRELOAD"]
     timeout = datetime.timedelta(seconds=240)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=ranks, rank=rank)
-    Path(folder, str(rank)).write_bytes(pickle.dumps(function(*args)))
+    with like_nccl():
+        Path(folder, str(rank)).write_bytes(pickle.dumps(function(*args)))
     dist.destroy_process_group()
 
 

@@ -1,0 +1,96 @@
+"""A test double that gives gloo on a CPU two habits of NCCL on a GPU.
+
+A collective with `async_op=False` returns a null Work, and backward runs on another thread. It shows how recut treats
+those, and nothing about NCCL's streams or kernels.
+"""
+
+import contextlib
+import functools
+import threading
+import warnings
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.autograd import Variable
+
+
+def synchronous_collectives():
+    """Every c10d operator that takes `async_op`."""
+    names = (name for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::"))
+    operators = (getattr(torch.ops.c10d, name.removeprefix("c10d::")).default for name in sorted(names))
+    return [op for op in operators if any(formal.name == "async_op" for formal in op._schema.arguments)]
+
+
+def _with_null_work(kernel, position, keys, *args):
+    result = kernel.call_boxed(keys, *args)
+    if position >= len(args) or args[position]:  # `async_op` is true unless it is given
+        return result
+    *tensors, work = result if isinstance(result, tuple) else [result]
+    work.wait()
+    null = dist.Work.boxed(None)
+    return (*tensors, null) if tensors else null
+
+
+class _Nest(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, leaf, callback):
+        ctx.callback = callback
+        return leaf.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        ctx.callback()
+        return None, None
+
+
+class _EngineOnAnotherThread:
+    """Nests empty backward calls until the engine hands one to a thread of its pool, and runs the real one there.
+
+    So the engine itself carries dispatch modes, autocast and the profiler across, as it does to a device's thread,
+    and leaves Python's thread locals and context variables behind.
+    """
+
+    def __init__(self, engine):
+        self._engine, self._job = engine, None
+        self._root = _Nest.apply(torch.empty(0, requires_grad=True), self._next)
+        self._seed = torch.empty(0)
+
+    def __getattr__(self, name):
+        return getattr(self._engine, name)
+
+    def run_backward(self, *args, **kwargs):
+        backward = functools.partial(self._engine.run_backward, *args, **kwargs)
+        if torch._C._current_graph_task_id() >= 0 or not torch.autograd.is_multithreading_enabled():
+            return backward()  # a nested backward stays on its thread, and so does one that a compiler traces
+        outcome = {}
+        self._job = threading.get_ident(), backward, outcome
+        self._next()
+        if "error" in outcome:
+            raise outcome.pop("error")
+        return outcome["result"]
+
+    def _next(self):
+        caller, backward, outcome = self._job
+        if threading.get_ident() == caller:
+            self._engine.run_backward((self._root,), (self._seed,), True, False, (), True, True)
+            return
+        self._job = None
+        try:
+            outcome["result"] = backward()
+        except BaseException as error:
+            outcome["error"] = error
+
+
+@contextlib.contextmanager
+def like_nccl():
+    """Puts both habits in force, for one thread that calls backward."""
+    with torch.library._scoped_library("c10d", "IMPL") as library:
+        for op in synchronous_collectives():
+            position = [formal.name for formal in op._schema.arguments].index("async_op")
+            kernel = functools.partial(_with_null_work, torch.library.get_kernel(op, "CPU"), position)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+                library.impl(op, kernel, "CPU", with_keyset=True)
+        with mock.patch.object(Variable, "_execution_engine", _EngineOnAnotherThread(Variable._execution_engine)):
+            yield
