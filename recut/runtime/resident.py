@@ -228,8 +228,8 @@ class Resident:
         assert entry.copy is not None
         if not _is_surely_written(entry):
             failure = (
-                f"recut: a kernel in {self._region} has begun to write a saved {entry} out of PyTorch's sight, which it "
-                "did not in the first step. Save a clone of that tensor, or take it from a recut.BufferPool."
+                f"recut: a kernel in {self._region} has begun to write a saved {entry} out of PyTorch's sight, which "
+                "it did not in the first step. Save a clone of that tensor, or take it from a recut.BufferPool."
             )
             if entry.is_weight or not self._ask("filled", entry, storage, entry.copy, failure):
                 return False

@@ -7,7 +7,6 @@ those, and nothing about NCCL's streams or kernels.
 import contextlib
 import functools
 import threading
-import warnings
 from unittest import mock
 
 import torch
@@ -22,9 +21,10 @@ def synchronous_collectives():
     return [op for op in operators if any(formal.name == "async_op" for formal in op._schema.arguments)]
 
 
-def _with_null_work(kernel, position, keys, *args):
-    result = kernel.call_boxed(keys, *args)
-    if position >= len(args) or args[position]:  # `async_op` is true unless it is given
+def _with_null_work(op, position, keys, *args):
+    """A BackendSelect kernel, which runs below every dispatch mode and just above gloo."""
+    result = op.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *args)
+    if position >= len(args) or args[position] or not keys.has(torch.DispatchKey.CPU):  # async by default
         return result
     *tensors, work = result if isinstance(result, tuple) else [result]
     work.wait()
@@ -88,9 +88,6 @@ def like_nccl():
     with torch.library._scoped_library("c10d", "IMPL") as library:
         for op in synchronous_collectives():
             position = [formal.name for formal in op._schema.arguments].index("async_op")
-            kernel = functools.partial(_with_null_work, torch.library.get_kernel(op, "CPU"), position)
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-                library.impl(op, kernel, "CPU", with_keyset=True)
+            library.impl(op, functools.partial(_with_null_work, op, position), "BackendSelect", with_keyset=True)
         with mock.patch.object(Variable, "_execution_engine", _EngineOnAnotherThread(Variable._execution_engine)):
             yield

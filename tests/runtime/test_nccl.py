@@ -170,10 +170,10 @@ def ranks_meet_over_gloo_after_the_first_step():
 
 
 def ranks_that_cannot_connect_warn_and_use_the_device():
-    with mock.patch.object(compat, "gloo_beside", side_effect=RuntimeError("no route")):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            assert without_a_cpu_backend() == 1
+    unreachable = mock.patch.object(compat, "gloo_beside", side_effect=RuntimeError("no route"))
+    with unreachable, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert without_a_cpu_backend() == 1
     assert ["no route" in str(it.message) and "GLOO_SOCKET_IFNAME" in str(it.message) for it in caught] == [True]
     with mock.patch.object(compat, "is_capturing", lambda _: True), pytest.raises(recut.RankError, match="CUDA graph"):
         control._through_device(dist.group.WORLD, [0])

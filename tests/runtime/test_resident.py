@@ -282,7 +282,7 @@ def test_symmetric_scratch_is_written_by_the_model_alone(monkeypatch, path, fill
 def test_a_replay_that_needs_old_symmetric_values_is_refused(monkeypatch, path, use):
     model = around(lambda block, hidden, x: hidden * use(block.level), level=torch.ones(64))
     as_symmetric(monkeypatch, [block.level for block in model.blocks])
-    with pytest.raises(recut.ReplayError, match="old values .* in symmetric memory"):
+    with pytest.raises(recut.ReplayError, match=r"old values .* in symmetric memory"):
         one_step(set_up(model, path))
 
 
