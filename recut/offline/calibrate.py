@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from recut.partitioner.hardware import Hardware, default_hardware
+from recut.partitioner.hardware import FALLBACK, Hardware, shipped_hardware
 
 _REPEATS = 15
 _UNCACHED = 1 << 26  # elements: more than any last-level cache holds
@@ -44,7 +44,8 @@ def calibrate(device_name: str, progress: Callable[[str], None] = lambda what: N
     memory_s = seconds("memory", lambda: torch.add(large[0], 1, out=large[1]))
     launch_s = seconds("launch", lambda: single + 1)
     sigmoid_s = seconds("elementwise", lambda: torch.sigmoid(cached[0], out=cached[1]))
-    fallback = default_hardware(name)
+    fallback = shipped_hardware(name) or FALLBACK
+    fp8_speedup = fallback.matmul_fp8_flops and fallback.matmul_fp8_flops / fallback.matmul_bf16_flops
     link = _measure_link(random(4 * rows, width), seconds)
     return Hardware(
         name=name,
@@ -57,6 +58,7 @@ def calibrate(device_name: str, progress: Callable[[str], None] = lambda what: N
         link_bytes_per_s=link[0] if link else fallback.link_bytes_per_s,
         link_latency_ns=link[1] if link else fallback.link_latency_ns,
         launch_ns=round(launch_s * 1e9),
+        matmul_fp8_flops=fp8_speedup and fp8_speedup * rates[torch.bfloat16],
     )
 
 

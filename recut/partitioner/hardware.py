@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import re
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -35,10 +38,13 @@ class Hardware:
     link_bytes_per_s: Rate
     link_latency_ns: Nanoseconds
     launch_ns: Nanoseconds
+    matmul_fp8_flops: Rate | None = None  # with none, FP8 is priced as BF16
 
     def compute_ns(self, work: Work, flops: int, dtype: str) -> int:
         """The time for an op's arithmetic alone."""
         rate = self.matmul_fp32_flops if dtype in ("float32", "float64") else self.matmul_bf16_flops
+        if dtype.startswith("float8"):
+            rate = self.matmul_fp8_flops or rate
         if work is Work.GROUPED_MATMUL:
             rate *= self.grouped_matmul_share
         elif work is Work.ATTENTION:
@@ -55,8 +61,10 @@ class Hardware:
         return self.launch_ns + max(self.compute_ns(work, flops, dtype), memory_ns)
 
 
-def _gpu(name: str, fp32_tflops: float, bf16_tflops: float, memory_tb: float, nvlink_gb: float) -> Hardware:
-    """A profile from datasheet peaks (dense, NVLink both ways), at the shares that docs/hardware.md assumes."""
+def _gpu(
+    name: str, fp32_tflops: float, bf16_tflops: float, fp8_tflops: float | None, memory_tb: float, link_gb: float
+) -> Hardware:
+    """A profile from datasheet peaks (dense, the link both ways), at the shares that docs/hardware.md assumes."""
     return Hardware(
         name=name,
         matmul_fp32_flops=0.7 * fp32_tflops * 1e12,
@@ -65,9 +73,10 @@ def _gpu(name: str, fp32_tflops: float, bf16_tflops: float, memory_tb: float, nv
         attention_share=0.6,
         elementwise_ops=fp32_tflops / 2 * 1e12,
         memory_bytes_per_s=0.8 * memory_tb * 1e12,
-        link_bytes_per_s=0.7 * nvlink_gb / 2 * 1e9,
+        link_bytes_per_s=0.7 * link_gb / 2 * 1e9,
         link_latency_ns=30_000,
         launch_ns=4_000,
+        matmul_fp8_flops=None if fp8_tflops is None else 0.7 * fp8_tflops * 1e12,
     )
 
 
@@ -76,18 +85,42 @@ PROFILES = {
     for profile in (
         # `recut calibrate` on two gloo ranks, each one core of an AMD EPYC (Zen 5), rounded.
         Hardware("cpu", 80e9, 350e9, 0.9, 0.4, 24e9, 27e9, 1.2e9, 200_000, 6_000),
-        _gpu("a100", 19.5, 312, 2.039, 600),
-        _gpu("h100", 67, 989, 3.35, 900),
-        _gpu("h200", 67, 989, 4.8, 900),
-        _gpu("b200", 75, 2250, 8.0, 1800),
-        _gpu("b300", 75, 2250, 8.0, 1800),
+        _gpu("a10", 31.2, 125, None, 0.6, 64),
+        _gpu("a100", 19.5, 312, None, 2.039, 600),
+        _gpu("a800", 19.5, 312, None, 2.039, 400),
+        _gpu("l4", 30.3, 121, 242, 0.3, 64),
+        _gpu("l40s", 91.6, 362, 733, 0.864, 64),
+        _gpu("rtx4090", 82.6, 165.2, 330.3, 1.008, 64),
+        _gpu("h20", 44, 148, 296, 4.0, 900),
+        _gpu("h100", 67, 989, 1979, 3.35, 900),
+        _gpu("h200", 67, 989, 1979, 4.8, 900),
+        _gpu("h800", 67, 989, 1979, 3.35, 400),
+        _gpu("b200", 75, 2250, 4500, 8.0, 1800),
+        _gpu("b300", 75, 2250, 4500, 8.0, 1800),
     )
 }
+# Other words by which a device's name gives its profile. A superchip has the GPU that it is named after.
+_ALIASES = {"4090": "rtx4090", "gh200": "h200", "gb200": "b200", "gb300": "b300"}
+FALLBACK = PROFILES["h100"]
 
 
+def shipped_hardware(device: str) -> Hardware | None:
+    """The profile that a whole word of a device's name gives, if any: an H200 is no H20."""
+    words = (_ALIASES.get(word, word) for word in re.findall("[a-z0-9]+", device.lower()))
+    return next((PROFILES[word] for word in words if word in PROFILES), None)
+
+
+@functools.cache  # so that each device warns once
 def default_hardware(device: str) -> Hardware:
     """The profile for a device name. An accelerator with none of its own is priced as an H100."""
-    return next((profile for name, profile in PROFILES.items() if name in device.lower()), PROFILES["h100"])
+    profile = shipped_hardware(device)
+    if profile is None and device not in ("cuda", "meta"):  # a graph that was traced with no card at hand
+        warnings.warn(
+            f"recut has no hardware profile for {device!r}, and prices it as an H100, so a plan may be slower than "
+            'the best. Run `recut calibrate -o mine.json`, and pass hardware="mine.json".',
+            stacklevel=2,
+        )
+    return profile or FALLBACK
 
 
 def load_hardware(name: str | os.PathLike[str]) -> Hardware:

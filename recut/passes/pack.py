@@ -50,7 +50,7 @@ class Packer:
 
     def pack(self, graph: fx.Graph, source: fx.Node) -> list[fx.Node]:
         """The data and scales of a node, added at the graph's insertion point."""
-        return self._inline(graph, "pack", mxfp8.pack, [source])
+        return self._inline(graph, "pack", functools.partial(mxfp8.pack, compiled=self._for_inductor), [source])
 
     def unpack(self, graph: fx.Graph, parts: Sequence[fx.Node], like: Tensor) -> fx.Node:
         """A node with the type and layout of `like`."""

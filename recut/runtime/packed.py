@@ -53,7 +53,7 @@ class Packing:
                     exact.add(compat.storage_key(tensor))
         for key, sharing in saves.items():
             if key not in exact and len({tensor.dtype for tensor, _ in sharing}) == 1:
-                parts = mxfp8.pack(_whole(sharing[0][0]))
+                parts = mxfp8.pack(_whole(sharing[0][0]), compiled=False)
                 for tensor, handle in sharing:
                     packed = _Packed(parts, tensor.dtype, (tensor.shape, tensor.stride(), tensor.storage_offset()))
                     replace_save(handle, packed)

@@ -57,10 +57,43 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, content, cause):
 
 @pytest.mark.parametrize(
     ("device", "profile"),
-    [("cpu", "cpu"), ("NVIDIA A100-SXM4-80GB", "a100"), ("NVIDIA GB200", "b200"), ("NVIDIA L4", "h100")],
+    [
+        ("cpu", "cpu"),
+        ("cuda", "h100"),
+        ("NVIDIA A10", "a10"),
+        ("NVIDIA A100-SXM4-80GB", "a100"),
+        ("NVIDIA A800 80GB PCIe", "a800"),
+        ("NVIDIA L4", "l4"),
+        ("NVIDIA L40S", "l40s"),
+        ("NVIDIA GeForce RTX 4090", "rtx4090"),
+        ("NVIDIA H20-3e", "h20"),
+        ("NVIDIA H100 80GB HBM3", "h100"),
+        ("NVIDIA H200 NVL", "h200"),
+        ("NVIDIA GH200 480GB", "h200"),
+        ("NVIDIA H800", "h800"),
+        ("NVIDIA GB200", "b200"),
+        ("NVIDIA GB300", "b300"),
+    ],
 )
+@pytest.mark.filterwarnings("error")
 def test_the_default_follows_the_device(device, profile):
     assert default_hardware(device) is PROFILES[profile]
+
+
+@pytest.mark.parametrize("device", ["NVIDIA RTX A1000", "NVIDIA L40", "AMD Instinct MI300X"])
+def test_an_unknown_card_warns_once(device):
+    with pytest.warns(UserWarning, match=f"{device}.*recut calibrate") as caught:
+        assert default_hardware(device) is default_hardware(device) is PROFILES["h100"]
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+@pytest.mark.parametrize("work", [Work.MATMUL, Work.GROUPED_MATMUL])
+def test_fp8_has_its_own_rate_where_a_profile_gives_one(tmp_path, work, dtype):
+    (path := tmp_path / "profile.json").write_text(VERSION_1)
+    for profile, speedup in ((PROFILES["h100"], 1979 / 989), (PROFILES["a100"], 1), (load_hardware(path), 1)):
+        times = [profile.compute_ns(work, 10**15, name) for name in ("bfloat16", dtype)]
+        assert times[0] / times[1] == pytest.approx(speedup)
 
 
 def test_a_kernel_takes_the_longer_of_its_arithmetic_and_its_traffic():

@@ -3,6 +3,7 @@ import torch
 from torchao.prototype.mx_formats.config import ScaleCalculationMode
 from torchao.prototype.mx_formats.mx_tensor import to_mx
 
+from recut.passes import mxfp8
 from recut.passes.mxfp8 import pack, unpack
 
 INF, NAN = float("inf"), float("nan")
@@ -63,6 +64,29 @@ def test_a_strided_tensor_packs_as_its_copy_does_and_gets_its_layout_back():
     restored = unpack(*pack(x), x.dtype, (1, 2, 0))
     assert restored.stride() == x.stride()
     assert torch.equal(restored, round_trip(x.contiguous()))
+
+
+def same_bits(got, expected):
+    numbers = ~expected.isnan()  # a NaN's sign is not defined
+    return torch.equal(got.isnan(), ~numbers) and torch.equal(
+        *(it[numbers].view(torch.int32) for it in (got, expected))
+    )
+
+
+def test_without_an_e4m3_type_the_bits_are_the_same(monkeypatch):
+    """Every E4M3 value, every tie between two, and the FP32 values on either side of each."""
+    values = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    edges = torch.cat([values, (values[1:] + values[:-1]) / 2])
+    edges = torch.cat([edges, edges.nextafter(torch.tensor(448.0)), edges.nextafter(torch.tensor(0.0))])
+    unscaled = torch.full((2 * len(edges), 64), 448.0)
+    unscaled[:, 0] = torch.cat([edges, -edges])
+    x = torch.cat([unscaled, wide_ranging(torch.float32)])
+    expected, expected_scales = pack(x)
+    monkeypatch.setattr(mxfp8, "_has_e4m3", lambda device: False)
+    data, scales = pack(x)
+    assert data.dtype is torch.uint8 and torch.equal(scales, expected_scales)
+    assert same_bits(data.view(torch.float8_e4m3fn).float(), expected.float())
+    assert same_bits(unpack(data, scales, x.dtype, (0, 1)), unpack(expected, scales, x.dtype, (0, 1)))
 
 
 def test_no_rows():
