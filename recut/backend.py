@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import fx
 
-from recut import compat
+from recut import compat, ops
 from recut.errors import BudgetError, GraphBreakError, OptionError, unknown
 from recut.offline.dump import write_dump
 from recut.options import Compiler, Options, parse_options
@@ -203,7 +203,7 @@ class _Compile:
         request = dataclasses.replace(self.options, dump=None), self.sizes, self.transport and sorted(self.transport)
         setting = self.setting.refusal is None, self.setting.may_replay, self.setting.checkpoints
         context = torch.is_grad_enabled(), setting, self.origins.calls, sorted(self.origins.weights)
-        return cache.cache_key([body.code for body in bodies], marks, layouts, request, context)
+        return cache.cache_key([body.code for body in bodies], marks, layouts, request, context, ops.declarations_key())
 
 
 def lower_joint(
@@ -223,9 +223,8 @@ def partition_nested(joint: fx.GraphModule, outputs: int, origins: Origins, sett
 
 
 def _halves(joint: fx.GraphModule, lowered: Lowered, plan: Plan, outputs: int, setting: Setting) -> _Halves:
-    fuses = setting.options.compiler is Compiler.INDUCTOR
-    forward, backward = emit(joint, lowered, plan.schedule, outputs, fuses)
-    if fuses and setting.may_replay:
+    forward, backward = emit(joint, lowered, plan.schedule, outputs, setting.options)
+    if setting.options.compiler is Compiler.INDUCTOR and setting.may_replay:
         expose_routes(forward, lowered)
     return forward, backward
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import re
 from unittest import mock
 
 import pytest
@@ -52,7 +51,7 @@ RULES = {
         (test_faults.test_replay_sees_the_state_that_its_forward_saw, REGION, "eager", "caller"),
     ),
     "a graph runs effects once": (
-        ("passes.pins._EFFECTS", re.compile("nothing")),
+        ("passes.pins._is_effect", returning(False)),
         (test_faults.test_a_replay_reads_what_an_effect_wrote_without_repeating_it, REGION),
     ),
     "a graph finds a maximum afresh": (

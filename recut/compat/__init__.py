@@ -18,5 +18,6 @@ from recut.compat.joint import *
 from recut.compat.modes import *
 from recut.compat.modules import *
 from recut.compat.nodes import *
+from recut.compat.operators import *
 from recut.compat.pipelining import *
 from recut.compat.storages import *

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -128,3 +129,12 @@ def without_graph_cache() -> contextlib.AbstractContextManager[Any]:
     """Makes AOTAutograd trace and partition again. Generated kernels stay cached."""
     settings: Any = torch._functorch.config
     return settings.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)  # type: ignore[no-any-return]
+
+
+def stride_padding() -> tuple[float, int]:
+    """The stride, in elements, above which Inductor pads on a GPU, and the bytes to which it then aligns."""
+    settings = torch._inductor.config
+    return (
+        settings.padding_stride_threshold if settings.comprehensive_padding else math.inf,
+        settings.padding_alignment_bytes,
+    )

@@ -33,7 +33,7 @@ def control_device(group: dist.ProcessGroup) -> torch.device:
 
 def gloo_beside(group: dist.ProcessGroup, timeout: datetime.timedelta) -> Any:
     """A gloo backend of a group's ranks. They must all call this, and no other rank need: it is registered nowhere."""
-    store = dist.PrefixStore("recut", group.get_group_store())
+    store = dist.distributed_c10d.PrefixStore("recut", group.get_group_store())
     return dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from recut.options import Compiler
-from recut.partitioner.graph import Op, Owner, Work
+from recut.partitioner.graph import PRODUCTS, Op, Owner, Work
 from recut.partitioner.liveness import simulate
 from recut.partitioner.packing import with_packs
 from recut.partitioner.plan import Plan, Schedule, Tensor
@@ -13,7 +13,6 @@ from recut.partitioner.schedule import Outcome
 from recut.partitioner.sizes import evaluate
 from recut.partitioner.step import Step
 
-_COUNTED = (Work.MATMUL, Work.GROUPED_MATMUL, Work.ATTENTION)
 _PACKED = "packed as MXFP8, which keeps a value to within 1 part in 16"
 _NO_OP = Op("", "input", (), ())
 
@@ -48,7 +47,7 @@ def describe(step: Step, outcome: Outcome) -> Plan:
         peak_bytes=step.peak_bytes(outcome),
         saved_bytes=outcome.saved_bytes,
         replay_ns=max(0, outcome.backward.time_ns - plain.time_ns) + packing_ns,
-        replay_flops=sum(evaluate(graph.ops[i].flops, step.symbols) for i in replays if graph.ops[i].work in _COUNTED),
+        replay_flops=sum(evaluate(graph.ops[i].flops, step.symbols) for i in replays if graph.ops[i].work in PRODUCTS),
         replayed_transport=sum(graph.ops[index].work is Work.TRANSPORT for index in replays),
         budget_bytes=budget if isinstance(budget, int) else None,
         regions=tuple((region.kind, region.path) for region in step.regions),

@@ -33,6 +33,10 @@ class Work(enum.Enum):
     UNKNOWN = "unknown"
 
 
+# The work that counts as FLOPs.
+PRODUCTS = (Work.MATMUL, Work.GROUPED_MATMUL, Work.ATTENTION)
+
+
 class Pin(enum.Enum):
     """Why an op never runs twice."""
 
@@ -118,6 +122,11 @@ class Op:
     checkpoint: int = -1
     source: str = ""
 
+    @property
+    def is_random(self) -> bool:
+        """Whether it draws, or derives random numbers from a saved seed as Inductor does."""
+        return self.pin is Pin.RANDOM or self.target in ("prims::inductor_random", "prims::inductor_randint")
+
 
 @dataclass(frozen=True, slots=True)
 class Symbol:
@@ -139,6 +148,7 @@ class Graph:
     calls: tuple[Call, ...] = ()
     symbols: tuple[Symbol, ...] = ()
     device: str = "cpu"
+    caching_allocator: bool = False  # storages come from CUDA's caching allocator, which rounds their sizes up
 
     def path(self, op: Op) -> str:
         """The path of the module that runs an op; empty for the root."""

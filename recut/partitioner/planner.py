@@ -58,7 +58,7 @@ def _by_policy(step: Step, transport: frozenset[int] | None) -> Outcome:
         problem = step.agreeing(transport)
     problem = replace(problem, dropped=problem.dropped | masks)
     everything = frozenset(range(len(problem.home)))
-    hidden = (op.kernel is Kernel.FUSED and "rand" not in op.target for op in step.with_packs.ops)
+    hidden = (op.kernel is Kernel.FUSED and not op.is_random for op in step.with_packs.ops)
     time_ns = tuple(0 if hides else ns for hides, ns in zip(hidden, step.costs.time_ns, strict=True))
     saved = Cutter(replace(problem, costs=replace(step.costs, time_ns=time_ns))).cut(_TIE_PRICE).saved
     packed = saved.intersection(problem.pack_of) if step.options.budget is None else frozenset()
@@ -68,7 +68,7 @@ def _by_policy(step: Step, transport: frozenset[int] | None) -> Outcome:
 def _masks(step: Step) -> frozenset[int]:
     """Fused or blank values that owe nothing to a weight and outgrow their inputs. Every block makes its own."""
     size, forward = step.costs.bytes, step.graph.ops[: len(step.segment)]
-    drawn = (value for op in forward if "rand" in op.target for value in op.outputs)
+    drawn = (value for op in forward if op.is_random for value in op.outputs)
     learned = step.graph.downstream(step.graph.weights().union(drawn))
     cheap = (op for op in forward if op.kernel is Kernel.FUSED or not op.inputs)
     masks = {value for op in cheap for value in op.outputs if size[value] > 2 * sum(size[read] for read in op.inputs)}

@@ -10,9 +10,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from recut.partitioner.graph import Graph, Kernel, Owner, Work
+from recut.partitioner.graph import PRODUCTS, Graph, Kernel, Op, Owner
 from recut.partitioner.hardware import Hardware
 from recut.partitioner.sizes import evaluate
+
+_LOOKUPS = ("aten::embedding", "aten::_embedding_bag", "aten::embedding_dense_backward")
 
 
 @dataclass(frozen=True)
@@ -104,13 +106,13 @@ def price(graph: Graph, symbols: Mapping[str, int], hardware: Hardware) -> Costs
     times = []
     for op in graph.ops:
         flops = evaluate(op.flops, symbols)
-        dtype = graph.values[op.outputs[0]].dtype if op.outputs else ""
+        dtype = _arithmetic_type(graph, op)
         if op.kernel is not Kernel.EXTERN:
             times.append(hardware.compute_ns(op.work, flops, dtype))
         else:
             written = sum(storage[value] for value in op.outputs)
             read = sum(storage[value] for value in op.inputs)
-            if op.work is Work.ELEMENTWISE and "embedding" in op.target:
+            if op.target in _LOOKUPS:
                 read = written  # a lookup reads only the rows that it returns
             times.append(hardware.kernel_ns(op.work, flops, dtype, read + written) if op.outputs else 0)
     allocated = (Owner.STEP, Owner.TANGENT)
@@ -126,3 +128,10 @@ def price(graph: Graph, symbols: Mapping[str, int], hardware: Hardware) -> Costs
         producer=tuple(graph.producers()),
         bytes_per_us=max(1, int(hardware.memory_bytes_per_s / 1e6)),
     )
+
+
+def _arithmetic_type(graph: Graph, op: Op) -> str:
+    """The type in which an op computes. A product of FP8 operands gives a wider result."""
+    operands = (graph.values[value].dtype for value in op.inputs if op.work in PRODUCTS)
+    result = graph.values[op.outputs[0]].dtype if op.outputs else ""
+    return next((dtype for dtype in operands if dtype.startswith("float8")), result)

@@ -68,6 +68,13 @@ def product(*sizes: Size) -> Size:
     return "*".join([str(constant), *symbolic]) if symbolic and constant else constant
 
 
+def total(*sizes: Size) -> Size:
+    """The sum, as a number where every term is one."""
+    constant = sum(size for size in sizes if isinstance(size, int))
+    symbolic = [size for size in sizes if isinstance(size, str)]
+    return "+".join([str(constant), *symbolic]) if symbolic else constant
+
+
 @functools.lru_cache(maxsize=1 << 16)
 def _parse(text: str) -> tuple[_Instruction, ...]:
     """The expression in postfix order."""

@@ -16,6 +16,8 @@ from recut.partitioner.blocks import enclosing, find_blocks, named_calls
 from recut.partitioner.graph import Graph, Owner, Part, Pin, Work
 
 _HEAVY = (Work.MATMUL, Work.GROUPED_MATMUL, Work.UNKNOWN)
+_SEEDS = ("prims::inductor_seed", "prims::inductor_seeds")
+_SOFTMAXES = ("aten::_softmax", "aten::_safe_softmax", "aten::exp", "aten::exp2", "prims::prepare_softmax_online")
 _ATTENTION_NAME = re.compile(r"(attn|attention)\d*$", re.IGNORECASE)
 _EXPERTS_NAME = re.compile(r"(^|\.)(?!shared)\w*experts(\.\w+)?$", re.IGNORECASE)
 
@@ -130,7 +132,7 @@ def _is_attention_core(flow: _Flow, index: int) -> bool:
     if not mixes(index):
         return flow.ops[index].work is Work.ATTENTION
     upstream = flow.to_projections(index, flow.before) - {index}
-    return any(map(mixes, upstream)) and any(re.search("softmax|exp", flow.ops[other].target) for other in upstream)
+    return any(map(mixes, upstream)) and any(flow.ops[other].target in _SOFTMAXES for other in upstream)
 
 
 def _attention(flow: _Flow) -> list[int]:
@@ -181,7 +183,7 @@ def _trace_rows(flow: _Flow, router: set[int], attention: set[int], seeds: set[i
         if reached is _Rows.ROUTES and (tokens or any(flow.weight[value] for value in op.inputs)):
             reached, tokens = _Rows.PERMUTED, False
         left = reached is _Rows.COMPUTED and layer >= 0 and layer not in flow.stack(index)
-        if flow.decides(index) and "seed" not in op.target and index not in attention:
+        if flow.decides(index) and op.target not in _SEEDS and index not in attention:
             reached, decided = _Rows.ROUTES, index
         elif index in attention or (left and index not in (seeds or ())):
             reached = _Rows.TOKENS

@@ -9,19 +9,23 @@ import torch
 from torch import fx
 
 from recut import compat
+from recut.ops import WAIT
+from recut.options import Compiler, Options
 from recut.partitioner.graph import Graph, Op, Owner
 from recut.partitioner.packing import Spelled, spell_out
 from recut.partitioner.plan import Schedule
+from recut.passes.custom_ops import Safeguards, copy_borrowed
 from recut.passes.fence import fence
 from recut.passes.lower import Lowered
-from recut.passes.operators import WAIT
+from recut.passes.nodes import elements
 from recut.passes.pack import Packer
 
 
 def emit(
-    joint: fx.GraphModule, lowered: Lowered, schedule: Schedule, forward_outputs: int, in_order: bool
+    joint: fx.GraphModule, lowered: Lowered, schedule: Schedule, forward_outputs: int, options: Options
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """The two graphs. With `in_order`, they are fenced so that Inductor keeps to the plan."""
+    """The two graphs. For Inductor they are fenced, so that it keeps to the plan."""
+    in_order = options.compiler is Compiler.INDUCTOR
     results = compat.tree_leaves(joint.graph.output_node().args)
     spelled, packer = spell_out(lowered.graph, schedule), Packer(in_order)
     forward = fx.Graph()
@@ -34,7 +38,7 @@ def emit(
         copies[node] = compat.copy_node(forward, node, copies.__getitem__)
     ran, packed = _add_packs(forward, copies, lowered, spelled, packer)
 
-    backward = _Backward(joint.graph, lowered, spelled.graph, schedule, packer, packed)
+    backward = _Backward(joint.graph, lowered, spelled.graph, schedule, packer, packed, copies)
     for index in spelled.steps:
         backward.run(index)
     gradients = fx.map_arg(results[forward_outputs:], backward.fetch)
@@ -52,8 +56,9 @@ def emit(
     if in_order:
         fence(forward, ran)
         fence(backward.graph, backward.ran)
-        for half in halves:
-            half.recompile()
+    for half in halves:
+        copy_borrowed(half.graph, options.structure.transport)
+        half.recompile()
     return halves
 
 
@@ -94,6 +99,7 @@ class _Backward:
         schedule: Schedule,
         packer: Packer,
         packed: dict[int, list[fx.Node]],
+        forward: dict[fx.Node, fx.Node],
     ) -> None:
         self._ops, self._packer, self._packed = whole.ops, packer, packed
         self.graph = fx.Graph()
@@ -101,7 +107,9 @@ class _Backward:
         self._joint, self._lowered = joint, lowered
         self._value = {node: value for value, node in enumerate(lowered.value_nodes)}
         self._saves = set(schedule.saves).difference(schedule.packed)
-        self._late_waits = set(lowered.op_nodes)
+        self._op_nodes = set(lowered.op_nodes)
+        self._forward, self._joint_node = forward, {copy: node for node, copy in forward.items()}
+        self._safeguards = Safeguards(lambda saved: self._input(self._joint_node.get(saved, saved), False))
         self._latest: dict[fx.Node, fx.Node] = {}
         self._views: dict[tuple[fx.Node, ...], fx.Node] = {}
         self._inputs: dict[tuple[fx.Node, bool], fx.Node] = {}
@@ -124,6 +132,8 @@ class _Backward:
         )
         copy = self._copy(node, lambda read: self._input(read, False) if read is written else self.fetch(read))
         self.ran.append((op, copy))
+        if node in self._lowered.precautions:
+            self._safeguards.add(self._lowered.precautions[node], self._forward[node], copy)
         self._define(node, copy)
 
     def _unpack(self, op: Op) -> None:
@@ -139,11 +149,11 @@ class _Backward:
         wait = self._lowered.waits.get(node)
         if wait is not None:
             self._latest.pop(wait, None)  # an earlier unpack's
-            if self._replaying or wait not in self._late_waits:
+            if self._replaying or wait not in self._op_nodes:
                 self.fetch(wait)
-        if isinstance(node.meta.get("val"), tuple | list):
-            for user in node.users:
-                if user.target is operator.getitem and user.users:
+        if elements(node.meta.get("val")) is not None:
+            for user in node.users:  # a result that is an op of its own is a route, and stays forward's
+                if user.target is operator.getitem and user.users and user not in self._op_nodes:
                     self._define(user, self._copy(user, self._latest.__getitem__))
 
     def fetch(self, node: fx.Node) -> fx.Node:

@@ -12,8 +12,8 @@ import torch
 from torch import fx
 
 from recut import compat
-from recut.passes.operators import is_view, tensors
-from recut.passes.pins import name_of_node
+from recut.ops import is_view
+from recut.passes.nodes import name_of_node, tensors
 from recut.passes.routes import opaque_copy
 
 _KINDS = "amax amin aminmax max min median nanmedian linalg_vector_norm scatter_reduce index_reduce segment_reduce"

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from torch import fx
 
 from recut import compat
+from recut.ops import is_view
 from recut.partitioner.graph import Kernel, Op
-from recut.passes.operators import is_view, tensors
-from recut.passes.pins import name_of_node
+from recut.passes.nodes import name_of_node, tensors
 
 _MOST_COPIES = 4
 

@@ -11,14 +11,16 @@ from typing import Any
 import torch
 from torch import fx
 
-from recut import compat
+from recut import compat, ops
 from recut.options import Compiler, Options
 from recut.partitioner.graph import Graph, Kernel, Op, Owner, Pin, Value, Work
 from recut.partitioner.sizes import Size, product
-from recut.passes import operators
+from recut.passes.custom_ops import Precautions, precautions_for
+from recut.passes.layout import storage_bytes
+from recut.passes.nodes import call_of, elements, name_of_node, picks_of, result_nodes, tensors
 from recut.passes.origins import Origin, Origins
 from recut.passes.pack import memory_order
-from recut.passes.pins import checkpoint_of, name_of_node, pin_of
+from recut.passes.pins import checkpoint_of, pin_of
 from recut.passes.symbols import estimate_symbols, size_of
 
 # Resident state up to this size is copied if backward reads it, since code outside the graph may write it first.
@@ -32,7 +34,7 @@ class Lowered:
     """The small graph beside the joint graph's nodes.
 
     `op_nodes` and `value_nodes` follow the small graph's order. `waits` maps a collective's result to its wait, and
-    `written` holds the inputs that each pass writes to.
+    `precautions` holds what each unknown operator needs if it is replayed.
     """
 
     graph: Graph
@@ -41,6 +43,7 @@ class Lowered:
     value_nodes: Sequence[fx.Node]
     waits: dict[fx.Node, fx.Node]
     written_in_forward: Collection[fx.Node]
+    precautions: dict[fx.Node, Precautions]
 
 
 def lower(
@@ -66,8 +69,10 @@ def lower(
     builder.return_from_backward(gradients, joint.graph.output_node())
     symbols = estimate_symbols([*joint.graph.find_nodes(op="placeholder"), *forward, *backward])
     device = _device_name([node.meta.get("val") for node in builder.value_nodes])
-    graph = Graph(tuple(builder.values), tuple(builder.ops), outputs, gradients, origins.calls, symbols, device)
-    return Lowered(graph, forward, builder.op_nodes, builder.value_nodes, builder.waits, written)
+    is_cuda = any(tensor.is_cuda for tensor in tensors(builder.value_nodes))
+    parts = tuple(builder.values), tuple(builder.ops), outputs, gradients, origins.calls, symbols
+    graph = Graph(*parts, device=device, caching_allocator=is_cuda)
+    return Lowered(graph, forward, builder.op_nodes, builder.value_nodes, builder.waits, written, builder.precautions)
 
 
 def _split_passes(graph: fx.Graph, forward_results: Sequence[Any]) -> tuple[list[fx.Node], list[fx.Node]]:
@@ -131,6 +136,7 @@ class _Builder:
         self.op_nodes: list[fx.Node] = []
         self.reads: dict[fx.Node, tuple[int, ...]] = {}
         self.waits: dict[fx.Node, fx.Node] = {}
+        self.precautions: dict[fx.Node, Precautions] = {}
         self._origins, self._options = origins, options
         self._latest = Origin()
 
@@ -140,7 +146,10 @@ class _Builder:
         if isinstance(value, torch.Tensor):
             dtype, shape = str(value.dtype).removeprefix("torch."), tuple(map(size_of, value.shape))
             packable = owner is Owner.STEP and memory_order(value) is not None
-            self.values.append(Value(node.name, product(value.element_size(), *shape), dtype, shape, owner, packable))
+            size = _bytes(value)
+            if owner is Owner.STEP:
+                size = storage_bytes(value, pads=self._options.compiler is Compiler.INDUCTOR)
+            self.values.append(Value(node.name, size, dtype, shape, owner, packable))
         else:
             self.values.append(Value(node.name, 0, "object", (), owner))
         self.value_nodes.append(node)
@@ -155,13 +164,13 @@ class _Builder:
         reads = tuple(dict.fromkeys([value for source in sources for value in self.reads[source]]))
         number = isinstance(node.meta.get("val"), compat.NUMBERS) and not compat.binds_sizes(node)
         self.reads[node] = reads
-        if name == operators.WAIT:
+        if name == ops.WAIT:
             self._add_wait(node, backward)
         elif number and "::sym_" in name and not backward:  # a size, which forward always has to give
             self.add_value(node, Owner.INPUT)
-        elif node.op == "get_attr" or node.target is operator.getitem or (number and not operators.tensors(sources)):
+        elif node.op == "get_attr" or node.target is operator.getitem or (number and not tensors(sources)):
             return
-        elif not operators.is_view(node.target) or compat.binds_sizes(node):
+        elif not ops.is_view(node.target) or compat.binds_sizes(node):
             self._add_op(node, reads, backward)
 
     def return_from_backward(self, gradients: Sequence[int], output: fx.Node) -> None:
@@ -172,67 +181,94 @@ class _Builder:
             self.op_nodes.append(output)
 
     def _add_op(self, node: fx.Node, reads: tuple[int, ...], backward: bool) -> None:
-        value = node.meta.get("val")
-        results = [value] if isinstance(value, torch.Tensor) else operators.tensors(node)
-        work = operators.work_of(node.target, self._options.structure.transport)
-        origin = self._locate(node)
-        pin = pin_of(node, work, results, origin.mask)
-        if work is Work.TRANSPORT and name_of_node(node).startswith("_c10d") and not _is_awaited(node):
+        value, call, origin = node.meta.get("val"), call_of(node), self._locate(node)
+        facts = ops.facts_of(call.op, self._options.structure.transport)
+        pin = pin_of(node, call, facts, origin.mask)
+        if facts.transport and name_of_node(node).startswith("_c10d") and not _is_awaited(node):
             pin = pin or Pin.EFFECT
-        kernel = Kernel.EXTERN
-        if not results and not compat.binds_sizes(node):
-            kernel = Kernel.EXTERN if "_assert" in name_of_node(node) else Kernel.FUSED
-        elif self._options.compiler is Compiler.INDUCTOR:
-            kernel = Kernel.FUSED if name_of_node(node) == "aten::copy_" else operators.kernel_of(node.target)
-        for mask in (compat.argument(node, name) for name in _MASKS if work is Work.ATTENTION):
+        kernel = self._kernel(node, call)
+        for mask in (compat.argument(node, name) for name in _MASKS if facts.work is Work.ATTENTION):
             for masking in self.reads.get(mask, ()):  # its huge entries would flush the rest of their blocks to zero
                 self.values[masking] = dataclasses.replace(self.values[masking], packable=False)
+        routes: list[fx.Node] = []
+        if not pin and not backward and not ops.is_built_in(call.op):
+            reads += self._add_precautions(node, call, facts)
+            kinds = zip(result_nodes(node), ops.results_of(call, facts), strict=True)
+            routes = [result for result, kind in kinds if result is not None and kind is ops.Result.ROUTE]
         outputs = () if compat.mutates(node.target) or value is None else tuple(self._add_results(node, value))
+        is_cuda = any(tensor.is_cuda for tensor in call.results)
         op = Op(
             name=node.name,
-            target=name_of_node(node),
+            target=ops.name_of(call.op),
             inputs=reads,
             outputs=outputs,
             backward=backward,
             kernel=kernel,
-            work=work if results else Work.ELEMENTWISE,
-            flops=product(*map(size_of, operators.flop_factors(node, work, results, kernel))),
+            work=facts.work if call.results else Work.ELEMENTWISE,
+            flops=product(*map(size_of, ops.flop_factors(call, facts.work))),
+            scratch_bytes=size_of(ops.scratch_bytes(call, facts, is_cuda)) if kernel is Kernel.EXTERN else 0,
             pin=pin,
-            widens=_widens(node, results),
-            group=compat.group_name(node) if work is Work.TRANSPORT else "",
+            widens=_widens(node, call.results),
+            group=compat.group_name(node) if facts.transport else "",
             call=origin.call,
             checkpoint=checkpoint_of(node),
             source=origin.source,
         )
         self.ops.append(op)
         self.op_nodes.append(node)
+        for route in routes:
+            self._add_route(route, op)
+
+    def _kernel(self, node: fx.Node, call: ops.OpCall) -> Kernel:
+        if not call.results and not compat.binds_sizes(node):
+            return Kernel.EXTERN if name_of_node(node) in ops.aten.ASSERTIONS else Kernel.FUSED
+        if self._options.compiler is not Compiler.INDUCTOR:
+            return Kernel.EXTERN
+        return Kernel.FUSED if name_of_node(node) == "aten::copy_" else ops.kernel_of(node.target)
+
+    def _add_precautions(self, node: fx.Node, call: ops.OpCall, facts: ops.Facts) -> tuple[int, ...]:
+        """What a replay of an unknown operator takes from forward counts as state, which is copied if it is read."""
+        if (precautions := precautions_for(call, facts)) is None:
+            return ()
+        self.precautions[node] = precautions
+        self.values.append(Value(f"{node.name}_replay_state", precautions.saved_bytes, "object", (), Owner.STATE))
+        self.value_nodes.append(node)
+        return (len(self.values) - 1,)
+
+    def _add_route(self, result: fx.Node, maker: Op) -> None:
+        """Pins one result of an op whose others may be replayed. Taking it from the tuple becomes an op of its own."""
+        (computed,) = self.reads[result]
+        self.values[computed] = dataclasses.replace(self.values[computed], name=f"{result.name}_computed")
+        self.value_nodes[computed] = result.all_input_nodes[0]
+        pick = Op(result.name, maker.target, (computed,), (self.add_value(result),), kernel=Kernel.FUSED, pin=Pin.ROUTE)
+        self.ops.append(dataclasses.replace(pick, call=maker.call, checkpoint=maker.checkpoint, source=maker.source))
+        self.op_nodes.append(result)
 
     def _add_results(self, node: fx.Node, value: Any) -> list[int]:
-        if not isinstance(value, tuple | list):
+        if (parts := elements(value)) is None:
             return [self.add_value(node)]
         self.reads[node] = ()
         results = []
-        for position, element in enumerate(value):
-            picks = [user for user in node.users if user.target is operator.getitem and user.args[1] == position]
-            if picks:
+        for key, element in parts:
+            if picks := picks_of(node, key):
                 results += self._add_results(picks[0], element)
                 for twin in picks[1:]:
                     twin.replace_all_uses_with(picks[0])
                     self.reads[twin] = ()
-            elif isinstance(element, torch.Tensor):
-                results.append(self.add_value(node, tensor=element))
+            else:
+                results += [self.add_value(node, tensor=unread) for unread in ops.tensors_in([element])]
         return results
 
     def _add_wait(self, node: fx.Node, backward: bool) -> None:
         """A wait belongs to its collective. If other ops run in between, an op here holds the buffers until then."""
         source = node.all_input_nodes[0]
         launch = source.all_input_nodes[0] if source.target is operator.getitem else source
-        if name_of_node(launch) not in ("", operators.WAIT) and operators.work_of(launch.target, ()) is Work.TRANSPORT:
+        if name_of_node(launch) not in ("", ops.WAIT) and ops.transport_of(launch.target) is ops.Transport.COLLECTIVE:
             self.waits.setdefault(source, node)
         if not self.op_nodes or self.op_nodes[-1] is not launch:
             sent = (value for sender in launch.all_input_nodes for value in self.reads[sender] if source in self.waits)
             held = tuple(dict.fromkeys([*self.reads[source], *sent]))
-            self.ops.append(Op(node.name, operators.WAIT, held, (), backward, pin=Pin.EFFECT, call=self._latest.call))
+            self.ops.append(Op(node.name, ops.WAIT, held, (), backward, pin=Pin.EFFECT, call=self._latest.call))
             self.op_nodes.append(node)
 
     def _locate(self, node: fx.Node) -> Origin:
@@ -248,11 +284,11 @@ class _Builder:
 
 def _is_awaited(node: fx.Node) -> bool:
     results = [user for user in node.users if user.target is operator.getitem] or [node]
-    return all(any(name_of_node(user) == operators.WAIT for user in result.users) for result in results)
+    return all(any(name_of_node(user) == ops.WAIT for user in result.users) for result in results)
 
 
 def _widens(node: fx.Node, results: Sequence[torch.Tensor]) -> bool:
     if name_of_node(node) not in ("prims::convert_element_type", "aten::_to_copy"):
         return False
-    source = operators.tensors(node.args[0])[0]
+    source = tensors(node.args[0])[0]
     return source.is_floating_point() and results[0].element_size() > source.element_size()

@@ -13,8 +13,8 @@ import torch
 from torch import fx
 
 from recut import compat
+from recut.ops import aten, is_built_in, is_view, name_of
 from recut.partitioner.blocks import enclosing, find_blocks
-from recut.passes.operators import is_built_in, is_view, name_of
 from recut.passes.origins import Origins
 
 
@@ -47,7 +47,7 @@ def _behind_results(graph: fx.Graph) -> set[fx.Node]:
 def _is_pure(node: fx.Node) -> bool:
     draws = torch.Tag.nondeterministic_seeded in node.target.tags  # type: ignore[union-attr]
     tensor = isinstance(node.meta.get("val"), torch.Tensor)
-    return tensor and not draws and not compat.binds_sizes(node) and "empty" not in name_of(node.target)
+    return tensor and not draws and not compat.binds_sizes(node) and name_of(node.target) not in aten.ALLOCATIONS
 
 
 def _frozen(argument: Any) -> Hashable:

@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
-import operator
-import re
+import dataclasses
 
 import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from recut import compat
-from recut.partitioner.graph import Pin, Work
-from recut.passes.operators import is_built_in, name_of, tensors, work_of
+from recut.ops import Facts, OpCall, Result, aten, facts_of, is_built_in, is_discrete, libraries, name_of, results_of
+from recut.partitioner.graph import Pin
+from recut.passes.nodes import body_of, call_of, is_fresh, name_of_node, tensors, written_nodes
 
-_ORDERINGS = ("aten::sort", "aten::topk", "aten::argsort", "aten::argmax", "aten::argmin", "aten::kthvalue")
-_EFFECTS = re.compile("with_effects|auto_functionalized|_assert|sym_constrain|profiler::|streams::|_print")
 _SAVED = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
 
 
-def pin_of(node: fx.Node, work: Work, results: list[torch.Tensor], is_users_mask: bool) -> Pin | None:
+def pin_of(node: fx.Node, call: OpCall, facts: Facts, is_users_mask: bool) -> Pin | None:
     """Why a node must not be replayed, if it must not. `is_users_mask`: it is part of a comparison the user wrote."""
-    if compat.mutates(node.target) or _EFFECTS.search(name_of(node.target)) or node.meta.get("val") is None:
+    if _is_effect(node, facts):
         return Pin.EFFECT
-    if _draws(node):
+    kinds = results_of(_without_draws(node, call), facts)
+    if _draws(call, kinds):
         return Pin.RANDOM
-    if compat.binds_sizes(node) or not results or _decides(node, work, results, is_users_mask):
+    if compat.binds_sizes(node) or not kinds or _decides(call, kinds, is_users_mask):
         return Pin.ROUTE
     if isinstance(node.target, compat.HigherOrderOperator) and (pin := _pin_inside(node)):
         return pin
@@ -36,48 +35,52 @@ def checkpoint_of(node: fx.Node) -> int:
     return int(node.meta.get("ac_graph_id", -1)) if node.meta.get("recompute") is not None else -1
 
 
-def _draws(node: fx.Node) -> bool:
-    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
-        return name_of(node.target).endswith("rng_state")
-    dropout = compat.argument(node, "dropout_p")  # attention kernels carry the tag even when they draw nothing
-    return not (isinstance(dropout, int | float) and dropout == 0)
+def _is_effect(node: fx.Node, facts: Facts) -> bool:
+    """A custom kernel that writes to a tensor with a past is an effect. One that fills a fresh tensor is not."""
+    name = name_of_node(node)
+    if facts.is_effect or facts.is_bookkeeping or compat.mutates(node.target) or node.meta.get("val") is None:
+        return True
+    if name in aten.FUNCTIONALIZED:
+        return facts.transport is not None or not (facts.is_known or all(map(is_fresh, written_nodes(node))))
+    return name in aten.ASSERTIONS or name in aten.SIZE_CONSTRAINTS
 
 
-def _decides(node: fx.Node, work: Work, results: list[torch.Tensor], is_users_mask: bool) -> bool:
-    """Whether the last bit of a float, or the order of a tie, could change a discrete result.
+def _draws(call: OpCall, kinds: tuple[Result, ...]) -> bool:
+    depends_on_fusion = name_of(call.op) in aten.FUSION_DEPENDENT_DRAWS and not call.results[0].is_cpu
+    return depends_on_fusion or Result.RANDOM in kinds
+
+
+def _without_draws(node: fx.Node, call: OpCall) -> OpCall:
+    """A mask or an integer that comes from Inductor's random numbers alone is as repeatable as they are."""
+    others = [source for source in node.all_input_nodes if name_of_node(source) not in aten.FUSION_DEPENDENT_DRAWS]
+    is_same = len(others) == len(node.all_input_nodes) or not is_built_in(call.op)
+    return call if is_same else dataclasses.replace(call, inputs=tensors(others))
+
+
+def _decides(call: OpCall, kinds: tuple[Result, ...], is_users_mask: bool) -> bool:
+    """Whether all of a node's results are routes. So is the order in which an opaque transport delivers its rows.
 
     The masks inside an op such as relu are no decisions: it is continuous where they flip.
     """
-    name = name_of(node.target)
-    if all(result.is_floating_point() or result.is_complex() for result in results) or work is Work.ATTENTION:
-        return False
-    if name in _ORDERINGS:
+    if name_of(call.op).partition("::")[0] in libraries.TRANSPORT_NAMESPACES:
         return True
-    if isinstance(node.meta["val"], tuple | list):
-        results = tensors([user for user in node.users if user.target is operator.getitem and user.users])
-    discrete = [result for result in results if not result.is_floating_point() and not result.is_complex()]
-    if not discrete or "pool" in name:
-        return False
-    if work is Work.TRANSPORT:  # counts and indices that other ranks decided, unlike a payload packed in bytes
-        return all(result.element_size() > 1 for result in discrete)
-    if is_built_in(node.target) and not is_users_mask and all(result.dtype is torch.bool for result in discrete):
-        return False
-    sources = [source for source in node.all_input_nodes if name_of_node(source) != "prims::inductor_random"]
-    return any(source.is_floating_point() for source in tensors(sources))
-
-
-def name_of_node(node: fx.Node) -> str:
-    """The name of the operator that a node calls; empty if it is no call."""
-    return name_of(node.target) if node.op == "call_function" else ""
+    if is_built_in(call.op) and not is_users_mask and name_of(call.op) not in aten.ORDERINGS:
+        read = [result for at, result in enumerate(call.results) if at not in call.unread and is_discrete(result)]
+        if all(result.dtype is torch.bool for result in read):
+            return False
+    return all(kind is Result.ROUTE for kind in kinds)
 
 
 def _pin_inside(node: fx.Node) -> Pin | None:
     """A higher-order op runs whole, so anything pinned in its bodies pins it. So does a collective there."""
-    for source in node.all_input_nodes:
-        body = getattr(node.graph.owning_module, str(source.target), None) if source.op == "get_attr" else None
-        for inner in body.graph.nodes if isinstance(body, fx.GraphModule) else ():
-            if inner.op == "call_function" and (results := tensors(inner)):
-                work = work_of(inner.target, ())
-                if pin := Pin.EFFECT if work is Work.TRANSPORT else pin_of(inner, work, results, is_users_mask=False):
+    for body in filter(None, map(body_of, node.all_input_nodes)):
+        for inner in body.graph.nodes:
+            if inner.op == "call_function" and tensors(inner):
+                facts = facts_of((call := call_of(inner)).op)
+                if facts.transport:
+                    return Pin.EFFECT
+                if pin := pin_of(inner, call, facts, is_users_mask=False):
                     return pin
+                if Result.ROUTE in results_of(call, facts) and not is_built_in(call.op):
+                    return Pin.ROUTE
     return None

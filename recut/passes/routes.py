@@ -12,17 +12,6 @@ from recut import compat
 from recut.partitioner.graph import Pin, Work
 from recut.passes.lower import Lowered
 
-ROUTE = "recut::route"
-
-
-@torch.library.custom_op(ROUTE, mutates_args=())
-def _route(decision: Tensor) -> Tensor:
-    """A copy that no compiler sees through. A wrapper records it in forward, and answers for it in a replay."""
-    return decision.clone()
-
-
-_route.register_fake(torch.empty_like)
-
 
 def opaque_copy(node: fx.Node) -> fx.Node:
     """Adds `recut::route` of a node at its graph's insertion point."""

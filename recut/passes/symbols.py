@@ -17,8 +17,7 @@ from torch import fx
 from recut import compat
 from recut.partitioner.graph import Symbol
 from recut.partitioner.sizes import Size, evaluate
-from recut.passes.operators import tensors
-from recut.passes.pins import name_of_node
+from recut.passes.nodes import name_of_node, tensors
 
 _INFIX = {"Add": "+", "Mul": "*", "FloorDiv": "//", "CleanDiv": "//", "IntTrueDiv": "/", "Mod": "%", "PythonMod": "%"}
 _CALLS = {"Max": "max", "Min": "min", "CeilToInt": "ceil", "FloorToInt": "floor", "TruncToInt": "floor"}
@@ -56,7 +55,9 @@ def estimate_symbols(nodes: Sequence[fx.Node]) -> tuple[Symbol, ...]:
         value = node.meta.get("val")
         if node.op == "placeholder":
             estimates.take_inputs(value)
-        elif "all_to_all" in name_of_node(node) and (sent := compat.argument(node, "input_split_sizes")):
+        elif name_of_node(node).endswith("::all_to_all_single") and (
+            sent := compat.argument(node, "input_split_sizes")
+        ):
             rows = tensors(node.args[0])[0].shape[0]
             estimates.share(rows, sent)
             estimates.share(rows, compat.argument(node, "output_split_sizes"), received=True)

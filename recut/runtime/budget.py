@@ -96,7 +96,8 @@ class Budget:
         learning, agreed = self._meet(lesson.levels if lesson else {}, lesson is None)
         # Until all have learned, no rank knows that a chunk fits.
         levels = {name: self._allowed(name, min(it, Level.REPLAY) if learning else it) for name, it in agreed.items()}
-        call = Budgeted(levels, None if lesson else Ledger(self._options, model, given), lesson)
+        deliveries = Deliveries(self._options.structure.transport, Budget.run.__code__)
+        call = Budgeted(levels, None if lesson else Ledger(self._options, model, given), lesson, deliveries=deliveries)
         with contextlib.nullcontext() if call.ledger is None else contextlib.closing(call.ledger):
             watch = call.deliveries if lesson is None or lesson.delivered else contextlib.nullcontext()
             with scope.entered(budget=call), compat.oldest_graph_first(), watch:

@@ -6,41 +6,33 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from recut import compat
-from recut.errors import ReplayError
-from recut.runtime.ambient import default_generator
-
-
-def generator_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any], inputs: Sequence[Tensor]) -> Any:
-    """The generator from which a seeded operator draws; None for attention without dropout."""
-    given = compat.named_arguments(op, args, kwargs)
-    if given.get("dropout_p") == 0:
-        return None
-    device = torch.device(given.get("device") or (inputs[0].device if inputs else "cpu"))
-    return given.get("generator") or default_generator(device)
+from recut.ops.generators import drew_otherwise, same_states
 
 
 @dataclass(frozen=True)
 class Draw:
-    """A generator's states on either side of one operator."""
+    """Some generators' states on either side of one operator. If it drew nothing, there are none."""
 
-    before: Tensor
-    after: Tensor
+    before: Sequence[Tensor] = ()
+    after: Sequence[Tensor] = ()
 
     @staticmethod
-    def record(generator: Any, call: Callable[[], Any]) -> tuple[Draw, Any]:
-        before, result = generator.get_state(), call()
-        return Draw(before, generator.get_state()), result
+    def record(generators: Sequence[Any], call: Callable[[], Any]) -> tuple[Draw, Any]:
+        before, result, after = _states(generators), call(), _states(generators)
+        return Draw() if same_states(before, after) else Draw(before, after), result
 
-    def repeat(self, generator: Any, call: Callable[[], Any], region: str) -> Any:
-        generator.set_state(self.before)
+    def repeat(self, generators: Sequence[Any], call: Callable[[], Any], region: str) -> Any:
+        if not self.before:
+            return call()
+        for generator, state in zip(generators, self.before, strict=True):
+            generator.set_state(state)
         result = call()
-        if not torch.equal(generator.get_state(), self.after):
-            raise ReplayError(
-                f"the replay of {region} did not draw the random numbers that its forward drew. If another thread "
-                "draws at the same time, give that thread a torch.Generator of its own."
-            )
+        if not same_states(_states(generators), self.after):
+            raise drew_otherwise(region)
         return result
+
+
+def _states(generators: Sequence[Any]) -> list[Tensor]:
+    return [generator.get_state() for generator in generators]

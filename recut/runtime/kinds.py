@@ -1,10 +1,9 @@
-"""What a wrapper has to know about an operator that it sees run."""
+"""What a wrapper's replay does about an operator, given the facts about it."""
 
 from __future__ import annotations
 
 import enum
-import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,17 +11,15 @@ import torch
 from torch import Tensor
 
 from recut import compat
+from recut.ops import WAIT, Draws, Facts, Result, aten, cached_until_declared, facts_of, is_built_in, is_view, name_of
+from recut.ops import is_discrete as is_discrete
+from recut.ops import tensors_in as tensors_in
+from recut.ops.declared import declaration_of
+from recut.ops.facts import ROUTE
 from recut.partitioner.graph import Work
-from recut.passes.operators import WAIT, is_built_in, is_view, name_of, work_of
-from recut.passes.routes import ROUTE
 
-_ORDERINGS = "sort topk argsort argmax argmin kthvalue _local_scalar_dense equal"
-_ROUTES = frozenset({ROUTE, *(f"aten::{name}" for name in _ORDERINGS.split())})
-# Their schemas do not say that they write their running statistics.
-_NORMS = ("aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm")
 # One pass may run these alone: autocast caches its casts, and a logger may take a mean now and then.
 _ASIDES = ("aten::_to_copy", "aten::clone", "aten::sum", "aten::mean")
-_BOOKKEEPING = ("profiler", "streams", "prim", "fsdp")
 
 
 class Role(enum.Enum):
@@ -31,7 +28,7 @@ class Role(enum.Enum):
     PLAIN = "runs it"
     VIEW = "runs it; it allocates nothing"
     ROUTE = "takes forward's result"
-    MAY_DECIDE = "takes forward's result, if floats went in and something discrete came out"
+    MAY_DECIDE = "runs it, and takes from forward whichever of its results are routes"
     EFFECT = "skips it, and repeats what it wrote"
     TRANSPORT = "runs it on every rank, or on none"
     WAIT = "completes a transport"
@@ -39,12 +36,14 @@ class Role(enum.Enum):
 
 @dataclass(frozen=True, slots=True)
 class Kind:
-    """`written` holds the position and name of each argument that the operator writes."""
+    """The facts about an operator, with what follows from them for a wrapper."""
 
     role: Role
-    written: tuple[tuple[int, str], ...] = ()
+    facts: Facts
+    written: tuple[tuple[int, str], ...] = ()  # the position and name of each argument that it writes
     allocates: bool = False  # it reads no tensor's values, so another kernel may be about to fill its result
-    draws: bool = False
+    is_fresh: bool = False  # its result is uninitialised, or one constant
+    draws: bool = False  # it may draw random numbers
     is_step: bool = False  # on a tensor that needs a gradient, it is work that both passes must do alike
 
     def targets(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
@@ -54,60 +53,35 @@ class Kind:
         )
 
 
-@functools.cache
+@cached_until_declared
 def kind_of(op: Any, transport: tuple[str, ...] = ()) -> Kind:
     """`transport` holds the user's globs."""
-    name = name_of(op)
+    name, facts = name_of(op), facts_of(op, transport)
+    draws = facts.draws is not Draws.NEVER
     if not isinstance(op, compat.OpOverload):
-        return Kind(Role.MAY_DECIDE if "auto_functionalized" in name or "with_effects" in name else Role.PLAIN)
-    formals = list(enumerate(compat.schema(op).arguments))
-    written = tuple((at, formal.name) for at, formal in formals if formal.alias_info and formal.alias_info.is_write)
-    if name in _NORMS:
-        written = tuple((at, formal.name) for at, formal in formals if formal.name.startswith("running_"))
-    if op.namespace == "c10d":
-        return Kind(Role.TRANSPORT, ((0, formals[0][1].name),) if name.endswith("_") else ())
-    if op.namespace in _BOOKKEEPING or torch.Tag.inplace_view in op.tags:
-        return Kind(Role.VIEW)
-    allocates, draws = "empty" in name and is_built_in(op), torch.Tag.nondeterministic_seeded in op.tags
-    role = _role(op, name, work_of(op, transport))
-    is_step = role in (Role.PLAIN, Role.MAY_DECIDE, Role.ROUTE) and name not in _ASIDES and not _takes_form(name)
-    return Kind(role, written, allocates, draws, is_step)
+        wraps_an_operator = name in aten.FUNCTIONALIZED or facts.is_effect
+        return Kind(Role.MAY_DECIDE if wraps_an_operator else Role.PLAIN, facts, draws=draws)
+    if facts.is_bookkeeping or torch.Tag.inplace_view in op.tags:
+        return Kind(Role.VIEW, facts)
+    role, allocates = _role(op, name, facts), name in aten.ALLOCATIONS
+    is_step = role in (Role.PLAIN, Role.MAY_DECIDE, Role.ROUTE) and name not in _ASIDES and name not in aten.SHAPED_LIKE
+    return Kind(role, facts, facts.written, allocates, allocates or name in aten.FILLS, draws, is_step)
 
 
-def _role(op: Any, name: str, work: Work) -> Role:
+def _role(op: Any, name: str, facts: Facts) -> Role:
     if name == WAIT:
         return Role.WAIT
-    if is_view(op) or name.endswith("_wrap_tensor_autograd"):
+    if is_view(op):
         return Role.VIEW
-    if work is Work.TRANSPORT:
+    if facts.transport:
         return Role.TRANSPORT
-    if name in _ROUTES:
-        return Role.ROUTE
-    if not compat.schema(op).returns and (not is_built_in(op) or name == "aten::_print"):
+    if facts.is_effect or not (facts.is_known or compat.schema(op).returns):
         return Role.EFFECT
-    draws = torch.Tag.nondeterministic_seeded in op.tags and name != "aten::multinomial"
-    derives = _takes_form(name) or "pool" in name or "embedding" in name
-    if is_built_in(op) and (draws or derives or "norm" in name):
-        return Role.PLAIN
-    return Role.MAY_DECIDE if work in (Work.ELEMENTWISE, Work.UNKNOWN) or not is_built_in(op) else Role.PLAIN
-
-
-def _takes_form(name: str) -> bool:
-    """Whether an operator reads only its argument's shape, dtype and device."""
-    return name.endswith("_like") or name.startswith("aten::new_")
-
-
-def tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    """The tensors among an operator's arguments or results."""
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple):
-            found += tensors_in(value)
-    return found
-
-
-def is_discrete(tensor: Tensor) -> bool:
-    """Whether a tensor holds integers or booleans."""
-    return not (tensor.dtype.is_floating_point or tensor.dtype.is_complex)
+    if name in aten.ORDERINGS or name in aten.HOST_READS or name == ROUTE:
+        return Role.ROUTE
+    if Result.RANDOM in declaration_of(op).results:  # its generator may be one that recut cannot rewind
+        return Role.ROUTE
+    if not is_built_in(op):
+        return Role.PLAIN if set(facts.results) == {Result.VALUE} else Role.MAY_DECIDE
+    is_drawn_again = facts.draws is Draws.SEEDED and name != "aten::multinomial"  # which picks by its input's floats
+    return Role.PLAIN if is_drawn_again or facts.work is not Work.ELEMENTWISE else Role.MAY_DECIDE

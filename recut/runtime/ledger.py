@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import itertools
+import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -16,10 +17,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from recut import compat
+from recut.ops import OpCall, facts_of, flop_factors
 from recut.options import Options
-from recut.partitioner.graph import Work
+from recut.partitioner.graph import PRODUCTS
 from recut.partitioner.hardware import default_hardware
-from recut.passes.operators import work_of
 from recut.runtime.call import Call, Region
 from recut.runtime.kinds import Role, kind_of, tensors_in
 from recut.runtime.profile import Block, Profile
@@ -120,16 +121,11 @@ class Ledger(compat.Watcher):
         return result
 
     def _price(self, span: _Span, op: Any, args: Any, kwargs: Any, result: Any) -> None:
-        work, operands = work_of(op, self._options.structure.transport), tensors_in(args)
-        if work is Work.ATTENTION and len(operands) > 2 and operands[1].dim() > 2:
-            causal = any(arg is True for arg in (*args, *kwargs.values()))
-            flops = (2 if causal else 4) * operands[0].numel() * operands[1].shape[-2]
-        elif work is Work.GROUPED_MATMUL and len(operands) > 1:
-            flops = 2 * operands[0].numel() * operands[1].shape[-1]
-        else:
-            formula = compat.flop_registry.get(getattr(op, "overloadpacket", None))
-            flops = int(formula(*args, **kwargs, out_val=result)) if formula else 0
-        moved = sum(tensor.nbytes for tensor in (*operands, *tensors_in([result])) if tensor.layout is torch.strided)
+        work = facts_of(op, self._options.structure.transport).work
+        operands, results = tensors_in(args), tensors_in([result])
+        call = OpCall(op, args, kwargs, result, operands, results)
+        flops = math.prod(flop_factors(call, work)) if work in PRODUCTS else 0
+        moved = sum(tensor.nbytes for tensor in (*operands, *results) if tensor.layout is torch.strided)
         dtype = str(operands[0].dtype).removeprefix("torch.") if operands else ""
         span.flops += flops
         span.time_ns += self._hardware.kernel_ns(work, flops, dtype, moved)

@@ -5,48 +5,30 @@ A second dispatch may deliver the same rows in another order, so no decision abo
 
 from __future__ import annotations
 
-import fnmatch
-import functools
-from collections.abc import Iterable, Sequence
-from types import FrameType
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from recut import compat
 from recut.errors import ReplayError
-from recut.passes.operators import name_of
+from recut.ops import Transport, cached_until_declared, name_of, tensors_in, transport_of
+from recut.ops.libraries import direction
 from recut.runtime.attributes import Reach
-from recut.runtime.kinds import tensors_in
+from recut.runtime.transport_calls import TransportCalls
+from recut.runtime.transport_calls import is_buffer as is_buffer
 
-_BUFFERS = ("ElasticBuffer", "EPBuffer", "HybridEPBuffer")
-# torchtitan's and Megatron's holders of a buffer that is itself a global.
-_HOLDERS = ("DeepEPTokenDispatcher", "_DeepepManager", "_DeepepV2Manager")
-_OPERATORS = ("deepep::*", "deep_ep::*")
-
-
-def _matches(name: str, globs: Iterable[str]) -> bool:
-    return any(fnmatch.fnmatchcase(name, glob) for glob in globs)
+# torchtitan's and Megatron's holders of a buffer that is itself a global, or is made at each call.
+_HOLDERS = (
+    *("DeepEPTokenDispatcher", "HybridEPTokenDispatcher", "MinimalAsyncEPTokenDispatcher"),
+    *("_DeepepManager", "_DeepepV2Manager", "_HybridEPManager", "_NCCLEPManager"),
+)
 
 
-def is_buffer(kind: type, declared: tuple[str, ...] = ()) -> bool:
-    """Whether a class is a transport buffer. `declared` holds the user's globs."""
-    return _is_buffer(kind.__mro__, declared)
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_buffer(bases: tuple[type, ...], declared: tuple[str, ...]) -> bool:
-    for base in bases:
-        legacy = base.__name__ == "Buffer" and hasattr(base, "dispatch") and hasattr(base, "combine")
-        if legacy or base.__name__ in _BUFFERS or _matches(base.__name__, declared):
-            return True
-    return False
-
-
-@functools.cache
+@cached_until_declared
 def is_opaque_op(op: Any, declared: tuple[str, ...] = ()) -> bool:
     """Whether an operator is an opaque transport's."""
-    return _matches(name_of(op), (*_OPERATORS, *(glob.replace(".", "::", 1) for glob in declared)))
+    return transport_of(op, declared) in (Transport.DISPATCH, Transport.COMBINE)
 
 
 def uses_transport(owner: object, declared: tuple[str, ...] = ()) -> bool:
@@ -75,8 +57,8 @@ class Rows:
     def __init__(self, declared: tuple[str, ...], entry: Any) -> None:
         """`entry` is the code that calls the region."""
         self.dispatched = False
-        self.buffers: list[object] = []
-        self._declared, self._entry = declared, entry
+        self._declared, self._calls = declared, TransportCalls(declared, entry)
+        self.buffers = self._calls.buffers
         self._ordered: dict[int, bool] = {}
         self._is_open = False  # between a dispatch and its combine
         self._blank: set[int] = set()  # made in the likeness of a tensor in token order
@@ -84,28 +66,13 @@ class Rows:
     def call_site(self, op: Any) -> str | None:
         """The name of the transport call that is running this operator, if one is."""
         name = name_of(op) if is_opaque_op(op, self._declared) else None
-        frames = [frame for frame in compat.callers(self._entry) if self._is_transport(frame)]
-        if frames:
-            name = frames[-1].f_code.co_name
-            if "combine" not in name:  # a dispatch may fill, out of sight, any tensor that it is given
-                self.note(tensors_in(frames[-1].f_locals.values()), True)
+        if (frame := self._calls.running()) is not None:
+            name = frame.f_code.co_name
+            if direction(name) is Transport.DISPATCH:  # which may fill, out of sight, any tensor that it is given
+                self.note(tensors_in(frame.f_locals.values()), True)
         self.dispatched |= name is not None
-        self._is_open = self._is_open if name is None else "combine" not in name
+        self._is_open = self._is_open if name is None else direction(name) is Transport.DISPATCH
         return name
-
-    def _is_transport(self, frame: FrameType) -> bool:
-        code = frame.f_code
-        if self._declared and _matches(code.co_name, self._declared):
-            return True
-        # Reading a frame's locals is slow, and keeps them alive until the frame ends, so only likely methods are asked.
-        likely = self._declared or "dispatch" in code.co_name or "combine" in code.co_name
-        if not likely or "self" not in (*code.co_varnames, *code.co_cellvars) or code.co_name.startswith("__"):
-            return False
-        if (code, self._declared) not in _METHODS:
-            _METHODS[code, self._declared] = is_buffer(type(frame.f_locals.get("self")), self._declared)
-        if _METHODS[code, self._declared] and not self.buffers:
-            self.buffers.append(frame.f_locals.get("self"))
-        return _METHODS[code, self._declared]
 
     def note(self, results: Sequence[Tensor], ordered: bool) -> None:
         """Records whether some results depend on row order."""
@@ -133,6 +100,3 @@ class Rows:
         """Whether any tensor does. One that no operator was seen to make, and that is not `known`, may."""
         keys = map(compat.storage_key, tensors)
         return any(self._ordered[key] if key in self._ordered else not known(key) for key in keys)
-
-
-_METHODS: dict[tuple[Any, tuple[str, ...]], bool] = {}

@@ -11,13 +11,15 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from recut import compat
-from recut.runtime.draws import Draw, generator_of
+from recut.ops import OpCall
+from recut.runtime.draws import Draw
 from recut.runtime.effects import Effect
 from recut.runtime.kinds import Role, tensors_in
 from recut.runtime.resident import Access
+from recut.runtime.routes import Routes
 from recut.runtime.saves import Saved
 from recut.runtime.snapshots import extent_of
-from recut.runtime.tape import Answer, Args, Kwargs, Pass, Seen, Tape, decides, map_tensors, site_of, unseen, works_in
+from recut.runtime.tape import Answer, Args, Kwargs, Pass, Seen, Tape, map_tensors, site_of, unseen, works_in
 from recut.runtime.trail import Outline, Step
 
 
@@ -78,10 +80,10 @@ class Forward(Pass):
         op, args, kwargs, kind, inputs, targets, depends = seen
         if isinstance(generator := kwargs.get("generator"), torch.Generator):
             self.tape.state.ambient.include(generator)
-        if kind.draws and self._effect is None and (source := generator_of(op, args, kwargs, inputs)):
-            if not self.is_in_graph:
+        if kind.draws and self._effect is None and (generators := seen.generators()):
+            draw, result = Draw.record(generators, functools.partial(op, *args, **kwargs))
+            if draw.before and not self.is_in_graph:
                 self.rows.refuse_draw(inputs, self.tape.region)
-            draw, result = Draw.record(source, functools.partial(op, *args, **kwargs))
             self.tape.answers[Draw, site_of(op)].append(draw)
         else:
             result = op(*args, **kwargs)
@@ -98,9 +100,9 @@ class Forward(Pass):
         if role is Role.WAIT and (answer := self._pending.pop(compat.storage_key(args[0]), None)):
             answer.result = map_tensors(answer.result, lambda part: part.clone() if part.is_set_to(args[0]) else part)
         elif role is Role.MAY_DECIDE:
-            if not depends and decides(op, args, inputs, result):
-                self._record(op, inputs, result, targets)
-        elif self._is_answered(role, inputs, targets) and (not depends or (role is Role.EFFECT and not targets)):
+            if not depends and (routes := self._routes(seen, result)):
+                self._record_routes(seen, *routes)
+        elif self._is_answered(kind, inputs, targets) and (not depends or (role is Role.EFFECT and not targets)):
             if role is Role.TRANSPORT:
                 self._record_transport(seen, result)
             else:
@@ -108,6 +110,13 @@ class Forward(Pass):
         elif role in (Role.TRANSPORT, Role.WAIT):
             self.tape.collectives += 1
         return result
+
+    def _record_routes(self, seen: Seen, call: OpCall, routes: list[int]) -> None:
+        if len(routes) == len(call.results):
+            self._record(seen.op, seen.inputs, call.returned, seen.targets)
+        else:
+            copies = {at: call.results[at].clone() for at in routes}
+            self.tape.answers[site_of(seen.op)].append(Routes([x.shape for x in seen.inputs], copies))
 
     def _record_transport(self, seen: Seen, result: Any) -> None:
         op, inputs, targets, works = seen.op, seen.inputs, seen.targets, works_in(result)

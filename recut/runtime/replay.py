@@ -10,10 +10,11 @@ from torch import Tensor
 
 from recut import compat
 from recut.runtime import trail
-from recut.runtime.draws import Draw, generator_of
+from recut.runtime.draws import Draw
 from recut.runtime.kinds import Role, kind_of, tensors_in
 from recut.runtime.resident import Access
-from recut.runtime.tape import Answer, Args, Kwargs, Pass, Seen, Tape, decides, site_of, unseen, works_in
+from recut.runtime.routes import Routes
+from recut.runtime.tape import Answer, Args, Kwargs, Pass, Seen, Tape, site_of, unseen, works_in
 
 
 class Replay(Pass):
@@ -51,18 +52,20 @@ class Replay(Pass):
             self.tape.state.resident.rewrite(target, Access(seen.op, seen.args))
         op, args, kwargs, kind, inputs, targets, depends = seen
         role, run = kind.role, functools.partial(op, *args, **kwargs)
-        if kind.draws and (source := generator_of(op, args, kwargs, inputs)):
+        if kind.draws and (generators := seen.generators()):
             draw = next(self._next.get((Draw, site_of(op)), iter(())), None)
-            run = functools.partial(draw.repeat, source, run, self.tape.region) if draw else run
+            run = functools.partial(draw.repeat, generators, run, self.tape.region) if draw else run
         if role is Role.MAY_DECIDE and not depends:
             if not isinstance(op, compat.OpOverload) and site_of(op) in self._next and _is_effect_call(args):
                 return self._answer(op, inputs).give(targets)
-            result = run()
-            return self._answer(op, inputs).give(targets) if decides(op, args, inputs, result) else result
+            if (routes := self._routes(seen, result := run())) is None:
+                return result
+            answer = self._answer(op, inputs)
+            return answer.impose(routes[0], kind.facts) if isinstance(answer, Routes) else answer.give(targets)
         if role is Role.WAIT and compat.storage_key(args[0]) in self._given:
             self._given.remove(compat.storage_key(args[0]))
             return args[0]
-        if self._is_answered(role, inputs, targets) and (not depends or (role is Role.EFFECT and not targets)):
+        if self._is_answered(kind, inputs, targets) and (not depends or (role is Role.EFFECT and not targets)):
             result = self._answer(op, inputs).give(targets)
             if role is Role.TRANSPORT and not works_in(result):
                 self._given.update(map(compat.storage_key, tensors_in([result])))
@@ -87,8 +90,8 @@ class Replay(Pass):
             raise self.tape.diverged(f"it reached {what} at {site[1]}:{site[2]} more often than forward did")
         return answer
 
-    def _answer(self, op: Any, inputs: Sequence[Tensor]) -> Answer:
-        answer: Answer = self._take(op, str(op))
+    def _answer(self, op: Any, inputs: Sequence[Tensor]) -> Any:
+        answer: Answer | Routes = self._take(op, str(op))
         if answer.shapes != (shapes := [tensor.shape for tensor in inputs]):
             raise self.tape.diverged(f"{op} was given shapes {shapes}, and {answer.shapes} in forward")
         return answer

@@ -6,8 +6,9 @@ import collections
 import contextlib
 import itertools
 import operator
+import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +16,13 @@ from torch import Tensor
 
 from recut import compat
 from recut.errors import ReplayError
+from recut.ops import OpCall, Transport, libraries
+from recut.ops.generators import generators_of
 from recut.runtime import scope
 from recut.runtime.kinds import Kind, Role, is_discrete, kind_of, tensors_in
 from recut.runtime.opaque import Rows, is_opaque_op
 from recut.runtime.resident import COPIED_BYTES
+from recut.runtime.routes import routes_among, with_targets
 from recut.runtime.state import State
 from recut.runtime.trail import Outline, Step, numbers_in
 
@@ -41,6 +45,10 @@ class Seen(NamedTuple):
     inputs: list[Tensor]
     targets: list[Tensor]
     depends: bool
+
+    def generators(self) -> list[Any]:
+        """The generators from which this call may draw."""
+        return generators_of(OpCall(self.op, self.args, self.kwargs, inputs=self.inputs), self.kind.facts)
 
 
 @dataclass
@@ -97,6 +105,7 @@ class Pass(compat.Watcher):
         self.tape, self.rows = tape, Rows(tape.declared, Pass.run.__code__)
         self.collectives = 0
         self._made: set[int] = set()
+        self._fresh: weakref.WeakSet[Any] = weakref.WeakSet()  # storages that nothing has written since they were made
         self._exit = contextlib.ExitStack()
         self._graph_depends: bool | None = None  # while one of our graphs runs: whether it reads dispatched rows
 
@@ -135,7 +144,7 @@ class Pass(compat.Watcher):
         may_be_transport = unusual or self.tape.declared or self.rows.dispatched or is_opaque_op(op, ())
         if may_be_transport and (site := self.rows.call_site(op)):
             result = op(*args, **kwargs)
-            delivers = "combine" not in site  # which puts rows back in token order
+            delivers = libraries.direction(site) is Transport.DISPATCH
             self._note([*tensors_in([result]), *targets] if delivers or not targets else [], delivers)
             if self._graph_depends is not None:
                 self._graph_depends = True
@@ -146,7 +155,11 @@ class Pass(compat.Watcher):
         if depends is None:
             depends = self.rows.dispatched and (kind.allocates or self.rows.depend(inputs, self._is_known))
         self._touch(inputs, targets if "out" not in kwargs or len(set(map(id, inputs))) < len(inputs) else [])
+        if targets and self._fresh:
+            kind, inputs = self._as_filling(kind, inputs, targets)
         result = self._call(Seen(op, args, kwargs, kind, inputs, targets, depends))
+        if kind.is_fresh and result.layout is torch.strided:
+            self._fresh.add(result.untyped_storage())
         if kind.is_step and torch.is_grad_enabled() and not self.tape.is_compiled and _needs_gradient(inputs, result):
             # A custom op's numbers may count its calls.
             self._follow((op, numbers_in((*args, *kwargs.values())) if op.namespace == "aten" else []))
@@ -155,6 +168,22 @@ class Pass(compat.Watcher):
         elif depends:
             self.rows.note(targets, True)
         return result
+
+    def _as_filling(self, kind: Kind, inputs: list[Tensor], targets: list[Tensor]) -> tuple[Kind, list[Tensor]]:
+        """A custom kernel that only fills fresh tensors is no effect. Those are its results, and not its inputs."""
+        storages = [target.untyped_storage() for target in targets if target.layout is torch.strided]
+        fills = all(storage in self._fresh for storage in storages)
+        self._fresh.difference_update(storages)
+        if kind.facts.is_known or kind.facts.is_effect or kind.role is Role.TRANSPORT or not fills:
+            return kind, inputs
+        return replace(kind, role=Role.MAY_DECIDE), [x for x in inputs if not any(x is target for target in targets)]
+
+    def _routes(self, seen: Seen, result: Any) -> tuple[OpCall, list[int]] | None:
+        """For MAY_DECIDE: the call and the positions of its routes, if it has any. Both passes must agree."""
+        if isinstance(result, Tensor) and not (is_discrete(result) or seen.targets or seen.kind.facts.results):
+            return None
+        call = OpCall(seen.op, seen.args, seen.kwargs, result, seen.inputs, with_targets(result, seen.targets))
+        return (call, routes) if (routes := routes_among(call, seen.kind.facts)) else None
 
     @property
     def is_in_graph(self) -> bool:
@@ -192,10 +221,10 @@ class Pass(compat.Watcher):
         """Runs an operator, or answers for it."""
         raise NotImplementedError
 
-    def _is_answered(self, role: Role, inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> bool:
+    def _is_answered(self, kind: Kind, inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> bool:
         """For all roles but MAY_DECIDE: whether forward answers for this call. Both passes must agree."""
-        if role is Role.EFFECT:
-            return sum(target.nbytes for target in targets) <= COPIED_BYTES
+        if (role := kind.role) is Role.EFFECT:
+            return kind.facts.is_effect or sum(target.nbytes for target in targets) <= COPIED_BYTES
         if role is Role.TRANSPORT:  # counts and indices that other ranks decided, unlike a payload packed in bytes
             return self.tape.saves_transport or (
                 bool(inputs) and all(is_discrete(x) and x.itemsize > 1 for x in inputs)
@@ -223,17 +252,6 @@ def site_of(op: Any) -> tuple[Any, str, int]:
 def running_graph() -> str | None:
     """In a pack hook: where the compiled graph that is saving began, if one is."""
     return compat.graph_starter(itertools.dropwhile(scope.is_own_frame, compat.callers(Pass.run.__code__)))
-
-
-def decides(op: Any, args: Args, inputs: Sequence[Tensor], result: Any) -> bool:
-    """Whether the last bit of a float could change a discrete result. A wrapped call with no result counts too."""
-    if isinstance(result, Tensor):
-        return is_discrete(result) and not all(map(is_discrete, inputs))
-    if not isinstance(op, compat.OpOverload):
-        inner = next(arg for arg in args if isinstance(arg, compat.OpOverload | compat.HigherOrderOperator))
-        if kind_of(inner).role is Role.EFFECT:
-            return sum(tensor.nbytes for tensor in tensors_in([result])) <= COPIED_BYTES
-    return any(map(is_discrete, tensors_in([result]))) and not all(map(is_discrete, inputs))
 
 
 def unseen() -> contextlib.AbstractContextManager[None]:

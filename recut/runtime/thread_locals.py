@@ -33,7 +33,7 @@ def global_thread_locals(function: Any, modules: Iterable[nn.Module]) -> tuple[t
     caller = caller.__code__ if isinstance(caller, types.FunctionType) else caller
     caller = caller if isinstance(caller, types.CodeType) or _is_plain_module(caller) else type(caller)
     if _KNOWN_CALLERS.get(caller) != len(sys.modules):
-        functions = [function, *(kind.forward for kind in set(map(type, modules)))]
+        functions = [function, *{type(module).forward for module in modules}]
         _search([it.__globals__ for it in functions if isinstance(getattr(it, "__globals__", None), dict)])
         _KNOWN_CALLERS[caller] = len(sys.modules)
     return tuple(_FOUND.values())

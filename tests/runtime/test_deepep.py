@@ -3,6 +3,7 @@
 import copy
 import functools
 import random
+import warnings
 
 import pytest
 import torch
@@ -105,6 +106,29 @@ def a_draw_for_dispatched_rows_is_refused():
         train(model)
 
 
+def imbalance_warns_once_and_plans_again(style):
+    model = recut.apply(build(style), budget="1GiB")
+
+    def step(experts):
+        """Half of the tokens go to each pair of experts."""
+        scores = torch.zeros(2, double.EXPERTS).scatter_(1, torch.tensor(experts), 9).repeat(16, 1)
+        hooks = [block.router.register_forward_hook(lambda _, args, out: out + scores) for block in model.blocks]
+        model(batch(32)).backward()
+        for hook in hooks:
+            hook.remove()
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            step([[0, 1], [2, 3]])
+        assert not caught
+        for _ in range(3):
+            step([[0, 1], [0, 1]])
+    rows = 128 if style == "private_graph" else 64  # one for each route, or for each token
+    expected = f"blocks.0 received {rows} rows, but the plan assumed {int(1.25 * rows / 2)}."
+    assert [expected in str(warning.message) for warning in caught] == ([] if dist.get_rank() else [True])
+
+
 CASES = [
     *(("matches_no_recompute", style, how) for style in double.STYLES for how in ("eager", "compiled", "experts")),
     ("matches_no_recompute", "private_graph", "budget"),
@@ -114,6 +138,7 @@ CASES = [
     ("a_roomy_budget_replays_nothing",),
     *(("what_cannot_work_is_refused", style) for style in ("private_graph", "two_functions")),
     ("a_draw_for_dispatched_rows_is_refused",),
+    *(("imbalance_warns_once_and_plans_again", style) for style in double.STYLES),
 ]
 
 
@@ -134,8 +159,10 @@ class Holder(Residual):
         {"buffer": double.ElasticBuffer(None)},
         {"buffers": [type("EPBuffer", (), {})()]},
         {"buffer": type("Buffer", (), {"dispatch": None, "combine": None})()},
-        {"token_dispatcher": type("DeepEPTokenDispatcher", (), {})()},
-        {"dispatcher": {"_comm_manager": type("_DeepepManager", (), {})()}},
+        {"buffer": type("HybridEPBuffer", (), {})()},
+        {"buffer": type("EpBuffer", (), {"__slots__": ("handle_mem",)})()},
+        *({"it": type(f"{name}TokenDispatcher", (), {})()} for name in ("DeepEP", "HybridEP", "MinimalAsyncEP")),
+        *({"it": {"": type(f"_{name}Manager", (), {})()}} for name in ("Deepep", "DeepepV2", "HybridEP", "NCCLEP")),
         {"ep_enabled": True, "ep": type("ExpertParallelConfig", (), {"is_deepep": True})()},
     ],
 )
@@ -209,3 +236,97 @@ def test_another_transport_can_be_declared():
             models[-1](batch()).backward()
         errors.append(worst_error(*models))
     assert errors[0] < 1e-5 < 0.1 < errors[1]
+
+
+def shuffled(x):
+    calls["log"] += 1
+    order = torch.empty(len(x), dtype=torch.long)  # a buffer allocates before anything else
+    order.copy_(torch.tensor(random.Random(calls["log"]).sample(range(len(x)), len(x))))
+    return Shuffle.apply(x, order), order
+
+
+def passing_through(method):
+    def wrapper(self, x):
+        return shuffled(x) if self.shuffles else method(self, x)
+
+    return wrapper
+
+
+class Local:
+    shuffles = False
+
+    def dispatch(self, x):
+        return shuffled(x) if self.shuffles else (x, torch.empty(len(x), dtype=torch.long).copy_(torch.arange(len(x))))
+
+    dispatch_decorated = passing_through(dispatch)
+
+
+class Remote(Local):
+    shuffles = True
+
+
+class Unrelated:
+    shuffles = True
+    dispatch = dispatch_decorated = passing_through(None)
+
+
+class HybridEPBuffer:
+    def get_dispatch_layout(self, x):
+        return torch.empty(4).zero_()
+
+    def get_combine_config(self):
+        return torch.empty(1)
+
+    def dispatch_with_permute(self, x):
+        return shuffled(x)
+
+    def combine_with_unpermute(self, rows, order):
+        return torch.empty(()).zero_() + rows[order.argsort()]
+
+
+class Sending(nn.Linear):
+    def __init__(self, send):
+        super().__init__(16, 16)
+        self.send = send
+
+    def forward(self, x):
+        rows, order = self.send(super().forward(x))
+        return (rows.tanh() * (rows > 0))[order.argsort()]
+
+
+def is_reentrant(send, **options):
+    """Also holds its gradients to those of no recompute."""
+    model = Stack(lambda: Sending(send), count=1)
+    reference = copy.deepcopy(model)
+    reference(batch()).backward()
+    output = recut.apply(model, policy="per_block", **options).blocks[0](batch())
+    output.square().mean().backward()
+    assert_same(model, reference)
+    return "Reenter" in output.grad_fn.name()
+
+
+@pytest.mark.parametrize("method", ["dispatch", "dispatch_decorated"])
+@pytest.mark.parametrize("kinds", [(Local, Remote, Unrelated), (Unrelated, Remote, Local)])
+def test_a_method_that_classes_share_is_judged_by_its_instance(method, kinds):
+    declared = {"transport": [Remote, Unrelated, f"for {method} and {kinds[0].__name__}"]}
+    for kind in kinds:
+        assert is_reentrant(getattr(kind(), method), structure=declared) == kind.shuffles
+
+
+def test_a_buffers_queries_are_neither_dispatch_nor_combine():
+    def asking(x):
+        return x + HybridEPBuffer().get_dispatch_layout(x).sum(), torch.arange(len(x))
+
+    def drawing(x):
+        rows, order = HybridEPBuffer().dispatch_with_permute(x)
+        HybridEPBuffer().get_combine_config()
+        return torch.nn.functional.dropout(rows, 0.5), order
+
+    def exchanging(x):
+        rows, order = HybridEPBuffer().dispatch_with_permute(x)
+        return HybridEPBuffer().combine_with_unpermute(rows * (rows > 0), order), torch.arange(len(x))
+
+    assert not is_reentrant(asking)
+    assert is_reentrant(exchanging)
+    with pytest.raises(recut.ReplayError, match="draws random numbers"):
+        is_reentrant(drawing)

@@ -1,0 +1,54 @@
+"""One call of an operator, on a graph's fake tensors or on the real ones that a wrapper sees."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from recut import compat
+
+
+@dataclass
+class OpCall:
+    """An operator with its arguments and what it made. Nothing here reads a tensor's values."""
+
+    op: Any
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    returned: Any = None
+    inputs: Sequence[Tensor] = ()  # the tensors whose values it reads
+    results: Sequence[Tensor] = ()  # the tensors that it returns, then any others that it writes
+    unread: Collection[int] = ()  # the positions of results that nothing reads, where that is known
+
+    @functools.cached_property
+    def arguments(self) -> dict[str, Any]:
+        """The arguments by their names in the schema, with defaults. A higher-order operator has only keywords."""
+        if not isinstance(self.op, compat.OpOverload):
+            return dict(self.kwargs)
+        return compat.named_arguments(self.op, self.args, dict(self.kwargs))
+
+    def argument(self, *spellings: str) -> Any:
+        """The first of these arguments that the call has, or None."""
+        return next((self.arguments[name] for name in spellings if self.arguments.get(name) is not None), None)
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """The tensors among an operator's arguments or results."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += tensors_in(value)
+        elif isinstance(value, dict):  # as a Triton kernel takes and returns them
+            found += tensors_in(value.values())
+    return found
+
+
+def is_discrete(tensor: Tensor) -> bool:
+    """Whether a tensor holds integers or booleans."""
+    return not (tensor.dtype.is_floating_point or tensor.dtype.is_complex)

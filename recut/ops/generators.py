@@ -1,0 +1,64 @@
+"""The random generators that an operator may draw from, and their states."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recut import compat
+from recut.errors import ReplayError
+from recut.ops.call import OpCall
+from recut.ops.facts import Draws, Facts
+from recut.ops.results import draws
+from recut.ops.schema import is_built_in
+
+
+class DeviceGenerator:
+    """An accelerator's default generator. Its state is a seed and an offset, which the host holds."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def get_state(self) -> Any:
+        return torch.get_device_module(self._device).get_rng_state(self._device)
+
+    def set_state(self, state: Any) -> None:
+        torch.get_device_module(self._device).set_rng_state(state, self._device)
+
+
+def default_generators(device: torch.device) -> list[Any]:
+    """The CPU's default generator, from which a kernel's seed often comes, and then the device's own."""
+    return [torch.default_generator, *([] if device.type in ("cpu", "meta") else [DeviceGenerator(device)])]
+
+
+def device_of(call: OpCall) -> torch.device:
+    """The device on which a call runs."""
+    devices = [tensor.device for tensor in (*call.inputs, *call.results)]
+    given = call.argument("device")
+    devices += [torch.device(given)] if isinstance(given, str | torch.device) else []
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+
+def generators_of(call: OpCall, facts: Facts) -> list[Any]:
+    """The generators from which a call may draw."""
+    if facts.draws is not Draws.MAYBE and not draws(call, facts):
+        return []
+    given = [value for value in call.arguments.values() if isinstance(value, torch.Generator)]
+    defaults = default_generators(device_of(call))
+    return (given or defaults[-1:]) if is_built_in(call.op) else given + defaults
+
+
+def same_states(states: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
+    """Whether two lists of generator states are equal."""
+    return list(map(compat.host_bytes, states)) == list(map(compat.host_bytes, others))
+
+
+def drew_otherwise(what: str) -> ReplayError:
+    """The error for a replay that left a generator elsewhere than its forward did."""
+    return ReplayError(
+        f"the replay of {what} did not draw the random numbers that its forward drew. If another thread "
+        "draws at the same time, give that thread a torch.Generator of its own."
+    )

@@ -1,0 +1,104 @@
+"""The memory that a CUDA kernel allocates and frees within one call. Each formula follows the kernel's host code."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recut import compat
+from recut.ops import attention
+from recut.ops.attention import Family, Shape
+from recut.ops.call import OpCall, tensors_in
+from recut.ops.declared import declaration_of
+from recut.ops.facts import Facts
+from recut.ops.schema import name_of, names
+
+_MULTIPROCESSORS = 148  # a B200's; no card that recut has a profile for has more
+_TILE = 128  # rows of a tile of queries, to which accumulators are padded
+_SORTED_IN_PLACE = 4096  # the longest row that `sort` handles within one thread block
+_INDEX_PUTS = names("aten", "index_put index_put_ _index_put_impl_ _unsafe_index_put")
+
+
+def scratch_bytes(call: OpCall, facts: Facts, is_cuda: bool) -> Any:
+    """The scratch memory of a call that runs as a kernel of its own. It is symbolic if the call's sizes are."""
+    name = name_of(call.op)
+    if declared := declaration_of(call.op).scratch_bytes:
+        return declared(*call.args, **call.kwargs)
+    if facts.borrows:  # its results are copied at once, and may have been fresh tensors after all
+        return sum(map(_bytes, call.results))
+    if not is_cuda:
+        return 0
+    if name in attention.KERNELS and (shape := attention.shape_of(call)):
+        return _attention(call, attention.KERNELS[name], shape)
+    if name in ("aten::sort", "aten::argsort"):
+        return _sort(call)
+    if name in _INDEX_PUTS and call.argument("accumulate"):  # linear indices, sorted, and contiguous values
+        indices = tensors_in(call.argument("indices"))
+        return 48 * indices[0].numel() + _bytes(call.argument("values")) if indices else 0
+    if name == "aten::embedding_dense_backward":  # sorted indices, and an FP32 row for each partial sum of ten
+        count, width = call.argument("indices").numel(), call.results[0].shape[-1]
+        return 60 * count + 4 * width * (count // 10 + torch.sym_min(count, call.argument("num_weights")))
+    return 0
+
+
+def _attention(call: OpCall, family: Family, shape: Shape) -> Any:
+    if not attention.is_backward(call):
+        return _split_keys(call, shape) if family in (Family.FLASH, Family.SDPA_FLASH) else 0
+    gradient = attention.gradient(call)
+    rows = shape.heads * (shape.batch * _round_up(shape.queries, _TILE) + _TILE * shape.sequences)
+    if family is Family.FLEX:  # a row sum for each query, and the base-2 gradient of the log-sum-exp
+        return 8 * rows
+    element = gradient.element_size()
+    # The kernels read the gradient as (batch, sequence, heads, width), and copy one that is laid out otherwise.
+    is_sdpa = family not in (Family.FLASH, Family.EFFICIENT)
+    copy = 0 if compat.is_surely_contiguous(gradient, swap=(1, 2) if is_sdpa else None) else _bytes(gradient)
+    if family in (Family.EFFICIENT, Family.SDPA_EFFICIENT):
+        # FP32 sums for the query's gradient and a row sum, which in FP32 passes through a product of the output's size
+        product = _bytes(gradient) if element == 4 else 0
+        return 4 * rows * (_round_up(shape.width, 128) + 1) + product + copy
+    # FP32 sums for the query's gradient and a row sum. cuDNN states no formula, and has the same two in its workspace.
+    width = _round_up(shape.width, 32 if not isinstance(shape.width, int) or shape.width <= 128 else 64)
+    is_ordered = call.argument("deterministic") or (is_sdpa and torch.are_deterministic_algorithms_enabled())
+    copies = _divide_up(_MULTIPROCESSORS, (shape.sequences or shape.batch) * shape.heads) if is_ordered else 1
+    # Where heads share keys, the gradients of key and value are first made for each head.
+    is_grouped = not compat.is_surely_equal(shape.heads, shape.key_heads)
+    keys = shape.queries if shape.sequences else shape.batch * shape.keys
+    expanded = element * keys * shape.heads * (shape.width + shape.value_width) if is_grouped else 0
+    return 4 * rows * (width * copies + 1) + expanded + copy
+
+
+def _split_keys(call: OpCall, shape: Shape) -> Any:
+    """With too few tiles to fill the device, flash attention splits the keys and keeps an FP32 result for each part."""
+    sizes = [shape.batch, shape.heads, shape.queries, shape.keys, shape.width]
+    if shape.sequences or call.argument("dropout_p") or not all(isinstance(size, int) for size in sizes):
+        return 0
+    tiles = shape.batch * shape.heads * math.ceil(shape.queries / 64)
+    key_tiles = math.ceil(shape.keys / (256 if shape.width <= 64 else 128 if shape.width <= 128 else 64))
+    splits = min(128, key_tiles, math.ceil(4 * _MULTIPROCESSORS / max(tiles, 1)))
+    if tiles >= 1.6 * _MULTIPROCESSORS or splits < 2:
+        return 0
+    return 4 * splits * shape.batch * shape.heads * shape.queries * (_round_up(shape.width, 32) + 1)
+
+
+def _sort(call: OpCall) -> Any:
+    """A radix sort takes a second copy of the keys and of their indices, and segment numbers if there are many rows."""
+    keys = call.argument("self")
+    length = keys.shape[call.argument("dim") or 0] if keys.dim() else 1
+    if isinstance(length, int) and length <= _SORTED_IN_PLACE:
+        return 0
+    return (24 + 2 * keys.element_size()) * keys.numel()
+
+
+def _bytes(tensor: Tensor) -> Any:
+    return tensor.element_size() * tensor.numel()
+
+
+def _divide_up(size: Any, divisor: Any) -> Any:
+    return (size + divisor - 1) // divisor
+
+
+def _round_up(size: Any, multiple: int) -> Any:
+    return _divide_up(size, multiple) * multiple

@@ -1,0 +1,109 @@
+"""Makes custom operators safe to save and to replay, by editing the emitted graphs.
+
+An unknown operator may draw random numbers and carry no tag, so its replay starts from the generator states that its
+forward found. Its float results may follow from its integer ones, so its replay must give the same integers.
+An opaque transport may return a view of a buffer that it writes again, so its results are copied at once.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from recut import compat
+from recut.ops import Draws, Facts, OpCall, Result, facts_of, name_of, results_of
+from recut.ops.generators import device_of
+from recut.ops.own import RNG_STATE_BYTES
+from recut.partitioner.sizes import Size, product, total
+from recut.passes.nodes import kernel_op, result_nodes
+from recut.passes.symbols import size_of
+
+_RECUT = torch.ops.recut
+compat.keep_in_place(_RECUT.rng_state.default, _RECUT.rewind_rng.default, _RECUT.resume_rng.default)
+
+
+@dataclass(frozen=True)
+class Precautions:
+    """What the replay of one unknown operator needs from its forward."""
+
+    name: str
+    device: str | None  # where it may draw random numbers, if it may
+    checked: tuple[int, ...]  # the positions of the integer results that it must repeat
+    saved_bytes: Size  # what that takes on the step's device
+
+
+def precautions_for(call: OpCall, facts: Facts) -> Precautions | None:
+    """What a replay of a call needs, or None if it needs nothing."""
+    if facts.is_known or facts.transport:
+        return None
+    device = device_of(call)
+    may_draw = facts.draws is Draws.MAYBE
+    checked = tuple(at for at, kind in enumerate(results_of(call, facts)) if kind is Result.ROUTE)
+    integers = [product(call.results[at].element_size(), *map(size_of, call.results[at].shape)) for at in checked]
+    # The states before and after the call, and during its replay those that it found. They are on the host.
+    states = 3 * RNG_STATE_BYTES if may_draw and device.type == "cpu" else 0
+    precautions = Precautions(name_of(call.op), str(device) if may_draw else None, checked, total(states, *integers))
+    return precautions if may_draw or checked else None
+
+
+class Safeguards:
+    """Adds the precautions to one pair of graphs. `saved` gives the backward graph's input for a forward node."""
+
+    def __init__(self, saved: Callable[[fx.Node], fx.Node]) -> None:
+        self._saved = saved
+        self._states: dict[fx.Node, tuple[fx.Node, fx.Node]] = {}
+
+    def add(self, precautions: Precautions, forward: fx.Node, replay: fx.Node) -> None:
+        """Surrounds one replay of a forward node. The replay is the last node of the backward graph so far."""
+        name, device = precautions.name, precautions.device
+        if device is not None:
+            before, after = map(self._saved, self._states_around(forward, device))
+            with replay.graph.inserting_before(replay):
+                present = _call(replay, _RECUT.rewind_rng.default, before, device)
+            _call(replay, _RECUT.resume_rng.default, present, after, device, name)
+        for at in precautions.checked:
+            recorded = result_nodes(forward)[at]
+            assert recorded is not None
+            _call(
+                replay, _RECUT.check_repeats.default, _pick_as(recorded, forward, replay), self._saved(recorded), name
+            )
+
+    def _states_around(self, forward: fx.Node, device: str) -> tuple[fx.Node, fx.Node]:
+        if forward not in self._states:
+            with forward.graph.inserting_before(forward):
+                before = _call(forward, _RECUT.rng_state.default, device)
+            with forward.graph.inserting_after(forward):
+                self._states[forward] = before, _call(forward, _RECUT.rng_state.default, device)
+        return self._states[forward]
+
+
+def copy_borrowed(graph: fx.Graph, declared: tuple[str, ...]) -> None:
+    """Copies each result that may be a view of a transport's buffer. `declared` holds the user's globs."""
+    for node in list(graph.nodes):
+        if isinstance(node.target, compat.OpOverload) and facts_of(kernel_op(node), declared).borrows:
+            for result in filter(None, result_nodes(node)):
+                with graph.inserting_after(result):
+                    copy = _call(result, _RECUT.copy.default, result)
+                result.replace_all_uses_with(copy, delete_user_cb=functools.partial(operator.is_not, copy))
+
+
+def _pick_as(result: fx.Node, forward: fx.Node, replay: fx.Node) -> fx.Node:
+    """Takes from a replay the element that `result` takes from its forward."""
+    if result is forward:
+        return replay
+    return replay.graph.node_copy(result, lambda source: _pick_as(source, forward, replay))
+
+
+def _call(beside: fx.Node, op: Any, *args: Any) -> fx.Node:
+    """Adds a call at the insertion point of the graph that holds `beside`."""
+    node = beside.graph.call_function(op, args)
+    node.meta = {key: beside.meta[key] for key in ("mutation_region_id", "stack_trace") if key in beside.meta}
+    with compat.fake_mode_of(beside):
+        node.meta["val"] = op(*fx.map_arg(args, lambda source: source.meta["val"]))
+    return node
