@@ -9,11 +9,29 @@ from typing import Any
 from torch import fx
 
 from recut import compat
+from recut.options import Options
 from recut.runtime import scope
 from recut.runtime.compiled import CompiledStep
 from recut.runtime.setting import Setting
 from recut.runtime.site import WeakSite
 from recut.runtime.trail import outline
+
+
+class NoRecompute:
+    """A region that never replays. Inside another region, no wrapper or decorator makes one of its own."""
+
+    def effect(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    def _ignore(self, notice: Any) -> None:
+        pass
+
+    adopt = on_exit = experts_returned = _ignore
+
+
+def compiler_options(options: Options) -> Options:
+    """Only the options that choose and configure the compiler."""
+    return Options(compiler=options.compiler, inductor=options.inductor, mode=options.mode)
 
 
 class Entry:
@@ -44,16 +62,21 @@ class Entry:
         key = self._scope_key()
         if key not in self._chosen:
             setting = self._resolve()
-            compiled = next((compiled for known, compiled in self._compiles if known == setting), None)
-            if compiled is None:
-                self._compiles.append((setting, compiled := self._build(setting)))
             # The options are kept so that their id stays theirs.
-            self._chosen[key] = scope.current.step and scope.current.step.options, setting, compiled
+            self._chosen[key] = scope.current.step and scope.current.step.options, setting, self._compiled_for(setting)
         return self._chosen[key][1:]
+
+    def _compiled_for(self, setting: Setting) -> compat.Compiled:
+        compiled = next((compiled for known, compiled in self._compiles if known == setting), None)
+        if compiled is None:
+            self._compiles.append((setting, compiled := self._build(setting)))
+        return compiled
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         if compat.shape_env() is not None:  # DDP's optimizer calls its pieces on fake tensors while it compiles
             return self._compiles[0][1](*args)
+        if isinstance(scope.current.region, NoRecompute):
+            return self._compiled_for(Setting(compiler_options(self._compiles[0][0].options)))(*args)
         setting, compiled = self._choose()
         now = scope.current
         if now.step is not None and isinstance(compiled, CompiledStep):

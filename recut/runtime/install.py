@@ -103,9 +103,9 @@ def remove(model: Model, /) -> Model:
     """Undoes `apply`, and returns the model. A model that was never set up is left alone."""
     for root in _roots(model, "remove"):
         olmo.give_back(root)
-        setups = [forward.setup for forward in _forwards(root) if forward.part.root is not None]
+        setups = [forward.setup for forward in installed_forwards(root) if forward.part.root is not None]
         for module in root.modules():
-            for forward in [forward for forward in _forwards(module) if forward.setup in setups]:
+            for forward in [forward for forward in installed_forwards(module) if forward.setup in setups]:
                 _uninstall(module, forward)
     return model
 
@@ -131,7 +131,15 @@ def _root(model: object, function: str) -> nn.Module:
     return _root(root.module, function) if isinstance(root, nn.parallel.DistributedDataParallel) else root
 
 
-def _forwards(module: nn.Module) -> Iterator[Forward]:
+def set_ups(model: nn.Module) -> list[Options]:
+    """The options that `apply` gave a model or its submodules, and those of decorated ones that have been called."""
+    parts = [forward.part for module in model.modules() for forward in installed_forwards(module)]
+    parts += [part for module in model.modules() for part in vars(module).get(_DECORATED, [])]
+    return [part.root.options for part in parts if part.root is not None]
+
+
+def installed_forwards(module: nn.Module) -> Iterator[Forward]:
+    """What stands behind one module's `forward`, the latest first."""
     forward = vars(module).get(_INSTALLED)
     while forward is not None:
         yield forward

@@ -134,6 +134,12 @@ def needs_replay(block: nn.Module) -> bool:
     return bool(getattr(block, _SCRATCH, False) or (getattr(block, _STATIC_STATE, None) or [False])[0])
 
 
+def leave_scratch(model: nn.Module) -> None:
+    """Makes every block lease its buffers, for a step with no recompute."""
+    for block in filter(needs_replay, rowwise_blocks(model).values()):
+        vars(block).update({_SCRATCH: False, _STATIC_STATE: (False, True)})
+
+
 def refuse_unreplayed_scratch(blocks: Iterable[tuple[str, nn.Module]]) -> None:
     """For blocks that may run with no wrapper. Prewarm may come after the set-up, so this is asked at every call."""
     for name, block in blocks:

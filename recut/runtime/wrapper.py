@@ -14,6 +14,13 @@ from recut.runtime.call import Call, Region
 from recut.runtime.contexts import Contexts
 from recut.runtime.reentrant import reenter
 
+_calls = 0
+
+
+def calls_wrapped() -> int:
+    """How many calls have had a wrapper so far."""
+    return _calls
+
 
 def wrap(region: Region, compiling: compat.Compiling, function: Any, args: Any, kwargs: Any) -> Any:
     """Calls a function as a region. Inside another region, the wider one has it."""
@@ -21,6 +28,8 @@ def wrap(region: Region, compiling: compat.Compiling, function: Any, args: Any, 
         context_fn = region.context_fn if torch.is_grad_enabled() else None
         with contextlib.nullcontext() if context_fn is None else Contexts(context_fn).forward:
             return compiling.call(function, args, kwargs)
+    global _calls
+    _calls += 1
     call = Call(region, compiling, function, args, kwargs)
     with ledger.wrapping(call) if (ledger := scope.ledger()) else contextlib.nullcontext(), contextlib.closing(call):
         result, dispatched = call.forward()

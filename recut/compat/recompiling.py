@@ -1,0 +1,107 @@
+"""Reads how a model was given to torch.compile, and compiles it that way again with another backend."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import types
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._inductor.config
+from torch import nn
+from torch._dynamo import eval_frame
+from torch._inductor.virtualized import V
+
+from recut.compat.compilers import without_graph_cache
+from recut.compat.dynamo import is_compile_entry
+
+_CALL = "_compiled_call_impl"  # what `module.compile()` sets, and a deep copy leaves out
+
+
+@dataclass(frozen=True)
+class CompileCall:
+    """The arguments of one torch.compile call."""
+
+    backend: Callable[..., Any]
+    keywords: Mapping[str, Any]  # what the backend is called with: `options` and `mode`
+    fullgraph: bool
+    dynamic: bool
+
+
+def compile_call(value: object) -> CompileCall | None:
+    """For a module or a function that torch.compile returned; None for anything else."""
+    context: Any = None
+    if isinstance(value, eval_frame.OptimizedModule):
+        context = value.dynamo_ctx
+    elif isinstance(value, types.FunctionType) and is_compile_entry(value.__code__):
+        context = inspect.getclosurevars(value).nonlocals.get("self")
+    if not isinstance(context, eval_frame.OptimizeContext):
+        return None
+    backend: Any = context.callback
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    fullgraph, dynamic = getattr(context, "fullgraph", context.error_on_graph_break), context._dynamic
+    if isinstance(backend, torch._TorchCompileWrapper):
+        return CompileCall(backend.compiler_fn, backend.kwargs, bool(fullgraph), bool(dynamic))
+    return CompileCall(backend, {}, bool(fullgraph), bool(dynamic))
+
+
+def compiler_apart(backend: Callable[..., Any], fullgraph: bool, dynamic: bool) -> Callable[[Any], Any]:
+    """Like torch.compile. What it compiles shares graphs and, where PyTorch allows, its own recompile limit."""
+    isolate: Any = dict.fromkeys({"isolate_recompiles"} & inspect.signature(torch.compile).parameters.keys(), True)
+    compiled: Any = torch.compile(nn.Identity(), backend=backend, fullgraph=fullgraph, dynamic=dynamic, **isolate)
+    return getattr(compiled, "dynamo_ctx", lambda target: target)
+
+
+def dynamo_contexts(model: nn.Module) -> list[Any]:
+    """What the compiled submodules hold of torch.compile. A copy of the model should share these."""
+    return [module.dynamo_ctx for module in model.modules() if isinstance(module, eval_frame.OptimizedModule)]
+
+
+def compile_module_again(original: nn.Module, twin: nn.Module, compiler: Callable[[CompileCall], Any]) -> None:
+    """If `original` is compiled as a module, compiles `twin` so with `compiler(call)`. It is a copy, or the same."""
+    if isinstance(twin, eval_frame.OptimizedModule) and (call := compile_call(original)):
+        twin.dynamo_ctx = compiler(call)
+        twin._initialize()
+    if call := compile_call(vars(original).get(_CALL)):
+        vars(twin)[_CALL] = compiler(call)(twin._call_impl)
+
+
+def is_module_call(name: str) -> bool:
+    """Whether an attribute is the one that `compile_module_again` sees to."""
+    return name == _CALL
+
+
+def uncompiled(function: Any) -> Any:
+    """The function behind what torch.compile returned."""
+    return eval_frame.innermost_fn(function)
+
+
+@dataclass
+class GpuDraws:
+    """The GPU kernels that Inductor generated with a random draw in them."""
+
+    algorithms: set[bool] = field(default_factory=set)  # for each, whether it would have drawn four numbers at once
+    in_backward: bool = False
+
+
+@contextlib.contextmanager
+def draws_independent_of_fusion() -> Iterator[GpuDraws]:
+    """Makes every GPU kernel derive the same numbers from one seed. No such graph is cached, or taken from a cache."""
+    from torch._inductor.codegen.triton import TritonOverrides
+
+    draws, name = GpuDraws(), "_can_use_4x_random"
+    would_draw_four = getattr(TritonOverrides, name, lambda: False)
+
+    def never() -> bool:
+        draws.algorithms.add(bool(would_draw_four()))
+        draws.in_backward |= V.graph.is_backward
+        return False
+
+    uncached = torch._inductor.config.patch(fx_graph_cache=False, fx_graph_remote_cache=False)
+    with uncached, without_graph_cache(), mock.patch.object(TritonOverrides, name, staticmethod(never), create=True):
+        yield draws
