@@ -1,14 +1,12 @@
 """Crosses generated models with options, ways in and uses, and holds each against the same model with no recompute.
 
-`python -m tests.generated.cases FIRST LAST [--compiler NAME] [--shrink]` runs those seeds, and prints each failure.
+`python -m tests.generated.cases FIRST LAST [--compiler NAME] [--device cuda] [--shrink]` runs those seeds, and prints
+a line for each and a count.
 """
 
-import argparse
-import collections
 import contextlib
 import dataclasses
 import random
-import traceback
 
 import torch
 
@@ -48,6 +46,7 @@ class Case:
     way: tuple
     use: str = "once"
     compiler: str = "eager"
+    device: str = "cpu"
 
 
 def _moves_for(way, options):
@@ -63,12 +62,14 @@ def _moves_for(way, options):
     return [name for name in names if name not in left_out]
 
 
-def generate(seed, compiler=None):
-    """With a compiler, or "none", the case takes a way that uses just that."""
+def generate(seed, compiler=None, device="cpu"):
+    """With a compiler, or "none", the case takes a way that uses just that. On CUDA the default is Inductor."""
     draw = random.Random(seed)
     ways = [way for way in WAYS if compiler is None or (way[1] == "nothing") == (compiler == "none")]
     ways = [way for way in ways if compiler != "inductor" or len(way) == 2]
-    options, way, compiler = draw.choice(OPTIONS), draw.choice(ways), "inductor" if compiler == "inductor" else "eager"
+    options, way = draw.choice(OPTIONS), draw.choice(ways)
+    by_default = compiler is None and device == "cuda" and len(way) == 2 and way[1] != "nothing"
+    compiler = "inductor" if compiler == "inductor" or by_default else "eager"
     if way[1] == "one graph":  # another backend's, which holds no budget
         unmet = ("moe_expert", "unpermute") if way[2] == "eager" else ()
         options = draw.choice([it for it in OPTIONS if "budget" not in it and it.get("policy") not in unmet])
@@ -83,7 +84,8 @@ def generate(seed, compiler=None):
 
     count = draw.randint(2, 5) if way[1] == "nothing" else 2
     blocks = (moves(),) * count if draw.random() < 0.4 else tuple(moves() for _ in range(count))
-    return Case(Recipe(blocks, draw.random() < 0.2, draw.random() < 0.2), options, way, draw.choice(USES), compiler)
+    recipe = Recipe(blocks, draw.random() < 0.2, draw.random() < 0.2)
+    return Case(recipe, options, way, draw.choice(USES), compiler, device)
 
 
 def _build(case, options):
@@ -96,7 +98,7 @@ def _build(case, options):
         if "budget" in options or kind is Block:
             stack = recut.recompute(**options)(type("DecoratedModel", (Model,), {}))
     torch.manual_seed(0)
-    model = stack(case.recipe, kind).double()
+    model = stack(case.recipe, kind).to(case.device, torch.float64)
     for block in model.blocks:
         block.has_regions = options is not None and entry != "nothing"
     if options is not None and entry in ("apply", "reentrant"):
@@ -120,7 +122,8 @@ def _train(model, case):
     torch.manual_seed(1)
     models.calls.update(noisy=0, logged=0)
     sizes = {"two in flight": (24, 24), "two shapes": (24, 18), "no backward first": (24, 24)}.get(case.use, (24,))
-    inputs = [torch.randn(rows, WIDTH, dtype=torch.float64, requires_grad=not case.recipe.frozen) for rows in sizes]
+    inputs = [torch.randn(rows, WIDTH, dtype=torch.float64).to(case.device) for rows in sizes]
+    inputs = [x.requires_grad_(not case.recipe.frozen) for x in inputs]
     losses = [model(x) + sum(it.auxiliary for it in model.blocks if it.auxiliary is not None) for x in inputs]
     leaves = {**dict(model.named_parameters()), **{f"input {index}": x for index, x in enumerate(inputs)}}
     leaves = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
@@ -141,6 +144,7 @@ def _train(model, case):
         "history": [block.history for block in model.blocks],
         "logged": models.calls["logged"],
         "generator": torch.get_rng_state(),
+        "CUDA generator": torch.cuda.get_rng_state() if case.device == "cuda" else None,
         # A compiled graph gives zeros where autograd would give nothing.
         "gradients": {n: leaf * 0 if g is None else g for (n, leaf), g in zip(leaves.items(), gradients, strict=True)},
     }
@@ -223,24 +227,7 @@ def shrink(case, error):
     return case
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("first", type=int)
-    parser.add_argument("last", type=int)
-    parser.add_argument("--compiler", choices=["none", "eager", "inductor"])
-    parser.add_argument("--shrink", action="store_true")
-    args, counts = parser.parse_args(), collections.Counter()
-    for seed in range(args.first, args.last + 1):
-        case = generate(seed, args.compiler)
-        try:
-            counts[check(case)] += 1
-        except Exception as error:
-            counts["failed"] += 1
-            shrunk = shrink(case, error) if args.shrink else case
-            print(f"seed {seed}: {shrunk}\n", *traceback.format_exception(error, limit=-3), flush=True)
-    print(dict(counts))
-    raise SystemExit(bool(counts["failed"]))
-
-
 if __name__ == "__main__":
+    from tests.generated.runner import main
+
     main()

@@ -21,7 +21,8 @@ calls = {"noisy": 0, "logged": 0}
 def noisy(x: torch.Tensor) -> torch.Tensor:
     """A test double for a kernel whose last bits vary from call to call."""
     calls["noisy"] += 1
-    return x + 1e-13 * torch.randn(x.shape, dtype=x.dtype, generator=torch.Generator().manual_seed(calls["noisy"]))
+    noise = torch.randn(x.shape, dtype=x.dtype, generator=torch.Generator().manual_seed(calls["noisy"]))
+    return x + 1e-13 * noise.to(x.device)
 
 
 @torch.library.custom_op("generated::pair", mutates_args=())
@@ -95,7 +96,7 @@ MOVES = {
     "in_place": lambda m, a, b: m.linear(a).add_(b).tanh_(),
     "dropout": lambda m, a, b: F.dropout(a, 0.3),
     "noise": lambda m, a, b: a * torch.randn_like(b),
-    "shuffle": lambda m, a, b: a[torch.rand(a.shape[0]).argsort()],
+    "shuffle": lambda m, a, b: a[torch.rand(a.shape[0], device=a.device).argsort()],
     "rrelu": lambda m, a, b: F.rrelu(m.linear(a), training=True),
     "sample": lambda m, a, b: a.gather(1, torch.multinomial(b.detach().softmax(-1), WIDTH, replacement=True)),
     "cond": lambda m, a, b: torch.cond(b.sum() > 0, torch.sin, lambda x: x.tanh() * 2, (a.contiguous(),)),

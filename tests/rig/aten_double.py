@@ -56,12 +56,16 @@ def _map(function, value):
 
 
 @contextlib.contextmanager
-def _drawing_from(generator):
-    """Makes the CPU's draws a function of a CUDA generator's seed and offset, and advances the offset."""
+def _drawing_from(generator, op):
+    """Makes the CPU's draws a function of a CUDA generator's seed and offset, and advances the offset.
+
+    They depend on the operator too: on a GPU, fused dropout and `bernoulli_` make different masks from one state.
+    """
     seed, offset = generator.initial_seed(), generator.get_offset()
     generator.set_offset(offset + 4)
     state = torch.default_generator.get_state()
-    torch.default_generator.manual_seed(int.from_bytes(hashlib.sha256(f"{seed} {offset}".encode()).digest()[:7], "big"))
+    digest = hashlib.sha256(f"{seed} {offset} {op._opname.rstrip('_')}".encode()).digest()
+    torch.default_generator.manual_seed(int.from_bytes(digest[:7], "big"))
     try:
         yield
     finally:
@@ -96,7 +100,7 @@ def _run_on_host(op, compute, args, kwargs):
 
     host_args, host_kwargs = _map(to_host, args), {name: _map(to_host, value) for name, value in kwargs.items()}
     draws = torch.Tag.nondeterministic_seeded in op.tags
-    with _drawing_from(generators[-1]) if draws else contextlib.nullcontext():
+    with _drawing_from(generators[-1], op) if draws else contextlib.nullcontext():
         result = compute(*host_args, **host_kwargs)
     for tensor, alias in pairs.values():
         if alias.shape != tensor.shape:
