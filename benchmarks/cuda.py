@@ -66,7 +66,7 @@ def measure(name: str, options: dict[str, Any] | None, **sizes: int) -> Row:
 
 def tensor_peak_bytes(plan: recut.Plan) -> int:
     """The predicted peak with kernel scratch and the allocator's rounding left out."""
-    return getattr(plan, "tensor_peak_bytes", plan.peak_bytes)
+    return plan.peak_bytes - plan.overhead_bytes
 
 
 def _options(variant: str) -> dict[str, Any] | None:

@@ -28,6 +28,7 @@ from recut.passes.lower import Lowered, lower
 from recut.passes.marks import tag_checkpoints
 from recut.passes.merge import merge_duplicates
 from recut.passes.origins import Origins, record_origins
+from recut.passes.reorder import reorder_forward
 from recut.passes.routes import expose_routes
 from recut.passes.watch import Sizes, expose_sizes
 from recut.runtime import cache, scope
@@ -212,7 +213,8 @@ def lower_joint(
     """The passes over the joint graph, and then its small graph."""
     merge_duplicates(joint.graph, origins)
     search_afresh(joint.graph, fuses=options.compiler is Compiler.INDUCTOR)
-    return lower(joint, outputs, set(static_inputs or ()), origins, options)
+    lowered = lower(joint, outputs, set(static_inputs or ()), origins, options)
+    return reorder_forward(lowered) if options.compiler is Compiler.INDUCTOR else lowered
 
 
 def partition_nested(joint: fx.GraphModule, outputs: int, origins: Origins, setting: Setting) -> _Halves:
@@ -237,7 +239,7 @@ def run_compiler(
     if options.compiler is Compiler.EAGER:
         return compat.compile_eagerly(module, inputs, partition, DECOMPOSITIONS)
     # With nothing asked of it, a graph overwrites its saves as stock does.
-    recomputes = bool(options.budget or options.policy or options.marks or setting.may_replay)
+    recomputes = options.recomputes or setting.may_replay
     return compat.compile_with_inductor(module, inputs, partition, key, inductor_settings(options), recomputes)
 
 

@@ -101,6 +101,11 @@ class Options:
     mode: str | None = None
     marks: tuple[Mark, ...] = ()
 
+    @property
+    def recomputes(self) -> bool:
+        """Whether a budget or any region is asked for."""
+        return bool(self.budget or self.policy or self.marks)
+
 
 def parse_options(given: Mapping[str, Any]) -> Options:
     """Checks what a user typed. `None` stands for an option's default."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -98,3 +99,16 @@ def future_hooks(tensor: Tensor) -> dict[int, Any]:
 def accumulation_hooks(tensor: Tensor) -> dict[int, Any]:
     """The hooks that run once a leaf's gradient has been added to `.grad`, in the dict that autograd reads."""
     return tensor._post_accumulate_grad_hooks or {}
+
+
+def when_backward_ends(function: Callable[[], None]) -> Callable[[], object]:
+    """Calls a function once: when the result is called, or else when the running backward ends, even by an error."""
+
+    def token() -> None:
+        pass
+
+    if torch._C._current_graph_task_id() == -1:
+        return function
+    # After an error the engine runs no callback, but it does let go of them.
+    torch.autograd.Variable._execution_engine.queue_callback(token)
+    return weakref.finalize(token, function)

@@ -7,11 +7,12 @@ from typing import Any
 from torch._inductor.choices import InductorChoices
 from torch._inductor.dependencies import StarDep, WeakDep
 from torch._inductor.scheduler import SchedulerNode
+from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
 
 
 class FuseWithinRuns(InductorChoices):
-    """Refuses a fusion across an extern kernel, which would move a replay away from where the plan put it."""
+    """Refuses a fusion across an extern kernel or a template, which would move a replay from where the plan put it."""
 
     def __init__(self) -> None:
         self._runs: dict[Any, dict[int, int]] = {}
@@ -20,13 +21,23 @@ class FuseWithinRuns(InductorChoices):
         if scheduler not in self._runs:
             runs, run = self._runs.setdefault(scheduler, {}), 0
             for node in scheduler.nodes:
-                run += node.is_extern()
+                run += node.is_extern() or node.is_template()
                 runs.update(dict.fromkeys(range(node.min_order, node.max_order + 1), run))
                 if isinstance(node, SchedulerNode):
                     _keep_dependencies(node)
         runs = self._runs[scheduler]
-        together = runs.get(node1.min_order) == runs.get(node2.min_order)
+        together = runs.get(node1.min_order) == runs.get(node2.min_order) or _only_stores(scheduler, node1, node2)
         return together and InductorChoices.can_fuse(scheduler, node1, node2, shared_data_score)
+
+
+def _only_stores(scheduler: Any, node1: Any, node2: Any) -> bool:
+    """Whether the later node only copies what the earlier has made into a graph input, as a counter's update does.
+
+    That allocates nothing, and nothing else has to move for it.
+    """
+    written = [name for output in node2.get_outputs() for name in output.get_mutations()]
+    is_update = isinstance(node2, SchedulerNode) and bool(written) and set(written) <= V.graph.graph_inputs.keys()
+    return is_update and all(scheduler.name_to_node[name].max_order <= node1.max_order for name in node2.ancestors)
 
 
 def _keep_dependencies(node: Any) -> None:

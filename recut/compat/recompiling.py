@@ -67,8 +67,13 @@ def compile_module_again(original: nn.Module, twin: nn.Module, compiler: Callabl
     if isinstance(twin, eval_frame.OptimizedModule) and (call := compile_call(original)):
         twin.dynamo_ctx = compiler(call)
         twin._initialize()
-    if call := compile_call(vars(original).get(_CALL)):
+    if call := in_place_call(original):
         vars(twin)[_CALL] = compiler(call)(twin._call_impl)
+
+
+def in_place_call(module: nn.Module) -> CompileCall | None:
+    """The arguments of `module.compile()`, if that was called."""
+    return compile_call(vars(module).get(_CALL))
 
 
 def is_module_call(name: str) -> bool:

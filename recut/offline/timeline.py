@@ -8,6 +8,7 @@ from typing import NamedTuple
 from recut.offline.dump import Dump
 from recut.partitioner.graph import Graph, Owner
 from recut.partitioner.liveness import simulate
+from recut.partitioner.overwrites import with_overwrites
 from recut.partitioner.packing import spell_out
 from recut.partitioner.problem import price
 
@@ -38,7 +39,7 @@ def follow(dump: Dump) -> Timeline:
     """The timeline of a dump's own plan."""
     plan = dump.plan
     graph, forward, backward_steps, saves = spell_out(dump.graph, plan.schedule)
-    costs = price(graph, dict(plan.sizes), dump.hardware)
+    costs = with_overwrites(price(graph, dict(plan.sizes), dump.hardware), plan.schedule.overwrites)
     tangents = [index for index, value in enumerate(graph.values) if value.owner is Owner.TANGENT]
     passes = [
         (forward, [*saves, *graph.outputs]),

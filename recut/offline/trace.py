@@ -88,7 +88,8 @@ def trace(build: Build, options: Options, machine: Machine, symbolic: bool, prog
         with _blaming("cannot trace the model as one graph", _ONE_GRAPH):
             graph, options = _capture(model, args, kwargs, options, machine)
     progress("planning")
-    graph = dataclasses.replace(graph, device=machine.device) if machine.is_absent else graph
+    if machine.is_absent:
+        graph = dataclasses.replace(graph, device=machine.device, caching_allocator=True, splits_runs=True)
     return dataclasses.replace(make_dump(graph, options), rank=machine.rank)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 
 from recut.offline.dump import Dump
 from recut.partitioner.graph import Graph, Owner, Work
+from recut.partitioner.overwrites import find_overwrites
 from recut.partitioner.plan import Schedule
 from recut.partitioner.sizes import Size, evaluate
 
@@ -24,6 +25,7 @@ def validate(dump: Dump) -> None:
     if not all(1 <= number < MAX_SIZE for number in (options.in_flight, plan.in_flight, options.imbalance, budget)):
         raise ValueError("its in_flight, imbalance or budget is out of range")
     figures = [plan.peak_bytes, plan.saved_bytes, plan.replay_ns, plan.replay_flops >> 32, plan.replayed_transport]
+    figures.append(plan.overhead_bytes)
     figures += [tensor.bytes for tensor in plan.saved + plan.replayed]
     if not all(0 <= figure < MAX_SIZE for figure in [*figures, *(size for _, size in plan.held_at_peak)]):
         raise ValueError("a figure in its plan is out of range")
@@ -32,6 +34,7 @@ def validate(dump: Dump) -> None:
     _check_positions("value", plan.schedule.saves, len(graph.values))
     _check_positions("op", plan.schedule.steps, len(graph.ops))
     _check_packs(graph, plan.schedule)
+    _check_overwrites(graph, plan.schedule)
     collectives = sum(op.work is Work.TRANSPORT and not op.backward for op in graph.ops)
     _check_positions("collective", dump.transport or (), collectives)
     for imbalance in {1.0, options.imbalance}:
@@ -65,6 +68,12 @@ def _check_packs(graph: Graph, schedule: Schedule) -> None:
     if not packed.issuperset([*schedule.packed, *(value for _, value in schedule.unpacks)]):
         raise ValueError("its plan packs or unpacks a value that is no packable save")
     _check_positions("step", [position for position, _ in schedule.unpacks], len(schedule.steps))
+
+
+def _check_overwrites(graph: Graph, schedule: Schedule) -> None:
+    possible = find_overwrites(graph, schedule.steps, schedule.saves) if schedule.overwrites else ()
+    if not set(possible).issuperset(schedule.overwrites) or (schedule.overwrites and schedule.packed):
+        raise ValueError("its plan overwrites a value that cannot be overwritten")
 
 
 def _check_calls(graph: Graph) -> None:

@@ -24,4 +24,5 @@ from recut.ops.schema import WAIT as WAIT
 from recut.ops.schema import is_built_in as is_built_in
 from recut.ops.schema import is_view as is_view
 from recut.ops.schema import name_of as name_of
+from recut.ops.scratch import derivative_scratch_bytes as derivative_scratch_bytes
 from recut.ops.scratch import scratch_bytes as scratch_bytes

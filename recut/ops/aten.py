@@ -64,12 +64,14 @@ FUSED = names(
     "_to_copy clone copy full full_like scalar_tensor index _unsafe_index index_select gather embedding cat repeat "
     "constant_pad_nd slice_scatter select_scatter where _unsafe_masked_index rev flip lift_fresh_copy",
 ) | names("prims", "convert_element_type iota fma rev inductor_lookup_seed inductor_random inductor_randint")
+REDUCTIONS = names("aten", "sum mean amax amin max min argmax argmin any prod var var_mean") | names(
+    "prims", "sum var prepare_softmax_online"
+)
 # Inductor generates these, and always writes their results.
-STORED = names(
-    "aten",
-    "sum mean amax amin max min argmax argmin any prod var var_mean index_put _unsafe_index_put scatter empty "
-    "empty_strided",
-) | names("prims", "sum var prepare_softmax_online")
+STORED = REDUCTIONS | names(
+    "aten", "index_put _unsafe_index_put _unsafe_masked_index_put_accumulate scatter empty empty_strided"
+)
+SCANS = names("aten", "cumsum")  # on a GPU it generates these as well
 # Inductor derives these from a seed. On a GPU it uses `rand4x` in a one-dimensional kernel and `rand` in any other,
 # and the two differ for one seed. So the numbers depend on what the draw is fused with.
 FUSION_DEPENDENT_DRAWS = names("prims", "inductor_random")

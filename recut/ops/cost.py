@@ -21,9 +21,11 @@ _PRODUCTS_OF_FIRST_TWO = names("aten", "_scaled_mm _scaled_mm_v2 _int_mm")
 
 
 @functools.cache
-def kernel_of(op: Any) -> Kernel:
+def kernel_of(op: Any, is_cuda: bool) -> Kernel:
     """How Inductor runs an operator. Taking a fused op for extern only overstates memory, so that is the default."""
     name = name_of(op)
+    if is_cuda and name in aten.SCANS:
+        return Kernel.STORED
     if not is_built_in(op) or compat.inductor_calls_out(op):
         return Kernel.EXTERN
     if name in aten.FUSED or torch.Tag.pointwise in op.tags:

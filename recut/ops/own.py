@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
 import random
+import threading
 from typing import Any
 
 import numpy
@@ -17,6 +19,7 @@ from recut.ops.generators import default_generators, drew_otherwise
 
 RNG_STATE_BYTES = 1 << 14  # PyTorch's CPU generator takes 5,056, Python's about 3,800 and NumPy's about 2,700
 _ON_HOST = (torch.Tag.cudagraph_unsafe,)
+_rewound = threading.local()
 
 
 @torch.library.custom_op(ROUTE, mutates_args=())
@@ -41,6 +44,8 @@ def _rng_state(on: str) -> Tensor:
 def _rewind_rng(before: Tensor, on: str) -> Tensor:
     """Sets the generators to the states that forward found, and returns those that they had."""
     present = _capture(on)
+    # The replay may raise, and then `resume_rng` never runs.
+    _rewound.undo = compat.when_backward_ends(functools.partial(_restore, present, on))
     _restore(before, on)
     return present
 
@@ -49,7 +54,7 @@ def _rewind_rng(before: Tensor, on: str) -> Tensor:
 def _resume_rng(present: Tensor, after: Tensor, on: str, name: str) -> None:
     """Undoes `rewind_rng`, and checks that the replay drew what forward did. The declared write keeps it alive."""
     reached = _torch_states(on)
-    _restore(present, on)
+    _rewound.undo()
     if reached != _read(after)[0]:
         raise drew_otherwise(name)
 

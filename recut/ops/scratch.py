@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from recut import compat
-from recut.ops import attention
+from recut.ops import aten, attention
 from recut.ops.attention import Family, Shape
 from recut.ops.call import OpCall, tensors_in
 from recut.ops.declared import declaration_of
@@ -18,13 +18,18 @@ from recut.ops.schema import name_of, names
 
 _MULTIPROCESSORS = 148  # a B200's; no card that recut has a profile for has more
 _TILE = 128  # rows of a tile of queries, to which accumulators are padded
+_ROW_PART = 8192  # the fewest elements in one part of a row that Inductor splits
 _SORTED_IN_PLACE = 4096  # the longest row that `sort` handles within one thread block
 _INDEX_PUTS = names("aten", "index_put index_put_ _index_put_impl_ _unsafe_index_put")
 
 
-def scratch_bytes(call: OpCall, facts: Facts, is_cuda: bool) -> Any:
-    """The scratch memory of a call that runs as a kernel of its own. It is symbolic if the call's sizes are."""
+def scratch_bytes(call: OpCall, facts: Facts, is_cuda: bool, is_generated: bool = False) -> Any:
+    """A call's scratch memory, which is symbolic if its sizes are. `is_generated`: Inductor writes the kernel."""
     name = name_of(call.op)
+    if is_cuda and name in aten.REDUCTIONS and call.inputs and call.results:
+        return _reduction(call, is_generated)
+    if is_generated:
+        return 0
     if declared := declaration_of(call.op).scratch_bytes:
         return declared(*call.args, **call.kwargs)
     if facts.borrows:  # its results are copied at once, and may have been fresh tensors after all
@@ -44,10 +49,21 @@ def scratch_bytes(call: OpCall, facts: Facts, is_cuda: bool) -> Any:
     return 0
 
 
+def derivative_scratch_bytes(call: OpCall) -> Any:
+    """The scratch memory that the backward of a forward call will take. Only attention's is known."""
+    family = attention.KERNELS.get(name_of(call.op))
+    if family is None or attention.is_backward(call) or not call.results[0].is_cuda:
+        return 0
+    return _attention_backward(call, family, shape, call.results[0]) if (shape := attention.shape_of(call)) else 0
+
+
 def _attention(call: OpCall, family: Family, shape: Shape) -> Any:
-    if not attention.is_backward(call):
-        return _split_keys(call, shape) if family in (Family.FLASH, Family.SDPA_FLASH) else 0
-    gradient = attention.gradient(call)
+    if attention.is_backward(call):
+        return _attention_backward(call, family, shape, attention.gradient(call))
+    return _split_keys(call, shape) if family in (Family.FLASH, Family.SDPA_FLASH) else 0
+
+
+def _attention_backward(call: OpCall, family: Family, shape: Shape, gradient: Tensor) -> Any:
     rows = shape.heads * (shape.batch * _round_up(shape.queries, _TILE) + _TILE * shape.sequences)
     if family is Family.FLEX:  # a row sum for each query, and the base-2 gradient of the log-sum-exp
         return 8 * rows
@@ -81,6 +97,42 @@ def _split_keys(call: OpCall, shape: Shape) -> Any:
     if tiles >= 1.6 * _MULTIPROCESSORS or splits < 2:
         return 0
     return 4 * splits * shape.batch * shape.heads * shape.queries * (_round_up(shape.width, 32) + 1)
+
+
+def _reduction(call: OpCall, is_generated: bool) -> Any:
+    """With too few results to fill the device, a reduction first writes partial ones, in FP32 at least."""
+    source, count = call.inputs[0], call.results[0].numel()
+    if compat.is_surely_equal(count, 0) or not source.dim():
+        return 0
+    length, element = source.numel() // torch.sym_max(count, 1), max(4, source.element_size())
+    dimensions = call.argument("dim", "dims")
+    dimensions = [dimensions] if isinstance(dimensions, int) else dimensions or range(source.dim())
+    innermost = min(range(source.dim()), key=lambda at: not compat.is_surely_equal(source.stride(at), 1))
+    if innermost in [at % source.dim() for at in dimensions]:  # up to three statistics for each part of a row
+        is_split = isinstance(count, int) and count < 2 * _MULTIPROCESSORS and not _is_at_most(length, _ROW_PART)
+        return 3 * _round_up(element * count * _divide_up(length, _ROW_PART), 512) if is_split else 0
+    if not is_generated:
+        return _column_sums(length, count, element)
+    if _is_at_most(length, 128):
+        return 0
+    if _is_at_most(length, 4095) or _is_at_most(source.numel(), (5 << 20) - 1):
+        return element * count * _divide_up(length, 128)
+    # Fused with a norm's own reduction along rows, it sums 16 to 128 rows at a time, and ATen adds those sums up.
+    parts = torch.sym_min(_divide_up(length, 16), torch.sym_max(16 * _MULTIPROCESSORS, _divide_up(length, 128)))
+    return element * count * parts + _column_sums(parts, count, element)
+
+
+def _column_sums(rows: Any, columns: Any, element: int) -> Any:
+    """ATen splits a long column among thread blocks, each of which stages 128 values for each column."""
+    if _is_at_most(rows, 1020):
+        return 0
+    column_blocks = _divide_up(columns, 128)
+    blocks = torch.sym_min(_divide_up(16 * _MULTIPROCESSORS, column_blocks), _divide_up(rows, 64))
+    return element * 128 * columns * torch.sym_max(blocks, _divide_up(rows, 1024)) + 512
+
+
+def _is_at_most(size: Any, limit: int) -> bool:
+    return isinstance(size, int) and size <= limit
 
 
 def _sort(call: OpCall) -> Any:

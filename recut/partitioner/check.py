@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from recut.partitioner.graph import Graph, Kernel, Owner
 from recut.partitioner.packing import spell_out
@@ -45,14 +46,16 @@ def measure(graph: Graph, plan: Plan, sizes: Iterable[tuple[str, int]] = ()) -> 
     """The peak of a plan's schedule, at its own sizes or with some replaced."""
     symbols = {**dict(plan.sizes), **dict(sizes)}
     graph, forward, steps, saves = spell_out(graph, plan.schedule)
-    known = {size: evaluate(size, symbols) for size in {value.bytes for value in graph.values}}
+    known = {size: graph.block_bytes(evaluate(size, symbols)) for size in {value.bytes for value in graph.values}}
     size = [known[value.bytes] if value.owner in (Owner.STEP, Owner.TANGENT) else 0 for value in graph.values]
     copies = sum(known[graph.values[v].bytes] for v in saves if graph.values[v].owner is Owner.STATE)
     tangents = [index for index, value in enumerate(graph.values) if value.owner is Owner.TANGENT]
     after_forward = {*saves, *graph.outputs}
     peak_bytes = copies + max(
-        _peak(graph, forward, after_forward, size, symbols),
-        _peak(graph, steps, {*graph.outputs, *graph.gradients, *tangents}, size, symbols),
+        _peak(graph, forward, after_forward, size, symbols, {}),
+        _peak(
+            graph, steps, {*graph.outputs, *graph.gradients, *tangents}, size, symbols, dict(plan.schedule.overwrites)
+        ),
     )
     if plan.in_flight > 1:
         peak_bytes += (plan.in_flight - 1) * (copies + sum(size[value] for value in after_forward))
@@ -60,18 +63,31 @@ def measure(graph: Graph, plan: Plan, sizes: Iterable[tuple[str, int]] = ()) -> 
     return peak_bytes
 
 
-def _peak(graph: Graph, steps: Sequence[int], results: set[int], size: list[int], symbols: dict[str, int]) -> int:
+def without_overheads(graph: Graph) -> Graph:
+    """The graph with no kernel scratch and no allocator rounding."""
+    ops = tuple(dataclasses.replace(op, scratch_bytes=0) if op.scratch_bytes else op for op in graph.ops)
+    return dataclasses.replace(graph, ops=ops, caching_allocator=False)
+
+
+def _peak(
+    graph: Graph,
+    steps: Sequence[int],
+    results: set[int],
+    size: list[int],
+    symbols: dict[str, int],
+    overwrites: dict[int, int],
+) -> int:
     """Gives every write a span of kernels, and adds the spans up."""
     spans: list[list[int]] = []  # first kernel, last kernel, bytes, and whether it takes memory in its first
     current: dict[int, list[int]] = {}
-    kernel, was_extern = -1, True
-    for index in steps:
+    overwritten: dict[int, int] = {}  # by save: the kernel that overwrites it
+    kernel = -1
+    for index, kernel in zip(steps, _number_kernels(graph, steps), strict=True):
         op = graph.ops[index]
-        if was_extern or op.kernel is Kernel.EXTERN:
-            kernel += 1
-            if op.scratch_bytes:
-                spans.append([kernel, kernel, evaluate(op.scratch_bytes, symbols), True])
-        was_extern = op.kernel is Kernel.EXTERN
+        if op.scratch_bytes:
+            spans.append([kernel, kernel, graph.block_bytes(evaluate(op.scratch_bytes, symbols)), True])
+        if index in overwrites:
+            overwritten[overwrites[index]] = kernel
         for value in op.inputs:
             if value not in current:
                 spans.append(current.setdefault(value, [0, 0, size[value], True]))
@@ -83,9 +99,27 @@ def _peak(graph: Graph, steps: Sequence[int], results: set[int], size: list[int]
         if value not in current:
             spans.append(current.setdefault(value, [0, 0, size[value], True]))
         current[value][1] = kernel + 1
+    for value, at in overwritten.items():
+        if value not in current or current[value][1] != at:
+            raise PlanError(f"the plan overwrites {graph.values[value].name} outside the last kernel that reads it")
+        current[value][1] -= 1
     change = [0] * (kernel + 3)
     for first, last, count, stored in spans:
         if stored or last > first:
             change[first] += count
             change[last + 1] -= count
     return max(itertools.accumulate(change))
+
+
+def _number_kernels(graph: Graph, steps: Sequence[int]) -> Iterator[int]:
+    """The number of each step's kernel."""
+    kernel = -1
+    for is_extern, members in itertools.groupby((graph.ops[at] for at in steps), lambda op: op.kernel is Kernel.EXTERN):
+        touched = [op.inputs + op.outputs for op in members]
+        last = {value: at for at, values in enumerate(touched) for value in values}
+        joined_until = -1
+        for at, values in enumerate(touched):
+            if is_extern or at > joined_until:
+                kernel += 1
+            joined_until = max([joined_until, *map(last.__getitem__, values)]) if graph.splits_runs else len(touched)
+            yield kernel

@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from recut.partitioner.allocator import allocated_bytes
 from recut.partitioner.sizes import Size, evaluate
 
 
@@ -121,6 +122,7 @@ class Op:
     call: int = -1
     checkpoint: int = -1
     source: str = ""
+    aligned_inputs: tuple[int, ...] = ()  # the inputs that it reads only at the offset that it writes
 
     @property
     def is_random(self) -> bool:
@@ -149,6 +151,7 @@ class Graph:
     symbols: tuple[Symbol, ...] = ()
     device: str = "cpu"
     caching_allocator: bool = False  # storages come from CUDA's caching allocator, which rounds their sizes up
+    splits_runs: bool = False  # the parts of a run that share no value are separate kernels, as on a GPU
 
     def path(self, op: Op) -> str:
         """The path of the module that runs an op; empty for the root."""
@@ -157,6 +160,10 @@ class Graph:
     def lingers(self, op: Op) -> bool:
         """Whether an op's inputs outlive the next kernel's start: gloo's thread lets go just after the wait returns."""
         return self.device == "cpu" and (op.work is Work.TRANSPORT or op.target.endswith("wait_tensor"))
+
+    def block_bytes(self, requested: int) -> int:
+        """The bytes that the device's allocator takes for a storage."""
+        return allocated_bytes(requested) if self.caching_allocator else requested
 
     def bind(self, imbalance: float, sizes: Mapping[str, int] | None = None) -> dict[str, int]:
         """A value for every symbol: from `sizes` where given, and otherwise as traced or estimated."""

@@ -1,7 +1,7 @@
 """Simulates a sequence of ops: the bytes that it holds at each kernel, and the time that it takes.
 
 A run of fused ops allocates all that it writes before it frees anything that it reads, which is how Inductor
-launches it on the CPU, and a bound on how it does on a GPU.
+launches it on the CPU. On a GPU, the parts of a run that share no value are separate kernels, with frees in between.
 """
 
 from __future__ import annotations
@@ -30,13 +30,13 @@ def simulate(
     """
     inputs, outputs, extern, fused = costs.inputs, costs.outputs, costs.extern, costs.fused
     size, op_ns, scratch = costs.bytes, costs.time_ns, costs.scratch_bytes
-    live = set(live_out)
+    live, starts = set(live_out), _kernel_starts(costs, steps)
     peak = held = sum([size[value] for value in live])
     peak_at = position = len(steps)
     time_ns = moved = 0
     while position:
         reads: set[int] = set()
-        written = temporary = 0
+        written = temporary = working = 0
         while True:
             position -= 1
             op = steps[position]
@@ -49,7 +49,8 @@ def simulate(
                     temporary += size[value]
             reads.update(inputs[op])
             time_ns += op_ns[op]
-            if extern[op] or not position or extern[steps[position - 1]]:
+            working += scratch[op]
+            if starts[position]:
                 break
         if position and costs.lingers[steps[position - 1]]:
             late = set(inputs[steps[position - 1]]).difference(live, reads)
@@ -64,10 +65,30 @@ def simulate(
                 dying += size[value]
         if not extern[op]:
             moved += read + written + temporary
-        during = held + dying + temporary + lingering + scratch[op]
+        during = held + dying + temporary + lingering + working
         if during >= peak:
             peak, peak_at = during, position
         if timeline is not None:
             timeline.append((position, during))
         held += dying - written
     return Trace(peak, peak_at, time_ns + costs.move_ns(moved), live)
+
+
+def _kernel_starts(costs: Costs, steps: Sequence[int]) -> list[bool]:
+    """For each position, whether its op begins a kernel."""
+    extern = [costs.extern[op] for op in steps]
+    starts = [own or previous for own, previous in zip(extern, [True, *extern], strict=False)]
+    if not costs.splits_runs:
+        return starts
+    first_touch: dict[int, int] = {}
+    begun: list[int] = []  # the starts within the present run, which a later op may yet join to an earlier one
+    for position, op in enumerate(steps):
+        if starts[position]:
+            first_touch.clear()
+            begun.clear()
+        earliest = min([first_touch.setdefault(value, position) for value in costs.touched[op]], default=position)
+        starts[position] = True
+        begun.append(position)
+        while begun[-1] > earliest:
+            starts[begun.pop()] = False
+    return starts

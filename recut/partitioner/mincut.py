@@ -58,7 +58,9 @@ class Cutter:
         self._infinite = [(node[value], _SINK) for value in self._values if value in needed]
         for op in problem.forward:
             stored = [value for value in costs.outputs[op] if value in read_whole or not costs.fused[op]]
-            traffic = 0 if costs.extern[op] else 2 * sum(costs.bytes[value] for value in stored)
+            traffic = 2 * sum(costs.bytes[value] for value in stored)
+            if costs.extern[op]:  # its time covers its own writes, and the time of an extern reader covers that read
+                traffic = sum(costs.bytes[value] for value in costs.outputs[op] if value not in read_whole)
             self._finite.append((_SOURCE, op_node[op], 1 + costs.time_ns[op] + costs.move_ns(traffic), 0))
             self._infinite += [(node[value], op_node[op]) for value in costs.inputs[op] if value in node]
             for value in costs.outputs[op]:
@@ -72,7 +74,8 @@ class Cutter:
                 elif value in problem.dropped:
                     self._infinite.append((op_node[op], node[value]))
                 else:
-                    save_ns = 0 if value in written else costs.move_ns(2 * size)
+                    accesses = 2 if value not in written else 0 if value in read_whole else 1
+                    save_ns = costs.move_ns(accesses * size)
                     self._finite.append((op_node[op], node[value], save_ns, size))
         self._finite += [(_SOURCE, node[value], 0, size) for value, size in problem.copy_bytes.items()]
         self._problem, self._op_node, self._node = problem, op_node, node

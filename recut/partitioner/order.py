@@ -1,16 +1,25 @@
-"""Reorders backward so that it frees early. Nothing moves past a collective or an effect."""
+"""Reorders backward so that it frees early and moves few bytes. Nothing moves past a collective or an effect."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
+from recut.partitioner.placement import gather_fused
 from recut.partitioner.problem import Costs
 
 
-def order_backward(costs: Costs, ops: Sequence[int], fixed: Collection[int], results: Collection[int]) -> list[int]:
-    """`ops` in a better order. `fixed` ops keep their place, and `results` are never freed."""
-    return _swap_kernels(costs, _sink_fused(costs, ops, fixed, results), fixed, results)
+def order_backward(
+    costs: Costs, ops: Sequence[int], fixed: Collection[int], results: Collection[int], may_hold_more: bool
+) -> list[int]:
+    """`ops` in a better order. `fixed` ops keep their place, and `results` are never freed.
+
+    With `may_hold_more`, a tensor may live through a few more kernels where that saves memory traffic.
+    """
+    zone = {op: op if op in fixed else None for op in ops}
+    sunk = _sink_fused(costs, ops, fixed, results)
+    gathered = gather_fused(costs, sunk, zone, results, may_hoist=True, may_hold_more=may_hold_more)
+    return _swap_kernels(costs, gathered, fixed, results)
 
 
 def _readers(costs: Costs, ops: Sequence[int]) -> dict[int, list[int]]:

@@ -26,6 +26,7 @@ class Schedule:
     """A plan by position in the small graph: the values that forward saves, and every op that backward runs.
 
     Some saves are `packed`. Each (position, value) in `unpacks` comes before that step; `fused` says on Inductor.
+    In each (op, value) of `overwrites`, the op's result takes the storage of that save.
     """
 
     saves: tuple[int, ...]
@@ -33,6 +34,7 @@ class Schedule:
     packed: tuple[int, ...] = ()
     unpacks: tuple[tuple[int, int], ...] = ()
     fused: bool = True
+    overwrites: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Plan:
     held_at_peak: tuple[tuple[str, int], ...] = field(repr=False)
     in_flight: int = field(repr=False)
     schedule: Schedule = field(repr=False)
+    overhead_bytes: int = field(default=0, repr=False)  # what kernel scratch and allocator rounding add to the peak
 
     def __str__(self) -> str:
         budget = f" of a budget of {show_bytes(self.budget_bytes)}" if self.budget_bytes else ""

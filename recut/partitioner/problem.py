@@ -6,6 +6,7 @@ Everything is an integer in an ordered container, so the same graph gives the sa
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -31,6 +32,12 @@ class Costs:
     bytes: tuple[int, ...]
     producer: tuple[int, ...]
     bytes_per_us: int
+    splits_runs: bool = False
+
+    @functools.cached_property
+    def touched(self) -> list[tuple[int, ...]]:
+        """The values that each op reads or writes."""
+        return list(map(operator.add, self.inputs, self.outputs))
 
     def move_ns(self, count: int) -> int:
         """The time to read or write that many bytes."""
@@ -115,6 +122,7 @@ def price(graph: Graph, symbols: Mapping[str, int], hardware: Hardware) -> Costs
             if op.target in _LOOKUPS:
                 read = written  # a lookup reads only the rows that it returns
             times.append(hardware.kernel_ns(op.work, flops, dtype, read + written) if op.outputs else 0)
+    block_bytes = [graph.block_bytes(size) for size in storage]
     allocated = (Owner.STEP, Owner.TANGENT)
     return Costs(
         inputs=tuple(op.inputs for op in graph.ops),
@@ -123,10 +131,11 @@ def price(graph: Graph, symbols: Mapping[str, int], hardware: Hardware) -> Costs
         fused=tuple(op.kernel is Kernel.FUSED for op in graph.ops),
         lingers=tuple(map(graph.lingers, graph.ops)),
         time_ns=tuple(times),
-        scratch_bytes=tuple(evaluate(op.scratch_bytes, symbols) for op in graph.ops),
-        bytes=tuple(size if value.owner in allocated else 0 for size, value in zip(storage, graph.values, strict=True)),
+        scratch_bytes=tuple(graph.block_bytes(evaluate(op.scratch_bytes, symbols)) for op in graph.ops),
+        bytes=tuple(block_bytes[at] if value.owner in allocated else 0 for at, value in enumerate(graph.values)),
         producer=tuple(graph.producers()),
         bytes_per_us=max(1, int(hardware.memory_bytes_per_s / 1e6)),
+        splits_runs=graph.splits_runs,
     )
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from recut.errors import OptionError
 from recut.options import SUB_BLOCK, Mark, Options, Policy
 from recut.partitioner.blocks import select_blocks
-from recut.partitioner.graph import Graph, Kernel, Op, Part, Pin, Work
+from recut.partitioner.graph import Graph, Kernel, Op, Owner, Part, Pin, Work
 from recut.partitioner.structure import Structure
 
 _WHOLE_BLOCKS = (Policy.CHUNK, Policy.PER_BLOCK, Policy.SELECTED_BLOCKS)
@@ -186,6 +186,9 @@ def settle_rules(graph: Graph, structure: Structure, regions: tuple[Region, ...]
 
 
 def _is_router_cast(graph: Graph, structure: Structure, op: Op, readers: list[int]) -> bool:
-    return op.widens and any(
-        structure.part[reader] is Part.ROUTER and graph.ops[reader].work is Work.MATMUL for reader in readers
+    is_activation = all(graph.values[value].owner is not Owner.WEIGHT for value in op.inputs)
+    return (
+        op.widens
+        and is_activation
+        and any(structure.part[reader] is Part.ROUTER and graph.ops[reader].work is Work.MATMUL for reader in readers)
     )

@@ -189,6 +189,7 @@ def _extract(
             bytes=tuple([costs.bytes[value] for value in values]),
             producer=tuple([op_id.get(costs.producer[value], -1) for value in values]),
             bytes_per_us=costs.bytes_per_us,
+            splits_runs=costs.splits_runs,
         ),
         forward=tuple(range(len(forward))),
         stops=tuple(Stop(tuple([op_id[op] for op in stop.ops]), local(stop.needs)) for stop in stops),

@@ -43,7 +43,7 @@ class Step:
         results = frozenset([*graph.outputs, *graph.gradients, *tangents])
         backward = range(count, len(graph.ops))
         fixed = {i for i in backward if graph.ops[i].work is Work.TRANSPORT or graph.ops[i].pin in _IN_ORDER}
-        ordered = order_backward(costs, backward, fixed, results)
+        ordered = order_backward(costs, backward, fixed, results, may_hold_more=not options.recomputes)
         stops, home = lay_out(costs, self.segment, ordered, graph.outputs, set(state))
         kept = frozenset(self.rules.kept).union(value for value, op in enumerate(costs.producer) if op < 0)
         self.problem = Problem(
@@ -57,7 +57,7 @@ class Step:
             home=home,
             inlined=_inlined(costs, count, stops, kept),
             once=self.payloads,
-            copy_bytes={value: evaluate(graph.values[value].bytes, self.symbols) for value in state},
+            copy_bytes={value: graph.block_bytes(evaluate(graph.values[value].bytes, self.symbols)) for value in state},
             packs=packs,
             exact=frozenset(self.exact),
         )

@@ -21,7 +21,7 @@ from recut.ops import Draws, Facts, OpCall, Result, facts_of, name_of, results_o
 from recut.ops.generators import device_of
 from recut.ops.own import RNG_STATE_BYTES
 from recut.partitioner.sizes import Size, product, total
-from recut.passes.nodes import kernel_op, result_nodes
+from recut.passes.nodes import inner_nodes, kernel_op, result_nodes
 from recut.passes.symbols import size_of
 
 _RECUT = torch.ops.recut
@@ -36,20 +36,29 @@ class Precautions:
     device: str | None  # where it may draw random numbers, if it may
     checked: tuple[int, ...]  # the positions of the integer results that it must repeat
     saved_bytes: Size  # what that takes on the step's device
+    scratch_bytes: int  # and what the replay takes while it runs
 
 
-def precautions_for(call: OpCall, facts: Facts) -> Precautions | None:
+def precautions_for(node: fx.Node, call: OpCall, facts: Facts) -> Precautions | None:
     """What a replay of a call needs, or None if it needs nothing."""
     if facts.is_known or facts.transport:
         return None
     device = device_of(call)
-    may_draw = facts.draws is Draws.MAYBE
+    may_draw = _may_draw(node)
     checked = tuple(at for at, kind in enumerate(results_of(call, facts)) if kind is Result.ROUTE)
     integers = [product(call.results[at].element_size(), *map(size_of, call.results[at].shape)) for at in checked]
-    # The states before and after the call, and during its replay those that it found. They are on the host.
-    states = 3 * RNG_STATE_BYTES if may_draw and device.type == "cpu" else 0
-    precautions = Precautions(name_of(call.op), str(device) if may_draw else None, checked, total(states, *integers))
-    return precautions if may_draw or checked else None
+    if not may_draw and not checked:
+        return None
+    # The states before and after the call are saved, and its replay sets aside those that it finds, all on the host.
+    state = RNG_STATE_BYTES if may_draw and device.type == "cpu" else 0
+    return Precautions(name_of(call.op), str(device) if may_draw else None, checked, total(2 * state, *integers), state)
+
+
+def _may_draw(node: fx.Node) -> bool:
+    """Whether a node is, or has in its bodies, an operator that may draw with no tag to say so."""
+    if inner := inner_nodes(node):
+        return any(map(_may_draw, inner))
+    return facts_of(kernel_op(node)).draws is Draws.MAYBE
 
 
 class Safeguards:

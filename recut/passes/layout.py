@@ -1,11 +1,13 @@
-"""The bytes of a result's storage, which on a GPU can be more than its elements take."""
+"""How results lie in memory: their storage, which on a GPU can be more than their elements take, and their order."""
 
 from __future__ import annotations
 
-from torch import Tensor
+import torch
+from torch import Tensor, fx
 
 from recut import compat
 from recut.partitioner.sizes import Size, product
+from recut.passes.nodes import name_of_node
 from recut.passes.symbols import size_of
 
 
@@ -24,3 +26,19 @@ def storage_bytes(result: Tensor, pads: bool) -> Size:
                 extent = -(-extent // alignment) * alignment
             extent *= size
     return extent * result.element_size()
+
+
+def aligned_inputs(node: fx.Node) -> list[fx.Node]:
+    """The inputs that a fused node reads only at the offset that it writes."""
+    result = node.meta.get("val")
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    if not (is_pointwise or name_of_node(node) == "prims::convert_element_type") or not _is_dense(result, result):
+        return []
+    return [source for source in node.all_input_nodes if _is_dense(source.meta.get("val"), result)]
+
+
+def _is_dense(value: object, like: object) -> bool:
+    """Whether a value is contiguous, with as many elements as another tensor."""
+    if not isinstance(value, Tensor) or not isinstance(like, Tensor):
+        return False
+    return compat.is_surely_contiguous(value) and compat.is_surely_equal(value.numel(), like.numel())

@@ -14,9 +14,9 @@ from torch import fx
 from recut import compat, ops
 from recut.options import Compiler, Options
 from recut.partitioner.graph import Graph, Kernel, Op, Owner, Pin, Value, Work
-from recut.partitioner.sizes import Size, product
+from recut.partitioner.sizes import Size, product, total
 from recut.passes.custom_ops import Precautions, precautions_for
-from recut.passes.layout import storage_bytes
+from recut.passes.layout import aligned_inputs, storage_bytes
 from recut.passes.nodes import call_of, elements, name_of_node, picks_of, result_nodes, tensors
 from recut.passes.origins import Origin, Origins
 from recut.passes.pack import memory_order
@@ -71,7 +71,7 @@ def lower(
     device = _device_name([node.meta.get("val") for node in builder.value_nodes])
     is_cuda = any(tensor.is_cuda for tensor in tensors(builder.value_nodes))
     parts = tuple(builder.values), tuple(builder.ops), outputs, gradients, origins.calls, symbols
-    graph = Graph(*parts, device=device, caching_allocator=is_cuda)
+    graph = Graph(*parts, device=device, caching_allocator=is_cuda, splits_runs=is_cuda)
     return Lowered(graph, forward, builder.op_nodes, builder.value_nodes, builder.waits, written, builder.precautions)
 
 
@@ -186,7 +186,8 @@ class _Builder:
         pin = pin_of(node, call, facts, origin.mask)
         if facts.transport and name_of_node(node).startswith("_c10d") and not _is_awaited(node):
             pin = pin or Pin.EFFECT
-        kernel = self._kernel(node, call)
+        is_cuda = any(tensor.is_cuda for tensor in call.results)
+        kernel = self._kernel(node, call, is_cuda)
         for mask in (compat.argument(node, name) for name in _MASKS if facts.work is Work.ATTENTION):
             for masking in self.reads.get(mask, ()):  # its huge entries would flush the rest of their blocks to zero
                 self.values[masking] = dataclasses.replace(self.values[masking], packable=False)
@@ -196,7 +197,8 @@ class _Builder:
             kinds = zip(result_nodes(node), ops.results_of(call, facts), strict=True)
             routes = [result for result, kind in kinds if result is not None and kind is ops.Result.ROUTE]
         outputs = () if compat.mutates(node.target) or value is None else tuple(self._add_results(node, value))
-        is_cuda = any(tensor.is_cuda for tensor in call.results)
+        scratch = size_of(ops.scratch_bytes(call, facts, is_cuda, is_generated=kernel is not Kernel.EXTERN))
+        aligned = aligned_inputs(node) if is_cuda and kernel is Kernel.FUSED else ()
         op = Op(
             name=node.name,
             target=ops.name_of(call.op),
@@ -206,29 +208,30 @@ class _Builder:
             kernel=kernel,
             work=facts.work if call.results else Work.ELEMENTWISE,
             flops=product(*map(size_of, ops.flop_factors(call, facts.work))),
-            scratch_bytes=size_of(ops.scratch_bytes(call, facts, is_cuda)) if kernel is Kernel.EXTERN else 0,
+            scratch_bytes=total(scratch, self.precautions[node].scratch_bytes if node in self.precautions else 0),
             pin=pin,
             widens=_widens(node, call.results),
             group=compat.group_name(node) if facts.transport else "",
             call=origin.call,
             checkpoint=checkpoint_of(node),
             source=origin.source,
+            aligned_inputs=tuple(value for source in aligned for value in self.reads[source]),
         )
         self.ops.append(op)
         self.op_nodes.append(node)
         for route in routes:
             self._add_route(route, op)
 
-    def _kernel(self, node: fx.Node, call: ops.OpCall) -> Kernel:
+    def _kernel(self, node: fx.Node, call: ops.OpCall, is_cuda: bool) -> Kernel:
         if not call.results and not compat.binds_sizes(node):
             return Kernel.EXTERN if name_of_node(node) in ops.aten.ASSERTIONS else Kernel.FUSED
         if self._options.compiler is not Compiler.INDUCTOR:
             return Kernel.EXTERN
-        return Kernel.FUSED if name_of_node(node) == "aten::copy_" else ops.kernel_of(node.target)
+        return Kernel.FUSED if name_of_node(node) == "aten::copy_" else ops.kernel_of(node.target, is_cuda)
 
     def _add_precautions(self, node: fx.Node, call: ops.OpCall, facts: ops.Facts) -> tuple[int, ...]:
         """What a replay of an unknown operator takes from forward counts as state, which is copied if it is read."""
-        if (precautions := precautions_for(call, facts)) is None:
+        if (precautions := precautions_for(node, call, facts)) is None:
             return ()
         self.precautions[node] = precautions
         self.values.append(Value(f"{node.name}_replay_state", precautions.saved_bytes, "object", (), Owner.STATE))

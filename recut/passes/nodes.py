@@ -92,5 +92,11 @@ def body_of(node: fx.Node) -> fx.GraphModule | None:
     return body if isinstance(body, fx.GraphModule) else None
 
 
+def inner_nodes(node: fx.Node) -> list[fx.Node]:
+    """The calls that make tensors in the bodies of a higher-order operator."""
+    nodes = (inner for body in map(body_of, node.all_input_nodes) if body for inner in body.graph.nodes)
+    return [inner for inner in nodes if inner.op == "call_function" and tensors(inner)]
+
+
 def _value_of(node: fx.Node) -> Any:
     return body_of(node) or node.meta.get("val")

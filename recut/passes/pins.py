@@ -11,7 +11,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from recut import compat
 from recut.ops import Facts, OpCall, Result, aten, facts_of, is_built_in, is_discrete, libraries, name_of, results_of
 from recut.partitioner.graph import Pin
-from recut.passes.nodes import body_of, call_of, is_fresh, name_of_node, tensors, written_nodes
+from recut.passes.nodes import call_of, inner_nodes, is_fresh, name_of_node, tensors, written_nodes
 
 _SAVED = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
 
@@ -73,14 +73,12 @@ def _decides(call: OpCall, kinds: tuple[Result, ...], is_users_mask: bool) -> bo
 
 def _pin_inside(node: fx.Node) -> Pin | None:
     """A higher-order op runs whole, so anything pinned in its bodies pins it. So does a collective there."""
-    for body in filter(None, map(body_of, node.all_input_nodes)):
-        for inner in body.graph.nodes:
-            if inner.op == "call_function" and tensors(inner):
-                facts = facts_of((call := call_of(inner)).op)
-                if facts.transport:
-                    return Pin.EFFECT
-                if pin := pin_of(inner, call, facts, is_users_mask=False):
-                    return pin
-                if Result.ROUTE in results_of(call, facts) and not is_built_in(call.op):
-                    return Pin.ROUTE
+    for inner in inner_nodes(node):
+        facts = facts_of((call := call_of(inner)).op)
+        if facts.transport:
+            return Pin.EFFECT
+        if pin := pin_of(inner, call, facts, is_users_mask=False):
+            return pin
+        if Result.ROUTE in results_of(call, facts) and not is_built_in(call.op):
+            return Pin.ROUTE
     return None

@@ -14,6 +14,7 @@ from torch.nn import attention
 
 from recut import compat
 from recut.integrations.hook import StateHook
+from recut.ops.generators import DeviceGenerator
 from recut.runtime.attributes import Reach, kept_as_found
 from recut.runtime.replay_state import states_after_effect
 
@@ -45,7 +46,7 @@ class Ambient:
     def __init__(self, generators: Iterable[Any], devices: Iterable[torch.device], hooks: Sequence[StateHook]) -> None:
         self._hooks = hooks
         accelerators = {device for device in devices if device.type not in ("cpu", "meta")}
-        defaults = [torch.default_generator, random, numpy.random, *map(_DeviceGenerator, accelerators)]
+        defaults = [torch.default_generator, random, numpy.random, *map(DeviceGenerator, accelerators)]
         self.states = [(generator, generator_state(generator)) for generator in (*defaults, *generators)]
         kinds = filter(torch.amp.is_autocast_available, {"cpu", *(device.type for device in accelerators)})
         self._autocast = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in kinds]
@@ -92,21 +93,3 @@ class Ambient:
                 undo.enter_context(kept_as_found(Reach(lambda _: False).add([vars(mode), compat.handler(mode)])))
                 undo.enter_context(compat.resumed(mode))
             yield
-
-
-def default_generator(device: torch.device) -> Any:
-    """What an operator on a device draws from if it is given no generator; None if that has no state."""
-    return {"cpu": torch.default_generator, "meta": None}.get(device.type, _DeviceGenerator(device))
-
-
-class _DeviceGenerator:
-    """An accelerator's default generator."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-
-    def get_state(self) -> Any:
-        return torch.get_device_module(self._device).get_rng_state(self._device)
-
-    def set_state(self, state: Any) -> None:
-        torch.get_device_module(self._device).set_rng_state(state, self._device)

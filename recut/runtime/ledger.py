@@ -17,8 +17,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from recut import compat
-from recut.ops import OpCall, facts_of, flop_factors
+from recut.ops import OpCall, derivative_scratch_bytes, facts_of, flop_factors, scratch_bytes
 from recut.options import Options
+from recut.partitioner.allocator import allocated_bytes
 from recut.partitioner.graph import PRODUCTS
 from recut.partitioner.hardware import default_hardware
 from recut.runtime.call import Call, Region
@@ -88,6 +89,7 @@ class Ledger(compat.Watcher):
         self._span: _Span | None = None
         self._forward_peaks: dict[int, int] = defaultdict(int)  # outside spans, by how many spans came before
         self._node_saves: dict[int, list[int]] = defaultdict(list)
+        self._node_scratch: dict[int, int] = {}  # what a node's backward kernel is known to allocate
         self._graph_bytes: dict[int, int] = {}  # what a plan says that a compiled node's backward adds to its saves
         self._latest: dict[tuple[Any, int], _Storage | None] = {}  # the last span's outputs, by their edges
         self._began = compat.next_sequence()
@@ -109,7 +111,12 @@ class Ledger(compat.Watcher):
         for tensor in (*inputs, *results):  # a compiled kernel's result is first seen when something reads it
             self._track(tensor)
         if kind.role is not Role.VIEW:
-            self._reach(max((tensor.nbytes for tensor in results if tensor.layout is torch.strided), default=0))
+            dense = [tensor for tensor in results if tensor.layout is torch.strided]
+            call = OpCall(op, args, kwargs, result, inputs, dense)
+            known = scratch_bytes(call, kind.facts, is_cuda=any(tensor.is_cuda for tensor in dense))
+            self._reach(max([known, *(tensor.nbytes for tensor in dense)]))
+            if later := derivative_scratch_bytes(call):
+                self._node_scratch[compat.next_sequence() - 1] = later
             if kind.role is Role.TRANSPORT and (group := compat.group_of(op, args, kwargs)):
                 self.groups[group] = None
             if self._span is not None:
@@ -136,10 +143,9 @@ class Ledger(compat.Watcher):
             return None
         if key not in self._storages:
             storage = tensor.untyped_storage()
-            self._storages[key] = _Storage(
-                storage.nbytes(), weakref.ref(storage, lambda _: self._free(key)), self._span
-            )
-            self._live += storage.nbytes()
+            size = allocated_bytes(storage.nbytes()) if tensor.is_cuda else storage.nbytes()
+            self._storages[key] = _Storage(size, weakref.ref(storage, lambda _: self._free(key)), self._span)
+            self._live += size
         return self._storages[key]
 
     def _free(self, key: int) -> None:
@@ -225,7 +231,7 @@ class Ledger(compat.Watcher):
         saves = self._node_saves.get(number, [])
         if node.name() == "CompiledFunctionBackward":  # another backend's may hold a gradient for each of its saves
             return self._graph_bytes.get(number, max(sum(saves), 2 * temporaries * max([operand, *saves])))
-        return temporaries * max([operand, *saves])
+        return max(temporaries * max([operand, *saves]), self._node_scratch.get(number, 0))
 
     def _share(self, leaf: Tensor) -> float:
         return self._shard if id(leaf) in self._sharded else 1

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 _PLUMBING = frozenset(vars(nn.Module()))
+_MACHINERY = ("torch.distributed.", "torch._dynamo.")
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType)
 # The relative error that another fusion or order of sums may cause, by the narrowest float that a step computes in.
 _TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -55,15 +56,15 @@ def contents(root: Any, name: str) -> Iterator[tuple[str, Any]]:
         elif isinstance(item, Mapping | list | tuple):
             pairs = item.items() if isinstance(item, Mapping) else enumerate(item)
             todo += reversed([(f"{path}[{key!r}]", value) for key, value in pairs])
-        elif hasattr(item, "__dict__") and not isinstance(item, Tensor) and not _is_distributed(item):
+        elif hasattr(item, "__dict__") and not isinstance(item, Tensor) and not _is_machinery(item):
             todo += [(f"{path}.{key}", value) for key, value in reversed(vars(item).items())]
         else:
             yield path, item
 
 
-def _is_distributed(item: object) -> bool:
-    """Process groups, device meshes and FSDP's records hold nothing of the model's."""
-    return isinstance(item, dist.ProcessGroup) or type(item).__module__.startswith("torch.distributed.")
+def _is_machinery(item: object) -> bool:
+    """Process groups, device meshes and the records of FSDP and Dynamo hold nothing of the model's."""
+    return isinstance(item, dist.ProcessGroup) or type(item).__module__.startswith(_MACHINERY)
 
 
 def _is_ours(attribute: str) -> bool:

@@ -161,7 +161,8 @@ def _run(original: nn.Module, given: Any, path: _Path, is_reference: bool = Fals
         # Under a budget, wrappers learn from their first call, and the second is the first to follow the plan.
         learns = inner is not None and any(options.budget for options in set_ups(model))
         _train(call, model, inputs, compilers.outcome, calls=2 if learns else 1)
-        compilers.outcome.one_graph = not compilers.outcome.has_wrappers and compilers.is_whole(path.outer)
+        outer = path.outer or recompiling.in_place_call(original)
+        compilers.outcome.one_graph = not compilers.outcome.has_wrappers and compilers.is_whole(outer)
     return compilers.outcome
 
 

@@ -101,7 +101,7 @@ def test_the_model_its_inputs_and_the_random_state_stay_as_they_were():
         (Impure, lambda x, n: x + (n == 1), r"^the gradient of blocks.1.down.weight differs .* relative error is"),
         (Impure, lambda x, n: x / (n != 1), r"^the gradient of blocks.1.down.weight differs"),
         (Impure, lambda x, n: x * (float("nan") if n == 1 else 1), r"^the gradient of blocks.1.down.weight .* nan"),
-        (Impure, lambda x, n: x + torch.rand(1), r"^the CPU's random state differs"),
+        (Impure, lambda x, n: x + torch.rand(1 + (n > 1))[0], r"^the CPU's random state differs"),
         (Routing, lambda x, n: -x if n else x, r"^route 0, in blocks.1 \(.*test_verify.py:\d+\), differs"),
         (Tallying, lambda x, n: x + n, r"^the buffer blocks.1.tally differs"),
     ],

@@ -127,7 +127,7 @@ def test_the_users_backend_compiles_both_steps_and_keeps_its_own_graphs():
         graphs.append(graph)
         return graph.forward
 
-    model, x = by_method(applied(Stack(Residual)), backend=counting), torch.randn(8, 16)
+    model, x = by_method(applied(Stack(Residual)), backend=counting), torch.randn(8, 16, requires_grad=True)
     verify(model, x)
     assert len(graphs) == 2
     model(x).backward()

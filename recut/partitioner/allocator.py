@@ -1,0 +1,28 @@
+"""The bytes that CUDA's caching allocator hands out for a request, by the rules in c10/cuda/CUDACachingAllocator.cpp.
+
+A request is cut from a fresh segment here. One that reuses a freed block may keep up to 1 MiB more of it, which
+depends on all that ran before and counts as fragmentation.
+"""
+
+from __future__ import annotations
+
+_MIB = 1 << 20
+_UNIT = 512  # every block is a multiple of this
+_SMALL = _MIB  # requests up to this size share small segments; a remainder of up to this size is not split off
+_SHARED_SEGMENT = 20 * _MIB
+_OWN_SEGMENT = 10 * _MIB  # from this size, a request gets a segment of its own, in multiples of the next
+_SEGMENT_UNIT = 2 * _MIB
+
+
+def allocated_bytes(requested: int) -> int:
+    """What `torch.cuda.memory_allocated` counts for one storage, with its share of its segment's remainder."""
+    size = _round_up(requested, _UNIT)
+    if size <= _SMALL:
+        return size
+    segment = _SHARED_SEGMENT if size < _OWN_SEGMENT else _round_up(size, _SEGMENT_UNIT)
+    count, remainder = divmod(segment, size)
+    return size + -(-remainder // count) if remainder <= _SMALL else size
+
+
+def _round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
