@@ -59,7 +59,8 @@ def measure(name: str, options: dict[str, Any] | None, **sizes: int) -> Row:
         call = torch.compile(model, fullgraph=True, **backend)
 
         def step() -> None:
-            (call(tokens, targets) if name == "reference" else call(input_ids=tokens, labels=tokens).loss).backward()
+            outputs = call(tokens, targets) if name == "reference" else call(input_ids=tokens, labels=tokens)
+            getattr(outputs, "loss", outputs).backward()  # the logits stay live, as a trainer holds them
 
         return Row(observe.measure(step, model), None if options is None else recut.plans()[-1])
 

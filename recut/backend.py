@@ -177,7 +177,8 @@ class _Compile:
             raise kind(message)
         if compat.is_nested(joint_inputs):
             return partition_nested(joint, num_fwd_outputs, self.origins, self.setting)
-        lowered = lower_joint(joint, num_fwd_outputs, static_lifetime_input_indices, self.origins, self.options)
+        static, may_replay = static_lifetime_input_indices, self.setting.may_replay
+        lowered = lower_joint(joint, num_fwd_outputs, static, self.origins, self.options, may_replay)
         self.graph = lowered.graph
         if self.cached and self.cached.plan and self.cached.graph == self.graph:
             self.plan = self.cached.plan
@@ -208,12 +209,17 @@ class _Compile:
 
 
 def lower_joint(
-    joint: fx.GraphModule, outputs: int, static_inputs: Collection[int] | None, origins: Origins, options: Options
+    joint: fx.GraphModule,
+    outputs: int,
+    static_inputs: Collection[int] | None,
+    origins: Origins,
+    options: Options,
+    may_replay: bool = False,
 ) -> Lowered:
     """The passes over the joint graph, and then its small graph."""
     merge_duplicates(joint.graph, origins)
     search_afresh(joint.graph, fuses=options.compiler is Compiler.INDUCTOR)
-    lowered = lower(joint, outputs, set(static_inputs or ()), origins, options)
+    lowered = lower(joint, outputs, set(static_inputs or ()), origins, options, may_replay)
     return reorder_forward(lowered) if options.compiler is Compiler.INDUCTOR else lowered
 
 

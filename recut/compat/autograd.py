@@ -10,6 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+# From PyTorch 2.13, a compiled backward takes its gradients from the engine, and frees each after its last use.
+BACKWARD_OWNS_GRADIENTS = hasattr(torch.autograd.Function, "boxed_grads_call")
+
 
 def next_sequence() -> int:
     """The number that this thread's next autograd node gets."""

@@ -41,6 +41,11 @@ def _keeping_saves(compiler: Callable[..., Any], keeps: bool) -> Callable[..., A
     return compile_half
 
 
+def donates_saves() -> bool:
+    """Whether AOTAutograd lets a backward overwrite its saves."""
+    return bool(torch._functorch.config.donated_buffer)
+
+
 def compile_eagerly(
     graph: fx.GraphModule, inputs: Sequence[Any], partition: Partition, decompositions: Mapping[Any, Any]
 ) -> Compiled:

@@ -80,6 +80,25 @@ def keep_in_place(*ops: OpOverload) -> None:
         lowering.lowerings[op] = functools.partial(lower, op)
 
 
+def lower_as_reading(op: OpOverload) -> None:
+    """Makes Inductor compute `op(result, old)` as `result`, in a loop that also loads each element of `old`.
+
+    Inductor overwrites only an input that the loop itself reads, and may have cut a long expression into several loops.
+    """
+
+    def lower(result: Any, old: Any) -> Any:
+        load_result, load_old = result.make_loader(), lowering.view(old, result.get_size()).make_loader()
+
+        def load_both(index: Any) -> Any:
+            load_old(index)
+            return load_result(index)
+
+        device, dtype, sizes = result.get_device(), result.get_dtype(), result.get_size()
+        return ir.Pointwise.create(device=device, dtype=dtype, inner_fn=load_both, ranges=sizes)
+
+    lowering.lowerings[op] = lower
+
+
 @contextlib.contextmanager
 def on_real_tensors() -> Iterator[None]:
     """A context in which operators run on real CPU tensors, even during a compile, and no mode sees them."""

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from recut.offline.dump import Dump
-from recut.partitioner.graph import Graph, Owner
+from recut.partitioner.graph import Graph
 from recut.partitioner.liveness import simulate
-from recut.partitioner.overwrites import with_overwrites
 from recut.partitioner.packing import spell_out
 from recut.partitioner.problem import price
 
@@ -39,11 +38,10 @@ def follow(dump: Dump) -> Timeline:
     """The timeline of a dump's own plan."""
     plan = dump.plan
     graph, forward, backward_steps, saves = spell_out(dump.graph, plan.schedule)
-    costs = with_overwrites(price(graph, dict(plan.sizes), dump.hardware), plan.schedule.overwrites)
-    tangents = [index for index, value in enumerate(graph.values) if value.owner is Owner.TANGENT]
+    costs = price(graph, dict(plan.sizes), dump.hardware)
     passes = [
         (forward, [*saves, *graph.outputs]),
-        (backward_steps, [*graph.outputs, *graph.gradients, *tangents]),
+        (backward_steps, list(graph.backward_results())),
     ]
     kernels: list[tuple[bool, int, int, int]] = []  # the pass, the kernel's span in it, and its bytes
     step_ns = 0
@@ -51,7 +49,9 @@ def follow(dump: Dump) -> Timeline:
         held: list[tuple[int, int]] = []
         step_ns += simulate(costs, steps, results, held).time_ns
         ends = [len(steps), *(start for start, _ in held)]
-        kernels += [(backward, start, end, size) for (start, size), end in zip(held, ends, strict=False)][::-1]
+        for (start, size), end in reversed(list(zip(held, ends, strict=False))):
+            reused = (value for at, value in plan.schedule.overwrites if backward and start <= at < end)
+            kernels.append((backward, start, end, size - sum(costs.bytes[value] for value in reused)))
     if not kernels:
         return Timeline(graph, [], 0, {})
 

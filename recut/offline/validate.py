@@ -7,9 +7,9 @@ import math
 from collections.abc import Collection, Mapping
 
 from recut.offline.dump import Dump
+from recut.partitioner.check import PlanError, measure
 from recut.partitioner.graph import Graph, Owner, Work
-from recut.partitioner.overwrites import find_overwrites
-from recut.partitioner.plan import Schedule
+from recut.partitioner.plan import Plan, Schedule
 from recut.partitioner.sizes import Size, evaluate
 
 MAX_MODULE_DEPTH = 200
@@ -34,12 +34,13 @@ def validate(dump: Dump) -> None:
     _check_positions("value", plan.schedule.saves, len(graph.values))
     _check_positions("op", plan.schedule.steps, len(graph.ops))
     _check_packs(graph, plan.schedule)
-    _check_overwrites(graph, plan.schedule)
     collectives = sum(op.work is Work.TRANSPORT and not op.backward for op in graph.ops)
     _check_positions("collective", dump.transport or (), collectives)
     for imbalance in {1.0, options.imbalance}:
         check_sizes(graph, imbalance, dump.sizes)
     _evaluate_all(graph, dict(plan.sizes))
+    if plan.schedule.overwrites:
+        _check_overwrites(graph, plan)
 
 
 def check_sizes(graph: Graph, imbalance: float, sizes: Mapping[str, int]) -> None:
@@ -70,10 +71,12 @@ def _check_packs(graph: Graph, schedule: Schedule) -> None:
     _check_positions("step", [position for position, _ in schedule.unpacks], len(schedule.steps))
 
 
-def _check_overwrites(graph: Graph, schedule: Schedule) -> None:
-    possible = find_overwrites(graph, schedule.steps, schedule.saves) if schedule.overwrites else ()
-    if not set(possible).issuperset(schedule.overwrites) or (schedule.overwrites and schedule.packed):
-        raise ValueError("its plan overwrites a value that cannot be overwritten")
+def _check_overwrites(graph: Graph, plan: Plan) -> None:
+    _check_positions("value", [value for _, value in plan.schedule.overwrites], len(graph.values))
+    try:
+        measure(graph, plan)
+    except PlanError as error:
+        raise ValueError(str(error)) from None
 
 
 def _check_calls(graph: Graph) -> None:
@@ -91,6 +94,8 @@ def _check_dataflow(graph: Graph) -> None:
     written = [value for op in graph.ops for value in op.outputs]
     read = [value for op in graph.ops for value in op.inputs]
     _check_positions("value", [*written, *read, *graph.outputs, *graph.gradients], len(graph.values))
+    if any(op.aligned_inputs and (len(op.outputs) != 1 or {*op.aligned_inputs} - {*op.inputs}) for op in graph.ops):
+        raise ValueError("an op has an aligned input that it does not read, or not just one result to align it with")
     if len(set(written)) < len(written):
         raise ValueError("two ops write the same value")
     if any(op.backward and not following.backward for op, following in itertools.pairwise(graph.ops)):

@@ -34,6 +34,12 @@ def _copy(borrowed: Tensor) -> Tensor:
     return borrowed.clone()
 
 
+@torch.library.custom_op("recut::overwrite", mutates_args=())
+def _overwrite(result: Tensor, old: Tensor) -> Tensor:
+    """A pointwise result that Inductor may store over `old`, a dying tensor that it derives from."""
+    return result.clone()
+
+
 @torch.library.custom_op("recut::rng_state", mutates_args=(), tags=_ON_HOST)
 def _rng_state(on: str) -> Tensor:
     """The states of the default generators that an operator on a device can reach, as bytes on the host."""
@@ -67,6 +73,7 @@ def _check_repeats(replayed: Tensor, recorded: Tensor, name: str) -> None:
 
 _route.register_fake(torch.empty_like)
 _copy.register_fake(torch.empty_like)
+_overwrite.register_fake(lambda result, old: torch.empty_like(result))
 _rng_state.register_fake(lambda on: torch.empty(RNG_STATE_BYTES, dtype=torch.uint8, device="cpu"))
 _rewind_rng.register_fake(lambda before, on: torch.empty_like(before))
 

@@ -49,13 +49,10 @@ def measure(graph: Graph, plan: Plan, sizes: Iterable[tuple[str, int]] = ()) -> 
     known = {size: graph.block_bytes(evaluate(size, symbols)) for size in {value.bytes for value in graph.values}}
     size = [known[value.bytes] if value.owner in (Owner.STEP, Owner.TANGENT) else 0 for value in graph.values]
     copies = sum(known[graph.values[v].bytes] for v in saves if graph.values[v].owner is Owner.STATE)
-    tangents = [index for index, value in enumerate(graph.values) if value.owner is Owner.TANGENT]
     after_forward = {*saves, *graph.outputs}
     peak_bytes = copies + max(
         _peak(graph, forward, after_forward, size, symbols, {}),
-        _peak(
-            graph, steps, {*graph.outputs, *graph.gradients, *tangents}, size, symbols, dict(plan.schedule.overwrites)
-        ),
+        _peak(graph, steps, graph.backward_results(), size, symbols, dict(plan.schedule.overwrites)),
     )
     if plan.in_flight > 1:
         peak_bytes += (plan.in_flight - 1) * (copies + sum(size[value] for value in after_forward))
@@ -80,18 +77,18 @@ def _peak(
     """Gives every write a span of kernels, and adds the spans up."""
     spans: list[list[int]] = []  # first kernel, last kernel, bytes, and whether it takes memory in its first
     current: dict[int, list[int]] = {}
-    overwritten: dict[int, int] = {}  # by save: the kernel that overwrites it
+    overwritten: list[tuple[list[int], int]] = []  # spans, each with the kernel that overwrites its value
     kernel = -1
-    for index, kernel in zip(steps, _number_kernels(graph, steps), strict=True):
-        op = graph.ops[index]
+    for position, kernel in enumerate(_number_kernels(graph, steps)):
+        op = graph.ops[steps[position]]
         if op.scratch_bytes:
             spans.append([kernel, kernel, graph.block_bytes(evaluate(op.scratch_bytes, symbols)), True])
-        if index in overwrites:
-            overwritten[overwrites[index]] = kernel
         for value in op.inputs:
             if value not in current:
                 spans.append(current.setdefault(value, [0, 0, size[value], True]))
             current[value][1] = kernel + graph.lingers(op)
+        if position in overwrites:
+            overwritten.append((current.get(overwrites[position], [0, -1]), kernel))
         for value in op.outputs:
             current[value] = [kernel, kernel, size[value], op.kernel is not Kernel.FUSED]
             spans.append(current[value])
@@ -99,10 +96,10 @@ def _peak(
         if value not in current:
             spans.append(current.setdefault(value, [0, 0, size[value], True]))
         current[value][1] = kernel + 1
-    for value, at in overwritten.items():
-        if value not in current or current[value][1] != at:
-            raise PlanError(f"the plan overwrites {graph.values[value].name} outside the last kernel that reads it")
-        current[value][1] -= 1
+    for span, at in overwritten:
+        if span[1] != at:
+            raise PlanError("the plan overwrites a value outside the last kernel that reads it")
+        span[1] -= 1
     change = [0] * (kernel + 3)
     for first, last, count, stored in spans:
         if stored or last > first:

@@ -8,7 +8,6 @@ from recut.options import Compiler
 from recut.partitioner.check import measure, without_overheads
 from recut.partitioner.graph import PRODUCTS, Op, Owner, Work
 from recut.partitioner.liveness import simulate
-from recut.partitioner.overwrites import Overwrites, find_overwrites, with_overwrites
 from recut.partitioner.packing import with_packs
 from recut.partitioner.plan import Plan, Schedule, Tensor
 from recut.partitioner.schedule import Outcome
@@ -21,22 +20,13 @@ _NO_OP = Op("", "input", (), ())
 
 def describe(step: Step, outcome: Outcome) -> Plan:
     """The plan for an outcome."""
-    outcome, overwrites = _with_overwrites(step, outcome)
-    plan = _describe(step, outcome, overwrites)
+    plan = _describe(step, outcome)
     if (bare := without_overheads(step.graph)) == step.graph:
         return plan
     return dataclasses.replace(plan, overhead_bytes=plan.peak_bytes - measure(bare, plan))
 
 
-def _with_overwrites(step: Step, outcome: Outcome) -> tuple[Outcome, Overwrites]:
-    if step.options.recomputes or outcome.choice.packed:
-        return outcome, ()
-    overwrites = find_overwrites(step.graph, outcome.steps, outcome.choice.saved)
-    backward = simulate(with_overwrites(step.costs, overwrites), outcome.steps, step.problem.backward_results)
-    return outcome._replace(backward=backward), overwrites
-
-
-def _describe(step: Step, outcome: Outcome, overwrites: Overwrites) -> Plan:
+def _describe(step: Step, outcome: Outcome) -> Plan:
     graph, costs = step.graph, step.costs
     steps, unpacks = _without_unpacks(step, outcome.steps)
     replays = [index for index in steps if not graph.ops[index].backward]
@@ -45,7 +35,7 @@ def _describe(step: Step, outcome: Outcome, overwrites: Overwrites) -> Plan:
     saves = sorted([*outcome.choice.saved, *copies])
     plain = simulate(costs, [index for index in steps if graph.ops[index].backward], graph.gradients)
     packing_ns = sum(costs.time_ns[step.problem.pack_of[v].pack] + costs.move_ns(costs.bytes[v]) for v in packed)
-    budget = step.options.budget
+    budget, is_fused = step.options.budget, step.options.compiler is Compiler.INDUCTOR
     place, held = _at_peak(step, outcome)
 
     def tensor(value: int, reason: str) -> Tensor:
@@ -77,7 +67,7 @@ def _describe(step: Step, outcome: Outcome, overwrites: Overwrites) -> Plan:
         ),
         held_at_peak=held,
         in_flight=step.options.in_flight,
-        schedule=Schedule(tuple(saves), steps, packed, unpacks, step.options.compiler is Compiler.INDUCTOR, overwrites),
+        schedule=Schedule(tuple(saves), steps, packed, unpacks, is_fused, outcome.backward.overwrites),
     )
 
 

@@ -152,6 +152,8 @@ class Graph:
     device: str = "cpu"
     caching_allocator: bool = False  # storages come from CUDA's caching allocator, which rounds their sizes up
     splits_runs: bool = False  # the parts of a run that share no value are separate kernels, as on a GPU
+    donates_saves: bool = False  # unless a plan recomputes, backward may overwrite its saves
+    frees_tangents: bool = False  # backward holds the only reference to each output's gradient
 
     def path(self, op: Op) -> str:
         """The path of the module that runs an op; empty for the root."""
@@ -160,6 +162,12 @@ class Graph:
     def lingers(self, op: Op) -> bool:
         """Whether an op's inputs outlive the next kernel's start: gloo's thread lets go just after the wait returns."""
         return self.device == "cpu" and (op.work is Work.TRANSPORT or op.target.endswith("wait_tensor"))
+
+    def backward_results(self) -> set[int]:
+        """The values that are still live when backward ends."""
+        tangents = {index for index, value in enumerate(self.values) if value.owner is Owner.TANGENT}
+        freed = {value for op in self.ops for value in op.inputs} if self.frees_tangents else set()
+        return {*self.outputs, *self.gradients, *(tangents - freed)}
 
     def block_bytes(self, requested: int) -> int:
         """The bytes that the device's allocator takes for a storage."""

@@ -6,9 +6,10 @@ launches it on the CPU. On a GPU, the parts of a run that share no value are sep
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
+from recut.partitioner.overwrites import find_overwrites
 from recut.partitioner.problem import Costs
 
 
@@ -19,14 +20,20 @@ class Trace(NamedTuple):
     peak_at: int
     time_ns: int
     live_in: set[int]
+    overwrites: tuple[tuple[int, int], ...] = ()  # positions whose result takes the storage of a value
 
 
 def simulate(
-    costs: Costs, steps: Sequence[int], live_out: Iterable[int], timeline: list[tuple[int, int]] | None = None
+    costs: Costs,
+    steps: Sequence[int],
+    live_out: Iterable[int],
+    timeline: list[tuple[int, int]] | None = None,
+    intact: Collection[int] | None = None,
 ) -> Trace:
     """Walks `steps` from the end, so a value is live from each write to the last read before the next write.
 
-    `timeline`, if given, receives (position, bytes) for every kernel, last first.
+    `timeline`, if given, receives (position, bytes) for every kernel, last first. With `intact`, a kernel that would
+    set the peak may overwrite any dying input but those.
     """
     inputs, outputs, extern, fused = costs.inputs, costs.outputs, costs.extern, costs.fused
     size, op_ns, scratch = costs.bytes, costs.time_ns, costs.scratch_bytes
@@ -34,8 +41,10 @@ def simulate(
     peak = held = sum([size[value] for value in live])
     peak_at = position = len(steps)
     time_ns = moved = 0
+    overwrites: list[tuple[int, int]] = []
     while position:
         reads: set[int] = set()
+        made, freed, end = [], [], position
         written = temporary = working = 0
         while True:
             position -= 1
@@ -44,6 +53,7 @@ def simulate(
                 reads.discard(value)
                 if value in live:
                     live.remove(value)
+                    made.append(value)
                     written += size[value]
                 elif not fused[op]:
                     temporary += size[value]
@@ -62,16 +72,22 @@ def simulate(
             read += size[value]
             if value not in live:
                 live.add(value)
+                freed.append(value)
                 dying += size[value]
         if not extern[op]:
             moved += read + written + temporary
         during = held + dying + temporary + lingering + working
+        if during > peak and intact is not None and costs.splits_runs and not extern[op]:
+            candidates = [value for value in freed if value not in intact]
+            for at, value in find_overwrites(costs, steps[position:end], candidates, made).items():
+                overwrites.append((position + at, value))
+                during -= size[value]
         if during >= peak:
             peak, peak_at = during, position
         if timeline is not None:
             timeline.append((position, during))
         held += dying - written
-    return Trace(peak, peak_at, time_ns + costs.move_ns(moved), live)
+    return Trace(peak, peak_at, time_ns + costs.move_ns(moved), live, tuple(overwrites))
 
 
 def _kernel_starts(costs: Costs, steps: Sequence[int]) -> list[bool]:

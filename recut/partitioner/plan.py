@@ -26,7 +26,7 @@ class Schedule:
     """A plan by position in the small graph: the values that forward saves, and every op that backward runs.
 
     Some saves are `packed`. Each (position, value) in `unpacks` comes before that step; `fused` says on Inductor.
-    In each (op, value) of `overwrites`, the op's result takes the storage of that save.
+    Each (position, value) in `overwrites` is a step, counting unpacks, whose result takes that value's storage.
     """
 
     saves: tuple[int, ...]

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from recut.partitioner.graph import PRODUCTS, Graph, Kernel, Op, Owner
+from recut.partitioner.graph import PRODUCTS, Graph, Kernel, Op, Owner, Work
 from recut.partitioner.hardware import Hardware
 from recut.partitioner.sizes import evaluate
 
@@ -32,7 +32,9 @@ class Costs:
     bytes: tuple[int, ...]
     producer: tuple[int, ...]
     bytes_per_us: int
-    splits_runs: bool = False
+    splits_runs: bool
+    aligned_inputs: tuple[tuple[int, ...], ...]
+    storage_kind: tuple[object, ...]  # a result may overwrite a value of the same kind; None rules that out
 
     @functools.cached_property
     def touched(self) -> list[tuple[int, ...]]:
@@ -86,6 +88,7 @@ class Problem:
     copy_bytes: Mapping[int, int] = field(default_factory=dict, hash=False)  # state, which is saved as a copy
     packs: tuple[Pack, ...] = ()
     exact: frozenset[int] = frozenset()
+    donates_saves: bool = False  # backward may overwrite its saves, and so cannot run twice
 
     @functools.cached_property
     def pack_of(self) -> dict[int, Pack]:
@@ -136,7 +139,18 @@ def price(graph: Graph, symbols: Mapping[str, int], hardware: Hardware) -> Costs
         producer=tuple(graph.producers()),
         bytes_per_us=max(1, int(hardware.memory_bytes_per_s / 1e6)),
         splits_runs=graph.splits_runs,
+        aligned_inputs=tuple(op.aligned_inputs for op in graph.ops),
+        storage_kind=_storage_kinds(graph),
     )
+
+
+def _storage_kinds(graph: Graph) -> tuple[object, ...]:
+    """Inductor reuses only a buffer that it has laid out itself, and that no kernel but PyTorch's has seen."""
+    is_plain = [op.target.startswith(("aten::", "prims::")) for op in graph.ops]
+    makers = (op for op in graph.ops if op.kernel is Kernel.FUSED or op.work is Work.MATMUL)
+    own = {value for op in makers for value in op.outputs}.difference(graph.outputs, graph.gradients)
+    own.difference_update(*(op.inputs + op.outputs for op, plain in zip(graph.ops, is_plain, strict=True) if not plain))
+    return tuple((it.dtype, it.bytes, it.shape[-1:]) if at in own else None for at, it in enumerate(graph.values))
 
 
 def _arithmetic_type(graph: Graph, op: Op) -> str:

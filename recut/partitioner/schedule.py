@@ -37,7 +37,8 @@ def run(problem: Problem, choice: Choice) -> Outcome:
     steps, starts = schedule(problem, choice)
     if choice.packed and (spoiling := _feeding_exact(problem, steps)):
         return run(problem, choice._replace(packed=choice.packed - spoiling))
-    backward = simulate(costs, steps, problem.backward_results)
+    intact = choice.packed if problem.donates_saves else choice.saved | problem.kept
+    backward = simulate(costs, steps, problem.backward_results, intact=intact)
     last_forward = problem.forward[-1] if problem.forward else -1
     whole = frozenset([value for value in backward.live_in if 0 <= costs.producer[value] <= last_forward])
     packs = [problem.pack_of[value] for value in choice.packed if problem.pack_of[value].packed in backward.live_in]

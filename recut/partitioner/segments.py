@@ -190,6 +190,8 @@ def _extract(
             producer=tuple([op_id.get(costs.producer[value], -1) for value in values]),
             bytes_per_us=costs.bytes_per_us,
             splits_runs=costs.splits_runs,
+            aligned_inputs=tuple([local(costs.aligned_inputs[op]) for op in ops]),
+            storage_kind=tuple([costs.storage_kind[value] for value in values]),
         ),
         forward=tuple(range(len(forward))),
         stops=tuple(Stop(tuple([op_id[op] for op in stop.ops]), local(stop.needs)) for stop in stops),

@@ -39,8 +39,7 @@ class Step:
         self.payloads = frozenset(value for index in self.transport for value in costs.outputs[index])
         owners = [value.owner for value in graph.values]
         state = [value for value, owner in enumerate(owners) if owner is Owner.STATE]
-        tangents = [value for value, owner in enumerate(owners) if owner is Owner.TANGENT]
-        results = frozenset([*graph.outputs, *graph.gradients, *tangents])
+        results = frozenset(graph.backward_results())
         backward = range(count, len(graph.ops))
         fixed = {i for i in backward if graph.ops[i].work is Work.TRANSPORT or graph.ops[i].pin in _IN_ORDER}
         ordered = order_backward(costs, backward, fixed, results, may_hold_more=not options.recomputes)
@@ -60,6 +59,7 @@ class Step:
             copy_bytes={value: graph.block_bytes(evaluate(graph.values[value].bytes, self.symbols)) for value in state},
             packs=packs,
             exact=frozenset(self.exact),
+            donates_saves=graph.donates_saves and not options.recomputes,
         )
         self._output_bytes = sum(costs.bytes[value] for value in set(graph.outputs))
         self._gradient_bytes = sum(costs.bytes[value] for value in set(graph.gradients))

@@ -11,7 +11,6 @@ import functools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import fx
@@ -21,7 +20,7 @@ from recut.ops import Draws, Facts, OpCall, Result, facts_of, name_of, results_o
 from recut.ops.generators import device_of
 from recut.ops.own import RNG_STATE_BYTES
 from recut.partitioner.sizes import Size, product, total
-from recut.passes.nodes import inner_nodes, kernel_op, result_nodes
+from recut.passes.nodes import add_call, inner_nodes, kernel_op, result_nodes
 from recut.passes.symbols import size_of
 
 _RECUT = torch.ops.recut
@@ -74,21 +73,21 @@ class Safeguards:
         if device is not None:
             before, after = map(self._saved, self._states_around(forward, device))
             with replay.graph.inserting_before(replay):
-                present = _call(replay, _RECUT.rewind_rng.default, before, device)
-            _call(replay, _RECUT.resume_rng.default, present, after, device, name)
+                present = add_call(replay, _RECUT.rewind_rng.default, before, device)
+            add_call(replay, _RECUT.resume_rng.default, present, after, device, name)
         for at in precautions.checked:
             recorded = result_nodes(forward)[at]
             assert recorded is not None
-            _call(
+            add_call(
                 replay, _RECUT.check_repeats.default, _pick_as(recorded, forward, replay), self._saved(recorded), name
             )
 
     def _states_around(self, forward: fx.Node, device: str) -> tuple[fx.Node, fx.Node]:
         if forward not in self._states:
             with forward.graph.inserting_before(forward):
-                before = _call(forward, _RECUT.rng_state.default, device)
+                before = add_call(forward, _RECUT.rng_state.default, device)
             with forward.graph.inserting_after(forward):
-                self._states[forward] = before, _call(forward, _RECUT.rng_state.default, device)
+                self._states[forward] = before, add_call(forward, _RECUT.rng_state.default, device)
         return self._states[forward]
 
 
@@ -98,7 +97,7 @@ def copy_borrowed(graph: fx.Graph, declared: tuple[str, ...]) -> None:
         if isinstance(node.target, compat.OpOverload) and facts_of(kernel_op(node), declared).borrows:
             for result in filter(None, result_nodes(node)):
                 with graph.inserting_after(result):
-                    copy = _call(result, _RECUT.copy.default, result)
+                    copy = add_call(result, _RECUT.copy.default, result)
                 result.replace_all_uses_with(copy, delete_user_cb=functools.partial(operator.is_not, copy))
 
 
@@ -107,12 +106,3 @@ def _pick_as(result: fx.Node, forward: fx.Node, replay: fx.Node) -> fx.Node:
     if result is forward:
         return replay
     return replay.graph.node_copy(result, lambda source: _pick_as(source, forward, replay))
-
-
-def _call(beside: fx.Node, op: Any, *args: Any) -> fx.Node:
-    """Adds a call at the insertion point of the graph that holds `beside`."""
-    node = beside.graph.call_function(op, args)
-    node.meta = {key: beside.meta[key] for key in ("mutation_region_id", "stack_trace") if key in beside.meta}
-    with compat.fake_mode_of(beside):
-        node.meta["val"] = op(*fx.map_arg(args, lambda source: source.meta["val"]))
-    return node

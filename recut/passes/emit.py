@@ -15,7 +15,7 @@ from recut.partitioner.graph import Graph, Op, Owner
 from recut.partitioner.packing import Spelled, spell_out
 from recut.partitioner.plan import Schedule
 from recut.passes.custom_ops import Safeguards, copy_borrowed
-from recut.passes.fence import fence
+from recut.passes.fence import fence, overwriting
 from recut.passes.lower import Lowered
 from recut.passes.nodes import elements
 from recut.passes.pack import Packer
@@ -39,8 +39,9 @@ def emit(
     ran, packed = _add_packs(forward, copies, lowered, spelled, packer)
 
     backward = _Backward(joint.graph, lowered, spelled.graph, schedule, packer, packed, copies)
-    for index in spelled.steps:
-        backward.run(index)
+    overwrites = dict(schedule.overwrites)
+    for position, index in enumerate(spelled.steps):
+        backward.run(index, overwrites.get(position))
     gradients = fx.map_arg(results[forward_outputs:], backward.fetch)
     saves = backward.declare_inputs()
     with forward.inserting_before(inputs_end and inputs_end.next):
@@ -115,7 +116,8 @@ class _Backward:
         self._inputs: dict[tuple[fx.Node, bool], fx.Node] = {}
         self._replaying = False
 
-    def run(self, index: int) -> None:
+    def run(self, index: int, overwritten: int | None) -> None:
+        """Adds one op, whose result may take the storage of a value."""
         op = self._ops[index]
         if index >= len(self._lowered.op_nodes):
             self._unpack(op)
@@ -131,6 +133,8 @@ class _Backward:
             node.args[0] if compat.mutates(node.target) and node.all_input_nodes[0].op == "placeholder" else None
         )
         copy = self._copy(node, lambda read: self._input(read, False) if read is written else self.fetch(read))
+        if overwritten is not None:
+            copy = overwriting(copy, self.fetch(self._lowered.value_nodes[overwritten]))
         self.ran.append((op, copy))
         if node in self._lowered.precautions:
             self._safeguards.add(self._lowered.precautions[node], self._forward[node], copy)

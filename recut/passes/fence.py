@@ -8,14 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
 from torch import fx
 
 from recut import compat
 from recut.ops import is_view
 from recut.partitioner.graph import Kernel, Op
-from recut.passes.nodes import name_of_node, tensors
+from recut.passes.nodes import add_call, name_of_node, tensors
 
 _MOST_COPIES = 4
+compat.lower_as_reading(torch.ops.recut.overwrite.default)
 
 
 def fence(graph: fx.Graph, ran: Sequence[tuple[Op, fx.Node]]) -> None:
@@ -35,6 +37,11 @@ def fence(graph: fx.Graph, ran: Sequence[tuple[Op, fx.Node]]) -> None:
             compat.force_write(node)
     _copy_for_each_reader(graph, {node: op.kernel for op, node in ran}, written)
     compat.confine_rewrites(graph, {node for op, node in ran if op.kernel is Kernel.EXTERN})
+
+
+def overwriting(result: fx.Node, old: fx.Node) -> fx.Node:
+    """Adds the node that stands for a result which the plan stores over `old`. It goes at the graph's end."""
+    return add_call(result, torch.ops.recut.overwrite.default, result, old)
 
 
 def _crossing_runs(ran: Sequence[tuple[Op, fx.Node]]) -> set[fx.Node]:

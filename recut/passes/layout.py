@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, fx
 
 from recut import compat
 from recut.partitioner.sizes import Size, product
-from recut.passes.nodes import name_of_node
+from recut.passes.nodes import name_of_node, tensors
 from recut.passes.symbols import size_of
 
 
@@ -28,17 +30,14 @@ def storage_bytes(result: Tensor, pads: bool) -> Size:
     return extent * result.element_size()
 
 
-def aligned_inputs(node: fx.Node) -> list[fx.Node]:
-    """The inputs that a fused node reads only at the offset that it writes."""
-    result = node.meta.get("val")
-    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    if not (is_pointwise or name_of_node(node) == "prims::convert_element_type") or not _is_dense(result, result):
-        return []
-    return [source for source in node.all_input_nodes if _is_dense(source.meta.get("val"), result)]
+def is_pointwise(node: fx.Node) -> bool:
+    """Whether a node computes each element of its one result from the same element of its inputs."""
+    is_tagged = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return (is_tagged or name_of_node(node) == "prims::convert_element_type") and len(tensors(node)) == 1
 
 
-def _is_dense(value: object, like: object) -> bool:
-    """Whether a value is contiguous, with as many elements as another tensor."""
-    if not isinstance(value, Tensor) or not isinstance(like, Tensor):
-        return False
-    return compat.is_surely_contiguous(value) and compat.is_surely_equal(value.numel(), like.numel())
+def all_contiguous_alike(nodes: Sequence[fx.Node]) -> bool:
+    """Whether some nodes are contiguous tensors with equal numbers of elements."""
+    values = tensors(nodes)
+    are_alike = all(compat.is_surely_equal(value.numel(), values[0].numel()) for value in values)
+    return len(values) == len(nodes) and are_alike and all(map(compat.is_surely_contiguous, values))

@@ -16,7 +16,7 @@ from recut.options import Compiler, Options
 from recut.partitioner.graph import Graph, Kernel, Op, Owner, Pin, Value, Work
 from recut.partitioner.sizes import Size, product, total
 from recut.passes.custom_ops import Precautions, precautions_for
-from recut.passes.layout import aligned_inputs, storage_bytes
+from recut.passes.layout import all_contiguous_alike, is_pointwise, storage_bytes
 from recut.passes.nodes import call_of, elements, name_of_node, picks_of, result_nodes, tensors
 from recut.passes.origins import Origin, Origins
 from recut.passes.pack import memory_order
@@ -47,9 +47,17 @@ class Lowered:
 
 
 def lower(
-    joint: fx.GraphModule, forward_outputs: int, static_inputs: Collection[int], origins: Origins, options: Options
+    joint: fx.GraphModule,
+    forward_outputs: int,
+    static_inputs: Collection[int],
+    origins: Origins,
+    options: Options,
+    may_replay: bool,
 ) -> Lowered:
-    """The small graph of a joint graph whose first `forward_outputs` results are forward's."""
+    """The small graph of a joint graph whose first `forward_outputs` results are forward's.
+
+    `may_replay`: a wrapper may run the graph again.
+    """
     results = compat.tree_leaves(joint.graph.output_node().args)
     forward, backward = _split_passes(joint.graph, results[:forward_outputs])
     written = {node.args[0] for node in forward if compat.mutates(node.target) and isinstance(node.args[0], fx.Node)}
@@ -71,7 +79,16 @@ def lower(
     device = _device_name([node.meta.get("val") for node in builder.value_nodes])
     is_cuda = any(tensor.is_cuda for tensor in tensors(builder.value_nodes))
     parts = tuple(builder.values), tuple(builder.ops), outputs, gradients, origins.calls, symbols
-    graph = Graph(*parts, device=device, caching_allocator=is_cuda, splits_runs=is_cuda)
+    # Beside a loss, the other outputs' gradients are zeros that autograd makes. Otherwise the caller may hold them.
+    has_loss = any(value.owner is Owner.TANGENT and value.is_float and not value.shape for value in builder.values)
+    graph = Graph(
+        *parts,
+        device=device,
+        caching_allocator=is_cuda,
+        splits_runs=is_cuda,
+        donates_saves=compat.donates_saves() and not may_replay,
+        frees_tangents=has_loss and compat.BACKWARD_OWNS_GRADIENTS,
+    )
     return Lowered(graph, forward, builder.op_nodes, builder.value_nodes, builder.waits, written, builder.precautions)
 
 
@@ -198,7 +215,6 @@ class _Builder:
             routes = [result for result, kind in kinds if result is not None and kind is ops.Result.ROUTE]
         outputs = () if compat.mutates(node.target) or value is None else tuple(self._add_results(node, value))
         scratch = size_of(ops.scratch_bytes(call, facts, is_cuda, is_generated=kernel is not Kernel.EXTERN))
-        aligned = aligned_inputs(node) if is_cuda and kernel is Kernel.FUSED else ()
         op = Op(
             name=node.name,
             target=ops.name_of(call.op),
@@ -215,7 +231,7 @@ class _Builder:
             call=origin.call,
             checkpoint=checkpoint_of(node),
             source=origin.source,
-            aligned_inputs=tuple(value for source in aligned for value in self.reads[source]),
+            aligned_inputs=self._aligned_inputs(node) if is_cuda and kernel is Kernel.FUSED else (),
         )
         self.ops.append(op)
         self.op_nodes.append(node)
@@ -228,6 +244,14 @@ class _Builder:
         if self._options.compiler is not Compiler.INDUCTOR:
             return Kernel.EXTERN
         return Kernel.FUSED if name_of_node(node) == "aten::copy_" else ops.kernel_of(node.target, is_cuda)
+
+    def _aligned_inputs(self, node: fx.Node) -> tuple[int, ...]:
+        """The values that a fused node reads only at the offset that it writes."""
+        if not is_pointwise(node):
+            return ()
+        ways = [(value, source) for source in node.all_input_nodes for value in self.reads[source]]
+        askew = {value for value, view in ways if not all_contiguous_alike([node, view, self.value_nodes[value]])}
+        return tuple(dict.fromkeys(value for value, _ in ways if value not in askew))
 
     def _add_precautions(self, node: fx.Node, call: ops.OpCall, facts: ops.Facts) -> tuple[int, ...]:
         """What a replay of an unknown operator takes from forward counts as state, which is copied if it is read."""

@@ -98,5 +98,14 @@ def inner_nodes(node: fx.Node) -> list[fx.Node]:
     return [inner for inner in nodes if inner.op == "call_function" and tensors(inner)]
 
 
+def add_call(beside: fx.Node, op: Any, *args: Any) -> fx.Node:
+    """Adds a call at the insertion point of the graph that holds `beside`."""
+    node = beside.graph.call_function(op, args)
+    node.meta = {key: beside.meta[key] for key in ("mutation_region_id", "stack_trace") if key in beside.meta}
+    with compat.fake_mode_of(beside):
+        node.meta["val"] = op(*fx.map_arg(args, lambda source: source.meta["val"]))
+    return node
+
+
 def _value_of(node: fx.Node) -> Any:
     return body_of(node) or node.meta.get("val")

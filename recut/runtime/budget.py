@@ -21,7 +21,6 @@ from torch import nn
 from recut import compat
 from recut.errors import BudgetError, BudgetWarning
 from recut.options import Options, ReplayTransport
-from recut.partitioner.check import measure
 from recut.partitioner.plan import Plan
 from recut.runtime import scope
 from recut.runtime.agreement import largest_or_raise
@@ -191,7 +190,5 @@ class Budgeted:
         self.in_one_graph |= holds_budget
         began, results = compat.next_sequence(), run(*args)
         if self.ledger is not None and variant is not None and isinstance(plan := variant().plan, Plan):
-            intact = dataclasses.replace(plan, schedule=dataclasses.replace(plan.schedule, overwrites=()))
-            peak_bytes = measure(variant().graph, intact) if plan.schedule.overwrites else plan.peak_bytes
-            self.ledger.ran_graph(began, results, peak_bytes, plan.saved_bytes)
+            self.ledger.ran_graph(began, results, plan.peak_bytes, plan.saved_bytes)
         return results

@@ -11,6 +11,7 @@ import random
 import torch
 
 import recut
+from recut.compat.recompiling import draws_independent_of_fusion
 from tests.generated import models
 from tests.generated.models import BEYOND_A_SUBGRAPH, BREAKING, DRAWS, DYNAMIC, MOVES, WIDTH, Block, Model, Recipe
 
@@ -192,8 +193,28 @@ def check(case):
             bare, _ = _run(dataclasses.replace(case, way=("nothing", case.way[1], "eager")), {})
             if _is_close(got, bare):  # docs/limits.md lists the fault that Dynamo has by itself
                 return "wrong under Dynamo alone, and no more so with recompute"
+        if _may_draw_by_fusion(case) and not _is_close(got, expected):
+            return _check_with_like_masks(case)
     _assert_close(got, expected)
     return "refused at its first step, and then matched" if refused else "matched"
+
+
+def _may_draw_by_fusion(case):
+    return (
+        case.device == "cuda" and case.compiler == "inductor" and case.way[0] == "backend" and case.recipe.uses(DRAWS)
+    )
+
+
+def _check_with_like_masks(case):
+    """Two forwards that fuse a draw differently get other numbers. Both are run again with one way of drawing.
+
+    That would hide a draw that is replayed with another fusion, so recut's backward may hold no draw at all.
+    """
+    with draws_independent_of_fusion() as draws:
+        got, _ = _run(case, _with_budget(case))
+        assert not draws.in_backward
+        _assert_close(got, _run(case, None)[0])
+    return "matched, with Inductor held to one way of drawing"
 
 
 def _smaller(case):
