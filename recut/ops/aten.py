@@ -71,6 +71,7 @@ REDUCTIONS = names("aten", "sum mean amax amin max min argmax argmin any prod va
 STORED = REDUCTIONS | names(
     "aten", "index_put _unsafe_index_put _unsafe_masked_index_put_accumulate scatter empty empty_strided"
 )
+CONCATENATIONS = names("aten", "cat constant_pad_nd")  # on a GPU it often writes these
 SCANS = names("aten", "cumsum")  # on a GPU it generates these as well
 # Inductor derives these from a seed. On a GPU it uses `rand4x` in a one-dimensional kernel and `rand` in any other,
 # and the two differ for one seed. So the numbers depend on what the draw is fused with.

@@ -40,6 +40,8 @@ def scratch_bytes(call: OpCall, facts: Facts, is_cuda: bool, is_generated: bool 
         return _attention(call, attention.KERNELS[name], shape)
     if name in ("aten::sort", "aten::argsort"):
         return _sort(call)
+    if name == "aten::multinomial":  # the normalised probabilities and their running sums
+        return 2 * _bytes(call.inputs[0])
     if name in _INDEX_PUTS and call.argument("accumulate"):  # linear indices, sorted, and contiguous values
         indices = tensors_in(call.argument("indices"))
         return 48 * indices[0].numel() + _bytes(call.argument("values")) if indices else 0

@@ -153,7 +153,7 @@ class Graph:
     caching_allocator: bool = False  # storages come from CUDA's caching allocator, which rounds their sizes up
     splits_runs: bool = False  # the parts of a run that share no value are separate kernels, as on a GPU
     donates_saves: bool = False  # unless a plan recomputes, backward may overwrite its saves
-    frees_tangents: bool = False  # backward holds the only reference to each output's gradient
+    frees_tangents: bool = False  # backward holds the only reference to each output's gradient but the loss's
 
     def path(self, op: Op) -> str:
         """The path of the module that runs an op; empty for the root."""
@@ -166,7 +166,8 @@ class Graph:
     def backward_results(self) -> set[int]:
         """The values that are still live when backward ends."""
         tangents = {index for index, value in enumerate(self.values) if value.owner is Owner.TANGENT}
-        freed = {value for op in self.ops for value in op.inputs} if self.frees_tangents else set()
+        read = {value for op in self.ops for value in op.inputs} if self.frees_tangents else set()
+        freed = {value for value in tangents & read if self.values[value].shape}
         return {*self.outputs, *self.gradients, *(tangents - freed)}
 
     def block_bytes(self, requested: int) -> int:

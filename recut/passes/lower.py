@@ -17,7 +17,7 @@ from recut.partitioner.graph import Graph, Kernel, Op, Owner, Pin, Value, Work
 from recut.partitioner.sizes import Size, product, total
 from recut.passes.custom_ops import Precautions, precautions_for
 from recut.passes.layout import all_contiguous_alike, is_pointwise, storage_bytes
-from recut.passes.nodes import call_of, elements, name_of_node, picks_of, result_nodes, tensors
+from recut.passes.nodes import call_of, elements, name_of_node, picks_of, readers_of, result_nodes, tensors
 from recut.passes.origins import Origin, Origins
 from recut.passes.pack import memory_order
 from recut.passes.pins import checkpoint_of, pin_of
@@ -26,6 +26,7 @@ from recut.passes.symbols import estimate_symbols, size_of
 # Resident state up to this size is copied if backward reads it, since code outside the graph may write it first.
 # A larger tensor is copied only if the graph itself writes it; otherwise autograd's version check guards it.
 _COPIED_STATE_BYTES = 1 << 18
+_MOST_INLINED_PARTS = 8  # of a concatenation, in Inductor's lowering
 _MASKS = ("attn_mask", "attn_bias")
 
 
@@ -243,7 +244,16 @@ class _Builder:
             return Kernel.EXTERN if name_of_node(node) in ops.aten.ASSERTIONS else Kernel.FUSED
         if self._options.compiler is not Compiler.INDUCTOR:
             return Kernel.EXTERN
+        if is_cuda and name_of_node(node) in ops.aten.CONCATENATIONS and not self._is_inlined_cat(node):
+            return Kernel.STORED
         return Kernel.FUSED if name_of_node(node) == "aten::copy_" else ops.kernel_of(node.target, is_cuda)
+
+    def _is_inlined_cat(self, node: fx.Node) -> bool:
+        """Inductor inlines a concatenation only between fused work and pointwise readers."""
+        sources = [self.value_nodes[value] for source in node.all_input_nodes for value in self.reads[source]]
+        follows_fused = any(source.op == "call_function" and is_pointwise(source) for source in sources)
+        is_cat = name_of_node(node) == "aten::cat" and len(node.all_input_nodes) <= _MOST_INLINED_PARTS
+        return is_cat and follows_fused and all(map(is_pointwise, readers_of(node)))
 
     def _aligned_inputs(self, node: fx.Node) -> tuple[int, ...]:
         """The values that a fused node reads only at the offset that it writes."""

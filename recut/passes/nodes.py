@@ -47,6 +47,11 @@ def is_fresh(node: fx.Node) -> bool:
     return name_of_node(node) in aten.ALLOCATIONS or name_of_node(node) in aten.FILLS
 
 
+def readers_of(node: fx.Node) -> list[fx.Node]:
+    """The nodes that read a node, or any view of it."""
+    return [reader for user in node.users for reader in (readers_of(user) if is_view(user.target) else [user])]
+
+
 def picks_of(node: fx.Node, key: int | str) -> list[fx.Node]:
     """The nodes that take one element from the tuple or dict that a node returns."""
     return [user for user in node.users if user.target is operator.getitem and user.args[1] == key]
