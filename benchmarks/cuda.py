@@ -62,7 +62,7 @@ def measure(name: str, options: dict[str, Any] | None, **sizes: int) -> Row:
             outputs = call(tokens, targets) if name == "reference" else call(input_ids=tokens, labels=tokens)
             getattr(outputs, "loss", outputs).backward()  # the logits stay live, as a trainer holds them
 
-        return Row(observe.measure(step, model), None if options is None else recut.plans()[-1])
+        return Row(observe.measure(step, model), None if options is None else recut.plans(model)[-1])
 
 
 def tensor_peak_bytes(plan: recut.Plan) -> int:

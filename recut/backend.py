@@ -34,6 +34,7 @@ from recut.passes.watch import Sizes, expose_sizes
 from recut.runtime import cache, scope
 from recut.runtime.compiled import CompiledStep, Transport, Variant
 from recut.runtime.entry import Entry
+from recut.runtime.replay_state import state_hooks
 from recut.runtime.setting import Setting, resolve
 from recut.runtime.site import WeakSite, locate
 
@@ -179,6 +180,7 @@ class _Compile:
             return partition_nested(joint, num_fwd_outputs, self.origins, self.setting)
         static, may_replay = static_lifetime_input_indices, self.setting.may_replay
         lowered = lower_joint(joint, num_fwd_outputs, static, self.origins, self.options, may_replay)
+        lowered = lowered.with_unknown_ops_pinned() if state_hooks() else lowered
         self.graph = lowered.graph
         if self.cached and self.cached.plan and self.cached.graph == self.graph:
             self.plan = self.cached.plan
@@ -204,7 +206,13 @@ class _Compile:
         ]
         request = dataclasses.replace(self.options, dump=None), self.sizes, self.transport and sorted(self.transport)
         setting = self.setting.refusal is None, self.setting.may_replay, self.setting.checkpoints
-        context = torch.is_grad_enabled(), setting, self.origins.calls, sorted(self.origins.weights)
+        context = (
+            torch.is_grad_enabled(),
+            bool(state_hooks()),
+            setting,
+            self.origins.calls,
+            sorted(self.origins.weights),
+        )
         return cache.cache_key([body.code for body in bodies], marks, layouts, request, context, ops.declarations_key())
 
 

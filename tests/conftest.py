@@ -11,6 +11,7 @@ import torch
 
 from tests.runtime import ranks
 
+collect_ignore = ["cuda"]  # `pytest tests/cuda` runs those, in a process of their own
 logging.getLogger("torch.__trace").disabled = True  # or pytest captures thousands of empty records
 
 

@@ -40,11 +40,12 @@ def scratch_bytes(call: OpCall, facts: Facts, is_cuda: bool, is_generated: bool 
         return _attention(call, attention.KERNELS[name], shape)
     if name in ("aten::sort", "aten::argsort"):
         return _sort(call)
-    if name == "aten::multinomial":  # the normalised probabilities and their running sums
-        return 2 * _bytes(call.inputs[0])
+    if name == "aten::multinomial":  # the probabilities as they are normalised, and their running sums
+        return 3 * _bytes(call.inputs[0])
     if name in _INDEX_PUTS and call.argument("accumulate"):  # linear indices, sorted, and contiguous values
-        indices = tensors_in(call.argument("indices"))
-        return 48 * indices[0].numel() + _bytes(call.argument("values")) if indices else 0
+        indices, values = tensors_in(call.argument("indices")), call.argument("values")
+        copy = 0 if compat.is_surely_contiguous(values) else _bytes(values)
+        return 52 * indices[0].numel() + copy if indices else 0
     if name == "aten::embedding_dense_backward":  # sorted indices, and an FP32 row for each partial sum of ten
         count, width = call.argument("indices").numel(), call.results[0].shape[-1]
         return 60 * count + 4 * width * (count // 10 + torch.sym_min(count, call.argument("num_weights")))
@@ -76,7 +77,8 @@ def _attention_backward(call: OpCall, family: Family, shape: Shape, gradient: Te
     if family in (Family.EFFICIENT, Family.SDPA_EFFICIENT):
         # FP32 sums for the query's gradient and a row sum, which in FP32 passes through a product of the output's size
         product = _bytes(gradient) if element == 4 else 0
-        return 4 * rows * (_round_up(shape.width, 128) + 1) + product + copy
+        sums = 4 * rows * _round_up(shape.width, 128)
+        return sums + sums // 1024 + 4 * rows + product + copy  # each tile of the sums has a lock of 16 bytes
     # FP32 sums for the query's gradient and a row sum. cuDNN states no formula, and has the same two in its workspace.
     width = _round_up(shape.width, 32 if not isinstance(shape.width, int) or shape.width <= 128 else 64)
     is_ordered = call.argument("deterministic") or (is_sdpa and torch.are_deterministic_algorithms_enabled())

@@ -7,9 +7,12 @@ from torch import Tensor
 
 
 def _native_dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
-    if train is False or p in (0, 1):
+    if train is not True or p in (0, 1):
         return NotImplemented  # type: ignore[no-any-return]
-    mask = torch.ops.aten.bernoulli.p(torch.empty_like(x, dtype=torch.bool), 1 - p)
+    if x.is_cpu:
+        mask = torch.ops.aten.bernoulli.p(torch.empty_like(x, dtype=torch.bool), 1 - p)
+    else:  # only the fused kernel draws the mask that eager code gets; `None` trains too, and is not split again
+        mask = torch.ops.aten.native_dropout(torch.empty_like(x), p, None)[1]
     return x * mask * (1 / (1 - p)), mask
 
 

@@ -46,6 +46,13 @@ class Lowered:
     written_in_forward: Collection[fx.Node]
     precautions: dict[fx.Node, Precautions]
 
+    def with_unknown_ops_pinned(self) -> Lowered:
+        """For when an unknown operator may draw from a generator that a graph cannot rewind, such as a tracker's."""
+        drawing = {node for node, precautions in self.precautions.items() if precautions.device}
+        pairs = zip(self.graph.ops, self.op_nodes, strict=True)
+        pinned = tuple(dataclasses.replace(op, pin=Pin.RANDOM) if node in drawing else op for op, node in pairs)
+        return dataclasses.replace(self, graph=dataclasses.replace(self.graph, ops=pinned))
+
 
 def lower(
     joint: fx.GraphModule,

@@ -18,7 +18,6 @@ from recut.backend import backend, inductor_settings
 from recut.compat import faking, recompiling
 from recut.compat.recompiling import CompileCall
 from recut.options import Compiler, Options, add_options, parse_options
-from recut.passes.dropout import DECOMPOSITIONS
 from recut.passes.origins import record_origins
 from recut.runtime import isolation, olmo, scope, wrapper
 from recut.runtime.entry import NoRecompute, compiler_options
@@ -254,21 +253,9 @@ class _Compilers:
 
 
 def _stock(options: Options) -> Backend:
-    def run_eagerly(graph: fx.GraphModule, *args: Any) -> Any:
-        with _LikeDropout():
-            return graph.forward(*args)
-
     if options.compiler is Compiler.EAGER:
-        return lambda graph, examples: functools.partial(run_eagerly, graph)
+        return lambda graph, examples: graph.forward
     return lambda graph, examples: faking.compile_as_stock(graph, examples, inductor_settings(options))
-
-
-class _LikeDropout(compat.Watcher):
-    """Draws as recut's eager compiler does. A GPU's fused dropout gets other masks from the same state."""
-
-    def handle(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = DECOMPOSITIONS[op](*args, **kwargs) if op in DECOMPOSITIONS else NotImplemented
-        return op(*args, **kwargs) if result is NotImplemented else result
 
 
 class _Dtypes(compat.Watcher):

@@ -9,6 +9,8 @@ import dataclasses
 import random
 
 import torch
+from torch._functorch.partitioners import default_partition
+from torch._inductor.custom_graph_pass import CustomPartitionerFn
 
 import recut
 from recut.compat.recompiling import draws_independent_of_fusion
@@ -89,6 +91,14 @@ def generate(seed, compiler=None, device="cpu"):
     return Case(recipe, options, way, draw.choice(USES), compiler, device)
 
 
+class SavingEverything(CustomPartitionerFn):
+    def __call__(self, joint, inputs, *, num_fwd_outputs, **_):
+        return default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs)
+
+    def uuid(self):
+        return "saving everything"
+
+
 def _build(case, options):
     """With no options, the reference: uncompiled, unless Inductor's own draws call for stock Inductor."""
     entry, compiled, backend = (*case.way, "recut")[:3]
@@ -107,7 +117,9 @@ def _build(case, options):
         recut.apply(model, **options, reentrant=True if reenters else "auto")
     if options is None:
         if case.compiler == "inductor" and entry == "backend" and case.recipe.uses(DRAWS):
-            model.compile(fullgraph=True)
+            # The stock partitioner may replay a read of a buffer from the value that was written after it.
+            rewrites = case.recipe.uses(["read_then_write", "write_then_read"])
+            model.compile(fullgraph=True, options={"custom_partitioner_fn": SavingEverything()} if rewrites else None)
         return model
     own = {"compiler": case.compiler, **(options if entry == "backend" else {})}
     if case.compiler == "inductor" and entry != "backend":  # or its draws would depend on where the graphs end

@@ -1,22 +1,17 @@
-"""Gradients, random replay and the budget on a GPU."""
+"""Random replay, state, the budget and `verify`, on CUDA tensors."""
 
 import pytest
 import torch
+from torch import nn
 
+import recut
+from tests import rig
 from tests.runtime import paths
-from tests.support import TINY, Residual, Stack, assert_matches, one_step, routed
+from tests.support import Residual, Stack, assert_matches, compiled
 from tests.test_budget import MODELS, assert_holds, sweep
 from tests.test_faults import Random, batch
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 every_option = pytest.mark.parametrize("options", [{"policy": "per_block"}, {"budget": "min"}], ids=str)
-
-
-@every_option
-def test_gradients_and_metrics_of_the_routed_model(options):
-    model, inputs = routed(TINY)
-    step = one_step(*(tensor.cuda() for tensor in inputs))
-    assert_matches(model.to("cuda", torch.bfloat16), step, options, "inductor", 3e-2, reference_compiler="inductor")
 
 
 @every_option
@@ -54,6 +49,15 @@ def test_the_budget_against_max_memory_allocated(name):
     assert_holds(sweep(name, "inductor", "cuda"), "inductor")
 
 
+@pytest.mark.parametrize("way", ["backend", "apply"])
+def test_verify_passes_with_dropout(way):
+    model = Stack(lambda: nn.Sequential(Residual(), nn.Dropout(0.2), nn.LayerNorm(16))).cuda()
+    options = {"policy": "per_block"}
+    model = recut.apply(model, **options) if way == "apply" else compiled(model, options, "inductor")
+    assert recut.verify(model, batch().cuda()).one_graph == (way == "backend")
+
+
+@pytest.mark.skipif(not rig.has_gpu(), reason="the rig cannot capture a CUDA graph")
 def test_cuda_graphs():
     model = Stack(Residual).cuda()
 

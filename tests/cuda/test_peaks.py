@@ -1,0 +1,72 @@
+"""The allocator's peak against the plan, at real widths. benchmarks/cuda.py has the whole table."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import recut
+from benchmarks import cuda
+from tests import rig
+from tests.rig import observe
+from tests.support import Stack, compiled
+
+SIZES = {"blocks": 2, "batch": 4}
+
+
+def assert_close_to_the_plan(measured, plan):
+    assert measured.peak_bytes <= plan.peak_bytes
+    assert measured.tensor_peak_bytes >= 0.95 * cuda.tensor_peak_bytes(plan)
+
+
+@pytest.mark.parametrize(
+    ("name", "vocab", "options"),
+    [
+        ("reference", 50280, {}),  # the logits' gradient overwrites the saved logits, whose rows are padded
+        ("reference", 4096, {"policy": "per_block"}),
+        ("reference", 50280, {"budget": "min"}),
+        ("mixtral", 4096, {"budget": "min"}),
+        ("llama", 4096, {"policy": "per_block"}),
+        ("llama", 50280, {"budget": "min"}),
+    ],
+    ids=str,
+)
+def test_the_peak_is_at_or_just_under_the_plan(name, vocab, options):
+    row = cuda.measure(name, options, vocab=vocab, **SIZES)
+    assert_close_to_the_plan(row.measured, row.plan)
+
+
+def test_no_options_adds_no_kernel_to_stock_inductor():
+    stock, ours = (cuda.measure("reference", options, vocab=4096, **SIZES).measured for options in (None, {}))
+    assert ours.kernels <= stock.kernels and ours.launches <= stock.launches
+
+
+class LongAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv = nn.Linear(1024, 3072, bias=False)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).unflatten(-1, (3, 8, 128)).permute(2, 0, 3, 1, 4)
+        return x + F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+
+
+def long_context(set_up):
+    with rig.without_arithmetic(), torch.device("cuda"):
+        model, x = Stack(LongAttention, 2).bfloat16(), torch.empty(1, 32768, 1024, dtype=torch.bfloat16)
+        call = set_up(model)
+        return model, observe.measure(lambda: call(x).backward(), model, warm_ups=2)
+
+
+def test_a_peak_inside_attentions_backward_is_planned():
+    model, measured = long_context(lambda model: compiled(model, {"budget": "min"}, "inductor"))
+    plan = recut.plans(model)[-1]
+    assert measured.tensor_peak_bytes < 0.95 * measured.peak_bytes  # the kernel's scratch sets the peak
+    assert 0.95 * plan.peak_bytes <= measured.peak_bytes <= plan.peak_bytes
+
+
+def test_wrappers_hold_their_lowest_budget():
+    with pytest.raises(recut.BudgetError) as refusal:
+        long_context(lambda model: recut.apply(model, budget=1))
+    _, measured = long_context(lambda model: recut.apply(model, budget=refusal.value.minimum_bytes))
+    assert measured.peak_bytes <= refusal.value.minimum_bytes
