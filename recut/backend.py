@@ -29,6 +29,7 @@ from recut.passes.marks import tag_checkpoints
 from recut.passes.merge import merge_duplicates
 from recut.passes.origins import Origins, record_origins
 from recut.passes.reorder import reorder_forward
+from recut.passes.results import copy_small_results
 from recut.passes.routes import expose_routes
 from recut.passes.watch import Sizes, expose_sizes
 from recut.runtime import cache, scope
@@ -227,6 +228,7 @@ def lower_joint(
     """The passes over the joint graph, and then its small graph."""
     merge_duplicates(joint.graph, origins)
     search_afresh(joint.graph, fuses=options.compiler is Compiler.INDUCTOR)
+    copy_small_results(joint.graph, outputs)
     lowered = lower(joint, outputs, set(static_inputs or ()), origins, options, may_replay)
     return reorder_forward(lowered) if options.compiler is Compiler.INDUCTOR else lowered
 

@@ -47,7 +47,7 @@ RULES = {
         (test_faults.test_random_draws_and_generator_state_are_unchanged, REGION, "eager", "aot_eager"),
     ),
     "a graph copies state": (
-        ("passes.lower._COPIED_STATE_BYTES", 0),
+        ("passes.lower.COPIED_STATE_BYTES", 0),
         (test_faults.test_replay_sees_the_state_that_its_forward_saw, REGION, "eager", "caller"),
     ),
     "a graph runs effects once": (

@@ -25,7 +25,7 @@ from recut.passes.symbols import estimate_symbols, size_of
 
 # Resident state up to this size is copied if backward reads it, since code outside the graph may write it first.
 # A larger tensor is copied only if the graph itself writes it; otherwise autograd's version check guards it.
-_COPIED_STATE_BYTES = 1 << 18
+COPIED_STATE_BYTES = 1 << 18
 _MOST_INLINED_PARTS = 8  # of a concatenation, in Inductor's lowering
 _MASKS = ("attn_mask", "attn_bias")
 
@@ -137,7 +137,7 @@ def _owner(node: fx.Node, static: bool, written: bool, origins: Origins) -> Owne
     if compat.input_position(node) in origins.weights:
         return Owner.WEIGHT
     size = _bytes(value)
-    small = static and isinstance(size, int) and size <= _COPIED_STATE_BYTES
+    small = static and isinstance(size, int) and size <= COPIED_STATE_BYTES
     return Owner.STATE if small else Owner.WEIGHT if static else Owner.INPUT
 
 

@@ -116,7 +116,7 @@ def _build(case, options):
         reenters = entry == "reentrant" and options.get("policy") != "chunk"
         recut.apply(model, **options, reentrant=True if reenters else "auto")
     if options is None:
-        if case.compiler == "inductor" and entry == "backend" and case.recipe.uses(DRAWS):
+        if _has_stock_reference(case):
             # The stock partitioner may replay a read of a buffer from the value that was written after it.
             rewrites = case.recipe.uses(["read_then_write", "write_then_read"])
             model.compile(fullgraph=True, options={"custom_partitioner_fn": SavingEverything()} if rewrites else None)
@@ -205,16 +205,23 @@ def check(case):
             bare, _ = _run(dataclasses.replace(case, way=("nothing", case.way[1], "eager")), {})
             if _is_close(got, bare):  # docs/limits.md lists the fault that Dynamo has by itself
                 return "wrong under Dynamo alone, and no more so with recompute"
-        if _may_draw_by_fusion(case) and not _is_close(got, expected):
-            return _check_with_like_masks(case)
+        if _has_stock_reference(case) and not _is_close(got, expected):
+            return _check_with_like_masks(case) if case.device == "cuda" else _check_with_atens_draws(case)
     _assert_close(got, expected)
     return "refused at its first step, and then matched" if refused else "matched"
 
 
-def _may_draw_by_fusion(case):
-    return (
-        case.device == "cuda" and case.compiler == "inductor" and case.way[0] == "backend" and case.recipe.uses(DRAWS)
-    )
+def _has_stock_reference(case):
+    return case.compiler == "inductor" and case.way[0] == "backend" and case.recipe.uses(DRAWS)
+
+
+def _check_with_atens_draws(case):
+    """With ATen's draws, uncompiled code can be the reference. It is taken only if stock Inductor fails against it."""
+    expected, _ = _run(dataclasses.replace(case, compiler="eager"), None)
+    with torch._inductor.config.patch(fallback_random=True):
+        assert not _is_close(_run(case, None)[0], expected), "recut differs from stock Inductor, which is right"
+        _assert_close(_run(case, _with_budget(case))[0], expected)
+    return "matched uncompiled code, which stock Inductor does not"
 
 
 def _check_with_like_masks(case):

@@ -26,6 +26,9 @@ FOUND = {
     "a guard reads a scalar": Case(recipe("count"), PER_BLOCK, BLOCKS),
     "an uncompiled cond traces its branches": Case(recipe("cond"), {"policy": "chunk"}, EAGER),
     "a projection follows a routed layer": Case(recipe("route shared"), {"policy": "unpermute"}, BACKEND),
+    "a result becomes state and is written": Case(
+        recipe("write_then_read rebind linear"), PER_BLOCK, BACKEND, "two in flight"
+    ),
     "inductor reads a scatter too early": Case(SCATTERING, {"budget": 24216}, BACKEND, compiler="inductor"),
 }
 
