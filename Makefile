@@ -6,27 +6,50 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --no-compile
 # Their own requirements would pin PyTorch and huggingface-hub, and bring in trainers that no test uses.
 STACKS := torchtitan==0.3.0 spmd_types==0.2.3 torch_checkpointing==0.1.1 ai2-olmo-core==3.0.0 cached-path
+# The CUDA build of PyTorch has an environment of its own, of about 6 GB. It needs no GPU and no driver.
+CUDA_VENV ?= .venv-cuda
+PYTEST := -m pytest -q -n 2
 
 # Without cached bytecode, every rank that a test starts would compile PyTorch's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all benchmark
+.PHONY: demo lint quick test test-all test-cpu test-cuda benchmark benchmark-cuda
 
 demo: $(VENV)/.ready
 	$(BIN)/python -m examples.demo
 
-test test-all: $(VENV)/.ready
+lint: $(VENV)/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(if $(TORCH),,$(BIN)/mypy)
-	$(BIN)/pytest -q -n 2 --dist loadfile $(if $(filter test,$@),-m "not slow")
+
+quick: lint
+	$(BIN)/python $(PYTEST) --dist loadfile -m "not slow"
+
+test test-all: test-cpu $(if $(TORCH),,test-cuda)
+
+test-cpu: lint
+	$(BIN)/python $(PYTEST) --dist loadfile
+
+test-cuda: $(CUDA_VENV)/.ready
+	$(CUDA_VENV)/bin/python -c "from tests import rig; rig.install()"
+	$(CUDA_VENV)/bin/python $(PYTEST) --dist loadfile tests/cuda
 
 benchmark: $(VENV)/.ready
 	$(BIN)/python -m benchmarks.compare
+
+benchmark-cuda: $(CUDA_VENV)/.ready
+	$(CUDA_VENV)/bin/python -m benchmarks.cuda
 
 $(VENV)/.ready: pyproject.toml Makefile
 	@echo "Setting up $(VENV); the first time takes a few minutes."
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) $(if $(TORCH),torch==$(TORCH) --editable ".[test]",--editable ".[dev]")
 	$(PIP) --no-deps $(STACKS)
+	touch $@
+
+$(CUDA_VENV)/.ready: pyproject.toml Makefile
+	@echo "Setting up $(CUDA_VENV); the first time downloads about 3 GB."
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/pip install --quiet --no-compile --editable ".[rig]"
 	touch $@

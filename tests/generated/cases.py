@@ -166,6 +166,9 @@ def _train(model, case):
 def _run(case, options):
     """Returns what the use left, and whether it took a second try: the advice for when Dynamo gives up on a frame."""
     torch.compiler.reset()
+    if options is None:  # stock Inductor would refuse `retain_graph`
+        with torch._functorch.config.patch(donated_buffer=False):
+            return _train(_build(case, None), case), False
     try:
         return _train(_build(case, options), case), False
     except recut.ReplayError as error:

@@ -1,0 +1,62 @@
+"""The host time that a wrapper takes for each operator, beside `torch.utils.checkpoint`.
+
+The tensors are so small that kernels take next to no time, as when a GPU waits for launches.
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import time
+from collections.abc import Callable
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import recut
+from benchmarks.model import LanguageModel, Shape
+from recut import compat
+
+SHAPE = Shape(blocks=8, width=16, heads=2, experts=4, top_k=2, vocab=16, batch=1, seq=8)
+VARIANTS = ("none", "checkpoint", "recut")
+
+
+class _Counter(compat.Watcher):
+    count = 0
+
+    def handle(self, op, args, kwargs):
+        self.count += 1
+        return op(*args, **kwargs)
+
+
+def build(variant: str) -> Callable[[], torch.Tensor]:
+    """The reference model's forward, with every block replayed unless the variant is "none"."""
+    torch.manual_seed(0)
+    model, tokens = LanguageModel(SHAPE), torch.randint(SHAPE.vocab, (SHAPE.batch, SHAPE.seq))
+    if variant == "recut":
+        recut.apply(model, policy="per_block")
+    for block in model.blocks if variant == "checkpoint" else ():
+        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+    return functools.partial(model, tokens, tokens)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=100)
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    forwards, best = {variant: build(variant) for variant in VARIANTS}, dict.fromkeys(VARIANTS, float("inf"))
+    with _Counter() as operators:
+        forwards["none"]()
+    for _ in range(args.rounds):
+        for variant, forward in forwards.items():
+            began = time.process_time()
+            forward().backward()
+            best[variant] = min(best[variant], time.process_time() - began)
+    for variant, seconds in best.items():
+        added = (seconds - best["none"]) / operators.count
+        print(f"{variant}: a step takes {seconds * 1e3:.1f} ms, and adds {added * 1e6:.0f} µs for each forward operator")
+
+
+if __name__ == "__main__":
+    main()
