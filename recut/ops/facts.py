@@ -19,6 +19,8 @@ from recut.partitioner.graph import Work
 
 ROUTE = "recut::route"
 COPY = "recut::copy"
+# What grouped products call the rows of each group.
+_GROUP_ARGUMENTS = frozenset({"offs", "offsets", "m_splits", "m_sizes", "batch_sizes", "group_sizes"})
 
 
 class Draws(enum.Enum):
@@ -99,7 +101,7 @@ def _work(op: Any, name: str) -> Work:
     if is_built_in(op) or op is operator.getitem:
         return Work.MATMUL if name in aten.MATMULS else Work.ELEMENTWISE
     if declaration_of(op).flops or registered_formula(op):
-        return Work.MATMUL
+        return Work.MATMUL if _GROUP_ARGUMENTS.isdisjoint(argument_names(op)) else Work.GROUPED_MATMUL
     return Work.ELEMENTWISE if name in libraries.PERMUTES else Work.UNKNOWN
 
 
