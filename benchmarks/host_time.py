@@ -55,7 +55,9 @@ def main() -> None:
             best[variant] = min(best[variant], time.process_time() - began)
     for variant, seconds in best.items():
         added = (seconds - best["none"]) / operators.count
-        print(f"{variant}: a step takes {seconds * 1e3:.1f} ms, and adds {added * 1e6:.0f} µs for each forward operator")
+        print(
+            f"{variant}: a step takes {seconds * 1e3:.1f} ms, and adds {added * 1e6:.0f} µs for each forward operator"
+        )
 
 
 if __name__ == "__main__":

@@ -26,6 +26,8 @@ from recut.compat.fusion import FuseWithinRuns
 
 Partition = Callable[..., tuple[fx.GraphModule, fx.GraphModule]]
 Compiled = Callable[..., Sequence[Any]]
+# Whether Inductor is known to reshape a buffer with padded rows and make no copy.
+RESHAPES_PADDED_ROWS = torch.__version__ >= "2.13"
 
 
 def _keeping_saves(compiler: Callable[..., Any], keeps: bool) -> Callable[..., Any]:

@@ -11,11 +11,13 @@ import torch
 from torch import Tensor, fx
 from torch._guards import detect_fake_mode
 from torch._higher_order_ops import effects
+from torch._higher_order_ops.auto_functionalize import ViewInfo, get_mutable_args, read_view_information_from_args
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
 
 
 def some_overload(op: Any) -> OpOverload | None:
@@ -31,22 +33,17 @@ def has_registered_effect(op: OpOverload) -> bool:
     return effects._get_effect(op) is not None
 
 
-def functionalized_arguments(written: list[str], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], list[Any]]:
-    """The inner operator's arguments in a call of `auto_functionalized`, and the tensors that it writes.
-
-    The second version of that operator passes each written argument as a base and a view. The base stands for it here.
-    """
-    if "_all_bases" not in kwargs:
-        return dict(kwargs), [kwargs.get(name) for name in written]
-    bases = list(kwargs["_all_bases"])
-    positions = {name: kwargs.get(f"_{name}_base_index") for name in written}
-    plain = {name: value for name, value in kwargs.items() if not name.startswith("_")}
-    return plain | {name: None if at is None else bases[at] for name, at in positions.items()}, bases
+def functionalized_writes(written: list[str], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The tensors that a call of `auto_functionalized` writes. Its second version gives the base of each."""
+    return list(kwargs["_all_bases"]) if "_all_bases" in kwargs else [kwargs.get(name) for name in written]
 
 
-def as_called(op: OpOverload, named: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Named arguments as the dispatcher passes them: by position, unless the schema takes only a keyword."""
-    formals = op._schema.arguments
+def functionalized_call(op: OpOverload, kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The inner operator's arguments as the dispatcher passes them, given `auto_functionalized`'s on fake tensors."""
+    named, formals = dict(kwargs), op._schema.arguments
+    if (bases := named.pop("_all_bases", None)) is not None:
+        views = read_view_information_from_args(*get_mutable_args(op), named, bases)
+        named |= tree_map_only(ViewInfo, lambda view: view.regenerate_view(bases), views)
     args = tuple(named.get(formal.name, formal.default_value) for formal in formals if not formal.kwarg_only)
     return args, {formal.name: named[formal.name] for formal in formals if formal.kwarg_only and formal.name in named}
 
@@ -84,17 +81,23 @@ def lower_as_reading(op: OpOverload) -> None:
     """Makes Inductor compute `op(result, old)` as `result`, in a loop that also loads each element of `old`.
 
     Inductor overwrites only an input that the loop itself reads, and may have cut a long expression into several loops.
+    It also needs the same strides, which it pads for some buffers and not for others.
     """
 
     def lower(result: Any, old: Any) -> Any:
-        load_result, load_old = result.make_loader(), lowering.view(old, result.get_size()).make_loader()
+        device, dtype, sizes = result.get_device(), result.get_dtype(), result.get_size()
+        old = lowering.view(old, sizes)
+        load_result, load_old = result.make_loader(), old.make_loader()
 
         def load_both(index: Any) -> Any:
             load_old(index)
             return load_result(index)
 
-        device, dtype, sizes = result.get_device(), result.get_dtype(), result.get_size()
-        return ir.Pointwise.create(device=device, dtype=dtype, inner_fn=load_both, ranges=sizes)
+        stored: Any = ir.Pointwise.create(device=device, dtype=dtype, inner_fn=load_both, ranges=sizes)
+        stored.realize()
+        if ir.is_storage_and_layout(old):
+            stored.data.data.layout = ir.FixedLayout(device, dtype, sizes, ir.as_storage_and_layout(old)[1].stride)
+        return stored
 
     lowering.lowerings[op] = lower
 

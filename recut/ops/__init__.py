@@ -4,7 +4,9 @@ Graphs and wrappers both ask here. Answers come from an operator's schema, tags 
 exact names in `aten` and `libraries`, and from `recut.declare_op`.
 """
 
-from recut.ops import own as own  # defines the operators under torch.ops.recut
+from recut.ops import own as own  # this and the next two define the operators under torch.ops.recut
+from recut.ops import repeats as repeats
+from recut.ops import rewind as rewind
 from recut.ops.call import OpCall as OpCall
 from recut.ops.call import is_discrete as is_discrete
 from recut.ops.call import tensors_in as tensors_in
@@ -18,6 +20,8 @@ from recut.ops.facts import Facts as Facts
 from recut.ops.facts import facts_of as facts_of
 from recut.ops.facts import transport_of as transport_of
 from recut.ops.libraries import Transport as Transport
+from recut.ops.results import SMALL_BYTES as SMALL_BYTES
+from recut.ops.results import computes_into as computes_into
 from recut.ops.results import draws as draws
 from recut.ops.results import results_of as results_of
 from recut.ops.schema import WAIT as WAIT

@@ -65,6 +65,10 @@ class Shape(NamedTuple):
     key_heads: Any
     sequences: Any  # how many are packed together, or 0
 
+    @property
+    def is_packed(self) -> bool:
+        return not isinstance(self.sequences, int) or self.sequences > 0
+
 
 def is_attention(op: Any) -> bool:
     """Whether an operator is a listed kernel, or a custom one whose schema takes a query, a key and a value."""
@@ -95,7 +99,7 @@ def shape_of(call: OpCall) -> Shape | None:
     offsets = call.argument("cum_seq_q", "cu_seq_q", "cu_seqlens_q")
     if len(query) == 3 and isinstance(offsets, torch.Tensor):  # (tokens, heads, width)
         longest = call.argument("max_k", "max_seqlen_k")
-        keys = key[0] if longest is None else longest
+        keys = longest if isinstance(longest, int | torch.SymInt) else key[0]
         return Shape(1, query[1], query[0], keys, query[2], value[2], key[1], offsets.shape[0] - 1)
     if len(query) != 4:
         return None
@@ -127,7 +131,8 @@ def _twice_the_keys(call: OpCall, shape: Shape) -> Any:
     is_causal = bool(call.argument("is_causal", "causal", "custom_mask_type"))
     twice = shape.keys if is_causal else 2 * shape.keys
     window = call.argument("window_size_left", "window_size")
-    left, right = window if isinstance(window, list | tuple) else (window, call.argument("window_size_right"))
+    is_pair = isinstance(window, list | tuple) and len(window) == 2
+    left, right = window if is_pair else (window, call.argument("window_size_right"))
     right = 0 if is_causal else right
     if isinstance(left, int) and isinstance(right, int) and min(left, right) >= 0:
         return torch.sym_min(twice, 2 * (left + right + 1))

@@ -60,5 +60,6 @@ def drew_otherwise(what: str) -> ReplayError:
     """The error for a replay that left a generator elsewhere than its forward did."""
     return ReplayError(
         f"the replay of {what} did not draw the random numbers that its forward drew. If another thread "
-        "draws at the same time, give that thread a torch.Generator of its own."
+        "draws at the same time, give that thread a torch.Generator of its own. If a custom operator here draws "
+        'nothing, say so with recut.declare_op(op, results="value").'
     )

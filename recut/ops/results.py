@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -15,6 +16,8 @@ from recut.ops.facts import Draws, Facts
 from recut.ops.schema import name_of
 from recut.partitioner.graph import Work
 
+# A tensor up to this size is cheaper to keep or to copy than to reason about.
+SMALL_BYTES = 1 << 18
 # A generator's seed and offset. Attention kernels return them, and leave them uninitialised when there is no dropout.
 _RNG_STATE_ELEMENTS = 2
 # Permuted rows have at least this many elements for each entry of their map. Routing weights have about one.
@@ -26,6 +29,17 @@ def draws(call: OpCall, facts: Facts) -> bool:
     """Whether a call is known to draw. Attention kernels carry the seeded tag even when they draw nothing."""
     dropout = call.argument("dropout_p") if facts.draws is Draws.SEEDED else 0
     return not (isinstance(dropout, int | float) and dropout == 0)
+
+
+def computes_into(call: OpCall, fresh: Sequence[Tensor]) -> bool:
+    """Whether an unknown kernel that writes only to these fresh tensors is a computation, and no effect.
+
+    A kernel with a hidden effect is often given a small tensor to write, so that no compiler drops it. One that reads
+    no floats may well be a source of noise, with a generator of its own.
+    """
+    is_large = sum(_elements(tensor) * tensor.element_size() for tensor in fresh) > SMALL_BYTES
+    has_results = is_large or bool(compat.schema(call.op).returns)
+    return has_results and not all(map(is_discrete, call.inputs))
 
 
 def results_of(call: OpCall, facts: Facts) -> tuple[Result, ...]:

@@ -32,7 +32,7 @@ def scratch_bytes(call: OpCall, facts: Facts, is_cuda: bool, is_generated: bool 
         return 0
     if declared := declaration_of(call.op).scratch_bytes:
         return declared(*call.args, **call.kwargs)
-    if facts.borrows:  # its results are copied at once, and may have been fresh tensors after all
+    if facts.borrows:  # its results are copied, and may have been fresh tensors after all
         return sum(map(_bytes, call.results))
     if not is_cuda:
         return 0
@@ -40,6 +40,9 @@ def scratch_bytes(call: OpCall, facts: Facts, is_cuda: bool, is_generated: bool 
         return _attention(call, attention.KERNELS[name], shape)
     if name in ("aten::sort", "aten::argsort"):
         return _sort(call)
+    if name in aten.GROUPED_MATMULS:  # each group's pointers and strides, and CUTLASS's descriptors
+        offsets = call.argument("offs")
+        return 256 * (call.inputs[0] if offsets is None else offsets).shape[0] + 512 * _MULTIPROCESSORS
     if name == "aten::multinomial":  # the probabilities as they are normalised, and their running sums
         return 3 * _bytes(call.inputs[0])
     if name in _INDEX_PUTS and call.argument("accumulate"):  # linear indices, sorted, and contiguous values
@@ -82,10 +85,11 @@ def _attention_backward(call: OpCall, family: Family, shape: Shape, gradient: Te
     # FP32 sums for the query's gradient and a row sum. cuDNN states no formula, and has the same two in its workspace.
     width = _round_up(shape.width, 32 if not isinstance(shape.width, int) or shape.width <= 128 else 64)
     is_ordered = call.argument("deterministic") or (is_sdpa and torch.are_deterministic_algorithms_enabled())
-    copies = _divide_up(_MULTIPROCESSORS, (shape.sequences or shape.batch) * shape.heads) if is_ordered else 1
+    sequences = shape.sequences if shape.is_packed else shape.batch
+    copies = _divide_up(_MULTIPROCESSORS, sequences * shape.heads) if is_ordered else 1
     # Where heads share keys, the gradients of key and value are first made for each head.
     is_grouped = not compat.is_surely_equal(shape.heads, shape.key_heads)
-    keys = shape.queries if shape.sequences else shape.batch * shape.keys
+    keys = shape.queries if shape.is_packed else shape.batch * shape.keys
     expanded = element * keys * shape.heads * (shape.width + shape.value_width) if is_grouped else 0
     return 4 * rows * (width * copies + 1) + expanded + copy
 
@@ -93,7 +97,7 @@ def _attention_backward(call: OpCall, family: Family, shape: Shape, gradient: Te
 def _split_keys(call: OpCall, shape: Shape) -> Any:
     """With too few tiles to fill the device, flash attention splits the keys and keeps an FP32 result for each part."""
     sizes = [shape.batch, shape.heads, shape.queries, shape.keys, shape.width]
-    if shape.sequences or call.argument("dropout_p") or not all(isinstance(size, int) for size in sizes):
+    if shape.is_packed or call.argument("dropout_p") or not all(isinstance(size, int) for size in sizes):
         return 0
     tiles = shape.batch * shape.heads * math.ceil(shape.queries / 64)
     key_tiles = math.ceil(shape.keys / (256 if shape.width <= 64 else 128 if shape.width <= 128 else 64))

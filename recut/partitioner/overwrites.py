@@ -5,7 +5,6 @@ Inductor does that when a pointwise result is an input's only remaining reader. 
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from recut.partitioner.problem import Costs
@@ -16,21 +15,25 @@ def find_overwrites(
 ) -> dict[int, int]:
     """By position in `kernel`, the dying input that each op's written result overwrites.
 
-    The kernel must read that input once, through a chain of pointwise ops that each have one reader.
+    All that the kernel computes from that input must be pointwise, and end in that one result.
     """
-    candidates = [value for value in dying if costs.storage_kind[value]]
+    candidates = sorted(value for value in dying if costs.storage_kind[value])
     if not candidates or len(set(kernel)) < len(kernel):
         return {}
-    readers: dict[int, list[int]] = defaultdict(list)
+    found = {_only_result(costs, kernel, old, written): old for old in candidates}
+    return {at: old for at, old in found.items() if at is not None}
+
+
+def _only_result(costs: Costs, kernel: Sequence[int], old: int, written: Collection[int]) -> int | None:
+    derived, result = {old}, None
     for at, op in enumerate(kernel):
-        for value in costs.inputs[op]:
-            readers[value].append(at)
-    found = {}
-    for old in sorted(candidates):
-        value = old
-        while len(readers[value]) == 1 and value in costs.aligned_inputs[kernel[at := readers[value][0]]]:
-            if (value := costs.outputs[kernel[at]][0]) in written:
-                if costs.storage_kind[value] == costs.storage_kind[old]:
-                    found[at] = old
-                break
-    return found
+        if reads := derived.intersection(costs.inputs[op]):
+            if result is not None or not reads.issubset(costs.aligned_inputs[op]):
+                return None
+            if (value := costs.outputs[op][0]) not in written:
+                derived.add(value)
+            elif costs.storage_kind[value] == costs.storage_kind[old]:
+                result = at
+            else:
+                return None
+    return result

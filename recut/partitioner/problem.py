@@ -150,7 +150,7 @@ def _storage_kinds(graph: Graph) -> tuple[object, ...]:
     makers = (op for op in graph.ops if op.kernel is Kernel.FUSED or op.work is Work.MATMUL)
     own = {value for op in makers for value in op.outputs}.difference(graph.outputs, graph.gradients)
     own.difference_update(*(op.inputs + op.outputs for op, plain in zip(graph.ops, is_plain, strict=True) if not plain))
-    return tuple((it.dtype, it.bytes, it.shape[-1:]) if at in own else None for at, it in enumerate(graph.values))
+    return tuple((it.dtype, it.bytes) if at in own else None for at, it in enumerate(graph.values))
 
 
 def _arithmetic_type(graph: Graph, op: Op) -> str:

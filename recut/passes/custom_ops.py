@@ -1,13 +1,11 @@
-"""Makes custom operators safe to save and to replay, by editing the emitted graphs.
+"""Makes unknown operators safe to replay, by editing the emitted graphs.
 
 An unknown operator may draw random numbers and carry no tag, so its replay starts from the generator states that its
-forward found. Its float results may follow from its integer ones, so its replay must give the same integers.
-An opaque transport may return a view of a buffer that it writes again, so its results are copied at once.
+forward found. Its float results may follow from its integer ones, so its replay must give the same integers or rows.
 """
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,9 +16,9 @@ from torch import fx
 from recut import compat
 from recut.ops import Draws, Facts, OpCall, Result, facts_of, name_of, results_of
 from recut.ops.generators import device_of
-from recut.ops.own import RNG_STATE_BYTES
+from recut.ops.rewind import RNG_STATE_BYTES
 from recut.partitioner.sizes import Size, product, total
-from recut.passes.nodes import add_call, inner_nodes, kernel_op, result_nodes
+from recut.passes.nodes import add_call, inner_nodes, kernel_op, picks_of, result_nodes, tensors
 from recut.passes.symbols import size_of
 
 _RECUT = torch.ops.recut
@@ -33,9 +31,10 @@ class Precautions:
 
     name: str
     device: str | None  # where it may draw random numbers, if it may
-    checked: tuple[int, ...]  # the positions of the integer results that it must repeat
+    routes: tuple[fx.Node, ...]  # the joint nodes of its integer results, if it has other results too
+    rows: tuple[fx.Node, ...]  # and of those others
     saved_bytes: Size  # what that takes on the step's device
-    scratch_bytes: int  # and what the replay takes while it runs
+    scratch_bytes: Size  # and what the replay takes while it runs
 
 
 def precautions_for(node: fx.Node, call: OpCall, facts: Facts) -> Precautions | None:
@@ -44,13 +43,18 @@ def precautions_for(node: fx.Node, call: OpCall, facts: Facts) -> Precautions | 
         return None
     device = device_of(call)
     may_draw = _may_draw(node)
-    checked = tuple(at for at, kind in enumerate(results_of(call, facts)) if kind is Result.ROUTE)
-    integers = [product(call.results[at].element_size(), *map(size_of, call.results[at].shape)) for at in checked]
-    if not may_draw and not checked:
+    results = list(zip(result_nodes(node), results_of(call, facts), strict=True))
+    routes = tuple(result for result, kind in results if result and kind is Result.ROUTE)
+    rows = tuple(result for result, kind in results if result and kind is not Result.ROUTE)
+    routes, rows = (routes, rows) if routes and rows else ((), ())
+    if not may_draw and not routes:
         return None
-    # The states before and after the call are saved, and its replay sets aside those that it finds, all on the host.
-    state = RNG_STATE_BYTES if may_draw and device.type == "cpu" else 0
-    return Precautions(name_of(call.op), str(device) if may_draw else None, checked, total(2 * state, *integers), state)
+    integers = [product(x.element_size(), *map(size_of, x.shape)) for x in tensors(routes)]
+    sums = total(*(product(4, *map(size_of, x.shape[:-1])) for x in tensors(rows)))
+    states = 2 * RNG_STATE_BYTES if may_draw and device.type == "cpu" else 0  # before and after, on the host
+    # The check sums the rows again, joins the sums and compares everything.
+    saved, scratch = total(states, sums, *integers), total(product(3, sums), *integers)
+    return Precautions(name_of(call.op), str(device) if may_draw else None, routes, rows, saved, scratch)
 
 
 def _may_draw(node: fx.Node) -> bool:
@@ -66,6 +70,7 @@ class Safeguards:
     def __init__(self, saved: Callable[[fx.Node], fx.Node]) -> None:
         self._saved = saved
         self._states: dict[fx.Node, tuple[fx.Node, fx.Node]] = {}
+        self._records: dict[fx.Node, tuple[list[fx.Node], fx.Node]] = {}
 
     def add(self, precautions: Precautions, forward: fx.Node, replay: fx.Node) -> None:
         """Surrounds one replay of a forward node. The replay is the last node of the backward graph so far."""
@@ -73,14 +78,20 @@ class Safeguards:
         if device is not None:
             before, after = map(self._saved, self._states_around(forward, device))
             with replay.graph.inserting_before(replay):
-                present = add_call(replay, _RECUT.rewind_rng.default, before, device)
-            add_call(replay, _RECUT.resume_rng.default, present, after, device, name)
-        for at in precautions.checked:
-            recorded = result_nodes(forward)[at]
-            assert recorded is not None
-            add_call(
-                replay, _RECUT.check_repeats.default, _pick_as(recorded, forward, replay), self._saved(recorded), name
-            )
+                rewound = add_call(replay, _RECUT.rewind_rng.default, before, after, device)
+            add_call(replay, _RECUT.resume_rng.default, rewound, name)
+        if precautions.routes:
+            recorded, sums = fx.map_arg(self._record(precautions, forward), self._saved)
+            routes, rows = ([_pick(it, replay) for it in some] for some in (precautions.routes, precautions.rows))
+            add_call(replay, _RECUT.check_repeats.default, routes, list(recorded), rows, sums, name)
+
+    def _record(self, precautions: Precautions, forward: fx.Node) -> tuple[list[fx.Node], fx.Node]:
+        if forward not in self._records:
+            with forward.graph.inserting_before(forward.next):
+                routes, rows = ([_pick(it, forward) for it in some] for some in (precautions.routes, precautions.rows))
+            with forward.graph.inserting_after(max(rows)):
+                self._records[forward] = routes, add_call(forward, _RECUT.row_sums.default, rows)
+        return self._records[forward]
 
     def _states_around(self, forward: fx.Node, device: str) -> tuple[fx.Node, fx.Node]:
         if forward not in self._states:
@@ -91,18 +102,9 @@ class Safeguards:
         return self._states[forward]
 
 
-def copy_borrowed(graph: fx.Graph, declared: tuple[str, ...]) -> None:
-    """Copies each result that may be a view of a transport's buffer. `declared` holds the user's globs."""
-    for node in list(graph.nodes):
-        if isinstance(node.target, compat.OpOverload) and facts_of(kernel_op(node), declared).borrows:
-            for result in filter(None, result_nodes(node)):
-                with graph.inserting_after(result):
-                    copy = add_call(result, _RECUT.copy.default, result)
-                result.replace_all_uses_with(copy, delete_user_cb=functools.partial(operator.is_not, copy))
-
-
-def _pick_as(result: fx.Node, forward: fx.Node, replay: fx.Node) -> fx.Node:
-    """Takes from a replay the element that `result` takes from its forward."""
-    if result is forward:
-        return replay
-    return replay.graph.node_copy(result, lambda source: _pick_as(source, forward, replay))
+def _pick(result: fx.Node, call: fx.Node) -> fx.Node:
+    """Takes from a copy of a joint node the element that `result` takes from that node."""
+    if result.target is not operator.getitem:
+        return call
+    source = _pick(result.all_input_nodes[0], call)
+    return next(iter(picks_of(source, result.args[1])), None) or call.graph.node_copy(result, lambda _: source)

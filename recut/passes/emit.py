@@ -14,7 +14,8 @@ from recut.options import Compiler, Options
 from recut.partitioner.graph import Graph, Op, Owner
 from recut.partitioner.packing import Spelled, spell_out
 from recut.partitioner.plan import Schedule
-from recut.passes.custom_ops import Safeguards, copy_borrowed
+from recut.passes.borrowed import copy_borrowed
+from recut.passes.custom_ops import Safeguards
 from recut.passes.fence import fence, overwriting
 from recut.passes.lower import Lowered
 from recut.passes.nodes import elements
@@ -57,8 +58,8 @@ def emit(
     if in_order:
         fence(forward, ran)
         fence(backward.graph, backward.ran)
-    for half in halves:
-        copy_borrowed(half.graph, options.structure.transport)
+    for half, returned in zip(halves, (outputs, gradients), strict=True):
+        copy_borrowed(half.graph, returned, options.structure.transport)
         half.recompile()
     return halves
 

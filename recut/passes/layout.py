@@ -37,7 +37,11 @@ def is_pointwise(node: fx.Node) -> bool:
 
 
 def all_contiguous_alike(nodes: Sequence[fx.Node]) -> bool:
-    """Whether some nodes are contiguous tensors with equal numbers of elements."""
+    """Whether some nodes are contiguous tensors with equal numbers of elements. Padded ones must have like rows."""
     values = tensors(nodes)
+    is_padded = any(storage_bytes(value, pads=True) != storage_bytes(value, pads=False) for value in values)
+    rows = {tuple(map(size_of, value.shape[-1:] if compat.RESHAPES_PADDED_ROWS else value.shape)) for value in values}
+    if is_padded and len(rows) > 1:
+        return False
     are_alike = all(compat.is_surely_equal(value.numel(), values[0].numel()) for value in values)
     return len(values) == len(nodes) and are_alike and all(map(compat.is_surely_contiguous, values))

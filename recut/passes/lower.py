@@ -25,7 +25,7 @@ from recut.passes.symbols import estimate_symbols, size_of
 
 # Resident state up to this size is copied if backward reads it, since code outside the graph may write it first.
 # A larger tensor is copied only if the graph itself writes it; otherwise autograd's version check guards it.
-COPIED_STATE_BYTES = 1 << 18
+COPIED_STATE_BYTES = ops.SMALL_BYTES
 _MOST_INLINED_PARTS = 8  # of a concatenation, in Inductor's lowering
 _MASKS = ("attn_mask", "attn_bias")
 

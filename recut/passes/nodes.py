@@ -32,7 +32,7 @@ def written_nodes(node: fx.Node) -> list[fx.Node]:
     """The arguments that the kernel inside a functional wrapper writes."""
     name = name_of_node(node)
     if name in aten.FUNCTIONALIZED:
-        written = compat.functionalized_arguments([it for _, it in facts_of(node.args[0]).written], node.kwargs)[1]
+        written = compat.functionalized_writes([it for _, it in facts_of(node.args[0]).written], node.kwargs)
     elif name in aten.TRITON_KERNELS:
         written = compat.triton_outputs(node.kwargs)
     else:
@@ -52,7 +52,7 @@ def readers_of(node: fx.Node) -> list[fx.Node]:
     return [reader for user in node.users for reader in (readers_of(user) if is_view(user.target) else [user])]
 
 
-def picks_of(node: fx.Node, key: int | str) -> list[fx.Node]:
+def picks_of(node: fx.Node, key: Any) -> list[fx.Node]:
     """The nodes that take one element from the tuple or dict that a node returns."""
     return [user for user in node.users if user.target is operator.getitem and user.args[1] == key]
 
@@ -79,12 +79,9 @@ def _result_nodes(node: fx.Node | None, value: Any) -> Iterator[fx.Node | None]:
 
 def call_of(node: fx.Node) -> OpCall:
     """The call that a node makes. A fresh tensor that the kernel fills is one of its results, and no input."""
-    op, args, kwargs = kernel_op(node), node.args, node.kwargs
+    op, (args, kwargs) = kernel_op(node), fx.map_arg((node.args, node.kwargs), _value_of)
     if op is not node.target:
-        args, kwargs = (), compat.functionalized_arguments([name for _, name in facts_of(op).written], kwargs)[0]
-    args, kwargs = fx.map_arg((args, kwargs), _value_of)
-    if op is not node.target:
-        args, kwargs = compat.as_called(op, kwargs)
+        args, kwargs = compat.functionalized_call(op, kwargs)
     filled = [written for written in written_nodes(node) if is_fresh(written)]
     inputs = tensors([source for source in node.all_input_nodes if source not in filled])
     unread = [at for at, result in enumerate(result_nodes(node)) if result is None]

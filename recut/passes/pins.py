@@ -9,7 +9,19 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from recut import compat
-from recut.ops import Facts, OpCall, Result, aten, facts_of, is_built_in, is_discrete, libraries, name_of, results_of
+from recut.ops import (
+    Facts,
+    OpCall,
+    Result,
+    aten,
+    computes_into,
+    facts_of,
+    is_built_in,
+    is_discrete,
+    libraries,
+    name_of,
+    results_of,
+)
 from recut.partitioner.graph import Pin
 from recut.passes.nodes import call_of, inner_nodes, is_fresh, name_of_node, tensors, written_nodes
 
@@ -18,7 +30,7 @@ _SAVED = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
 
 def pin_of(node: fx.Node, call: OpCall, facts: Facts, is_users_mask: bool) -> Pin | None:
     """Why a node must not be replayed, if it must not. `is_users_mask`: it is part of a comparison the user wrote."""
-    if _is_effect(node, facts):
+    if _is_effect(node, call, facts):
         return Pin.EFFECT
     kinds = results_of(_without_draws(node, call), facts)
     if _draws(call, kinds):
@@ -35,13 +47,15 @@ def checkpoint_of(node: fx.Node) -> int:
     return int(node.meta.get("ac_graph_id", -1)) if node.meta.get("recompute") is not None else -1
 
 
-def _is_effect(node: fx.Node, facts: Facts) -> bool:
-    """A custom kernel that writes to a tensor with a past is an effect. One that fills a fresh tensor is not."""
+def _is_effect(node: fx.Node, call: OpCall, facts: Facts) -> bool:
+    """A custom kernel that writes to a tensor with a past is an effect. One that fills a fresh tensor may not be."""
     name = name_of_node(node)
     if facts.is_effect or facts.is_bookkeeping or compat.mutates(node.target) or node.meta.get("val") is None:
         return True
     if name in aten.FUNCTIONALIZED:
-        return facts.transport is not None or not (facts.is_known or all(map(is_fresh, written_nodes(node))))
+        written = written_nodes(node)
+        computes = facts.is_known or (all(map(is_fresh, written)) and computes_into(call, tensors(written)))
+        return facts.transport is not None or not computes
     return name in aten.ASSERTIONS or name in aten.SIZE_CONSTRAINTS
 
 

@@ -29,7 +29,9 @@ class Draw:
         for generator, state in zip(generators, self.before, strict=True):
             generator.set_state(state)
         result = call()
-        if not same_states(_states(generators), self.after):
+        reached = zip(_states(generators), self.before, self.after, strict=True)
+        # If the replay drew nothing from a generator, it was another thread that drew in forward.
+        if not all(same_states([now], [after]) or same_states([now], [before]) for now, before, after in reached):
             raise drew_otherwise(region)
         return result
 

@@ -115,8 +115,7 @@ class Forward(Pass):
         if len(routes) == len(call.results):
             self._record(seen.op, seen.inputs, call.returned, seen.targets)
         else:
-            copies = {at: call.results[at].clone() for at in routes}
-            self.tape.answers[site_of(seen.op)].append(Routes([x.shape for x in seen.inputs], copies))
+            self.tape.answers[site_of(seen.op)].append(Routes.record(call, seen.kind.facts, routes))
 
     def _record_transport(self, seen: Seen, result: Any) -> None:
         op, inputs, targets, works = seen.op, seen.inputs, seen.targets, works_in(result)

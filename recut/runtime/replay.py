@@ -11,9 +11,9 @@ from torch import Tensor
 from recut import compat
 from recut.runtime import trail
 from recut.runtime.draws import Draw
-from recut.runtime.kinds import Role, kind_of, tensors_in
+from recut.runtime.kinds import Role, tensors_in
 from recut.runtime.resident import Access
-from recut.runtime.routes import Routes
+from recut.runtime.routes import Routes, wrapped_kind
 from recut.runtime.tape import Answer, Args, Kwargs, Pass, Seen, Tape, site_of, unseen, works_in
 
 
@@ -56,12 +56,12 @@ class Replay(Pass):
             draw = next(self._next.get((Draw, site_of(op)), iter(())), None)
             run = functools.partial(draw.repeat, generators, run, self.tape.region) if draw else run
         if role is Role.MAY_DECIDE and not depends:
-            if not isinstance(op, compat.OpOverload) and site_of(op) in self._next and _is_effect_call(args):
+            if not isinstance(op, compat.OpOverload) and site_of(op) in self._next and _runs_once(args):
                 return self._answer(op, inputs).give(targets)
             if (routes := self._routes(seen, result := run())) is None:
                 return result
             answer = self._answer(op, inputs)
-            return answer.impose(routes[0], kind.facts) if isinstance(answer, Routes) else answer.give(targets)
+            return answer.impose(routes[0]) if isinstance(answer, Routes) else answer.give(targets)
         if role is Role.WAIT and compat.storage_key(args[0]) in self._given:
             self._given.remove(compat.storage_key(args[0]))
             return args[0]
@@ -107,5 +107,5 @@ class Replay(Pass):
             return effect.repeat((args, kwargs))
 
 
-def _is_effect_call(args: Args) -> bool:
-    return any(isinstance(arg, compat.OpOverload) and kind_of(arg).role is Role.EFFECT for arg in args)
+def _runs_once(args: Args) -> bool:
+    return (kind := wrapped_kind(args)) is not None and kind.role in (Role.EFFECT, Role.ROUTE)

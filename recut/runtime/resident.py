@@ -14,13 +14,14 @@ from torch import Tensor, UntypedStorage
 
 from recut import compat
 from recut.errors import ReplayError
+from recut.ops import SMALL_BYTES
 from recut.runtime import warmup
 from recut.runtime.snapshots import Extent, Snapshot, extent_of
 from recut.runtime.symmetric import SymmetricUse
 
 # State up to this size is copied on entry, since anything may write it, unseen, before backward. Of a larger tensor
 # that the region writes, the elements that it touches are copied. Any other is guarded by its version counter.
-COPIED_BYTES = 1 << 18
+COPIED_BYTES = SMALL_BYTES
 
 # For each storage that has been copied, the latest forward or replay to do so.
 _LAST_USER: weakref.WeakKeyDictionary[UntypedStorage, object] = weakref.WeakKeyDictionary()

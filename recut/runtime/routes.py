@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,8 @@ from torch import Tensor
 
 from recut import compat
 from recut.ops import Facts, OpCall, Result, is_discrete, name_of, results_of, tensors_in
-from recut.ops.own import check_repeats
-from recut.runtime.kinds import Role, kind_of
+from recut.ops.repeats import check_repeats, row_sums
+from recut.runtime.kinds import Kind, Role, kind_of
 from recut.runtime.resident import COPIED_BYTES
 
 
@@ -26,13 +26,22 @@ def routes_among(call: OpCall, facts: Facts) -> list[int]:
     return [at for at, kind in enumerate(kinds) if kind is Result.ROUTE]
 
 
+def wrapped_kind(args: Sequence[Any]) -> Kind | None:
+    """The kind of operator that a higher-order one calls. A compiled graph calls so an effect, or one that writes."""
+    inner = next((arg for arg in args if isinstance(arg, compat.OpOverload | compat.HigherOrderOperator)), None)
+    return None if inner is None else kind_of(inner)
+
+
 def _routes_of_wrapped(call: OpCall) -> list[int]:
-    """A compiled graph calls an effect, or an operator that writes, through a higher-order operator. It goes whole."""
-    everything = list(range(len(call.results)))
-    inner = next((arg for arg in call.args if isinstance(arg, compat.OpOverload | compat.HigherOrderOperator)), None)
-    if inner is not None and (kind := kind_of(inner)).role is Role.EFFECT:
-        return everything if kind.facts.is_effect or sum(x.nbytes for x in call.results) <= COPIED_BYTES else []
-    return everything if any(map(is_discrete, call.results)) and not all(map(is_discrete, call.inputs)) else []
+    """All of the results, or none."""
+    kind = wrapped_kind(call.args)
+    if kind and (kind.role is Role.ROUTE or Result.ROUTE in kind.facts.results or kind.facts.is_effect):
+        is_kept = True
+    elif kind and kind.role is Role.EFFECT:
+        is_kept = sum(x.nbytes for x in call.results) <= COPIED_BYTES
+    else:
+        is_kept = any(map(is_discrete, call.results)) and not all(map(is_discrete, call.inputs))
+    return list(range(len(call.results))) if is_kept else []
 
 
 @dataclass
@@ -41,15 +50,25 @@ class Routes:
 
     shapes: list[torch.Size]
     recorded: dict[int, Tensor]
+    sums: Tensor | None  # of the other results' rows, if the operator is unknown
 
-    def impose(self, call: OpCall, facts: Facts) -> Any:
-        """Gives a replayed call forward's routes. An unknown operator must have come to the same ones by itself."""
-        for at, recorded in self.recorded.items():
-            if facts.is_known:
-                call.results[at].copy_(recorded)
-            else:
-                check_repeats(call.results[at], recorded, name_of(call.op))
+    @staticmethod
+    def record(call: OpCall, facts: Facts, routes: Sequence[int]) -> Routes:
+        sums = None if facts.is_known else row_sums(_others(call, routes))
+        return Routes([x.shape for x in call.inputs], {at: call.results[at].clone() for at in routes}, sums)
+
+    def impose(self, call: OpCall) -> Any:
+        """Gives a replayed call forward's routes. An unknown operator's other results must go with them."""
+        replayed, recorded = [call.results[at] for at in self.recorded], list(self.recorded.values())
+        if self.sums is not None:
+            check_repeats(replayed, recorded, _others(call, self.recorded), self.sums, name_of(call.op))
+        for result, route in zip(replayed, recorded, strict=True):
+            result.copy_(route)
         return call.returned
+
+
+def _others(call: OpCall, routes: Collection[int]) -> list[Tensor]:
+    return [result.detach() for at, result in enumerate(call.results) if at not in routes]
 
 
 def with_targets(result: Any, targets: Sequence[Tensor]) -> list[Tensor]:

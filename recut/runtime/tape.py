@@ -16,7 +16,7 @@ from torch import Tensor
 
 from recut import compat
 from recut.errors import ReplayError
-from recut.ops import OpCall, Transport, libraries
+from recut.ops import OpCall, Transport, computes_into, libraries
 from recut.ops.generators import generators_of
 from recut.runtime import scope
 from recut.runtime.kinds import Kind, Role, is_discrete, kind_of, tensors_in
@@ -156,7 +156,7 @@ class Pass(compat.Watcher):
             depends = self.rows.dispatched and (kind.allocates or self.rows.depend(inputs, self._is_known))
         self._touch(inputs, targets if "out" not in kwargs or len(set(map(id, inputs))) < len(inputs) else [])
         if targets and self._fresh:
-            kind, inputs = self._as_filling(kind, inputs, targets)
+            kind, inputs = self._as_filling(op, kind, inputs, targets)
         result = self._call(Seen(op, args, kwargs, kind, inputs, targets, depends))
         if kind.is_fresh and result.layout is torch.strided:
             self._fresh.add(result.untyped_storage())
@@ -169,14 +169,19 @@ class Pass(compat.Watcher):
             self.rows.note(targets, True)
         return result
 
-    def _as_filling(self, kind: Kind, inputs: list[Tensor], targets: list[Tensor]) -> tuple[Kind, list[Tensor]]:
-        """A custom kernel that only fills fresh tensors is no effect. Those are its results, and not its inputs."""
+    def _as_filling(
+        self, op: Any, kind: Kind, inputs: list[Tensor], targets: list[Tensor]
+    ) -> tuple[Kind, list[Tensor]]:
+        """The fresh tensors that a custom kernel fills are its results, and not its inputs."""
         storages = [target.untyped_storage() for target in targets if target.layout is torch.strided]
         fills = all(storage in self._fresh for storage in storages)
         self._fresh.difference_update(storages)
         if kind.facts.is_known or kind.facts.is_effect or kind.role is Role.TRANSPORT or not fills:
             return kind, inputs
-        return replace(kind, role=Role.MAY_DECIDE), [x for x in inputs if not any(x is target for target in targets)]
+        inputs = [x for x in inputs if not any(x is target for target in targets)]
+        if computes_into(OpCall(op, (), {}, inputs=inputs), targets):
+            return replace(kind, role=Role.MAY_DECIDE), inputs
+        return replace(kind, role=Role.EFFECT, facts=replace(kind.facts, is_effect=True)), inputs
 
     def _routes(self, seen: Seen, result: Any) -> tuple[OpCall, list[int]] | None:
         """For MAY_DECIDE: the call and the positions of its routes, if it has any. Both passes must agree."""

@@ -41,6 +41,37 @@ def test_no_options_adds_no_kernel_to_stock_inductor():
     assert ours.kernels <= stock.kernels and ours.launches <= stock.launches
 
 
+class Head(nn.Module):
+    """A dense model whose hidden and logit rows are both padded, with a loss that may pass through three dimensions."""
+
+    def __init__(self, loss):
+        super().__init__()
+        self.gate, self.up, self.down = (nn.Linear(*sizes, False) for sizes in ((512, 2056), (512, 2056), (2056, 512)))
+        self.head, self.loss = nn.Linear(512, 50280, False), loss
+
+    def forward(self, x, targets):
+        return LOSSES[self.loss](self.head(x + self.down(F.silu(self.gate(x)) * self.up(x))), targets.flatten())
+
+
+LOSSES = {
+    "flat": lambda logits, targets: F.cross_entropy(logits.flatten(0, 1).float(), targets),
+    "cast first": lambda logits, targets: F.cross_entropy(logits.float().flatten(0, 1), targets),
+    "smoothed": lambda logits, targets: F.cross_entropy(logits.flatten(0, 1) / 3, targets, label_smoothing=0.1),
+    "capped": lambda logits, targets: F.cross_entropy((logits.flatten(0, 1).float() / 30).tanh() * 30, targets),
+}
+
+
+@pytest.mark.parametrize("options", [{}, {"budget": "min"}], ids=str)
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_planned_overwrite_happens(loss, options):
+    with rig.without_arithmetic(), torch.device("cuda"):
+        model, x = Head(loss).bfloat16(), torch.empty(4, 2048, 512, dtype=torch.bfloat16)
+        call, targets = compiled(model, options, "inductor"), torch.zeros(4, 2048, dtype=torch.long)
+        measured = observe.measure(lambda: call(x, targets).backward(), model)
+    plan = recut.plans(model)[-1]
+    assert_close_to_the_plan(measured, plan)
+
+
 class LongAttention(nn.Module):
     def __init__(self):
         super().__init__()

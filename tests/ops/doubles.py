@@ -1,5 +1,7 @@
 """Test doubles of GPU libraries' operators: their names and schemas, over CPU bodies."""
 
+import itertools
+
 import torch
 from torch import Tensor
 
@@ -39,36 +41,68 @@ flash_attention_double.register_autograd(
 )
 
 
-def permute_double(name, order_of=lambda routes: routes.flatten().argsort(stable=True)):
-    """An operator that returns rows sorted by expert, beside the map that sorted them."""
+def permute_double(name, order_of=lambda routes: routes.flatten().argsort(stable=True), padding=0):
+    """An operator that returns rows sorted by expert, beside the map that sorted them, whose padding is garbage."""
+    garbage = itertools.count()
 
     @torch.library.custom_op(name, mutates_args=())
     def permute(x: Tensor, routes: Tensor) -> tuple[Tensor, Tensor]:
         order = order_of(routes)
-        return x[order // routes.shape[1]], order
+        return x[order // routes.shape[1]], torch.cat([order, order.new_full((padding,), next(garbage))])
 
     def save(ctx, inputs, output):
         ctx.save_for_backward(output[1])
         ctx.shape, ctx.top_k = inputs[0].shape, inputs[1].shape[1]
 
-    permute.register_fake(lambda x, routes: (x.new_empty(routes.numel(), x.shape[1]), routes.new_empty(routes.numel())))
+    permute.register_fake(
+        lambda x, routes: (x.new_empty(routes.numel(), x.shape[1]), routes.new_empty(routes.numel() + padding))
+    )
     permute.register_autograd(
-        lambda ctx, grad, _: (grad.new_zeros(ctx.shape).index_add(0, ctx.saved_tensors[0] // ctx.top_k, grad), None),
+        lambda ctx, grad, _: (
+            grad.new_zeros(ctx.shape).index_add(0, ctx.saved_tensors[0][: len(grad)] // ctx.top_k, grad),
+            None,
+        ),
         setup_context=save,
     )
     return permute
 
 
-def rotating_dispatch_double(name):
-    """A transport that returns one of two buffers in turn, and so overwrites what it returned two calls ago."""
-    buffers = [torch.zeros(256, 64) for _ in range(2)]
+def rotating_dispatch_double(name, style="plain"):
+    """A transport that returns one of two buffers in turn, and so overwrites what it returned two calls ago.
 
-    @torch.library.custom_op(name, mutates_args=())
-    def dispatch(x: Tensor) -> Tensor:
+    By `style`, it also writes an argument, or is a registered effect, or delivers only when it is waited for.
+    """
+    buffers, pending, sent = [torch.zeros(256, 64) for _ in range(2)], [], torch.zeros(())
+
+    @torch.library.custom_op(name, mutates_args=["count"] if style == "writes" else ())
+    def dispatch(x: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
         buffers.reverse()
-        buffers[0].data.copy_(x)
-        return buffers[0]
+        pending.append(x.clone())
+        if not style.startswith("waits"):
+            buffers[0].data.copy_(pending.pop())
+        return buffers[0], torch.ones(())
 
-    dispatch.register_fake(torch.empty_like)
-    dispatch.register_autograd(lambda ctx, grad: grad)
-    return dispatch
+    @torch.library.custom_op(f"waits::{name.replace('::', '_')}", mutates_args=())
+    def wait(handle: Tensor) -> Tensor:
+        buffers[0].data.copy_(pending.pop())
+        return torch.ones(())
+
+    dispatch.register_fake(lambda x, count: (torch.empty_like(x), x.new_empty(())))
+    wait.register_fake(lambda handle: handle.new_empty(()))
+    if style == "effect":
+        torch.library._register_effectful_op(dispatch._opoverload, torch.library.EffectType.ORDERED)
+
+    class Exchange(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            rows, handle = dispatch(x, sent)
+            view = rows.view(x.shape)
+            if style.startswith("waits"):
+                return view, wait(rows if style == "waits on rows" else handle)
+            return view, handle
+
+        @staticmethod
+        def backward(ctx, grad, _):
+            return grad
+
+    return dispatch, lambda x: torch.mul(*Exchange.apply(x))

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import random
+import threading
 
 import numpy
 import pytest
@@ -37,14 +38,14 @@ def stack(function, count=2):
     return Stack(Block, count)
 
 
-def assert_right(model, way):
+def assert_right(model, way, x=None):
     """Gradients and generators are as with no recompute. Returns the calls that each step counted in `state`."""
     reference, seen = copy.deepcopy(model), []
     for call in (reference, WAYS[way](model)):
         for seed in (torch.manual_seed, random.seed, numpy.random.seed):
             seed(7)
         state.update(calls=0, generator=torch.Generator().manual_seed(7))
-        call(batch()).backward()
+        call(batch() if x is None else x).backward()
         seen.append((state["calls"], torch.rand(()).item(), random.random(), numpy.random.rand()))
     assert worst_error(model, reference) < 1e-4
     assert seen[0][1:] == seen[1][1:]
@@ -136,12 +137,18 @@ def test_a_declared_effect_runs_once(way):
 def routing(permute):
     def layer(x):
         rows, order = permute(x, x[:, :16].topk(8).indices)
-        return torch.zeros_like(x).index_add(0, order // 8, rows.sin() * torch.linspace(0, 1, len(rows))[:, None])
+        return torch.zeros_like(x).index_add(
+            0, order[: len(rows)] // 8, rows.sin() * torch.linspace(0, 1, len(rows))[:, None]
+        )
 
     return stack(layer)
 
 
-PERMUTES = {"listed": permute_double("te_moe::permute_index_map"), "unknown": permute_double(next(names))}
+PERMUTES = {
+    "listed": permute_double("te_moe::permute_index_map"),
+    "unknown": permute_double(next(names)),
+    "padded": permute_double(next(names), padding=5),
+}
 shuffling = permute_double(next(names), lambda routes: torch.arange(routes.numel()).roll(next(turns)))
 turns = itertools.count()
 
@@ -160,6 +167,83 @@ def test_permuted_rows_are_replayed_and_only_their_map_is_kept(kind, way):
 def test_an_unknown_operator_that_maps_rows_otherwise_in_its_replay_is_refused(way):
     with pytest.raises(recut.ReplayError, match=r"custom_ops::op\d+.*declare_op"):
         WAYS[way](routing(shuffling))(batch()).backward()
+
+
+@every_way
+@pytest.mark.parametrize("kind", PERMUTES)
+def test_a_map_that_only_backward_reads(kind, way):
+    assert_right(stack(lambda x: PERMUTES[kind](x, x[:, :16].topk(8).indices)[0].view(256, 8, 64).sin().sum(1)), way)
+
+
+@every_way
+def test_another_threads_draw_is_not_taken_for_the_operators(way):
+    def body(x):
+        if state["calls"] <= 2:  # in forward alone
+            (other := threading.Thread(target=torch.rand, args=(3,))).start()
+            other.join()
+        return x.cos()
+
+    cosine = like_its_input(body)
+    assert_right(stack(lambda x: x * cosine(x.detach())), way)
+
+
+def filling(body):
+    """Calls a kernel that writes to a fresh tensor, and returns that tensor."""
+
+    @torch.library.custom_op(next(names), mutates_args=["out"])
+    def op(out: Tensor, x: Tensor | None) -> None:
+        state["calls"] += 1
+        body(out)
+
+    def call(shape, x=None):
+        op(out := torch.empty(shape), x)
+        return out
+
+    return op, call
+
+
+def private_noise(out):
+    out.uniform_(generator=state["generator"])
+
+
+@every_way
+def test_a_hidden_effect_that_writes_a_token_runs_once(way):
+    log = filling(Tensor.zero_)[1]
+    plain, ours = assert_right(stack(lambda x: x * (1 + log((1,), x.detach()))), way)
+    assert ours == plain
+
+
+@pytest.mark.parametrize("way", ["graph", "inductor", "wrapper", "reentrant"])
+@pytest.mark.parametrize("rows", [256, 2048])
+def test_a_kernel_that_fills_a_tensor_from_nothing_runs_once(rows, way):
+    noise = filling(private_noise)[1]
+    assert_right(stack(lambda x: x * noise(x.shape)), way, torch.randn(rows, 16))
+
+
+@every_way
+@pytest.mark.parametrize("kind", ["random", "route", "effect"])
+def test_a_declaration_holds_for_a_kernel_that_writes(kind, way):
+    op, fill = filling(private_noise if kind == "random" else lambda out: out.fill_(state["calls"]))
+    recut.declare_op(op, results=kind)
+    assert_right(stack(lambda x: x * fill(x.shape, x.detach())), way, torch.randn(2048, 16))
+
+
+def test_a_formula_is_given_the_lists_and_views_that_a_kernel_writes():
+    @torch.library.custom_op(next(names), mutates_args=["parts", "rest"])
+    def split_into(parts: list[Tensor], rest: Tensor, x: Tensor) -> None:
+        for part in (*parts, rest):
+            part.copy_(x[:, : part.shape[1]])
+
+    def layer(x):
+        out = torch.empty_like(x)
+        split_into([out[:, :8], out[:, 8:24]], out[:, 24:], x.detach())
+        return x * out
+
+    widths = set()
+    recut.declare_op(split_into, flops=lambda parts, rest, x: widths.update(it.shape[1] for it in (*parts, rest)) or 1)
+    state["calls"] = 0
+    assert_right(stack(layer), "graph")
+    assert widths == {8, 16, 40}
 
 
 @torch.library.custom_op("custom_ops::silu_into", mutates_args=["out"])
@@ -182,18 +266,24 @@ class Silu(torch.autograd.Function):
 
 @pytest.mark.parametrize("way", ["graph", "inductor", "wrapper", "reentrant"])
 def test_a_kernel_that_fills_a_fresh_tensor_is_replayed(way):
-    plain, ours = assert_right(stack(Silu.apply), way)
+    plain, ours = assert_right(stack(Silu.apply), way, torch.randn(2048, 16))
     assert ours == 2 * plain
 
 
 ROTATING = {name: rotating_dispatch_double(f"{name}::dispatch") for name in ("minimal_async_ep", "hybridep", "my_ep")}
+ROTATING |= {
+    style: rotating_dispatch_double(next(names), style)
+    for style in ("writes", "effect", "waits on rows", "waits on a handle")
+}
 
 
 @pytest.mark.parametrize("compiler", ["eager", "inductor"])
 @pytest.mark.parametrize("name", ROTATING)
-def test_a_transports_buffer_is_copied_before_it_is_saved(name, compiler):
-    recut.declare_op(ROTATING["my_ep"], results="transport")
-    model, reference = stack(ROTATING[name], count=4), stack(nn.Identity(), count=4)
+def test_a_transports_buffer_is_copied_once_it_has_arrived(name, compiler):
+    op, exchange = ROTATING[name]
+    if name not in ("minimal_async_ep", "hybridep"):
+        recut.declare_op(op, results="transport")
+    model, reference = stack(exchange, count=4), stack(nn.Identity(), count=4)
     reference.load_state_dict(model.state_dict())
     reference(batch()).backward()
     compiled(model, {}, compiler)(batch()).backward()

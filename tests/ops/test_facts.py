@@ -88,6 +88,31 @@ def test_packed_sequences_cost_by_the_longest_and_a_window_by_its_width():
     assert flops(op, args, [rows], window_size_left=127, window_size_right=0) == 4 * rows.numel() * 128
 
 
+@torch.library.custom_op("facts::windowed", mutates_args=())
+def windowed(
+    q: Tensor, k: Tensor, v: Tensor, window_size: list[int], cu_seqlens_q: Tensor | None, max_seqlen_k: Tensor | None
+) -> Tensor:
+    return q.clone()
+
+
+@pytest.mark.parametrize("window", [[], [7], [7, 7, 7], [-1, -1]], ids=str)
+def test_attention_arguments_of_another_meaning_are_ignored(window):
+    rows, offsets, op = meta(512, 4, 64), meta(9, dtype=torch.int32), torch.ops.facts.windowed.default
+    assert flops(op, [rows, rows, rows, window, offsets, meta()], [rows]) == 4 * rows.numel() * 512
+
+
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [("dispatch", "DISPATCH"), ("combine", "COMBINE"), ("dispatch_bwd", "COMBINE"), ("combine_bwd", "DISPATCH")],
+)
+def test_a_gradient_travels_the_other_way(name, way):
+    @torch.library.custom_op(f"transformer_engine_ep::{name}", mutates_args=())
+    def transport_double(x: Tensor) -> Tensor:
+        return x.clone()
+
+    assert ops.transport_of(getattr(torch.ops.transformer_engine_ep, name).default) is ops.Transport[way]
+
+
 @pytest.mark.parametrize("name", ["_scaled_mm", "_scaled_mm_v2"])
 def test_an_fp8_product_is_a_matmul(name):
     left, right = meta(128, 64, dtype=torch.float8_e4m3fn), meta(64, 32, dtype=torch.float8_e4m3fn)

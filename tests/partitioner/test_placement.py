@@ -89,7 +89,8 @@ def test_parts_of_a_run_that_share_nothing_free_in_between():
     [
         (["b = exp a", "c = neg b"], (), 2),
         (["b = exp a", "c = neg b"], (1,), 4),  # a save that must stay whole
-        (["b = exp a", "c = mul a b"], (), 4),  # two reads
+        (["b = exp a", "c = mul a b"], (), 2),
+        (["b = exp a", "d = neg a", "c = mm b d"], (), 6),  # two results
     ],
 )
 def test_a_result_overwrites_an_input_that_it_alone_reads(lines, intact, expected):
