@@ -85,8 +85,14 @@ def _compile_in_order(*args: Any, **kwargs: Any) -> Any:
         return compile_fx_inner(*args, **kwargs)
 
 
-# Inductor would otherwise reorder kernels by its own guess at routed sizes, and hold freed buffers for later use.
-_IN_ORDER = {"reorder_for_peak_memory": False, "allow_buffer_reuse": False}
+_IN_ORDER = {
+    # Inductor would otherwise reorder kernels by its own guess at routed sizes, and hold freed buffers for later use.
+    "reorder_for_peak_memory": False,
+    "allow_buffer_reuse": False,
+    # It writes out a shared value that reads more than four buffers, as a scaled log-softmax does with its row
+    # statistics. Eight is its limit for any value.
+    "realize_reads_threshold": 8,
+}
 
 
 def compile_with_inductor(
