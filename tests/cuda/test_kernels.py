@@ -4,8 +4,10 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.varlen import varlen_attn
 
 import recut
 from tests import rig
@@ -115,6 +117,26 @@ def test_flex_attention_is_priced_by_its_mask_and_holds_its_plan():
     plan = recut.plans(model)[-1]
     attention_flops = plan.replay_flops / 2 - 2 * x.numel() * 768
     assert attention_flops == pytest.approx(4 * x.numel() * window, rel=0.15)
+    assert measured.peak_bytes <= plan.peak_bytes
+
+
+class Packed(Windowed):
+    def forward(self, x):
+        q, k, v = self.qkv(x).unflatten(-1, (3, 4, 64)).unbind(1)
+        offsets = self.mask if self.mask.dtype == torch.int32 else F.pad(self.mask.nonzero().flatten().int(), (1, 1))
+        return x + self.out(varlen_attn(q, k, v, offsets, offsets, 1024, 1024).flatten(1))
+
+
+@pytest.mark.parametrize("count", ["fixed", "found from the data"])
+def test_attention_over_packed_sequences_is_replayed(count, monkeypatch):
+    monkeypatch.setattr("torch.nn.attention.varlen._should_use_cudnn", lambda *_: False)
+    with rig.without_arithmetic(), torch.device("cuda"):
+        starts = torch.arange(0, 4097, 1024).int() if count == "fixed" else torch.arange(1, 4097) % 1024 == 1023
+        model, x = Stack(lambda: Packed(starts), 2).bfloat16(), torch.empty(4096, 256, dtype=torch.bfloat16)
+        call = compiled(model, {"policy": "per_block"}, "inductor")
+        measured = observe.measure(lambda: call(x).backward(), model)
+    plan = recut.plans(model)[-1]
+    assert plan.saved_bytes < 2.5 * x.nbytes  # so no block keeps attention's output
     assert measured.peak_bytes <= plan.peak_bytes
 
 
