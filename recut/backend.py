@@ -226,7 +226,7 @@ def lower_joint(
     may_replay: bool = False,
 ) -> Lowered:
     """The passes over the joint graph, and then its small graph."""
-    merge_duplicates(joint.graph, origins)
+    merge_duplicates(joint.graph, origins, across_blocks=not options.recomputes)
     search_afresh(joint.graph, fuses=options.compiler is Compiler.INDUCTOR)
     copy_small_results(joint.graph, outputs)
     lowered = lower(joint, outputs, set(static_inputs or ()), origins, options, may_replay)

@@ -1,6 +1,7 @@
 """Merges nodes that compute the same thing, such as autocast's three casts of an attention input.
 
-Only nodes of one pass and one top-level stretch merge, so no merge ties a value's life to another block or region.
+Only nodes of one pass and one region merge. Where a block may be replayed, no merge ties a value's life to another
+block. Otherwise blocks share what they all derive, such as the float form of an attention mask.
 """
 
 from __future__ import annotations
@@ -15,10 +16,11 @@ from torch import fx
 from recut import compat
 from recut.ops import aten, is_built_in, is_view, name_of
 from recut.partitioner.blocks import enclosing, find_blocks
+from recut.passes.nodes import name_of_node, tensors
 from recut.passes.origins import Origins
 
 
-def merge_duplicates(graph: fx.Graph, origins: Origins) -> None:
+def merge_duplicates(graph: fx.Graph, origins: Origins, across_blocks: bool) -> None:
     """Edits the joint graph in place. The nodes that it replaces are left dead."""
     block = enclosing(origins.calls, find_blocks(origins.calls))
     seen: dict[Hashable, fx.Node] = {}
@@ -28,7 +30,11 @@ def merge_duplicates(graph: fx.Graph, origins: Origins) -> None:
             seen.clear()
         elif is_built_in(node.target) and node.all_input_nodes and node not in results and _is_pure(node):
             origin = origins.of(node)
-            scope = compat.pass_tag(node), origin and block[origin.call], node.meta.get("ac_graph_id")
+            scope = (
+                compat.pass_tag(node),
+                across_blocks or (origin and block[origin.call]),
+                node.meta.get("ac_graph_id"),
+            )
             first = seen.setdefault((node.target, _frozen(node.args), _frozen(node.kwargs), scope), node)
             if first is not node:
                 node.replace_all_uses_with(first)
@@ -56,4 +62,11 @@ def _frozen(argument: Any) -> Hashable:
         return tuple((name, _frozen(value)) for name, value in argument.items())
     if isinstance(argument, tuple | list):
         return tuple(map(_frozen, argument))
-    return argument if isinstance(argument, fx.Node) else repr(argument)
+    if not isinstance(argument, fx.Node):
+        return repr(argument)
+    return (argument.target, _frozen(argument.args), _frozen(argument.kwargs)) if _is_number(argument) else argument
+
+
+def _is_number(node: fx.Node) -> bool:
+    """Whether a node is a constant with no dimensions. Those are never merged, since they cost nothing."""
+    return name_of_node(node) in aten.FILLS and not node.all_input_nodes and not tensors(node)[0].dim()
