@@ -8,6 +8,7 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch.utils.flop_counter import register_flop_formula
 
 import recut
@@ -235,3 +236,14 @@ def test_a_nested_compile_region_is_replayed_whole(compiler):
 def test_what_would_have_to_see_inside_one_is_refused(options):
     with pytest.raises(ValueError, match="nested_compile_region hides"):
         compiled(Stack(Nested), options)(torch.randn(8, 16))
+
+
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+@pytest.mark.parametrize(
+    "draw", [lambda x: F.dropout(x, 0.5), lambda x: x * torch.randn_like(x)], ids=["mask", "noise"]
+)
+def test_a_region_that_draws_and_needs_no_gradient(draw, compiler):
+    frozen, x = compiled(lambda x: recut.checkpoint(draw, x), {}, compiler), torch.ones(64, 64)
+    first, second = frozen(x), frozen(x)
+    assert 0.9 < first.std() < 1.1
+    assert not torch.equal(first, second)

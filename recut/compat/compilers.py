@@ -48,6 +48,16 @@ def donates_saves() -> bool:
     return bool(torch._functorch.config.donated_buffer)
 
 
+def _ignoring_unused_regions(graph: fx.GraphModule) -> contextlib.AbstractContextManager[Any]:
+    """Where nothing needs a gradient, AOTAutograd refuses a draw in a region, in case the graph holds its backward."""
+    holds_backward = any(
+        node.target is torch.autograd.grad or node.meta.get("custom", {}).get("phase") == "backward"
+        for node in graph.graph.nodes
+    )
+    settings: Any = torch._functorch.config
+    return contextlib.nullcontext() if holds_backward else settings.patch(remat_using_tags_for_fwd_loss_bwd_graph=False)
+
+
 def compile_eagerly(
     graph: fx.GraphModule, inputs: Sequence[Any], partition: Partition, decompositions: Mapping[Any, Any]
 ) -> Compiled:
@@ -59,7 +69,8 @@ def compile_eagerly(
         decompositions=dict(decompositions),
         keep_inference_input_mutations=True,
     )
-    return compiler(graph, list(inputs))
+    with _ignoring_unused_regions(graph):
+        return compiler(graph, list(inputs))
 
 
 class _Partitioner(CustomPartitionerFn):
@@ -106,7 +117,8 @@ def compile_with_inductor(
     """Compiles with Inductor, held to the order of the graphs. `key` joins its cache key."""
     patches = {**_IN_ORDER, **settings, "custom_partitioner_fn": _Partitioner(partition, key)}
     inner = _keeping_saves(_compile_in_order, keeps_saves)
-    compiled: Any = compile_fx(graph, inputs, inner_compile=inner, config_patches=patches)
+    with _ignoring_unused_regions(graph):
+        compiled: Any = compile_fx(graph, inputs, inner_compile=inner, config_patches=patches)
     return compiled  # type: ignore[no-any-return]
 
 

@@ -220,23 +220,35 @@ def _has_stock_reference(case):
 
 def _check_with_atens_draws(case):
     """With ATen's draws, uncompiled code can be the reference. It is taken only if stock Inductor fails against it."""
-    expected, _ = _run(dataclasses.replace(case, compiler="eager"), None)
+    expected = _assert_matches_uncompiled(case)
     with torch._inductor.config.patch(fallback_random=True):
         assert not _is_close(_run(case, None)[0], expected), "recut differs from stock Inductor, which is right"
-        _assert_close(_run(case, _with_budget(case))[0], expected)
     return "matched uncompiled code, which stock Inductor does not"
+
+
+def _assert_matches_uncompiled(case):
+    expected, _ = _run(dataclasses.replace(case, compiler="eager"), None)
+    with torch._inductor.config.patch(fallback_random=True):
+        _assert_close(_run(case, _with_budget(case))[0], expected)
+    return expected
 
 
 def _check_with_like_masks(case):
     """Two forwards that fuse a draw differently get other numbers. Both are run again with one way of drawing.
 
     That would hide a draw that is replayed with another fusion, so recut's backward may hold no draw at all.
+    Stock Inductor may also run draws out of the program's order. Then its losses differ, and it is no reference.
     """
     with draws_independent_of_fusion() as draws:
         got, _ = _run(case, _with_budget(case))
         assert not draws.in_backward
-        _assert_close(got, _run(case, None)[0])
-    return "matched, with Inductor held to one way of drawing"
+        stock, _ = _run(case, None)
+        if _is_close(got["losses"], stock["losses"]):
+            _assert_close(got, stock)
+            return "matched, with Inductor held to one way of drawing"
+        _assert_close(got, _run(case, {})[0])
+    _assert_matches_uncompiled(case)
+    return "matched uncompiled code and no options, where stock Inductor's forward differs"
 
 
 def _smaller(case):
