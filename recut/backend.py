@@ -27,6 +27,7 @@ from recut.passes.extrema import search_afresh
 from recut.passes.lower import Lowered, lower
 from recut.passes.marks import tag_checkpoints
 from recut.passes.merge import merge_duplicates
+from recut.passes.nested import expose_aliases
 from recut.passes.origins import Origins, record_origins
 from recut.passes.reorder import reorder_forward
 from recut.passes.results import copy_small_results
@@ -226,6 +227,7 @@ def lower_joint(
     may_replay: bool = False,
 ) -> Lowered:
     """The passes over the joint graph, and then its small graph."""
+    expose_aliases(joint.graph)
     merge_duplicates(joint.graph, origins, across_blocks=not options.recomputes)
     search_afresh(joint.graph, fuses=options.compiler is Compiler.INDUCTOR)
     copy_small_results(joint.graph, outputs)

@@ -132,11 +132,10 @@ def _reduction(call: OpCall, is_generated: bool) -> Any:
 
 def _column_sums(rows: Any, columns: Any, element: int) -> Any:
     """ATen splits a long column among thread blocks, each of which stages 128 values for each column."""
-    if _is_at_most(rows, 1020):
-        return 0
+    is_split = torch.sym_min(1, rows // 1021)  # 0 or 1, for a symbolic length too
     column_blocks = _divide_up(columns, 128)
     blocks = torch.sym_min(_divide_up(16 * _MULTIPROCESSORS, column_blocks), _divide_up(rows, 64))
-    return element * 128 * columns * torch.sym_max(blocks, _divide_up(rows, 1024)) + 512
+    return is_split * (element * 128 * columns * torch.sym_max(blocks, _divide_up(rows, 1024)) + 512)
 
 
 def _is_at_most(size: Any, limit: int) -> bool:
