@@ -99,7 +99,7 @@ MOVES = {
     "shuffle": lambda m, a, b: a[torch.rand(a.shape[0], device=a.device).argsort()],
     "rrelu": lambda m, a, b: F.rrelu(m.linear(a), training=True),
     "sample": lambda m, a, b: a.gather(1, torch.multinomial(b.detach().softmax(-1), WIDTH, replacement=True)),
-    "cond": lambda m, a, b: torch.cond(b.sum() > 0, torch.sin, lambda x: x.tanh() * 2, (a.contiguous(),)),
+    "cond": lambda m, a, b: torch.cond(b.sum() > 0.01, torch.sin, lambda x: x.tanh() * 2, (a.contiguous(),)),
     "checkpoint": lambda m, a, b: checkpoint(lambda x: m.shared(x.sin()), a, use_reentrant=False),
     "region": lambda m, a, b: m.region(lambda x: F.dropout(m.linear(x), 0.2).sin(), a),
     "route": lambda m, a, b: m.moe(a),
@@ -108,7 +108,7 @@ MOVES = {
 DYNAMIC = {"rows": lambda m, a, b: a.index_add(0, at := (b[:, 0] > 0).nonzero()[:, 0], m.linear(a[at]).tanh())}
 BREAKING = {
     "break": lambda m, a, b: torch._dynamo.graph_break() or a.sin(),
-    "branch": lambda m, a, b: m.linear(a) if b.sum().item() > 0 else a.cos(),
+    "branch": lambda m, a, b: m.linear(a) if b.sum().item() > 0.01 else a.cos(),  # a norm's sum is about 0
     "effect": lambda m, a, b: log(b) or a.sin(),
     "through_effect": lambda m, a, b: recut.effect(lambda x: x)(a) * recut.effect(torch.ones_like)(b).add_(1),
 }
