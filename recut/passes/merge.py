@@ -6,7 +6,6 @@ block. Otherwise blocks share what they all derive, such as the float form of an
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Hashable
 from typing import Any
 
@@ -14,9 +13,9 @@ import torch
 from torch import fx
 
 from recut import compat
-from recut.ops import aten, is_built_in, is_view, name_of
+from recut.ops import aten, is_built_in, name_of
 from recut.partitioner.blocks import enclosing, find_blocks
-from recut.passes.nodes import name_of_node, tensors
+from recut.passes.nodes import name_of_node, tensors, view_chain
 from recut.passes.origins import Origins
 
 
@@ -42,12 +41,7 @@ def merge_duplicates(graph: fx.Graph, origins: Origins, across_blocks: bool) -> 
 
 def _behind_results(graph: fx.Graph) -> set[fx.Node]:
     """The nodes whose storage the graph returns. Two results must not come to share one."""
-    found = set()
-    for node in graph.output_node().all_input_nodes:
-        found.add(node)
-        while is_view(node.target) or node.target is operator.getitem:
-            found.add(node := node.all_input_nodes[0])
-    return found
+    return {node for result in graph.output_node().all_input_nodes for node in view_chain(result)}
 
 
 def _is_pure(node: fx.Node) -> bool:

@@ -6,13 +6,10 @@ new buffer, and so may write over an argument that backward still reads.
 
 from __future__ import annotations
 
-import operator
-
 from torch import fx
 
 from recut import compat
-from recut.ops import is_view
-from recut.passes.nodes import body_of, name_of_node, picks_of
+from recut.passes.nodes import body_of, name_of_node, picks_of, view_chain
 
 
 def expose_aliases(graph: fx.Graph) -> None:
@@ -22,15 +19,11 @@ def expose_aliases(graph: fx.Graph) -> None:
         assert body is not None
         outer = dict(zip(body.graph.find_nodes(op="placeholder"), call.args[2:], strict=True))
         for position, result in enumerate(compat.tree_leaves(body.graph.output_node().args)):
-            for pick in picks_of(call, position) if isinstance(result, fx.Node) and _is_alias(result) else ():
+            if not isinstance(result, fx.Node) or view_chain(result)[-1].op != "placeholder":
+                continue
+            for pick in picks_of(call, position):
                 with graph.inserting_before(pick):
                     fx.map_arg(_hoist(result, outer, pick), pick.replace_all_uses_with)
-
-
-def _is_alias(node: fx.Node) -> bool:
-    if is_view(node.target) or node.target is operator.getitem:
-        return _is_alias(node.all_input_nodes[0])
-    return node.op == "placeholder"
 
 
 def _hoist(node: fx.Node, outer: dict[fx.Node, fx.node.Argument], pick: fx.Node) -> fx.node.Argument:

@@ -47,6 +47,14 @@ def is_fresh(node: fx.Node) -> bool:
     return name_of_node(node) in aten.ALLOCATIONS or name_of_node(node) in aten.FILLS
 
 
+def view_chain(node: fx.Node) -> list[fx.Node]:
+    """A node, then each node that it is a view or an element of. The last one made the storage."""
+    chain = [node]
+    while is_view(node.target) or node.target is operator.getitem:
+        chain.append(node := node.all_input_nodes[0])
+    return chain
+
+
 def readers_of(node: fx.Node) -> list[fx.Node]:
     """The nodes that read a node, or any view of it."""
     return [reader for user in node.users for reader in (readers_of(user) if is_view(user.target) else [user])]
