@@ -39,7 +39,7 @@ def test_the_peak_is_at_or_just_under_the_plan(name, vocab, options):
 @pytest.mark.parametrize("name", ["reference", "llama"])
 def test_no_options_costs_about_what_stock_inductor_does(name):
     stock, ours = (cuda.measure(name, options, vocab=4096, **SIZES).measured for options in (None, {}))
-    assert ours.launches <= 1.03 * stock.launches
+    assert ours.kernels <= stock.kernels and ours.launches <= stock.launches
     assert ours.moved_bytes <= 1.01 * stock.moved_bytes
     assert ours.peak_bytes <= stock.peak_bytes
 
