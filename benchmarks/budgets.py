@@ -14,9 +14,9 @@ import recut
 from benchmarks import meter
 from benchmarks.launch import is_rank, join, launch
 from benchmarks.subjects import SUBJECTS
+from recut.backend.variants import CompiledGraph
 from recut.partitioner.check import measure
-from recut.runtime.compiled import CompiledStep
-from recut.runtime.registry import live
+from recut.registry import live
 
 
 def sweep(args: argparse.Namespace) -> bool:
@@ -30,7 +30,7 @@ def sweep(args: argparse.Namespace) -> bool:
         run = meter.Run(subject.model, lambda: subject.loss(call))
         run.step()
         measured = meter.peak_bytes(run)
-        step = next(step for step in live() if isinstance(step, CompiledStep) and step.plans_for(subject.model))
+        step = next(step for step in live() if isinstance(step, CompiledGraph) and step.plans_for(subject.model))
         plan = recut.plans(subject.model)[-1]
         informed = measure(step.graph, plan, step.observed.items())
         return plan.peak_bytes, int(max(meter.across_ranks(informed))), measured

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Sequence
 
-from recut.partitioner.graph import Call, Graph, Kernel, Op, Owner, Pin, Value, Work
+from recut.ir.graph import Graph, Kernel, ModuleCall, Op, Owner, Pin, Value, Work
 
 UNIT = 1 << 20
 
@@ -16,12 +16,12 @@ class Builder:
     def __init__(self) -> None:
         self.values = [Value("x", UNIT, owner=Owner.INPUT)]
         self.ops: list[Op] = []
-        self.calls: list[Call] = []
+        self.calls: list[ModuleCall] = []
         self._needs: list[tuple[int, ...]] = []
 
     def block(self, path: str) -> None:
         """Puts the ops that follow in a new module call."""
-        self.calls.append(Call(path, "Block"))
+        self.calls.append(ModuleCall(path, "Block"))
 
     def op(self, inputs: Sequence[int], size: int = UNIT, needs: Sequence[int] | None = None, **fields: object) -> int:
         """Adds an op, by default a matmul whose gradient reads its inputs. In `needs`, -1 is its own result."""
@@ -76,5 +76,5 @@ def residual_stack(blocks: int, named: bool = True, transport: bool = False, ski
         narrow = builder.op([builder.op([builder.op([rows], 4 * UNIT)], 4 * UNIT)])
         added = [stream[-1], narrow, *([stream[blocks - index]] if skips and 2 * index > blocks else [])]
         stream.append(builder.op(added, needs=(), work=Work.ELEMENTWISE, kernel=Kernel.FUSED, flops=10**5))
-    builder.calls.append(Call("loss", "torch.nn.modules.loss.MSELoss"))
+    builder.calls.append(ModuleCall("loss", "torch.nn.modules.loss.MSELoss"))
     return builder.finish()

@@ -15,13 +15,13 @@ from torch.utils.checkpoint import checkpoint
 
 import recut
 from benchmarks.model import LanguageModel, Shape
-from recut import compat
+from recut.compat.modes import ObserverMode
 
 SHAPE = Shape(blocks=8, width=16, heads=2, experts=4, top_k=2, vocab=16, batch=1, seq=8)
 VARIANTS = ("none", "checkpoint", "recut")
 
 
-class _Counter(compat.Watcher):
+class _Counter(ObserverMode):
     count = 0
 
     def handle(self, op, args, kwargs):

@@ -16,11 +16,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from benchmarks.model import LanguageModel, Shape
-from recut.offline.dump import make_dump, save
-from recut.offline.text import note
+from recut.dumps.dump import make_dump
+from recut.dumps.write import save
+from recut.ir.graph import Graph, ModuleCall, Op, Value
 from recut.offline.trace import Machine, trace
+from recut.offline.views.text import note
 from recut.options import parse_options
-from recut.partitioner.graph import Call, Graph, Op, Value
 
 OPTIONS = parse_options({"policy": "per_block"})
 
@@ -35,7 +36,7 @@ def repeated(graph: Graph, times: int) -> Graph:
     """That many copies of a step, with the blocks numbered on. Tracing a model this long would take many minutes."""
     blocks = Shape().blocks
     values: list[Value] = []
-    calls: list[Call] = []
+    calls: list[ModuleCall] = []
     forward: list[Op] = []
     backward: list[Op] = []
     for copy in range(times):
@@ -43,7 +44,7 @@ def repeated(graph: Graph, times: int) -> Graph:
         values += [dataclasses.replace(value, name=f"{value.name}_{copy}") for value in graph.values]
         for call in graph.calls:
             steps = (str(int(step) + copy * blocks) if step.isdigit() else step for step in call.path.split("."))
-            calls.append(Call(".".join(steps), call.kind, call.parent + first_call * (call.parent >= 0)))
+            calls.append(ModuleCall(".".join(steps), call.kind, call.parent + first_call * (call.parent >= 0)))
         ops = [
             dataclasses.replace(
                 op,

@@ -14,11 +14,11 @@ import statistics
 
 from benchmarks.graphs import UNIT, random_graph
 from recut.errors import BudgetError
+from recut.ir.graph import Graph, Kernel, Owner
+from recut.ir.hardware import PROFILES
 from recut.options import Options
-from recut.partitioner.graph import Graph, Kernel, Owner
-from recut.partitioner.hardware import PROFILES
 from recut.partitioner.planner import make_plan
-from recut.partitioner.problem import price
+from recut.partitioner.problem import costs_of
 
 
 def unfused(graph: Graph) -> Graph:
@@ -27,7 +27,7 @@ def unfused(graph: Graph) -> Graph:
 
 def least_replay_ns(graph: Graph, order: list[int], budget: int) -> int | None:
     """The optimum for backward ops in this order, or None if nothing fits. Sets of values are bit masks."""
-    time_ns = price(graph, {}, PROFILES["cpu"]).time_ns
+    time_ns = costs_of(graph, {}, PROFILES["cpu"]).time_ns
     size = [value.bytes if value.owner is not Owner.INPUT else 0 for value in graph.values]
     forward = [op for op in graph.ops if not op.backward][:-1]  # the last is the loss, which is always held
     bit = {op.outputs[0]: 1 << index for index, op in enumerate(forward)}

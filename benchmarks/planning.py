@@ -22,7 +22,8 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.model import LanguageModel, Shape
-from recut import compat
+from recut.compat.compilers import PartitionFn, compile_with_inductor
+from recut.compat.dynamo import copy_graph
 
 
 class Done(BaseException):
@@ -50,11 +51,10 @@ def seconds(work: Callable[[], object], limit_s: int) -> str:
 
 def measure(blocks: int, limit_s: int) -> None:
     """Prints one row. The budget is "min", which searches both with and without replayed transport."""
-    compile_with_inductor = compat.compile_with_inductor
 
-    def timed(ours: compat.Partition, joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> None:
-        def on_copy(partition: compat.Partition) -> Callable[[], object]:
-            return functools.partial(partition, compat.copy_graph(joint), *args, **kwargs)
+    def timed(ours: PartitionFn, joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> None:
+        def on_copy(partition: PartitionFn) -> Callable[[], object]:
+            return functools.partial(partition, copy_graph(joint), *args, **kwargs)
 
         row = [blocks, len(joint.graph.nodes), seconds(on_copy(ours), 0)]
         again = on_copy(ours)
@@ -68,13 +68,13 @@ def measure(blocks: int, limit_s: int) -> None:
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
         raise Done
 
-    def intercept(graph: Any, inputs: Any, partition: compat.Partition, *rest: Any) -> Any:
+    def intercept(graph: Any, inputs: Any, partition: PartitionFn, *rest: Any) -> Any:
         return compile_with_inductor(graph, inputs, functools.partial(timed, partition), *rest)
 
     shape = Shape(blocks=blocks)
     model, tokens = LanguageModel(shape, dist.group.WORLD), torch.zeros(shape.batch, shape.seq, dtype=torch.long)
     torch.compiler.reset()
-    with mock.patch.object(compat, "compile_with_inductor", intercept), contextlib.suppress(Done):
+    with mock.patch("recut.backend.compile.compile_with_inductor", intercept), contextlib.suppress(Done):
         torch.compile(model, backend="recut", options={"budget": "min"}, fullgraph=True)(tokens, tokens.clone())
 
 

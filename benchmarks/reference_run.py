@@ -11,11 +11,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from benchmarks.model import LanguageModel, Shape
-from recut.offline import text
-from recut.offline.dump import Dump, make_dump, save
-from recut.offline.load import load
+from recut.dumps.dump import Dump, make_dump
+from recut.dumps.load import load
+from recut.dumps.write import save
 from recut.offline.replan import compare, replan
 from recut.offline.trace import Machine, trace
+from recut.offline.views import text
 from recut.options import parse_options
 
 GIB = 2**30

@@ -3,21 +3,24 @@
 Importing this package does not import torch: the planner and the command line work without it.
 """
 
+import functools
 import importlib
+import sys
+import types
 from typing import TYPE_CHECKING
 
 from recut.errors import BudgetError, BudgetWarning, GraphBreakError, PoolError, RankError, ReplayError
-from recut.partitioner.plan import Plan
-from recut.runtime.registry import plans
+from recut.ir.plan import Plan
+from recut.registry import plans
 
 if TYPE_CHECKING:
+    from recut.api import apply, checkpoint, effect, recompute, remove
+    from recut.distributed.pipeline import in_flight
+    from recut.distributed.pool import BufferPool
+    from recut.integrations.olmo_core import from_olmo_core
     from recut.ops.declared import declare_op
-    from recut.runtime.install import apply, checkpoint, effect, recompute, remove
-    from recut.runtime.olmo import from_olmo_core
-    from recut.runtime.pipeline import in_flight
-    from recut.runtime.pool import BufferPool
-    from recut.runtime.replay_state import register_replay_state
-    from recut.runtime.verify import verify
+    from recut.runtime.snapshot.state_hooks import register_replay_state
+    from recut.verification.run import verify
 
 __all__ = [
     "BudgetError",
@@ -42,13 +45,13 @@ __all__ = [
 ]
 
 _NEEDS_TORCH = {
-    "BufferPool": "runtime.pool",
+    "BufferPool": "distributed.pool",
     "declare_op": "ops.declared",
-    "from_olmo_core": "runtime.olmo",
-    "in_flight": "runtime.pipeline",
-    "register_replay_state": "runtime.replay_state",
-    "verify": "runtime.verify",
-    **dict.fromkeys(["apply", "checkpoint", "effect", "recompute", "remove"], "runtime.install"),
+    "from_olmo_core": "integrations.olmo_core",
+    "in_flight": "distributed.pipeline",
+    "register_replay_state": "runtime.snapshot.state_hooks",
+    "verify": "verification.run",
+    **dict.fromkeys(["apply", "checkpoint", "effect", "recompute", "remove"], "api"),
 }
 
 
@@ -61,3 +64,26 @@ def __getattr__(name: str) -> object:
 
 def __dir__() -> list[str]:
     return list(__all__)
+
+
+# The modules that the pickles of release 0.1 name, and that no longer exist, with the names that they held.
+_OLD_PATHS = {
+    "runtime.install": "Forward apply checkpoint effect recompute remove",
+    "runtime.parts": "Part Root",
+    "runtime.call": "Region",
+    "runtime.budget": "Budget",
+    "runtime.pool": "BufferPool",
+    "partitioner.hardware": "Hardware",
+    "partitioner.plan": "Plan Schedule Tensor",
+}
+
+
+def _old_name(held: list[str], name: str) -> object:
+    if name not in held:
+        raise AttributeError(name)
+    return importlib.import_module("recut.old_pickles").OLD_NAMES[name]
+
+
+for _path, _held in _OLD_PATHS.items():
+    sys.modules[f"recut.{_path}"] = types.ModuleType(f"recut.{_path}")
+    vars(sys.modules[f"recut.{_path}"])["__getattr__"] = functools.partial(_old_name, _held.split())

@@ -8,14 +8,16 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 import humanfriendly
 
 from recut.errors import OptionError, unknown
-from recut.partitioner.hardware import Hardware, load_hardware
+from recut.ir.hardware import Hardware, load_hardware
+from recut.save_methods import SAVE_METHODS
+from recut.save_methods.base import SaveMethod
 
 Member = TypeVar("Member", bound=enum.Enum)
 
@@ -33,7 +35,7 @@ class Policy(enum.Enum):
 
     @property
     def structure_key(self) -> str:
-        """The part of a model that it needs."""
+        """The key of the `structure` option that names the modules which this policy needs."""
         return {"attention": "attention", "moe_expert": "experts", "unpermute": "experts"}.get(self.value, "blocks")
 
 
@@ -57,7 +59,10 @@ class Compiler(enum.Enum):
 
 @dataclass(frozen=True)
 class Names:
-    """Globs that replace discovery: over module paths and class names, or for `transport`, operator names."""
+    """The `structure` option: globs that name a model's parts, so that recut need not find them.
+
+    They match module paths and class names. Those of `transport` match operators, methods and functions.
+    """
 
     blocks: tuple[str, ...] = ()
     attention: tuple[str, ...] = ()
@@ -68,21 +73,18 @@ class Names:
 
 @dataclass(frozen=True)
 class Mark:
-    """A call that `recut.apply` or the decorator marked inside one graph, by the checkpoint numbers of its ops.
-
-    With `within`, the policy's regions are found inside the call; otherwise the call is the region.
-    """
+    """A call that `recut.apply` or the decorator marked inside one graph."""
 
     policy: Policy
-    checkpoints: tuple[int, ...]
-    within: bool = False
+    checkpoints: tuple[int, ...]  # the checkpoint numbers that its ops carry
+    within: bool = False  # the policy's regions are found inside the call; otherwise the call is the region
 
 
 @dataclass(frozen=True)
 class Options:
-    """See docs/options.md. `policy` is empty for "none". `marks` come from the graph, not from the user."""
+    """The options, parsed. docs/options.md describes each."""
 
-    policy: tuple[Policy, ...] = ()
+    policy: tuple[Policy, ...] = ()  # empty for "none"
     blocks: tuple[int | str, ...] = ()
     budget: int | Literal["min"] | None = None
     replay_transport: ReplayTransport = ReplayTransport.IF_NEEDED
@@ -90,7 +92,7 @@ class Options:
     imbalance: float = 1.25
     hardware: Hardware | None = None
     structure: Names = Names()
-    save_format: Literal["mxfp8"] | None = None
+    save_format: str | None = None
     save_exact: tuple[str, ...] = ()
     save_packed: tuple[str, ...] = ()
     reentrant: bool | Literal["auto"] = "auto"
@@ -99,12 +101,17 @@ class Options:
     compiler: Compiler = Compiler.INDUCTOR
     inductor: tuple[tuple[str, Any], ...] = ()
     mode: str | None = None
-    marks: tuple[Mark, ...] = ()
+    marks: tuple[Mark, ...] = ()  # these come from the graph, not from the user
 
     @property
     def recomputes(self) -> bool:
         """Whether a budget or any region is asked for."""
         return bool(self.budget or self.policy or self.marks)
+
+    @property
+    def save_methods(self) -> tuple[SaveMethod, ...]:
+        """The save methods that a plan may use. With no budget, each save takes the first that suits it."""
+        return (SAVE_METHODS[self.save_format],) if self.save_format else ()
 
 
 def parse_options(given: Mapping[str, Any]) -> Options:
@@ -125,6 +132,16 @@ def add_options(first: Options, second: Options) -> Options:
     options = dataclasses.replace(first, **changed)
     _check_together(options)
     return options
+
+
+def matches_nothing(policy: Policy, cause: str, valid: Sequence[Policy]) -> OptionError:
+    """The error for a policy that finds no region in a model, on which the policies in `valid` would."""
+    names = ", ".join(other.value for other in valid)
+    others = f"the policies that match are {names}" if valid else "a budget needs no structure"
+    return OptionError(
+        f"policy {policy.value!r} matches nothing: {cause}. "
+        f'Name them with structure={{"{policy.structure_key}": "<glob>"}}, or choose again: {others}.'
+    )
 
 
 def _check_together(options: Options) -> None:
@@ -227,9 +244,10 @@ def _globs(name: str, value: object) -> tuple[str, ...]:
 
 
 def _save_format(value: object) -> str:
-    if not isinstance(value, str) or value.strip().lower() != "mxfp8":
-        raise unknown("save_format", value, ["mxfp8"])
-    return "mxfp8"
+    formats = [name for name, method in SAVE_METHODS.items() if method.is_lossy]
+    if not isinstance(value, str) or value.strip().lower() not in formats:
+        raise unknown("save_format", value, formats)
+    return value.strip().lower()
 
 
 def _reentrant(value: object) -> object:

@@ -9,7 +9,7 @@ os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or each process probes
 import pytest
 import torch
 
-from tests.runtime import ranks
+from tests.distributed import ranks
 
 collect_ignore = ["cuda"]  # `pytest tests/cuda` runs those, in a process of their own
 logging.getLogger("torch.__trace").disabled = True  # or pytest captures thousands of empty records

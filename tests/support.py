@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from benchmarks.model import LanguageModel, Shape
-from recut import compat
+from recut.compat.modes import ObserverMode
+from recut.compat.nodes import op_name
 
 ROOT = Path(__file__).parent.parent
 TINY = Shape(blocks=3, width=32, heads=2, experts=4, top_k=2, vocab=64, batch=2, seq=32)
@@ -54,7 +55,7 @@ class Residual(nn.Module):
         return x + self.down(self.up(x).tanh())
 
 
-class Count(compat.Watcher):
+class Count(ObserverMode):
     """Counts the operators that really run, by name."""
 
     def __init__(self):
@@ -62,7 +63,7 @@ class Count(compat.Watcher):
         self.ops = collections.Counter()
 
     def handle(self, op, args, kwargs):
-        self.ops[compat.op_name(op).partition("::")[2]] += 1
+        self.ops[op_name(op).partition("::")[2]] += 1
         return op(*args, **kwargs)
 
     @property

@@ -8,14 +8,18 @@ import pytest
 import torch
 
 import recut
-from recut.partitioner import regions
-from recut.partitioner.graph import Work
-from recut.runtime.replay import Replay
-from tests import test_backend, test_expert_parallel, test_faults, test_unusual_use
+from recut.ir.graph import Work
+from recut.partitioner.analysis.replay_rules import replay_rules
+from recut.runtime.replay.replay_pass import ReplayPass
+from tests import test_unusual_use
+from tests.backend import test_compile, test_expert_parallel, test_faults
+from tests.distributed import test_agreement
+from tests.distributed.ranks import assert_passes
+from tests.integrations import test_deepep
 from tests.partitioner import test_planner
-from tests.passes import test_extrema
-from tests.runtime import test_agreement, test_deepep, test_state, test_trail, test_wrapper
-from tests.runtime.ranks import assert_passes
+from tests.passes.rewrites import test_extrema
+from tests.runtime.replay import test_divergence, test_wrapper
+from tests.runtime.snapshot import test_state
 
 REGION = {"policy": "per_block"}
 SAVE = torch.utils.checkpoint.CheckpointPolicy.MUST_SAVE
@@ -25,12 +29,12 @@ def returning(value):
     return lambda *_, **__: value
 
 
-def of_known_cost(graph, *rest, settle=regions.settle_rules):
+def of_known_cost(graph, *rest, settle=replay_rules):
     ops = tuple(dataclasses.replace(op, work=Work.MATMUL) if op.work is Work.UNKNOWN else op for op in graph.ops)
     return settle(dataclasses.replace(graph, ops=ops), *rest)
 
 
-def with_forwards_order(self, seen, call=Replay._call):
+def with_forwards_order(self, seen, call=ReplayPass._call):
     return call(self, seen._replace(depends=False))
 
 
@@ -47,7 +51,7 @@ RULES = {
         (test_faults.test_random_draws_and_generator_state_are_unchanged, REGION, "eager", "aot_eager"),
     ),
     "a graph copies state": (
-        ("passes.lower.COPIED_STATE_BYTES", 0),
+        ("passes.lower.SMALL_BYTES", 0),
         (test_faults.test_replay_sees_the_state_that_its_forward_saw, REGION, "eager", "caller"),
     ),
     "a graph runs effects once": (
@@ -55,59 +59,59 @@ RULES = {
         (test_faults.test_a_replay_reads_what_an_effect_wrote_without_repeating_it, REGION),
     ),
     "a graph finds a maximum afresh": (
-        ("backend.search_afresh", returning(None)),
+        ("backend.compile.recompute_extrema", returning(None)),
         (test_extrema.test_its_gradient_survives_a_kernel_whose_last_bits_vary, "amax", "eager"),
     ),
     "a graph obeys the user's saves": (
         ("passes.pins._SAVED", ()),
-        (test_backend.test_a_users_selective_checkpoint_saves_what_it_says_and_replays_the_rest, {}, SAVE),
+        (test_compile.test_a_users_selective_checkpoint_saves_what_it_says_and_replays_the_rest, {}, SAVE),
     ),
     "a graph drops the router's cast": (
-        ("partitioner.regions._is_router_cast", returning(False)),
-        (test_backend.test_the_routers_fp32_cast_is_never_saved, {}),
+        ("partitioner.analysis.replay_rules._is_router_cast", returning(False)),
+        (test_compile.test_the_routers_fp32_cast_is_never_saved, {}),
     ),
     "a budget saves ops of unknown cost": (
-        ("partitioner.step.settle_rules", of_known_cost),
+        ("partitioner.prepare.replay_rules", of_known_cost),
         (test_planner.test_an_op_of_unknown_cost_is_replayed_by_a_region_and_not_by_a_budget,),
     ),
     "a wrapper answers for orderings": (
-        ("runtime.tape.Pass._is_answered", returning(False)),
+        ("runtime.replay.region_pass.RegionPass._uses_recorded_result", returning(False)),
         (test_wrapper.test_backward_uses_forwards_routes, "topk", "eager", "eager"),
     ),
     "a wrapper answers for comparisons": (
-        ("runtime.tape.is_discrete", returning(False)),
+        ("runtime.replay.region_pass.is_discrete", returning(False)),
         (test_wrapper.test_backward_uses_forwards_routes, "threshold", "eager", "eager"),
     ),
     "a wrapper rewinds generators": (
-        ("runtime.ambient.set_generator_state", returning(None)),
+        ("runtime.snapshot.rng_and_modes.set_generator_state", returning(None)),
         (test_wrapper.test_random_draws_and_generator_state_are_unchanged, "eager"),
     ),
     "a wrapper repeats each draw": (
-        ("runtime.draws.Draw.repeat", lambda _, generator, call, region: call()),
+        ("runtime.replay.rng.RecordedDraw.repeat", lambda _, generator, call, region: call()),
         (test_unusual_use.test_threads_may_draw_from_one_generator, "wrappers"),
     ),
     "a wrapper restores autocast": (
-        ("runtime.ambient.Ambient.as_forward_saw", NOTHING),
+        ("runtime.snapshot.rng_and_modes.RngAndModes.restored", NOTHING),
         (test_wrapper.test_autocast_with_a_shared_weight_and_eval_before_backward, "eager"),
     ),
     "a wrapper rewinds tensors": (
-        ("runtime.resident.Resident.as_forward_saw", NOTHING),
+        ("runtime.snapshot.resident.ResidentTensors.restored", NOTHING),
         (test_wrapper.test_replay_sees_the_state_that_its_forward_saw, "eager", "forward"),
     ),
     "a wrapper rewinds attributes": (
-        ("runtime.attributes.Reach._module", returning(())),
+        ("runtime.snapshot.python_state.ReachableState._module", returning(())),
         (test_wrapper.test_effects_happen_once_and_show_after_forward, "eager", "eager"),
     ),
     "a wrapper rewinds a leaf's hooks": (
-        ("runtime.leaves.Leaves.as_forward_saw", NOTHING),
+        ("runtime.snapshot.leaves.LeafState.restored", NOTHING),
         (test_state.test_a_hook_after_accumulation_runs_once, "eager"),
     ),
     "a wrapper follows forward's trail": (
-        ("runtime.trail.agree", returning(True)),
-        (test_trail.test_a_global_that_changes_before_backward_is_refused, "eager", "number"),
+        ("runtime.replay.divergence.same_op", returning(True)),
+        (test_divergence.test_a_global_that_changes_before_backward_is_refused, "eager", "number"),
     ),
     "a wrapper skips marked effects": (
-        ("runtime.replay.Replay.effect", lambda _, function, args, kwargs: function(*args, **kwargs)),
+        ("runtime.replay.replay_pass.ReplayPass.effect", lambda _, function, args, kwargs: function(*args, **kwargs)),
         (test_wrapper.test_a_marked_effect_runs_once_and_its_writes_still_show, "eager"),
     ),
 }
@@ -119,12 +123,12 @@ def no_added_transport(choice):
 
 ACROSS_RANKS = {
     "transport stays outside a sub-block region": (
-        ("partitioner.regions._without_transport", lambda graph, structure, ops: ops),
+        ("partitioner.analysis.regions._without_transport", lambda graph, structure, ops: ops),
         (no_added_transport, "users_checkpoint"),
     ),
-    "ranks agree": (("runtime.compiled.agree", returning(None)), (test_agreement.ranks_replay_alike,)),
+    "ranks agree": (("backend.variants.agree", returning(None)), (test_agreement.ranks_replay_alike,)),
     "an opaque transport's rows are sorted afresh": (
-        ("runtime.replay.Replay._call", with_forwards_order),
+        ("runtime.replay.replay_pass.ReplayPass._call", with_forwards_order),
         (test_deepep.matches_no_recompute, "two_functions", "eager"),
     ),
 }

@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import register_flop_formula
 
 import recut
+from tests.backend.test_faults import Counting, batch
+from tests.distributed.ranks import in_processes
 from tests.runtime.paths import compile_blocks
-from tests.runtime.ranks import in_processes
 from tests.support import Residual, Stack, assert_matches, compiled, one_step, routed, worst_error
-from tests.test_faults import Counting, batch
 
 WAYS = {
     "region": lambda model, compiler: compiled(model, {"policy": "per_block"}, compiler),

@@ -14,12 +14,12 @@ from torch import Tensor
 BACKWARD_OWNS_GRADIENTS = hasattr(torch.autograd.Function, "boxed_grads_call")
 
 
-def next_sequence() -> int:
+def next_sequence_number() -> int:
     """The number that this thread's next autograd node gets."""
     return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
 
 
-def sequence(node: Any) -> int:
+def sequence_number(node: Any) -> int:
     """An autograd node's number. Backward runs the highest first."""
     return int(node._sequence_nr())
 
@@ -30,7 +30,7 @@ def gradient_bytes(node: Any, position: int) -> int:
     return 0 if meta.is_nested_tensor else int(torch.Size(meta.shape).numel() * meta.dtype.itemsize)
 
 
-def saves_of(node: Any) -> list[tuple[Tensor, Any]]:
+def saved_tensors_of(node: Any) -> list[tuple[Tensor, Any]]:
     """The tensors that an autograd node holds itself, and not through hooks, each with a handle to set hooks on."""
     kind: type = type(node)
     try:
@@ -43,8 +43,8 @@ def saves_of(node: Any) -> list[tuple[Tensor, Any]]:
     return [(it.data, it) for it in handles if it.unpack_hook is None and isinstance(it.data, Tensor)]
 
 
-def named_saves(node: Any) -> list[tuple[str, Tensor, Any]]:
-    """`saves_of`, each by its name and with its history. A save that was overwritten raises, as backward would."""
+def named_saved_tensors(node: Any) -> list[tuple[str, Tensor, Any]]:
+    """`saved_tensors_of`, with each tensor's name and history. One that was overwritten raises, as backward would."""
     kind: type = type(node)
     found = []
     for raw in _save_names(kind):
@@ -64,16 +64,16 @@ def _save_names(kind: Any) -> list[str]:
 
 def nodes_since(roots: Iterable[Tensor], began: int) -> list[Any]:
     """The autograd nodes behind some tensors that this thread has made since the one numbered `began`."""
-    now, found = next_sequence(), dict[Any, None]()
-    todo: list[Any] = [root.grad_fn for root in roots]
-    while todo:
-        if (node := todo.pop()) is not None and node not in found and began <= sequence(node) < now:
+    now, found = next_sequence_number(), dict[Any, None]()
+    worklist: list[Any] = [root.grad_fn for root in roots]
+    while worklist:
+        if (node := worklist.pop()) is not None and node not in found and began <= sequence_number(node) < now:
             found[node] = None
-            todo += [following for following, _ in node.next_functions]
+            worklist += [following for following, _ in node.next_functions]
     return list(found)
 
 
-def keeps_graph() -> bool:
+def retains_graph() -> bool:
     """Whether the running backward was asked to retain its graph."""
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
@@ -83,7 +83,7 @@ def is_partial_backward() -> bool:
     return not torch.autograd._is_checkpoint_valid()
 
 
-def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+def current_saved_tensors_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
     """The innermost pack and unpack hooks."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
@@ -93,7 +93,7 @@ def gradient_hooks(tensor: Tensor) -> dict[int, Any]:
     return tensor._backward_hooks or {}
 
 
-def future_hooks(tensor: Tensor) -> dict[int, Any]:
+def pending_gradient_hooks(tensor: Tensor) -> dict[int, Any]:
     """The dict that will get the hooks on a tensor's gradient, until the tensor is written in place."""
     tensor.register_hook(lambda grad: None).remove()
     return tensor._backward_hooks  # type: ignore[return-value]
@@ -115,3 +115,13 @@ def when_backward_ends(function: Callable[[], None]) -> Callable[[], object]:
     # After an error the engine runs no callback, but it does let go of them.
     torch.autograd.Variable._execution_engine.queue_callback(token)
     return weakref.finalize(token, function)
+
+
+def is_compiled_node(node: Any) -> bool:
+    """Whether an autograd node is the backward of a graph that AOTAutograd compiled."""
+    return bool(node.name() == "CompiledFunctionBackward")
+
+
+def is_cast_node(node: Any) -> bool:
+    """Whether an autograd node is the backward of a cast."""
+    return bool(node.name() == "ToCopyBackward0")

@@ -24,14 +24,17 @@ from torch._inductor.virtualized import V
 
 from recut.compat.fusion import FuseWithinRuns
 
-Partition = Callable[..., tuple[fx.GraphModule, fx.GraphModule]]
-Compiled = Callable[..., Sequence[Any]]
+PartitionFn = Callable[..., tuple[fx.GraphModule, fx.GraphModule]]
+CompiledFn = Callable[..., Sequence[Any]]
 # Whether Inductor is known to reshape a buffer with padded rows and make no copy.
 RESHAPES_PADDED_ROWS = torch.__version__ >= "2.13"
 
 
-def _keeping_saves(compiler: Callable[..., Any], keeps: bool) -> Callable[..., Any]:
-    """AOTAutograd lets a backward overwrite its saves, and then refuses `retain_graph`. `keeps` stops both."""
+def _without_donated_buffers(compiler: Callable[..., Any], keeps: bool) -> Callable[..., Any]:
+    """With `keeps`, disables buffer donation, so that `retain_graph=True` works.
+
+    AOTAutograd otherwise lets a backward overwrite its saved tensors.
+    """
 
     @functools.wraps(compiler)
     def compile_half(*args: Any, **kwargs: Any) -> Any:
@@ -43,7 +46,7 @@ def _keeping_saves(compiler: Callable[..., Any], keeps: bool) -> Callable[..., A
     return compile_half
 
 
-def donates_saves() -> bool:
+def donates_buffers() -> bool:
     """Whether AOTAutograd lets a backward overwrite its saves."""
     return bool(torch._functorch.config.donated_buffer)
 
@@ -59,11 +62,11 @@ def _ignoring_unused_regions(graph: fx.GraphModule) -> contextlib.AbstractContex
 
 
 def compile_eagerly(
-    graph: fx.GraphModule, inputs: Sequence[Any], partition: Partition, decompositions: Mapping[Any, Any]
-) -> Compiled:
+    graph: fx.GraphModule, inputs: Sequence[Any], partition: PartitionFn, decompositions: Mapping[Any, Any]
+) -> CompiledFn:
     """Compiles through AOTAutograd alone: the two graphs run as ordinary PyTorch ops."""
     compiler = aot_autograd(
-        fw_compiler=_keeping_saves(boxed_nop, keeps=True),
+        fw_compiler=_without_donated_buffers(boxed_nop, keeps=True),
         bw_compiler=boxed_nop,
         partition_fn=partition,
         decompositions=dict(decompositions),
@@ -74,7 +77,7 @@ def compile_eagerly(
 
 
 class _Partitioner(CustomPartitionerFn):
-    def __init__(self, partition: Partition | None, key: str) -> None:
+    def __init__(self, partition: PartitionFn | None, key: str) -> None:
         self._partition, self._key = partition, key
 
     def __call__(self, gm: fx.GraphModule, joint_inputs: Sequence[object], **kwargs: Any) -> Any:
@@ -109,20 +112,20 @@ _IN_ORDER = {
 def compile_with_inductor(
     graph: fx.GraphModule,
     inputs: Sequence[Any],
-    partition: Partition,
+    partition: PartitionFn,
     key: str,
     settings: Mapping[str, Any],
     keeps_saves: bool,
-) -> Compiled:
+) -> CompiledFn:
     """Compiles with Inductor, held to the order of the graphs. `key` joins its cache key."""
     patches = {**_IN_ORDER, **settings, "custom_partitioner_fn": _Partitioner(partition, key)}
-    inner = _keeping_saves(_compile_in_order, keeps_saves)
+    inner = _without_donated_buffers(_compile_in_order, keeps_saves)
     with _ignoring_unused_regions(graph):
         compiled: Any = compile_fx(graph, inputs, inner_compile=inner, config_patches=patches)
     return compiled  # type: ignore[no-any-return]
 
 
-def inductor_settings() -> list[str]:
+def inductor_setting_names() -> list[str]:
     """The names of Inductor's settings."""
     return list(torch._inductor.config.get_config_copy())
 
@@ -140,7 +143,7 @@ def compiler_state() -> str:
     return repr((torch.__version__, autocast, torch.are_deterministic_algorithms_enabled(), plain))
 
 
-def cache_folder() -> Path | None:
+def inductor_cache_folder() -> Path | None:
     """Inductor's cache folder, unless caching is off."""
     return None if torch._inductor.config.force_disable_caches else Path(cache_dir())
 

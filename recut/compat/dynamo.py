@@ -27,7 +27,7 @@ def traced_frame() -> tuple[Any, Mapping[str, Any]] | None:
     return (frame.f_code, frame.f_locals) if frame is not None else None
 
 
-def graph_break(graph: fx.GraphModule) -> str | None:
+def graph_break_reason(graph: fx.GraphModule) -> str | None:
     """Why and where Dynamo ended this graph before its frame's end, if it did."""
     reason = getattr(graph, "compile_subgraph_reason", None)
     if reason is None or not reason.graph_break:
@@ -41,7 +41,7 @@ def has_nested_graphs(graph: fx.GraphModule) -> bool:
     return bool(graph.graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph))
 
 
-def is_resumed(code: Any) -> bool:
+def is_resume_function(code: Any) -> bool:
     """Whether a frame continues after a graph break."""
     return str(code.co_name).startswith("torch_dynamo_resume_in")
 
@@ -56,7 +56,7 @@ def is_compiler_entry(code: Any) -> bool:
     return bool(code.co_name == "__call__" and code.co_filename == torch._dynamo.convert_frame.__file__)
 
 
-def is_call_plumbing(code: Any) -> bool:
+def only_forwards_calls(code: Any) -> bool:
     """Whether a frame is PyTorch's own and only passes a call along."""
     plumbing = ("_dynamo/", "nn/modules/module.py", "nn/parallel/", "utils/_contextlib.py", "amp/", "__init__.py")
     return bool(Path(code.co_filename).as_posix().startswith(tuple(f"{_TORCH}/{name}" for name in plumbing)))
@@ -72,15 +72,15 @@ def original_module(model: Any) -> Any:
 
 def compile_scope() -> Callable[[], contextlib.AbstractContextManager[None]]:
     """A way back into the current compile, to compile its graph again after Dynamo has returned."""
-    context, compiling = TracingContext.try_get(), CompileContext.try_get()
+    context, dynamo = TracingContext.try_get(), CompileContext.try_get()
 
     @contextlib.contextmanager
     def reenter() -> Iterator[None]:
         # A backward compiles late, from what its context last held or, under DDP, from a count of the pieces.
         own: Any = copy.copy(context)
         own.ddp_optimizer_ctx = None
-        with torch._dynamo.convert_frame.compile_lock, tracing(own), compile_context(compiling):
-            symbols = shape_env()
+        with torch._dynamo.convert_frame.compile_lock, tracing(own), compile_context(dynamo):
+            symbols = current_shape_env()
             frozen, symbols.frozen = symbols.frozen, False
             try:
                 with (
@@ -109,12 +109,12 @@ def uncounted_on_failure() -> Iterator[None]:
 
 def guard_count() -> int:
     """How many facts about input sizes the current compile has assumed."""
-    return len(shape_env().guards)
+    return len(current_shape_env().guards)
 
 
 def guards_since(count: int) -> Callable[[Mapping[str, int]], bool]:
     """A test of the later facts. Dynamo checks only those that were there when its own compile ended."""
-    guards = [guard.expr for guard in shape_env().guards[count:]]
+    guards = [guard.expr for guard in current_shape_env().guards[count:]]
 
     def hold(sizes: Mapping[str, int]) -> bool:
         bound = (
@@ -126,7 +126,7 @@ def guards_since(count: int) -> Callable[[Mapping[str, int]], bool]:
     return hold
 
 
-def shape_env() -> Any:
+def current_shape_env() -> Any:
     """The symbols and guards of the current compile, or None."""
     context = TracingContext.try_get()
     return context.fake_mode.shape_env if context and context.fake_mode else None

@@ -90,7 +90,7 @@ class _Building(TorchFunctionMode):
         if func is torch.Tensor.cuda:
             func, args, keywords = torch.Tensor.to, (args[0], self._device), {}
         elif func in (torch.Tensor.to, torch._C._nn._parse_to):
-            at = func is torch.Tensor.to
+            at = 1 if func is torch.Tensor.to else 0
             args = [*args[:at], *map(self._redirect, args[at : at + 1]), *args[at + 1 :]]
         if "device" in keywords:
             keywords["device"] = self._redirect(keywords["device"])

@@ -43,7 +43,7 @@ def run_while_tracing(function: Function) -> Function:
 
 
 @dataclass(frozen=True)
-class Compiling:
+class DynamoContext:
     """The torch.compile call, if any, under which some code was reached."""
 
     callback: Any = None
@@ -62,9 +62,9 @@ def _inline(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-def _call_under(compiling: Compiling, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    isolation = _isolate(compiling.isolation)
-    prior = eval_frame.set_eval_frame(compiling.callback)
+def _call_under(dynamo: DynamoContext, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    isolation = _isolate(dynamo.isolation)
+    prior = eval_frame.set_eval_frame(dynamo.callback)
     try:
         return function(*args, **kwargs)
     finally:
@@ -77,7 +77,7 @@ def leave_dynamo(function: Callable[..., Any], *args: Any) -> Any:
     """Calls `function(compiling, *args)` uncompiled."""
     callback = eval_frame.set_eval_frame(None)
     try:
-        return function(Compiling(callback, _isolation()), *args)
+        return function(DynamoContext(callback, _isolation()), *args)
     finally:
         eval_frame.set_eval_frame(callback)
 
@@ -120,16 +120,16 @@ def graph_starter(frames: Iterable[FrameType]) -> str | None:
 
 
 @dataclass(frozen=True)
-class Trace:
-    """The graph that Dynamo is building. `may_break`: it is allowed to end early. `is_cut`: it may be cut unseen."""
+class DynamoTrace:
+    """The graph that Dynamo is building."""
 
     graph: fx.Graph
     backend: Any
-    may_break: bool
-    is_cut: bool
+    may_break: bool  # it is allowed to end at a graph break
+    is_cut: bool  # it may be split with no break that recut could see, as by DDP's optimizer
 
 
-def current_trace() -> Trace:
+def current_trace() -> DynamoTrace:
     """For a function that Dynamo runs while it traces."""
     frame = InstructionTranslator.current_tx()
     backend: Any = frame.output.compiler_fn
@@ -140,7 +140,7 @@ def current_trace() -> Trace:
     splits = torch._dynamo.utils.get_optimize_ddp_mode() == "ddp_optimizer"
     is_cut = splits and DistributedDataParallel._get_active_ddp_module() is not None
     may_break = not frame.one_graph and not torch._dynamo.utils._get_error_on_graph_break()
-    return Trace(frame.output.graph, backend, may_break, is_cut or torch._dynamo.config.nested_graph_breaks)
+    return DynamoTrace(frame.output.graph, backend, may_break, is_cut or torch._dynamo.config.nested_graph_breaks)
 
 
 def runs_as_traced(backend: Any) -> bool:
@@ -156,7 +156,7 @@ def is_checkpoint_operator(target: Any) -> bool:
 break_graph = torch._dynamo.graph_break
 
 
-def callers(until: Any) -> Iterator[FrameType]:
+def calling_frames(until: Any) -> Iterator[FrameType]:
     """The running frames, innermost first, up to the nearest that runs the code `until`."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code is not until:

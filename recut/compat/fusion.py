@@ -21,7 +21,8 @@ class FuseWithinRuns(InductorChoices):
         if scheduler not in self._runs:
             runs, run = self._runs.setdefault(scheduler, {}), 0
             for node in scheduler.nodes:
-                run += node.is_extern() or node.is_template()
+                if node.is_extern() or node.is_template():
+                    run += 1
                 runs.update(dict.fromkeys(range(node.min_order, node.max_order + 1), run))
                 if isinstance(node, SchedulerNode):
                     _keep_dependencies(node)

@@ -16,7 +16,7 @@ from torch.fx.experimental._backward_state import BackwardState
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
-from recut.compat.nodes import NUMBERS
+from recut.compat.nodes import NUMBER_TYPES
 
 
 def pass_tag(node: fx.Node) -> str | None:
@@ -25,7 +25,7 @@ def pass_tag(node: fx.Node) -> str | None:
     return tag and str(tag).rpartition("_")[2]
 
 
-def is_nested(joint_inputs: Any) -> bool:
+def is_nested_region(joint_inputs: Any) -> bool:
     """Whether a partitioner has been given the body of a `nested_compile_region`, which comes with no inputs."""
     return isinstance(joint_inputs, list) and not joint_inputs
 
@@ -53,7 +53,7 @@ def saved_order(node: fx.Node) -> int:
     value = node.meta.get("val")
     if isinstance(value, torch.Tensor):
         return int(node.meta.get("saved_tensor_with_no_vc_check", False))
-    return 3 if isinstance(value, NUMBERS) else 2
+    return 3 if isinstance(value, NUMBER_TYPES) else 2
 
 
 def finish_graph(
@@ -69,7 +69,7 @@ def finish_graph(
     return module
 
 
-def trace(function: Callable[..., Any], fakes: Sequence[Any], for_inductor: bool) -> fx.Graph:
+def trace_on_fakes(function: Callable[..., Any], fakes: Sequence[Any], for_inductor: bool) -> fx.Graph:
     """A function's ops on a joint graph's fake tensors, ready to join that graph."""
     with fakes[0].fake_mode, torch.no_grad(), enable_python_dispatcher():
         traced = make_fx(lambda *some: function(*some), select_decomp_table() if for_inductor else {})(*fakes)

@@ -12,12 +12,12 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from recut.compat.frames import never_compiled
-from recut.compat.storages import PLAIN_TYPES
+from recut.compat.tensors import PLAIN_TYPES
 
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 
 
-class Watcher(TorchDispatchMode):
+class ObserverMode(TorchDispatchMode):
     """A mode that sees each operator on plain, real tensors. Compiled code stays compiled, and shows its calls out."""
 
     supports_higher_order_operators = True
@@ -43,7 +43,7 @@ class Watcher(TorchDispatchMode):
         raise NotImplementedError
 
 
-def unwatched() -> Any:
+def without_dispatch_modes() -> Any:
     """A context in which plain tensors' operators reach no mode."""
     return torch._C._DisableTorchDispatch()
 
@@ -51,7 +51,7 @@ def unwatched() -> Any:
 def users_modes() -> list[Any]:
     """The modes in force that may change what an operator gives, outermost first. PyTorch's dispatch modes do not."""
     dispatch = (it for it in _get_current_dispatch_mode_stack() if not type(it).__module__.startswith("torch."))
-    return [*_get_current_function_mode_stack(), *(mode for mode in dispatch if not isinstance(mode, Watcher))]
+    return [*_get_current_function_mode_stack(), *(mode for mode in dispatch if not isinstance(mode, ObserverMode))]
 
 
 def dispatch_mode_count() -> int:
@@ -59,14 +59,14 @@ def dispatch_mode_count() -> int:
     return torch._C._len_torch_dispatch_stack()
 
 
-def handler(mode: Any) -> Any:
+def mode_handler(mode: Any) -> Any:
     """The function through which a mode sees each call."""
     function = mode.__torch_function__ if isinstance(mode, TorchFunctionMode) else mode.__torch_dispatch__
     return inspect.unwrap(getattr(function, "__func__", function))
 
 
 @contextlib.contextmanager
-def resumed(mode: Any) -> Iterator[None]:
+def mode_resumed(mode: Any) -> Iterator[None]:
     """Puts a mode in force again, without the set-up that its own `__enter__` may do."""
     base: Any = TorchFunctionMode if isinstance(mode, TorchFunctionMode) else TorchDispatchMode
     base.__enter__(mode)
@@ -76,7 +76,7 @@ def resumed(mode: Any) -> Iterator[None]:
         base.__exit__(mode, None, None, None)
 
 
-def schema(op: Any) -> Any:
+def schema_of(op: Any) -> Any:
     """An operator's signature."""
     return op._schema
 

@@ -9,10 +9,12 @@ from torch import nn
 # What nn.Module keeps in every instance. Only those in MODULE_STATE bear on what forward computes.
 MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 MODULE_WEIGHTS = "_parameters"
+# The attributes through which Dynamo spells a submodule, and that are no part of its path.
+PATH_DETOURS = ("_modules", "_orig_mod")
 MODULE_STATE = ("_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 
 
-def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+def children_by_name(module: nn.Module) -> list[tuple[str, nn.Module]]:
     """A module's children, with a shared one under each of its names."""
     return [(name, child) for name, child in module._modules.items() if child is not None]
 
@@ -22,16 +24,21 @@ def is_checkpoint_wrapper(module: nn.Module) -> bool:
     return any(kind.__name__ == "CheckpointWrapper" for kind in type(module).__mro__)
 
 
-def is_sharded(module: object) -> bool:
+def is_fsdp_managed(module: object) -> bool:
     """Whether FSDP gathers and frees a module's parameters."""
     return "_is_fsdp_managed_module" in vars(module)
 
 
-def is_shard_root(module: object) -> bool:
+def has_fsdp_hooks(module: object) -> bool:
     """Whether FSDP's hooks are on this very module."""
     return any(kind.__module__.startswith("torch.distributed.fsdp") for kind in type(module).__mro__)
 
 
-def is_sharding_code(frame: FrameType) -> bool:
+def is_fsdp_code(frame: FrameType) -> bool:
     """Whether a frame is FSDP's own, which keeps track of its state across passes itself."""
     return str(frame.f_globals.get("__name__")).startswith("torch.distributed.fsdp._")
+
+
+def is_framework_state(value: object) -> bool:
+    """Whether an object is a process group, a device mesh, or one of FSDP's or Dynamo's own records."""
+    return type(value).__module__.startswith(("torch.distributed.", "torch._dynamo."))

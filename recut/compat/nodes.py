@@ -13,19 +13,19 @@ from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx.experimental import symbolic_shapes
 
-from recut.compat.dynamo import shape_env
+from recut.compat.dynamo import current_shape_env
 
-NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool)
+NUMBER_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool)
 
 
-def expression(number: Any) -> Any:
+def sympy_expression(number: Any) -> Any:
     """A symbolic number's expression, or the number itself."""
     if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
         number = number.node.expr
     return int(number) if isinstance(number, sympy.Integer) else number
 
 
-def hint(number: Any) -> int | None:
+def size_hint(number: Any) -> int | None:
     """A symbolic number's value in the call that is being compiled, if it is known before the call runs."""
     known = number.node.hint
     return None if known is None else int(known)
@@ -33,20 +33,20 @@ def hint(number: Any) -> int | None:
 
 def traced_value(symbol: sympy.Symbol) -> int | None:
     """An input symbol's value in the call that is being compiled; None for one that depends on data."""
-    symbols = shape_env()
+    symbols = current_shape_env()
     known = (symbols.backed_var_to_val if hasattr(symbols, "backed_var_to_val") else symbols.var_to_val).get(symbol)
     return int(known) if isinstance(known, sympy.Integer) else None
 
 
 def upper_bound(symbol: sympy.Symbol) -> int | None:
     """The most that a symbol can be, if that is known."""
-    bounds = shape_env().var_to_range.get(symbol)
+    bounds = current_shape_env().var_to_range.get(symbol)
     return int(bounds.upper) if bounds is not None and isinstance(bounds.upper, sympy.Integer) else None
 
 
 def symbols_in(value: Any) -> list[sympy.Symbol]:
     """The symbols in a value's sizes and strides."""
-    sized = isinstance(value, (torch.Tensor, *NUMBERS))
+    sized = isinstance(value, (torch.Tensor, *NUMBER_TYPES))
     return sorted(symbolic_shapes.free_symbols(value), key=lambda symbol: symbol.name) if sized else []
 
 
@@ -67,7 +67,7 @@ def op_name(target: Any) -> str:
     return f"higher_order::{target.name()}" if isinstance(target, HigherOrderOperator) else str(target.__name__)
 
 
-def argument(node: fx.Node, name: str) -> Any:
+def node_argument(node: fx.Node, name: str) -> Any:
     """A call's argument by its name in the schema; None if there is none."""
     for position, formal in enumerate(node.target._schema.arguments if isinstance(node.target, OpOverload) else ()):
         if formal.name == name:
@@ -75,13 +75,13 @@ def argument(node: fx.Node, name: str) -> Any:
     return None
 
 
-def mutates(target: Any) -> bool:
+def is_mutating(target: Any) -> bool:
     """Whether an operator writes to an argument."""
     return isinstance(target, OpOverload) and target._schema.is_mutable
 
 
 @functools.cache
-def inductor_calls_out(target: OpOverload) -> bool:
+def is_inductor_fallback(target: OpOverload) -> bool:
     """Whether Inductor runs an operator by calling PyTorch's own kernel."""
     from torch._inductor import lowering
 
@@ -97,7 +97,7 @@ def copy_node(graph: fx.Graph, node: fx.Node, transform: Callable[[fx.Node], Any
     return copy
 
 
-def force_write(node: fx.Node) -> None:
+def force_realize(node: fx.Node) -> None:
     """Makes Inductor write a node's result where it stands, instead of computing it inside each reader."""
     node.meta["inductor_realize_to_strides"] = True
 
@@ -106,7 +106,8 @@ def confine_rewrites(graph: fx.Graph, starts: Collection[fx.Node]) -> None:
     """Stops Inductor's patterns from reaching back past any of `starts`, as they never do past a mutation."""
     region = 0
     for node in graph.nodes:
-        region += node in starts or mutates(node.target)
+        if node in starts or is_mutating(node.target):
+            region += 1
         node.meta["mutation_region_id"] = region
 
 

@@ -1,1 +1,63 @@
-"""What recut knows of other libraries. Each is found in `sys.modules`, and is never imported."""
+"""What recut knows about other libraries. No code outside this package names one of their classes or operators.
+
+To add a library, subclass `Integration` in a file of its own here, and list it below.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from torch import nn
+
+from recut.integrations.base import Integration
+from recut.integrations.deepep import DeepEp
+from recut.integrations.flash_attn import FlashAttn
+from recut.integrations.megatron import Megatron
+from recut.integrations.olmo_core import OlmoCore
+from recut.integrations.torchao import Torchao
+from recut.integrations.torchtitan import Torchtitan
+from recut.integrations.transformer_engine import TransformerEngine
+from recut.integrations.transformers import Transformers
+
+# State hooks are restored in this order, and Megatron's tracker may rebind Transformer Engine's RNG states.
+INTEGRATIONS: tuple[Integration, ...] = (
+    DeepEp(),
+    FlashAttn(),
+    OlmoCore(),
+    Torchao(),
+    Torchtitan(),
+    TransformerEngine(),
+    Megatron(),
+    Transformers(),
+)
+
+FLASH_ATTENTION_OPS = frozenset(name for it in INTEGRATIONS for name in it.flash_attention_ops)
+GROUPED_MATMUL_OPS = frozenset(name for it in INTEGRATIONS for name in it.grouped_matmul_ops)
+PERMUTE_OPS = frozenset(name for it in INTEGRATIONS for name in it.permute_ops)
+TRANSPORT_NAMESPACES = frozenset(name for it in INTEGRATIONS for name in it.transport_namespaces)
+ALLOCATING_NAMESPACES = frozenset(name for it in INTEGRATIONS for name in it.allocating_namespaces)
+REVERSED_TRANSPORT_OPS = frozenset(name for it in INTEGRATIONS for name in it.reversed_transport_ops)
+BUFFER_QUERIES = frozenset(name for it in INTEGRATIONS for name in it.buffer_queries)
+BUFFER_HOLDERS = frozenset(name for it in INTEGRATIONS for name in it.buffer_holders)
+BUFFER_ATTRIBUTES = frozenset(name for it in INTEGRATIONS for name in it.buffer_attributes)
+
+NamedModules = Sequence[tuple[str, nn.Module]]
+
+
+def checkpointing_modules(model: nn.Module) -> NamedModules:
+    """The modules on which some library could turn its own checkpointing on, deepest first."""
+    named = ((path or type(module).__name__, module) for path, module in model.named_modules())
+    found = [pair for pair in named if any(it.has_checkpointing_switch(pair[1]) for it in INTEGRATIONS)]
+    return sorted(found, key=lambda pair: -pair[0].count("."))
+
+
+def refuse_checkpointing(modules: NamedModules) -> None:
+    """Raises if a library's own checkpointing is on for any of some modules, which would then be recomputed twice."""
+    for (name, module), integration in itertools.product(modules, INTEGRATIONS):
+        integration.refuse_checkpointing(name, module)
+
+
+def needs_replay(module: nn.Module) -> bool:
+    """Whether a module's gradients are right only if a wrapper replays it."""
+    return any(it.needs_replay(module) for it in INTEGRATIONS)

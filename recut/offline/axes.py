@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from recut.offline.dump import Dump
-from recut.offline.load import DumpError
-from recut.partitioner.graph import Graph, Owner
+from recut.dumps.dump import Dump
+from recut.dumps.load import DumpError
+from recut.ir.graph import Graph, Owner
 
 _AXES = {"batch": 0, "seq": 1}
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from recut.partitioner.hardware import FALLBACK, Hardware, shipped_hardware
+from recut.ir.hardware import FALLBACK, Hardware, shipped_hardware
 
 _REPEATS = 15
 _UNCACHED = 1 << 26  # elements: more than any last-level cache holds

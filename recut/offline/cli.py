@@ -15,15 +15,16 @@ import msgspec
 import typer
 from typer import Argument, Option
 
+from recut.dumps.dump import Dump
+from recut.dumps.load import DumpError, DumpListing, load, survey, worst
+from recut.dumps.write import save, write_file
 from recut.errors import OptionError
-from recut.offline import text
+from recut.ir.hardware import PROFILES, encode_hardware
 from recut.offline.diff import differences
-from recut.offline.dump import Dump, save, write_file
-from recut.offline.load import DumpError, Entry, load, survey, worst
 from recut.offline.summary import summarise
 from recut.offline.tensors import find
+from recut.offline.views import text
 from recut.options import Policy, ReplayTransport, parse_options
-from recut.partitioner.hardware import PROFILES, encode_hardware
 
 app = typer.Typer(
     help="See, question and replan a training step's recompute, with no GPU. Every figure is predicted.",
@@ -197,7 +198,7 @@ def report(
     The page has the memory timeline, time against peak for every policy and budget, each distinct block's graph, and a
     searchable table of tensors.
     """
-    from recut.offline import dot, page
+    from recut.offline.views import dot, page
 
     with _refusing(), text.progress() as progress:
         if (kind := output.suffix.lower()) not in (".html", ".htm", ".dot", ".gv"):
@@ -243,7 +244,7 @@ def _refusing() -> Iterator[None]:
         raise typer.Exit(_BAD_INPUT) from None
 
 
-def _open(path: Path, rank: int | None) -> tuple[list[Entry], Entry, Dump]:
+def _open(path: Path, rank: int | None) -> tuple[list[DumpListing], DumpListing, Dump]:
     entries = survey(path)
     entry = worst(entries, rank)
     if len(entries) > 1:

@@ -8,10 +8,10 @@ from dataclasses import asdict, dataclass
 
 import msgspec
 
+from recut.dumps.dump import Dump
 from recut.errors import show_bytes
-from recut.offline.dump import Dump
+from recut.ir.graph import Work
 from recut.offline.summary import fold, module_totals
-from recut.partitioner.graph import Work
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,13 @@ def _facts(dump: Dump) -> dict[str, str]:
     options = msgspec.to_builtins(asdict(dump.options))  # msgspec alone omits what an older dump left out
     options["marks"] = Counter(mark["policy"] for mark in options["marks"])
     options |= {f"hardware {name}": rate for name, rate in (options.pop("hardware") or {}).items()}
-    traced = {symbol.name for symbol in dump.graph.symbols if isinstance(symbol.size, int)}
+    traced = {symbol.name for symbol in dump.planned_graph.symbols if isinstance(symbol.size, int)}
     regions = Counter(kind for kind, _ in plan.regions)
     return {
         **{name: msgspec.json.encode(value).decode() for name, value in options.items()},
         **{f"size {name}": str(size) for name, size in plan.sizes if name in traced},
-        "device": dump.graph.device,
-        "ops": str(len(dump.graph.ops)),
+        "device": dump.planned_graph.device,
+        "ops": str(len(dump.planned_graph.ops)),
         "within its budget": "no" if dump.error else "yes",
         "peak": _exact(plan.peak_bytes),
         "peak falls in": plan.peak_place,
@@ -71,16 +71,16 @@ def _first_mismatch(what: str, first: list[str], second: list[str]) -> Differenc
 
 
 def _ops(dump: Dump) -> list[str]:
-    return [f"{op.target} in {dump.graph.path(op) or '(root)'}" for op in dump.graph.ops]
+    return [f"{op.target} in {dump.planned_graph.path(op) or '(root)'}" for op in dump.planned_graph.ops]
 
 
 def _steps(dump: Dump) -> list[str]:
-    return [dump.graph.ops[index].name for index in dump.plan.schedule.steps]
+    return [dump.planned_graph.ops[index].name for index in dump.plan.schedule.steps]
 
 
 def _collectives(dump: Dump) -> list[str]:
     """Ranks whose lists differ would hang, had they not agreed on another plan."""
-    names, ops = _ops(dump), dump.graph.ops
+    names, ops = _ops(dump), dump.planned_graph.ops
     steps = [index for index in dump.plan.schedule.steps if ops[index].work is Work.TRANSPORT]
     return [names[index] + ("" if ops[index].backward else ", replayed") for index in steps]
 

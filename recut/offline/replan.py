@@ -7,19 +7,20 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from recut.dumps.dump import Dump, make_dump
+from recut.dumps.load import DumpError
+from recut.dumps.validate import check_sizes
 from recut.errors import OptionError
+from recut.ir.graph import Graph
+from recut.ir.hardware import Hardware
+from recut.ir.plan import NOTHING_AGREED
 from recut.offline.axes import resize
-from recut.offline.dump import Dump, make_dump
-from recut.offline.load import DumpError
-from recut.offline.timeline import follow
-from recut.offline.validate import check_sizes
+from recut.offline.timeline import timeline_of
 from recut.options import Options, Policy, parse_options
-from recut.partitioner.blocks import find_blocks
-from recut.partitioner.graph import Graph
-from recut.partitioner.hardware import Hardware
-from recut.partitioner.planner import Frontier
-from recut.partitioner.problem import price
-from recut.partitioner.step import Step
+from recut.partitioner.analysis.blocks import find_blocks
+from recut.partitioner.frontier import Frontier
+from recut.partitioner.prepare import PreparedGraph
+from recut.partitioner.problem import costs_of
 
 Progress = Callable[[str], None]
 
@@ -34,7 +35,7 @@ def _quiet(what: str) -> None:
 
 
 @dataclass(frozen=True)
-class Compared:
+class ComparedPlan:
     """One row of a comparison. `added_time` is a share of the step's time under policy "none"."""
 
     name: str
@@ -57,8 +58,8 @@ def replan(dump: Dump, changes: Mapping[str, Any], batch: int | None = None, seq
     except ValueError as error:
         raise DumpError(f"{error} with these sizes and options. Change them.") from None
     # What the ranks agreed to replay answers only the question that they were asked.
-    agreed = dump.transport if (options, sizes) == (dump.options, dump.sizes) else None
-    answer = make_dump(dump.graph, options, sizes, None if agreed is None else frozenset(agreed))
+    agreed = dump.agreed if (options, sizes) == (dump.options, dump.sizes) else NOTHING_AGREED
+    answer = make_dump(dump.graph, options, sizes, agreed)
     return dataclasses.replace(answer, rank=dump.rank, wrappers=dump.wrappers)
 
 
@@ -71,7 +72,7 @@ def _unmarked(dump: Dump) -> Dump:
 
 
 def _check_totals(graph: Graph, options: Options, hardware: Hardware, sizes: Mapping[str, int]) -> None:
-    costs = price(graph, graph.bind(options.imbalance, sizes), hardware)
+    costs = costs_of(graph, graph.bind(options.imbalance, sizes), hardware)
     total_bytes = sum(costs.bytes) + sum(costs.scratch_bytes)
     if max(options.in_flight * max(1, total_bytes), sum(costs.time_ns), costs.move_ns(total_bytes)) >= _MAX_TOTAL:
         raise ValueError("the step's memory or time is out of range")
@@ -112,14 +113,14 @@ def largest_batch(
     return fits, answers[max(1, fits)]
 
 
-def compare(dump: Dump, progress: Progress = _quiet, lowest: bool = True) -> list[Compared]:
+def compare(dump: Dump, progress: Progress = _quiet, lowest: bool = True) -> list[ComparedPlan]:
     """Each policy that applies to the model, the lowest budget, and last the dump's own plan."""
     paths = [dump.graph.calls[call].path for call in find_blocks(dump.graph.calls, dump.options.structure.blocks)]
     questions: dict[str, dict[str, Any]] = {policy.value: {"policy": policy.value} for policy in Policy}
     questions[Policy.SELECTED_BLOCKS.value]["blocks"] = dump.options.blocks or paths[: (len(paths) + 1) // 2]
     if lowest:
         questions["budget=min"] = {"budget": "min"}
-    rows: list[Compared] = []
+    rows: list[ComparedPlan] = []
     for name, changes in questions.items():
         progress(f"planning {name}")
         try:
@@ -130,30 +131,32 @@ def compare(dump: Dump, progress: Progress = _quiet, lowest: bool = True) -> lis
     return [*rows, _compared("this plan", dump, rows)]
 
 
-def _compared(name: str, dump: Dump, earlier: list[Compared]) -> Compared:
-    plan, step_ns = dump.plan, follow(dump).step_ns
+def _compared(name: str, dump: Dump, earlier: list[ComparedPlan]) -> ComparedPlan:
+    plan, step_ns = dump.plan, timeline_of(dump).step_ns
     added = step_ns / max(1, earlier[0].step_ns) - 1 if earlier else 0.0
-    return Compared(name, plan.peak_bytes, plan.saved_bytes, step_ns, added, plan.replay_flops, plan.replayed_transport)
+    return ComparedPlan(
+        name, plan.peak_bytes, plan.saved_bytes, step_ns, added, plan.replay_flops, plan.replayed_transport
+    )
 
 
 def frontiers(dump: Dump, progress: Progress = _quiet) -> dict[str, list[tuple[int, int]]]:
     """The peak and step time of the plans that budgets reach, lowest first, without replayed transport and with."""
     dump = _unmarked(dump)
-    step = Step(dump.graph, _change(dump.options, {"budget": "min"}), dump.sizes)
-    if not step.problem.forward or not step.problem.stops:
+    prepared = PreparedGraph(dump.graph, _change(dump.options, {"budget": "min"}), dump.sizes)
+    if not prepared.problem.forward or not prepared.problem.backward:
         return {}
-    saving = step.keeping(step.payloads)
+    saving = prepared.keeping(prepared.payloads)
     problems = {"budgets": saving}
-    if saving.kept != step.problem.kept:
-        problems = {"budgets, transport saved": saving, "budgets, transport replayed": step.problem}
+    if saving.kept != prepared.problem.kept:
+        problems = {"budgets, transport saved": saving, "budgets, transport replayed": prepared.problem}
     curves = {}
     for name, problem in problems.items():
         progress(f"planning {name}")
-        frontier = Frontier(step, problem)
+        frontier = Frontier(prepared, problem)
         spread = {point * (len(frontier) - 1) // _FRONTIER_POINTS for point in range(_FRONTIER_POINTS + 1)}
         curve: list[tuple[int, int]] = []
         for peak, time in sorted(
-            (frontier.peak_bytes(p), frontier.outcome(p).time_ns) for p in {frontier.floor, *spread}
+            (frontier.peak_bytes(p), frontier.candidate(p).time_ns) for p in {frontier.floor, *spread}
         ):
             if not curve or time < curve[-1][1]:
                 curve.append((peak, time))

@@ -8,13 +8,13 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
+from recut.dumps.dump import Dump
+from recut.ir.graph import Graph, Pin, Work
+from recut.ir.plan import Plan
+from recut.ir.sizes import evaluate
 from recut.offline.axes import length
-from recut.offline.dump import Dump
-from recut.offline.timeline import Timeline, follow
+from recut.offline.timeline import Timeline, timeline_of
 from recut.partitioner.check import measure
-from recut.partitioner.graph import Graph, Pin, Work
-from recut.partitioner.plan import Plan
-from recut.partitioner.sizes import evaluate
 
 _LARGEST = 8
 _INDEX = re.compile(r"(?<![^.])\d{1,9}(?![^.])")  # the first whole step of a path that is a number
@@ -23,7 +23,7 @@ _Fact = TypeVar("_Fact", bound=Hashable)
 
 
 @dataclass(frozen=True)
-class Held:
+class TensorAtPeak:
     """A tensor at the peak. `role` is saved, replayed, gradient, output or working."""
 
     name: str
@@ -34,7 +34,7 @@ class Held:
 
 
 @dataclass(frozen=True)
-class Module:
+class ModuleGroup:
     """`count` modules that each save and replay this much themselves, not counting their children."""
 
     module: str
@@ -46,7 +46,7 @@ class Module:
 
 
 @dataclass(frozen=True)
-class Marked:
+class RegionGroup:
     """`count` regions or wrappers of one kind."""
 
     module: str
@@ -55,7 +55,7 @@ class Marked:
 
 
 @dataclass(frozen=True)
-class Site:
+class OpGroup:
     """A forward collective or effect that runs `count` times in all, each time replayed `replays` times."""
 
     module: str
@@ -85,23 +85,24 @@ class Summary:
     seq: int | None
     saved_bytes: int
     packed_bytes: int
+    stored_bytes: dict[str, int]
     step_ns: int
     replay_ns: int
     replay_flops: int
     replayed_transport: int
     held_at_peak: dict[str, int]
-    largest_at_peak: list[Held]
-    modules: list[Module]
-    regions: list[Marked]
-    wrappers: list[Marked]
-    transport: list[Site]
-    effects: list[Site]
+    largest_at_peak: list[TensorAtPeak]
+    modules: list[ModuleGroup]
+    regions: list[RegionGroup]
+    wrappers: list[RegionGroup]
+    transport: list[OpGroup]
+    effects: list[OpGroup]
 
 
 def summarise(dump: Dump, timeline: Timeline | None = None) -> Summary:
     """The summary of a dump's own plan."""
-    graph, plan, options = dump.graph, dump.plan, dump.options
-    timeline = timeline or follow(dump)
+    graph, plan, options = dump.planned_graph, dump.plan, dump.options
+    timeline = timeline or timeline_of(dump)
     forward = [index for index, op in enumerate(graph.ops) if not op.backward]
     effects = [i for i in forward if graph.ops[i].pin is Pin.EFFECT and not _BOOKKEEPING.search(graph.ops[i].target)]
     return Summary(
@@ -120,18 +121,27 @@ def summarise(dump: Dump, timeline: Timeline | None = None) -> Summary:
         seq=length(dump, "seq"),
         saved_bytes=plan.saved_bytes,
         packed_bytes=sum(tensor.bytes for tensor in plan.saved if tensor.packed),
+        stored_bytes=_stored_bytes(plan),
         step_ns=timeline.step_ns,
         replay_ns=plan.replay_ns,
         replay_flops=plan.replay_flops,
         replayed_transport=plan.replayed_transport,
         held_at_peak=dict(plan.held_at_peak),
         largest_at_peak=_largest(timeline.graph, plan, timeline.at_peak),
-        modules=[Module(path, count, *totals) for path, count, totals in fold(module_totals(plan).items())],
-        regions=[Marked(*folded) for folded in fold((path, kind) for kind, path in plan.regions)],
-        wrappers=[Marked(*folded) for folded in fold((path, kind) for kind, path in dump.wrappers)],
+        modules=[ModuleGroup(path, count, *totals) for path, count, totals in fold(module_totals(plan).items())],
+        regions=[RegionGroup(*folded) for folded in fold((path, kind) for kind, path in plan.regions)],
+        wrappers=[RegionGroup(*folded) for folded in fold((path, kind) for kind, path in dump.wrappers)],
         transport=_sites(graph, plan, [index for index in forward if graph.ops[index].work is Work.TRANSPORT]),
         effects=_sites(graph, plan, effects),
     )
+
+
+def _stored_bytes(plan: Plan) -> dict[str, int]:
+    totals: Counter[str] = Counter()
+    for tensor in plan.saved:
+        if tensor.save_method is not None:
+            totals[tensor.save_method] += tensor.bytes
+    return dict(totals)
 
 
 def _balanced_peak(dump: Dump) -> int:
@@ -178,18 +188,18 @@ def _natural(path: str) -> str:
     return _INDEX.sub(lambda match: match[0].zfill(9), path)
 
 
-def _largest(graph: Graph, plan: Plan, at_peak: Mapping[int, str]) -> list[Held]:
+def _largest(graph: Graph, plan: Plan, at_peak: Mapping[int, str]) -> list[TensorAtPeak]:
     symbols, producers = dict(plan.sizes), graph.producers()
     known = {size: evaluate(size, symbols) for size in {graph.values[value].bytes for value in at_peak}}
     held = []
     for index in sorted(at_peak, key=lambda value: -known[graph.values[value].bytes])[:_LARGEST]:
         value, op = graph.values[index], graph.ops[producers[index]] if producers[index] >= 0 else None
         target, module = (op.target, graph.path(op)) if op else ("input", "")
-        held.append(Held(value.name, target, module, known[value.bytes], at_peak[index]))
+        held.append(TensorAtPeak(value.name, target, module, known[value.bytes], at_peak[index]))
     return held
 
 
-def _sites(graph: Graph, plan: Plan, ops: list[int]) -> list[Site]:
+def _sites(graph: Graph, plan: Plan, ops: list[int]) -> list[OpGroup]:
     symbols, replays, producers = dict(plan.sizes), Counter(plan.schedule.steps), graph.producers()
     facts = []
     for index in ops:
@@ -199,4 +209,4 @@ def _sites(graph: Graph, plan: Plan, ops: list[int]) -> list[Site]:
         written = producers[op.inputs[-1]] if op.target == "aten::copy_" and op.inputs else -1
         origin = graph.ops[written] if written >= 0 else op
         facts.append((graph.path(origin), (op.target, origin.source, size, replays[index])))
-    return [Site(path, count, *fact) for path, count, fact in fold(facts)]
+    return [OpGroup(path, count, *fact) for path, count, fact in fold(facts)]

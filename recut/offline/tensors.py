@@ -8,15 +8,15 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
-from recut.offline.dump import Dump
-from recut.offline.load import DumpError
-from recut.partitioner.sizes import evaluate
+from recut.dumps.dump import Dump
+from recut.dumps.load import DumpError
+from recut.ir.sizes import evaluate
 
 Decision = Literal["saved", "replayed", "freed"]
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class TensorRow:
     """One tensor. It is `freed` if backward neither reads it nor derives anything from it."""
 
     name: str
@@ -35,16 +35,16 @@ class Row:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
 
-def tensor_rows(dump: Dump) -> dict[int, Row]:
+def tensor_rows(dump: Dump) -> dict[int, TensorRow]:
     """The rows by value, in the graph's order. A tensor that is saved, and replayed later on, counts as saved."""
-    graph, plan = dump.graph, dump.plan
+    graph, plan = dump.planned_graph, dump.plan
     symbols = dict(plan.sizes)
     sizes = {size for value in graph.values for size in (value.bytes, *value.shape)}
     known = {size: evaluate(size, symbols) for size in sizes}
     saves, outputs, producers = set(plan.schedule.saves), set(graph.outputs), graph.producers()
     replays = Counter(plan.schedule.steps)
     why_saved, why_replayed = ({t.name: t.reason for t in tensors} for tensors in (plan.saved, plan.replayed))
-    packed = {tensor.name: tensor.bytes for tensor in plan.saved if tensor.packed}
+    stored = {it.name: (it.save_method, it.bytes) for it in plan.saved if it.save_method}
     rows = {}
     for index, value in enumerate(graph.values):
         op = graph.ops[producers[index]] if producers[index] >= 0 else None
@@ -60,12 +60,12 @@ def tensor_rows(dump: Dump) -> dict[int, Row]:
         target, module, source = (op.target, graph.path(op), op.source) if op else ("input", "", "")
         shape = tuple([known[size] for size in value.shape])
         count = replays[producers[index]]
-        dtype, size = ("mxfp8", packed[value.name]) if value.name in packed else (value.dtype, known[value.bytes])
-        rows[index] = Row(value.name, target, module, dtype, shape, size, decision, count, reason, source)
+        dtype, size = stored.get(value.name, (value.dtype, known[value.bytes]))
+        rows[index] = TensorRow(value.name, target, module, dtype, shape, size, decision, count, reason, source)
     return rows
 
 
-def find(dump: Dump, query: str) -> list[Row]:
+def find(dump: Dump, query: str) -> list[TensorRow]:
     """The tensor of that name, or all that a module computes. A module is a path, its tail, or a glob."""
     rows = list(tensor_rows(dump).values())
     if named := [row for row in rows if row.name == query]:
@@ -77,7 +77,7 @@ def find(dump: Dump, query: str) -> list[Row]:
     if found := [row for row in rows if row.module in modules or fnmatch.fnmatchcase(row.name, query)]:
         return found
     names = dict.fromkeys([*(call.path for call in dump.graph.calls), *(row.name for row in rows)])
-    if query in names or any(value.name == query for value in dump.graph.values):
+    if query in names or any(value.name == query for value in dump.planned_graph.values):
         raise DumpError(f"{query!r} allocates nothing in forward, so there is nothing of it to save or replay.")
     nearest = difflib.get_close_matches(query, names, n=1, cutoff=0.4)
     advice = f"Did you mean {nearest[0]!r}?" if nearest else "`recut inspect` with no name lists the modules."

@@ -5,40 +5,37 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from recut.offline.dump import Dump
-from recut.partitioner.graph import Graph
-from recut.partitioner.liveness import simulate
-from recut.partitioner.packing import spell_out
-from recut.partitioner.problem import price
+from recut.dumps.dump import Dump
+from recut.ir.graph import Graph
+from recut.partitioner.problem import costs_of
+from recut.partitioner.simulate import simulate
+from recut.partitioner.stand_ins import expand_schedule
 
 
-class Moment(NamedTuple):
-    """A kernel, given by its first op. `replays` says that it runs a forward op in backward."""
+class KernelMemory(NamedTuple):
+    """The bytes that are held during one kernel."""
 
-    op: int
+    op: int  # its first op
     backward: bool
-    replays: bool
+    replays: bool  # it runs a forward op in backward
     bytes: int
 
 
 @dataclass(frozen=True)
 class Timeline:
-    """`at_peak` holds the values that the peak's kernel finds or writes, each with what it is there as.
+    """The memory of a plan, kernel by kernel."""
 
-    `graph` is the dump's, with the plan's packs and unpacks.
-    """
-
-    graph: Graph
-    moments: list[Moment]
+    graph: Graph  # the dump's, with the plan's alternatives and stand-ins
+    moments: list[KernelMemory]
     step_ns: int
-    at_peak: dict[int, str]
+    at_peak: dict[int, str]  # the values that the peak's kernel finds or writes, each with what it is there as
 
 
-def follow(dump: Dump) -> Timeline:
+def timeline_of(dump: Dump) -> Timeline:
     """The timeline of a dump's own plan."""
     plan = dump.plan
-    graph, forward, backward_steps, saves = spell_out(dump.graph, plan.schedule)
-    costs = price(graph, dict(plan.sizes), dump.hardware)
+    graph, forward, backward_steps, saves, _ = expand_schedule(dump.graph, plan.schedule)
+    costs = costs_of(graph, dict(plan.sizes), dump.hardware)
     passes = [
         (forward, [*saves, *graph.outputs]),
         (backward_steps, list(graph.backward_results())),
@@ -56,7 +53,7 @@ def follow(dump: Dump) -> Timeline:
         return Timeline(graph, [], 0, {})
 
     backward, start, end, highest = max(kernels, key=lambda kernel: (kernel[3], kernel[0]))
-    steps, results = passes[backward]
+    steps, results = passes[1 if backward else 0]
     live = simulate(costs, steps[start:], results).live_in | simulate(costs, steps[end:], results).live_in
     live.update(value for op in steps[start:end] if not costs.fused[op] for value in costs.outputs[op])
     replayed = {value for op in steps[:end] if backward and not graph.ops[op].backward for value in costs.outputs[op]}
@@ -67,7 +64,7 @@ def follow(dump: Dump) -> Timeline:
     throughout = plan.peak_bytes - highest  # copies of state and other microbatches, which no kernel frees
     moments = []
     for backward, start, end, size in kernels:
-        ops = passes[backward][0][start:end]
+        ops = passes[1 if backward else 0][0][start:end]
         replays = backward and not all(graph.ops[op].backward for op in ops)
-        moments.append(Moment(ops[0], backward, replays, size + throughout))
+        moments.append(KernelMemory(ops[0], backward, replays, size + throughout))
     return Timeline(graph, moments, step_ns, at_peak)

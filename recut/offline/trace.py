@@ -17,19 +17,23 @@ from typing import Any, NoReturn, cast
 import torch
 from torch import fx
 
-from recut import compat
-from recut.backend import backend, lower_joint, partition_nested, run_compiler
+from recut.backend import backend
+from recut.backend.call_site import locate_call_site
+from recut.backend.compile import lower_joint, partition_nested, run_compiler
+from recut.backend.settings import resolve_settings
 from recut.compat import faking
+from recut.compat.aliases import tree_leaves
+from recut.compat.compilers import without_graph_cache
+from recut.compat.dynamo import original_module
+from recut.compat.joint import is_nested_region
+from recut.dumps.dump import Dump, make_dump
+from recut.dumps.load import DumpError
 from recut.errors import OptionError
-from recut.offline.dump import Dump, make_dump
-from recut.offline.load import DumpError
+from recut.ir.graph import Graph
 from recut.options import Options
-from recut.partitioner.graph import Graph
 from recut.passes.marks import tag_checkpoints
 from recut.passes.origins import record_origins
-from recut.passes.watch import expose_sizes
-from recut.runtime.setting import resolve
-from recut.runtime.site import locate
+from recut.passes.rewrites.expose_sizes import expose_sizes
 
 Build = Callable[[], Any]
 
@@ -81,7 +85,7 @@ def trace(build: Build, options: Options, machine: Machine, symbolic: bool, prog
         with _blaming("cannot build the model on fake tensors", _NO_DATA), faking.fake_tensors(device):
             built = build()
         model, args, kwargs = _unpack(built)
-        for tensor in compat.tree_leaves((args, kwargs)) if symbolic else ():
+        for tensor in tree_leaves((args, kwargs)) if symbolic else ():
             for dimension in range(min(2, tensor.dim())) if isinstance(tensor, torch.Tensor) else ():
                 faking.make_symbolic(tensor, dimension)
         progress("tracing forward and backward")
@@ -96,9 +100,9 @@ def trace(build: Build, options: Options, machine: Machine, symbolic: bool, prog
 def _unpack(built: Any) -> tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]:
     match built:
         case (model, Mapping() as kwargs) if callable(model):
-            return compat.original_module(model), (), kwargs
+            return original_module(model), (), kwargs
         case (model, tuple() | list() | torch.Tensor() as args) if callable(model):
-            return compat.original_module(model), [args] if isinstance(args, torch.Tensor) else args, {}
+            return original_module(model), [args] if isinstance(args, torch.Tensor) else args, {}
     raise DumpError(f"the function returned a {type(built).__name__} that is not (model, inputs). {_RETURN}")
 
 
@@ -109,7 +113,7 @@ class _Captured(Exception):
 def _capture(
     model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], options: Options, machine: Machine
 ) -> tuple[Graph, Options]:
-    """The small graph, and the options once those of `apply` and the decorator have joined them."""
+    """The planner's graph, and the options once those of `apply` and the decorator have joined them."""
 
     @functools.wraps(backend)  # so that regions leave their marks
     def stopping(module: fx.GraphModule, inputs: Sequence[Any]) -> NoReturn:
@@ -133,9 +137,9 @@ def _call(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, A
 
 
 def _lower(module: fx.GraphModule, inputs: Sequence[Any], own: Options) -> NoReturn:
-    site = locate(module)
+    site = locate_call_site(module)
     origins = record_origins(module, inputs, site.modules)
-    setting = resolve(module, site, origins, own)
+    setting = resolve_settings(module, site, origins, own)
     if setting.refusal is not None:
         raise DumpError(setting.refusal[1])
     options = setting.options
@@ -143,12 +147,12 @@ def _lower(module: fx.GraphModule, inputs: Sequence[Any], own: Options) -> NoRet
     expose_sizes(module, observe=isinstance(options.budget, int))
 
     def partition(joint: fx.GraphModule, joint_inputs: Any, *, num_fwd_outputs: int, **more: Any) -> Any:
-        if compat.is_nested(joint_inputs):
+        if is_nested_region(joint_inputs):
             return partition_nested(joint, num_fwd_outputs, origins, setting)
         static = more.get("static_lifetime_input_indices")
         raise _Captured(lower_joint(joint, num_fwd_outputs, static, origins, options).graph, options)
 
-    with compat.without_graph_cache():
+    with without_graph_cache():
         run_compiler(module, inputs, partition, setting, key="trace")
     raise _Captured
 

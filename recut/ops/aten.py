@@ -4,15 +4,9 @@ from __future__ import annotations
 
 from recut.ops.schema import names
 
-COLLECTIVE_NAMESPACES = (
-    "c10d",
-    "_c10d_functional",
-    "_c10d_functional_autograd",
-    "c10d_functional",
-    "_dtensor",
-    "symm_mem",
-    "cplib",
-)
+# The collectives of these take a process group.
+GROUP_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
+COLLECTIVE_NAMESPACES = (*GROUP_NAMESPACES, "c10d_functional", "symm_mem", "cplib")
 # These mark time, streams or memory pools. They compute nothing, and write no tensor's values.
 BOOKKEEPING_NAMESPACES = ("profiler", "streams", "prim", "fsdp", "mempool")
 BOOKKEEPING = names("aten", "record_stream") | names("_c10d_functional", "_wrap_tensor_autograd")
@@ -68,7 +62,7 @@ REDUCTIONS = names("aten", "sum mean amax amin max min argmax argmin any prod va
     "prims", "sum var prepare_softmax_online"
 )
 # Inductor generates these, and always writes their results.
-STORED = REDUCTIONS | names(
+REALIZED = REDUCTIONS | names(
     "aten", "index_put _unsafe_index_put _unsafe_masked_index_put_accumulate scatter empty empty_strided"
 )
 CONCATENATIONS = names("aten", "cat constant_pad_nd")  # on a GPU it often writes these

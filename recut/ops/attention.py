@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from recut import compat
+from recut.compat.nodes import size_hint
+from recut.compat.operators import on_real_tensors
+from recut.integrations import FLASH_ATTENTION_OPS
 from recut.ops.call import OpCall, tensors_in
 from recut.ops.schema import argument_names, is_built_in, name_of, names
 
 
-class Family(enum.Enum):
+class KernelFamily(enum.Enum):
     """Kernels that share a layout and a use of scratch memory."""
 
     SDPA_FLASH = enum.auto()
@@ -23,37 +25,35 @@ class Family(enum.Enum):
     FLEX = enum.auto()
 
 
-def _both_passes(family: Family, forward: str) -> dict[str, Family]:
+def _both_passes(family: KernelFamily, forward: str) -> dict[str, KernelFamily]:
     backward = forward.removesuffix("_forward") + "_backward"
     return {forward: family, backward: family}
 
 
 KERNELS = {
-    **_both_passes(Family.SDPA_FLASH, "aten::_scaled_dot_product_flash_attention"),
-    **_both_passes(Family.SDPA_EFFICIENT, "aten::_scaled_dot_product_efficient_attention"),
-    **_both_passes(Family.SDPA_OTHER, "aten::_scaled_dot_product_cudnn_attention"),
-    **_both_passes(Family.SDPA_OTHER, "aten::_scaled_dot_product_flash_attention_for_cpu"),
-    **_both_passes(Family.SDPA_OTHER, "aten::_scaled_dot_product_fused_attention_overrideable"),
-    **_both_passes(Family.SDPA_OTHER, "aten::_cudnn_attention_forward"),
-    **_both_passes(Family.EFFICIENT, "aten::_efficient_attention_forward"),
-    **_both_passes(Family.FLASH, "aten::_flash_attention_forward"),
-    **_both_passes(Family.FLASH, "torch_attn::_varlen_attn"),
-    **_both_passes(Family.FLASH, "flash_attn::_flash_attn_forward"),
-    **_both_passes(Family.FLASH, "flash_attn::_flash_attn_varlen_forward"),
-    **_both_passes(Family.FLASH, "flash_attn_3::_flash_attn_forward"),
-    **_both_passes(Family.FLEX, "higher_order::flex_attention"),
+    **_both_passes(KernelFamily.SDPA_FLASH, "aten::_scaled_dot_product_flash_attention"),
+    **_both_passes(KernelFamily.SDPA_EFFICIENT, "aten::_scaled_dot_product_efficient_attention"),
+    **_both_passes(KernelFamily.SDPA_OTHER, "aten::_scaled_dot_product_cudnn_attention"),
+    **_both_passes(KernelFamily.SDPA_OTHER, "aten::_scaled_dot_product_flash_attention_for_cpu"),
+    **_both_passes(KernelFamily.SDPA_OTHER, "aten::_scaled_dot_product_fused_attention_overrideable"),
+    **_both_passes(KernelFamily.SDPA_OTHER, "aten::_cudnn_attention_forward"),
+    **_both_passes(KernelFamily.EFFICIENT, "aten::_efficient_attention_forward"),
+    **_both_passes(KernelFamily.FLASH, "aten::_flash_attention_forward"),
+    **_both_passes(KernelFamily.FLASH, "torch_attn::_varlen_attn"),
+    **{name: KernelFamily.FLASH for it in FLASH_ATTENTION_OPS for name in _both_passes(KernelFamily.FLASH, it)},
+    **_both_passes(KernelFamily.FLEX, "higher_order::flex_attention"),
     **dict.fromkeys(
-        names("aten", "scaled_dot_product_attention _scaled_dot_product_attention_math"), Family.SDPA_OTHER
+        names("aten", "scaled_dot_product_attention _scaled_dot_product_attention_math"), KernelFamily.SDPA_OTHER
     ),
 }
 _BACKWARD = frozenset(name for name in KERNELS if name.endswith("_backward"))
-_SEQUENCE_FIRST = (Family.FLASH, Family.EFFICIENT)
+_SEQUENCE_FIRST = (KernelFamily.FLASH, KernelFamily.EFFICIENT)
 _OPERANDS = (("query", "key", "value"), ("q", "k", "v"))
 _GRADIENTS = ("grad_out", "grad_out_", "grad_output", "dout")
 _SAMPLES = 64  # positions along each side of the square at which a flex mask is sampled
 
 
-class Shape(NamedTuple):
+class AttentionShape(NamedTuple):
     """The sizes of one call, which may be symbolic. With packed sequences, `batch` is 1 and `queries` counts all."""
 
     batch: Any
@@ -89,7 +89,7 @@ def _operand_names(op: Any) -> tuple[str, ...] | None:
     return next((operands for operands in _OPERANDS if set(operands).issubset(argument_names(op))), None)
 
 
-def shape_of(call: OpCall) -> Shape | None:
+def shape_of(call: OpCall) -> AttentionShape | None:
     """The sizes of a call, or None if its operands are in no layout that is known."""
     named, family = _operand_names(call.op), KERNELS.get(name_of(call.op))
     operands = tensors_in([call.arguments[name] for name in named] if named else call.args[:3])
@@ -100,13 +100,13 @@ def shape_of(call: OpCall) -> Shape | None:
     if len(query) == 3 and isinstance(offsets, torch.Tensor):  # (tokens, heads, width)
         longest = call.argument("max_k", "max_seqlen_k")
         keys = longest if isinstance(longest, int | torch.SymInt) else key[0]
-        return Shape(1, query[1], query[0], keys, query[2], value[2], key[1], offsets.shape[0] - 1)
+        return AttentionShape(1, query[1], query[0], keys, query[2], value[2], key[1], offsets.shape[0] - 1)
     if len(query) != 4:
         return None
     # A kernel that is not listed is taken to have more tokens than heads.
     sequence_first = family in _SEQUENCE_FIRST if family else _is_surely_less(query[2], query[1])
     heads, tokens = (2, 1) if sequence_first else (1, 2)
-    return Shape(query[0], query[heads], query[tokens], key[tokens], query[3], value[3], key[heads], 0)
+    return AttentionShape(query[0], query[heads], query[tokens], key[tokens], query[3], value[3], key[heads], 0)
 
 
 def _is_surely_less(size: Any, other: Any) -> bool:
@@ -124,9 +124,9 @@ def flop_factors(call: OpCall) -> list[Any] | None:
     return [shape.batch, shape.heads, shape.queries, widths, _twice_the_keys(call, shape)]
 
 
-def _twice_the_keys(call: OpCall, shape: Shape) -> Any:
+def _twice_the_keys(call: OpCall, shape: AttentionShape) -> Any:
     """Twice the keys that the average query is compared with."""
-    if KERNELS.get(name_of(call.op)) is Family.FLEX:
+    if KERNELS.get(name_of(call.op)) is KernelFamily.FLEX:
         return 2 * shape.keys * _flex_samples_kept(call, shape) // _SAMPLES**2
     is_causal = bool(call.argument("is_causal", "causal", "custom_mask_type"))
     twice = shape.keys if is_causal else 2 * shape.keys
@@ -139,21 +139,21 @@ def _twice_the_keys(call: OpCall, shape: Shape) -> Any:
     return twice
 
 
-def _flex_samples_kept(call: OpCall, shape: Shape) -> int:
+def _flex_samples_kept(call: OpCall, shape: AttentionShape) -> int:
     """How many points of a grid over the scores a flex attention mask keeps.
 
     A tensor that the mask reads, such as document numbers, has no values yet. All zeros and all ones are tried in its
     place, and the denser mask is taken.
     """
     block_mask, captured = call.args[9 if is_backward(call) else 4], call.args[-1]
-    sizes = [size if isinstance(size, int) else compat.hint(size) for size in (shape.queries, shape.keys)]
+    sizes = [size if isinstance(size, int) else size_hint(size) for size in (shape.queries, shape.keys)]
     if None in sizes or not all(isinstance(tensor, torch.Tensor) for tensor in captured):
         return _SAMPLES**2
-    with compat.on_real_tensors():
+    with on_real_tensors():
         rows, columns = ((torch.arange(_SAMPLES) * 2 + 1) * (size or 0) // (2 * _SAMPLES) for size in sizes)
         first, counts = torch.zeros((), dtype=torch.long), []
         for fill in (0, 1):
-            shapes = [[n if isinstance(n, int) else compat.hint(n) or 1 for n in tensor.shape] for tensor in captured]
+            shapes = [[n if isinstance(n, int) else size_hint(n) or 1 for n in tensor.shape] for tensor in captured]
             filled = [
                 torch.full((), fill, dtype=x.dtype).expand(size) for x, size in zip(captured, shapes, strict=True)
             ]

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from recut import compat
+from recut.compat.nodes import is_inductor_fallback
+from recut.ir.graph import PRODUCTS, Kernel, Work
 from recut.ops import aten, attention
 from recut.ops.call import OpCall, tensors_in
 from recut.ops.declared import declaration_of
 from recut.ops.facts import registered_formula
 from recut.ops.schema import is_built_in, name_of, names
-from recut.partitioner.graph import PRODUCTS, Kernel, Work
 
 # PyTorch's formulas for these assert on sizes, which a size that depends on data cannot answer. One has no formula.
 _PRODUCTS_OF_LAST_TWO = names("aten", "mm bmm addmm baddbmm")
@@ -25,12 +26,12 @@ def kernel_of(op: Any, is_cuda: bool) -> Kernel:
     """How Inductor runs an operator. Taking a fused op for extern only overstates memory, so that is the default."""
     name = name_of(op)
     if is_cuda and name in aten.SCANS:
-        return Kernel.STORED
-    if not is_built_in(op) or compat.inductor_calls_out(op):
+        return Kernel.REALIZED
+    if not is_built_in(op) or is_inductor_fallback(op):
         return Kernel.EXTERN
     if name in aten.FUSED or torch.Tag.pointwise in op.tags:
         return Kernel.FUSED
-    return Kernel.STORED if name in aten.STORED else Kernel.EXTERN
+    return Kernel.REALIZED if name in aten.REALIZED else Kernel.EXTERN
 
 
 def flop_factors(call: OpCall, work: Work) -> list[Any]:
@@ -42,7 +43,7 @@ def flop_factors(call: OpCall, work: Work) -> list[Any]:
         return [0]
     if work in PRODUCTS and (factors := _product_factors(call, work)):
         return factors
-    reduces = name in aten.STORED and call.inputs
+    reduces = name in aten.REALIZED and call.inputs
     return [aten.ELEMENT_COSTS.get(name, 1), *(call.inputs[0] if reduces else call.results[0]).shape]
 
 
@@ -63,3 +64,9 @@ def _product_factors(call: OpCall, work: Work) -> list[Any] | None:
 def _has_finer_formula(name: str) -> bool:
     """Whether this is one of PyTorch's attention kernels, whose registered formulas ignore every mask."""
     return name in attention.KERNELS and name.startswith(("aten::", "torch_attn::"))
+
+
+def device_name(tensors: Iterable[torch.Tensor]) -> str:
+    """The name of the first accelerator that holds any of some tensors, or "cpu". It chooses a hardware profile."""
+    device = next((tensor.device for tensor in tensors if tensor.device.type != "cpu"), torch.device("cpu"))
+    return torch.cuda.get_device_name(device) if device.type == "cuda" and torch.cuda.is_available() else device.type

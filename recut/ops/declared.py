@@ -10,7 +10,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from recut import compat
+from recut.compat.aliases import flop_registry
+from recut.compat.modes import schema_of
+from recut.compat.operators import some_overload
 from recut.errors import OptionError, unknown
 from recut.ops.schema import is_built_in, name_of, written_arguments
 
@@ -18,7 +20,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 Formula = Callable[..., Any]
 
 
-class Result(enum.Enum):
+class ResultKind(enum.Enum):
     """What one result of an operator is."""
 
     VALUE = "value"  # a replay may compute it again
@@ -32,7 +34,7 @@ class Result(enum.Enum):
 class Declaration:
     """What `declare_op` was given. One kind in `results` stands for all of them, and none means that it is unknown."""
 
-    results: tuple[Result, ...] = ()
+    results: tuple[ResultKind, ...] = ()
     flops: Formula | None = None
     scratch_bytes: Formula | None = None
 
@@ -78,7 +80,7 @@ def declarations_key() -> str:
         (name, it.results, _formula_key(it.flops), _formula_key(it.scratch_bytes))
         for name, it in sorted(_declarations.items())
     ]
-    return repr((declared, sorted(map(str, compat.flop_registry))))
+    return repr((declared, sorted(map(str, flop_registry))))
 
 
 def _formula_key(formula: Formula | None) -> object:
@@ -94,7 +96,7 @@ def _resolve(op: Any) -> Any:
     if isinstance(op, str):
         namespace, _, short = op.strip().removeprefix("torch.ops.").replace("::", ".").partition(".")
         found = getattr(getattr(torch.ops, namespace, None), short.partition(".")[0], None) if short else None
-    overload = compat.some_overload(found)
+    overload = some_overload(found)
     if overload is None:
         raise OptionError(
             f"{op!r} is no registered operator. Give what torch.library.custom_op returned, an attribute of "
@@ -105,22 +107,22 @@ def _resolve(op: Any) -> Any:
     return overload
 
 
-def _parse_results(op: Any, results: str | Sequence[str] | None) -> tuple[Result, ...]:
+def _parse_results(op: Any, results: str | Sequence[str] | None) -> tuple[ResultKind, ...]:
     if results is None:
         return ()
     words = list(results) if isinstance(results, list | tuple) else [results]
-    valid = [kind.value for kind in Result]
+    valid = [kind.value for kind in ResultKind]
     for word in words:
         if word not in valid:
             raise unknown("kind of result", str(word), valid)
-    returns = [str(formal.type) for formal in compat.schema(op).returns if "Tensor" in str(formal.type)]
+    returns = [str(formal.type) for formal in schema_of(op).returns if "Tensor" in str(formal.type)]
     count = len(returns) + len(written_arguments(op))
     if len(words) != 1 and (len(words) != count or any(kind != "Tensor" for kind in returns)):
         raise OptionError(
-            f"results has {len(words)} entries, but {name_of(op)} is {compat.schema(op)}. Give one for each tensor "
+            f"results has {len(words)} entries, but {name_of(op)} is {schema_of(op)}. Give one for each tensor "
             "that it returns and then each that it writes, or, as a list of tensors needs, one word for them all."
         )
-    return tuple(map(Result, words))
+    return tuple(map(ResultKind, words))
 
 
 def _formula(option: str, given: int | Formula | None) -> Formula | None:

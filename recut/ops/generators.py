@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recut import compat
+from recut.compat.tensors import host_bytes
 from recut.errors import ReplayError
 from recut.ops.call import OpCall
-from recut.ops.facts import Draws, Facts
+from recut.ops.facts import OpFacts, RngUse
 from recut.ops.results import draws
 from recut.ops.schema import is_built_in
 
@@ -42,9 +42,9 @@ def device_of(call: OpCall) -> torch.device:
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
 
-def generators_of(call: OpCall, facts: Facts) -> list[Any]:
+def generators_of(call: OpCall, facts: OpFacts) -> list[Any]:
     """The generators from which a call may draw."""
-    if facts.draws is not Draws.MAYBE and not draws(call, facts):
+    if facts.draws is not RngUse.MAYBE and not draws(call, facts):
         return []
     given = [value for value in call.arguments.values() if isinstance(value, torch.Generator)]
     defaults = default_generators(device_of(call))
@@ -53,7 +53,7 @@ def generators_of(call: OpCall, facts: Facts) -> list[Any]:
 
 def same_states(states: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
     """Whether two lists of generator states are equal."""
-    return list(map(compat.host_bytes, states)) == list(map(compat.host_bytes, others))
+    return list(map(host_bytes, states)) == list(map(host_bytes, others))
 
 
 def drew_otherwise(what: str) -> ReplayError:
@@ -63,3 +63,8 @@ def drew_otherwise(what: str) -> ReplayError:
         "draws at the same time, give that thread a torch.Generator of its own. If a custom operator here draws "
         'nothing, say so with recut.declare_op(op, results="value").'
     )
+
+
+def drew_alike(reached: bytes, before: bytes, after: bytes) -> bool:
+    """Whether a replay left a generator as its forward did. If it drew nothing, another thread drew in forward."""
+    return reached in (before, after)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from recut import compat
+from recut.compat.aliases import OpOverload
+from recut.compat.modes import schema_of
+from recut.compat.nodes import op_name
 
 WAIT = "_c10d_functional::wait_tensor"
 
@@ -24,29 +26,29 @@ def names(namespace: str, short_names: str) -> frozenset[str]:
 @functools.cache
 def name_of(op: Any) -> str:
     """An operator's name without its overload, such as "aten::mm"."""
-    return compat.op_name(op)
+    return op_name(op)
 
 
 def is_view(op: Any) -> bool:
     """Whether an operator's result shares its first argument's storage, and nothing is written."""
-    return isinstance(op, compat.OpOverload) and (op.is_view or name_of(op) in _VIEWS)
+    return isinstance(op, OpOverload) and (op.is_view or name_of(op) in _VIEWS)
 
 
 def is_built_in(op: Any) -> bool:
     """Whether an operator is one of PyTorch's own kernels."""
-    return isinstance(op, compat.OpOverload) and op.namespace in _BUILT_IN
+    return isinstance(op, OpOverload) and op.namespace in _BUILT_IN
 
 
 def argument_names(op: Any) -> list[str]:
     """The names of an operator's arguments. A higher-order operator has none."""
-    return [formal.name for formal in compat.schema(op).arguments] if isinstance(op, compat.OpOverload) else []
+    return [formal.name for formal in schema_of(op).arguments] if isinstance(op, OpOverload) else []
 
 
 def written_arguments(op: Any) -> tuple[tuple[int, str], ...]:
     """The position and name of each argument that an operator writes."""
-    if not isinstance(op, compat.OpOverload):
+    if not isinstance(op, OpOverload):
         return ()
-    name, formals = name_of(op), list(enumerate(compat.schema(op).arguments))
+    name, formals = name_of(op), list(enumerate(schema_of(op).arguments))
     if op.namespace == "c10d":  # an in-place collective writes its first argument, and its schema does not say so
         return ((0, formals[0][1].name),) if name.endswith("_") else ()
     if name in _BATCH_NORMS:

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recut import compat
+from recut.compat.operators import is_surely_contiguous, is_surely_equal
 from recut.ops import aten, attention
-from recut.ops.attention import Family, Shape
+from recut.ops.attention import AttentionShape, KernelFamily
 from recut.ops.call import OpCall, tensors_in
 from recut.ops.declared import declaration_of
-from recut.ops.facts import Facts
+from recut.ops.facts import OpFacts
 from recut.ops.schema import name_of, names
 
 _MULTIPROCESSORS = 148  # a B200's; no card that recut has a profile for has more
@@ -23,7 +23,7 @@ _SORTED_IN_PLACE = 4096  # the longest row that `sort` handles within one thread
 _INDEX_PUTS = names("aten", "index_put index_put_ _index_put_impl_ _unsafe_index_put")
 
 
-def scratch_bytes(call: OpCall, facts: Facts, is_cuda: bool, is_generated: bool = False) -> Any:
+def scratch_bytes(call: OpCall, facts: OpFacts, is_cuda: bool, is_generated: bool = False) -> Any:
     """A call's scratch memory, which is symbolic if its sizes are. `is_generated`: Inductor writes the kernel."""
     name = name_of(call.op)
     if is_cuda and name in aten.REDUCTIONS and call.inputs and call.results:
@@ -47,7 +47,7 @@ def scratch_bytes(call: OpCall, facts: Facts, is_cuda: bool, is_generated: bool 
         return 3 * _bytes(call.inputs[0])
     if name in _INDEX_PUTS and call.argument("accumulate"):  # linear indices, sorted, and contiguous values
         indices, values = tensors_in(call.argument("indices")), call.argument("values")
-        copy = 0 if compat.is_surely_contiguous(values) else _bytes(values)
+        copy = 0 if is_surely_contiguous(values) else _bytes(values)
         return 52 * indices[0].numel() + copy if indices else 0
     if name == "aten::embedding_dense_backward":  # sorted indices, and an FP32 row for each partial sum of ten
         count, width = call.argument("indices").numel(), call.results[0].shape[-1]
@@ -63,21 +63,21 @@ def derivative_scratch_bytes(call: OpCall) -> Any:
     return _attention_backward(call, family, shape, call.results[0]) if (shape := attention.shape_of(call)) else 0
 
 
-def _attention(call: OpCall, family: Family, shape: Shape) -> Any:
+def _attention(call: OpCall, family: KernelFamily, shape: AttentionShape) -> Any:
     if attention.is_backward(call):
         return _attention_backward(call, family, shape, attention.gradient(call))
-    return _split_keys(call, shape) if family in (Family.FLASH, Family.SDPA_FLASH) else 0
+    return _split_keys(call, shape) if family in (KernelFamily.FLASH, KernelFamily.SDPA_FLASH) else 0
 
 
-def _attention_backward(call: OpCall, family: Family, shape: Shape, gradient: Tensor) -> Any:
+def _attention_backward(call: OpCall, family: KernelFamily, shape: AttentionShape, gradient: Tensor) -> Any:
     rows = shape.heads * (shape.batch * _round_up(shape.queries, _TILE) + _TILE * shape.sequences)
-    if family is Family.FLEX:  # a row sum for each query, and the base-2 gradient of the log-sum-exp
+    if family is KernelFamily.FLEX:  # a row sum for each query, and the base-2 gradient of the log-sum-exp
         return 8 * rows
     element = gradient.element_size()
     # The kernels read the gradient as (batch, sequence, heads, width), and copy one that is laid out otherwise.
-    is_sdpa = family not in (Family.FLASH, Family.EFFICIENT)
-    copy = 0 if compat.is_surely_contiguous(gradient, swap=(1, 2) if is_sdpa else None) else _bytes(gradient)
-    if family in (Family.EFFICIENT, Family.SDPA_EFFICIENT):
+    is_sdpa = family not in (KernelFamily.FLASH, KernelFamily.EFFICIENT)
+    copy = 0 if is_surely_contiguous(gradient, swap=(1, 2) if is_sdpa else None) else _bytes(gradient)
+    if family in (KernelFamily.EFFICIENT, KernelFamily.SDPA_EFFICIENT):
         # FP32 sums for the query's gradient and a row sum, which in FP32 passes through a product of the output's size
         product = _bytes(gradient) if element == 4 else 0
         sums = 4 * rows * _round_up(shape.width, 128)
@@ -88,13 +88,13 @@ def _attention_backward(call: OpCall, family: Family, shape: Shape, gradient: Te
     sequences = shape.sequences if shape.is_packed else shape.batch
     copies = _divide_up(_MULTIPROCESSORS, sequences * shape.heads) if is_ordered else 1
     # Where heads share keys, the gradients of key and value are first made for each head.
-    is_grouped = not compat.is_surely_equal(shape.heads, shape.key_heads)
+    is_grouped = not is_surely_equal(shape.heads, shape.key_heads)
     keys = shape.queries if shape.is_packed else shape.batch * shape.keys
     expanded = element * keys * shape.heads * (shape.width + shape.value_width) if is_grouped else 0
     return 4 * rows * (width * copies + 1) + expanded + copy
 
 
-def _split_keys(call: OpCall, shape: Shape) -> Any:
+def _split_keys(call: OpCall, shape: AttentionShape) -> Any:
     """With too few tiles to fill the device, flash attention splits the keys and keeps an FP32 result for each part."""
     sizes = [shape.batch, shape.heads, shape.queries, shape.keys, shape.width]
     if shape.is_packed or call.argument("dropout_p") or not all(isinstance(size, int) for size in sizes):
@@ -110,12 +110,12 @@ def _split_keys(call: OpCall, shape: Shape) -> Any:
 def _reduction(call: OpCall, is_generated: bool) -> Any:
     """With too few results to fill the device, a reduction first writes partial ones, in FP32 at least."""
     source, count = call.inputs[0], call.results[0].numel()
-    if compat.is_surely_equal(count, 0) or not source.dim():
+    if is_surely_equal(count, 0) or not source.dim():
         return 0
     length, element = source.numel() // torch.sym_max(count, 1), max(4, source.element_size())
     dimensions = call.argument("dim", "dims")
     dimensions = [dimensions] if isinstance(dimensions, int) else dimensions or range(source.dim())
-    innermost = min(range(source.dim()), key=lambda at: not compat.is_surely_equal(source.stride(at), 1))
+    innermost = min(range(source.dim()), key=lambda at: not is_surely_equal(source.stride(at), 1))
     if innermost in [at % source.dim() for at in dimensions]:  # up to three statistics for each part of a row
         is_split = isinstance(count, int) and count < 2 * _MULTIPROCESSORS and not _is_at_most(length, _ROW_PART)
         return 3 * _round_up(element * count * _divide_up(length, _ROW_PART), 512) if is_split else 0

@@ -1,1 +1,1 @@
-"""The small graph and everything that is decided on it. Nothing here imports torch."""
+"""The planner: decides what a graph saves and what it replays. Nothing here imports torch."""

@@ -6,10 +6,10 @@ import dataclasses
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from recut.partitioner.graph import Graph, Kernel, Owner
-from recut.partitioner.packing import spell_out
-from recut.partitioner.plan import Plan
-from recut.partitioner.sizes import evaluate
+from recut.ir.graph import Graph, Kernel, Owner
+from recut.ir.plan import Plan
+from recut.ir.sizes import evaluate
+from recut.partitioner.stand_ins import expand_schedule
 
 
 class PlanError(RuntimeError):
@@ -17,17 +17,21 @@ class PlanError(RuntimeError):
 
 
 def check(graph: Graph, plan: Plan, exact: Collection[int] = ()) -> None:
-    """Raises PlanError unless backward has all that it reads, repeats nothing pinned, and peaks as the plan says.
+    """Raises PlanError unless each pass has all that it reads, nothing pinned repeats, and the peak is the plan's.
 
-    No value in `exact` may be read once it derives from an unpack.
+    No value in `exact` may be read once it derives from a lossy stand-in.
     """
-    whole, _, steps, saves = spell_out(graph, plan.schedule)
-    backward = [index for index, op in enumerate(graph.ops) if op.backward]
+    spans = [position for index in plan.schedule.alternatives for position in graph.alternatives[index].span]
+    if len(set(spans)) < len(spans):
+        raise PlanError("the plan takes two alternatives for the same op")
+    whole, forward, steps, saves, stand_ins = expand_schedule(graph, plan.schedule)
+    backward = [index for index, op in enumerate(whole.ops) if op.backward]
     if sorted(index for index in steps if whole.ops[index].backward) != backward:
         raise PlanError("the plan does not run each backward op exactly once")
-    present = {index for index, value in enumerate(graph.values) if value.owner not in (Owner.STEP, Owner.STATE)}
+    _check_forward(whole, forward, saves)
+    present = {index for index, value in enumerate(whole.values) if value.owner not in (Owner.STEP, Owner.STATE)}
     present.update(saves)
-    lossy = set(saves).difference(plan.schedule.saves)
+    lossy = {it.stand_in for it in stand_ins if it.method.is_lossy}
     for index in steps:
         op = whole.ops[index]
         if op.pin and not op.backward:
@@ -35,17 +39,28 @@ def check(graph: Graph, plan: Plan, exact: Collection[int] = ()) -> None:
         if missing := [whole.values[value].name for value in op.inputs if value not in present]:
             raise PlanError(f"{op.name} reads {missing[0]}, which the plan neither saves nor replays before it")
         if spoiled := [whole.values[value].name for value in op.inputs if value in lossy and value in exact]:
-            raise PlanError(f"{op.name} reads {spoiled[0]}, which must be exact but derives from a packed save")
+            raise PlanError(f"{op.name} reads {spoiled[0]}, which must be exact but derives from a lossy save")
         present.update(op.outputs)
         (lossy.difference_update if lossy.isdisjoint(op.inputs) else lossy.update)(op.outputs)
+    if missing := [whole.values[value].name for value in whole.gradients if value not in present]:
+        raise PlanError(f"the plan never computes the gradient {missing[0]}")
     if (peak_bytes := measure(graph, plan)) != plan.peak_bytes:
         raise PlanError(f"the plan states a peak of {plan.peak_bytes} bytes, but its schedule holds {peak_bytes}")
+
+
+def _check_forward(graph: Graph, forward: Sequence[int], saves: Iterable[int]) -> None:
+    """An alternative must still write every value of its span that is read, saved or returned."""
+    written = {value: position for position, index in enumerate(forward) for value in graph.ops[index].outputs}
+    reads = [(value, position) for position, index in enumerate(forward) for value in graph.ops[index].inputs]
+    for value, position in [*reads, *((value, len(forward)) for value in (*saves, *graph.outputs))]:
+        if graph.values[value].owner is Owner.STEP and written.get(value, position) >= position:
+            raise PlanError(f"the plan needs {graph.values[value].name} in forward before any op has written it")
 
 
 def measure(graph: Graph, plan: Plan, sizes: Iterable[tuple[str, int]] = ()) -> int:
     """The peak of a plan's schedule, at its own sizes or with some replaced."""
     symbols = {**dict(plan.sizes), **dict(sizes)}
-    graph, forward, steps, saves = spell_out(graph, plan.schedule)
+    graph, forward, steps, saves, _ = expand_schedule(graph, plan.schedule)
     known = {size: graph.block_bytes(evaluate(size, symbols)) for size in {value.bytes for value in graph.values}}
     size = [known[value.bytes] if value.owner in (Owner.STEP, Owner.TANGENT) else 0 for value in graph.values]
     copies = sum(known[graph.values[v].bytes] for v in saves if graph.values[v].owner is Owner.STATE)
@@ -86,7 +101,7 @@ def _peak(
         for value in op.inputs:
             if value not in current:
                 spans.append(current.setdefault(value, [0, 0, size[value], True]))
-            current[value][1] = kernel + graph.lingers(op)
+            current[value][1] = kernel + 1 if graph.lingers(op) else kernel
         if position in overwrites:
             overwritten.append((current.get(overwrites[position], [0, -1]), kernel))
         for value in op.outputs:

@@ -55,7 +55,8 @@ class _Placement:
         passed = 0
         for op in ops:
             self.slot[op] = 2 * passed + (1 if costs.extern[op] else 0)
-            passed += costs.extern[op]
+            if costs.extern[op]:
+                passed += 1
             self._members[self.slot[op]].add(op)
             for value in costs.inputs[op]:
                 self._readers[value].append(op)

@@ -2,183 +2,147 @@
 
 from __future__ import annotations
 
-import functools
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from recut.errors import BudgetError, show_bytes
+from recut.ir.graph import Graph, Kernel
+from recut.ir.plan import NOTHING_AGREED, Agreement, Plan
 from recut.options import Options, ReplayTransport
-from recut.partitioner.chain import Chain
 from recut.partitioner.check import check
-from recut.partitioner.describe import describe
-from recut.partitioner.graph import Graph, Kernel
-from recut.partitioner.menu import build_menu
-from recut.partitioner.mincut import Cutter
-from recut.partitioner.plan import Plan
+from recut.partitioner.describe import budget_error, describe
+from recut.partitioner.frontier import Frontier
+from recut.partitioner.prepare import PreparedGraph
 from recut.partitioner.problem import Choice, Problem
-from recut.partitioner.schedule import Outcome, run
-from recut.partitioner.segments import split
-from recut.partitioner.step import Step
+from recut.partitioner.schedule import Candidate, evaluate_choice
+from recut.partitioner.search.mincut import MinCut
 
-_SEARCH_OPS = 120_000  # simulated ops for all of a step's menus: a count, not a time, so that plans repeat
-_SMALL_GRAPH_OPS = 160  # up to here the whole graph is searched as well, which needs no estimate
-_AS_GOOD = 100  # added times within one part in this many are alike: no cost profile is that accurate
 _TIE_PRICE = 32  # ns a MiB: over the cut's 1 ns for each replayed op, and under any device's time to move a MiB
-_FLOOR_POINTS = 4  # the chain's peaks are estimates, so the floor is the lowest of its first few
+
+
+class _Attempt(NamedTuple):
+    """The best plan for one choice of alternatives, or the lowest if none fits."""
+
+    alternatives: tuple[int, ...]
+    prepared: PreparedGraph
+    candidate: Candidate
+
+    @property
+    def fits(self) -> bool:
+        budget = self.prepared.options.budget
+        return not isinstance(budget, int) or self.prepared.peak_bytes(self.candidate) <= budget
+
+    @property
+    def rank(self) -> tuple[int, ...]:
+        """Lower is better: the fastest of those that fit a number of bytes, and otherwise the lowest."""
+        peak_bytes, time_ns = self.prepared.peak_bytes(self.candidate), self.candidate.time_ns
+        has_room = self.fits and self.prepared.options.budget != "min"
+        return (0, time_ns, peak_bytes) if has_room else (1, peak_bytes, time_ns)
 
 
 def make_plan(
-    graph: Graph,
-    options: Options,
-    sizes: Mapping[str, int] | None = None,
-    transport: frozenset[int] | None = None,
+    graph: Graph, options: Options, sizes: Mapping[str, int] | None = None, agreed: Agreement = NOTHING_AGREED
 ) -> Plan:
-    """The plan for a graph, or BudgetError.
+    """The plan for a graph, or BudgetError. `sizes` overrides the values of symbols."""
 
-    `sizes` overrides symbols. `transport` fixes which of forward's collectives are replayed, by their order in it.
-    """
-    step = Step(graph, options, sizes)
-    outcome = _by_policy(step, transport) if options.budget is None else _by_budget(step, transport)
-    plan = describe(step, outcome)
-    check(graph, plan, step.exact)
+    def attempt(alternatives: tuple[int, ...]) -> _Attempt:
+        prepared = PreparedGraph(graph.with_alternatives(alternatives), options, sizes)
+        search = _by_policy if options.budget is None else _by_budget
+        return _Attempt(alternatives, prepared, search(prepared, agreed.replayed))
+
+    best = attempt(graph.without_overlaps(agreed.alternatives or ()))
+    for offered in _free_rewrites(graph, agreed) if options.budget is not None else ():
+        trial = graph.without_overlaps([*(agreed.alternatives or ()), *offered, *best.alternatives])
+        if trial != best.alternatives and graph.with_alternatives(trial).missing_value() is None:
+            best = min(best, attempt(trial), key=lambda it: it.rank)
+    plan = describe(best.prepared, best.candidate)
+    if not best.fits:
+        raise _over_budget(best.prepared, best.candidate, plan)
+    plan = replace(plan, schedule=replace(plan.schedule, alternatives=best.alternatives))
+    check(graph, plan, best.prepared.exact)
     return plan
 
 
-def _by_policy(step: Step, transport: frozenset[int] | None) -> Outcome:
+def _free_rewrites(graph: Graph, agreed: Agreement) -> list[list[int]]:
+    """The alternatives that this rank may choose by itself. Those of one rewrite are tried together."""
+    by_rewrite = defaultdict(list)
+    for index, alternative in enumerate(graph.alternatives):
+        if agreed.alternatives is None or not graph.changes_collectives(index):
+            by_rewrite[alternative.rewrite].append(index)
+    return list(by_rewrite.values())
+
+
+def _by_policy(prepared: PreparedGraph, transport: Collection[int] | None) -> Candidate:
     """The fastest cut that drops what the regions hold, saves their inputs and repeats no other collective.
 
     Fused arithmetic hides behind its kernel's memory traffic, so it does not justify a save. A draw's does not hide.
-    With no budget to weigh it against, whatever may be packed is.
+    With no budget to weigh it against, each save takes its first save method.
     """
-    masks = _masks(step)
+    masks = _cheap_constants(prepared)
     if transport is None:
-        problem = step.keeping((step.payloads | frozenset(step.rules.boundary)) - masks)
+        problem = prepared.keeping((prepared.payloads | frozenset(prepared.rules.boundary)) - masks)
     else:
-        problem = step.agreeing(transport)
+        problem = prepared.agreeing(transport)
     problem = replace(problem, dropped=problem.dropped | masks)
     everything = frozenset(range(len(problem.home)))
-    hidden = (op.kernel is Kernel.FUSED and not op.is_random for op in step.with_packs.ops)
-    time_ns = tuple(0 if hides else ns for hides, ns in zip(hidden, step.costs.time_ns, strict=True))
-    saved = Cutter(replace(problem, costs=replace(step.costs, time_ns=time_ns))).cut(_TIE_PRICE).saved
-    packed = saved.intersection(problem.pack_of) if step.options.budget is None else frozenset()
-    return run(problem, Choice(saved, held=everything - problem.inlined - masks - packed, packed=packed))
+    hidden = (op.kernel is Kernel.FUSED and not op.is_random for op in prepared.with_stand_ins.ops)
+    time_ns = tuple(0 if hides else ns for hides, ns in zip(hidden, prepared.costs.time_ns, strict=True))
+    saved = MinCut(replace(problem, costs=replace(prepared.costs, time_ns=time_ns))).cut(_TIE_PRICE).saved
+    storable = saved.intersection(problem.stand_ins_of) if prepared.options.budget is None else frozenset()
+    stored = frozenset(problem.stand_ins_of[value][0].stand_in for value in storable)
+    return evaluate_choice(problem, Choice(saved, held=everything - problem.inlined - masks - storable, stored=stored))
 
 
-def _masks(step: Step) -> frozenset[int]:
-    """Fused or blank values that owe nothing to a weight and outgrow their inputs. Every block makes its own."""
-    size, forward = step.costs.bytes, step.graph.ops[: len(step.segment)]
+def _cheap_constants(prepared: PreparedGraph) -> frozenset[int]:
+    """Tensors such as causal masks: large, cheap and independent of the weights. They are always recomputed."""
+    size, forward = prepared.costs.bytes, prepared.graph.ops[: len(prepared.segment)]
     drawn = (value for op in forward if op.is_random for value in op.outputs)
-    learned = step.graph.downstream(step.graph.weights().union(drawn))
+    learned = prepared.graph.downstream(prepared.graph.weights().union(drawn))
     cheap = (op for op in forward if op.kernel is Kernel.FUSED or not op.inputs)
     masks = {value for op in cheap for value in op.outputs if size[value] > 2 * sum(size[read] for read in op.inputs)}
-    return frozenset(masks) - learned - step.problem.kept
+    return frozenset(masks) - learned - prepared.problem.kept
 
 
-class Frontier:
-    """A step's plans from the lowest peak to the least time. It does not depend on the budget."""
-
-    def __init__(self, step: Step, problem: Problem, nest: bool = True) -> None:
-        self._step = step
-        self._choices = _candidates(step, problem, nest)
-        self.outcome = functools.cache(lambda point: run(problem, self._choices[point]))
-
-    def __len__(self) -> int:
-        return len(self._choices)
-
-    def peak_bytes(self, point: int) -> int:
-        return self._step.peak_bytes(self.outcome(point))
-
-    @functools.cached_property
-    def floor(self) -> int:
-        """The point with the lowest peak."""
-        return min(range(min(_FLOOR_POINTS, len(self))), key=lambda point: (self.peak_bytes(point), -point))
-
-    def fitting(self, budget: int) -> Outcome | None:
-        """The plan for a budget: of those as good as the fastest that fits, the lowest.
-
-        The last bytes of a budget often buy next to no time, and left free they absorb a step that routes unevenly.
-        """
-        if self.peak_bytes(self.floor) > budget:
-            return None
-        fastest = self._last(lambda point: self.peak_bytes(point) <= budget)
-        time_ns = self.outcome(fastest).time_ns
-        time_ns += max(0, time_ns - self.outcome(len(self) - 1).time_ns) // _AS_GOOD
-        if self.outcome(self.floor).time_ns <= time_ns:
-            return self.outcome(self.floor)
-        lowest = self._last(lambda point: self.outcome(point).time_ns > time_ns) + 1
-        return self.outcome(lowest if lowest < fastest and self.peak_bytes(lowest) <= budget else fastest)
-
-    def _last(self, holds: Callable[[int], bool]) -> int:
-        """Bisects from the floor, where `holds` does. A fixed bisection never gives a looser budget a slower plan."""
-        low, high = self.floor, len(self) - 1
-        if holds(high):
-            return high
-        while high - low > 1:
-            middle = (low + high) // 2
-            low, high = (middle, high) if holds(middle) else (low, middle)
-        return low
-
-
-def _candidates(step: Step, problem: Problem, nest: bool) -> Chain | Sequence[Choice]:
-    segments = split(problem, step.segment, step.spanning())
-    repeats = Counter(segment.problem for segment in segments)
-    weight = {local: count * sum(local.costs.bytes) for local, count in repeats.items()}
-    total = max(1, sum(weight.values()))
-    menus = {}
-    for local in repeats:
-        trials = _SEARCH_OPS * weight[local] // total // max(1, len(local.costs.inputs))
-        menus[local] = build_menu(local, lambda entry: (entry.saved_bytes, entry.peak_bytes, entry.time_ns), trials)
-    chain = Chain(problem, segments, [menus[segment.problem] for segment in segments], step.options.in_flight, nest)
-    if len(problem.costs.inputs) > _SMALL_GRAPH_OPS or not nest:
-        return chain
-    seeds = [chain[point] for point in range(0, len(chain), 1 + len(chain) // 64)]
-    trials = _SEARCH_OPS // len(problem.costs.inputs)
-    whole = build_menu(problem, lambda entry: (step.peak_bytes(entry), entry.time_ns), trials, seeds)
-    return [outcome.choice for outcome in reversed(whole)]
-
-
-def _problems(step: Step, transport: frozenset[int] | None) -> list[Problem]:
+def _problems(prepared: PreparedGraph, transport: Collection[int] | None) -> list[Problem]:
     """The problems to try, in order of preference."""
     if transport is not None:
-        return [step.agreeing(transport)]
-    saving = step.keeping(step.payloads)
-    if step.options.replay_transport is ReplayTransport.NEVER or saving.kept == step.problem.kept:
+        return [prepared.agreeing(transport)]
+    saving = prepared.keeping(prepared.payloads)
+    if prepared.options.replay_transport is ReplayTransport.NEVER or saving.kept == prepared.problem.kept:
         return [saving]
-    return [saving, step.problem] if step.options.replay_transport is ReplayTransport.IF_NEEDED else [step.problem]
+    return (
+        [saving, prepared.problem]
+        if prepared.options.replay_transport is ReplayTransport.IF_NEEDED
+        else [prepared.problem]
+    )
 
 
-def _by_budget(step: Step, transport: frozenset[int] | None) -> Outcome:
-    budget = step.options.budget
-    if not step.problem.forward or not step.problem.stops or step.spanning():
-        floors = [_by_policy(step, transport)]
-        if isinstance(budget, int) and step.peak_bytes(floors[0]) <= budget:
+def _by_budget(prepared: PreparedGraph, transport: Collection[int] | None) -> Candidate:
+    """The fastest candidate within the budget, or else the one with the lowest peak."""
+    budget = prepared.options.budget
+    if not prepared.problem.forward or not prepared.problem.backward or prepared.spanning():
+        floors = [_by_policy(prepared, transport)]
+        if isinstance(budget, int) and prepared.peak_bytes(floors[0]) <= budget:
             return floors[0]
     else:
         floors = []
-    for problem in _problems(step, transport) if step.problem.forward and step.problem.stops else []:
-        frontier = Frontier(step, problem, nest=transport is None)
-        if isinstance(budget, int) and (outcome := frontier.fitting(budget)):
-            return outcome
-        floors.append(frontier.outcome(frontier.floor))
-    lowest = min(floors, key=step.peak_bytes)
-    if isinstance(budget, int):
-        raise _budget_error(step, lowest, budget)
-    return lowest
+    for problem in _problems(prepared, transport) if prepared.problem.forward and prepared.problem.backward else []:
+        frontier = Frontier(prepared, problem, nest=transport is None)
+        if isinstance(budget, int) and (candidate := frontier.fitting(budget)):
+            return candidate
+        floors.append(frontier.candidate(frontier.floor))
+    return min(floors, key=prepared.peak_bytes)
 
 
-def _budget_error(step: Step, lowest: Outcome, budget: int) -> BudgetError:
-    plan = describe(step, lowest)
-    holders = ", ".join(f"{show_bytes(size)} of {what}" for what, size in plan.held_at_peak if size)
-    remedies = ["Raise the budget", "use a smaller microbatch"]
-    kept = sum(step.costs.bytes[value] for value in step.payloads & lowest.choice.saved)
-    if kept and step.options.replay_transport is ReplayTransport.NEVER:
-        holders += f'. {show_bytes(kept)} of the saves is transport output, kept because replay_transport="never"'
+def _over_budget(prepared: PreparedGraph, lowest: Candidate, plan: Plan) -> BudgetError:
+    notes, remedies = [], []
+    kept = sum(prepared.costs.bytes[value] for value in prepared.payloads & lowest.choice.saved)
+    if kept and prepared.options.replay_transport is ReplayTransport.NEVER:
+        notes.append(f'{show_bytes(kept)} of the saves is transport output, kept because replay_transport="never".')
         remedies.append('set replay_transport="if_needed"')
-    if any(symbol.received for symbol in step.graph.symbols) and step.options.imbalance > 1:
-        remedies.append(f"lower imbalance from {step.options.imbalance:g}")
-    return BudgetError(
-        f"no plan fits in {show_bytes(budget)}; the lowest peak is {show_bytes(plan.peak_bytes)} "
-        f"({plan.peak_bytes} bytes), in {plan.peak_place}.\nIt holds {holders}.\n{', or '.join(remedies)}.",
-        plan.peak_bytes,
-    )
+    if any(symbol.received for symbol in prepared.graph.symbols) and prepared.options.imbalance > 1:
+        remedies.append(f"lower imbalance from {prepared.options.imbalance:g}")
+    assert plan.budget_bytes is not None
+    return budget_error(plan, plan.budget_bytes, notes, remedies)

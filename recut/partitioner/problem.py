@@ -1,4 +1,4 @@
-"""The small graph at concrete sizes and prices: what the search works on.
+"""The graph at concrete sizes and costs, which is what the search works on.
 
 Everything is an integer in an ordered container, so the same graph gives the same plan in every process.
 """
@@ -7,30 +7,29 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from recut.partitioner.graph import PRODUCTS, Graph, Kernel, Op, Owner, Work
-from recut.partitioner.hardware import Hardware
-from recut.partitioner.sizes import evaluate
-
-_LOOKUPS = ("aten::embedding", "aten::_embedding_bag", "aten::embedding_dense_backward")
+from recut.ir.graph import Graph, Kernel, Owner, Work
+from recut.ir.hardware import Hardware, arithmetic_dtype
+from recut.ir.sizes import evaluate
+from recut.save_methods.base import SaveMethod
 
 
 @dataclass(frozen=True)
 class Costs:
-    """Ops and values as flat tuples, for speed. Resident values take no bytes."""
+    """A graph's ops and values as flat tuples, for speed. Each is indexed by op, or by value."""
 
     inputs: tuple[tuple[int, ...], ...]
     outputs: tuple[tuple[int, ...], ...]
     extern: tuple[bool, ...]
     fused: tuple[bool, ...]
-    lingers: tuple[bool, ...]
+    lingers: tuple[bool, ...]  # by op; see `Graph.lingers`
     time_ns: tuple[int, ...]  # a whole kernel for an extern op; arithmetic alone for any other
     scratch_bytes: tuple[int, ...]
-    bytes: tuple[int, ...]
-    producer: tuple[int, ...]
+    bytes: tuple[int, ...]  # by value; a resident one takes none
+    producer: tuple[int, ...]  # by value; -1 if no op writes it
     bytes_per_us: int
     splits_runs: bool
     aligned_inputs: tuple[tuple[int, ...], ...]
@@ -46,85 +45,90 @@ class Costs:
         return count * 1000 // self.bytes_per_us
 
 
-class Stop(NamedTuple):
-    """Backward ops that run together, once the forward values in `needs` are there."""
+class BackwardKernel(NamedTuple):
+    """The backward ops of one extern kernel, or of one run of fused ops. Replays go between these."""
 
     ops: tuple[int, ...]
-    needs: tuple[int, ...]
-    segment: int = 0
+    needs: tuple[int, ...]  # the forward values that they read
+    segment: int = 0  # the segment whose backward they belong to
 
 
-class Pack(NamedTuple):
-    """A way to save `value` as the smaller `packed`. The op `pack` follows the forward op `after`."""
+class StandIn(NamedTuple):
+    """One way to save a value as something smaller, by positions among the values and ops."""
 
     value: int
-    packed: int
-    after: int
-    pack: int
-    unpack: int
+    stand_in: int  # the value that is saved in its place
+    after: int  # the forward op that the store op follows
+    store: int
+    load: int
+    method: SaveMethod
 
 
 @dataclass(frozen=True)
 class Problem:
-    """A step to plan.
-
-    `kept` values are never replayed, and include the resident ones; `dropped` values are never saved.
-    `forward_results` are live when forward ends, and `backward_results` when backward does.
-    `home` gives the segment of each value that no other segment reads, and -1 for the rest.
-    `inlined` values are cheap, and come from values that stay live, so each reader derives them afresh.
-    `exact` values never derive from an unpack.
-    """
+    """A step, or one segment of it, in the form that the search works on."""
 
     costs: Costs
     forward: tuple[int, ...]
-    stops: tuple[Stop, ...]
-    kept: frozenset[int]
-    dropped: frozenset[int]
-    forward_results: frozenset[int]
-    backward_results: frozenset[int]
-    home: tuple[int, ...]
-    inlined: frozenset[int] = frozenset()
+    backward: tuple[BackwardKernel, ...]
+    kept: frozenset[int]  # values that are never replayed, the resident ones included
+    dropped: frozenset[int]  # values that are never saved
+    forward_results: frozenset[int]  # live when forward ends
+    backward_results: frozenset[int]  # live when backward ends
+    home: tuple[int, ...]  # for each value, its segment if no other segment reads it, and otherwise -1
+    inlined: frozenset[int] = frozenset()  # cheap values whose inputs stay live, so each reader derives them afresh
     once: frozenset[int] = frozenset()  # the results of collectives, which are not dropped once replayed
     copy_bytes: Mapping[int, int] = field(default_factory=dict, hash=False)  # state, which is saved as a copy
-    packs: tuple[Pack, ...] = ()
-    exact: frozenset[int] = frozenset()
+    stand_ins: tuple[StandIn, ...] = ()
+    exact: frozenset[int] = frozenset()  # values that must not derive from a lossy stand-in
     donates_saves: bool = False  # backward may overwrite its saves, and so cannot run twice
 
     @functools.cached_property
-    def pack_of(self) -> dict[int, Pack]:
-        return {pack.value: pack for pack in self.packs}
+    def stand_in_at(self) -> dict[int, StandIn]:
+        """The stand-ins by their own positions among the values."""
+        return {it.stand_in: it for it in self.stand_ins}
+
+    @functools.cached_property
+    def stand_ins_of(self) -> dict[int, list[StandIn]]:
+        """The stand-ins of each value that has any."""
+        by_value: dict[int, list[StandIn]] = {}
+        for it in self.stand_ins:
+            by_value.setdefault(it.value, []).append(it)
+        return by_value
+
+    def stored_values(self, stored: Iterable[int]) -> dict[int, StandIn]:
+        """Some stand-ins, by the values that they stand for."""
+        return {it.value: it for it in map(self.stand_in_at.__getitem__, stored)}
 
 
 class Choice(NamedTuple):
     """The decisions that make a plan.
 
-    Backward may take `saved` values from forward, and replays the rest. A replayed value lives until its last
-    reader, unless it is inlined, `packed` or away from its home segment; `held` lifts those exceptions.
-    Each (stop, value) in `evicted` frees a value before that stop, so that a later reader replays it.
+    A replayed or loaded value lives until its last reader, unless it is inlined, loaded, or away from its home segment.
+    Each reader then derives it again.
     """
 
-    saved: frozenset[int]
-    held: frozenset[int] = frozenset()
-    evicted: frozenset[tuple[int, int]] = frozenset()
-    packed: frozenset[int] = frozenset()
+    saved: frozenset[int]  # the values that backward may take from forward; it replays the rest
+    held: frozenset[int] = frozenset()  # values that live until their last reader even so
+    evicted: frozenset[tuple[int, int]] = frozenset()  # a backward kernel, and a value that is freed just before it
+    stored: frozenset[int] = frozenset()  # the stand-ins that are saved in place of their values, one at most for each
 
 
-def price(graph: Graph, symbols: Mapping[str, int], hardware: Hardware) -> Costs:
+def costs_of(graph: Graph, symbols: Mapping[str, int], hardware: Hardware) -> Costs:
     """Sizes every value and times every op."""
     known = {size: evaluate(size, symbols) for size in {value.bytes for value in graph.values}}
     storage = [known[value.bytes] for value in graph.values]
     times = []
     for op in graph.ops:
         flops = evaluate(op.flops, symbols)
-        dtype = _arithmetic_type(graph, op)
+        operands = (graph.values[value].dtype for value in op.inputs)
+        dtype = arithmetic_dtype(op.work, operands, graph.values[op.outputs[0]].dtype if op.outputs else "")
         if op.kernel is not Kernel.EXTERN:
             times.append(hardware.compute_ns(op.work, flops, dtype))
         else:
             written = sum(storage[value] for value in op.outputs)
             read = sum(storage[value] for value in op.inputs)
-            if op.target in _LOOKUPS:
-                read = written  # a lookup reads only the rows that it returns
-            times.append(hardware.kernel_ns(op.work, flops, dtype, read + written) if op.outputs else 0)
+            times.append(hardware.kernel_ns(op.target, op.work, flops, dtype, read, written) if op.outputs else 0)
     block_bytes = [graph.block_bytes(size) for size in storage]
     allocated = (Owner.STEP, Owner.TANGENT)
     return Costs(
@@ -151,10 +155,3 @@ def _storage_kinds(graph: Graph) -> tuple[object, ...]:
     own = {value for op in makers for value in op.outputs}.difference(graph.outputs, graph.gradients)
     own.difference_update(*(op.inputs + op.outputs for op, plain in zip(graph.ops, is_plain, strict=True) if not plain))
     return tuple((it.dtype, it.bytes) if at in own else None for at, it in enumerate(graph.values))
-
-
-def _arithmetic_type(graph: Graph, op: Op) -> str:
-    """The type in which an op computes. A product of FP8 operands gives a wider result."""
-    operands = (graph.values[value].dtype for value in op.inputs if op.work in PRODUCTS)
-    result = graph.values[op.outputs[0]].dtype if op.outputs else ""
-    return next((dtype for dtype in operands if dtype.startswith("float8")), result)

@@ -6,21 +6,21 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from recut.partitioner.liveness import Trace, simulate
-from recut.partitioner.packing import with_packs
 from recut.partitioner.problem import Choice, Costs, Problem
+from recut.partitioner.simulate import Simulation, simulate
+from recut.partitioner.stand_ins import with_stores
 
 
-class Outcome(NamedTuple):
-    """What a choice comes to. Its `choice.saved` holds only what backward reads; `starts` places each stop."""
+class Candidate(NamedTuple):
+    """A choice with its schedule, and the simulation of both passes."""
 
-    choice: Choice
-    steps: list[int]
-    starts: list[int]
+    choice: Choice  # its `saved` and `stored` hold only what backward reads
+    steps: list[int]  # backward's ops, with the replays and loads between them
+    starts: list[int]  # for each backward kernel, the position in `steps` at which its replays begin
     saved_bytes: int
-    forward: Trace
-    backward: Trace
-    copy_bytes: int
+    forward: Simulation
+    backward: Simulation
+    copy_bytes: int  # the copies of state among the saves
 
     @property
     def time_ns(self) -> int:
@@ -31,61 +31,64 @@ class Outcome(NamedTuple):
         return max(self.forward.peak_bytes, self.backward.peak_bytes) + self.copy_bytes
 
 
-def run(problem: Problem, choice: Choice) -> Outcome:
-    """Schedules a choice and simulates both passes. A save from which an exact value is replayed is not packed."""
+def evaluate_choice(problem: Problem, choice: Choice) -> Candidate:
+    """Schedules a choice and simulates both passes. A save that an exact value is replayed from is kept exactly."""
     costs = problem.costs
     steps, starts = schedule(problem, choice)
-    if choice.packed and (spoiling := _feeding_exact(problem, steps)):
-        return run(problem, choice._replace(packed=choice.packed - spoiling))
-    intact = choice.packed if problem.donates_saves else choice.saved | problem.kept
+    if choice.stored and (spoiling := _feeding_exact(problem, steps)):
+        return evaluate_choice(problem, choice._replace(stored=choice.stored - spoiling))
+    stored = problem.stored_values(choice.stored)
+    intact = stored.keys() if problem.donates_saves else choice.saved | problem.kept
     backward = simulate(costs, steps, problem.backward_results, intact=intact)
     last_forward = problem.forward[-1] if problem.forward else -1
     whole = frozenset([value for value in backward.live_in if 0 <= costs.producer[value] <= last_forward])
-    packs = [problem.pack_of[value] for value in choice.packed if problem.pack_of[value].packed in backward.live_in]
-    held = whole.union([pack.packed for pack in packs])
-    forward_ops = with_packs(problem.forward, packs) if packs else problem.forward
-    forward = simulate(costs, forward_ops, held | problem.forward_results)
+    used = [it for it in stored.values() if it.stand_in in backward.live_in]
+    stand_ins = frozenset([it.stand_in for it in used])
+    held = whole | stand_ins
+    forward = simulate(
+        costs, with_stores(problem.forward, used) if used else problem.forward, held | problem.forward_results
+    )
     copied = sum([size for value, size in problem.copy_bytes.items() if value in backward.live_in])
     saved_bytes = copied + sum([costs.bytes[value] for value in held - problem.forward_results])
-    packed = frozenset([pack.value for pack in packs])
-    choice = Choice(whole | packed, choice.held, choice.evicted, packed)
-    return Outcome(choice, steps, starts, saved_bytes, forward, backward, copied)
+    choice = Choice(whole.union([it.value for it in used]), choice.held, choice.evicted, stand_ins)
+    return Candidate(choice, steps, starts, saved_bytes, forward, backward, copied)
 
 
 def _feeding_exact(problem: Problem, steps: list[int]) -> set[int]:
-    """The unpacked values from which backward derives an exact value that it reads."""
-    costs, unpacks = problem.costs, {pack.unpack: pack.value for pack in problem.packs}
+    """The lossy stand-ins from which backward derives an exact value that it reads."""
+    costs, lossy = problem.costs, {it.load: it.stand_in for it in problem.stand_ins if it.method.is_lossy}
     wanted: set[int] = set()
     found = set()
     for op in reversed(steps):
         feeds = not wanted.isdisjoint(costs.outputs[op])
         wanted.difference_update(costs.outputs[op])
         wanted.update(costs.inputs[op] if feeds else problem.exact.intersection(costs.inputs[op]))
-        if feeds and op in unpacks:
-            found.add(unpacks[op])
+        if feeds and op in lossy:
+            found.add(lossy[op])
     return found
 
 
 def schedule(problem: Problem, choice: Choice) -> tuple[list[int], list[int]]:
-    """The backward ops with replays between them, and the position at which each stop's replays begin."""
+    """The backward ops with replays between them, and the position at which each kernel's replays begin."""
     costs, home, held = problem.costs, problem.home, choice.held
     evicted = defaultdict(list)
-    for stop, value in choice.evicted:
-        evicted[stop].append(value)
+    for kernel, value in choice.evicted:
+        evicted[kernel].append(value)
     present = set(problem.kept)
     present.update(choice.saved - problem.dropped)
-    unpack = {value: problem.pack_of[value].unpack for value in choice.packed & present}
-    present.difference_update(unpack)
-    present.update([problem.pack_of[value].packed for value in unpack])
-    fleeting = problem.inlined.union(unpack) if unpack else problem.inlined
+    stored = [it for it in problem.stored_values(choice.stored).values() if it.value in present]
+    loads = {it.value: it.load for it in stored}
+    present.difference_update(loads)
+    present.update([it.stand_in for it in stored])
+    fleeting = problem.inlined.union(loads) if loads else problem.inlined
     steps: list[int] = []
     starts = []
-    for stop, (ops, needs, segment) in enumerate(problem.stops):
+    for kernel, (ops, needs, segment) in enumerate(problem.backward):
         starts.append(len(steps))
-        if stop in evicted:
-            present.difference_update(evicted[stop])
+        if kernel in evicted:
+            present.difference_update(evicted[kernel])
         if not present.issuperset(needs):
-            replays = _replays_for(costs, needs, present, unpack)
+            replays = _replays_for(costs, needs, present, loads)
             steps += replays
             for op in replays:
                 for value in costs.outputs[op]:
@@ -95,8 +98,8 @@ def schedule(problem: Problem, choice: Choice) -> tuple[list[int], list[int]]:
     return steps, starts
 
 
-def _replays_for(costs: Costs, needs: tuple[int, ...], present: set[int], unpack: Mapping[int, int]) -> list[int]:
-    """The ops that derive `needs` from `present`, in forward order. An unpack stands in for its value's producer.
+def _replays_for(costs: Costs, needs: tuple[int, ...], present: set[int], loads: Mapping[int, int]) -> list[int]:
+    """The ops that derive `needs` from `present`, in forward order. A load takes the place of its value's producer.
 
     Fused ops that no extern replay reads go last, where they share a run with their readers.
     """
@@ -104,7 +107,7 @@ def _replays_for(costs: Costs, needs: tuple[int, ...], present: set[int], unpack
     missing = [value for value in needs if value not in present]
     while missing:
         value = missing.pop()
-        op = unpack.get(value, costs.producer[value])
+        op = loads.get(value, costs.producer[value])
         if op not in found:
             found[op] = costs.producer[value], op
             missing += [value for value in costs.inputs[op] if value not in present]

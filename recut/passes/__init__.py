@@ -1,1 +1,1 @@
-"""From PyTorch graphs to the small graph, and from a plan back to PyTorch graphs."""
+"""The passes over FX graphs: from Dynamo's graph to the planner's, and from a plan back to forward and backward."""

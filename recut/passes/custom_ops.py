@@ -13,20 +13,20 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from recut import compat
-from recut.ops import Draws, Facts, OpCall, Result, facts_of, name_of, results_of
+from recut.compat.operators import keep_in_place
+from recut.ir.sizes import Size, product, total
+from recut.ops import OpCall, OpFacts, ResultKind, RngUse, facts_of, name_of, results_of
+from recut.ops.custom.rng_state import RNG_STATE_BYTES
 from recut.ops.generators import device_of
-from recut.ops.rewind import RNG_STATE_BYTES
-from recut.partitioner.sizes import Size, product, total
 from recut.passes.nodes import add_call, inner_nodes, kernel_op, picks_of, result_nodes, tensors
 from recut.passes.symbols import size_of
 
 _RECUT = torch.ops.recut
-compat.keep_in_place(_RECUT.rng_state.default, _RECUT.rewind_rng.default, _RECUT.resume_rng.default)
+keep_in_place(_RECUT.rng_state.default, _RECUT.rewind_rng.default, _RECUT.resume_rng.default)
 
 
 @dataclass(frozen=True)
-class Precautions:
+class ReplayNeeds:
     """What the replay of one unknown operator needs from its forward."""
 
     name: str
@@ -37,15 +37,15 @@ class Precautions:
     scratch_bytes: Size  # and what the replay takes while it runs
 
 
-def precautions_for(node: fx.Node, call: OpCall, facts: Facts) -> Precautions | None:
+def replay_needs_of(node: fx.Node, call: OpCall, facts: OpFacts) -> ReplayNeeds | None:
     """What a replay of a call needs, or None if it needs nothing."""
     if facts.is_known or facts.transport:
         return None
     device = device_of(call)
     may_draw = _may_draw(node)
     results = list(zip(result_nodes(node), results_of(call, facts), strict=True))
-    routes = tuple(result for result, kind in results if result and kind is Result.ROUTE)
-    rows = tuple(result for result, kind in results if result and kind is not Result.ROUTE)
+    routes = tuple(result for result, kind in results if result and kind is ResultKind.ROUTE)
+    rows = tuple(result for result, kind in results if result and kind is not ResultKind.ROUTE)
     routes, rows = (routes, rows) if routes and rows else ((), ())
     if not may_draw and not routes:
         return None
@@ -54,17 +54,17 @@ def precautions_for(node: fx.Node, call: OpCall, facts: Facts) -> Precautions | 
     states = 2 * RNG_STATE_BYTES if may_draw and device.type == "cpu" else 0  # before and after, on the host
     # The check sums the rows again, joins the sums and compares everything.
     saved, scratch = total(states, sums, *integers), total(product(3, sums), *integers)
-    return Precautions(name_of(call.op), str(device) if may_draw else None, routes, rows, saved, scratch)
+    return ReplayNeeds(name_of(call.op), str(device) if may_draw else None, routes, rows, saved, scratch)
 
 
 def _may_draw(node: fx.Node) -> bool:
     """Whether a node is, or has in its bodies, an operator that may draw with no tag to say so."""
     if inner := inner_nodes(node):
         return any(map(_may_draw, inner))
-    return facts_of(kernel_op(node)).draws is Draws.MAYBE
+    return facts_of(kernel_op(node)).draws is RngUse.MAYBE
 
 
-class Safeguards:
+class ReplayGuards:
     """Adds the precautions to one pair of graphs. `saved` gives the backward graph's input for a forward node."""
 
     def __init__(self, saved: Callable[[fx.Node], fx.Node]) -> None:
@@ -72,7 +72,7 @@ class Safeguards:
         self._states: dict[fx.Node, tuple[fx.Node, fx.Node]] = {}
         self._records: dict[fx.Node, tuple[list[fx.Node], fx.Node]] = {}
 
-    def add(self, precautions: Precautions, forward: fx.Node, replay: fx.Node) -> None:
+    def add(self, precautions: ReplayNeeds, forward: fx.Node, replay: fx.Node) -> None:
         """Surrounds one replay of a forward node. The replay is the last node of the backward graph so far."""
         name, device = precautions.name, precautions.device
         if device is not None:
@@ -85,7 +85,7 @@ class Safeguards:
             routes, rows = ([_pick(it, replay) for it in some] for some in (precautions.routes, precautions.rows))
             add_call(replay, _RECUT.check_repeats.default, routes, list(recorded), rows, sums, name)
 
-    def _record(self, precautions: Precautions, forward: fx.Node) -> tuple[list[fx.Node], fx.Node]:
+    def _record(self, precautions: ReplayNeeds, forward: fx.Node) -> tuple[list[fx.Node], fx.Node]:
         if forward not in self._records:
             with forward.graph.inserting_before(forward.next):
                 routes, rows = ([_pick(it, forward) for it in some] for some in (precautions.routes, precautions.rows))

@@ -1,4 +1,4 @@
-"""Lowers AOTAutograd's joint graph to the small graph, and keeps the way back."""
+"""Lowers AOTAutograd's joint graph to the planner's graph, and keeps the way back."""
 
 from __future__ import annotations
 
@@ -11,40 +11,41 @@ from typing import Any
 import torch
 from torch import fx
 
-from recut import compat, ops
+from recut import ops
+from recut.compat.aliases import tree_leaves
+from recut.compat.autograd import BACKWARD_OWNS_GRADIENTS
+from recut.compat.compilers import donates_buffers
+from recut.compat.distributed import group_name_of_node
+from recut.compat.joint import input_position, is_tangent, pass_tag
+from recut.compat.meta import FAKE_VALUE
+from recut.compat.nodes import NUMBER_TYPES, binds_sizes, is_mutating, node_argument
+from recut.ir.graph import Graph, Kernel, Op, Owner, Pin, Value, Work
+from recut.ir.sizes import Size, product, total
+from recut.ops import SMALL_BYTES
 from recut.options import Compiler, Options
-from recut.partitioner.graph import Graph, Kernel, Op, Owner, Pin, Value, Work
-from recut.partitioner.sizes import Size, product, total
-from recut.passes.custom_ops import Precautions, precautions_for
-from recut.passes.layout import all_contiguous_alike, is_pointwise, storage_bytes
+from recut.passes.arguments import constant_arguments
+from recut.passes.custom_ops import ReplayNeeds, replay_needs_of
+from recut.passes.layout import all_contiguous_alike, is_pointwise, memory_order, storage_bytes
 from recut.passes.nodes import call_of, elements, name_of_node, picks_of, readers_of, result_nodes, tensors
 from recut.passes.origins import Origin, Origins
-from recut.passes.pack import memory_order
 from recut.passes.pins import checkpoint_of, pin_of
 from recut.passes.symbols import estimate_symbols, size_of
+from recut.save_methods.exactness import MASK_ARGUMENTS
 
-# Resident state up to this size is copied if backward reads it, since code outside the graph may write it first.
-# A larger tensor is copied only if the graph itself writes it; otherwise autograd's version check guards it.
-COPIED_STATE_BYTES = ops.SMALL_BYTES
 _MOST_INLINED_PARTS = 8  # of a concatenation, in Inductor's lowering
-_MASKS = ("attn_mask", "attn_bias")
 
 
 @dataclass(frozen=True)
 class Lowered:
-    """The small graph beside the joint graph's nodes.
-
-    `op_nodes` and `value_nodes` follow the small graph's order. `waits` maps a collective's result to its wait, and
-    `precautions` holds what each unknown operator needs if it is replayed.
-    """
+    """The planner's graph, with the joint graph's node for each of its ops and values."""
 
     graph: Graph
-    forward: Sequence[fx.Node]
+    forward: Sequence[fx.Node]  # all of forward's nodes in order, views included
     op_nodes: Sequence[fx.Node]
     value_nodes: Sequence[fx.Node]
-    waits: dict[fx.Node, fx.Node]
-    written_in_forward: Collection[fx.Node]
-    precautions: dict[fx.Node, Precautions]
+    waits: dict[fx.Node, fx.Node]  # each collective's result, with the node that waits for it
+    written_in_forward: Collection[fx.Node]  # the inputs that forward writes in place
+    precautions: dict[fx.Node, ReplayNeeds]  # what each unknown operator needs if it is replayed
 
     def with_unknown_ops_pinned(self) -> Lowered:
         """For when an unknown operator may draw from a generator that a graph cannot rewind, such as a tracker's."""
@@ -62,14 +63,14 @@ def lower(
     options: Options,
     may_replay: bool,
 ) -> Lowered:
-    """The small graph of a joint graph whose first `forward_outputs` results are forward's.
+    """The planner's graph of a joint graph whose first `forward_outputs` results are forward's.
 
     `may_replay`: a wrapper may run the graph again.
     """
-    results = compat.tree_leaves(joint.graph.output_node().args)
+    results = tree_leaves(joint.graph.output_node().args)
     forward, backward = _split_passes(joint.graph, results[:forward_outputs])
-    written = {node.args[0] for node in forward if compat.mutates(node.target) and isinstance(node.args[0], fx.Node)}
-    builder = _Builder(origins, options)
+    written = {node.args[0] for node in forward if is_mutating(node.target) and isinstance(node.args[0], fx.Node)}
+    builder = _GraphBuilder(origins, options)
     for position, node in enumerate(joint.graph.find_nodes(op="placeholder")):
         builder.add_value(node, _owner(node, position in static_inputs, node in written, origins))
     for nodes, is_backward in ((forward, False), (backward, True)):
@@ -84,7 +85,7 @@ def lower(
     outputs, gradients = behind(results[:forward_outputs], False), behind(results[forward_outputs:], True)
     builder.return_from_backward(gradients, joint.graph.output_node())
     symbols = estimate_symbols([*joint.graph.find_nodes(op="placeholder"), *forward, *backward])
-    device = _device_name([node.meta.get("val") for node in builder.value_nodes])
+    device = ops.device_name(tensors(builder.value_nodes))
     is_cuda = any(tensor.is_cuda for tensor in tensors(builder.value_nodes))
     parts = tuple(builder.values), tuple(builder.ops), outputs, gradients, origins.calls, symbols
     # Beside a loss, the other outputs' gradients are zeros that autograd makes. Otherwise the caller may hold them.
@@ -94,8 +95,8 @@ def lower(
         device=device,
         caching_allocator=is_cuda,
         splits_runs=is_cuda,
-        donates_saves=compat.donates_saves() and not may_replay,
-        frees_tangents=has_loss and compat.BACKWARD_OWNS_GRADIENTS,
+        donates_saves=donates_buffers() and not may_replay,
+        frees_tangents=has_loss and BACKWARD_OWNS_GRADIENTS,
     )
     return Lowered(graph, forward, builder.op_nodes, builder.value_nodes, builder.waits, written, builder.precautions)
 
@@ -106,11 +107,11 @@ def _split_passes(graph: fx.Graph, forward_results: Sequence[Any]) -> tuple[list
     early = {node for node in forward_results if isinstance(node, fx.Node)}
     begun = False
     for node in graph.nodes:
-        tag = compat.pass_tag(node)
+        tag = pass_tag(node)
         begun |= tag == "backward"
         if node.op == "placeholder":
-            late.update([node] if compat.is_tangent(node) else [])
-        elif not late.isdisjoint(node.all_input_nodes) or (tag == "backward" and compat.mutates(node.target)):
+            late.update([node] if is_tangent(node) else [])
+        elif not late.isdisjoint(node.all_input_nodes) or (tag == "backward" and is_mutating(node.target)):
             late.add(node)
         elif tag == "forward" or not begun:
             early.add(node)
@@ -127,17 +128,19 @@ def _split_passes(graph: fx.Graph, forward_results: Sequence[Any]) -> tuple[list
 
 
 def _owner(node: fx.Node, static: bool, written: bool, origins: Origins) -> Owner:
-    value = node.meta.get("val")
-    if compat.is_tangent(node):
+    value = node.meta.get(FAKE_VALUE)
+    if is_tangent(node):
         return Owner.TANGENT
     if not isinstance(value, torch.Tensor):
         return Owner.INPUT
     if written:
         return Owner.STATE
-    if compat.input_position(node) in origins.weights:
+    if input_position(node) in origins.weights:
         return Owner.WEIGHT
+    # Small resident state is copied if backward reads it, since code outside the graph may write it first. A larger
+    # tensor is copied only if the graph itself writes it; otherwise autograd's version check guards it.
     size = _bytes(value)
-    small = static and isinstance(size, int) and size <= COPIED_STATE_BYTES
+    small = static and isinstance(size, int) and size <= SMALL_BYTES
     return Owner.STATE if small else Owner.WEIGHT if static else Owner.INPUT
 
 
@@ -145,13 +148,7 @@ def _bytes(tensor: torch.Tensor) -> Size:
     return product(tensor.element_size(), *map(size_of, tensor.shape))
 
 
-def _device_name(values: Sequence[Any]) -> str:
-    devices = (value.device for value in values if isinstance(value, torch.Tensor) and value.device.type != "cpu")
-    device = next(devices, torch.device("cpu"))
-    return torch.cuda.get_device_name(device) if device.type == "cuda" and torch.cuda.is_available() else device.type
-
-
-class _Builder:
+class _GraphBuilder:
     """Sorts nodes into ops, which allocate or act, and the views and arithmetic that only refer to values."""
 
     def __init__(self, origins: Origins, options: Options) -> None:
@@ -161,20 +158,20 @@ class _Builder:
         self.op_nodes: list[fx.Node] = []
         self.reads: dict[fx.Node, tuple[int, ...]] = {}
         self.waits: dict[fx.Node, fx.Node] = {}
-        self.precautions: dict[fx.Node, Precautions] = {}
+        self.precautions: dict[fx.Node, ReplayNeeds] = {}
         self._origins, self._options = origins, options
         self._latest = Origin()
 
     def add_value(self, node: fx.Node, owner: Owner = Owner.STEP, tensor: Any = None) -> int:
         """`tensor` is for a result that nothing reads, which has no node of its own."""
-        value = node.meta.get("val") if tensor is None else tensor
+        value = node.meta.get(FAKE_VALUE) if tensor is None else tensor
         if isinstance(value, torch.Tensor):
             dtype, shape = str(value.dtype).removeprefix("torch."), tuple(map(size_of, value.shape))
-            packable = owner is Owner.STEP and memory_order(value) is not None
+            is_dense = owner is Owner.STEP and memory_order(value) is not None
             size = _bytes(value)
             if owner is Owner.STEP:
                 size = storage_bytes(value, pads=self._options.compiler is Compiler.INDUCTOR)
-            self.values.append(Value(node.name, size, dtype, shape, owner, packable))
+            self.values.append(Value(node.name, size, dtype, shape, owner, is_dense))
         else:
             self.values.append(Value(node.name, 0, "object", (), owner))
         self.value_nodes.append(node)
@@ -187,7 +184,7 @@ class _Builder:
             return
         name, sources = name_of_node(node), node.all_input_nodes
         reads = tuple(dict.fromkeys([value for source in sources for value in self.reads[source]]))
-        number = isinstance(node.meta.get("val"), compat.NUMBERS) and not compat.binds_sizes(node)
+        number = isinstance(node.meta.get(FAKE_VALUE), NUMBER_TYPES) and not binds_sizes(node)
         self.reads[node] = reads
         if name == ops.WAIT:
             self._add_wait(node, backward)
@@ -195,7 +192,7 @@ class _Builder:
             self.add_value(node, Owner.INPUT)
         elif node.op == "get_attr" or node.target is operator.getitem or (number and not tensors(sources)):
             return
-        elif not ops.is_view(node.target) or compat.binds_sizes(node):
+        elif not ops.is_view(node.target) or binds_sizes(node):
             self._add_op(node, reads, backward)
 
     def return_from_backward(self, gradients: Sequence[int], output: fx.Node) -> None:
@@ -206,22 +203,22 @@ class _Builder:
             self.op_nodes.append(output)
 
     def _add_op(self, node: fx.Node, reads: tuple[int, ...], backward: bool) -> None:
-        value, call, origin = node.meta.get("val"), call_of(node), self._locate(node)
+        value, call, origin = node.meta.get(FAKE_VALUE), call_of(node), self._locate(node)
         facts = ops.facts_of(call.op, self._options.structure.transport)
         pin = pin_of(node, call, facts, origin.mask)
         if facts.transport and name_of_node(node).startswith("_c10d") and not _is_awaited(node):
             pin = pin or Pin.EFFECT
         is_cuda = any(tensor.is_cuda for tensor in call.results)
         kernel = self._kernel(node, call, is_cuda)
-        for mask in (compat.argument(node, name) for name in _MASKS if facts.work is Work.ATTENTION):
-            for masking in self.reads.get(mask, ()):  # its huge entries would flush the rest of their blocks to zero
-                self.values[masking] = dataclasses.replace(self.values[masking], packable=False)
+        for mask in (node_argument(node, name) for name in MASK_ARGUMENTS if facts.work is Work.ATTENTION):
+            for masking in self.reads.get(mask, ()):
+                self.values[masking] = dataclasses.replace(self.values[masking], is_mask=True)
         routes: list[fx.Node] = []
         if not pin and not backward and not ops.is_built_in(call.op):
             reads += self._add_precautions(node, call, facts)
             kinds = zip(result_nodes(node), ops.results_of(call, facts), strict=True)
-            routes = [result for result, kind in kinds if result is not None and kind is ops.Result.ROUTE]
-        outputs = () if compat.mutates(node.target) or value is None else tuple(self._add_results(node, value))
+            routes = [result for result, kind in kinds if result is not None and kind is ops.ResultKind.ROUTE]
+        outputs = () if is_mutating(node.target) or value is None else tuple(self._add_results(node, value))
         scratch = size_of(ops.scratch_bytes(call, facts, is_cuda, is_generated=kernel is not Kernel.EXTERN))
         op = Op(
             name=node.name,
@@ -235,11 +232,12 @@ class _Builder:
             scratch_bytes=total(scratch, self.precautions[node].scratch_bytes if node in self.precautions else 0),
             pin=pin,
             widens=_widens(node, call.results),
-            group=compat.group_name(node) if facts.transport else "",
+            group=group_name_of_node(node) if facts.transport else "",
             call=origin.call,
             checkpoint=checkpoint_of(node),
             source=origin.source,
             aligned_inputs=self._aligned_inputs(node) if is_cuda and kernel is Kernel.FUSED else (),
+            arguments=constant_arguments(node),
         )
         self.ops.append(op)
         self.op_nodes.append(node)
@@ -247,12 +245,12 @@ class _Builder:
             self._add_route(route, op)
 
     def _kernel(self, node: fx.Node, call: ops.OpCall, is_cuda: bool) -> Kernel:
-        if not call.results and not compat.binds_sizes(node):
+        if not call.results and not binds_sizes(node):
             return Kernel.EXTERN if name_of_node(node) in ops.aten.ASSERTIONS else Kernel.FUSED
         if self._options.compiler is not Compiler.INDUCTOR:
             return Kernel.EXTERN
         if is_cuda and name_of_node(node) in ops.aten.CONCATENATIONS and not self._is_inlined_cat(node):
-            return Kernel.STORED
+            return Kernel.REALIZED
         return Kernel.FUSED if name_of_node(node) == "aten::copy_" else ops.kernel_of(node.target, is_cuda)
 
     def _is_inlined_cat(self, node: fx.Node) -> bool:
@@ -270,9 +268,9 @@ class _Builder:
         askew = {value for value, view in ways if not all_contiguous_alike([node, view, self.value_nodes[value]])}
         return tuple(dict.fromkeys(value for value, _ in ways if value not in askew))
 
-    def _add_precautions(self, node: fx.Node, call: ops.OpCall, facts: ops.Facts) -> tuple[int, ...]:
+    def _add_precautions(self, node: fx.Node, call: ops.OpCall, facts: ops.OpFacts) -> tuple[int, ...]:
         """What a replay of an unknown operator takes from forward counts as state, which is copied if it is read."""
-        if (precautions := precautions_for(node, call, facts)) is None:
+        if (precautions := replay_needs_of(node, call, facts)) is None:
             return ()
         self.precautions[node] = precautions
         self.values.append(Value(f"{node.name}_replay_state", precautions.saved_bytes, "object", (), Owner.STATE))
@@ -307,7 +305,10 @@ class _Builder:
         """A wait belongs to its collective. If other ops run in between, an op here holds the buffers until then."""
         source = node.all_input_nodes[0]
         launch = source.all_input_nodes[0] if source.target is operator.getitem else source
-        if name_of_node(launch) not in ("", ops.WAIT) and ops.transport_of(launch.target) is ops.Transport.COLLECTIVE:
+        if (
+            name_of_node(launch) not in ("", ops.WAIT)
+            and ops.transport_of(launch.target) is ops.TransportKind.COLLECTIVE
+        ):
             self.waits.setdefault(source, node)
         if not self.op_nodes or self.op_nodes[-1] is not launch:
             sent = (value for sender in launch.all_input_nodes for value in self.reads[sender] if source in self.waits)

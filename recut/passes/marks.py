@@ -12,7 +12,10 @@ from typing import Any
 from torch import Tensor, fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from recut import compat
+from recut.compat.dynamo import written_inputs
+from recut.compat.meta import CHECKPOINT_ID, CHECKPOINT_POLICY, EXAMPLE_VALUE
+from recut.compat.tensors import storage_key
+from recut.ops import is_discrete, tensors_in
 from recut.options import Options, Policy
 
 _KEY = "recut_marks"
@@ -23,16 +26,12 @@ _MARKERS: weakref.WeakValueDictionary[str, Marker] = weakref.WeakValueDictionary
 
 @dataclass(frozen=True, eq=False)
 class Marker:
-    """What a call means inside a graph. Dynamo guards on its `key`, so like modules share one.
+    """What a call means inside a graph. Dynamo guards on its `key`, so like modules share one marker."""
 
-    `policy` makes the call a region, and `options` a model with that set-up. `budgeted`: it is a block that a budget
-    may wrap. `needs_wrapper`: no mark will do.
-    """
-
-    policy: Policy | None = None
-    options: Options | None = None
-    budgeted: bool = False
-    needs_wrapper: bool = False
+    policy: Policy | None = None  # the call is a region of this policy
+    options: Options | None = None  # the call is that of a model with this set-up
+    budgeted: bool = False  # it is a block that a budget may wrap
+    needs_wrapper: bool = False  # a mark would not do, so the graph must break here
     # PyTorch 2.11 hands only constants to a function that it runs while tracing. An integer could become a symbol.
     key: str = field(init=False, repr=False, default_factory=lambda: str(next(_SERIAL)))
 
@@ -52,7 +51,7 @@ def shared_marker(policy: Policy | None, budgeted: bool, needs_wrapper: bool) ->
 
 
 @dataclass(frozen=True)
-class Marked:
+class MarkedCall:
     """One traced call, by the position of its first node and of the one after its last."""
 
     marker: Marker
@@ -86,39 +85,39 @@ def mark_for_stock(nodes: Sequence[fx.Node], number: int) -> None:
 def save_reads_of_state(graph: fx.Graph) -> None:
     """PyTorch's own partitioner would replay a read of an input that the graph writes, and get the new value."""
     placeholders = graph.find_nodes(op="placeholder")
-    todo = [placeholders[position] for position in compat.written_inputs(graph)]
-    while todo:
-        source = todo.pop()
+    worklist = [placeholders[position] for position in written_inputs(graph)]
+    while worklist:
+        source = worklist.pop()
         for reader in source.users:
-            reader.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+            reader.meta[CHECKPOINT_POLICY] = CheckpointPolicy.MUST_SAVE
             if _storages(reader) & _storages(source):
-                todo.append(reader)
+                worklist.append(reader)
 
 
 def _tensors(node: fx.Node) -> list[Tensor]:
-    return [value for value in compat.tree_leaves(node.meta.get("example_value")) if isinstance(value, Tensor)]
+    return tensors_in([node.meta.get(EXAMPLE_VALUE)])
 
 
 def _storages(node: fx.Node) -> set[int]:
-    return set(map(compat.storage_key, _tensors(node))) - {0}
+    return set(map(storage_key, _tensors(node))) - {0}
 
 
 def _is_discrete(node: fx.Node) -> bool:
-    return any(not value.is_floating_point() and not value.is_complex() for value in _tensors(node))
+    return any(map(is_discrete, _tensors(node)))
 
 
 def _tag(node: fx.Node, number: int, saved: bool = False) -> None:
-    node.meta["recompute"] = CheckpointPolicy.MUST_SAVE if saved else CheckpointPolicy.PREFER_RECOMPUTE
-    node.meta["ac_graph_id"] = number
+    node.meta[CHECKPOINT_POLICY] = CheckpointPolicy.MUST_SAVE if saved else CheckpointPolicy.PREFER_RECOMPUTE
+    node.meta[CHECKPOINT_ID] = number
 
 
-def marked_calls(module: fx.GraphModule) -> list[Marked]:
+def marked_calls(module: fx.GraphModule) -> list[MarkedCall]:
     """A graph's marked calls, in the order that they end."""
     spans: dict[tuple[Marker, int], tuple[int, int]] = {}
     for position, node in enumerate(call_nodes(module.graph)):
         for call in node.meta.get(_KEY, ()):
             spans[call] = spans.get(call, (position, 0))[0], position + 1
-    return [Marked(call[0], *spans[call]) for call in sorted(spans, key=lambda call: call[1])]
+    return [MarkedCall(call[0], *spans[call]) for call in sorted(spans, key=lambda call: call[1])]
 
 
 def node_count(module: fx.GraphModule) -> int:

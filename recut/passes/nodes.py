@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from torch import fx
 
-from recut import compat
+from recut.compat.aliases import tree_leaves
+from recut.compat.meta import FAKE_VALUE, MUTATION_REGION, STACK_TRACE
+from recut.compat.operators import fake_mode_of, functionalized_call, functionalized_writes, triton_outputs
 from recut.ops import OpCall, aten, facts_of, is_view, name_of, tensors_in
 
 
 def tensors(tree: Any) -> list[torch.Tensor]:
     """The fake tensors behind some nodes."""
-    return tensors_in([fx.map_arg(tree, lambda node: node.meta.get("val"))])
+    return tensors_in([fx.map_arg(tree, lambda node: node.meta.get(FAKE_VALUE))])
 
 
 def name_of_node(node: fx.Node) -> str:
@@ -32,12 +34,12 @@ def written_nodes(node: fx.Node) -> list[fx.Node]:
     """The arguments that the kernel inside a functional wrapper writes."""
     name = name_of_node(node)
     if name in aten.FUNCTIONALIZED:
-        written = compat.functionalized_writes([it for _, it in facts_of(node.args[0]).written], node.kwargs)
+        written = functionalized_writes([it for _, it in facts_of(node.args[0]).written], node.kwargs)
     elif name in aten.TRITON_KERNELS:
-        written = compat.triton_outputs(node.kwargs)
+        written = triton_outputs(node.kwargs)
     else:
         return []
-    return [part for part in compat.tree_leaves(written) if isinstance(part, fx.Node)]
+    return [part for part in tree_leaves(written) if isinstance(part, fx.Node)]
 
 
 def is_fresh(node: fx.Node) -> bool:
@@ -74,7 +76,7 @@ def elements(value: Any) -> list[tuple[Any, Any]] | None:
 
 def result_nodes(node: fx.Node) -> list[fx.Node | None]:
     """For each tensor that a node returns, the node that stands for it, or None if nothing reads it."""
-    return list(_result_nodes(node, node.meta.get("val")))
+    return list(_result_nodes(node, node.meta.get(FAKE_VALUE)))
 
 
 def _result_nodes(node: fx.Node | None, value: Any) -> Iterator[fx.Node | None]:
@@ -89,11 +91,11 @@ def call_of(node: fx.Node) -> OpCall:
     """The call that a node makes. A fresh tensor that the kernel fills is one of its results, and no input."""
     op, (args, kwargs) = kernel_op(node), fx.map_arg((node.args, node.kwargs), _value_of)
     if op is not node.target:
-        args, kwargs = compat.functionalized_call(op, kwargs)
+        args, kwargs = functionalized_call(op, kwargs)
     filled = [written for written in written_nodes(node) if is_fresh(written)]
     inputs = tensors([source for source in node.all_input_nodes if source not in filled])
     unread = [at for at, result in enumerate(result_nodes(node)) if result is None]
-    return OpCall(op, args, kwargs, node.meta.get("val"), inputs, tensors(node), unread)
+    return OpCall(op, args, kwargs, node.meta.get(FAKE_VALUE), inputs, tensors(node), unread)
 
 
 def body_of(node: fx.Node) -> fx.GraphModule | None:
@@ -111,11 +113,11 @@ def inner_nodes(node: fx.Node) -> list[fx.Node]:
 def add_call(beside: fx.Node, op: Any, *args: Any) -> fx.Node:
     """Adds a call at the insertion point of the graph that holds `beside`."""
     node = beside.graph.call_function(op, args)
-    node.meta = {key: beside.meta[key] for key in ("mutation_region_id", "stack_trace") if key in beside.meta}
-    with compat.fake_mode_of(beside):
-        node.meta["val"] = op(*fx.map_arg(args, lambda source: source.meta["val"]))
+    node.meta = {key: beside.meta[key] for key in (MUTATION_REGION, STACK_TRACE) if key in beside.meta}
+    with fake_mode_of(beside):
+        node.meta[FAKE_VALUE] = op(*fx.map_arg(args, lambda source: source.meta[FAKE_VALUE]))
     return node
 
 
 def _value_of(node: fx.Node) -> Any:
-    return body_of(node) or node.meta.get("val")
+    return body_of(node) or node.meta.get(FAKE_VALUE)

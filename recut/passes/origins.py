@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from recut.partitioner.graph import Call
+from recut.compat.meta import CUSTOM, EXAMPLE_VALUE, MODULE_STACK, STACK_TRACE
+from recut.compat.modules import PATH_DETOURS
+from recut.ir.graph import ModuleCall
 
 _KEY = "recut_origin"
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
@@ -20,31 +22,31 @@ _STEP = re.compile(r"\.(\w+)|\[['\"]?([^\]'\"]+)['\"]?\]")
 
 @dataclass(frozen=True)
 class Origin:
-    """A Dynamo node's module call and source line. `mask` says that the user's own code got a boolean tensor."""
+    """Where a Dynamo node comes from."""
 
-    call: int = -1
+    call: int = -1  # its innermost module call, or -1
     source: str = ""
-    mask: bool = False
+    mask: bool = False  # the user's own code got a boolean tensor from it
 
 
 @dataclass(frozen=True)
 class Origins:
-    """What the Dynamo graph knows and the joint graph has lost. `weights` are positions among its inputs."""
+    """What the Dynamo graph knows and the joint graph has lost."""
 
-    calls: tuple[Call, ...]
+    calls: tuple[ModuleCall, ...]
     nodes: tuple[Origin, ...]
-    weights: frozenset[int]
+    weights: frozenset[int]  # the positions of parameters among its inputs
 
     def of(self, node: fx.Node) -> Origin | None:
         """A joint-graph node's origin. A backward node has that of the forward node that it differentiates."""
-        index = node.meta.get("custom", {}).get(_KEY)
+        index = node.meta.get(CUSTOM, {}).get(_KEY)
         return None if index is None else self.nodes[index]
 
 
 def record_origins(module: fx.GraphModule, inputs: Sequence[Any], roots: Sequence[nn.Module]) -> Origins:
     """Numbers the nodes of a graph and its subgraphs. Modules under `roots` get their real paths."""
     paths = {str(id(child)): path for root in reversed(roots) for path, child in root.named_modules()}
-    calls: dict[tuple[int, str], tuple[int, Call]] = {}
+    calls: dict[tuple[int, str], tuple[int, ModuleCall]] = {}
     origins: dict[Origin, int] = {}
 
     def visit(graph: fx.GraphModule) -> None:
@@ -52,17 +54,17 @@ def record_origins(module: fx.GraphModule, inputs: Sequence[Any], roots: Sequenc
             if node.op == "get_attr" and isinstance(body := getattr(graph, node.target, None), fx.GraphModule):
                 visit(body)
             call = -1
-            for key, (source, kind) in node.meta.get("nn_module_stack", {}).items():
+            for key, (source, kind) in node.meta.get(MODULE_STACK, {}).items():
                 if (call, key) not in calls:
                     path = _path(key, source, paths)
                     if not path:
                         continue
-                    calls[call, key] = len(calls), Call(path, f"{kind.__module__}.{kind.__qualname__}", call)
+                    calls[call, key] = len(calls), ModuleCall(path, f"{kind.__module__}.{kind.__qualname__}", call)
                 call = calls[call, key][0]
-            value = node.meta.get("example_value")
+            value = node.meta.get(EXAMPLE_VALUE)
             mask = isinstance(value, torch.Tensor) and value.dtype is torch.bool
-            origin = Origin(call, _source(node.meta.get("stack_trace") or ""), mask)
-            node.meta["custom"] = {**node.meta.get("custom", {}), _KEY: origins.setdefault(origin, len(origins))}
+            origin = Origin(call, _source(node.meta.get(STACK_TRACE) or ""), mask)
+            node.meta[CUSTOM] = {**node.meta.get(CUSTOM, {}), _KEY: origins.setdefault(origin, len(origins))}
 
     visit(module)
     weights = frozenset(position for position, value in enumerate(inputs) if _is_weight(value))
@@ -81,7 +83,7 @@ def _path(key: str, source: str, paths: Mapping[str, str]) -> str:
         steps = [attribute or item for attribute, item in _STEP.findall(source)][1:]
         known = ".".join(steps)
     known = known.replace("forward.__self__.module.", "")  # the way through what recut.apply installs
-    return ".".join(step for step in known.split(".") if step not in ("_modules", "_orig_mod"))
+    return ".".join(step for step in known.split(".") if step not in PATH_DETOURS)
 
 
 def _source(stack_trace: str) -> str:

@@ -9,23 +9,23 @@ from collections.abc import Sequence
 
 from torch import fx
 
-from recut.partitioner.blocks import enclosing, find_blocks
-from recut.partitioner.graph import Pin, Work
-from recut.partitioner.hardware import FALLBACK
+from recut.ir.graph import Pin, Work
+from recut.ir.hardware import FALLBACK
+from recut.partitioner.analysis.blocks import enclosing, find_blocks
 from recut.partitioner.placement import gather_fused
-from recut.partitioner.problem import price
+from recut.partitioner.problem import costs_of
 from recut.passes.lower import Lowered
 
 
 def reorder_forward(lowered: Lowered) -> Lowered:
-    """The same step with forward in a better order, in the small graph and among the joint graph's nodes alike."""
+    """The same step with forward in a better order, in the planner's graph and among the joint graph's nodes alike."""
     graph = lowered.graph
     forward = [index for index, op in enumerate(graph.ops) if not op.backward]
-    costs = price(graph, graph.bind(1.0), FALLBACK)  # only its sizes are read
+    costs = costs_of(graph, graph.bind(1.0), FALLBACK)  # only its sizes are read
     order = gather_fused(costs, forward, _zones(lowered), set(graph.outputs), may_hoist=False, may_hold_more=False)
     nodes = _follow(lowered.forward, [lowered.op_nodes[index] for index in order])
     position = {node: at for at, node in enumerate(nodes)}
-    # The small graph does not show that an op may take a size from a tensor that it never reads.
+    # The planner's graph does not show that an op may take a size from a tensor that it never reads.
     if any(position.get(source, -1) > position[node] for node in nodes for source in node.all_input_nodes):
         return lowered
     order += range(len(forward), len(graph.ops))

@@ -14,9 +14,10 @@ import sympy
 import torch
 from torch import fx
 
-from recut import compat
-from recut.partitioner.graph import Symbol
-from recut.partitioner.sizes import Size, evaluate
+from recut.compat.meta import FAKE_VALUE
+from recut.compat.nodes import node_argument, size_hint, symbols_in, sympy_expression, traced_value, upper_bound
+from recut.ir.graph import Symbol
+from recut.ir.sizes import Size, evaluate
 from recut.passes.nodes import name_of_node, tensors
 
 _INFIX = {"Add": "+", "Mul": "*", "FloorDiv": "//", "CleanDiv": "//", "IntTrueDiv": "/", "Mod": "%", "PythonMod": "%"}
@@ -24,14 +25,14 @@ _CALLS = {"Max": "max", "Min": "min", "CeilToInt": "ceil", "FloorToInt": "floor"
 
 
 def size_of(number: Any) -> Size:
-    """A dimension or count as the small graph holds it."""
+    """A dimension or count as the planner's graph holds it."""
     if isinstance(number, int):
         return number
-    expression = compat.expression(number)
+    expression = sympy_expression(number)
     try:
         return expression if isinstance(expression, int) else _text(expression)
     except LookupError:  # a function outside the grammar of sizes: take its value, or the largest of its symbols
-        return compat.hint(number) or f"max(0,{','.join(map(str, compat.symbols_in(number)))})"
+        return size_hint(number) or f"max(0,{','.join(map(str, symbols_in(number)))})"
 
 
 @functools.lru_cache(maxsize=1 << 12)
@@ -52,22 +53,20 @@ def estimate_symbols(nodes: Sequence[fx.Node]) -> tuple[Symbol, ...]:
     """Every symbol of a graph, each after those that its estimate uses."""
     estimates = _Estimates()
     for node in nodes:
-        value = node.meta.get("val")
+        value = node.meta.get(FAKE_VALUE)
         if node.op == "placeholder":
             estimates.take_inputs(value)
-        elif name_of_node(node).endswith("::all_to_all_single") and (
-            sent := compat.argument(node, "input_split_sizes")
-        ):
+        elif name_of_node(node).endswith("::all_to_all_single") and (sent := node_argument(node, "input_split_sizes")):
             rows = tensors(node.args[0])[0].shape[0]
             estimates.share(rows, sent)
-            estimates.share(rows, compat.argument(node, "output_split_sizes"), received=True)
+            estimates.share(rows, node_argument(node, "output_split_sizes"), received=True)
         elif name_of_node(node) == "aten::split_with_sizes":
-            rows = tensors(node.args[0])[0].shape[compat.argument(node, "dim")]
-            estimates.share(rows, compat.argument(node, "split_sizes"))
+            rows = tensors(node.args[0])[0].shape[node_argument(node, "dim")]
+            estimates.share(rows, node_argument(node, "split_sizes"))
         for tensor in [value] if isinstance(value, torch.Tensor) else tensors(node):
             estimates.cover(tensor.shape)
     for node in nodes:
-        if isinstance(value := node.meta.get("val"), torch.SymInt):
+        if isinstance(value := node.meta.get(FAKE_VALUE), torch.SymInt):
             estimates.cover([value])
     return tuple(estimates.symbols.values())
 
@@ -84,15 +83,15 @@ class _Estimates:
         self._bound[symbol.name] = evaluate(symbol.size, self._bound)
 
     def take_inputs(self, value: Any) -> None:
-        for symbol in compat.symbols_in(value):
-            if (known := compat.traced_value(symbol)) is not None and symbol.name not in self.symbols:
+        for symbol in symbols_in(value):
+            if (known := traced_value(symbol)) is not None and symbol.name not in self.symbols:
                 self._add(Symbol(symbol.name, known))
 
     def share(self, rows: Any, splits: Sequence[Any], received: bool = False) -> None:
         """Divides `rows` evenly among the splits that are still unknown."""
         self.cover([rows])
         for split in splits:
-            symbols = compat.symbols_in(split.meta["val"]) if isinstance(split, fx.Node) else []
+            symbols = symbols_in(split.meta[FAKE_VALUE]) if isinstance(split, fx.Node) else []
             for symbol in symbols:
                 if symbol.name not in self.symbols:
                     self._add(Symbol(symbol.name, f"{size_of(rows)}/{len(splits) * len(symbols)}", received))
@@ -103,8 +102,8 @@ class _Estimates:
             if (size := size_of(number)) not in self._covered:
                 self._covered.add(size)
                 self.take_inputs(number)
-                for symbol in compat.symbols_in(number):
+                for symbol in symbols_in(number):
                     if symbol.name not in self.symbols:
-                        bound = compat.upper_bound(symbol)
+                        bound = upper_bound(symbol)
                         self._add(Symbol(symbol.name, bound if bound and bound < 1 << 31 else self._longest[1]))
                 self._longest = max(self._longest, (evaluate(size, self._bound), size), key=lambda pair: pair[0])

@@ -1,1 +1,1 @@
-"""What lives while a step runs."""
+"""Recompute for uncompiled code, and for steps that span several graphs."""

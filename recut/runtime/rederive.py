@@ -15,11 +15,21 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from recut import compat
-from recut.runtime import scope
-from recut.runtime.call import link_to
-from recut.runtime.kinds import tensors_in
-from recut.runtime.saves import Kept, replace_save, unpack
+from recut import scope
+from recut.compat.aliases import tree_leaves, tree_map_only
+from recut.compat.autograd import (
+    current_saved_tensors_hooks,
+    next_sequence_number,
+    nodes_since,
+    retains_graph,
+    saved_tensors_of,
+)
+from recut.compat.frames import never_compiled
+from recut.compat.modes import ObserverMode
+from recut.compat.tensors import storage_key, version_of
+from recut.ops.call import tensors_in
+from recut.runtime.replay.region_call import link_to
+from recut.runtime.saved_tensors import HookedTensor, replace_save, unpack_hook
 
 _CAST = torch.ops.aten._to_copy.default
 _GATHERS = (torch.ops.aten.index.Tensor, torch.ops.aten.index_select.default, torch.ops.aten.gather.default)
@@ -34,11 +44,11 @@ class _Derived:
 
     def get(self) -> Tensor:
         value = self._compute() if self._value is None else self._value
-        self._value = None if compat.keeps_graph() else value
+        self._value = None if retains_graph() else value
         return value
 
 
-class _View:
+class _DerivedView:
     """A saved view of a derived tensor."""
 
     def __init__(self, base: _Derived, like: Tensor) -> None:
@@ -48,13 +58,16 @@ class _View:
         return self._base.get().as_strided(*self._layout)
 
 
-class Rederiver(compat.Watcher):
-    """Watches one call of a routed layer. With `unpermutes`, gathers that follow the experts count too."""
+class Rederiver(ObserverMode):
+    """Watches one call of a routed layer for casts to derive again.
+
+    With `unpermutes`, gathers after the experts too.
+    """
 
     def __init__(self, unpermutes: bool) -> None:
         super().__init__()
         self._unpermutes, self._after_experts = unpermutes, False
-        self._hooks = compat.saved_tensor_hooks()
+        self._hooks = current_saved_tensors_hooks()
         self._recipes: dict[int, tuple[weakref.ref[Any], torch.dtype, Callable[[], _Derived | None]]] = {}
 
     def run(self, call: Callable[[], Any]) -> Any:
@@ -62,14 +75,14 @@ class Rederiver(compat.Watcher):
 
         So unless hooks are in force already, they are set afterwards, on just the saves that they replace.
         """
-        began = compat.next_sequence()
-        hooks = saved_tensors_hooks(self._pack, unpack) if self._hooks else contextlib.nullcontext()
+        began = next_sequence_number()
+        hooks = saved_tensors_hooks(self._pack, unpack_hook) if self._hooks else contextlib.nullcontext()
         try:
             with scope.entered(rederiver=self), hooks, self:
                 result = call()
             if self._recipes and not self._hooks:
-                for node in compat.nodes_since(tensors_in(compat.tree_leaves(result)), began):
-                    for tensor, handle in compat.saves_of(node):
+                for node in nodes_since(tensors_in(tree_leaves(result)), began):
+                    for tensor, handle in saved_tensors_of(node):
                         if (view := self._view(tensor)) is not None:
                             replace_save(handle, view)
             return result
@@ -81,7 +94,7 @@ class Rederiver(compat.Watcher):
         self._after_experts = self._unpermutes
         for tensor in tensors_in([result]) if self._unpermutes else ():
             if (link := link_to(tensor)) is not None and tensor.untyped_storage().nbytes() == tensor.nbytes:
-                self._learn(tensor, functools.partial(_Derived, link.unpack))
+                self._remember(tensor, functools.partial(_Derived, link.unpack))
 
     def handle(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
@@ -91,12 +104,12 @@ class Rederiver(compat.Watcher):
             widens = source.is_floating_point() and result.is_floating_point() and result.itemsize > source.itemsize
             gathers = op is not _CAST and source.is_floating_point() and source.nbytes <= result.nbytes
             if (widens or gathers) and source.device == result.device and scope.current.rederiver is self:
-                versions = [compat.version(tensor) for tensor in tensors_in(args)]
-                self._learn(result, functools.partial(self._derive, op, args, kwargs, versions))
+                versions = [version_of(tensor) for tensor in tensors_in(args)]
+                self._remember(result, functools.partial(self._derive, op, args, kwargs, versions))
         return result
 
-    def _learn(self, tensor: Tensor, recipe: Callable[[], _Derived | None]) -> None:
-        key, recipes = compat.storage_key(tensor), self._recipes
+    def _remember(self, tensor: Tensor, recipe: Callable[[], _Derived | None]) -> None:
+        key, recipes = storage_key(tensor), self._recipes
         recipes[key] = (
             weakref.ref(tensor.untyped_storage(), lambda _: recipes.pop(key, None)),
             tensor.dtype,
@@ -104,28 +117,28 @@ class Rederiver(compat.Watcher):
         )
 
     def _derive(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], versions: list[int]) -> _Derived | None:
-        if versions != [compat.version(tensor) for tensor in tensors_in(args)]:
+        if versions != [version_of(tensor) for tensor in tensors_in(args)]:
             return None
-        packed = compat.tree_map_only(Tensor, self._pack, args)
+        packed = tree_map_only(Tensor, self._pack, args)
 
         def compute() -> Tensor:
-            unpacked = compat.tree_map_only((Kept, _View), unpack, packed)
+            unpacked = tree_map_only((HookedTensor, _DerivedView), unpack_hook, packed)
             with torch.no_grad():
                 return op(*unpacked, **kwargs)  # type: ignore[no-any-return]
 
         return _Derived(compute)
 
-    @compat.never_compiled
-    def _pack(self, tensor: Tensor) -> Kept | _View:
-        return self._view(tensor) or Kept(tensor, self._hooks)
+    @never_compiled
+    def _pack(self, tensor: Tensor) -> HookedTensor | _DerivedView:
+        return self._view(tensor) or HookedTensor(tensor, self._hooks)
 
-    def _view(self, tensor: Tensor) -> _View | None:
+    def _view(self, tensor: Tensor) -> _DerivedView | None:
         if tensor.requires_grad and tensor.is_leaf:
             return None
-        known = self._recipes.get(compat.storage_key(tensor)) if type(tensor) is Tensor else None
-        as_made = known and compat.version(tensor) == 0 and tensor.dtype == known[1]
+        known = self._recipes.get(storage_key(tensor)) if type(tensor) is Tensor else None
+        as_made = known and version_of(tensor) == 0 and tensor.dtype == known[1]
         derived = known[2]() if known and as_made else None
-        return None if derived is None else _View(derived, tensor)
+        return None if derived is None else _DerivedView(derived, tensor)
 
 
 def may_cast(args: Any, kwargs: Any) -> bool:

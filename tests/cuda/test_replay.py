@@ -6,10 +6,10 @@ from torch import nn
 
 import recut
 from tests import rig
+from tests.backend.test_budget import MODELS, assert_holds, sweep
+from tests.backend.test_faults import Random, batch
 from tests.runtime import paths
 from tests.support import Residual, Stack, assert_matches, compiled
-from tests.test_budget import MODELS, assert_holds, sweep
-from tests.test_faults import Random, batch
 
 every_option = pytest.mark.parametrize("options", [{"policy": "per_block"}, {"budget": "min"}], ids=str)
 

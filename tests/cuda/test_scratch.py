@@ -5,14 +5,15 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from recut import compat, ops
-from recut.partitioner.allocator import allocated_bytes
+from recut import ops
+from recut.compat.modes import ObserverMode
+from recut.ir.allocator import allocated_bytes
 from tests import rig
 
 MIB = 1 << 20
 
 
-class Scratch(compat.Watcher):
+class Scratch(ObserverMode):
     """Each operator's measured and modelled scratch bytes, by name."""
 
     def __init__(self):

@@ -8,9 +8,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.backend.test_faults import batch
 from tests.runtime.paths import around, assert_matches, every_path
 from tests.runtime.threads import backward_elsewhere
-from tests.test_faults import batch
 
 RANDOM = "megatron.core.tensor_parallel.random"
 

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import recut
+from tests.backend.test_faults import batch
 from tests.integrations.test_megatron import module_double
 from tests.runtime.paths import around, assert_matches, set_up
 from tests.runtime.threads import backward_elsewhere
 from tests.support import Residual, Stack
-from tests.test_faults import batch
 
 paths = pytest.mark.parametrize("path", ["eager", "reentrant"])
 # The module, the stem of the accessors' names, the name of the depth, and whether an object holds the fields.

@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 from recut.offline.cli import app
 
 # Two expert-parallel blocks, written by release 0.1. It is never written again: it stands for users' old dumps.
-GOLDEN = Path(__file__).parent / "golden" / "version1.json"
-PROFILE = GOLDEN.with_name("hardware1.json")
+GOLDEN = Path(__file__).parent.parent / "released" / "fa6c9ab" / "dump_expert_parallel.json"
+PROFILE = GOLDEN.with_name("hardware.json")
 # Text that means something to a terminal, to rich, to HTML, to a script or to Graphviz.
 MARKUP = '</script><img src=x onerror="window.ran=1">[bold]{{7*7}}\\N&amp;\\"];x->y\x1b[2J\n<!--\\'
 

@@ -5,11 +5,11 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
+from recut.dumps.load import load
+from recut.ir.hardware import PROFILES, load_hardware
 from recut.offline.cli import app
-from recut.offline.load import load
 from recut.offline.summary import fold
-from recut.offline.timeline import follow
-from recut.partitioner.hardware import PROFILES, load_hardware
+from recut.offline.timeline import timeline_of
 from tests.offline.support import GOLDEN, answer, edited, mark_up, recut, refusal
 from tests.support import ROOT
 
@@ -29,7 +29,7 @@ def test_the_modules_and_the_holders_add_up():
     found = answer("inspect", GOLDEN)
     assert sum(module["count"] * module["saved_bytes"] for module in found["modules"]) == WRITTEN["saved_bytes"] + 4
     assert sum(found["held_at_peak"].values()) == found["peak_bytes"] == WRITTEN["peak_bytes"]
-    assert max(moment.bytes for moment in follow(load(GOLDEN)).moments) == WRITTEN["peak_bytes"]
+    assert max(moment.bytes for moment in timeline_of(load(GOLDEN)).moments) == WRITTEN["peak_bytes"]
 
 
 def test_only_equal_facts_about_numbered_blocks_fold():

@@ -9,12 +9,12 @@ from torch.distributed.device_mesh import init_device_mesh
 from benchmarks import meter
 from benchmarks.model import LanguageModel, Shape
 from recut import apply, plans, verify
-from recut.offline.load import load, survey
+from recut.dumps.load import load, survey
 from recut.offline.replan import replan
 from recut.offline.trace import Machine, trace
 from recut.options import parse_options
+from tests.distributed.ranks import in_processes
 from tests.offline.support import answer, recut, refusal
-from tests.runtime.ranks import in_processes
 from tests.support import Residual, Stack, compiled, routed
 
 EAGER = ("--option", "compiler=eager")

@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import recut
+from tests.backend.test_faults import batch
 from tests.ops.doubles import flash_attention_double, permute_double, rotating_dispatch_double
 from tests.runtime import paths
 from tests.support import Residual, Stack, compiled, worst_error
-from tests.test_faults import batch
 
 PER_BLOCK = {"policy": "per_block"}
 WAYS = {

@@ -6,7 +6,7 @@ from torch import Tensor
 
 import recut
 from recut import ops
-from recut.partitioner.graph import Work
+from recut.ir.graph import Work
 from tests.ops.doubles import flash_attention_double
 
 aten = torch.ops.aten
@@ -24,7 +24,7 @@ def misleading(x: Tensor) -> Tensor:
 
 def test_a_name_decides_nothing():
     facts = ops.facts_of(torch.ops.facts.dispatch_pool_attention_mm.default)
-    assert (facts.work, facts.transport, facts.draws, facts.is_known) == (Work.UNKNOWN, None, ops.Draws.MAYBE, False)
+    assert (facts.work, facts.transport, facts.draws, facts.is_known) == (Work.UNKNOWN, None, ops.RngUse.MAYBE, False)
 
 
 def test_record_stream_writes_nothing():
@@ -110,7 +110,7 @@ def test_a_gradient_travels_the_other_way(name, way):
     def transport_double(x: Tensor) -> Tensor:
         return x.clone()
 
-    assert ops.transport_of(getattr(torch.ops.transformer_engine_ep, name).default) is ops.Transport[way]
+    assert ops.transport_of(getattr(torch.ops.transformer_engine_ep, name).default) is ops.TransportKind[way]
 
 
 @pytest.mark.parametrize("name", ["_scaled_mm", "_scaled_mm_v2"])

@@ -3,9 +3,9 @@ import dataclasses
 import pytest
 
 from benchmarks.graphs import random_graph, residual_stack
+from recut.ir.graph import Pin
 from recut.options import Options
 from recut.partitioner.check import PlanError, check
-from recut.partitioner.graph import Pin
 from recut.partitioner.planner import make_plan
 
 GRAPH = residual_stack(4)

@@ -7,15 +7,15 @@ import random
 import pytest
 
 from benchmarks.graphs import random_graph
+from recut.ir.allocator import allocated_bytes
+from recut.ir.graph import Graph, Kernel, Op, Owner, Value, Work
+from recut.ir.hardware import FALLBACK
 from recut.options import Options
-from recut.partitioner.allocator import allocated_bytes
 from recut.partitioner.check import PlanError, check, measure
-from recut.partitioner.graph import Graph, Kernel, Op, Owner, Value, Work
-from recut.partitioner.hardware import FALLBACK
-from recut.partitioner.liveness import simulate
 from recut.partitioner.placement import gather_fused
 from recut.partitioner.planner import make_plan
-from recut.partitioner.problem import price
+from recut.partitioner.problem import costs_of
+from recut.partitioner.simulate import simulate
 
 MIB = 1 << 20
 
@@ -36,7 +36,7 @@ def parse(*lines, sizes=None):
 
 
 def placed(graph, zone=None, may_hoist=True, may_hold_more=False):
-    ops, costs = range(len(graph.ops)), price(graph, {}, FALLBACK)
+    ops, costs = range(len(graph.ops)), costs_of(graph, {}, FALLBACK)
     order = gather_fused(costs, ops, zone or dict.fromkeys(ops), graph.outputs, may_hoist, may_hold_more)
     return [graph.ops[index].name for index in order]
 
@@ -76,7 +76,7 @@ def test_any_order_is_valid_and_keeps_the_extern_kernels_order(seed):
 
 
 def peak(graph, **keywords):
-    return simulate(price(graph, {}, FALLBACK), range(len(graph.ops)), graph.outputs, **keywords).peak_bytes / MIB
+    return simulate(costs_of(graph, {}, FALLBACK), range(len(graph.ops)), graph.outputs, **keywords).peak_bytes / MIB
 
 
 def test_parts_of_a_run_that_share_nothing_free_in_between():

@@ -9,8 +9,8 @@ import pytest
 from benchmarks.graphs import UNIT, Builder, random_graph, residual_stack
 from benchmarks.optimality import compare, unfused
 from recut import BudgetError
+from recut.ir.graph import Work
 from recut.options import parse_options
-from recut.partitioner.graph import Work
 from recut.partitioner.planner import make_plan
 from tests.support import ROOT
 

@@ -6,8 +6,10 @@ import pytest
 import torch
 
 import recut
+from recut.compat.aliases import tree_leaves
+from recut.compat.modes import ObserverMode
+from tests.backend.test_faults import batch
 from tests.support import Residual, Stack, worst_error
-from tests.test_faults import batch
 
 # Each path's options for recut.apply, and the backend that compiles its blocks, with a graph break inside each.
 PATHS = {
@@ -61,15 +63,13 @@ def held_bytes(call):
     """The bytes of the tensors that a call makes and that are still alive when it returns, and its result."""
     from torch.multiprocessing.reductions import StorageWeakRef
 
-    from recut import compat
-
     made = {}
 
-    class Count(compat.Watcher):
+    class Count(ObserverMode):
         def handle(self, op, args, kwargs):
             result = op(*args, **kwargs)
-            given = {x.untyped_storage()._cdata for x in compat.tree_leaves((args, kwargs)) if torch.is_tensor(x)}
-            for tensor in filter(torch.is_tensor, compat.tree_leaves(result)):
+            given = {x.untyped_storage()._cdata for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)}
+            for tensor in filter(torch.is_tensor, tree_leaves(result)):
                 if (storage := tensor.untyped_storage())._cdata not in given:
                     made[StorageWeakRef(storage)] = storage.nbytes()
             return result

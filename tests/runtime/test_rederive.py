@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import recut
+from tests.backend.test_faults import batch
 from tests.runtime.paths import assert_same, held_bytes
 from tests.support import TINY, Stack, routed
-from tests.test_faults import batch
 
 
 class Router(nn.Linear):

@@ -15,7 +15,7 @@ import recut
 from benchmarks import meter
 from examples.stacks import context_parallel, ddp, expert_parallel, fsdp, tensor_parallel
 from examples.stacks.common import SHAPE, STEPS
-from tests.runtime.ranks import assert_passes
+from tests.distributed.ranks import assert_passes
 from tests.stacks.support import applied, assert_same_training, both, by_block, whole
 from tests.support import Residual, Stack, routed
 

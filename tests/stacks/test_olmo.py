@@ -8,7 +8,7 @@ import torch
 
 import recut
 from examples.stacks.common import SHAPE, batch, fit
-from tests.runtime.ranks import assert_passes
+from tests.distributed.ranks import assert_passes
 from tests.stacks.support import applied, assert_same_training, both, by_block, whole
 
 pytest.importorskip("olmo_core.config")

@@ -12,7 +12,7 @@ import recut
 from benchmarks import meter
 from examples.stacks import pipeline
 from examples.stacks.common import SHAPE
-from tests.runtime.ranks import assert_passes
+from tests.distributed.ranks import assert_passes
 from tests.stacks.support import applied, assert_same_training, both, whole
 from tests.support import Residual, Stack, compiled, worst_error
 

@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 from examples.stacks import titan
 from examples.stacks.common import SHAPE
-from tests.runtime.ranks import assert_passes
+from tests.distributed.ranks import assert_passes
 from tests.stacks.support import applied, assert_same_training, both, by_block, whole
 
 pytest.importorskip("torchtitan")

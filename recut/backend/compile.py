@@ -1,0 +1,291 @@
+"""The pipeline: Dynamo's graph, the joint graph, the planner's graph, a plan, forward and backward, Inductor."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import gc
+import logging
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import fx
+
+from recut import ops, scope
+from recut.backend import plan_cache
+from recut.backend.call_site import WeakCallSite, locate_call_site
+from recut.backend.entry import GraphEntry
+from recut.backend.settings import GraphSettings, resolve_settings
+from recut.backend.variants import CompiledGraph, Variant
+from recut.compat.compilers import (
+    CompiledFn,
+    PartitionFn,
+    compile_eagerly,
+    compile_with_inductor,
+    graph_cache_hits,
+    inductor_modes,
+    inductor_setting_names,
+    without_graph_cache,
+)
+from recut.compat.dynamo import compile_scope, copy_graph, fake_inputs, guard_count, guards_since, uncounted_on_failure
+from recut.compat.joint import is_nested_region
+from recut.compat.meta import EXAMPLE_VALUE
+from recut.compat.nodes import size_hint
+from recut.dumps.dump import make_dump
+from recut.dumps.write import save
+from recut.errors import BudgetError, GraphBreakError, OptionError, unknown
+from recut.ir.graph import Graph
+from recut.ir.plan import NOTHING_AGREED, Agreement, Plan
+from recut.options import Compiler, Options
+from recut.partitioner.planner import make_plan
+from recut.passes.emit.graphs import emit
+from recut.passes.lower import Lowered, lower
+from recut.passes.marks import tag_checkpoints
+from recut.passes.origins import Origins, record_origins
+from recut.passes.reorder import reorder_forward
+from recut.passes.rewrites.cse import merge_duplicates
+from recut.passes.rewrites.dropout import DECOMPOSITIONS
+from recut.passes.rewrites.expose_sizes import Sizes, expose_sizes
+from recut.passes.rewrites.extrema import recompute_extrema
+from recut.passes.rewrites.nested_regions import expose_aliases
+from recut.passes.rewrites.small_results import copy_small_results
+from recut.passes.routes import expose_routes
+from recut.runtime.snapshot.state_hooks import state_hooks
+
+log = logging.getLogger("recut")
+_Halves = tuple[fx.GraphModule, fx.GraphModule]
+
+
+def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any], options: Options) -> CompiledFn:
+    """Compiles one Dynamo graph. Dynamo will run it under any set-up that its guards allow, each with its own plan."""
+    site = locate_call_site(graph)
+    step = scope.current.model_call
+    origins = record_origins(graph, inputs, (*([step.model] if step else ()), *site.modules))
+    source = _DynamoGraph(graph, fake_inputs(inputs), origins, compile_scope(), guard_count())
+    setting = resolve_settings(graph, site, origins, options)
+    first = source.build(setting, inputs)
+    source.guards = guard_count()
+    weak_site = WeakCallSite(site)
+    return GraphEntry(
+        graph,
+        weak_site,
+        (setting, first),
+        resolve=lambda: resolve_settings(graph, weak_site.get(), origins, options),
+        build=source.rebuild,
+    )
+
+
+@dataclasses.dataclass
+class _DynamoGraph:
+    """A Dynamo graph, and what it takes to compile it again once Dynamo has returned."""
+
+    graph: fx.GraphModule
+    fakes: list[Any]
+    origins: Origins
+    reenter: Callable[[], contextlib.AbstractContextManager[None]]
+    guards: int
+
+    def rebuild(self, setting: GraphSettings) -> CompiledFn:
+        with self.reenter(), without_graph_cache():
+            return self.build(setting, self.fakes, late=True)
+
+    def build(self, setting: GraphSettings, inputs: Sequence[Any], late: bool = False) -> CompiledFn:
+        graph, options = copy_graph(self.graph), setting.options
+        tag_checkpoints(graph, setting.checkpoints)
+        signature = expose_sizes(graph, observe=isinstance(options.budget, int))
+
+        def recompile(sizes: Sizes, agreed: Agreement) -> Variant:
+            with self.reenter(), without_graph_cache():
+                variant = _Compilation(self.origins, setting, sizes, agreed).run(graph, self.fakes)
+                assert isinstance(variant, Variant)
+                return dataclasses.replace(variant, accepts=guards_since(self.guards))
+
+        try:
+            first = _Compilation(self.origins, setting).run(graph, inputs)
+        except (OptionError, GraphBreakError) as error:
+            return raising(error)
+        if not isinstance(first, Variant):
+            return (lambda *args: signature.users_results(first(*args))) if signature.observed else first
+        variant = dataclasses.replace(first, accepts=guards_since(self.guards)) if late else first
+        return CompiledGraph(variant, recompile, signature, options)
+
+
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """Planning makes many objects and few cycles, and each collection would walk the whole joint graph."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@dataclasses.dataclass
+class _Compilation:
+    """One trip through AOTAutograd and the compiler. They call `partition`, unless a cache serves them."""
+
+    origins: Origins
+    setting: GraphSettings
+    sizes: Sizes = ()
+    agreed: Agreement = NOTHING_AGREED
+    cached: plan_cache.CacheEntry | None = None
+    graph: Graph | None = None
+    plan: Plan | None = None
+
+    @property
+    def options(self) -> Options:
+        return self.setting.options
+
+    def run(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Variant | CompiledFn:
+        """A variant for a training graph; for inference, the compiled function alone. `module` is left as it is."""
+        key = self._key(module)
+        self.cached = plan_cache.load(key)
+        try:
+            hits = graph_cache_hits()
+            run = self._compile(copy_graph(module), inputs, key)
+            if self.cached is None and graph_cache_hits() > hits:  # PyTorch's cache has outlived ours
+                with without_graph_cache():
+                    run = self._compile(copy_graph(module), inputs, key)
+        except BudgetError as error:
+            assert self.graph is not None
+            return self._publish(self.graph, error, raising(error))
+        record = plan_cache.CacheEntry(self.graph, self.plan) if self.plan or not self.cached else self.cached
+        if record != self.cached:
+            plan_cache.store(key, record)
+        if record.graph is None or record.plan is None:
+            return run
+        return self._publish(record.graph, record.plan, run)
+
+    def _publish(self, graph: Graph, plan: Plan | BudgetError, run: CompiledFn) -> Variant:
+        log.info("%s", plan)
+        if self.options.dump is not None:
+            rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+            wrappers = scope.current.model_call.wrappers if scope.current.model_call and self.setting.may_replay else ()
+            dump = make_dump(graph, self.options, dict(self.sizes), self.agreed, plan)
+            save(dataclasses.replace(dump, rank=rank, wrappers=wrappers), Path(self.options.dump))
+        return Variant(graph, plan, run, self.agreed)
+
+    @_without_collector()
+    def partition(
+        self,
+        joint: fx.GraphModule,
+        joint_inputs: Any,
+        *,
+        num_fwd_outputs: int,
+        static_lifetime_input_indices: Collection[int] | None = None,
+        **_: Any,
+    ) -> _Halves:
+        """The pipeline, from the joint graph to its two halves."""
+        if self.setting.refusal is not None:  # an inference graph has nothing to plan, and never comes here
+            kind, message = self.setting.refusal
+            raise kind(message)
+        if is_nested_region(joint_inputs):
+            return partition_nested(joint, num_fwd_outputs, self.origins, self.setting)
+        static, may_replay = static_lifetime_input_indices, self.setting.may_replay
+        lowered = lower_joint(joint, num_fwd_outputs, static, self.origins, self.options, may_replay)
+        lowered = lowered.with_unknown_ops_pinned() if state_hooks() else lowered
+        self.graph = lowered.graph
+        if self.cached and self.cached.plan and self.cached.graph == self.graph:
+            self.plan = self.cached.plan
+        else:
+            self.plan = make_plan(self.graph, self.options, dict(self.sizes), self.agreed)
+        return _halves(joint, lowered, self.plan, num_fwd_outputs, self.setting)
+
+    def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], key: str) -> CompiledFn:
+        with uncounted_on_failure():
+            return run_compiler(module, inputs, self.partition, self.setting, key)
+
+    def _key(self, module: fx.GraphModule) -> str:
+        """Covers all that a plan depends on. PyTorch's own key omits node metadata and the values of symbols."""
+        bodies = [body for body in module.modules() if isinstance(body, fx.GraphModule)]
+        marks = [self.origins.of(node) for body in bodies for node in body.graph.nodes]
+        inputs = [node.meta.get(EXAMPLE_VALUE) for node in module.graph.find_nodes(op="placeholder")]
+        layouts = [
+            (type(value).__name__, value.shape, value.stride(), value.dtype, value.device, value.requires_grad)
+            if isinstance(value, torch.Tensor)
+            else size_hint(value)
+            for value in inputs
+            if isinstance(value, torch.Tensor | torch.SymInt)
+        ]
+        request = dataclasses.replace(self.options, dump=None), self.sizes, self.agreed
+        setting = self.setting.refusal is None, self.setting.may_replay, self.setting.checkpoints
+        context = (
+            torch.is_grad_enabled(),
+            bool(state_hooks()),
+            setting,
+            self.origins.calls,
+            sorted(self.origins.weights),
+        )
+        return plan_cache.cache_key(
+            [body.code for body in bodies], marks, layouts, request, context, ops.declarations_key()
+        )
+
+
+def lower_joint(
+    joint: fx.GraphModule,
+    outputs: int,
+    static_inputs: Collection[int] | None,
+    origins: Origins,
+    options: Options,
+    may_replay: bool = False,
+) -> Lowered:
+    """The passes over the joint graph, and then the planner's graph."""
+    expose_aliases(joint.graph)
+    merge_duplicates(joint.graph, origins, across_blocks=not options.recomputes)
+    recompute_extrema(joint.graph, fuses=options.compiler is Compiler.INDUCTOR)
+    copy_small_results(joint.graph, outputs)
+    lowered = lower(joint, outputs, set(static_inputs or ()), origins, options, may_replay)
+    return reorder_forward(lowered) if options.compiler is Compiler.INDUCTOR else lowered
+
+
+def partition_nested(joint: fx.GraphModule, outputs: int, origins: Origins, setting: GraphSettings) -> _Halves:
+    """Cuts the body of a `nested_compile_region` where that is fastest. To the graph around it, each half is one op."""
+    plain = Options(hardware=setting.options.hardware, compiler=setting.options.compiler)
+    lowered = lower_joint(joint, outputs, None, origins, plain)
+    return _halves(joint, lowered, make_plan(lowered.graph, plain), outputs, setting)
+
+
+def _halves(joint: fx.GraphModule, lowered: Lowered, plan: Plan, outputs: int, setting: GraphSettings) -> _Halves:
+    forward, backward = emit(joint, lowered, plan.schedule, outputs, setting.options)
+    if setting.options.compiler is Compiler.INDUCTOR and setting.may_replay:
+        expose_routes(forward, lowered)
+    return forward, backward
+
+
+def run_compiler(
+    module: fx.GraphModule, inputs: Sequence[Any], partition: PartitionFn, setting: GraphSettings, key: str
+) -> CompiledFn:
+    """Hands a Dynamo graph to AOTAutograd and the compiler that the options name."""
+    options = setting.options
+    if options.compiler is Compiler.EAGER:
+        return compile_eagerly(module, inputs, partition, DECOMPOSITIONS)
+    # With nothing asked of it, a graph overwrites its saves as stock does.
+    recomputes = options.recomputes or setting.may_replay
+    return compile_with_inductor(module, inputs, partition, key, inductor_settings(options), recomputes)
+
+
+def inductor_settings(options: Options) -> dict[str, Any]:
+    """What `mode` and `inductor` come to."""
+    modes, names = inductor_modes(), inductor_setting_names()
+    if options.mode is not None and options.mode not in modes:
+        raise unknown("mode", options.mode, modes)
+    settings = {name.replace("-", "_"): value for name, value in options.inductor}
+    for name in settings:
+        if name not in names:
+            raise unknown("Inductor setting", name, names)
+    return {**modes[options.mode or "default"], **settings}
+
+
+def raising(error: Exception) -> CompiledFn:
+    blank = copy.copy(error)  # with no traceback, which would hold the compiler's frames and the first inputs
+
+    def run(*args: Any) -> NoReturn:
+        raise copy.copy(blank)
+
+    return run

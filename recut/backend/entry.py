@@ -1,0 +1,96 @@
+"""What Dynamo calls for one of our graphs: finds the compile that suits the scope, and reports to its wrapper."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx
+
+from recut import scope
+from recut.backend.call_site import WeakCallSite
+from recut.backend.settings import GraphSettings
+from recut.backend.variants import CompiledGraph
+from recut.compat.compilers import CompiledFn
+from recut.compat.dynamo import current_shape_env, written_inputs
+from recut.options import Options
+from recut.runtime.replay.divergence import graph_signature
+
+
+class NoRecompute:
+    """A region that never replays. Inside another region, no wrapper or decorator makes one of its own."""
+
+    def effect(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    def _ignore(self, notice: Any) -> None:
+        pass
+
+    adopt = on_exit = experts_returned = _ignore
+
+
+def compiler_options(options: Options) -> Options:
+    """Only the options that choose and configure the compiler."""
+    return Options(compiler=options.compiler, inductor=options.inductor, mode=options.mode)
+
+
+class GraphEntry:
+    """The callable that Dynamo holds for one graph.
+
+    Dynamo shares a graph among like modules, whatever their set-up, so this reads the scope at every call.
+    """
+
+    def __init__(
+        self,
+        graph: fx.GraphModule,
+        site: WeakCallSite,
+        first: tuple[GraphSettings, CompiledFn],
+        resolve: Callable[[], GraphSettings],
+        build: Callable[[GraphSettings], CompiledFn],
+    ) -> None:
+        self._resolve, self._build = resolve, build
+        self._facts = graph_signature(graph), written_inputs(graph.graph)
+        self._compiles = [first]
+        self._chosen: dict[Any, tuple[Any, GraphSettings, CompiledFn]] = {}
+        self._chosen[self._scope_key()] = (scope.current.model_call and scope.current.model_call.options, *first)
+        if isinstance(first[1], CompiledGraph):
+            first[1].models.update(site.get().modules[:1])
+
+    @staticmethod
+    def _scope_key() -> Any:
+        step = scope.current.model_call
+        return step and (id(step.options), step.entry), scope.current.region is not None
+
+    def _choose(self) -> tuple[GraphSettings, CompiledFn]:
+        key = self._scope_key()
+        if key not in self._chosen:
+            setting = self._resolve()
+            # The options are kept so that their id stays theirs.
+            self._chosen[key] = (
+                scope.current.model_call and scope.current.model_call.options,
+                setting,
+                self._compiled_for(setting),
+            )
+        return self._chosen[key][1:]
+
+    def _compiled_for(self, setting: GraphSettings) -> CompiledFn:
+        compiled = next((compiled for known, compiled in self._compiles if known == setting), None)
+        if compiled is None:
+            self._compiles.append((setting, compiled := self._build(setting)))
+        return compiled
+
+    def __call__(self, *args: Any) -> Sequence[Any]:
+        if current_shape_env() is not None:  # DDP's optimizer calls its pieces on fake tensors while it compiles
+            return self._compiles[0][1](*args)
+        if isinstance(scope.current.region, NoRecompute):
+            return self._compiled_for(GraphSettings(compiler_options(self._compiles[0][0].options)))(*args)
+        setting, compiled = self._choose()
+        now = scope.current
+        if now.model_call is not None and isinstance(compiled, CompiledGraph):
+            compiled.models.add(now.model_call.model)
+        run = compiled if now.region is None else functools.partial(now.region.run_graph, compiled, *self._facts)
+        if now.budget is None:
+            return run(*args)
+        get_plan = functools.partial(compiled.plan_for, args) if isinstance(compiled, CompiledGraph) else None
+        return now.budget.run_graph(run, args, get_plan, setting.holds_budget)

@@ -1,0 +1,58 @@
+"""Keeps each graph with its plan beside Inductor's cache, because a cache hit never calls the partitioner."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+import recut
+from recut.compat.compilers import compiler_state, inductor_cache_folder
+from recut.ir.graph import Graph
+from recut.ir.plan import Plan
+
+
+@dataclass(frozen=True)
+class CacheEntry:
+    """What a compile decided. Inference has neither a graph nor a plan."""
+
+    graph: Graph | None = None
+    plan: Plan | None = None
+
+
+def cache_key(*parts: object) -> str:
+    """A key for these parts, under this very source code and PyTorch's present settings."""
+    return hashlib.sha256(repr((_source_digest(), compiler_state(), parts)).encode()).hexdigest()
+
+
+@functools.cache
+def _source_digest() -> str:
+    files = sorted(Path(recut.__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def load(key: str) -> CacheEntry | None:
+    """The record under a key. A damaged one counts as missing."""
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=CacheEntry) if (path := _path(key)) else None
+    except (OSError, msgspec.MsgspecError):
+        return None
+
+
+def store(key: str, record: CacheEntry) -> None:
+    """Writes a record atomically, since ranks share the folder."""
+    if path := _path(key):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_suffix(f".{uuid.uuid4().hex}")
+        draft.write_bytes(msgspec.json.encode(record))
+        os.replace(draft, path)
+
+
+def _path(key: str) -> Path | None:
+    folder = inductor_cache_folder()
+    return folder / "recut" / f"{key}.json" if folder else None

@@ -1,0 +1,108 @@
+"""Settles one graph's options, from the backend's own, the graph's marks and the set-up that it is running under."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from dataclasses import dataclass
+
+from torch import fx
+
+from recut import scope
+from recut.backend.call_site import CallSite, options_for_piece
+from recut.compat.dynamo import has_nested_graphs
+from recut.errors import GraphBreakError, OptionError
+from recut.integrations import INTEGRATIONS
+from recut.options import SUB_BLOCK, Mark, Options, Policy, add_options
+from recut.passes.marks import FIRST_CHECKPOINT, MarkedCall, Marker, marked_calls, node_count
+from recut.passes.origins import Origins
+
+Refusal = tuple[type[Exception], str]  # raised only if the graph turns out to have a backward
+
+_SEVERAL_BUDGETS = "one graph holds several calls with budgets of their own. Give recut.apply the module around them."
+_NESTED_GRAPHS = (
+    "torch.compiler.nested_compile_region hides its insides from a budget and from a sub-block policy. "
+    "Drop that decorator; to compile each block only once, compile them one by one."
+)
+
+
+@dataclass(frozen=True)
+class GraphSettings:
+    """All that decides how one Dynamo graph is compiled."""
+
+    options: Options
+    checkpoints: tuple[tuple[int, int], ...] = ()  # the spans of nodes that the options' marks number
+    may_replay: bool = False  # a wrapper may run the graph again
+    holds_budget: bool = False  # the graph is the whole of a model's call, and plans that model's budget itself
+    refusal: Refusal | None = None
+
+
+def resolve_settings(graph: fx.GraphModule, site: CallSite, origins: Origins, own: Options) -> GraphSettings:
+    """The setting for a graph, in this thread's present scope."""
+    step, wrapped = scope.current.model_call, scope.current.region is not None
+    calls = marked_calls(graph)
+    models = [call.marker.options for call in calls if call.marker.options is not None]
+    is_whole = step is not None and site.code is step.entry and not wrapped
+    if step is not None:
+        calls.append(MarkedCall(Marker(options=step.options), 0, node_count(graph)))
+        models.append(step.options if is_whole else dataclasses.replace(step.options, budget=None))
+    options = Options()
+    for model in models:
+        options = add_options(options, dataclasses.replace(model, policy=(), blocks=()))
+    holds_budget = options.budget is not None
+    refusal: Refusal | None = None
+    if sum(model.budget is not None for model in models) > 1:
+        refusal = GraphBreakError, _SEVERAL_BUDGETS
+    try:
+        for module, integration in itertools.product(site.modules[:1], INTEGRATIONS):
+            integration.refuse_in_graph(module)
+        if wrapped or (step is not None and not is_whole):
+            calls.append(MarkedCall(Marker(options=Options(policy=_added_policies(site, own))), 0, node_count(graph)))
+            own = dataclasses.replace(own, policy=(), blocks=(), budget=None)
+        else:
+            own = options_for_piece(site, origins, own)
+    except (GraphBreakError, OptionError) as error:
+        refusal = type(error), str(error)
+    options = add_options(options, own)
+    policies = {*options.policy, *(policy for model in models for policy in model.policy)}
+    if has_nested_graphs(graph) and (isinstance(options.budget, int) or policies.intersection(SUB_BLOCK)):
+        refusal = refusal or (OptionError, _NESTED_GRAPHS)
+    if wrapped:  # a wrapper drops these saves, and its replay needs them at once
+        options = dataclasses.replace(options, save_format=None, save_exact=(), save_packed=())
+    checkpoints, marks = _marks([] if wrapped else calls, wraps_blocks=options.budget is None)
+    may_replay = wrapped or (step is not None and not is_whole)
+    return GraphSettings(dataclasses.replace(options, marks=marks), checkpoints, may_replay, holds_budget, refusal)
+
+
+def _added_policies(site: CallSite, own: Options) -> tuple[Policy, ...]:
+    """What torch.compile's options add to one piece of a set-up model: at most, regions that lie within it."""
+    step, wrapped = scope.current.model_call, scope.current.region is not None
+    given = step.options if step is not None else Options(policy=(Policy.PER_BLOCK,))
+    added = tuple(policy for policy in own.policy if policy not in given.policy)
+    holds = SUB_BLOCK if wrapped or site.code is not None else ()
+    if own.budget not in (None, given.budget) or not set(added) <= set(holds):
+        raise GraphBreakError(
+            "this graph is one piece of a model's step, so torch.compile's options cannot hold its budget or policy. "
+            "Give them to recut.apply."
+        )
+    return added
+
+
+def _marks(calls: list[MarkedCall], wraps_blocks: bool) -> tuple[tuple[tuple[int, int], ...], tuple[Mark, ...]]:
+    """Cuts the nodes into spans wherever a region begins or ends, since a node carries only one number.
+
+    With `wraps_blocks`, no plan here answers for the budget, so the blocks that it covers take their lowest peak.
+    """
+    regions = []
+    for call in calls:
+        marker = call.marker
+        if policy := marker.policy or (Policy.PER_BLOCK if marker.budgeted and wraps_blocks else None):
+            regions.append((call, policy, False))
+        regions += [(call, inner, True) for inner in SUB_BLOCK if marker.options and inner in marker.options.policy]
+    spans = tuple(itertools.pairwise(sorted({at for call, _, _ in regions for at in (call.start, call.stop)})))
+    numbered = list(enumerate(spans, FIRST_CHECKPOINT))
+    marks = (
+        Mark(policy, tuple(number for number, (start, _) in numbered if call.start <= start < call.stop), within)
+        for call, policy, within in regions
+    )
+    return spans, tuple(sorted(marks, key=lambda mark: mark.policy is not Policy.CHUNK))

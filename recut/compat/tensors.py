@@ -1,0 +1,101 @@
+"""What lies behind a tensor: its storage, its base and its version counter."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+PLAIN_TYPES = (Tensor, nn.Parameter)
+
+
+def local_tensors(tensor: Tensor) -> list[Tensor]:
+    """The plain, dense tensors that hold a tensor's data."""
+    if type(tensor) not in PLAIN_TYPES and is_traceable_wrapper_subclass(tensor):
+        parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [local for part in parts if isinstance(part, Tensor) for local in local_tensors(part)]
+    is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and not nn.parameter.is_lazy(tensor)
+    return [tensor] if is_plain and storage_key(tensor) else []
+
+
+def storage_key(tensor: Tensor) -> int:
+    """Names a tensor's storage for as long as that lives; 0 if it has none."""
+    try:
+        return int(torch._C._storage_address(tensor))  # type: ignore[attr-defined]
+    except (RuntimeError, ValueError):
+        return 0
+
+
+def storage_users(tensor: Tensor) -> int:
+    """How many references keep a tensor's storage alive."""
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
+
+
+def view_base(tensor: Tensor) -> Tensor:
+    """The tensor of which this is a view, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often a tensor has been written in place."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def version_counter(tensor: Tensor) -> Tensor:
+    """A tensor that shares this one's version counter, and none of its memory."""
+    if tensor.is_inference():  # which has none
+        return torch.empty(0)
+    counter = tensor.detach()
+    counter.data = tensor.new_empty(0)
+    return counter
+
+
+def set_version_counter(tensor: Tensor, count: int) -> None:
+    """Sets the counter by which autograd detects writes."""
+    if version_of(tensor) != count:
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (count,))
+
+
+def host_bytes(tensor: Tensor) -> bytes:
+    """The content of a contiguous tensor that is on the CPU, such as a generator's state. No operator runs."""
+    assert tensor.is_cpu and tensor.is_contiguous()
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+
+
+def may_be_symmetric(tensor: Tensor) -> bool:
+    """Whether other ranks may address a tensor's memory directly.
+
+    A library's own symmetric allocator is unknown to PyTorch, but what it gives cannot be resized.
+    """
+    if tensor.is_cuda and not tensor.untyped_storage().resizable():
+        return True
+    is_symmetric = getattr(sys.modules.get("torch.distributed._symmetric_memory"), "is_symm_mem_tensor", None)
+    return is_symmetric is not None and bool(is_symmetric(tensor))
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work on a device is being recorded as a CUDA graph, so that the host cannot read its results."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def fail_if(flag: Tensor, message: str) -> None:
+    """Has a kernel fail if a boolean scalar is true, with no read by the host.
+
+    On the CPU that raises AssertionError here. An accelerator prints the message, and a later call to it raises.
+    """
+    if not flag.is_cpu:
+        torch._assert_async(~flag, message)
+        return
+    try:
+        flag.take(flag.long())  # out of range if true; the CPU's `_assert_async` is a host read
+    except IndexError:
+        raise AssertionError(message) from None
+
+
+def is_being_traced(tensor: Tensor) -> bool:
+    """Whether a tensor only stands for one, as while an uncompiled `torch.cond` works out its branches."""
+    return type(tensor) not in PLAIN_TYPES and is_fake(tensor)

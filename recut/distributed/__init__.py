@@ -1,0 +1,1 @@
+"""What involves other ranks: agreement on plans, routed imbalance, pipeline schedules and the buffer pool."""

@@ -1,0 +1,109 @@
+"""Makes ranks agree on the collectives that backward will run, before forward starts.
+
+Ranks compile alone and at different moments, so compiling cannot be where they meet. Every rank runs this once a
+step, whether it compiled, hit a cache or did neither.
+"""
+
+from __future__ import annotations
+
+import array
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from recut.compat.distributed import resolve_process_group
+from recut.distributed.host_reduce import all_reduce_max
+from recut.errors import BudgetError, RankError, show_bytes
+from recut.ir.graph import Graph, Work
+from recut.ir.plan import Agreement, Plan, Schedule
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """What one rank's plan does with its collectives."""
+
+    alternatives: tuple[bool, ...]  # for each of the graph's, whether the plan takes it and it changes a collective
+    replayed: tuple[bool, ...]  # for each of forward's collectives
+    order: int  # a digest of the order in which backward runs all of them
+    error: BudgetError | None = None  # the rank has no plan
+
+
+def propose(graph: Graph, plan: Plan | BudgetError) -> Proposal:
+    """What a rank tells the others about its plan, or about having none."""
+    schedule = plan.schedule if isinstance(plan, Plan) else Schedule((), ())
+    taken = set(filter(graph.changes_collectives, schedule.alternatives))
+    alternatives = tuple(index in taken for index in range(len(graph.alternatives)))
+    ops = graph.with_alternatives(schedule.alternatives).ops
+    transport = [index for index, op in enumerate(ops) if op.work is Work.TRANSPORT]
+    rank = {index: position for position, index in enumerate(transport)}
+    order = [rank[index] for index in schedule.steps if index in rank]
+    replayed = tuple(rank[index] in order for index in transport if not ops[index].backward)
+    return Proposal(alternatives, replayed, _digest(order), plan if isinstance(plan, BudgetError) else None)
+
+
+def agree(groups: Sequence[str], proposal: Proposal, replan: Callable[[Agreement], Proposal]) -> None:
+    """Returns once every rank's graph runs the same collectives in the same order, or raises on every rank.
+
+    Where plans differ, each rank calls `replan`: first with the union of their alternatives that change a collective,
+    and then with the union of what they replay. An agreed order leaves the planner less freedom, so that may not fit.
+    Replaying every collective then may.
+    """
+    has_same_collectives, has_same_order = _compare(groups, proposal)
+    if not has_same_collectives:
+        proposal = replan(Agreement(_union(groups, proposal.alternatives)))
+        has_same_order = all(_compare(groups, proposal))
+    if has_same_order:
+        return
+    alternatives = tuple(index for index, is_taken in enumerate(proposal.alternatives) if is_taken)
+    try:
+        same = _compare(groups, replan(Agreement(alternatives, _union(groups, proposal.replayed))))
+    except BudgetError:
+        same = _compare(groups, replan(Agreement(alternatives, tuple(range(len(proposal.replayed))))))
+    if not all(same):
+        raise RankError(
+            "the ranks' backward graphs run their collectives in different orders, even with the same replays. "
+            "Run the same model and options on every rank of a group."
+        )
+
+
+def agree_on_levels(groups: Sequence[str], levels: Sequence[int], error: BudgetError | None = None) -> list[int]:
+    """For choices that are ordered so that a higher one never holds more memory: every rank's highest.
+
+    If some rank has an error instead of a plan, every rank raises.
+    """
+    minimum, *highest = _largest(groups, [error.minimum_bytes if error else 0, *levels])
+    if minimum:
+        message = f"another rank has no plan within its budget; its lowest peak is {show_bytes(minimum)}."
+        raise BudgetError(str(error or f"{message} Raise the budget."), minimum)
+    return highest
+
+
+def _compare(groups: Sequence[str], proposal: Proposal) -> tuple[bool, bool]:
+    """Whether all ranks take the same alternatives, and whether their backwards' collectives come in one order."""
+    own = [len(proposal.alternatives), _digest(proposal.alternatives), len(proposal.replayed), proposal.order]
+    extremes = agree_on_levels(groups, [*own, *(-number for number in own)], proposal.error)
+    offered, taken, count, order = ((-low, high) for high, low in zip(extremes[:4], extremes[4:], strict=True))
+    has_same_collectives = taken[0] == taken[1]
+    for what, (least, most) in (("alternatives", offered), ("collectives", count if has_same_collectives else (0, 0))):
+        if least != most:
+            raise RankError(
+                f"the ranks' forward graphs hold between {least} and {most} {what}. "
+                "Run the same model on every rank of a group."
+            )
+    return has_same_collectives, order[0] == order[1]
+
+
+def _union(groups: Sequence[str], flags: Sequence[bool]) -> tuple[int, ...]:
+    """The positions that are true on any rank."""
+    return tuple(index for index, flag in enumerate(_largest(groups, list(map(int, flags)))) if flag)
+
+
+def _digest(numbers: Sequence[int]) -> int:
+    return int.from_bytes(hashlib.sha256(bytes(array.array("q", numbers))).digest()[:7], "big")
+
+
+def _largest(groups: Sequence[str], numbers: list[int]) -> list[int]:
+    """The elementwise maximum over each group in turn, which covers a whole device mesh."""
+    for name in groups:
+        numbers = all_reduce_max(resolve_process_group(name), numbers)
+    return numbers

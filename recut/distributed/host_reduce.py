@@ -1,0 +1,70 @@
+"""Reduces a few integers across a group's ranks, from host to host.
+
+Through NCCL, each step would wait for the GPU to read them, and could not be captured as a CUDA graph. So a group with
+no CPU backend gets a gloo backend beside it, the first time that its ranks meet.
+"""
+
+from __future__ import annotations
+
+import array
+import datetime
+import warnings
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from recut.compat.distributed import control_device, gloo_beside, gloo_maximum
+from recut.compat.tensors import is_capturing
+from recut.errors import RankError
+
+_CONNECT_TIMEOUT = datetime.timedelta(minutes=2)  # the ranks have just met, so none is still compiling
+_ADVICE = "Set GLOO_SOCKET_IFNAME to a network interface on which the ranks can reach each other."
+# Each group's gloo backend; None if some rank could not connect.
+_BACKENDS: weakref.WeakKeyDictionary[dist.ProcessGroup, Any] = weakref.WeakKeyDictionary()
+
+
+def all_reduce_max(group: dist.ProcessGroup, numbers: list[int]) -> list[int]:
+    """The elementwise maximum of every rank's numbers."""
+    if not numbers or group.size() == 1:
+        return numbers
+    values = array.array("q", numbers)
+    shared = torch.frombuffer(values, dtype=torch.int64)  # so the result lands in `values`
+    if control_device(group).type == "cpu":
+        dist.all_reduce(shared, dist.ReduceOp.MAX, group)
+        return list(values)
+    if group not in _BACKENDS:
+        _BACKENDS[group] = _connect(group)
+    if _BACKENDS[group] is None:
+        return _through_device(group, numbers)
+    gloo_maximum(_BACKENDS[group], shared, dist.default_pg_timeout)
+    return list(values)
+
+
+def _connect(group: dist.ProcessGroup) -> Any:
+    """A gloo backend on every rank, or None on every rank."""
+    _through_device(group, [0])
+    backend, cause = None, "another rank could not connect"
+    try:
+        backend = gloo_beside(group, _CONNECT_TIMEOUT)
+        gloo_maximum(backend, torch.zeros(1, device="cpu"), _CONNECT_TIMEOUT)  # gloo may connect lazily
+    except (RuntimeError, AttributeError) as error:  # the second, if PyTorch was built without gloo
+        backend, cause = None, str(error)
+    if _through_device(group, [int(backend is None)]) == [0]:
+        return backend
+    message = f"recut could not connect the ranks over gloo ({cause}), so each step will wait for the GPU. {_ADVICE}"
+    warnings.warn(message, stacklevel=2)
+    return None
+
+
+def _through_device(group: dist.ProcessGroup, numbers: list[int]) -> list[int]:
+    device = control_device(group)
+    if is_capturing(device):
+        raise RankError(
+            "the ranks must compare their plans, and during the capture of a CUDA graph they can do so only over gloo. "
+            f"Run one step before the capture. {_ADVICE}"
+        )
+    tensor = torch.tensor(numbers, device=device)
+    dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
+    return tensor.tolist()

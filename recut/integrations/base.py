@@ -1,0 +1,106 @@
+"""What an integration is, and the form in which it describes state that a replay must restore."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import nn
+
+
+@dataclass(frozen=True)
+class StateHook:
+    """A pair of accessors. The containers, generators and small tensors in a state are also rewound in place."""
+
+    get_state: Callable[[], Any]
+    set_state: Callable[[Any], object]
+    for_replay: Callable[[Any], Any] = lambda state: state  # what a replay gets, given what forward saw
+    follows_effects: bool = True  # whether a replay that skips an effect gets the state that the effect left
+
+
+def attribute_hook(owner: object, name: str, follows_effects: bool = True) -> StateHook:
+    """The hook for one global of a module, or one attribute of a class."""
+    return StateHook(
+        lambda: getattr(owner, name), lambda value: setattr(owner, name, value), follows_effects=follows_effects
+    )
+
+
+# Given a region's name, whether its wrapper is reentrant, and the size of the largest tensor that is rewound unasked.
+RegionCheck = Callable[[str, bool, int], None]
+
+
+class Integration:
+    """What recut knows about one outside library. A subclass overrides only what applies to its library.
+
+    The library is never imported. Its operators and classes are known by name, and its globals through `sys.modules`.
+    """
+
+    # Its operators, by full name. Any that is left out is handled as an unknown custom operator.
+    flash_attention_ops: ClassVar[Collection[str]] = ()  # forward kernels whose tensors are (batch, sequence, heads)
+    grouped_matmul_ops: ClassVar[Collection[str]] = ()
+    permute_ops: ClassVar[Collection[str]] = ()  # they draw nothing, and their integers follow from integers alone
+    transport_namespaces: ClassVar[Collection[str]] = ()  # every operator of these is an opaque transport's
+    allocating_namespaces: ClassVar[Collection[str]] = ()  # of those, the ones that return no view of a shared buffer
+    reversed_transport_ops: ClassVar[Collection[str]] = ()  # they move rows the opposite way to what their names say
+
+    # Its opaque transport's classes, by name.
+    buffer_classes: ClassVar[Collection[str]] = ()  # their dispatch and combine methods move rows
+    buffer_queries: ClassVar[Collection[str]] = ()  # globs of methods that move none, whatever their names say
+    buffer_holders: ClassVar[Collection[str]] = ()  # they use a buffer that is a global, or is made at each call
+    buffer_attributes: ClassVar[Collection[str]] = ()  # module attributes that keep buffers; a replay rewinds none
+
+    def is_buffer_class(self, kind: type) -> bool:
+        """Whether a class, leaving its bases aside, is a transport buffer."""
+        return kind.__name__ in self.buffer_classes
+
+    def calls_transport(self, module: nn.Module) -> bool:
+        """Whether a module will call an opaque transport, though it holds no buffer yet."""
+        return False
+
+    def state_hooks(self) -> Iterable[StateHook]:
+        """The library's global state that a replay must see as forward saw it."""
+        return ()
+
+    def region_check(self, modules: Sequence[nn.Module]) -> RegionCheck | None:
+        """Called before a region's forward. The check is called after it, and raises if a replay would be wrong."""
+        return None
+
+    def inherited_options(self, models: Sequence[nn.Module]) -> dict[str, Any]:
+        """The options that the library's own recompute settings stand for, when the user gives no policy or budget."""
+        return {}
+
+    def take_over(self, model: nn.Module) -> None:
+        """Called by `recut.apply`, to turn the library's own recompute off."""
+
+    def give_back(self, model: nn.Module) -> None:
+        """Undoes `take_over`."""
+
+    def has_checkpointing_switch(self, module: nn.Module) -> bool:
+        """Whether the library could turn its own checkpointing on for a module after the set-up."""
+        return False
+
+    def refuse_checkpointing(self, name: str, module: nn.Module) -> None:
+        """Raises if it has. Called at every step."""
+
+    def refuse_in_graph(self, model: nn.Module) -> None:
+        """Raises if the library would go wrong with this model compiled by recut's backend."""
+
+    def may_need_replay(self, module: nn.Module) -> bool:
+        """Whether `needs_replay` can be true of a module, now or after the set-up."""
+        return False
+
+    def needs_replay(self, module: nn.Module) -> bool:
+        """Whether a module's gradients are right only if a wrapper replays it."""
+        return False
+
+    def refuse_unreplayed(self, name: str, module: nn.Module) -> None:
+        """Raises if a module with no wrapper around it has come to need one. Called at every step."""
+
+    def while_wrapped(self, module: nn.Module) -> contextlib.AbstractContextManager[None] | None:
+        """A context for the forward of a module that will be replayed."""
+        return None
+
+    def prepare_without_recompute(self, model: nn.Module) -> None:
+        """Makes a copy of a model right with no wrappers, for the reference step of `recut.verify`."""

@@ -1,0 +1,83 @@
+"""A plan: what a step saves and replays, why, and what that costs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from recut.errors import show_bytes
+
+
+@dataclass(frozen=True)
+class PlannedTensor:
+    """A tensor that a plan saves or replays."""
+
+    name: str
+    op: str
+    bytes: int  # with a save method, those of its stand-in
+    module: str
+    source: str  # the file and line that computes it
+    reason: str
+    packed: bool = False  # its save method is lossy
+    save_method: str | None = None  # None if it is saved as it is, or replayed
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A plan by positions in its graph, once `alternatives` have replaced their spans."""
+
+    saves: tuple[int, ...]  # the values that forward saves
+    steps: tuple[int, ...]  # every op that backward runs, replays included
+    stored: tuple[tuple[int, str], ...] = ()  # the saves that are kept as stand-ins, each with its save method
+    loads: tuple[tuple[int, int], ...] = ()  # a position in `steps`, and the value that is loaded just before it
+    fused: bool = True  # Inductor compiles the store and load ops
+    overwrites: tuple[tuple[int, int], ...] = ()  # a step, counting loads, and the value whose storage its result takes
+    alternatives: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """The choices that the ranks have made together, and that each one's plan must follow. None leaves one free."""
+
+    alternatives: tuple[int, ...] | None = None  # of those that change a collective, the ones to take
+    replayed: tuple[int, ...] | None = None  # the collectives to replay, by their order in forward
+
+
+NOTHING_AGREED = Agreement()
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What recut decided for one graph or step. Every figure is predicted, at `sizes`. See docs/options.md."""
+
+    peak_bytes: int
+    saved_bytes: int
+    replay_ns: int  # the time that replays and save methods add
+    replay_flops: int
+    replayed_transport: int  # how many collectives backward repeats
+    budget_bytes: int | None
+    regions: tuple[tuple[str, str], ...]  # each one's kind and module path
+    sizes: tuple[tuple[str, int], ...]  # each symbol's value
+    peak_place: str
+    saved: tuple[PlannedTensor, ...] = field(repr=False)
+    replayed: tuple[PlannedTensor, ...] = field(repr=False)
+    held_at_peak: tuple[tuple[str, int], ...] = field(repr=False)  # the peak's bytes, by what holds them
+    in_flight: int = field(repr=False)
+    schedule: Schedule = field(repr=False)
+    overhead_bytes: int = field(default=0, repr=False)  # what kernel scratch and allocator rounding add to the peak
+
+    def __str__(self) -> str:
+        budget = f" of a budget of {show_bytes(self.budget_bytes)}" if self.budget_bytes else ""
+        kinds = Counter(kind for kind, _ in self.regions)
+        regions = ", ".join(f"{count} {kind}" for kind, count in kinds.items()) or "none"
+        stored = Counter((it.save_method.upper(), it.packed) for it in self.saved if it.save_method)
+        methods = "".join(
+            f", {count} of them packed as {name}, which is lossy" if is_lossy else f", {count} of them by {name}"
+            for (name, is_lossy), count in stored.items()
+        )
+        return (
+            f"predicted peak {show_bytes(self.peak_bytes)}{budget}, in {self.peak_place}; regions: {regions}; "
+            f"saves {len(self.saved)} tensors ({show_bytes(self.saved_bytes)}){methods}; replays {len(self.replayed)} "
+            f"({self.replay_flops / 1e9:.3g} GFLOP, {self.replayed_transport} collectives, "
+            f"about {self.replay_ns / 1e6:.3g} ms)"
+        )

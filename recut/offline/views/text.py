@@ -1,0 +1,204 @@
+"""Prints summaries, tensors, comparisons and differences. Whatever a dump holds is printed as plain text."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from recut.dumps.load import DumpListing
+from recut.errors import show_bytes
+from recut.offline.diff import Difference
+from recut.offline.summary import OpGroup, Summary
+from recut.offline.tensors import TensorRow
+from recut.save_methods import SAVE_METHODS
+
+if TYPE_CHECKING:
+    from recut.offline.replan import ComparedPlan
+
+_MAX_ROWS = 100
+_MAX_CELL = 300
+_UNWRAPPED = 2_000  # the width of a file or a pipe
+
+
+def printable(text: str) -> str:
+    """Text with its control characters spelled out, so that it stays on one line and cannot steer a terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def show_time(ns: int) -> str:
+    """A duration, to three digits or so."""
+    return f"{ns / 1e6:.3g} ms" if ns < 1e8 else f"{ns / 1e6:,.0f} ms"
+
+
+def show_flops(count: int) -> str:
+    """An amount of arithmetic, in the unit that suits it."""
+    power = min(5, (len(str(count)) - 1) // 3)
+    return f"{count / 1000**power:.4g} {' kMGTP'[power].strip()}FLOP"
+
+
+def show_request(summary: Summary) -> str:
+    """The options that steer a plan, on one line."""
+    budget = show_bytes(summary.budget) if isinstance(summary.budget, int) else summary.budget or "none"
+    parts = [f"policy {'+'.join(summary.policy) or 'none'}", f"budget {budget}", f"hardware {summary.hardware}"]
+    parts += [f"{axis} {length}" for axis, length in (("batch", summary.batch), ("seq", summary.seq)) if length]
+    parts.append(f"in flight {summary.in_flight}")
+    if summary.transport:
+        parts.append(f"imbalance {summary.imbalance:g}")
+    return ", ".join(parts)
+
+
+def say(line: str = "") -> None:
+    """One line of an answer."""
+    print(printable(line))
+
+
+def note(line: str) -> None:
+    """One line that is not part of the answer."""
+    print(printable(line), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """Shows what long work is doing: as a spinner on a terminal, and otherwise as lines on standard error."""
+    if not sys.stderr.isatty():
+        yield note
+        return
+    with Console(stderr=True).status("starting") as status:
+        yield lambda what: status.update(Text(printable(what)))
+
+
+def print_headline(summary: Summary) -> None:
+    """The request, and what its plan comes to."""
+    for line in (summary.error or "").splitlines():
+        say(line)
+    if summary.error:
+        say("The rest describes the plan with the lowest peak.")
+        say()
+    say(f"Request  {show_request(summary)}")
+    say(f"Peak     {show_bytes(summary.peak_bytes)} predicted, in {summary.peak_place}")
+    if summary.balanced_peak_bytes != summary.peak_bytes:
+        say(f"         {show_bytes(summary.balanced_peak_bytes)} if routes are balanced across ranks")
+    say("Holds    " + ", ".join(f"{show_bytes(n)} of {what}" for what, n in summary.held_at_peak.items() if n))
+    say(f"Saves    {show_bytes(summary.saved_bytes)}")
+    for name, size in summary.stored_bytes.items():
+        say(f"         {show_bytes(size)} of it {SAVE_METHODS[name].description}")
+    say(
+        f"Replays  {show_flops(summary.replay_flops)} and {summary.replayed_transport} collectives: "
+        f"{show_time(summary.replay_ns)} of a modelled step of {show_time(summary.step_ns)}"
+    )
+
+
+def print_details(summary: Summary) -> None:
+    """The tables of `recut inspect`."""
+    held = [(h.name, h.role, show_bytes(h.bytes), h.op, h.module or "(root)") for h in summary.largest_at_peak]
+    _table("Largest tensors at the peak", ("tensor", "held as", ">size", "op", "module"), held)
+    modules = sorted(summary.modules, key=lambda module: -module.count * module.saved_bytes)
+    _table(
+        "Saves and replays by module (figures for one of each)",
+        ("module", ">count", ">saves", ">size", ">replays", ">size"),
+        [
+            (
+                m.module or "(root)",
+                m.count,
+                *_some(m.saved_tensors, m.saved_bytes),
+                *_some(m.replayed_tensors, m.replayed_bytes),
+            )
+            for m in modules
+        ],
+    )
+    for title, marks in (("Regions", summary.regions), ("Wrappers", summary.wrappers)):
+        _table(title, ("module", ">count", "kind"), [(m.module or "(root)", m.count, m.kind) for m in marks])
+    for title, sites in (("Transport", summary.transport), ("Effects", summary.effects)):
+        _table(title, ("module", ">count", "op", ">result", "replayed", "source"), [_site(site) for site in sites])
+
+
+def _some(count: int, size: int) -> tuple[object, str]:
+    return (count, show_bytes(size)) if count else ("-", "-")
+
+
+def _site(site: OpGroup) -> tuple[object, ...]:
+    size = show_bytes(site.bytes) if site.bytes else "-"
+    return site.module or "(root)", site.count, site.op, size, "yes" if site.replays else "no", site.source
+
+
+def print_tensors(rows: Sequence[TensorRow]) -> None:
+    """One tensor in full, or several as a table."""
+    if len(rows) == 1:
+        (row,) = rows
+        say(f"{row.name} is {row.decision}: {row.reason}.")
+        say(f"Tensor   {row.type}, {show_bytes(row.bytes)}, from {row.op}")
+        say(f"Module   {row.module or '(root)'}")
+        say(f"Source   {row.source or 'unknown'}")
+        return
+    kept = [row for row in rows if row.decision != "freed"] or rows
+    cells = [(r.name, show_bytes(r.bytes), r.decision, r.reason, r.module or "(root)", r.source) for r in kept]
+    _table("", ("tensor", ">size", "decision", "reason", "module", "source"), cells)
+    if len(kept) < len(rows):
+        say(f"Forward computes {len(rows) - len(kept)} more, which backward does not need.")
+
+
+def print_answer(summary: Summary, largest: int | None, rows: Sequence[ComparedPlan] | None, file: str | None) -> None:
+    """What `recut plan` and `recut trace` found."""
+    if largest is not None:
+        say(f"The largest batch that fits is {largest}." if largest else "Not even a batch of 1 fits.")
+    print_headline(summary)
+    if rows:
+        _print_comparison(rows)
+    if file:
+        say(f"Wrote {file}")
+
+
+def _print_comparison(rows: Sequence[ComparedPlan]) -> None:
+    _table(
+        "Policies (all modelled)",
+        ("plan", ">peak", ">saved", ">added time", ">replayed work", ">replayed collectives"),
+        [
+            (
+                *(row.name, show_bytes(row.peak_bytes), show_bytes(row.saved_bytes), f"{row.added_time:+.1%}"),
+                *(show_flops(row.replay_flops), row.replayed_transport),
+            )
+            for row in rows
+        ],
+    )
+
+
+def print_differences(first: DumpListing, second: DumpListing, found: Sequence[Difference]) -> None:
+    """What differs, side by side."""
+    say(f"first   {first.path} (rank {first.rank})")
+    say(f"second  {second.path} (rank {second.rank})")
+    if found:
+        _table("Differences", ("what", "first", "second"), [(d.what, d.first, d.second) for d in found], len(found))
+    else:
+        say("They have the same options, graph and plan.")
+
+
+def print_folder(entries: Sequence[DumpListing]) -> None:
+    """Every dump of a folder."""
+    rows = [(e.path.name, e.rank, show_bytes(e.peak_bytes), "" if e.fits else "over budget") for e in entries]
+    _table("Dumps in this folder", ("file", ">rank", ">peak", ""), rows)
+
+
+def _table(title: str, headers: Sequence[str], rows: Sequence[Sequence[object]], limit: int = _MAX_ROWS) -> None:
+    """A header that begins with > is aligned to the right."""
+    if title:
+        say()
+        say(title if rows else f"{title}: none")
+    if not rows:
+        return
+    columns = (Column(h.lstrip(">"), justify="right" if h[:1] == ">" else "left", overflow="fold") for h in headers)
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows[:limit]:
+        table.add_row(*(Text(printable(str(cell)[:_MAX_CELL])) for cell in row))
+    console = Console(width=None if sys.stdout.isatty() else _UNWRAPPED)
+    with console.capture() as drawn:
+        console.print(table)
+    for line in drawn.get().splitlines():
+        print(line.rstrip())
+    if len(rows) > limit:
+        say(f"... and {len(rows) - limit:,} more, which --json lists.")

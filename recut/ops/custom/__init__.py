@@ -1,0 +1,1 @@
+"""The operators that recut itself defines, under `torch.ops.recut`."""

@@ -1,0 +1,1 @@
+"""What the planner works out about a graph before it searches: blocks, structure, regions and replay rules."""

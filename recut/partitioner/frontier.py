@@ -1,0 +1,82 @@
+"""The frontier of a step: its plans from the lowest peak to the least time."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from recut.partitioner.prepare import PreparedGraph
+from recut.partitioner.problem import Choice, Problem
+from recut.partitioner.schedule import Candidate, evaluate_choice
+from recut.partitioner.search.chain import Chain
+from recut.partitioner.search.menu import build_menu
+from recut.partitioner.search.segments import split_into_segments
+
+_SEARCH_OPS = 120_000  # simulated ops for all of a step's menus: a count, not a time, so that plans repeat
+_SMALL_GRAPH_OPS = 160  # up to here the whole graph is searched as well, which needs no estimate
+_AS_GOOD = 100  # added times within one part in this many are alike: no cost profile is that accurate
+_FLOOR_POINTS = 4  # the chain's peaks are estimates, so the floor is the lowest of its first few
+
+
+class Frontier:
+    """A step's plans from the lowest peak to the least time. It does not depend on the budget."""
+
+    def __init__(self, prepared: PreparedGraph, problem: Problem, nest: bool = True) -> None:
+        self._prepared = prepared
+        self._choices = _candidates(prepared, problem, nest)
+        self.candidate = functools.cache(lambda point: evaluate_choice(problem, self._choices[point]))
+
+    def __len__(self) -> int:
+        return len(self._choices)
+
+    def peak_bytes(self, point: int) -> int:
+        return self._prepared.peak_bytes(self.candidate(point))
+
+    @functools.cached_property
+    def floor(self) -> int:
+        """The point with the lowest peak."""
+        return min(range(min(_FLOOR_POINTS, len(self))), key=lambda point: (self.peak_bytes(point), -point))
+
+    def fitting(self, budget: int) -> Candidate | None:
+        """The plan for a budget: of those as good as the fastest that fits, the lowest.
+
+        The last bytes of a budget often buy next to no time, and left free they absorb a step that routes unevenly.
+        """
+        if self.peak_bytes(self.floor) > budget:
+            return None
+        fastest = self._last(lambda point: self.peak_bytes(point) <= budget)
+        time_ns = self.candidate(fastest).time_ns
+        time_ns += max(0, time_ns - self.candidate(len(self) - 1).time_ns) // _AS_GOOD
+        if self.candidate(self.floor).time_ns <= time_ns:
+            return self.candidate(self.floor)
+        lowest = self._last(lambda point: self.candidate(point).time_ns > time_ns) + 1
+        return self.candidate(lowest if lowest < fastest and self.peak_bytes(lowest) <= budget else fastest)
+
+    def _last(self, holds: Callable[[int], bool]) -> int:
+        """Bisects from the floor, where `holds` does. A fixed bisection never gives a looser budget a slower plan."""
+        low, high = self.floor, len(self) - 1
+        if holds(high):
+            return high
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (middle, high) if holds(middle) else (low, middle)
+        return low
+
+
+def _candidates(prepared: PreparedGraph, problem: Problem, nest: bool) -> Chain | Sequence[Choice]:
+    segments = split_into_segments(problem, prepared.segment, prepared.spanning())
+    repeats = Counter(segment.problem for segment in segments)
+    weight = {local: count * sum(local.costs.bytes) for local, count in repeats.items()}
+    total = max(1, sum(weight.values()))
+    menus = {}
+    for local in repeats:
+        trials = _SEARCH_OPS * weight[local] // total // max(1, len(local.costs.inputs))
+        menus[local] = build_menu(local, lambda entry: (entry.saved_bytes, entry.peak_bytes, entry.time_ns), trials)
+    chain = Chain(problem, segments, [menus[segment.problem] for segment in segments], prepared.options.in_flight, nest)
+    if len(problem.costs.inputs) > _SMALL_GRAPH_OPS or not nest:
+        return chain
+    seeds = [chain[point] for point in range(0, len(chain), 1 + len(chain) // 64)]
+    trials = _SEARCH_OPS // len(problem.costs.inputs)
+    whole = build_menu(problem, lambda entry: (prepared.peak_bytes(entry), entry.time_ns), trials, seeds)
+    return [candidate.choice for candidate in reversed(whole)]

@@ -1,0 +1,1 @@
+"""Turns a plan into the forward and backward graphs, and holds Inductor to it."""

@@ -1,0 +1,77 @@
+"""Holds Inductor to a plan, so that it allocates what the planner simulated.
+
+Left alone, Inductor inlines a value into a distant reader and so keeps its inputs alive, moves a matmul to a distant
+add, and on the CPU writes out any exponential that has two readers. `compat` stops it reordering and fusing afar.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import fx
+
+from recut.compat.nodes import WRITTEN_IF_SHARED, confine_rewrites, force_realize
+from recut.compat.operators import lower_as_reading
+from recut.ir.graph import Kernel, Op
+from recut.ops import is_view
+from recut.partitioner.stand_ins import LOAD, STORE
+from recut.passes.nodes import add_call, name_of_node, tensors
+
+_MOST_COPIES = 4
+lower_as_reading(torch.ops.recut.overwrite.default)
+
+
+def fence(graph: fx.Graph, ran: Sequence[tuple[Op, fx.Node]]) -> None:
+    """Edits one emitted graph in place. `ran` gives the node of each op, in order."""
+    written = _crossing_runs(ran) | set(graph.output_node().all_input_nodes)
+    makers: dict[int, fx.Node] = {}
+    for op, node in ran:
+        makers.update(dict.fromkeys(op.outputs, node))
+        # A store may read its value twice. A load inlined into a reader of part of a block is miscompiled on the CPU:
+        # PyTorch 2.13's try_loop_split drops the end of a loop whose length the block size does not divide.
+        if op.target in (STORE, LOAD):
+            written.add(makers[op.inputs[0]] if op.target == STORE else node)
+    for op, node in ran:
+        if node in written and op.kernel is not Kernel.EXTERN:
+            while is_view(node.target):  # a load may end in one
+                node = node.all_input_nodes[0]
+            force_realize(node)
+    _copy_for_each_reader(graph, {node: op.kernel for op, node in ran}, written)
+    confine_rewrites(graph, {node for op, node in ran if op.kernel is Kernel.EXTERN})
+
+
+def overwriting(result: fx.Node, old: fx.Node) -> fx.Node:
+    """Adds the node that stands for a result which the plan stores over `old`. It goes at the graph's end."""
+    return add_call(result, torch.ops.recut.overwrite.default, result, old)
+
+
+def _crossing_runs(ran: Sequence[tuple[Op, fx.Node]]) -> set[fx.Node]:
+    writer: dict[int, tuple[int, fx.Node]] = {}
+    crossing: set[fx.Node] = set()
+    run = 0
+    for op, node in ran:
+        if op.kernel is Kernel.EXTERN:
+            run += 1
+        crossing.update(writer[value][1] for value in op.inputs if value in writer and writer[value][0] != run)
+        writer.update(dict.fromkeys(op.outputs, (run, node)))
+    return crossing
+
+
+def _copy_for_each_reader(graph: fx.Graph, kernels: dict[fx.Node, Kernel], written: set[fx.Node]) -> None:
+    """Gives each reader its own copy of an inlined exponential; copies in one loop are merged again by Inductor.
+
+    One that feeds a reduction stays shared: a softmax would compute it twice, and overwrites it in place anyway.
+    """
+    costly: dict[fx.Node, None] = {}
+    for node in graph.nodes:
+        inlined = is_view(node.target) or (kernels.get(node) is Kernel.FUSED and node not in written)
+        if inlined and (name_of_node(node) in WRITTEN_IF_SHARED or any(n in costly for n in node.all_input_nodes)):
+            costly[node] = None
+    for node in reversed(costly):
+        readers = list(node.users)
+        reduces = any(kernels.get(reader) is Kernel.REALIZED for reader in readers)
+        if len(readers) <= _MOST_COPIES and not reduces and all(value.is_cpu for value in tensors(node)):
+            for reader in readers[1:]:
+                with graph.inserting_after(node):
+                    reader.replace_input_with(node, graph.node_copy(node))

@@ -1,0 +1,43 @@
+"""Writes a save method's stores and loads into emitted graphs, as the ops that they are made of."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from torch import Tensor, fx
+
+from recut.compat.aliases import tree_leaves
+from recut.compat.joint import trace_on_fakes
+from recut.compat.meta import FAKE_VALUE
+from recut.passes.layout import memory_order
+from recut.save_methods.base import SaveMethod
+
+
+class StandInEmitter:
+    """Traces each distinct store and load once. With `for_inductor`, the ops are decomposed as Inductor expects."""
+
+    def __init__(self, for_inductor: bool) -> None:
+        self._for_inductor = for_inductor
+        self._traces: dict[Hashable, fx.Graph] = {}
+
+    def store(self, graph: fx.Graph, method: SaveMethod, source: fx.Node) -> list[fx.Node]:
+        """The parts of a node's stand-in, added at the graph's insertion point."""
+        return self._inline(graph, method.name, lambda tensor: method.store(tensor, self._for_inductor), [source])
+
+    def load(self, graph: fx.Graph, method: SaveMethod, parts: Sequence[fx.Node], like: Tensor) -> fx.Node:
+        """A node with the dtype and layout of `like`."""
+        dtype, order = like.dtype, memory_order(like)
+        assert order is not None
+        return self._inline(graph, (method.name, dtype, order), lambda *some: method.load(some, dtype, order), parts)[0]
+
+    def _inline(
+        self, graph: fx.Graph, kind: Hashable, function: Callable[..., Any], sources: Sequence[fx.Node]
+    ) -> list[fx.Node]:
+        values = [source.meta[FAKE_VALUE] for source in sources]
+        key = kind, repr([(value.shape, value.stride(), value.dtype, value.device) for value in values])
+        if key not in self._traces:
+            self._traces[key] = trace_on_fakes(function, values, self._for_inductor)
+        traced = self._traces[key]
+        results = graph.graph_copy(traced, dict(zip(traced.find_nodes(op="placeholder"), sources, strict=True)))
+        return list(tree_leaves(results))

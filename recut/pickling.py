@@ -1,0 +1,82 @@
+"""How a model's set-up is pickled and deep-copied: as versioned plain data, from which it is set up again.
+
+A pickle names the two `load_` functions here and no class of recut's, so they must keep their names and arguments. Each
+module carries its own data, so a block that is pickled or copied alone is still a region.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import dataclasses
+import pickle
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from torch import nn
+
+from recut.ir.hardware import Hardware
+from recut.options import Options, Policy, parse_options
+from recut.runtime.setup.config import ModuleConfig, RootConfig, policy_region
+from recut.runtime.setup.install import InstalledForward
+from recut.save_methods import SAVE_METHODS
+
+VERSION = 1
+_ROLES = ("needs_wrapper", "is_layer", "is_router", "is_experts", "unpermutes")
+
+
+def load_forward(module: nn.Module, config: ModuleConfig, setup: object, inner: Any, earlier: Any) -> InstalledForward:
+    """The object behind a module's `forward`. The module's own attributes may not have been loaded yet."""
+    return InstalledForward(module, config, setup, inner, earlier)
+
+
+def load_config(data: Mapping[str, Any]) -> ModuleConfig:
+    """A module's config. A budget starts afresh, with no plan."""
+    if data["version"] > VERSION:
+        raise pickle.UnpicklingError(
+            f"this model's recut set-up has version {data['version']}; this recut reads up to {VERSION}. Upgrade recut."
+        )
+    policy, region, root = data["policy"] and Policy(data["policy"]), data["region"], data["root"]
+    return ModuleConfig(
+        region=region and policy_region(region["name"], policy, region["reentrant"], region["transport"]),
+        policy=policy,
+        root=root and RootConfig(_load_options(root["options"]), root["wrappers"], root["budget_blocks"]),
+        save_methods=tuple(SAVE_METHODS[name] for name in data["save_methods"]),
+        exact=data["exact"],
+        **{role: role in data["roles"] for role in _ROLES},
+    )
+
+
+def _load_options(given: Mapping[str, Any]) -> Options:
+    hardware = given["hardware"] and msgspec.convert(given["hardware"], Hardware)
+    return dataclasses.replace(parse_options({**given, "hardware": None}), hardware=hardware)
+
+
+def _reduce_forward(forward: InstalledForward) -> tuple[Any, ...]:
+    return load_forward, (forward.module, forward.config, forward.setup, forward.inner, forward.earlier)
+
+
+def _reduce_config(config: ModuleConfig) -> tuple[Any, ...]:
+    region, root = config.region, config.root
+    data = {
+        "version": VERSION,
+        "policy": config.policy and config.policy.value,
+        "region": region and {"name": region.name, "reentrant": region.reentrant, "transport": region.transport_globs},
+        "root": root
+        and {"options": _plain(root.options), "wrappers": root.wrappers, "budget_blocks": root.budget_blocks},
+        "save_methods": [method.name for method in config.save_methods],
+        "exact": config.exact,
+        "roles": [role for role in _ROLES if getattr(config, role)],
+    }
+    return load_config, (data,)
+
+
+def _plain(options: Options) -> dict[str, Any]:
+    """Options as a user would type them, but with the hardware profile spelled out."""
+    spelled = msgspec.to_builtins(dataclasses.asdict(dataclasses.replace(options, inductor=())))
+    del spelled["marks"]
+    return {**spelled, "inductor": dict(options.inductor)}
+
+
+copyreg.pickle(InstalledForward, _reduce_forward)
+copyreg.pickle(ModuleConfig, _reduce_config)

@@ -1,0 +1,1 @@
+"""The wrapper: activation checkpointing for Python code, with forward's routes, RNG and effects in the replay."""

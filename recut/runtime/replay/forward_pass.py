@@ -1,0 +1,221 @@
+"""A wrapper's first pass, which records its routes, its effects and the resident tensors that it touches."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from recut.compat.distributed import completed_work, is_null_work, wait_for_collective
+from recut.compat.modes import named_arguments
+from recut.compat.tensors import may_be_symmetric, storage_key
+from recut.ops import OpCall
+from recut.ops.call import tensors_in
+from recut.runtime.replay.divergence import GraphSignature, OpSignature
+from recut.runtime.replay.effects import RecordedEffect
+from recut.runtime.replay.op_handling import ReplayAction
+from recut.runtime.replay.region_pass import (
+    Args,
+    ForwardRecord,
+    Kwargs,
+    ObservedCall,
+    RecordedResult,
+    RegionPass,
+    map_tensors,
+    site_of,
+    unrecorded,
+    works_in,
+)
+from recut.runtime.replay.rng import RecordedDraw
+from recut.runtime.replay.routes import RecordedRoutes
+from recut.runtime.saved_tensors import SavedTensor
+from recut.runtime.snapshot.resident import TensorAccess
+from recut.runtime.snapshot.storage import extent_of
+
+
+class ForwardPass(RegionPass):
+    """A region's first run, which fills its ForwardRecord."""
+
+    def __init__(self, record: ForwardRecord) -> None:
+        super().__init__(record)
+        self.unseen = False  # some kernel ran out of sight
+        self._pending: dict[int, RecordedResult] = {}  # saved functional collectives, until their waits
+        self._arriving: list[Tensor] = []  # in the answers of saved receives: aliases, until they are copied
+        self._touched: tuple[Sequence[Tensor], Sequence[Tensor]] = (), ()  # by the operator that is about to run
+        self._unfilled: set[int] = set()  # storages that were allocated, and that no operator has been seen to write
+        self._has_read_unfilled = False  # so a kernel filled it out of sight
+        self._effect: RecordedEffect | None = None
+
+    def saw(self, tensor: Tensor) -> None:
+        """Notes a tensor that autograd saves."""
+        self.unseen = self.unseen or not self._is_known(storage_key(tensor))
+
+    def _touch(self, inputs: Sequence[Tensor], targets: Sequence[Tensor], surely: bool = True) -> None:
+        if surely:
+            self._touched = inputs, targets  # `_call` knows which of their elements
+        else:
+            self._access(inputs, targets, TensorAccess())
+
+    def _access(self, inputs: Sequence[Tensor], targets: Sequence[Tensor], access: TensorAccess) -> None:
+        if self._arriving and targets:
+            self._copy_arrived(targets)
+        if self.is_in_graph:
+            return
+        resident, made = self.record.state.resident, self._made
+        for tensor in inputs:
+            # After a dispatch, a tensor of unknown origin may hold its rows, and must stay unknown.
+            if (
+                (key := storage_key(tensor)) not in made
+                and (key in resident or not self.rows.dispatched)
+                and key
+                and not (targets and any(tensor is target for target in targets))
+            ):
+                resident.read(tensor, key, access)
+        for tensor in targets:
+            if (key := storage_key(tensor)) not in made and key:
+                resident.write(tensor, key, access)
+
+    def _before(self, seen: ObservedCall) -> None:
+        (inputs, targets), self._touched = self._touched, ((), ())
+        if isinstance(out := seen.kwargs.get("out"), Tensor) and not targets and may_be_symmetric(out):
+            targets = [out]
+        if self._unfilled and not seen.handling.allocates:
+            self._unfilled.difference_update(map(storage_key, seen.targets))
+            self._has_read_unfilled |= not self._unfilled.isdisjoint(map(storage_key, seen.inputs))
+        # A replay repeats an effect's write by copying over the whole of its target.
+        self._access(inputs, targets, TensorAccess(seen.op, seen.args if self._effect is None else (), out))
+
+    def _call(self, seen: ObservedCall) -> Any:
+        self._before(seen)
+        op, args, kwargs, handling, inputs, targets, depends = seen
+        if isinstance(generator := kwargs.get("generator"), torch.Generator):
+            self.record.state.rng_and_modes.include(generator)
+        if handling.draws and self._effect is None and (generators := seen.generators()):
+            draw, result = RecordedDraw.record(generators, functools.partial(op, *args, **kwargs))
+            if draw.before and not self.is_in_graph:
+                self.rows.refuse_draw(inputs, self.record.region)
+            self.record.results[RecordedDraw, site_of(op)].append(draw)
+        else:
+            result = op(*args, **kwargs)
+        if handling.allocates:
+            self._unfilled.update(storage_key(tensor) for tensor in tensors_in([result]) if tensor.numel())
+        if handling.allocates and self.rows.dispatched:
+            self.rows.note_blank(result, inputs)
+        action = handling.action
+        if self._effect is not None:
+            self._effect.targets += targets
+            self._effect.made.update(() if targets else map(storage_key, tensors_in([result])))
+        if action is ReplayAction.PLAIN or self._effect is not None:
+            return result
+        if action is ReplayAction.WAIT and (recorded := self._pending.pop(storage_key(args[0]), None)):
+            recorded.result = map_tensors(
+                recorded.result, lambda part: part.clone() if part.is_set_to(args[0]) else part
+            )
+        elif action is ReplayAction.MAY_DECIDE:
+            if not depends and (routes := self._routes(seen, result)):
+                self._record_routes(seen, *routes)
+        elif self._uses_recorded_result(handling, inputs, targets) and (
+            not depends or (action is ReplayAction.EFFECT and not targets)
+        ):
+            if action is ReplayAction.TRANSPORT:
+                self._record_transport(seen, result)
+            else:
+                self._record(op, inputs, result, targets)
+        elif action in (ReplayAction.TRANSPORT, ReplayAction.WAIT):
+            self.record.collectives += 1
+        return result
+
+    def _record_routes(self, seen: ObservedCall, call: OpCall, routes: list[int]) -> None:
+        if len(routes) == len(call.results):
+            self._record(seen.op, seen.inputs, call.returned, seen.targets)
+        else:
+            self.record.results[site_of(seen.op)].append(RecordedRoutes.record(call, seen.handling.facts, routes))
+
+    def _record_transport(self, seen: ObservedCall, result: Any) -> None:
+        op, inputs, targets, works = seen.op, seen.inputs, seen.targets, works_in(result)
+        if not works:  # a functional collective's result is complete only after its wait
+            self._record(op, inputs, result, targets, later=True)
+            return
+        is_async = named_arguments(op, seen.args, seen.kwargs).get("async_op")
+        # To wait for a send or a receive may deadlock, and a coalesced call is launched only when its batch ends.
+        if is_async is None or (is_async and is_null_work(works[0])):
+            recorded = self._record(op, inputs, result, targets, copy=Tensor.detach)
+            self._arriving += recorded.written
+        else:
+            wait_for_collective(works[0])
+            recorded = self._record(op, inputs, result, targets)
+        if not is_null_work(works[0]):  # it holds the payload, and may not bear a second wait
+            done = completed_work(recorded.written)
+            recorded.result = (*recorded.result[:-1], done) if isinstance(result, tuple) else done
+
+    def _copy_arrived(self, written: Sequence[Tensor] | None) -> None:
+        """Copies the received tensors that are about to be `written`, or all. The region has waited for those."""
+        for tensor in self._arriving:
+            if written is None or any(_overlap(tensor, target) for target in written):
+                tensor.data = tensor.clone()
+
+    def _record(
+        self,
+        op: Any,
+        inputs: list[Tensor],
+        result: Any,
+        targets: list[Tensor],
+        later: bool = False,
+        copy: Callable[[Tensor], Tensor] = Tensor.clone,
+    ) -> RecordedResult:
+        copies = {id(target): copy(target) for target in targets}
+
+        def keep(tensor: Tensor) -> Tensor:
+            return tensor.detach() if later else copies[id(tensor)] if id(tensor) in copies else tensor.clone()
+
+        recorded = RecordedResult(
+            [x.shape for x in inputs], map_tensors(result, keep), [copies[id(target)] for target in targets]
+        )
+        self._pending.update({storage_key(tensor): recorded for tensor in tensors_in([result]) if later})
+        self.record.results[site_of(op)].append(recorded)
+        return recorded
+
+    def finish(self, outputs: Sequence[Tensor]) -> None:
+        """Completes the record. `outputs` are the tensors that the region returned."""
+        for recorded in self._pending.values():
+            for tensor in tensors_in([recorded.result]):
+                wait_for_collective(tensor)
+            recorded.result = map_tensors(recorded.result, Tensor.clone)
+        self._copy_arrived(None)
+        self.record.state.leaves.seal()
+        made = set(map(storage_key, outputs))
+        filled_unseen = self._has_read_unfilled or not self._unfilled.isdisjoint(made)
+        self.record.state.resident.seal(made, self.unseen, self.unseen or filled_unseen or self.record.is_compiled)
+
+    def effect(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        if self._effect is not None:
+            return function(*args, **kwargs)
+        self._effect = effect = RecordedEffect(
+            self.record.state, self.record.region, (args, kwargs), self._made.__contains__
+        )
+        try:
+            with saved_tensors_hooks(
+                lambda tensor: SavedTensor(tensor).settle(), SavedTensor.unpack
+            ):  # no replay will save these
+                result = function(*args, **kwargs)
+        finally:
+            self._effect = None
+        with unrecorded():
+            effect.end(result)
+        self.record.results[site_of(None)].append(effect)
+        return result
+
+    def _note_op(self, step: OpSignature) -> None:
+        if self._effect is None:
+            self.record.op_signatures.append(step)
+
+    def _note_graph(self, signature: GraphSignature) -> None:
+        self.record.graphs[signature.code][signature] = None
+
+
+def _overlap(one: Tensor, other: Tensor) -> bool:
+    return storage_key(one) == storage_key(other) and extent_of(one).overlaps(extent_of(other))

@@ -1,0 +1,102 @@
+"""What a wrapper's replay does about an operator, given the facts about it."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recut.compat.aliases import OpOverload
+from recut.compat.modes import schema_of
+from recut.ir.graph import Work
+from recut.ops import (
+    WAIT,
+    OpFacts,
+    ResultKind,
+    RngUse,
+    aten,
+    cached_until_declared,
+    facts_of,
+    is_built_in,
+    is_view,
+    name_of,
+    tensors_in,
+)
+from recut.ops.declared import declaration_of
+from recut.ops.routes import always_decides
+
+# One pass may run these alone: autocast caches its casts, and a logger may take a mean now and then.
+_ASIDES = ("aten::_to_copy", "aten::clone", "aten::sum", "aten::mean")
+
+
+class ReplayAction(enum.Enum):
+    """What a replay does about an operator."""
+
+    PLAIN = "runs it"
+    VIEW = "runs it; it allocates nothing"
+    ROUTE = "takes forward's result"
+    MAY_DECIDE = "runs it, and takes from forward whichever of its results are routes"
+    EFFECT = "skips it, and repeats what it wrote"
+    TRANSPORT = "runs it on every rank, or on none"
+    WAIT = "completes a transport"
+
+
+@dataclass(frozen=True, slots=True)
+class OpHandling:
+    """The facts about an operator, with what follows from them for a wrapper."""
+
+    action: ReplayAction
+    facts: OpFacts
+    written: tuple[tuple[int, str], ...] = ()  # the position and name of each argument that it writes
+    allocates: bool = False  # it reads no tensor's values, so another kernel may be about to fill its result
+    is_fresh: bool = False  # its result is uninitialised, or one constant
+    draws: bool = False  # it may draw random numbers
+    is_compared: bool = False  # on a tensor that needs a gradient, the divergence check covers it
+
+    def targets(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+        """The tensors that a call writes."""
+        return tensors_in(
+            args[position] if position < len(args) else kwargs.get(name) for position, name in self.written
+        )
+
+
+@cached_until_declared
+def handling_of(op: Any, transport: tuple[str, ...] = ()) -> OpHandling:
+    """How wrappers handle an operator. `transport` holds the user's globs."""
+    name, facts = name_of(op), facts_of(op, transport)
+    draws = facts.draws is not RngUse.NEVER
+    if not isinstance(op, OpOverload):
+        wraps_an_operator = name in aten.FUNCTIONALIZED or facts.is_effect
+        return OpHandling(ReplayAction.MAY_DECIDE if wraps_an_operator else ReplayAction.PLAIN, facts, draws=draws)
+    if facts.is_bookkeeping or torch.Tag.inplace_view in op.tags:
+        return OpHandling(ReplayAction.VIEW, facts)
+    action, allocates = _action(op, name, facts), name in aten.ALLOCATIONS
+    is_compared = (
+        action in (ReplayAction.PLAIN, ReplayAction.MAY_DECIDE, ReplayAction.ROUTE)
+        and name not in _ASIDES
+        and name not in aten.SHAPED_LIKE
+    )
+    return OpHandling(action, facts, facts.written, allocates, allocates or name in aten.FILLS, draws, is_compared)
+
+
+def _action(op: Any, name: str, facts: OpFacts) -> ReplayAction:
+    if name == WAIT:
+        return ReplayAction.WAIT
+    if is_view(op):
+        return ReplayAction.VIEW
+    if facts.transport:
+        return ReplayAction.TRANSPORT
+    if facts.is_effect or not (facts.is_known or schema_of(op).returns):
+        return ReplayAction.EFFECT
+    if always_decides(name):
+        return ReplayAction.ROUTE
+    if ResultKind.RANDOM in declaration_of(op).results:  # its generator may be one that recut cannot rewind
+        return ReplayAction.ROUTE
+    if not is_built_in(op):
+        return ReplayAction.PLAIN if set(facts.results) == {ResultKind.VALUE} else ReplayAction.MAY_DECIDE
+    is_drawn_again = facts.draws is RngUse.SEEDED and name != "aten::multinomial"  # which picks by its input's floats
+    return ReplayAction.PLAIN if is_drawn_again or facts.work is not Work.ELEMENTWISE else ReplayAction.MAY_DECIDE

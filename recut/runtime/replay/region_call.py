@@ -1,0 +1,321 @@
+"""One call of a wrapped region: runs it without keeping its saved tensors, and replays it when backward needs one.
+
+This is activation checkpointing with saved-tensor hooks. Forward is the same for both kinds of wrapper, so one that
+turns out to call an opaque transport can still become reentrant when it returns.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.weak import WeakIdKeyDictionary
+
+from recut import scope
+from recut.compat.autograd import (
+    current_saved_tensors_hooks,
+    next_sequence_number,
+    pending_gradient_hooks,
+    retains_graph,
+)
+from recut.compat.frames import DynamoContext, leave_dynamo, never_compiled, only_inlined
+from recut.compat.modules import has_fsdp_hooks
+from recut.compat.tensors import is_being_traced, storage_key, version_of
+from recut.errors import ReplayError
+from recut.integrations import INTEGRATIONS
+from recut.ops import SMALL_BYTES
+from recut.runtime.replay.contexts import ContextFn, Contexts, SkippingReplay
+from recut.runtime.replay.forward_pass import ForwardPass
+from recut.runtime.replay.region_pass import ForwardRecord, RegionPass, running_graph
+from recut.runtime.replay.replay_pass import ReplayPass
+from recut.runtime.replay.transport_calls import is_buffer
+from recut.runtime.saved_tensors import HookedTensor, SavedTensor, unpack_hook
+from recut.runtime.snapshot.python_state import ReachableState
+from recut.runtime.snapshot.state import RegionState, inputs_of
+from recut.runtime.snapshot.state_hooks import read_states, state_hooks, states_restored
+from recut.runtime.snapshot.thread_locals import global_thread_locals
+
+
+@dataclass(frozen=True)
+class RegionConfig:
+    """How to wrap a call."""
+
+    name: str
+    reentrant: bool | Literal["auto"] = "auto"
+    transport_globs: tuple[str, ...] = ()  # the user's names for opaque transports
+    saves_transport: bool = False  # a replay takes the results of collectives from forward
+    chained: bool = False  # it is part of a chunk, and takes its inputs from the replay of the region before it
+    context_fn: ContextFn | None = None
+
+    def reach(self) -> ReachableState:
+        """An empty record of reachable state, which will not look inside a transport's buffer."""
+        return ReachableState(functools.partial(is_buffer, transport_globs=self.transport_globs))
+
+
+class _EarlyStop(BaseException):
+    """Ends a replay that has all that backward needs. No `except Exception` in a model catches it."""
+
+
+class SavedSlot:
+    """The place of one saved tensor, empty until a replay fills it. `graph` names the compiled code that saved it."""
+
+    __slots__ = ("__weakref__", "call", "graph", "layout", "saved")
+
+    def __init__(self, call: RegionCall, tensor: Tensor) -> None:
+        self.call, self.layout, self.graph = call, (tensor.shape, tensor.dtype), running_graph()
+        self.saved: SavedTensor | None = None
+
+    def expect(self, tensor: Tensor) -> None:
+        """Raises unless a replay's tensor can be the one that forward saved here."""
+        record, layout = self.call.record, (tensor.shape, tensor.dtype)
+        if running_graph() != self.graph:  # two graphs may save unlike values of like shapes
+            raise record.diverged("it ran other compiled code", is_compiled=True)
+        if layout != self.layout:
+            raise record.diverged(f"it saved {layout} in place of {self.layout}")
+
+
+@dataclass(frozen=True)
+class OutputLink:
+    """An output of a wrapped call, which is not kept, since a replay gives it."""
+
+    call: RegionCall
+    position: int
+
+    def unpack(self) -> Tensor:
+        return self.call.fill(self.call.inputs(), whole=True)[self.position]
+
+
+# The outputs that may be linked to: each one's call, its position and its version.
+_OUTPUTS = WeakIdKeyDictionary()
+
+
+def link_to(tensor: Tensor) -> OutputLink | None:
+    """The way to get a tensor back from a replay, if there is one."""
+    if tensor not in _OUTPUTS:
+        return None
+    reference, position, version = _OUTPUTS[tensor]
+    call = reference()
+    return OutputLink(call, position) if call is not None and version == version_of(tensor) else None
+
+
+class RegionCall:
+    """One call of a wrapped region. The slots in its autograd graph keep it alive."""
+
+    def __init__(self, region: RegionConfig, dynamo: DynamoContext, function: Any, args: Any, kwargs: Any) -> None:
+        self.region, self.dynamo, self._step = region, dynamo, scope.current.model_call
+        self.contexts = Contexts(region.context_fn) if region.context_fn is not None else None
+        self._hooks, variables = state_hooks(), contextvars.copy_context()
+        self.roots: list[Any] = [args, dict(kwargs), function, read_states(self._hooks), tuple(variables.values())]
+        reach = region.reach().add(self.roots[:2])
+        arguments = len(reach.tensors)
+        reach.add(self.roots[2:])
+        self.roots.append(global_thread_locals(function, reach.modules))
+        reach.add(self.roots[-1])
+        self._checks = list(filter(None, (it.region_check(reach.modules) for it in INTEGRATIONS)))
+        owner = getattr(function, "__self__", None)
+        shards = any(has_fsdp_hooks(module) for module in reach.modules if module is not owner)
+        self._is_sharded = any(map(has_fsdp_hooks, reach.modules))
+        self.sharded_weights = [weight for it in reach.modules if self._is_sharded for weight in it.parameters(False)]
+        reach.contents.append((self.roots, list(self.roots)))
+        state, is_compiled = RegionState(reach, arguments, self._hooks, variables), dynamo.callback is not None
+        self.record = ForwardRecord(
+            region.name, state, region.transport_globs, region.saves_transport, shards, is_compiled
+        )
+        inputs = inputs_of(reach)
+        # Until forward ends: the inputs with the history that they have now, which a write in place would extend.
+        self.live_inputs = [_Alias.apply(tensor) for tensor in inputs]
+        self.edges = {(it.grad_fn, it.output_nr): index for index, it in enumerate(inputs)}
+        self.began = next_sequence_number()
+        hooks = current_saved_tensors_hooks()
+        self._inputs = [
+            (link_to(tensor) if region.chained else None) or HookedTensor(tensor, hooks, checked=False)
+            for tensor in inputs
+        ]
+        self._given = set(map(id, reach.tensors))
+        self.has_private_graph = False  # it saved a leaf of its own, whose `.grad` only a reentrant wrapper gets right
+        self._slots: list[weakref.ref[SavedSlot]] = []
+        self._before_dispatch: int | None = None  # how many slots precede an opaque transport
+        self._forward: ForwardPass | None = ForwardPass(self.record)
+
+    def forward(self) -> tuple[Any, bool]:
+        """Runs the region for the first time. Also says whether it called an opaque transport."""
+        assert self._forward is not None
+        first = self._forward
+        with saved_tensors_hooks(self._pack, _unpack):
+            result = self._run(first)
+        for check in self._checks:
+            check(self.region.name, self.is_reentrant(first.rows.dispatched), SMALL_BYTES)
+        outputs = self.region.reach().add([result]).tensors
+        given = {storage_key(tensor) for tensor in self.live_inputs}
+        first.finish([tensor for tensor in outputs if tensor.grad_fn and storage_key(tensor) not in given])
+        # FSDP gathers a module's parameters only for its own backward, so nothing else may ask for its replay.
+        linkable = (self.region.chained or self.region.saves_transport) and not self._is_sharded
+        for position, tensor in enumerate(outputs if linkable and not self.is_reentrant(first.rows.dispatched) else ()):
+            _OUTPUTS[tensor] = weakref.ref(self), position, version_of(tensor)
+        if (profiler := scope.memory_profiler()) is not None:
+            profiler.returned(self, first, outputs)
+        return result, first.rows.dispatched
+
+    def is_reentrant(self, dispatched: bool) -> bool:
+        """Which kind of wrapper it gets, once forward has run."""
+        return (
+            (dispatched or self.has_private_graph) if self.region.reentrant == "auto" else bool(self.region.reentrant)
+        )
+
+    def close(self) -> None:
+        """Lets go of the arguments, which from here on are kept as inputs."""
+        self.roots[1].clear()
+        self.roots.clear()
+        self.live_inputs, self.edges, self._forward = [], {}, None
+
+    @never_compiled
+    def _pack(self, tensor: Tensor) -> SavedSlot | SavedTensor:
+        if is_being_traced(tensor):
+            return SavedTensor(tensor)
+        assert self._forward is not None
+        if self._before_dispatch is None and self._forward.rows.dispatched:
+            self._before_dispatch = len(self._slots)
+        self._forward.saw(tensor)
+        if tensor.is_leaf and tensor.requires_grad and not isinstance(tensor, torch.nn.Parameter):
+            self.has_private_graph |= id(tensor) not in self._given
+        if (profiler := scope.memory_profiler()) is not None:
+            profiler.dropped(tensor)
+        slot = SavedSlot(self, tensor)
+        self._slots.append(weakref.ref(slot))
+        return slot
+
+    def inputs(self) -> list[Tensor]:
+        """The region's inputs as fresh leaves. In a chunk, this replays every call before it."""
+        order, worklist = list[RegionCall](), [self]
+        while worklist:
+            order.append(call := worklist.pop())
+            worklist += {kept.call for kept in call._inputs if isinstance(kept, OutputLink)}.difference(order, worklist)
+        outputs: dict[RegionCall, list[Tensor]] = {}
+        for call in sorted(order, key=lambda call: call.began):
+            values = (
+                outputs[it.call][it.position] if isinstance(it, OutputLink) else it.unpack() for it in call._inputs
+            )
+            leaves = [value.detach().requires_grad_() for value in values]
+            if call is not self:
+                outputs[call] = call.fill(leaves, whole=True)
+        return leaves
+
+    @contextlib.contextmanager
+    def rewound(self, leaves: Sequence[Tensor], later: contextlib.ExitStack | None = None) -> Iterator[ReplayPass]:
+        """Puts everything as forward saw it. What the replay writes to tensors is undone by `later`, if given."""
+        replay = ReplayPass(self.record) if self.contexts is None else SkippingReplay(self.record)
+        with torch.enable_grad():
+            # Autograd lets nothing write to a leaf, and treats its casts under autocast as a weight's.
+            inputs = [_Alias.apply(leaf) for leaf in leaves]
+            rewinding = self.record.state.restored(inputs, self.region.name, later)
+            hooks = [pending_gradient_hooks(tensor) for tensor in inputs if later is not None]
+            with rewinding, scope.entered(model_call=self._step, budget=None):
+                try:
+                    yield replay
+                    for added in hooks:  # forward has put the same on the real inputs
+                        added.clear()
+                finally:
+                    replay.finish()
+
+    def run(self, replay: ReplayPass) -> Any:
+        """Calls the rewound region."""
+        with states_restored(self._hooks, self.roots[3]):
+            return self._run(replay)
+
+    def _run(self, within: RegionPass) -> Any:
+        args, kwargs, function = self.roots[:3]
+        run = within.run if self.contexts is None else functools.partial(self.contexts.run, within)
+        return run(self.dynamo, function, args, kwargs)
+
+    def fill(self, leaves: Sequence[Tensor], whole: bool = False) -> list[Tensor]:
+        """Replays the region up to the last slot that is still in use; if `whole`, to its end, for its outputs."""
+        slots = [reference() for reference in self._slots]
+        needed = max((index + 1 for index, slot in enumerate(slots) if slot is not None), default=0)
+        if self._before_dispatch is not None and needed > self._before_dispatch:
+            raise ReplayError(
+                f"a tensor computed after the dispatch in {self.region.name} left it through a global, out of recut's "
+                "sight, and now needs its gradient. Return it, or keep it on the module."
+            )
+
+        packed, outputs = list[SavedTensor](), None
+
+        @never_compiled
+        def pack(tensor: Tensor) -> SavedTensor:
+            if is_being_traced(tensor):
+                return SavedTensor(tensor)
+            if len(packed) < len(slots) and (slot := slots[len(packed)]) is not None:
+                slot.expect(tensor)
+            packed.append(SavedTensor(tensor))
+            # Ranks may save different numbers of tensors, yet each must reach every collective.
+            if (
+                len(packed) >= needed
+                and not whole
+                and (self._is_partial or replay.collectives >= self.record.collectives)
+            ):
+                raise _EarlyStop
+            return packed[-1]
+
+        with self.rewound(leaves) as replay:
+            try:
+                with contextlib.suppress(_EarlyStop), saved_tensors_hooks(pack, unpack_hook):
+                    outputs = self._outputs(self.run(replay))
+            finally:
+                saves = [saved.settle(self.record.state.resident.will_undo) for saved in packed]
+                packed.clear()  # the replay's graph holds `pack`, and must not hold every save through it
+        if outputs is not None and len(saves) != len(slots):
+            raise self.record.diverged(f"it saved {len(saves)} tensors, and forward {len(slots)}")
+        for slot, saved in zip(slots, saves, strict=False):
+            if slot is not None:
+                slot.saved = saved
+        slots.clear()  # nor every slot
+        if self.region.chained and not retains_graph():  # so that the chunk is replayed only once
+            self._inputs = [HookedTensor(leaf, None, checked=False) for leaf in leaves]
+        return outputs or []
+
+    def _outputs(self, result: Any) -> list[Tensor]:
+        tensors, passing = self.region.reach().add([result]).tensors, self.record.state.resident.will_undo
+        return [SavedTensor(tensor).settle(passing).unpack() for tensor in tensors]
+
+    @property
+    def _is_partial(self) -> bool:
+        """Whether a replay must stop early: forward is still running, or went on to an opaque transport."""
+        return self._forward is not None or self._before_dispatch is not None
+
+
+class _Alias(torch.autograd.Function):
+    """The same memory, in a tensor that is neither a leaf nor a view."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+        return leaf.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+def _unpack(slot: SavedSlot | SavedTensor) -> Tensor:
+    if isinstance(slot, SavedTensor):
+        return slot.unpack()
+    return leave_dynamo(_take, slot)  # type: ignore[no-any-return]
+
+
+only_inlined(_unpack)
+
+
+def _take(_: DynamoContext, slot: SavedSlot) -> Tensor:
+    if slot.saved is None:
+        slot.call.fill(slot.call.inputs())
+    assert slot.saved is not None
+    tensor = slot.saved.unpack()
+    if retains_graph():  # otherwise autograd is about to free the slot
+        slot.saved = None
+    return tensor

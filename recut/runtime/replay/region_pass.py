@@ -1,0 +1,300 @@
+"""The dispatch mode under which a wrapped region runs, in forward and in each replay.
+
+Forward records its routes, RNG states and effects, and a replay takes those in place of computing its own.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import operator
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from recut import scope
+from recut.compat.compilers import CompiledFn
+from recut.compat.frames import DynamoContext, calling_frames, graph_starter, is_guard_code, oldest_graph_first
+from recut.compat.modes import ObserverMode
+from recut.compat.modules import is_fsdp_code
+from recut.compat.tensors import local_tensors, storage_key
+from recut.errors import ReplayError
+from recut.ops import SMALL_BYTES, OpCall, TransportKind, computes_into
+from recut.ops.call import is_discrete, tensors_in
+from recut.ops.generators import generators_of
+from recut.ops.routes import holds_decisions
+from recut.ops.transport import transport_direction
+from recut.runtime.replay.divergence import GraphSignature, OpSignature, numbers_in
+from recut.runtime.replay.op_handling import OpHandling, ReplayAction, handling_of
+from recut.runtime.replay.routes import routes_among, with_targets
+from recut.runtime.replay.row_order import RowOrder, is_opaque_op
+from recut.runtime.snapshot.state import RegionState
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
+_GAVE_UP = (
+    " Or Dynamo gave up on its code in between, as it does at a graph break in a loop: then call the model once "
+    "before training."
+)
+
+
+class ObservedCall(NamedTuple):
+    """One call of an operator, as a pass sees it."""
+
+    op: Any
+    args: Args
+    kwargs: Kwargs
+    handling: OpHandling
+    inputs: list[Tensor]
+    targets: list[Tensor]  # the tensors that it writes in place
+    depends: bool  # its results depend on the order in which an opaque transport delivered rows
+
+    def generators(self) -> list[Any]:
+        """The generators from which this call may draw."""
+        return generators_of(OpCall(self.op, self.args, self.kwargs, inputs=self.inputs), self.handling.facts)
+
+
+@dataclass
+class RecordedResult:
+    """What a call returned and wrote in forward, as copies."""
+
+    shapes: list[torch.Size]  # those of its inputs, which a replay's must equal
+    result: Any
+    written: list[Tensor]
+
+    def give(self, targets: Sequence[Tensor]) -> Any:
+        """Repeats the call's writes, to these tensors, and returns its result."""
+        for target, value in zip(targets, self.written, strict=True):
+            target.copy_(value)
+        same = {id(value): target for target, value in zip(targets, self.written, strict=True)}
+        return map_tensors(self.result, lambda value: same[id(value)] if id(value) in same else value.clone())
+
+
+def map_tensors(result: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(result, Tensor):
+        return change(result)
+    return type(result)([map_tensors(part, change) for part in result]) if isinstance(result, list | tuple) else result
+
+
+@dataclass
+class ForwardRecord:
+    """What one forward leaves for its replays."""
+
+    region: str
+    state: RegionState
+    transport_globs: tuple[str, ...]
+    saves_transport: bool
+    shards: bool  # FSDP's hooks run inside the region
+    is_compiled: bool
+    # By operator and source line, in the order of the calls.
+    results: dict[Any, list[Any]] = field(default_factory=lambda: collections.defaultdict(list))
+    collectives: int = 0  # launches and waits that a replay repeats
+    # What uncompiled code computed, for the divergence check.
+    op_signatures: list[OpSignature] = field(default_factory=list)
+    # And the compiled graphs that ran, by the code in which each began.
+    graphs: dict[Any, dict[GraphSignature, None]] = field(default_factory=lambda: collections.defaultdict(dict))
+
+    def diverged(self, how: str, is_compiled: bool = False) -> ReplayError:
+        """The error for a replay that took another path than its forward."""
+        return ReplayError(
+            f"the replay of {self.region} differs from its forward: {how}. It depends on something that changed and "
+            "that recut cannot rewind, such as a global or an iterator. Keep that value on the module, or mark the "
+            "code that reads or writes it with recut.effect." + (_GAVE_UP if is_compiled or self.is_compiled else "")
+        )
+
+
+class RegionPass(ObserverMode):
+    """What a region's forward and its replays share: both must sort each operator call in the same way."""
+
+    def __init__(self, record: ForwardRecord) -> None:
+        super().__init__()
+        self.record, self.rows = record, RowOrder(record.transport_globs, RegionPass.run.__code__)
+        self.collectives = 0
+        self._made: set[int] = set()
+        self._fresh: weakref.WeakSet[Any] = weakref.WeakSet()  # storages that nothing has written since they were made
+        self._exit = contextlib.ExitStack()
+        self._graph_depends: bool | None = None  # while one of our graphs runs: whether it reads dispatched rows
+
+    def run(self, dynamo: DynamoContext, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Calls the region."""
+        with scope.entered(region=self, rederiver=None), oldest_graph_first(), self._exit, self:
+            return dynamo.call(function, args, kwargs)
+
+    def run_graph(
+        self, graph: CompiledFn, signature: GraphSignature, written: Sequence[int], *args: Any
+    ) -> Sequence[Any]:
+        """Calls a graph of our backend, whose fused kernels read and write out of sight."""
+        self._note_graph(signature)
+        inputs = [local for tensor in tensors_in(args) for local in local_tensors(tensor)]
+        targets = [local for position in written for local in local_tensors(args[position])]
+        self._touch(inputs, targets, surely=False)  # its backward may be what writes them
+        self._graph_depends = self.rows.dispatched and self.rows.depends_on_row_order(inputs, self._is_known)
+        try:
+            results = graph(*args)
+        finally:
+            depends, self._graph_depends = bool(self._graph_depends), None
+        given = set(map(storage_key, inputs))
+        outputs = (local for tensor in tensors_in(results) for local in local_tensors(tensor))
+        self._note([tensor for tensor in outputs if storage_key(tensor) not in given], depends)
+        return results
+
+    def handle(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        handling = handling_of(op, self.record.transport_globs)
+        action = handling.action
+        if action is ReplayAction.VIEW or scope.current.region is not self:
+            return op(*args, **kwargs)
+        if action is ReplayAction.ROUTE and any(map(is_guard_code, calling_frames(RegionPass.run.__code__))):
+            return op(*args, **kwargs)
+        inputs = tensors_in([*args, *kwargs.values()] if kwargs else args)
+        targets = handling.targets(args, kwargs) if handling.written else []
+        unusual = (
+            action not in (ReplayAction.PLAIN, ReplayAction.MAY_DECIDE)
+            or handling.allocates
+            or not inputs
+            or "generator" in kwargs
+        )
+        # A known transport allocates or communicates before anything else. A declared one may do neither.
+        may_be_transport = unusual or self.record.transport_globs or self.rows.dispatched or is_opaque_op(op, ())
+        if may_be_transport and (site := self.rows.call_site(op)):
+            result = op(*args, **kwargs)
+            delivers = transport_direction(site) is TransportKind.DISPATCH
+            self._note([*tensors_in([result]), *targets] if delivers or not targets else [], delivers)
+            if self._graph_depends is not None:
+                self._graph_depends = True
+            return result
+        if self.record.shards and any(map(is_fsdp_code, calling_frames(RegionPass.run.__code__))):
+            return op(*args, **kwargs)
+        depends = self._graph_depends
+        if depends is None:
+            depends = self.rows.dispatched and (
+                handling.allocates or self.rows.depends_on_row_order(inputs, self._is_known)
+            )
+        self._touch(inputs, targets if "out" not in kwargs or len(set(map(id, inputs))) < len(inputs) else [])
+        if targets and self._fresh:
+            handling, inputs = self._as_filling(op, handling, inputs, targets)
+        result = self._call(ObservedCall(op, args, kwargs, handling, inputs, targets, depends))
+        if handling.is_fresh and result.layout is torch.strided:
+            self._fresh.add(result.untyped_storage())
+        if (
+            handling.is_compared
+            and torch.is_grad_enabled()
+            and not self.record.is_compiled
+            and _needs_gradient(inputs, result)
+        ):
+            # A custom op's numbers may count its calls.
+            self._note_op((op, numbers_in((*args, *kwargs.values())) if op.namespace == "aten" else []))
+        if not targets:
+            self._note([result] if isinstance(result, Tensor) else tensors_in([result]), depends)
+        elif depends:
+            self.rows.note(targets, True)
+        return result
+
+    def _as_filling(
+        self, op: Any, handling: OpHandling, inputs: list[Tensor], targets: list[Tensor]
+    ) -> tuple[OpHandling, list[Tensor]]:
+        """The fresh tensors that a custom kernel fills are its results, and not its inputs."""
+        storages = [target.untyped_storage() for target in targets if target.layout is torch.strided]
+        fills = all(storage in self._fresh for storage in storages)
+        self._fresh.difference_update(storages)
+        if (
+            handling.facts.is_known
+            or handling.facts.is_effect
+            or handling.action is ReplayAction.TRANSPORT
+            or not fills
+        ):
+            return handling, inputs
+        inputs = [x for x in inputs if not any(x is target for target in targets)]
+        if computes_into(OpCall(op, (), {}, inputs=inputs), targets):
+            return replace(handling, action=ReplayAction.MAY_DECIDE), inputs
+        return replace(handling, action=ReplayAction.EFFECT, facts=replace(handling.facts, is_effect=True)), inputs
+
+    def _routes(self, seen: ObservedCall, result: Any) -> tuple[OpCall, list[int]] | None:
+        """For MAY_DECIDE: the call and the positions of its routes, if it has any. Both passes must agree."""
+        if isinstance(result, Tensor) and not (is_discrete(result) or seen.targets or seen.handling.facts.results):
+            return None
+        call = OpCall(seen.op, seen.args, seen.kwargs, result, seen.inputs, with_targets(result, seen.targets))
+        return (call, routes) if (routes := routes_among(call, seen.handling.facts)) else None
+
+    @property
+    def is_in_graph(self) -> bool:
+        """Whether a graph of our backend is running."""
+        return self._graph_depends is not None
+
+    def on_exit(self, callback: Callable[[], None]) -> None:
+        """Calls a function when this pass ends."""
+        self._exit.callback(callback)
+
+    def adopt(self, scratch: Tensor) -> None:
+        """Counts a tensor as one that the region made itself."""
+        self._note([scratch], self.rows.dispatched)
+
+    def _is_known(self, key: int) -> bool:
+        return key in self._made or key in self.record.state.resident
+
+    def _note(self, results: Sequence[Tensor], depends: bool) -> None:
+        self._made.update(map(storage_key, results))
+        if self.rows.dispatched:
+            self.rows.note(results, depends)
+
+    def _touch(self, inputs: Sequence[Tensor], targets: Sequence[Tensor], surely: bool = True) -> None:
+        """Called before tensors are read and written."""
+
+    def _note_op(self, step: OpSignature) -> None:
+        """Called after each differentiable op of uncompiled code."""
+        raise NotImplementedError
+
+    def _note_graph(self, signature: GraphSignature) -> None:
+        """Called before each graph of our backend."""
+        raise NotImplementedError
+
+    def _call(self, seen: ObservedCall) -> Any:
+        """Runs an operator, or gives its recorded result."""
+        raise NotImplementedError
+
+    def _uses_recorded_result(self, handling: OpHandling, inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> bool:
+        """For every action but MAY_DECIDE: whether a replay takes this call's result from forward."""
+        if (action := handling.action) is ReplayAction.EFFECT:
+            return handling.facts.is_effect or sum(target.nbytes for target in targets) <= SMALL_BYTES
+        if action is ReplayAction.TRANSPORT:  # a collective that also carries rows is repeated, since those are large
+            return self.record.saves_transport or (bool(inputs) and all(map(holds_decisions, inputs)))
+        return action is ReplayAction.ROUTE
+
+    def effect(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        """Calls a function that the user has marked as an effect."""
+        raise NotImplementedError
+
+
+def _needs_gradient(inputs: Sequence[Tensor], result: Any) -> bool:
+    first = result[0] if isinstance(result, tuple | list) and result else result
+    return any(map(_REQUIRES_GRAD, inputs)) and isinstance(first, Tensor) and not is_discrete(first)
+
+
+def site_of(op: Any) -> tuple[Any, str, int]:
+    """An operator with the user's line that runs it."""
+    for frame in calling_frames(RegionPass.run.__code__):
+        if not str(frame.f_globals.get("__name__")).startswith(("recut.", "torch.")):
+            return op, frame.f_code.co_filename, frame.f_lineno
+    return op, "PyTorch's own code", 0
+
+
+def running_graph() -> str | None:
+    """In a pack hook: where the compiled graph that is saving began, if one is."""
+    return graph_starter(itertools.dropwhile(scope.is_own_frame, calling_frames(RegionPass.run.__code__)))
+
+
+def unrecorded() -> contextlib.AbstractContextManager[None]:
+    """A context whose operators no pass records or replaces."""
+    return scope.entered(region=None)
+
+
+def works_in(result: Any) -> list[Any]:
+    """The handles by which a c10d collective is awaited."""
+    return [
+        part for part in (result if isinstance(result, tuple) else [result]) if isinstance(part, torch.ScriptObject)
+    ]

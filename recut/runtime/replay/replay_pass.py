@@ -1,0 +1,132 @@
+"""A wrapper's replay, which takes its routes, RNG states and effects from forward's record."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+from recut.compat.aliases import OpOverload
+from recut.compat.distributed import wait_for_collective
+from recut.compat.frames import DynamoContext
+from recut.compat.tensors import storage_key
+from recut.ops.call import tensors_in
+from recut.runtime.replay import divergence
+from recut.runtime.replay.op_handling import ReplayAction
+from recut.runtime.replay.region_pass import (
+    Args,
+    ForwardRecord,
+    Kwargs,
+    ObservedCall,
+    RecordedResult,
+    RegionPass,
+    site_of,
+    unrecorded,
+    works_in,
+)
+from recut.runtime.replay.rng import RecordedDraw
+from recut.runtime.replay.routes import RecordedRoutes, wrapped_handling
+from recut.runtime.snapshot.resident import TensorAccess
+
+
+class ReplayPass(RegionPass):
+    """A run of a region during backward."""
+
+    def __init__(self, record: ForwardRecord) -> None:
+        super().__init__(record)
+        self._next: dict[Any, Iterator[Any]] = {site: iter(results) for site, results in record.results.items()}
+        self._given: set[int] = set()  # collectives' results that came from the record, and need no wait
+        self._launched: dict[int, Callable[[], None]] = {}  # how to wait for each collective that may be running
+        self._op_signatures = iter(record.op_signatures)
+
+    def run(self, dynamo: DynamoContext, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        result = self.record.state.variables.copy().run(super().run, dynamo, function, args, kwargs)
+        if (left := next(self._op_signatures, None)) is not None:
+            raise self.record.diverged(f"it ended where forward ran {divergence.show_op(left)}")
+        return result
+
+    def _note_op(self, step: divergence.OpSignature) -> None:
+        if (expected := next(self._op_signatures, None)) is None or not divergence.same_op(step, expected):
+            self._raise_diverged(step, expected)
+
+    def _note_graph(self, signature: divergence.GraphSignature) -> None:
+        """Dynamo may compile again for a replay, which is harmless if it comes to the same steps."""
+        known = self.record.graphs.get(signature.code, {})
+        if known and signature not in known and all(differences := [signature.difference(it) for it in known]):
+            self._raise_diverged(*next(filter(None, differences)))
+
+    def _raise_diverged(self, step: divergence.OpSignature | None, expected: divergence.OpSignature | None) -> NoReturn:
+        _, file, line = site_of(None)
+        raise self.record.diverged(
+            f"near {file}:{line} it ran {divergence.show_op(step)}, and forward {divergence.show_op(expected)}"
+        )
+
+    def _call(self, seen: ObservedCall) -> Any:
+        for target in seen.targets:
+            self.record.state.resident.rewrite(target, TensorAccess(seen.op, seen.args))
+        op, args, kwargs, handling, inputs, targets, depends = seen
+        action, run = handling.action, functools.partial(op, *args, **kwargs)
+        if handling.draws and (generators := seen.generators()):
+            draw = next(self._next.get((RecordedDraw, site_of(op)), iter(())), None)
+            run = functools.partial(draw.repeat, generators, run, self.record.region) if draw else run
+        if action is ReplayAction.MAY_DECIDE and not depends:
+            if not isinstance(op, OpOverload) and site_of(op) in self._next and _runs_once(args):
+                return self._recorded_result(op, inputs).give(targets)
+            if (routes := self._routes(seen, result := run())) is None:
+                return result
+            recorded = self._recorded_result(op, inputs)
+            return recorded.impose(routes[0]) if isinstance(recorded, RecordedRoutes) else recorded.give(targets)
+        if action is ReplayAction.WAIT and storage_key(args[0]) in self._given:
+            self._given.remove(storage_key(args[0]))
+            return args[0]
+        if self._uses_recorded_result(handling, inputs, targets) and (
+            not depends or (action is ReplayAction.EFFECT and not targets)
+        ):
+            result = self._recorded_result(op, inputs).give(targets)
+            if action is ReplayAction.TRANSPORT and not works_in(result):
+                self._given.update(map(storage_key, tensors_in([result])))
+            return result
+        result = run()
+        if action is ReplayAction.WAIT:
+            self.collectives += 1
+            self._launched.pop(storage_key(args[0]), None)
+        elif action is ReplayAction.TRANSPORT:
+            self.collectives += 1
+            for work in works_in(result):
+                self._launched[id(work)] = functools.partial(wait_for_collective, work, all(x.is_cpu for x in inputs))
+            if "functional" in op.namespace:
+                for part in tensors_in([result]):
+                    self._launched[storage_key(part)] = functools.partial(wait_for_collective, part)
+        return result
+
+    def _take(self, op: Any, what: str) -> Any:
+        site = site_of(op)
+        recorded = next(self._next.get(site, iter(())), None)
+        if recorded is None:
+            raise self.record.diverged(f"it reached {what} at {site[1]}:{site[2]} more often than forward did")
+        return recorded
+
+    def _recorded_result(self, op: Any, inputs: Sequence[Tensor]) -> Any:
+        recorded: RecordedResult | RecordedRoutes = self._take(op, str(op))
+        if recorded.shapes != (shapes := [tensor.shape for tensor in inputs]):
+            raise self.record.diverged(f"{op} was given shapes {shapes}, and {recorded.shapes} in forward")
+        return recorded
+
+    def finish(self) -> None:
+        """Waits for whatever the replay launched and left running."""
+        while self._launched:
+            self._launched.popitem()[1]()
+
+    def effect(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        effect = self._take(None, "an effect")
+        with unrecorded():
+            return effect.repeat((args, kwargs))
+
+
+def _runs_once(args: Args) -> bool:
+    return (handling := wrapped_handling(args)) is not None and handling.action in (
+        ReplayAction.EFFECT,
+        ReplayAction.ROUTE,
+    )

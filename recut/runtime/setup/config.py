@@ -1,0 +1,144 @@
+"""What recut does when a module that it has set up is called."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from recut import scope
+from recut.compat.frames import DynamoContext, entry_code
+from recut.integrations import INTEGRATIONS, NamedModules, checkpointing_modules, refuse_checkpointing
+from recut.options import Options, Policy
+from recut.passes.marks import Marker, shared_marker
+from recut.runtime.recording.budget import WrapperBudget
+from recut.runtime.rederive import Rederiver, may_cast
+from recut.runtime.replay.region_call import RegionConfig
+from recut.runtime.replay.wrapper import wrap
+from recut.runtime.stand_ins import BlockSaves
+from recut.save_methods.base import SaveMethod
+
+_ONLY_A_REGION = Options(policy=(Policy.PER_BLOCK,))  # which leaves the set-up around it in force
+
+
+def policy_region(
+    name: str, policy: Policy | None, reentrant: bool | Literal["auto"], transport_globs: tuple[str, ...]
+) -> RegionConfig:
+    """How to wrap a module for a policy. With none, it is a block that a budget may wrap."""
+    return RegionConfig(name, reentrant, transport_globs, policy is Policy.MOE_EXPERT, policy is Policy.CHUNK)
+
+
+class RootConfig:
+    """What only the module that was given to `recut.apply` or the decorator has: the options, and the budget."""
+
+    def __init__(self, options: Options, wrappers: tuple[tuple[str, str], ...], budget_blocks: dict[str, bool]) -> None:
+        self.options = options
+        self.wrappers = wrappers  # each region's policy and module path
+        self.budget_blocks = budget_blocks  # for each block that the budget may wrap: whether its transport is opaque
+        self.budget = WrapperBudget(options, budget_blocks) if options.budget is not None else None
+        self._to_check: tuple[NamedModules, NamedModules] | None = None
+
+    def refuse_library_settings(self, model: nn.Module) -> None:
+        """Raises if a library has changed a setting since the set-up, so that the step would be wrong."""
+        if self._to_check is None:
+            replays = self.wrappers or self.options.budget
+            self._to_check = checkpointing_modules(model) if replays else (), self._may_miss_replay(model)
+        checkpointing, unwrapped = self._to_check
+        refuse_checkpointing(checkpointing)
+        for (name, module), integration in itertools.product(unwrapped, INTEGRATIONS):
+            if scope.current.region is None:
+                integration.refuse_unreplayed(name, module)
+
+    def _may_miss_replay(self, model: nn.Module) -> NamedModules:
+        return [
+            (path or type(module).__name__, module)
+            for path, module in model.named_modules()
+            if any(it.may_need_replay(module) for it in INTEGRATIONS)
+            and not any(not region or f"{path}.".startswith(f"{region}.") for _, region in self.wrappers)
+        ]
+
+
+@dataclass(frozen=True)
+class ModuleConfig:
+    """What recut does when this module is called: wrap it, mark it, or replace its saves."""
+
+    region: RegionConfig | None = None  # how to wrap it
+    policy: Policy | None = None  # with one, it is always wrapped; with none, only when the budget says
+    needs_wrapper: bool = False  # a mark in a graph would not do
+    root: RootConfig | None = None
+    is_layer: bool = False  # it calls a router or experts
+    is_router: bool = False
+    is_experts: bool = False
+    unpermutes: bool = False  # in this layer, backward derives the unpermute again
+    save_methods: tuple[SaveMethod, ...] = ()  # for what this block's uncompiled code saves
+    exact: bool | None = None  # inside such a block: whether its saves stay exact, or are opted in
+
+    def make_marker(self) -> Marker:
+        """What a call of the module means inside a graph."""
+        marker = shared_marker(self.policy, self.region is not None and self.policy is None, self.needs_wrapper)
+        return marker if self.root is None else dataclasses.replace(marker, options=self.root.options)
+
+    def call(self, dynamo: DynamoContext, module: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Calls the module's forward."""
+        model_call, root = scope.current.model_call, self.root
+        if root is not None and torch.is_grad_enabled():
+            root.refuse_library_settings(module)
+        if root is not None and not (model_call and root.options == _ONLY_A_REGION):
+            model_call = scope.ModelCall(module, root.options, entry_code(function), root.wrappers)
+        elif (
+            model_call is not None and model_call.entry is not None
+        ):  # no graph from here down is the model's whole call
+            model_call = dataclasses.replace(model_call, entry=None)
+        run = functools.partial(self._enter, dynamo, module, function, args, kwargs)
+        with scope.entered(model_call=model_call):
+            if root is None or root.budget is None or not torch.is_grad_enabled() or scope.current.region is not None:
+                return run()
+            return root.budget.run(run, module, dynamo, (args, kwargs))
+
+    def _enter(self, dynamo: DynamoContext, module: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        now, region = scope.current, None
+        if not torch.is_grad_enabled():
+            return dynamo.call(function, args, kwargs)
+        if self.region is not None and now.region is None:
+            refuse_checkpointing([(self.region.name, module)])  # a block may be called on its own
+            if self.policy is not None:
+                region = self.region
+            else:  # a block that is called on its own, outside its model's forward, takes the lowest peak
+                region = self.region if now.budget is None else now.budget.region_for(self.region, (args, kwargs))
+        if region is None:
+            run = functools.partial(dynamo.call, function, args, kwargs)
+            return self._storing(functools.partial(self._rederiving, run, args, kwargs), (args, kwargs))
+        with contextlib.ExitStack() as contexts:
+            for context in filter(None, (it.while_wrapped(module) for it in INTEGRATIONS)):
+                contexts.enter_context(context)
+            return self._report(wrap(region, dynamo, function, args, kwargs))
+
+    def _storing(self, run: Callable[[], Any], inputs: Any) -> Any:
+        now = scope.current
+        if self.save_methods and now.block_saves is None and now.region is None:
+            return BlockSaves(self.save_methods).run(functools.partial(self._storing, run, inputs), inputs)
+        if self.exact is None or now.block_saves is None:
+            return run()
+        with now.block_saves.within(self.exact):
+            return run()
+
+    def _rederiving(self, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        now = scope.current
+        # Inside a wrapper nothing waits long for backward, so only the router is worth a second dispatch mode.
+        watches = self.is_router or (self.is_layer and now.region is None)
+        unpermutes = self.unpermutes and now.region is None
+        if watches and now.rederiver is None and (unpermutes or may_cast(args, kwargs)):
+            return Rederiver(unpermutes).run(run)
+        return self._report(run())
+
+    def _report(self, result: Any) -> Any:
+        if self.is_experts and scope.current.rederiver is not None:
+            scope.current.rederiver.experts_returned(result)
+        return result

@@ -1,0 +1,148 @@
+"""Decides what each module of a model does under a set of options."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import nn
+
+from recut.compat.distributed import local_stages
+from recut.compat.modules import is_checkpoint_wrapper
+from recut.distributed.pipeline import refuse_together, splits_backward, stage_options
+from recut.errors import OptionError
+from recut.integrations import needs_replay
+from recut.options import Options, Policy, matches_nothing
+from recut.partitioner.analysis.blocks import select_blocks
+from recut.runtime.replay.row_order import holds_transport
+from recut.runtime.replay.wrapper import check_opaque
+from recut.runtime.setup.config import ModuleConfig, RootConfig, policy_region
+from recut.runtime.setup.layout import ModuleLayout, ModulesByPath, find_layout, named_modules
+
+
+def configure_modules(
+    model: nn.Module, options: Options, is_region: bool = False, splits_backward: bool = False
+) -> dict[nn.Module, ModuleConfig]:
+    """The config of each module that has one. With `is_region`, per_block means the model itself.
+
+    With `splits_backward`, a budget's wrappers are reentrant: any other holds its replay until the weights' backward.
+    """
+    layout = find_layout(model, options.structure)
+    fields: dict[nn.Module, dict[str, Any]] = defaultdict(dict)
+    wrappers, budget_blocks = [], {}
+    reentrant = True if splits_backward and options.budget and options.reentrant == "auto" else options.reentrant
+    candidates = [(None, layout.blocks)] if options.budget is not None else []
+    by_policy = _policy_modules(model, layout, options, is_region)
+    for policy, modules in [*candidates, *by_policy, (Policy.PER_BLOCK, _needing_replay(model, by_policy))]:
+        for path, module in modules.items():
+            name, kind = path or type(module).__name__, options.reentrant if policy is Policy.CHUNK else reentrant
+            region = policy_region(name, policy, kind, options.structure.transport)
+            if (is_opaque := holds_transport(module, region.transport_globs)) and policy is not None:
+                check_opaque(region)
+            needs_wrapper = is_opaque or options.reentrant is True or needs_replay(module)
+            fields[module] |= {"region": region, "policy": policy, "needs_wrapper": needs_wrapper}
+            if policy is None:
+                budget_blocks[name] = is_opaque
+            else:
+                wrappers.append((policy.value, path))
+                budget_blocks.pop(name, None)
+    if wrappers or options.budget:
+        _refuse_wrapped_modules(model)
+    for module, more in (*_routing_fields(layout, options), *_storing_fields(model, layout, options)):
+        fields[module] |= more
+    fields[model]["root"] = RootConfig(options, tuple(wrappers), budget_blocks)
+    return {module: ModuleConfig(**own) for module, own in fields.items()}
+
+
+def configure_stages(
+    schedule: Any, models: Sequence[nn.Module], options: Options
+) -> list[dict[nn.Module, ModuleConfig]]:
+    """The configs for each of this rank's pipeline stages. If any rank cannot be set up, every rank raises."""
+    configs, matching, error = [], [], None
+    for stage, model, own in zip(local_stages(schedule), models, stage_options(schedule, models, options), strict=True):
+        try:
+            matching.append(_matching_options(model, own))
+            configs.append(configure_modules(model, matching[-1], splits_backward=splits_backward(schedule)))
+        except OptionError as failure:
+            error = f"stage {stage.stage_index}: {failure}"
+    refuse_together(schedule, options, matching, error)
+    return configs
+
+
+def _needing_replay(model: nn.Module, by_policy: Sequence[tuple[Policy, ModulesByPath]]) -> ModulesByPath:
+    """The modules that are right only if they are replayed, and that no policy names."""
+    named = {path for _, modules in by_policy for path in modules}
+    return {path: module for path, module in model.named_modules() if needs_replay(module) and path not in named}
+
+
+def _matching_options(model: nn.Module, options: Options) -> Options:
+    """The options without the policies and block keys that match nothing, for one stage of a larger model."""
+    layout, keys = find_layout(model, options.structure), []
+    for key in options.blocks:
+        with contextlib.suppress(OptionError):
+            select_blocks(list(layout.blocks), [key])
+            keys.append(key)
+    modules = _modules_by_policy(layout, keys)
+    return dataclasses.replace(options, policy=tuple(filter(modules.get, options.policy)), blocks=tuple(keys))
+
+
+def _routing_fields(layout: ModuleLayout, options: Options) -> Iterator[tuple[nn.Module, dict[str, bool]]]:
+    unpermutes = Policy.UNPERMUTE in options.policy or Policy.MOE_EXPERT in options.policy
+    yield from ((layer, {"is_layer": True, "unpermutes": unpermutes}) for layer in layout.layers.values())
+    yield from ((router, {"is_router": True}) for router in layout.routers.values())
+    yield from ((experts, {"is_experts": True}) for experts in layout.experts.values() if unpermutes)
+
+
+def _storing_fields(
+    model: nn.Module, layout: ModuleLayout, options: Options
+) -> Iterator[tuple[nn.Module, dict[str, Any]]]:
+    """With no budget, each block stores what its uncompiled code saves; a model with no blocks is one."""
+    if options.save_methods and options.budget is None:
+        yield from ((block, {"save_methods": options.save_methods}) for block in layout.blocks.values() or [model])
+        yield from ((router, {"exact": True}) for router in layout.routers.values())
+        for what, globs in (("save_packed", options.save_packed), ("save_exact", options.save_exact)):
+            for outermost in named_modules(model, globs, what):
+                yield from ((module, {"exact": what == "save_exact"}) for module in outermost.modules())
+
+
+def _modules_by_policy(layout: ModuleLayout, keys: Sequence[int | str]) -> dict[Policy, ModulesByPath]:
+    """The modules that each policy would wrap, the widest last."""
+    paths = list(layout.blocks)
+    chosen = sorted(select_blocks(paths, keys)) if paths else []
+    return {
+        Policy.UNPERMUTE: layout.experts,
+        Policy.MOE_EXPERT: layout.experts,
+        Policy.ATTENTION: layout.attention,
+        Policy.SELECTED_BLOCKS: {paths[index]: layout.blocks[paths[index]] for index in chosen},
+        Policy.PER_BLOCK: layout.blocks,
+        Policy.CHUNK: layout.blocks,
+    }
+
+
+def _policy_modules(
+    model: nn.Module, layout: ModuleLayout, options: Options, is_region: bool
+) -> list[tuple[Policy, ModulesByPath]]:
+    """Each of the options' policies with the modules that it wraps."""
+    modules = _modules_by_policy(layout, options.blocks) | ({Policy.PER_BLOCK: {"": model}} if is_region else {})
+    for policy in options.policy:
+        if not modules[policy]:
+            cause = f"{type(model).__name__} has no module that looks like {policy.structure_key}"
+            raise matches_nothing(policy, cause, [other for other, found in modules.items() if found])
+    return [
+        (policy, found)
+        for policy, found in modules.items()
+        if policy in options.policy and policy is not Policy.UNPERMUTE
+    ]
+
+
+def _refuse_wrapped_modules(model: nn.Module) -> None:
+    """PyTorch's checkpoint_wrapper would replay around our wrappers, and repeat the effects inside them."""
+    for path, module in model.named_modules():
+        if is_checkpoint_wrapper(module):
+            raise OptionError(
+                f"{path} is in PyTorch's checkpoint_wrapper, and would be recomputed twice. "
+                "Turn the stack's own activation checkpointing off, then call recut.apply."
+            )

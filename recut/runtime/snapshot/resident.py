@@ -1,0 +1,357 @@
+"""The tensors that were there before a region began, and the values that its forward saw in them.
+
+State up to SMALL_BYTES is copied on entry, since anything may write it, unseen, before backward. Of a larger tensor
+that the region writes, the elements that it touches are copied. Any other is guarded by its version counter.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from recut.compat.modes import without_dispatch_modes
+from recut.compat.tensors import (
+    local_tensors,
+    may_be_symmetric,
+    set_version_counter,
+    storage_key,
+    version_counter,
+    version_of,
+    view_base,
+)
+from recut.errors import ReplayError
+from recut.ops import SMALL_BYTES
+from recut.runtime.snapshot import device_flags
+from recut.runtime.snapshot.storage import Extent, StorageSnapshot, extent_of
+from recut.runtime.snapshot.symmetric import SymmetricUse
+
+# For each storage that has been copied, the latest forward or replay to do so.
+_LAST_USER: weakref.WeakKeyDictionary[UntypedStorage, object] = weakref.WeakKeyDictionary()
+
+
+class TensorAccess(NamedTuple):
+    """The call that touches a tensor. `op` is None for a compiled graph, which may or may not write its targets."""
+
+    op: Any = None
+    args: Sequence[Any] = ()  # left out if the whole of each view is to count, whatever indices the call has
+    out: Any = None
+
+
+@dataclass(slots=True)
+class _ValuesBeforeReplay:
+    """What a storage held before a replay rewound it, which is put back afterwards."""
+
+    values: StorageSnapshot
+    version: int
+    is_shared: bool  # another region has used the storage since this one's forward
+    strays: StorageSnapshot = field(
+        default_factory=StorageSnapshot
+    )  # what the replay overwrote, in case forward wrote elsewhere
+    is_passing: bool | None = None  # what `will_undo` has found
+
+
+@dataclass(slots=True)
+class _StorageRecord:
+    """What is known about one storage."""
+
+    storage: weakref.ref[UntypedStorage]
+    counter: Callable[[], Tensor | None]  # any tensor that shares its version counter
+    version: int
+    dtype: torch.dtype
+    shape: torch.Size
+    is_read: bool = False
+    is_written: bool = False
+    is_weight: bool = False
+    copy: StorageSnapshot | None = None
+    reads: list[Extent] | None = None  # until there is a copy: what the region has read; None for all of it
+    symmetric: SymmetricUse | None = None  # if so, there is never a copy
+    present: _ValuesBeforeReplay | None = None  # during a replay
+
+    def __str__(self) -> str:
+        return f"{self.dtype} tensor of shape {tuple(self.shape)}"
+
+
+class ResidentTensors:
+    """The snapshot of those tensors for one forward, by storage. It keeps no tensor alive."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, _StorageRecord] = {}
+        # `.data = ...`, `t_` and `resize_` move a tensor. A weight's old place is kept only if the region moves it.
+        self._data: list[tuple[Tensor, Tensor]] = []
+        self._weights: list[tuple[Tensor, Tensor]] = []
+        self._owner: Callable[[], UntypedStorage | None] | None = None  # the first weight's storage
+        self._region, self._identity = "", object()
+
+    def __contains__(self, key: int) -> bool:
+        return key in self._entries
+
+    def hold(self, tensor: Tensor) -> None:
+        """Notes a tensor that the region can reach, whether or not it will read it."""
+        is_weight = isinstance(tensor, torch.nn.Parameter)
+        for local in local_tensors(tensor):
+            entry = self._entry(local, storage_key(local))
+            if is_weight and self._owner is None:
+                self._owner = entry.storage
+            if not tensor.requires_grad and (local.dim() < 2 or not is_weight):
+                self._data.append((local, local.data))
+                if local.untyped_storage().nbytes() <= SMALL_BYTES and entry.symmetric is None:
+                    self._copy(entry, local.untyped_storage(), None)
+                    entry.is_weight = is_weight
+            else:
+                self._weights.append((local, local.data))
+
+    def take(self, tensor: Tensor, is_read: bool) -> None:
+        """Notes a tensor of which the wrapper keeps only an alias, so that the object itself may be freed."""
+        for local in local_tensors(tensor):
+            entry, counter = self._entry(local, storage_key(local)), version_counter(local)
+            entry.counter = functools.partial(_itself, counter)
+            entry.is_read |= is_read
+
+    def read(self, tensor: Tensor, key: int, access: TensorAccess) -> None:
+        """Notes a tensor that the region depends on."""
+        entry = self._entry(tensor, key)
+        entry.is_read = True
+        if entry.symmetric is not None:
+            entry.symmetric.read(extent_of(tensor), access.op)
+        elif entry.reads is not None:
+            with without_dispatch_modes():
+                entry.reads.append(extent_of(tensor, access.op, access.args))
+        elif entry.copy is not None and entry.copy.whole is None:
+            with without_dispatch_modes():
+                entry.copy.add(tensor.untyped_storage(), extent_of(tensor, access.op, access.args))
+
+    def write(self, tensor: Tensor, key: int, access: TensorAccess) -> None:
+        """Notes a tensor that the region is about to write, or may."""
+        entry = self._entry(tensor, key)
+        entry.is_read = True
+        entry.is_written |= access.op is not None
+        with without_dispatch_modes():
+            if entry.symmetric is not None:
+                entry.symmetric.write(extent_of(tensor), access.op, tensor is access.out)
+            else:
+                extent = None if access.op is None else extent_of(tensor, access.op, access.args)
+                self._copy(entry, tensor.untyped_storage(), extent)
+
+    def rewrite(self, tensor: Tensor, access: TensorAccess) -> None:
+        """Notes a tensor that a replay is about to write."""
+        entry = self._entries.get(storage_key(tensor))
+        if entry is not None and entry.present is not None and entry.present.values.whole is None:
+            with without_dispatch_modes():
+                entry.present.strays.add(tensor.untyped_storage(), extent_of(tensor, access.op, access.args))
+
+    def _copy(self, entry: _StorageRecord, storage: UntypedStorage, extent: Extent | None) -> None:
+        """What the region has read is copied too, since from here on a version counter cannot guard it."""
+        if entry.copy is None:
+            entry.copy, _LAST_USER[storage] = StorageSnapshot(), self._identity
+            for read in [None] if entry.reads is None or extent is None else entry.reads:
+                entry.copy.add(storage, read)
+            entry.reads = None
+        entry.copy.add(storage, extent)
+
+    def copied_bytes(self) -> int:
+        """The memory that this record holds."""
+        return sum(entry.copy.nbytes for entry in self._entries.values() if entry.copy is not None)
+
+    def _entry(self, tensor: Tensor, key: int) -> _StorageRecord:
+        entry = self._entries.get(key)
+        if entry is None or entry.storage() is None:
+            storage, counter = tensor.untyped_storage(), weakref.ref(view_base(tensor))
+            entry = _StorageRecord(weakref.ref(storage), counter, version_of(tensor), tensor.dtype, tensor.shape)
+            if may_be_symmetric(tensor):
+                entry.symmetric = SymmetricUse()
+            elif storage.nbytes() > SMALL_BYTES and not tensor.requires_grad:
+                entry.reads = []
+            self._entries[key] = entry
+        return entry
+
+    def seal(self, made: set[int], all_read: bool, copies_whole: bool) -> None:
+        """Ends the record. `made` proved to be the region's own; with `all_read`, some reads went unseen.
+
+        With `copies_whole`, a kernel may have touched any element of a tensor that the region wrote in part.
+        """
+        self._data += [(it, data) for it, data in self._weights if not _lies_alike(it, data)]
+        self._weights.clear()
+        self._entries = {key: it for key, it in self._entries.items() if key not in made and it.storage() is not None}
+        for entry in self._entries.values():
+            entry.is_read, entry.reads = entry.is_read or all_read, None
+            if copies_whole and entry.copy is not None and (storage := entry.storage()) is not None:
+                with without_dispatch_modes():
+                    entry.copy.add(storage)
+
+    @contextlib.contextmanager
+    def restored(self, region: str, later: contextlib.ExitStack | None) -> Iterator[None]:
+        """Puts the old values in place, and the present ones back afterwards, version counters included.
+
+        With `later`, what the replay has written stays until that closes, for a backward to read.
+        """
+        self._region = region
+        with contextlib.ExitStack() as undo:
+            with without_dispatch_modes():
+                for tensor, data in self._data:
+                    undo.callback(_rebind, tensor, tensor.data)
+                    _rebind(tensor, data)
+                for entry in self._entries.values():
+                    if (storage := entry.storage()) is not None and self._rewind(entry, storage):
+                        undo.callback(self._end_replay, entry, storage, entry.counter(), later)
+            yield
+
+    def _rewind(self, entry: _StorageRecord, storage: UntypedStorage) -> bool:
+        """Says whether there is anything to put back."""
+        version = _version(entry)
+        if entry.copy is not None and storage.nbytes() >= entry.copy.storage_bytes:
+            entry.present = _ValuesBeforeReplay(
+                entry.copy.retake(storage), version, _LAST_USER[storage] is not self._identity
+            )
+            _LAST_USER[storage] = self._identity
+            entry.copy.restore(storage)
+            _set_version(entry.counter(), entry.version)
+            return True
+        was_modified = entry.is_read and version != entry.version
+        if entry.symmetric is not None:
+            if entry.symmetric.reads_old_values if entry.is_written else was_modified:
+                raise ReplayError(
+                    f"the replay of {self._region} needs the old values of a {entry} in symmetric memory, which recut "
+                    "cannot write back while other ranks may read it. Fill the buffer in the region before reading it, "
+                    "or keep that state in an ordinary tensor."
+                )
+        elif was_modified:
+            raise ReplayError(
+                f"{self._region} read a {entry} that was modified in place before backward, so the replay cannot see "
+                "what forward saw. Write to a copy (`x = x + y`, not `x += y`), or write after backward."
+            )
+        return False
+
+    def will_undo(self, tensor: Tensor) -> bool:
+        """At the end of a replay: whether a tensor holds something that the replay wrote, and that is about to go."""
+        entry = self._entries.get(storage_key(tensor))
+        if entry is None or (storage := entry.storage()) is None:
+            return False
+        if entry.symmetric is not None:  # the next replay may fill it again
+            return entry.is_written or storage.nbytes() <= SMALL_BYTES
+        if entry.present is not None and entry.present.is_passing is None:
+            entry.present.is_passing = self._is_passing(entry, entry.present, storage)
+        return entry.present is not None and bool(entry.present.is_passing)
+
+    def _is_passing(self, entry: _StorageRecord, present: _ValuesBeforeReplay, storage: UntypedStorage) -> bool:
+        """Unless it is, backward gets the tensor itself, and so may write to it."""
+        assert entry.copy is not None
+        if not _is_surely_written(entry):
+            failure = (
+                f"recut: a kernel in {self._region} has begun to write a saved {entry} out of PyTorch's sight, which "
+                "it did not in the first step. Save a clone of that tensor, or take it from a recut.BufferPool."
+            )
+            if entry.is_weight or not self._ask("filled", entry, storage, entry.copy, failure):
+                return False
+        if present.is_shared or present.version != _version(entry):
+            return True
+        return self._ask("overwritten", entry, storage, present.values, None)
+
+    def _ask(
+        self,
+        what: str,
+        entry: _StorageRecord,
+        storage: UntypedStorage,
+        test: StorageSnapshot | Tensor,
+        failure: str | None,
+    ) -> bool:
+        """Whether a boolean on the device is true, or a storage differs from a snapshot."""
+        owner = self._owner and self._owner()
+        question = self._region, what, entry.dtype, entry.shape
+        flag = functools.partial(test.differs, storage) if isinstance(test, StorageSnapshot) else lambda: test
+        return device_flags.read_flag_once(storage if owner is None else owner, question, self._identity, flag, failure)
+
+    def _end_replay(
+        self, entry: _StorageRecord, storage: UntypedStorage, counter: Tensor | None, later: contextlib.ExitStack | None
+    ) -> None:
+        present, entry.present = entry.present, None
+        assert present is not None and entry.copy is not None
+        if later is None or (entry.is_weight and not _is_surely_written(entry)):
+            _restore(storage, present, counter)
+        elif _is_surely_written(entry):
+            later.callback(self._restore_after_backward, entry, storage, present, counter, _version(entry))
+        else:
+            # A kernel may have filled scratch out of sight. The device decides, so that the host need not read it.
+            with without_dispatch_modes():
+                is_filled = entry.copy.differs(storage)
+            _restore_where(~is_filled, storage, present.values)
+            _set_version(counter, present.version)
+            later.callback(self._restore_if_filled, entry, storage, present, is_filled)
+
+    def _restore_after_backward(
+        self,
+        entry: _StorageRecord,
+        storage: UntypedStorage,
+        present: _ValuesBeforeReplay,
+        counter: Tensor | None,
+        version: int,
+    ) -> None:
+        backward_wrote = _version(entry) != version
+        _restore(storage, present, counter)
+        if backward_wrote:
+            raise ReplayError(self._both_write(entry))
+
+    def _restore_if_filled(
+        self, entry: _StorageRecord, storage: UntypedStorage, present: _ValuesBeforeReplay, is_filled: Tensor
+    ) -> None:
+        _restore_where(is_filled, storage, present.values)
+        if _version(entry) != present.version and self._ask("both", entry, storage, is_filled, self._both_write(entry)):
+            raise ReplayError(self._both_write(entry))
+
+    def _both_write(self, entry: _StorageRecord) -> str:
+        return (
+            f"{self._region} is reentrant, and both its forward and its backward write one {entry}, so the replay's "
+            "write cannot be undone alone. Give each pass a tensor of its own."
+        )
+
+
+def _version(entry: _StorageRecord) -> int:
+    counter = entry.counter()
+    return entry.version if counter is None else version_of(counter)
+
+
+def _set_version(counter: Tensor | None, version: int) -> None:
+    if counter is not None:
+        set_version_counter(counter, version)
+
+
+def _is_surely_written(entry: _StorageRecord) -> bool:
+    """At the end of a replay. A compiled graph's write shows only in the version."""
+    return entry.is_written or _version(entry) != entry.version
+
+
+def _restore(storage: UntypedStorage, present: _ValuesBeforeReplay, counter: Tensor | None) -> None:
+    with without_dispatch_modes():
+        present.strays.restore(storage)
+        present.values.restore(storage)
+    _set_version(counter, present.version)
+
+
+def _restore_where(flag: Tensor, storage: UntypedStorage, snapshot: StorageSnapshot) -> None:
+    assert snapshot.whole is not None
+    with without_dispatch_modes():
+        now = extent_of(snapshot.whole).view(storage)
+        torch.where(flag, snapshot.whole, now, out=now)
+
+
+def _itself(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def _lies_alike(tensor: Tensor, data: Tensor) -> bool:
+    return _place(tensor) == _place(data)
+
+
+def _place(tensor: Tensor) -> tuple[object, ...]:
+    return storage_key(tensor), tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+def _rebind(tensor: Tensor, data: Tensor) -> None:
+    if not _lies_alike(tensor, data):
+        tensor.data = data

@@ -1,0 +1,114 @@
+"""Replaces what an uncompiled block has saved with stand-ins, once the block returns. A graph's plan has its own."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recut import scope
+from recut.compat.aliases import tree_leaves
+from recut.compat.autograd import (
+    is_compiled_node,
+    named_saved_tensors,
+    next_sequence_number,
+    nodes_since,
+    sequence_number,
+)
+from recut.compat.tensors import storage_key
+from recut.ir.graph import Value
+from recut.ops import tensors_in
+from recut.runtime.saved_tensors import replace_save
+from recut.save_methods.base import SaveMethod
+from recut.save_methods.exactness import EXTREMA, MASK_ARGUMENTS, operator_of_node, reads_logits
+
+_WEIGHT_STEPS = 4  # a weight reaches its matmul through a cast, a transpose and a view at most
+
+
+class BlockSaves:
+    """The saved tensors of one call of a block, and the save methods that may keep them."""
+
+    def __init__(self, methods: Sequence[SaveMethod]) -> None:
+        self._methods = methods
+        self._spans: list[tuple[range, bool]] = []  # autograd nodes by number, and whether their saves stay exact
+
+    @contextlib.contextmanager
+    def within(self, exact: bool) -> Iterator[None]:
+        """Around a submodule whose saves stay exact, or else one that is opted in to lossy methods."""
+        began = next_sequence_number()
+        yield
+        self._spans.append((range(began, next_sequence_number()), exact))
+
+    def run(self, call: Callable[[], Any], inputs: Any) -> Any:
+        """Calls the block. A storage is replaced only if every save of it can be, since one would hold it all."""
+        began = next_sequence_number()
+        with scope.entered(block_saves=self):
+            result = call()
+        outputs = tensors_in(tree_leaves(result))
+        held_outside = set(map(storage_key, (*outputs, *tensors_in(tree_leaves(inputs)))))
+        saves, methods = defaultdict(list), dict[int, list[SaveMethod]]()
+        for node in nodes_since(outputs, began):
+            for name, tensor, handle in named_saved_tensors(node):
+                key = storage_key(tensor)
+                saves[key].append((tensor, handle))
+                methods[key] = [it for it in methods.get(key, self._methods) if self._may_keep(it, node, name, tensor)]
+        for key, sharing in saves.items():
+            if methods[key] and key not in held_outside and len({tensor.dtype for tensor, _ in sharing}) == 1:
+                method = methods[key][0]
+                parts = method.store(_as_rows(sharing[0][0], method.row_elements), False)
+                for tensor, handle in sharing:
+                    layout = tensor.shape, tensor.stride(), tensor.storage_offset()
+                    replace_save(handle, _StoredView(method, parts, tensor.dtype, layout))
+        return result
+
+    def _may_keep(self, method: SaveMethod, node: Any, name: str, tensor: Tensor) -> bool:
+        if not _is_activation(tensor) or tensor.untyped_storage().nbytes() % (method.row_elements * tensor.itemsize):
+            return False
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        if not method.accepts(Value(name, tensor.nbytes, dtype, tuple(tensor.shape))):
+            return False
+        is_exact = next((exact for span, exact in self._spans if sequence_number(node) in span), None)
+        is_exact = _is_sensitive(node, name, tensor) if is_exact is None else is_exact
+        return not method.is_lossy or not (is_exact or operator_of_node(node.name()) in EXTREMA)
+
+
+@dataclass(frozen=True)
+class _StoredView:
+    """A saved tensor whose storage is kept as a stand-in."""
+
+    method: SaveMethod
+    parts: tuple[Tensor, ...]
+    dtype: torch.dtype
+    layout: tuple[Any, ...]  # the arguments of `as_strided`
+
+    def unpack(self) -> Tensor:
+        return self.method.load(self.parts, self.dtype, (0, 1)).as_strided(*self.layout)
+
+
+def _as_rows(tensor: Tensor, width: int) -> Tensor:
+    """A tensor's whole storage, as a matrix."""
+    rows = tensor.untyped_storage().nbytes() // tensor.itemsize // width
+    return tensor.detach().as_strided((rows, width), (width, 1), 0)
+
+
+def _is_activation(tensor: Tensor) -> bool:
+    """Whether a tensor has dense rows and a gradient, unlike a statistic or a mask, and is no weight's cast."""
+    if type(tensor) is not Tensor or tensor.layout != torch.strided or not tensor.dim() or tensor.stride(-1) != 1:
+        return False
+    node: Any = tensor.grad_fn
+    for _ in range(_WEIGHT_STEPS):
+        if node is not None and len(node.next_functions) == 1:
+            node = node.next_functions[0][0]
+    return node is not None and not isinstance(getattr(node, "variable", None), torch.nn.Parameter)
+
+
+def _is_sensitive(node: Any, name: str, tensor: Tensor) -> bool:
+    """Whether a save is a compiled graph's, an attention mask, logits, or a router's scores outside its module."""
+    operator = operator_of_node(node.name())
+    are_attention_weights = operator in ("aten::softmax", "aten::safe_softmax") and tensor.dim() >= 4
+    return is_compiled_node(node) or name in MASK_ARGUMENTS or (reads_logits(operator) and not are_attention_weights)

@@ -1,0 +1,96 @@
+"""What this thread is running inside: a model's call, a wrapper's pass, a budget.
+
+Wrappers say so outright, and nothing is guessed from autograd's state. The protocols let a lower package, such as the
+buffer pool's, use an object of the runtime without importing it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, Protocol
+
+from recut.options import Options
+
+
+@dataclass(frozen=True)
+class ModelCall:
+    """What the graphs beneath a model need to know of its set-up."""
+
+    model: Any
+    options: Options
+    entry: Any  # the code in which its forward begins; None once a submodule's set-up has been entered
+    wrappers: tuple[tuple[str, str], ...]  # each region's kind and path
+
+
+class InRegion(Protocol):
+    """A wrapper's forward or replay."""
+
+    def effect(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
+    def run_graph(self, graph: Any, signature: Any, written: Sequence[int], *args: Any) -> Sequence[Any]: ...
+    def adopt(self, scratch: Any) -> None: ...
+    def on_exit(self, callback: Callable[[], None]) -> None: ...
+
+
+class Profiling(Protocol):
+    """The record of the memory that a forward holds."""
+
+    def wrapping(self, call: Any) -> contextlib.AbstractContextManager[None]: ...
+    def dropped(self, tensor: Any) -> None: ...
+    def returned(self, call: Any, first: Any, outputs: Sequence[Any]) -> None: ...
+
+
+class UnderBudget(Protocol):
+    """The forward of a model whose wrappers keep it within a budget."""
+
+    @property
+    def profiler(self) -> Profiling | None: ...
+    def region_for(self, region: Any, inputs: Any) -> Any: ...
+    def run_graph(self, run: Any, args: Sequence[Any], get_plan: Any, holds_budget: bool) -> Sequence[Any]: ...
+
+
+class InRoutedLayer(Protocol):
+    """The call of a routed layer whose cheap saves are derived again in backward."""
+
+    def experts_returned(self, result: Any) -> None: ...
+
+
+class InStoringBlock(Protocol):
+    """The call of an uncompiled block whose saves will become stand-ins."""
+
+    def within(self, exact: bool) -> contextlib.AbstractContextManager[None]: ...
+
+
+class _Scope(threading.local):
+    model_call: ModelCall | None = None  # of a model that `recut.apply` or the decorator set up
+    region: InRegion | None = None
+    budget: UnderBudget | None = None
+    rederiver: InRoutedLayer | None = None
+    block_saves: InStoringBlock | None = None
+
+
+current = _Scope()
+
+
+def memory_profiler() -> Profiling | None:
+    """The profiler that is recording this forward, if one is."""
+    return current.budget.profiler if current.budget is not None else None
+
+
+@contextlib.contextmanager
+def entered(**fields: Any) -> Iterator[None]:
+    """Sets fields of `current` for a while."""
+    before = {name: getattr(current, name) for name in fields}
+    vars(current).update(fields)
+    try:
+        yield
+    finally:
+        vars(current).update(before)
+
+
+def is_own_frame(frame: FrameType) -> bool:
+    """Whether a frame runs recut's code."""
+    return str(frame.f_globals.get("__name__")).startswith("recut.")

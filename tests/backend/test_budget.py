@@ -1,0 +1,79 @@
+"""Every accepted budget holds, by the allocator's count."""
+
+import copy
+import dataclasses
+import functools
+
+import pytest
+import torch
+from torch import nn
+
+import recut
+from benchmarks import meter
+from tests.distributed.ranks import in_processes
+from tests.support import TINY, Residual, Stack, compiled, routed, worst_error
+
+
+class Twice(Stack):
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return super().forward(x)
+
+
+class Skipping(nn.Module):
+    """No blocks at all, and skips from the first half to the second."""
+
+    def __init__(self):
+        super().__init__()
+        self.weights = nn.Parameter(torch.randn(12, 32, 32) / 6)
+
+    def forward(self, x):
+        skips = []
+        for index, weight in enumerate(self.weights):
+            x = (x @ weight).sin() if index < 6 else ((x + skips.pop()) @ weight).sin()
+            skips += [x] * (index < 6)
+        return x.square().mean()
+
+
+MODELS = {
+    "sixteen blocks": lambda: (Stack(lambda: Residual(32), count=16), [torch.randn(4096, 32)]),
+    "traversed twice": lambda: (Twice(lambda: Residual(32), count=3), [torch.randn(4096, 32)]),
+    "long skips": lambda: (Skipping(), [torch.randn(8192, 32)]),
+    "routed": lambda: routed(dataclasses.replace(TINY, blocks=2, width=64, batch=8, seq=128)),
+}
+
+
+def sweep(name, compiler, device="cpu"):
+    """The budget, predicted peak, measured peak and gradient error, at the floor and halfway to no recompute."""
+    model, inputs = MODELS[name]()
+    model, inputs = model.to(device), [tensor.to(device) for tensor in inputs]
+    reference = copy.deepcopy(model)
+    plain = meter.Run(reference, functools.partial(reference, *inputs))
+    plain.step()
+    reference.zero_grad()
+    ceiling, rows = meter.peak_of(plain.step, plain.on_gpu), []
+    for _ in range(2):
+        torch.compiler.reset()
+        budget = (rows[0][1] + ceiling) // 2 if rows else "min"
+        run = meter.Run(model, functools.partial(compiled(model, {"budget": budget}, compiler), *inputs))
+        run.step()
+        model.zero_grad()
+        measured, predicted = meter.peak_of(run.step, run.on_gpu), recut.plans(model)[-1].peak_bytes
+        rows.append((budget if rows else predicted, predicted, measured, worst_error(model, reference)))
+    return rows
+
+
+def assert_holds(rows, compiler):
+    for budget, predicted, measured, error in rows:
+        assert measured <= 1.01 * budget  # a kernel's own workspace is outside the model
+        assert predicted <= measured * (1.05 if compiler == "eager" else 1.4)  # Inductor may overwrite an input
+        assert error < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "compiler"),
+    [("sixteen blocks", "eager"), ("routed", "eager"), ("traversed twice", "inductor"), ("long skips", "inductor")],
+)
+def test_on_the_cpu(name, compiler):
+    assert_holds(*in_processes(sweep, name, compiler, ranks=1), compiler)

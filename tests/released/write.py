@@ -1,0 +1,97 @@
+"""Writes the files that stand for users' old ones. Run it once for a release, in a checkout of that release.
+
+python -m tests.released.write FOLDER
+"""
+
+import contextlib
+import functools
+import json
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import recut
+from tests.released.models import DecoratedBlock, Model, batch
+
+OPTIONS = {
+    "none": {},
+    "per_block": {"policy": "per_block"},
+    "chunk": {"policy": "chunk"},
+    "selected_blocks": {"policy": "selected_blocks", "blocks": [0, "blocks.2"]},
+    "sub_block": {"policy": ["attention", "moe_expert"], "structure": {"router": "*.router", "transport": "ops::*"}},
+    "unpermute": {"policy": "unpermute"},
+    "reentrant": {"policy": "per_block", "reentrant": True},
+    "lowest": {"budget": "min", "hardware": "h100", "in_flight": 2, "imbalance": 1.1, "replay_transport": "never"},
+    "budget": {"budget": "1MiB", "inductor": {"max_autotune": False}, "mode": "default"},
+    "packed": {"save_format": "mxfp8", "save_exact": "blocks.0", "save_packed": "blocks.1"},
+}
+DUMPS = {
+    "packed": {"save_format": "mxfp8", "save_exact": "blocks.0", "compiler": "eager"},
+    "over_budget": {"budget": 100, "inductor": {"max_autotune": False}},
+    "marked": {"compiler": "eager"},
+}
+
+
+def set_up_models():
+    """A model for each kind of set-up, by name."""
+    torch.manual_seed(0)
+    models = {name: recut.apply(Model(), **options) for name, options in OPTIONS.items()}
+    models["block_alone"] = recut.apply(Model(), policy="per_block").blocks[1]
+    models["one_region"] = recut.recompute(Model())
+    models["decorated"] = Model(DecoratedBlock)
+    models["nested"] = recut.apply(Model(), policy="attention")
+    recut.apply(models["nested"].blocks[0], policy="moe_expert")
+    own = models["own_attributes"] = Model()
+    own.pool, own.checkpoint = recut.BufferPool(1, (2, 2)), recut.checkpoint
+    own.blocks[0].forward = functools.partial(type(own.blocks[0]).forward, own.blocks[0])
+    recut.apply(own, policy="per_block")
+    for model in models.values():  # a decorated instance is set up at its first call
+        model(batch()).sum().backward()
+        model.zero_grad()
+    return models
+
+
+class _Count(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.ops = dict.fromkeys(["bmm", "mm", "addmm", "index", "clamp"], 0)
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if (name := op.overloadpacket.__name__) in self.ops:
+            self.ops[name] += 1
+        return op(*args, **(kwargs or {}))
+
+
+def work_of_a_step(model):
+    """How often a steady step runs the operators that show what it replays and packs."""
+    model(batch()).sum().backward()
+    model.zero_grad()
+    with _Count() as count:
+        model(batch()).sum().backward()
+    return count.ops
+
+
+def write_dump(path, options):
+    model = recut.apply(Model(), policy="attention") if "marked" in path.name else Model()
+    torch.compiler.reset()
+    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(recut.BudgetError):
+        try:
+            torch.compile(model, backend="recut", options={**options, "dump": folder}, fullgraph=True)(batch())
+        finally:
+            (written,) = Path(folder).iterdir()
+            path.write_text(
+                re.sub(r'"[^"]*/(tests/released/|recut/)', r'"\1', written.read_text())
+            )  # no machine's paths
+
+
+if __name__ == "__main__":
+    folder, models = Path(sys.argv[1]), set_up_models()
+    torch.save(models, folder / "models.pt")
+    work = {name: work_of_a_step(model) for name, model in models.items()}
+    (folder / "work.json").write_text(json.dumps(work) + "\n")
+    for name, options in DUMPS.items():
+        write_dump(folder / f"dump_{name}.json", options)
