@@ -8,6 +8,9 @@ PIP := $(BIN)/pip install --quiet --no-compile
 STACKS := torchtitan==0.3.0 spmd_types==0.2.3 torch_checkpointing==0.1.1 ai2-olmo-core==3.0.0 cached-path
 # The CUDA build of PyTorch has an environment of its own, of about 6 GB. It needs no GPU and no driver.
 CUDA_VENV ?= .venv-cuda
+# The demo's environment holds only recut and its dependencies. Its PyTorch is the one that the dev extra pins.
+DEMO_VENV ?= .venv-demo
+DEMO_TORCH := torch==2.13.0
 PYTEST := -m pytest -q -n 2
 
 # Without cached bytecode, every rank that a test starts would compile PyTorch's source again.
@@ -15,8 +18,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo lint quick test test-all test-cpu test-cuda benchmark benchmark-cuda
 
-demo: $(VENV)/.ready
-	$(BIN)/python -m examples.demo
+demo: $(DEMO_VENV)/.ready
+	$(DEMO_VENV)/bin/python -m examples.demo
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
@@ -46,6 +49,12 @@ $(VENV)/.ready: pyproject.toml Makefile
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) $(if $(TORCH),torch==$(TORCH) --editable ".[test]",--editable ".[dev]")
 	$(PIP) --no-deps $(STACKS)
+	touch $@
+
+$(DEMO_VENV)/.ready: pyproject.toml Makefile
+	@echo "Setting up $(DEMO_VENV); the first time installs PyTorch."
+	$(PYTHON) -m venv $(DEMO_VENV)
+	$(DEMO_VENV)/bin/pip install --quiet --no-compile $(DEMO_TORCH) --editable .
 	touch $@
 
 $(CUDA_VENV)/.ready: pyproject.toml Makefile
