@@ -21,6 +21,7 @@ from tests.support import ROOT, TINY, routed, worst_error
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SHAPE = dataclasses.replace(TINY, blocks=2)
 JOB = "# job.py"
+GUIDE = ROOT / "docs" / "guide.md"
 
 
 def examples(page, language):
@@ -31,8 +32,15 @@ PYTHON = {
     f"{page.name} {number}": code
     for page in PAGES
     for number, code in enumerate(examples(page, "python"))
-    if not code.startswith(JOB)
+    if page != GUIDE and not code.startswith(JOB)
 }
+# The examples in one section of the guide build on each other. Blocks of text are output, and are not run.
+GUIDE_SECTIONS = {
+    section.partition("\n")[0]: blocks
+    for section in GUIDE.read_text().split("\n## ")
+    if (blocks := [block for block in re.findall(r"```(\w*)\n(.*?)```", section, re.DOTALL) if block[0] != "text"])
+}
+TRAINER, FSDP = "With transformers' Trainer", "With FSDP2"
 
 
 @pytest.fixture
@@ -60,6 +68,75 @@ def test_a_python_example_leaves_a_model_that_trains_alike(code, group):
     assert worst_error(model, reference) < (0.1 if "mxfp8" in code else 1e-4)
 
 
+def run_guide_section(title, names, budget="24GiB"):
+    for language, code in GUIDE_SECTIONS[title]:
+        if language == "python":
+            exec(code.replace("24GiB", budget), names)
+        else:
+            assert language == "sh"
+            for line in code.splitlines():
+                assert command(*shlex.split(line, comments=True)[1:]).output
+    return names
+
+
+def trainer_inputs(folder):
+    """A tiny Qwen3-MoE, and the other names that the guide's Trainer example takes as given."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 64, "hidden_size": 32, "moe_intermediate_size": 32, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "num_experts": 4, "num_experts_per_tok": 2}
+    torch.manual_seed(0)
+    model = transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**sizes))
+    settings = {"max_steps": 2, "optim": "sgd", "learning_rate": 0.1, "save_strategy": "no", "use_cpu": True}
+    dataset = [{"input_ids": row, "labels": row} for row in torch.randint(64, (16, 32))]
+    return {"model": model, "args": transformers.TrainingArguments(folder, **settings), "dataset": dataset}
+
+
+# These models fit in the guide's budget with no recompute, so "min" is what makes them replay.
+either_budget = pytest.mark.parametrize(("budget", "regions"), [("24GiB", 0), ("min", 2)])
+
+
+@pytest.mark.slow
+@either_budget
+def test_the_guide_with_the_trainer(budget, regions, tmp_path):
+    names = run_guide_section(TRAINER, trainer_inputs(tmp_path), budget)
+    plain = trainer_inputs(tmp_path)
+    names["Trainer"](plain["model"], plain["args"], train_dataset=plain["dataset"]).train()
+    torch.testing.assert_close(names["model"].state_dict(), plain["model"].state_dict())
+    assert len(recut.plans(names["model"])[-1].regions) == regions
+
+
+@pytest.mark.slow
+@either_budget
+def test_the_guide_with_fsdp(budget, regions, group):
+    model, (tokens, targets) = routed(SHAPE)
+    reference = copy.deepcopy(model)
+    run_guide_section(FSDP, {"model": model, "tokens": tokens, "targets": targets}, budget)
+    reference(tokens, targets).backward()
+    for sharded, plain in zip(model.parameters(), reference.parameters(), strict=True):
+        torch.testing.assert_close(sharded.grad.full_tensor(), plain.grad)
+    assert len(recut.plans(model)[-1].regions) == regions
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("title", [title for title in GUIDE_SECTIONS if title not in (TRAINER, FSDP)])
+def test_the_rest_of_the_guide(title, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, (tokens, targets) = routed(SHAPE)
+    reference = copy.deepcopy(model)
+    names = {"torch": torch, "recut": recut, "model": model, "tokens": tokens, "targets": targets}
+    run_guide_section(title, names)
+    if any("lowest" in code for _, code in GUIDE_SECTIONS[title]):  # the guide says that this budget is accepted
+        options = {"budget": names["lowest"]}
+        if "step" in names:
+            names["step"] = torch.compile(model, backend="recut", options=options, fullgraph=True)
+        else:
+            recut.apply(model, **options)
+    for module, call in ((model, names.get("step", model)), (reference, reference)):
+        module.zero_grad()
+        call(tokens, targets).backward()
+    assert worst_error(model, reference) < 1e-4
+
+
 def test_the_commands_for_dumps(tmp_path, monkeypatch):
     page = ROOT / "docs" / "dumps.md"
     (job,) = (code for code in examples(page, "python") if code.startswith(JOB))
@@ -83,6 +160,15 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", it.lower()).replace(" ", "-") for it in headings]
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
+def test_the_demo_installs_the_pytorch_that_development_uses():
+    (pin,) = re.findall(r"^DEMO_TORCH := (.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    assert re.search(rf'^dev = .*"{re.escape(pin)}"', (ROOT / "pyproject.toml").read_text(), re.MULTILINE)
 
 
 def test_only_a_release_outside_the_table_gets_a_warning(recwarn):
