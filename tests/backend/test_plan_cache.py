@@ -48,7 +48,7 @@ def one_warm_rank():
 
 
 def test_pytorchs_cache_without_ours_still_gives_a_plan(tmp_path, monkeypatch):
-    monkeypatch.setattr(recut.compat, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("recut.backend.plan_cache.inductor_cache_folder", lambda: tmp_path)
     plan, _ = start({"budget": "min"})
     shutil.rmtree(tmp_path / "recut")
     assert start({"budget": "min"}) == (plan, 1)

@@ -96,7 +96,7 @@ def test_scratch_that_is_used_again_waits_for_its_last_reader(monkeypatch):
     """Plain tensors stand in for symmetric memory, which needs GPUs."""
     (reference, _), (model, pool) = pooled(), pooled(0)
     monkeypatch.setattr(pool, "_group", object())
-    monkeypatch.setattr(recut.compat, "symmetric_empty", lambda shape, *_: torch.empty(shape))
+    monkeypatch.setattr("recut.distributed.pool.symmetric_empty", lambda shape, *_: torch.empty(shape))
     reference(batch()).backward()
     for policy, buffers in (("per_block", 1), ("chunk", 3)):
         model.zero_grad()

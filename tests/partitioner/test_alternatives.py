@@ -41,7 +41,7 @@ def test_a_budget_takes_alternatives_only_where_they_beat_replay():
 
 
 def test_of_two_rewrites_of_one_span_the_faster_is_taken():
-    slower = with_narrow_alternatives(flops=10**7, rewrite="slower").alternatives
+    slower = with_narrow_alternatives(flops=2 * 10**7, rewrite="slower").alternatives
     both = dataclasses.replace(GRAPH, alternatives=slower + GRAPH.alternatives)
     assert make_plan(both, tight(GRAPH)).schedule.alternatives == (3, 4, 5)
 

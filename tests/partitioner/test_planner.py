@@ -10,13 +10,14 @@ from benchmarks.graphs import UNIT, Builder, random_graph, residual_stack
 from benchmarks.optimality import compare, unfused
 from recut import BudgetError
 from recut.ir.graph import Work
+from recut.ir.plan import Agreement
 from recut.options import parse_options
 from recut.partitioner.planner import make_plan
 from tests.support import ROOT
 
 
 def plan(graph, transport=None, **options):
-    return make_plan(graph, parse_options(options), transport=transport)
+    return make_plan(graph, parse_options(options), agreed=Agreement(replayed=transport))
 
 
 def sweep(graph, points=5, **options):

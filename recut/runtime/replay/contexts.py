@@ -1,7 +1,7 @@
 """`context_fn`, as `torch.utils.checkpoint` takes it: one context for a region's forward, and one for its replay.
 
-A context's dispatch modes stand above the wrapper's, and so see the model's operators alone. One may skip an
-operator in the replay, as selective checkpointing does. The replay then passes over what forward recorded for that call.
+A context's dispatch modes stand above the wrapper's, and so see the model's operators alone. One may skip an operator
+in the replay, as selective checkpointing does. The replay then passes over what forward recorded for that call.
 """
 
 from __future__ import annotations

@@ -73,7 +73,7 @@ def test_an_iterator_is_refused_and_the_advice_works(path):
             block.scales = iter([1.0, 2.0, 3.0])
         one_step(module)
 
-    with pytest.raises(recut.ReplayError, match=r"test_trail\.py:\d+ it ran aten\.mul\.Tensor with 2\.0"):
+    with pytest.raises(recut.ReplayError, match=r"test_divergence\.py:\d+ it ran aten\.mul\.Tensor with 2\.0"):
         with_iterators(set_up(around(lambda block, hidden, x: hidden * next(block.scales)), path))
     assert_matches(around(lambda block, hidden, x: hidden * recut.effect(next)(block.scales)), with_iterators, path)
 
