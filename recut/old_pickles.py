@@ -11,7 +11,7 @@ from typing import Any
 
 from recut.api import apply, checkpoint, effect, recompute, remove
 from recut.distributed.pool import BufferPool
-from recut.ir.dump_schema import FIRST_SAVE_METHOD
+from recut.ir.dump_schema import DEFAULT_SAVE_METHOD
 from recut.ir.hardware import Hardware
 from recut.ir.plan import Plan, PlannedTensor, Schedule
 from recut.options import Options
@@ -39,7 +39,7 @@ class _OldPart:
             is_router=old.is_router,
             is_experts=old.is_experts,
             unpermutes=old.unpermutes,
-            save_methods=(SAVE_METHODS[FIRST_SAVE_METHOD],) if old.packs else (),
+            save_methods=(SAVE_METHODS[DEFAULT_SAVE_METHOD],) if old.packs else (),
             exact=old.exact,
         )
         _become(self, config)

@@ -113,6 +113,10 @@ class Options:
         """The save methods that a plan may use. With no budget, each save takes the first that suits it."""
         return (SAVE_METHODS[self.save_format],) if self.save_format else ()
 
+    def without_save_methods(self) -> Options:
+        """The same options, for a graph whose saves a wrapper drops."""
+        return dataclasses.replace(self, save_format=None, save_exact=(), save_packed=())
+
 
 def parse_options(given: Mapping[str, Any]) -> Options:
     """Checks what a user typed. `None` stands for an option's default."""

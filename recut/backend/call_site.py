@@ -107,10 +107,10 @@ def options_for_piece(site: CallSite, origins: Origins, options: Options) -> Opt
     if options.budget is None and not options.policy:
         return options
     repeats_transport = options.budget is not None or not set(options.policy) <= set(SUB_BLOCK)
-    if repeats_transport and site.modules and holds_transport(site.modules[0]):
+    if repeats_transport and site.modules and holds_transport(site.modules[0], options.structure.transport):
         raise GraphBreakError(
-            "this model calls DeepEP, which only a reentrant wrapper can replay, and the backend cannot install one. "
-            "Give the policy or the budget to recut.apply(model, ...), then compile."
+            "this model calls DeepEP or another opaque transport, which only a reentrant wrapper can replay, and the "
+            "backend cannot install one. Give the policy or the budget to recut.apply(model, ...), then compile."
         )
     if site.split is None:
         return options

@@ -68,7 +68,7 @@ def resolve_settings(graph: fx.GraphModule, site: CallSite, origins: Origins, ow
     if has_nested_graphs(graph) and (isinstance(options.budget, int) or policies.intersection(SUB_BLOCK)):
         refusal = refusal or (OptionError, _NESTED_GRAPHS)
     if wrapped:  # a wrapper drops these saves, and its replay needs them at once
-        options = dataclasses.replace(options, save_format=None, save_exact=(), save_packed=())
+        options = options.without_save_methods()
     checkpoints, marks = _marks([] if wrapped else calls, wraps_blocks=options.budget is None)
     may_replay = wrapped or (step is not None and not is_whole)
     return GraphSettings(dataclasses.replace(options, marks=marks), checkpoints, may_replay, holds_budget, refusal)

@@ -60,10 +60,10 @@ def _fields(kind: Any) -> tuple[str, ...]:
 
 
 def _graph_to_json(graph: Graph) -> schema.GraphJson:
-    first_method = SAVE_METHODS[schema.FIRST_SAVE_METHOD]
+    default_method = SAVE_METHODS[schema.DEFAULT_SAVE_METHOD]
 
     def value(it: Value) -> schema.ValueJson:
-        extras = {"packable": first_method.suits(it), "dense": it.is_dense, "mask": it.is_mask}
+        extras = {"packable": default_method.suits(it), "dense": it.is_dense, "mask": it.is_mask}
         return _copy(it, schema.ValueJson, owner=it.owner.value, **extras)
 
     def op(it: Op) -> schema.OpJson:
@@ -114,7 +114,7 @@ def _plan_to_json(plan: Plan) -> schema.PlanJson:
         plan.schedule,
         schema.ScheduleJson,
         packed=tuple(value for value, _ in plan.schedule.stored),
-        save_methods=() if set(methods) <= {schema.FIRST_SAVE_METHOD} else methods,
+        save_methods=() if set(methods) <= {schema.DEFAULT_SAVE_METHOD} else methods,
         unpacks=plan.schedule.loads,
     )
     saved, replayed = (tuple(_copy(it, schema.TensorJson) for it in some) for some in (plan.saved, plan.replayed))
@@ -123,11 +123,11 @@ def _plan_to_json(plan: Plan) -> schema.PlanJson:
 
 def _plan_from_json(plan: schema.PlanJson) -> Plan:
     def tensor(it: schema.TensorJson) -> PlannedTensor:
-        method = it.save_method or (schema.FIRST_SAVE_METHOD if it.packed else None)
+        method = it.save_method or (schema.DEFAULT_SAVE_METHOD if it.packed else None)
         return _copy(it, PlannedTensor, save_method=method)
 
     values = plan.schedule.packed
-    methods = plan.schedule.save_methods or (schema.FIRST_SAVE_METHOD,) * len(values)
+    methods = plan.schedule.save_methods or (schema.DEFAULT_SAVE_METHOD,) * len(values)
     if len(methods) != len(values):
         raise ValueError("its plan does not name one save method for each stored value")
     schedule = _copy(

@@ -36,10 +36,10 @@ FLASH_ATTENTION_OPS = frozenset(name for it in INTEGRATIONS for name in it.flash
 GROUPED_MATMUL_OPS = frozenset(name for it in INTEGRATIONS for name in it.grouped_matmul_ops)
 PERMUTE_OPS = frozenset(name for it in INTEGRATIONS for name in it.permute_ops)
 TRANSPORT_NAMESPACES = frozenset(name for it in INTEGRATIONS for name in it.transport_namespaces)
-ALLOCATING_NAMESPACES = frozenset(name for it in INTEGRATIONS for name in it.allocating_namespaces)
+UNALIASED_NAMESPACES = frozenset(name for it in INTEGRATIONS for name in it.unaliased_namespaces)
 REVERSED_TRANSPORT_OPS = frozenset(name for it in INTEGRATIONS for name in it.reversed_transport_ops)
 BUFFER_QUERIES = frozenset(name for it in INTEGRATIONS for name in it.buffer_queries)
-BUFFER_HOLDERS = frozenset(name for it in INTEGRATIONS for name in it.buffer_holders)
+DISPATCHER_CLASSES = frozenset(name for it in INTEGRATIONS for name in it.dispatcher_classes)
 BUFFER_ATTRIBUTES = frozenset(name for it in INTEGRATIONS for name in it.buffer_attributes)
 
 NamedModules = Sequence[tuple[str, nn.Module]]

@@ -37,18 +37,19 @@ class Integration:
     The library is never imported. Its operators and classes are known by name, and its globals through `sys.modules`.
     """
 
-    # Its operators, by full name. Any that is left out is handled as an unknown custom operator.
-    flash_attention_ops: ClassVar[Collection[str]] = ()  # forward kernels whose tensors are (batch, sequence, heads)
+    # Its operators, by full name. Any that is left out is handled as an unknown custom operator. One that needs a
+    # formula of its own for FLOPs or scratch memory gets a case in `ops/cost.py` or `ops/scratch.py`.
+    flash_attention_ops: ClassVar[Collection[str]] = ()  # forward kernels with flash-attn's layout and scratch memory
     grouped_matmul_ops: ClassVar[Collection[str]] = ()
     permute_ops: ClassVar[Collection[str]] = ()  # they draw nothing, and their integers follow from integers alone
     transport_namespaces: ClassVar[Collection[str]] = ()  # every operator of these is an opaque transport's
-    allocating_namespaces: ClassVar[Collection[str]] = ()  # of those, the ones that return no view of a shared buffer
+    unaliased_namespaces: ClassVar[Collection[str]] = ()  # of those, the ones that return no view of a shared buffer
     reversed_transport_ops: ClassVar[Collection[str]] = ()  # they move rows the opposite way to what their names say
 
     # Its opaque transport's classes, by name.
-    buffer_classes: ClassVar[Collection[str]] = ()  # their dispatch and combine methods move rows
+    buffer_classes: ClassVar[Collection[str]] = ()  # a method with "dispatch" or "combine" in its name moves rows
     buffer_queries: ClassVar[Collection[str]] = ()  # globs of methods that move none, whatever their names say
-    buffer_holders: ClassVar[Collection[str]] = ()  # they use a buffer that is a global, or is made at each call
+    dispatcher_classes: ClassVar[Collection[str]] = ()  # they call a buffer that is a global, or made at each call
     buffer_attributes: ClassVar[Collection[str]] = ()  # module attributes that keep buffers; a replay rewinds none
 
     def is_buffer_class(self, kind: type) -> bool:
@@ -82,7 +83,11 @@ class Integration:
         return False
 
     def refuse_checkpointing(self, name: str, module: nn.Module) -> None:
-        """Raises if it has. Called at every step."""
+        """Raises if the library's own checkpointing is on for a module.
+
+        A set-up from `recut.apply` asks at every step. The backend asks when a graph breaks; within one graph, that
+        checkpointing is only another region.
+        """
 
     def refuse_in_graph(self, model: nn.Module) -> None:
         """Raises if the library would go wrong with this model compiled by recut's backend."""

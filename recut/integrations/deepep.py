@@ -7,7 +7,7 @@ from recut.integrations.base import Integration
 
 class DeepEp(Integration):
     transport_namespaces = ("deepep", "deep_ep", "hybridep")
-    allocating_namespaces = ("deepep", "deep_ep")
+    unaliased_namespaces = ("deepep", "deep_ep")
     buffer_classes = ("ElasticBuffer", "EPBuffer", "HybridEPBuffer")
     buffer_queries = ("get_dispatch_layout", "get_*_config")
 

@@ -20,7 +20,7 @@ _METRICS = (
 
 
 class Megatron(Integration):
-    buffer_holders = ("_DeepepManager", "_DeepepV2Manager", "_HybridEPManager", "_NCCLEPManager")
+    dispatcher_classes = ("_DeepepManager", "_DeepepV2Manager", "_HybridEPManager", "_NCCLEPManager")
 
     def state_hooks(self) -> Iterator[StateHook]:
         """The hooks for as much of Megatron as is loaded."""

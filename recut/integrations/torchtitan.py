@@ -12,7 +12,7 @@ from recut.integrations.base import Integration
 class Torchtitan(Integration):
     transport_namespaces = ("minimal_async_ep",)
     reversed_transport_ops = ("minimal_async_ep::dispatch_backward", "minimal_async_ep::combine_backward")
-    buffer_holders = ("DeepEPTokenDispatcher", "HybridEPTokenDispatcher", "MinimalAsyncEPTokenDispatcher")
+    dispatcher_classes = ("DeepEPTokenDispatcher", "HybridEPTokenDispatcher", "MinimalAsyncEPTokenDispatcher")
 
     def refuse_in_graph(self, model: nn.Module) -> None:
         """A graph counts each token once, yet torchtitan's optimizer hook halves the counts under its own wrapper."""

@@ -16,7 +16,7 @@ FORMAT = "recut-dump"
 # A file states the lowest version that reads it correctly. Version 2 adds a plan that takes an alternative, or that
 # uses any save method but this one.
 NEWEST_VERSION = 2
-FIRST_SAVE_METHOD = "mxfp8"
+DEFAULT_SAVE_METHOD = "mxfp8"
 
 _Size = int | str
 _Constant = int | float | bool | str | None
@@ -29,7 +29,7 @@ class ValueJson(msgspec.Struct, gc=False):
     dtype: str = "float32"
     shape: tuple[_Size, ...] = ()
     owner: Literal["step", "weight", "input", "state", "tangent"] = "step"
-    packable: bool = False  # the first save method suits it, so it is dense whatever `dense` says
+    packable: bool = False  # the default save method suits it, so it is dense whatever `dense` says
     dense: bool = False
     mask: bool = False
 
@@ -102,7 +102,7 @@ class ScheduleJson(msgspec.Struct):
     saves: tuple[int, ...]
     steps: tuple[int, ...]
     packed: tuple[int, ...] = ()
-    save_methods: tuple[str, ...] = ()  # one for each of `packed`; empty if all use the first save method
+    save_methods: tuple[str, ...] = ()  # one for each of `packed`; empty if all use the default save method
     unpacks: tuple[tuple[int, int], ...] = ()
     fused: bool = True
     overwrites: tuple[tuple[int, int], ...] = ()

@@ -41,11 +41,14 @@ class Work(enum.Enum):
 # The work that counts as FLOPs.
 PRODUCTS = (Work.MATMUL, Work.GROUPED_MATMUL, Work.ATTENTION)
 
+# The work that may be a layer's product with its weight.
+MAY_APPLY_WEIGHTS = (Work.MATMUL, Work.GROUPED_MATMUL, Work.UNKNOWN)
+
 
 class Pin(enum.Enum):
     """Why an op never runs twice."""
 
-    ROUTE = "route"
+    ROUTE = "route"  # a decision, a size that depends on data, or the order in which an opaque transport delivers rows
     RANDOM = "random"
     EFFECT = "effect"
     USER = "user"

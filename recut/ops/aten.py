@@ -11,10 +11,12 @@ COLLECTIVE_NAMESPACES = (*GROUP_NAMESPACES, "c10d_functional", "symm_mem", "cpli
 BOOKKEEPING_NAMESPACES = ("profiler", "streams", "prim", "fsdp", "mempool")
 BOOKKEEPING = names("aten", "record_stream") | names("_c10d_functional", "_wrap_tensor_autograd")
 
-MATMULS = names(
-    "aten",
-    "mm addmm bmm baddbmm addbmm mv addmv dot _scaled_mm _scaled_mm_v2 _int_mm convolution convolution_backward",
-)
+# Matmuls with the position of the right-hand matrix among their tensors, from which recut counts their FLOPs. PyTorch's
+# formulas assert on sizes, which a size that depends on data cannot answer.
+RIGHT_OPERAND = dict.fromkeys(names("aten", "mm bmm addmm baddbmm"), -1)
+RIGHT_OPERAND |= dict.fromkeys(names("aten", "_scaled_mm _scaled_mm_v2 _int_mm"), 1)
+# The others use the formula in PyTorch's FLOP registry. With none, they count as one FLOP for each result element.
+MATMULS = names("aten", "addbmm mv addmv dot convolution convolution_backward").union(RIGHT_OPERAND)
 GROUPED_MATMULS = names("aten", "_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2")
 
 ASSERTIONS = names(

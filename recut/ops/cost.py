@@ -14,11 +14,7 @@ from recut.ops import aten, attention
 from recut.ops.call import OpCall, tensors_in
 from recut.ops.declared import declaration_of
 from recut.ops.facts import registered_formula
-from recut.ops.schema import is_built_in, name_of, names
-
-# PyTorch's formulas for these assert on sizes, which a size that depends on data cannot answer. One has no formula.
-_PRODUCTS_OF_LAST_TWO = names("aten", "mm bmm addmm baddbmm")
-_PRODUCTS_OF_FIRST_TWO = names("aten", "_scaled_mm _scaled_mm_v2 _int_mm")
+from recut.ops.schema import is_built_in, name_of
 
 
 @functools.cache
@@ -49,9 +45,8 @@ def flop_factors(call: OpCall, work: Work) -> list[Any]:
 
 def _product_factors(call: OpCall, work: Work) -> list[Any] | None:
     name, operands = name_of(call.op), tensors_in(call.args)
-    if name in _PRODUCTS_OF_LAST_TWO or name in _PRODUCTS_OF_FIRST_TWO:
-        right = operands[-1] if name in _PRODUCTS_OF_LAST_TWO else operands[1]
-        return [2, *call.results[0].shape, right.shape[-2]]
+    if name in aten.RIGHT_OPERAND:
+        return [2, *call.results[0].shape, operands[aten.RIGHT_OPERAND[name]].shape[-2]]
     if (formula := registered_formula(call.op)) and not _has_finer_formula(name):
         return [formula(*call.args, **call.kwargs, out_val=call.returned)]
     if work is Work.ATTENTION:

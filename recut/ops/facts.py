@@ -12,7 +12,7 @@ import torch
 
 from recut.compat.aliases import OpOverload, flop_registry
 from recut.compat.operators import has_registered_effect
-from recut.integrations import ALLOCATING_NAMESPACES, GROUPED_MATMUL_OPS, PERMUTE_OPS, TRANSPORT_NAMESPACES
+from recut.integrations import GROUPED_MATMUL_OPS, PERMUTE_OPS, TRANSPORT_NAMESPACES, UNALIASED_NAMESPACES
 from recut.ir.graph import Work
 from recut.ops import aten, attention
 from recut.ops.declared import ResultKind, cached_until_declared, declaration_of
@@ -64,7 +64,7 @@ def facts_of(op: Any, transport_globs: tuple[str, ...] = ()) -> OpFacts:
         is_effect=name in aten.EFFECTS or ResultKind.EFFECT in results or (has_effect and not transport),
         is_bookkeeping=is_bookkeeping,
         is_known=is_known,
-        borrows=transport not in (None, TransportKind.COLLECTIVE) and namespace not in ALLOCATING_NAMESPACES,
+        borrows=transport not in (None, TransportKind.COLLECTIVE) and namespace not in UNALIASED_NAMESPACES,
         results=results,
         written=() if is_bookkeeping else written_arguments(op),
     )
@@ -102,9 +102,11 @@ def _work(op: Any, name: str) -> Work:
         return Work.ATTENTION
     if is_built_in(op) or op is operator.getitem:
         return Work.MATMUL if name in aten.MATMULS else Work.ELEMENTWISE
+    if name in PERMUTE_OPS:
+        return Work.ELEMENTWISE
     if declaration_of(op).flops or registered_formula(op):
         return Work.MATMUL if _GROUP_ARGUMENTS.isdisjoint(argument_names(op)) else Work.GROUPED_MATMUL
-    return Work.ELEMENTWISE if name in PERMUTE_OPS else Work.UNKNOWN
+    return Work.UNKNOWN
 
 
 def _draws(op: Any, name: str, results: tuple[ResultKind, ...], is_known: bool) -> RngUse:

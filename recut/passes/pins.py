@@ -10,12 +10,12 @@ from torch.utils.checkpoint import CheckpointPolicy
 from recut.compat.aliases import HigherOrderOperator
 from recut.compat.meta import CHECKPOINT_ID, CHECKPOINT_POLICY, FAKE_VALUE
 from recut.compat.nodes import binds_sizes, is_mutating
-from recut.integrations import TRANSPORT_NAMESPACES
 from recut.ir.graph import Pin
 from recut.ops import (
     OpCall,
     OpFacts,
     ResultKind,
+    TransportKind,
     aten,
     computes_into,
     facts_of,
@@ -36,7 +36,7 @@ def pin_of(node: fx.Node, call: OpCall, facts: OpFacts, is_users_mask: bool) -> 
     kinds = results_of(_without_draws(node, call), facts)
     if _draws(call, kinds):
         return Pin.RANDOM
-    if binds_sizes(node) or not kinds or _decides(call, kinds, is_users_mask):
+    if binds_sizes(node) or not kinds or _decides(call, facts, kinds, is_users_mask):
         return Pin.ROUTE
     if isinstance(node.target, HigherOrderOperator) and (pin := _pin_inside(node)):
         return pin
@@ -72,9 +72,9 @@ def _without_draws(node: fx.Node, call: OpCall) -> OpCall:
     return call if is_same else dataclasses.replace(call, inputs=tensors(others))
 
 
-def _decides(call: OpCall, kinds: tuple[ResultKind, ...], is_users_mask: bool) -> bool:
+def _decides(call: OpCall, facts: OpFacts, kinds: tuple[ResultKind, ...], is_users_mask: bool) -> bool:
     """Whether all of a node's results are routes. So is the order in which an opaque transport delivers its rows."""
-    if name_of(call.op).partition("::")[0] in TRANSPORT_NAMESPACES:
+    if facts.transport not in (None, TransportKind.COLLECTIVE):
         return True
     return all(kind is ResultKind.ROUTE for kind in kinds) and (is_users_mask or not is_inner_mask(call))
 

@@ -24,7 +24,7 @@ from recut.compat.tensors import storage_key
 from recut.ir.graph import Value
 from recut.ops import tensors_in
 from recut.runtime.saved_tensors import replace_save
-from recut.save_methods.base import SaveMethod
+from recut.save_methods.base import Layout, SaveMethod
 from recut.save_methods.exactness import EXTREMA, MASK_ARGUMENTS, operator_of_node, reads_logits
 
 _WEIGHT_STEPS = 4  # a weight reaches its matmul through a cast, a transpose and a view at most
@@ -60,17 +60,17 @@ class BlockSaves:
         for key, sharing in saves.items():
             if methods[key] and key not in held_outside and len({tensor.dtype for tensor, _ in sharing}) == 1:
                 method = methods[key][0]
-                parts = method.store(_as_rows(sharing[0][0], method.row_elements), False)
+                parts = method.store(_as_rows(sharing[0][0]), False)
                 for tensor, handle in sharing:
-                    layout = tensor.shape, tensor.stride(), tensor.storage_offset()
-                    replace_save(handle, _StoredView(method, parts, tensor.dtype, layout))
+                    view = tensor.shape, tensor.stride(), tensor.storage_offset()
+                    replace_save(handle, _StoredView(method, parts, Layout(tensor.dtype, tensor.device, (0, 1)), view))
         return result
 
     def _may_keep(self, method: SaveMethod, node: Any, name: str, tensor: Tensor) -> bool:
-        if not _is_activation(tensor) or tensor.untyped_storage().nbytes() % (method.row_elements * tensor.itemsize):
+        if not _is_activation(tensor) or tensor.untyped_storage().nbytes() % (_row_length(tensor) * tensor.itemsize):
             return False
         dtype = str(tensor.dtype).removeprefix("torch.")
-        if not method.accepts(Value(name, tensor.nbytes, dtype, tuple(tensor.shape))):
+        if not method.suits(Value(name, 0, dtype, tuple(tensor.shape), is_dense=True, is_mask=name in MASK_ARGUMENTS)):
             return False
         is_exact = next((exact for span, exact in self._spans if sequence_number(node) in span), None)
         is_exact = _is_sensitive(node, name, tensor) if is_exact is None else is_exact
@@ -83,15 +83,20 @@ class _StoredView:
 
     method: SaveMethod
     parts: tuple[Tensor, ...]
-    dtype: torch.dtype
-    layout: tuple[Any, ...]  # the arguments of `as_strided`
+    layout: Layout  # of the whole storage
+    view: tuple[Any, ...]  # the arguments of `as_strided`
 
     def unpack(self) -> Tensor:
-        return self.method.load(self.parts, self.dtype, (0, 1)).as_strided(*self.layout)
+        return self.method.load(self.parts, self.layout).as_strided(*self.view)
 
 
-def _as_rows(tensor: Tensor, width: int) -> Tensor:
+def _row_length(tensor: Tensor) -> int:
+    return max(1, tensor.shape[-1])
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
     """A tensor's whole storage, as a matrix."""
+    width = _row_length(tensor)
     rows = tensor.untyped_storage().nbytes() // tensor.itemsize // width
     return tensor.detach().as_strided((rows, width), (width, 1), 0)
 
@@ -108,7 +113,7 @@ def _is_activation(tensor: Tensor) -> bool:
 
 
 def _is_sensitive(node: Any, name: str, tensor: Tensor) -> bool:
-    """Whether a save is a compiled graph's, an attention mask, logits, or a router's scores outside its module."""
+    """Whether a save is a compiled graph's, logits, or a router's scores outside its module."""
     operator = operator_of_node(node.name())
     are_attention_weights = operator in ("aten::softmax", "aten::safe_softmax") and tensor.dim() >= 4
-    return is_compiled_node(node) or name in MASK_ARGUMENTS or (reads_logits(operator) and not are_attention_weights)
+    return is_compiled_node(node) or (reads_logits(operator) and not are_attention_weights)

@@ -1,7 +1,7 @@
 """The ways to keep a value for backward other than as it is.
 
-To add one, subclass `SaveMethod` in a file here, list it below, and have an option name it in `Options.save_methods`.
-The planner, the checker, the dump, the emitted graphs and the wrappers need no change.
+To add one, subclass `SaveMethod` in a file here, and list it below. `save_format` then names it if it is lossy. Any
+other needs an option of its own, which `Options.save_methods` reads and `Options.without_save_methods` clears.
 """
 
 from __future__ import annotations

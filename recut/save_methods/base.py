@@ -13,8 +13,25 @@ if TYPE_CHECKING:
     import torch
 
 
+class Layout(NamedTuple):
+    """What a loaded tensor must be, besides its values and its shape."""
+
+    dtype: torch.dtype
+    device: torch.device
+    order: tuple[int, ...]  # its dimensions in memory, outermost first
+
+    def arrange(self, values: torch.Tensor) -> torch.Tensor:
+        """Some values in this layout."""
+        dense = values.to(self.device, self.dtype).permute(self.order).contiguous()
+        return dense.permute([self.order.index(dim) for dim in range(len(self.order))])
+
+
 class StoreCost(NamedTuple):
-    """What it takes to store one value and to load it again, besides reading and writing it and its stand-in."""
+    """What it takes to store one value and to load it again, besides reading and writing it and its stand-in.
+
+    Those count at the speed of the device's own memory. A slower link would need a rate in `Hardware`, and a field
+    here.
+    """
 
     store_flops: Size
     load_flops: Size
@@ -32,8 +49,8 @@ class SaveMethod(abc.ABC):
 
     name: ClassVar[str]  # in options, plans and dumps
     description: ClassVar[str]  # completes "the tensor is ..."
-    is_lossy: ClassVar[bool]  # if so, it is never used for the values that `exactness.py` lists
-    row_elements: ClassVar[int] = 1  # a wrapper stores a whole storage, which it views as rows of this length
+    is_lossy: ClassVar[bool]  # if so, it is not used for what docs/packing.md says stays exact
+    tolerance: ClassVar[float] = 0.0  # the relative error in a gradient that `recut.verify` allows it
 
     @abc.abstractmethod
     def accepts(self, value: Value) -> bool:
@@ -49,11 +66,14 @@ class SaveMethod(abc.ABC):
 
     @abc.abstractmethod
     def store(self, tensor: torch.Tensor, is_compiled: bool) -> tuple[torch.Tensor, ...]:
-        """The tensors that make up the stand-in. A graph traces this on fake tensors, and a wrapper calls it."""
+        """The tensors that make up the stand-in. A graph traces this on fake tensors, and a wrapper calls it.
+
+        A wrapper that replaces several saved views of one storage passes all of it, as a matrix with their row length.
+        """
 
     @abc.abstractmethod
-    def load(self, parts: Sequence[torch.Tensor], dtype: torch.dtype, order: tuple[int, ...]) -> torch.Tensor:
-        """The value again, dense in memory with its dimensions in `order`, outermost first."""
+    def load(self, parts: Sequence[torch.Tensor], like: Layout) -> torch.Tensor:
+        """The value again, as `like.arrange` lays it out."""
 
     def suits(self, value: Value) -> bool:
         """Whether the method may be used for a value, as far as the value alone can tell.

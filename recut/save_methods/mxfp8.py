@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from recut.ir.graph import Value
 from recut.ir.sizes import Size, product
-from recut.save_methods.base import SaveMethod, StoreCost
+from recut.save_methods.base import Layout, SaveMethod, StoreCost
 
 if TYPE_CHECKING:
     import torch
@@ -22,7 +22,7 @@ class Mxfp8(SaveMethod):
     name = "mxfp8"
     description = "packed as MXFP8, which is lossy: it keeps a value to within 1 part in 16"
     is_lossy = True
-    row_elements = BLOCK
+    tolerance = 0.1  # packing nearly everything brings about half of it
 
     def accepts(self, value: Value) -> bool:
         width = value.shape[-1] if len(value.shape) > 1 else 0
@@ -42,11 +42,11 @@ class Mxfp8(SaveMethod):
 
         return mxfp8_kernels.pack(tensor, BLOCK, is_compiled)
 
-    def load(self, parts: Sequence[torch.Tensor], dtype: torch.dtype, order: tuple[int, ...]) -> torch.Tensor:
+    def load(self, parts: Sequence[torch.Tensor], like: Layout) -> torch.Tensor:
         from recut.save_methods import mxfp8_kernels
 
         data, scales = parts
-        return mxfp8_kernels.unpack(data, scales, BLOCK, dtype, order)
+        return like.arrange(mxfp8_kernels.unpack(data, scales, BLOCK))
 
 
 def _blocks(value: Value) -> list[Size]:

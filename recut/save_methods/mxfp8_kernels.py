@@ -30,12 +30,11 @@ def pack(x: Tensor, block: int, compiled: bool = True) -> tuple[Tensor, Tensor]:
     return data.contiguous(), scales.to(torch.uint8).contiguous()
 
 
-def unpack(data: Tensor, scales: Tensor, block: int, dtype: torch.dtype, order: tuple[int, ...]) -> Tensor:
-    """The values, dense in memory with their dimensions in `order`, outermost first."""
+def unpack(data: Tensor, scales: Tensor, block: int) -> Tensor:
+    """The values, in FP32."""
     factor = (scales.float() - _BIAS).exp2().unsqueeze(-1)
     values = _decode(data) if data.dtype is torch.uint8 else data.float()
-    values = (_blocks(values, block) * factor).flatten(-2).to(dtype)
-    return values.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
+    return (_blocks(values, block) * factor).flatten(-2)
 
 
 def _has_e4m3(device: torch.device) -> bool:

@@ -18,7 +18,6 @@ _PLUMBING = frozenset(vars(nn.Module()))
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType)
 # The relative error that another fusion or order of sums may cause, by the narrowest float that a step computes in.
 _TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-_PACKED_TOLERANCE = 0.1  # for gradients; packing nearly everything brings about half of it
 # Causes come before their effects: a changed route or draw changes all the rest.
 _KINDS = ("routes", "random", "outputs", "buffers", "gradients")
 _NOISE = 1e-3  # a gradient this far below the largest may be all rounding, like that of attention's key bias
@@ -35,7 +34,7 @@ class StepResults:
     gradients: dict[str, Any] = field(default_factory=dict)
     dtypes: set[torch.dtype] = field(default_factory=set)
     packed: int = 0  # saves that its graphs packed
-    is_lossy: bool = False  # its graphs or its uncompiled blocks pack saves
+    lossy_tolerance: float = 0.0  # for gradients: that of the save methods which its graphs or its blocks use
     one_graph: bool = False
     has_wrappers: bool = False
     draws_on_gpu: bool = False
@@ -106,8 +105,8 @@ def compare(got: StepResults, expected: StepResults, kinds: tuple[str, ...] = _K
         for name in theirs | ours:
             pair = ours.get(name), theirs.get(name)
             errors[name] = relative_error(*pair, noise if kind == "gradients" else 0.0), pair
-    packed = got.gradients if got.is_lossy else ()
-    limits = dict.fromkeys(errors, tolerance) | dict.fromkeys(packed, _PACKED_TOLERANCE)
+    packed = got.gradients if got.lossy_tolerance else ()
+    limits = dict.fromkeys(errors, tolerance) | dict.fromkeys(packed, max(tolerance, got.lossy_tolerance))
     if wrong := [name for name, (error, _) in errors.items() if not error <= limits[name]]:
         (error, pair), tolerance = errors[wrong[0]], limits[wrong[0]]
         how = f"its relative error is {error:.2g}, over {tolerance:g}" if error < math.inf else _contrast(*pair)

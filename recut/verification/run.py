@@ -31,6 +31,7 @@ from recut.passes.origins import record_origins
 from recut.registry import plans
 from recut.runtime.replay import wrapper
 from recut.runtime.setup.install import applied_options
+from recut.save_methods import SAVE_METHODS
 from recut.verification import isolation
 from recut.verification.ranks import RankMonitor
 from recut.verification.results import StepResults, compare, contents, local_copy, local_part, model_state
@@ -192,7 +193,9 @@ def _train(call: Callable[..., Any], model: nn.Module, inputs: Any, outcome: Ste
     outcome.outputs = {f"the {path}": local_copy(leaf) for path, leaf in outputs.items() if isinstance(leaf, Tensor)}
     outcome.packed = sum(tensor.packed for plan in plans(model) for tensor in plan.saved)
     outcome.has_wrappers = wrapper.calls_wrapped() > wrapped
-    outcome.is_lossy = bool(outcome.packed) or any(it.save_format and not it.budget for it in applied_options(model))
+    methods = [SAVE_METHODS[it.save_method] for plan in plans(model) for it in plan.saved if it.save_method]
+    methods += [method for it in applied_options(model) if not it.budget for method in it.save_methods]
+    outcome.lossy_tolerance = max((method.tolerance for method in methods), default=0.0)
     outcome.routes, outcome.buffers = routes, {name: local_copy(value) for name, value in model_state(model)}
     # Backward reaches the last parameters first, and a wrong gradient spoils all that follow it.
     trained = [(path, leaf) for path, leaf in (*leaves.items(), *model.named_parameters()) if leaf.requires_grad]

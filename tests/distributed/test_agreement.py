@@ -146,7 +146,7 @@ def test_excess_rows_warn_once_with_both_numbers(ranks):
 
 def test_wrappers_warn_of_them_too_and_plan_again(ranks):
     ((warning,), plans), (none, _) = (rank["wrappers warn"] for rank in ranks)
-    assert re.search(r"blocks\.0 received 128 rows, but the plan assumed [6-9]\d\.", warning)
+    assert re.search(r"blocks\.\d received 128 rows, but the plan assumed [6-9]\d\.", warning)
     assert (none, plans) == ([], 1)
 
 

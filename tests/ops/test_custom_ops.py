@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import recut
+from recut.compat.operators import some_overload
+from recut.ops import name_of
 from tests.backend.test_faults import batch
 from tests.ops.doubles import flash_attention_double, permute_double, rotating_dispatch_double
 from tests.runtime import paths
@@ -305,3 +307,15 @@ def test_a_budget_replays_only_an_operator_of_known_cost_and_counts_its_scratch(
     assert calls > 4 and priced.overhead_bytes == 0
     recut.declare_op(square, results="value", flops=1, scratch_bytes=lambda x: 1000 * x.numel())
     assert plan()[0].peak_bytes > 1000 * 256 * 64 > priced.peak_bytes
+
+
+@pytest.mark.parametrize("options", [{"policy": "per_block"}, {"budget": "min"}], ids=str)
+@pytest.mark.parametrize("how", ["declare_op", "structure"])
+def test_a_graph_never_replays_a_transport_that_the_user_names(how, options):
+    dispatch = like_its_input(torch.clone)
+    if how == "declare_op":
+        recut.declare_op(dispatch, results="transport")
+    named = {"structure": {"transport": name_of(some_overload(dispatch))}} if how == "structure" else {}
+    state["calls"] = 0
+    compiled(stack(lambda x: x * dispatch(x.detach()), count=4), options | named)(batch()).backward()
+    assert state["calls"] == 4

@@ -38,8 +38,8 @@ class HalfDouble(SaveMethod):
     def store(self, tensor, is_compiled):
         return (tensor.half(),)
 
-    def load(self, parts, dtype, order):
-        return parts[0].to(dtype)
+    def load(self, parts, like):
+        return like.arrange(parts[0])
 
 
 class ElsewhereDouble(HalfDouble):

@@ -4,6 +4,8 @@ from torchao.prototype.mx_formats.config import ScaleCalculationMode
 from torchao.prototype.mx_formats.mx_tensor import to_mx
 
 from recut.save_methods import mxfp8_kernels
+from recut.save_methods.base import Layout
+from recut.save_methods.mxfp8 import Mxfp8
 
 INF, NAN = float("inf"), float("nan")
 
@@ -13,7 +15,7 @@ def pack(x):
 
 
 def unpack(data, scales, dtype, order):
-    return mxfp8_kernels.unpack(data, scales, 32, dtype, order)
+    return Mxfp8().load((data, scales), Layout(dtype, data.device, order))
 
 
 def round_trip(x, packer=pack):

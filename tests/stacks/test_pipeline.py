@@ -12,6 +12,7 @@ import recut
 from benchmarks import meter
 from examples.stacks import pipeline
 from examples.stacks.common import SHAPE
+from recut.compat.distributed import local_stages
 from tests.distributed.ranks import assert_passes
 from tests.stacks.support import applied, assert_same_training, both, whole
 from tests.support import Residual, Stack, compiled, worst_error
@@ -20,7 +21,7 @@ FOUR_BLOCKS = dataclasses.replace(SHAPE, blocks=4)
 
 
 def compile_stages(schedule):
-    for stage in recut.compat.local_stages(schedule):
+    for stage in local_stages(schedule):
         whole()(stage.submod)
 
 
@@ -36,7 +37,7 @@ def trains_alike(name, way):
 
 def the_count_is_what_the_schedule_really_holds(name):
     schedule, modules, step = pipeline.build(name, FOUR_BLOCKS)
-    stages, most = recut.compat.local_stages(schedule), {}
+    stages, most = local_stages(schedule), {}
 
     def note(stage, *_):
         held = stage.fwd_cache if hasattr(stage, "fwd_cache") else stage._forward_chunk_states  # from PyTorch 2.16

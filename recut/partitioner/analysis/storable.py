@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 
-from recut.ir.graph import BlockPart, Graph, Pin, Work
+from recut.ir.graph import MAY_APPLY_WEIGHTS, BlockPart, Graph, Pin, Work
 from recut.options import Options
 from recut.partitioner.analysis.blocks import enclosing, named_calls
 from recut.partitioner.analysis.replay_rules import ReplayRules
 from recut.partitioner.analysis.structure import Structure
 from recut.save_methods.base import SaveMethod
 from recut.save_methods.exactness import makes_statistic, reads_logits
-
-_PRODUCTS = (Work.MATMUL, Work.GROUPED_MATMUL, Work.UNKNOWN)
 
 
 def exact_values(graph: Graph, structure: Structure, rules: ReplayRules, options: Options) -> dict[int, str]:
@@ -69,7 +67,7 @@ def _sensitive(graph: Graph, structure: Structure, weights: set[int]) -> Iterato
         op = graph.ops[index]
         if projected.isdisjoint(op.outputs):
             yield index, op.outputs, "part of the loss"
-        if not projected.isdisjoint(op.outputs) or (op.work in _PRODUCTS and not weights.isdisjoint(op.inputs)):
+        if not projected.isdisjoint(op.outputs) or (op.work in MAY_APPLY_WEIGHTS and not weights.isdisjoint(op.inputs)):
             projected.update(op.inputs)
 
 

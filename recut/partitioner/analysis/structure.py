@@ -11,11 +11,10 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from recut.ir.graph import BlockPart, Graph, Owner, Pin, Work
+from recut.ir.graph import MAY_APPLY_WEIGHTS, BlockPart, Graph, Owner, Pin, Work
 from recut.options import Names
 from recut.partitioner.analysis.blocks import enclosing, find_blocks, is_named_attention, named_calls
 
-_HEAVY = (Work.MATMUL, Work.GROUPED_MATMUL, Work.UNKNOWN)
 _SEEDS = ("prims::inductor_seed", "prims::inductor_seeds")
 _SOFTMAXES = ("aten::_softmax", "aten::_safe_softmax", "aten::exp", "aten::exp2", "prims::prepare_softmax_online")
 _EXPERTS_NAME = re.compile(r"(^|\.)(?!shared)\w*experts(\.\w+)?$", re.IGNORECASE)
@@ -74,7 +73,9 @@ class _Dataflow:
                 given[value] &= op.pin is None and all(given[read] for read in op.inputs)
                 self.activation[value] = active and graph.values[value].is_float
                 self.weight[value] = weighted and not active
-        self.projects = [op.work in _HEAVY and any(self.weight[value] for value in op.inputs) for op in self.ops]
+        self.projects = [
+            op.work in MAY_APPLY_WEIGHTS and any(self.weight[value] for value in op.inputs) for op in self.ops
+        ]
 
     def decides(self, index: int) -> bool:
         """Whether an op picks or draws indices."""

@@ -11,7 +11,7 @@ from recut.compat.aliases import tree_leaves
 from recut.compat.joint import trace_on_fakes
 from recut.compat.meta import FAKE_VALUE
 from recut.passes.layout import memory_order
-from recut.save_methods.base import SaveMethod
+from recut.save_methods.base import Layout, SaveMethod
 
 
 class StandInEmitter:
@@ -27,9 +27,10 @@ class StandInEmitter:
 
     def load(self, graph: fx.Graph, method: SaveMethod, parts: Sequence[fx.Node], like: Tensor) -> fx.Node:
         """A node with the dtype and layout of `like`."""
-        dtype, order = like.dtype, memory_order(like)
+        order = memory_order(like)
         assert order is not None
-        return self._inline(graph, (method.name, dtype, order), lambda *some: method.load(some, dtype, order), parts)[0]
+        layout = Layout(like.dtype, like.device, order)
+        return self._inline(graph, (method.name, layout), lambda *some: method.load(some, layout), parts)[0]
 
     def _inline(
         self, graph: fx.Graph, kind: Hashable, function: Callable[..., Any], sources: Sequence[fx.Node]

@@ -11,21 +11,20 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from recut.compat.distributed import completed_work, is_null_work, wait_for_collective
-from recut.compat.modes import named_arguments
+from recut.compat.modes import named_arguments, without_dispatch_modes
 from recut.compat.tensors import may_be_symmetric, storage_key
 from recut.ops import OpCall
 from recut.ops.call import tensors_in
 from recut.runtime.replay.divergence import GraphSignature, OpSignature
 from recut.runtime.replay.effects import RecordedEffect
 from recut.runtime.replay.op_handling import ReplayAction
+from recut.runtime.replay.recorded_results import RecordedResult, ResultKey, StoredResult, map_tensors
 from recut.runtime.replay.region_pass import (
     Args,
     ForwardRecord,
     Kwargs,
     ObservedCall,
-    RecordedResult,
     RegionPass,
-    map_tensors,
     site_of,
     unrecorded,
     works_in,
@@ -44,7 +43,7 @@ class ForwardPass(RegionPass):
         super().__init__(record)
         self.unseen = False  # some kernel ran out of sight
         self._pending: dict[int, RecordedResult] = {}  # saved functional collectives, until their waits
-        self._arriving: list[Tensor] = []  # in the answers of saved receives: aliases, until they are copied
+        self._arriving: list[Tensor] = []  # in the records of saved receives: aliases, until they are copied
         self._touched: tuple[Sequence[Tensor], Sequence[Tensor]] = (), ()  # by the operator that is about to run
         self._unfilled: set[int] = set()  # storages that were allocated, and that no operator has been seen to write
         self._has_read_unfilled = False  # so a kernel filled it out of sight
@@ -94,6 +93,7 @@ class ForwardPass(RegionPass):
         op, args, kwargs, handling, inputs, targets, depends = seen
         if isinstance(generator := kwargs.get("generator"), torch.Generator):
             self.record.state.rng_and_modes.include(generator)
+        draw = None
         if handling.draws and self._effect is None and (generators := seen.generators()):
             draw, result = RecordedDraw.record(generators, functools.partial(op, *args, **kwargs))
             if draw.before and not self.is_in_graph:
@@ -109,18 +109,19 @@ class ForwardPass(RegionPass):
         if self._effect is not None:
             self._effect.targets += targets
             self._effect.made.update(() if targets else map(storage_key, tensors_in([result])))
-        if action is ReplayAction.PLAIN or self._effect is not None:
+            return result
+        # A call that draws runs again, so that the generator moves as it did here.
+        if (key := self._result_key(seen)) and not (draw and draw.before) and self._keep(key, seen, result):
+            return result
+        if action is ReplayAction.PLAIN:
             return result
         if action is ReplayAction.WAIT and (recorded := self._pending.pop(storage_key(args[0]), None)):
-            recorded.result = map_tensors(
-                recorded.result, lambda part: part.clone() if part.is_set_to(args[0]) else part
-            )
+            with without_dispatch_modes():
+                recorded.result = map_tensors(recorded.result, lambda it: it.clone() if it.is_set_to(args[0]) else it)
         elif action is ReplayAction.MAY_DECIDE:
             if not depends and (routes := self._routes(seen, result)):
                 self._record_routes(seen, *routes)
-        elif self._uses_recorded_result(handling, inputs, targets) and (
-            not depends or (action is ReplayAction.EFFECT and not targets)
-        ):
+        elif self._uses_recorded_result(seen):
             if action is ReplayAction.TRANSPORT:
                 self._record_transport(seen, result)
             else:
@@ -128,6 +129,17 @@ class ForwardPass(RegionPass):
         elif action in (ReplayAction.TRANSPORT, ReplayAction.WAIT):
             self.record.collectives += 1
         return result
+
+    def _keep(self, key: ResultKey, seen: ObservedCall, result: Any) -> bool:
+        """Keeps a costly call's results, if the plan says to."""
+        selection = self.record.selection
+        if selection is None or not selection.keeps(key):
+            return False
+        method = None if seen.targets else selection.save_method(key)
+        with without_dispatch_modes():
+            stored = method and StoredResult.store(method, seen.inputs, result)
+        self.record.kept[key] = stored or RecordedResult.of(seen.inputs, result, seen.targets)
+        return True
 
     def _record_routes(self, seen: ObservedCall, call: OpCall, routes: list[int]) -> None:
         if len(routes) == len(call.results):
@@ -167,14 +179,7 @@ class ForwardPass(RegionPass):
         later: bool = False,
         copy: Callable[[Tensor], Tensor] = Tensor.clone,
     ) -> RecordedResult:
-        copies = {id(target): copy(target) for target in targets}
-
-        def keep(tensor: Tensor) -> Tensor:
-            return tensor.detach() if later else copies[id(tensor)] if id(tensor) in copies else tensor.clone()
-
-        recorded = RecordedResult(
-            [x.shape for x in inputs], map_tensors(result, keep), [copies[id(target)] for target in targets]
-        )
+        recorded = RecordedResult.of(inputs, result, targets, Tensor.detach if later else Tensor.clone, copy)
         self._pending.update({storage_key(tensor): recorded for tensor in tensors_in([result]) if later})
         self.record.results[site_of(op)].append(recorded)
         return recorded

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from recut.compat.aliases import OpOverload
 from recut.compat.modes import schema_of
-from recut.ir.graph import Work
+from recut.ir.graph import PRODUCTS, Work
 from recut.ops import (
     WAIT,
     OpFacts,
@@ -56,6 +56,7 @@ class OpHandling:
     is_fresh: bool = False  # its result is uninitialised, or one constant
     draws: bool = False  # it may draw random numbers
     is_compared: bool = False  # on a tensor that needs a gradient, the divergence check covers it
+    is_costly: bool = False  # it is a matmul or attention, so a budget may keep its results
 
     def targets(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
         """The tensors that a call writes."""
@@ -80,7 +81,10 @@ def handling_of(op: Any, transport: tuple[str, ...] = ()) -> OpHandling:
         and name not in _ASIDES
         and name not in aten.SHAPED_LIKE
     )
-    return OpHandling(action, facts, facts.written, allocates, allocates or name in aten.FILLS, draws, is_compared)
+    is_costly = facts.work in PRODUCTS and action in (ReplayAction.PLAIN, ReplayAction.MAY_DECIDE)
+    return OpHandling(
+        action, facts, facts.written, allocates, allocates or name in aten.FILLS, draws, is_compared, is_costly
+    )
 
 
 def _action(op: Any, name: str, facts: OpFacts) -> ReplayAction:

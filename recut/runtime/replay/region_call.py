@@ -34,6 +34,7 @@ from recut.integrations import INTEGRATIONS
 from recut.ops import SMALL_BYTES
 from recut.runtime.replay.contexts import ContextFn, Contexts, SkippingReplay
 from recut.runtime.replay.forward_pass import ForwardPass
+from recut.runtime.replay.recorded_results import ResultSelection
 from recut.runtime.replay.region_pass import ForwardRecord, RegionPass, running_graph
 from recut.runtime.replay.replay_pass import ReplayPass
 from recut.runtime.replay.transport_calls import is_buffer
@@ -54,6 +55,7 @@ class RegionConfig:
     saves_transport: bool = False  # a replay takes the results of collectives from forward
     chained: bool = False  # it is part of a chunk, and takes its inputs from the replay of the region before it
     context_fn: ContextFn | None = None
+    selection: ResultSelection | None = None  # under a budget: the results that its replay takes from forward
 
     def reach(self) -> ReachableState:
         """An empty record of reachable state, which will not look inside a transport's buffer."""
@@ -127,7 +129,7 @@ class RegionCall:
         reach.contents.append((self.roots, list(self.roots)))
         state, is_compiled = RegionState(reach, arguments, self._hooks, variables), dynamo.callback is not None
         self.record = ForwardRecord(
-            region.name, state, region.transport_globs, region.saves_transport, shards, is_compiled
+            region.name, state, region.transport_globs, region.saves_transport, shards, is_compiled, region.selection
         )
         inputs = inputs_of(reach)
         # Until forward ends: the inputs with the history that they have now, which a write in place would extend.

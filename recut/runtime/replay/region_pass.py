@@ -19,18 +19,20 @@ from torch import Tensor
 
 from recut import scope
 from recut.compat.compilers import CompiledFn
+from recut.compat.distributed import group_name_of_call
 from recut.compat.frames import DynamoContext, calling_frames, graph_starter, is_guard_code, oldest_graph_first
 from recut.compat.modes import ObserverMode
 from recut.compat.modules import is_fsdp_code
 from recut.compat.tensors import local_tensors, storage_key
 from recut.errors import ReplayError
-from recut.ops import SMALL_BYTES, OpCall, TransportKind, computes_into
+from recut.ops import SMALL_BYTES, OpCall, TransportKind, computes_into, name_of
 from recut.ops.call import is_discrete, tensors_in
 from recut.ops.generators import generators_of
 from recut.ops.routes import holds_decisions
 from recut.ops.transport import transport_direction
 from recut.runtime.replay.divergence import GraphSignature, OpSignature, numbers_in
 from recut.runtime.replay.op_handling import OpHandling, ReplayAction, handling_of
+from recut.runtime.replay.recorded_results import RecordedResult, ResultKey, ResultSelection, StoredResult
 from recut.runtime.replay.routes import routes_among, with_targets
 from recut.runtime.replay.row_order import RowOrder, is_opaque_op
 from recut.runtime.snapshot.state import RegionState
@@ -61,28 +63,6 @@ class ObservedCall(NamedTuple):
 
 
 @dataclass
-class RecordedResult:
-    """What a call returned and wrote in forward, as copies."""
-
-    shapes: list[torch.Size]  # those of its inputs, which a replay's must equal
-    result: Any
-    written: list[Tensor]
-
-    def give(self, targets: Sequence[Tensor]) -> Any:
-        """Repeats the call's writes, to these tensors, and returns its result."""
-        for target, value in zip(targets, self.written, strict=True):
-            target.copy_(value)
-        same = {id(value): target for target, value in zip(targets, self.written, strict=True)}
-        return map_tensors(self.result, lambda value: same[id(value)] if id(value) in same else value.clone())
-
-
-def map_tensors(result: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(result, Tensor):
-        return change(result)
-    return type(result)([map_tensors(part, change) for part in result]) if isinstance(result, list | tuple) else result
-
-
-@dataclass
 class ForwardRecord:
     """What one forward leaves for its replays."""
 
@@ -92,6 +72,8 @@ class ForwardRecord:
     saves_transport: bool
     shards: bool  # FSDP's hooks run inside the region
     is_compiled: bool
+    selection: ResultSelection | None
+    kept: dict[ResultKey, RecordedResult | StoredResult] = field(default_factory=dict)  # what `selection` chose
     # By operator and source line, in the order of the calls.
     results: dict[Any, list[Any]] = field(default_factory=lambda: collections.defaultdict(list))
     collectives: int = 0  # launches and waits that a replay repeats
@@ -117,6 +99,7 @@ class RegionPass(ObserverMode):
         self.record, self.rows = record, RowOrder(record.transport_globs, RegionPass.run.__code__)
         self.collectives = 0
         self._made: set[int] = set()
+        self._costly_calls: collections.Counter[tuple[Any, str, int]] = collections.Counter()
         self._fresh: weakref.WeakSet[Any] = weakref.WeakSet()  # storages that nothing has written since they were made
         self._exit = contextlib.ExitStack()
         self._graph_depends: bool | None = None  # while one of our graphs runs: whether it reads dispatched rows
@@ -257,13 +240,26 @@ class RegionPass(ObserverMode):
         """Runs an operator, or gives its recorded result."""
         raise NotImplementedError
 
-    def _uses_recorded_result(self, handling: OpHandling, inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> bool:
+    def _uses_recorded_result(self, seen: ObservedCall) -> bool:
         """For every action but MAY_DECIDE: whether a replay takes this call's result from forward."""
-        if (action := handling.action) is ReplayAction.EFFECT:
-            return handling.facts.is_effect or sum(target.nbytes for target in targets) <= SMALL_BYTES
-        if action is ReplayAction.TRANSPORT:  # a collective that also carries rows is repeated, since those are large
-            return self.record.saves_transport or (bool(inputs) and all(map(holds_decisions, inputs)))
-        return action is ReplayAction.ROUTE
+        if (action := seen.handling.action) is ReplayAction.EFFECT:
+            is_recorded = seen.handling.facts.is_effect or sum(target.nbytes for target in seen.targets) <= SMALL_BYTES
+            return is_recorded and not (seen.depends and seen.targets)
+        if action is ReplayAction.TRANSPORT and not seen.depends:
+            # One that carries rows as well as decisions is repeated, since rows are large.
+            if self.record.saves_transport or (seen.inputs and all(map(holds_decisions, seen.inputs))):
+                return True
+            selection = self.record.selection
+            return selection is not None and not selection.repeats_collectives(group_name_of_call(*seen[:3]))
+        return action is ReplayAction.ROUTE and not seen.depends
+
+    def _result_key(self, seen: ObservedCall) -> ResultKey | None:
+        """The name of a matmul or attention call whose results a budget may keep. It is the same in every pass."""
+        if self.record.selection is None or not seen.handling.is_costly or seen.depends:
+            return None
+        site = _, file, line = site_of(seen.op)
+        self._costly_calls[site] += 1
+        return name_of(seen.op), file, line, self._costly_calls[site] - 1
 
     def effect(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """Calls a function that the user has marked as an effect."""

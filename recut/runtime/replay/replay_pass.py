@@ -9,18 +9,19 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from recut.compat.aliases import OpOverload
+from recut.compat.autograd import retains_graph
 from recut.compat.distributed import wait_for_collective
 from recut.compat.frames import DynamoContext
 from recut.compat.tensors import storage_key
 from recut.ops.call import tensors_in
 from recut.runtime.replay import divergence
 from recut.runtime.replay.op_handling import ReplayAction
+from recut.runtime.replay.recorded_results import RecordedResult, StoredResult
 from recut.runtime.replay.region_pass import (
     Args,
     ForwardRecord,
     Kwargs,
     ObservedCall,
-    RecordedResult,
     RegionPass,
     site_of,
     unrecorded,
@@ -40,6 +41,8 @@ class ReplayPass(RegionPass):
         self._given: set[int] = set()  # collectives' results that came from the record, and need no wait
         self._launched: dict[int, Callable[[], None]] = {}  # how to wait for each collective that may be running
         self._op_signatures = iter(record.op_signatures)
+        # A budget counts each kept result once, so its last replay takes them without a copy.
+        self._is_last = record.selection is not None and not retains_graph()
 
     def run(self, dynamo: DynamoContext, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         result = self.record.state.variables.copy().run(super().run, dynamo, function, args, kwargs)
@@ -71,6 +74,8 @@ class ReplayPass(RegionPass):
         if handling.draws and (generators := seen.generators()):
             draw = next(self._next.get((RecordedDraw, site_of(op)), iter(())), None)
             run = functools.partial(draw.repeat, generators, run, self.record.region) if draw else run
+        if (key := self._result_key(seen)) in self.record.kept:
+            return self._checked(self.record.kept[key], op, inputs).give(targets, self._is_last)
         if action is ReplayAction.MAY_DECIDE and not depends:
             if not isinstance(op, OpOverload) and site_of(op) in self._next and _runs_once(args):
                 return self._recorded_result(op, inputs).give(targets)
@@ -81,10 +86,8 @@ class ReplayPass(RegionPass):
         if action is ReplayAction.WAIT and storage_key(args[0]) in self._given:
             self._given.remove(storage_key(args[0]))
             return args[0]
-        if self._uses_recorded_result(handling, inputs, targets) and (
-            not depends or (action is ReplayAction.EFFECT and not targets)
-        ):
-            result = self._recorded_result(op, inputs).give(targets)
+        if self._uses_recorded_result(seen):
+            result = self._recorded_result(op, inputs).give(targets, self._is_last)
             if action is ReplayAction.TRANSPORT and not works_in(result):
                 self._given.update(map(storage_key, tensors_in([result])))
             return result
@@ -109,7 +112,13 @@ class ReplayPass(RegionPass):
         return recorded
 
     def _recorded_result(self, op: Any, inputs: Sequence[Tensor]) -> Any:
-        recorded: RecordedResult | RecordedRoutes = self._take(op, str(op))
+        return self._checked(self._take(op, str(op)), op, inputs)
+
+    def _checked(
+        self, recorded: RecordedResult | StoredResult | RecordedRoutes, op: Any, inputs: Sequence[Tensor]
+    ) -> Any:
+        if not isinstance(recorded, RecordedRoutes) and recorded.is_spent:
+            raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
         if recorded.shapes != (shapes := [tensor.shape for tensor in inputs]):
             raise self.record.diverged(f"{op} was given shapes {shapes}, and {recorded.shapes} in forward")
         return recorded

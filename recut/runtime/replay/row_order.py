@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from recut.compat.tensors import storage_key
 from recut.errors import ReplayError
-from recut.integrations import BUFFER_HOLDERS, INTEGRATIONS
+from recut.integrations import DISPATCHER_CLASSES, INTEGRATIONS
 from recut.ops import TransportKind, cached_until_declared, name_of, tensors_in, transport_of
 from recut.ops.transport import transport_direction
 from recut.runtime.replay.transport_calls import TransportCalls, is_buffer
@@ -29,7 +29,7 @@ def holds_transport(module: nn.Module, transport_globs: tuple[str, ...] = ()) ->
     """Whether a module, or anything that it holds, is known to call an opaque transport before it has run."""
 
     def is_holder_or_buffer(kind: type) -> bool:
-        return any(base.__name__ in BUFFER_HOLDERS for base in kind.__mro__) or is_buffer(kind, transport_globs)
+        return any(base.__name__ in DISPATCHER_CLASSES for base in kind.__mro__) or is_buffer(kind, transport_globs)
 
     reach = ReachableState(is_holder_or_buffer).add([module])
     return bool(reach.opaque) or any(it.calls_transport(inner) for inner in reach.modules for it in INTEGRATIONS)
