@@ -7,6 +7,7 @@ whatever is compiled beneath it. Traced as part of a caller, it leaves marks.
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, overload
 
@@ -48,6 +49,9 @@ def apply(model: Model, /, **options: Any) -> Model:
         for integration in INTEGRATIONS:
             options |= integration.inherited_options(roots)
     parsed = parse_options(options)
+    if not any(options.get(name) for name in ("policy", "budget", "save_format")):
+        message = 'recut.apply has no effect with no policy and no budget. Add one, or say policy="none".'
+        warnings.warn(message, stacklevel=2)
     assigned = configure_stages(model, roots, parsed) if is_schedule(model) else [configure_modules(roots[0], parsed)]
     for root, configs in zip(roots, assigned, strict=True):
         remove(root)

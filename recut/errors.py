@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import warnings
 from collections.abc import Iterable
 
 import humanfriendly
@@ -55,3 +56,9 @@ def unknown(what: str, given: object, choices: Iterable[str]) -> OptionError:
     listed = ", ".join(valid if len(valid) <= 16 else [*valid[:8], "...", valid[-1]])
     advice = f" Did you mean {nearest[0]!r}? The choices are {listed}." if nearest else ""
     return OptionError(f"unknown {what} {given!r}.{advice}")
+
+
+def warn_of_no_effect(cause: str) -> None:
+    """Warns that a set-up does nothing."""
+    advice = 'Call each block as a module, or name the modules that are called with policy="modules" or structure.'
+    warnings.warn(f"recut has no effect here: {cause}. {advice}", stacklevel=3)

@@ -32,6 +32,7 @@ class Policy(enum.Enum):
     ATTENTION = "attention"
     MOE_EXPERT = "moe_expert"
     UNPERMUTE = "unpermute"
+    MODULES = "modules"
 
     @property
     def structure_key(self) -> str:
@@ -86,6 +87,7 @@ class Options:
 
     policy: tuple[Policy, ...] = ()  # empty for "none"
     blocks: tuple[int | str, ...] = ()
+    modules: tuple[str, ...] = ()
     budget: int | Literal["min"] | None = None
     replay_transport: ReplayTransport = ReplayTransport.IF_NEEDED
     in_flight: int = 1
@@ -162,6 +164,10 @@ def _check_together(options: Options) -> None:
         raise OptionError('selected_blocks needs keys: add blocks=[0, 1], or names or globs such as "layers.*".')
     if options.blocks and Policy.SELECTED_BLOCKS not in policy:
         raise OptionError('blocks only applies to selected_blocks: add policy="selected_blocks", or drop blocks.')
+    if Policy.MODULES in policy and not options.modules:
+        raise OptionError('policy="modules" needs names: add modules=["*.mlp"], with globs or module classes.')
+    if options.modules and Policy.MODULES not in policy:
+        raise OptionError('modules only applies to its own policy: add policy="modules", or drop modules.')
     if options.save_format is None and (options.save_exact or options.save_packed):
         raise OptionError('save_exact and save_packed only steer packing: add save_format="mxfp8", or drop them.')
     if options.compiler is Compiler.EAGER and (options.inductor or options.mode not in (None, "default")):
@@ -272,6 +278,7 @@ def _typed(name: str, kind: Any, expected: str, convert: Callable[[Any], Any]) -
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "policy": _policy,
     "blocks": _blocks,
+    "modules": lambda value: _globs("modules", value),
     "budget": _budget,
     "replay_transport": lambda value: _member(ReplayTransport, "replay_transport", value),
     "in_flight": _in_flight,

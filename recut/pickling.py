@@ -1,7 +1,7 @@
 """How a model's set-up is pickled and deep-copied: as versioned plain data, from which it is set up again.
 
-A pickle names the two `load_` functions here and no class of recut's, so they must keep their names and arguments. Each
-module carries its own data, so a block that is pickled or copied alone is still a region.
+A pickle names the three `load_` functions here and no class of recut's, so they must keep their names and arguments.
+Each module carries its own data, so a block that is pickled or copied alone is still a region.
 """
 
 from __future__ import annotations
@@ -25,26 +25,39 @@ VERSION = 1
 _ROLES = ("needs_wrapper", "is_layer", "is_router", "is_experts", "unpermutes")
 
 
-def load_forward(module: nn.Module, config: ModuleConfig, setup: object, inner: Any, earlier: Any) -> InstalledForward:
+def load_forward(
+    module: nn.Module, config: ModuleConfig, setup: object, inner: Any, earlier: Any, method: str
+) -> InstalledForward:
     """The object behind a module's `forward`. The module's own attributes may not have been loaded yet."""
-    return InstalledForward(module, config, setup, inner, earlier)
+    return InstalledForward(module, config, setup, inner, earlier, method)
 
 
 def load_config(data: Mapping[str, Any]) -> ModuleConfig:
-    """A module's config. A budget starts afresh, with no plan."""
-    if data["version"] > VERSION:
-        raise pickle.UnpicklingError(
-            f"this model's recut set-up has version {data['version']}; this recut reads up to {VERSION}. Upgrade recut."
-        )
-    policy, region, root = data["policy"] and Policy(data["policy"]), data["region"], data["root"]
+    """A module's config."""
+    _check_version(data)
+    policy, region = data["policy"] and Policy(data["policy"]), data["region"]
     return ModuleConfig(
         region=region and policy_region(region["name"], policy, region["reentrant"], region["transport"]),
         policy=policy,
-        root=root and RootConfig(_load_options(root["options"]), root["wrappers"], root["budget_blocks"]),
+        root=data["root"],
+        budget_of=data["budget_of"],
         save_methods=tuple(SAVE_METHODS[name] for name in data["save_methods"]),
         exact=data["exact"],
         **{role: role in data["roles"] for role in _ROLES},
     )
+
+
+def load_root(data: Mapping[str, Any]) -> RootConfig:
+    """A model's options, which its modules' configs share. A budget starts afresh, with no plan."""
+    _check_version(data)
+    return RootConfig(_load_options(data["options"]), data["wrappers"], data["budget_blocks"])
+
+
+def _check_version(data: Mapping[str, Any]) -> None:
+    if data["version"] > VERSION:
+        raise pickle.UnpicklingError(
+            f"this model's recut set-up has version {data['version']}; this recut reads up to {VERSION}. Upgrade recut."
+        )
 
 
 def _load_options(given: Mapping[str, Any]) -> Options:
@@ -53,22 +66,27 @@ def _load_options(given: Mapping[str, Any]) -> Options:
 
 
 def _reduce_forward(forward: InstalledForward) -> tuple[Any, ...]:
-    return load_forward, (forward.module, forward.config, forward.setup, forward.inner, forward.earlier)
+    return load_forward, (forward.module, forward.config, forward.setup, forward.inner, forward.earlier, forward.method)
 
 
 def _reduce_config(config: ModuleConfig) -> tuple[Any, ...]:
-    region, root = config.region, config.root
+    region = config.region
     data = {
         "version": VERSION,
         "policy": config.policy and config.policy.value,
         "region": region and {"name": region.name, "reentrant": region.reentrant, "transport": region.transport_globs},
-        "root": root
-        and {"options": _plain(root.options), "wrappers": root.wrappers, "budget_blocks": root.budget_blocks},
+        "root": config.root,
+        "budget_of": config.budget_of,
         "save_methods": [method.name for method in config.save_methods],
         "exact": config.exact,
         "roles": [role for role in _ROLES if getattr(config, role)],
     }
     return load_config, (data,)
+
+
+def _reduce_root(root: RootConfig) -> tuple[Any, ...]:
+    data = {"options": _plain(root.options), "wrappers": root.wrappers, "budget_blocks": root.budget_blocks}
+    return load_root, ({"version": VERSION, **data},)
 
 
 def _plain(options: Options) -> dict[str, Any]:
@@ -79,4 +97,5 @@ def _plain(options: Options) -> dict[str, Any]:
 
 
 copyreg.pickle(InstalledForward, _reduce_forward)
+copyreg.pickle(RootConfig, _reduce_root)
 copyreg.pickle(ModuleConfig, _reduce_config)

@@ -9,7 +9,7 @@ from typing import Protocol
 from recut.ir.plan import Plan
 
 
-class Planned(Protocol):
+class HasPlans(Protocol):
     """Anything that runs under a plan."""
 
     spans_graphs: bool  # its plan covers a whole step, and so is listed after those of single graphs
@@ -18,16 +18,16 @@ class Planned(Protocol):
         """Its plans, oldest first, if it belongs to `model` or that is None."""
 
 
-_LIVE: weakref.WeakValueDictionary[int, Planned] = weakref.WeakValueDictionary()
+_LIVE: weakref.WeakValueDictionary[int, HasPlans] = weakref.WeakValueDictionary()
 _SERIAL = itertools.count()
 
 
-def register(planned: Planned) -> None:
+def register(planned: HasPlans) -> None:
     """Lists something for as long as it lives."""
     _LIVE[next(_SERIAL)] = planned
 
 
-def live() -> list[Planned]:
+def live() -> list[HasPlans]:
     """Everything listed, oldest first."""
     return list(_LIVE.values())
 

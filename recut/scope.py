@@ -9,11 +9,11 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, Protocol
 
-from recut.options import Options
+from recut.options import Options, Policy
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class ModelCall:
     options: Options
     entry: Any  # the code in which its forward begins; None once a submodule's set-up has been entered
     wrappers: tuple[tuple[str, str], ...]  # each region's kind and path
+    called: set[Policy] = field(default_factory=set, compare=False)  # the policies whose modules it has called
 
 
 class InRegion(Protocol):
@@ -48,8 +49,8 @@ class UnderBudget(Protocol):
 
     @property
     def profiler(self) -> Profiling | None: ...
-    def region_for(self, region: Any, inputs: Any) -> Any: ...
-    def run_graph(self, run: Any, args: Sequence[Any], get_plan: Any, holds_budget: bool) -> Sequence[Any]: ...
+    def block(self, region: Any, inputs: Any) -> contextlib.AbstractContextManager[Any]: ...
+    def run_graph(self, entry: Any, run: Any, args: Sequence[Any], piece: Any, holds_budget: bool) -> Sequence[Any]: ...
 
 
 class InRoutedLayer(Protocol):

@@ -125,7 +125,7 @@ def options_for_piece(site: CallSite, origins: Origins, options: Options) -> Opt
         touched = [call.path for call in origins.calls] + [paths.get(module, "") for module in site.modules]
         whole = _WHOLE_STACKS.get(root, set())
         if whole and not any(path.startswith(f"{stack}.") for path in touched for stack in whole):
-            return dataclasses.replace(options, policy=(), blocks=())
+            return dataclasses.replace(options, policy=(), blocks=(), modules=())
     what = "the budget" if options.budget else f"policy {', '.join(repr(policy.value) for policy in options.policy)}"
     raise GraphBreakError(
         f"{what} spans several graphs, and the backend sees one at a time. The graph breaks because of: {site.split}.\n"

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 from torch import fx
 
 from recut import ops, scope
@@ -20,7 +19,7 @@ from recut.backend import plan_cache
 from recut.backend.call_site import WeakCallSite, locate_call_site
 from recut.backend.entry import GraphEntry
 from recut.backend.settings import GraphSettings, resolve_settings
-from recut.backend.variants import CompiledGraph, Variant
+from recut.backend.variants import CompiledGraph, Request, Variant
 from recut.compat.compilers import (
     CompiledFn,
     PartitionFn,
@@ -35,11 +34,13 @@ from recut.compat.dynamo import compile_scope, copy_graph, fake_inputs, guard_co
 from recut.compat.joint import is_nested_region
 from recut.compat.meta import EXAMPLE_VALUE
 from recut.compat.nodes import size_hint
+from recut.compat.recompiling import copy_backend_options, on_recompile_limit
+from recut.distributed.agreement import own_rank
 from recut.dumps.dump import make_dump
 from recut.dumps.write import save
 from recut.errors import BudgetError, GraphBreakError, OptionError, unknown
 from recut.ir.graph import Graph
-from recut.ir.plan import NOTHING_AGREED, Agreement, Plan
+from recut.ir.plan import Plan
 from recut.options import Compiler, Options
 from recut.partitioner.planner import make_plan
 from recut.passes.emit.graphs import emit
@@ -49,7 +50,7 @@ from recut.passes.origins import Origins, record_origins
 from recut.passes.reorder import reorder_forward
 from recut.passes.rewrites.cse import merge_duplicates
 from recut.passes.rewrites.dropout import DECOMPOSITIONS
-from recut.passes.rewrites.expose_sizes import Sizes, expose_sizes
+from recut.passes.rewrites.expose_sizes import expose_sizes
 from recut.passes.rewrites.extrema import recompute_extrema
 from recut.passes.rewrites.nested_regions import expose_aliases
 from recut.passes.rewrites.small_results import copy_small_results
@@ -69,6 +70,10 @@ def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any], options: Options
     setting = resolve_settings(graph, site, origins, options)
     first = source.build(setting, inputs)
     source.guards = guard_count()
+    copy_backend_options()
+    # A set-up from `recut.apply` falls back on wrappers, unless other ranks go on with their graphs.
+    if isinstance(first, CompiledGraph) and setting.options.budget and (options.budget or first.meets_ranks):
+        on_recompile_limit(first.refuse_uncompiled)
     weak_site = WeakCallSite(site)
     return GraphEntry(
         graph,
@@ -98,9 +103,9 @@ class _DynamoGraph:
         tag_checkpoints(graph, setting.checkpoints)
         signature = expose_sizes(graph, observe=isinstance(options.budget, int))
 
-        def recompile(sizes: Sizes, agreed: Agreement) -> Variant:
+        def recompile(request: Request) -> Variant:
             with self.reenter(), without_graph_cache():
-                variant = _Compilation(self.origins, setting, sizes, agreed).run(graph, self.fakes)
+                variant = _Compilation(self.origins, setting, request).run(graph, self.fakes)
                 assert isinstance(variant, Variant)
                 return dataclasses.replace(variant, accepts=guards_since(self.guards))
 
@@ -132,15 +137,15 @@ class _Compilation:
 
     origins: Origins
     setting: GraphSettings
-    sizes: Sizes = ()
-    agreed: Agreement = NOTHING_AGREED
+    request: Request = dataclasses.field(default_factory=Request)
     cached: plan_cache.CacheEntry | None = None
     graph: Graph | None = None
     plan: Plan | None = None
 
     @property
     def options(self) -> Options:
-        return self.setting.options
+        options = self.setting.options
+        return dataclasses.replace(options, in_flight=self.request.in_flight or options.in_flight)
 
     def run(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Variant | CompiledFn:
         """A variant for a training graph; for inference, the compiled function alone. `module` is left as it is."""
@@ -163,13 +168,14 @@ class _Compilation:
         return self._publish(record.graph, record.plan, run)
 
     def _publish(self, graph: Graph, plan: Plan | BudgetError, run: CompiledFn) -> Variant:
+        if self.request.given is not None:  # the plan of the whole step stands for it
+            return Variant(graph, plan, run)
         log.info("%s", plan)
         if self.options.dump is not None:
-            rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
             wrappers = scope.current.model_call.wrappers if scope.current.model_call and self.setting.may_replay else ()
-            dump = make_dump(graph, self.options, dict(self.sizes), self.agreed, plan)
-            save(dataclasses.replace(dump, rank=rank, wrappers=wrappers), Path(self.options.dump))
-        return Variant(graph, plan, run, self.agreed)
+            dump = make_dump(graph, self.options, dict(self.request.sizes), self.request.agreed, plan)
+            save(dataclasses.replace(dump, rank=own_rank(), wrappers=wrappers), Path(self.options.dump))
+        return Variant(graph, plan, run, self.request.agreed)
 
     @_without_collector()
     def partition(
@@ -191,10 +197,13 @@ class _Compilation:
         lowered = lower_joint(joint, num_fwd_outputs, static, self.origins, self.options, may_replay)
         lowered = lowered.with_unknown_ops_pinned() if state_hooks() else lowered
         self.graph = lowered.graph
-        if self.cached and self.cached.plan and self.cached.graph == self.graph:
+        if self.request.given is not None:
+            planned_graph, self.plan = self.request.given
+            assert planned_graph == self.graph, "the same Dynamo graph and settings gave another joint graph"
+        elif self.cached and self.cached.plan and self.cached.graph == self.graph:
             self.plan = self.cached.plan
         else:
-            self.plan = make_plan(self.graph, self.options, dict(self.sizes), self.agreed)
+            self.plan = make_plan(self.graph, self.options, dict(self.request.sizes), self.request.agreed)
         return _halves(joint, lowered, self.plan, num_fwd_outputs, self.setting)
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], key: str) -> CompiledFn:
@@ -213,7 +222,8 @@ class _Compilation:
             for value in inputs
             if isinstance(value, torch.Tensor | torch.SymInt)
         ]
-        request = dataclasses.replace(self.options, dump=None), self.sizes, self.agreed
+        given = self.request.given and self.request.given[1].schedule
+        request = dataclasses.replace(self.options, dump=None), self.request.sizes, self.request.agreed, given
         setting = self.setting.refusal is None, self.setting.may_replay, self.setting.checkpoints
         context = (
             torch.is_grad_enabled(),

@@ -92,5 +92,5 @@ class GraphEntry:
         run = compiled if now.region is None else functools.partial(now.region.run_graph, compiled, *self._facts)
         if now.budget is None:
             return run(*args)
-        get_plan = functools.partial(compiled.plan_for, args) if isinstance(compiled, CompiledGraph) else None
-        return now.budget.run_graph(run, args, get_plan, setting.holds_budget)
+        piece = compiled if isinstance(compiled, CompiledGraph) else None
+        return now.budget.run_graph(self, run, args, piece, setting.holds_budget)

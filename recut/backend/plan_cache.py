@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
-import os
-import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +12,8 @@ import msgspec
 
 import recut
 from recut.compat.compilers import compiler_state, inductor_cache_folder
+from recut.dumps.write import write_file
+from recut.errors import OptionError
 from recut.ir.graph import Graph
 from recut.ir.plan import Plan
 
@@ -45,12 +46,10 @@ def load(key: str) -> CacheEntry | None:
 
 
 def store(key: str, record: CacheEntry) -> None:
-    """Writes a record atomically, since ranks share the folder."""
+    """Writes a record atomically, since ranks share the folder. If it cannot be written, a later run plans again."""
     if path := _path(key):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{uuid.uuid4().hex}")
-        draft.write_bytes(msgspec.json.encode(record))
-        os.replace(draft, path)
+        with contextlib.suppress(OptionError):
+            write_file(path, msgspec.json.encode(record))
 
 
 def _path(key: str) -> Path | None:

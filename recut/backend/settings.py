@@ -6,12 +6,13 @@ import dataclasses
 import itertools
 from dataclasses import dataclass
 
+import torch
 from torch import fx
 
 from recut import scope
 from recut.backend.call_site import CallSite, options_for_piece
 from recut.compat.dynamo import has_nested_graphs
-from recut.errors import GraphBreakError, OptionError
+from recut.errors import GraphBreakError, OptionError, warn_of_no_effect
 from recut.integrations import INTEGRATIONS
 from recut.options import SUB_BLOCK, Mark, Options, Policy, add_options
 from recut.passes.marks import FIRST_CHECKPOINT, MarkedCall, Marker, marked_calls, node_count
@@ -48,7 +49,7 @@ def resolve_settings(graph: fx.GraphModule, site: CallSite, origins: Origins, ow
         models.append(step.options if is_whole else dataclasses.replace(step.options, budget=None))
     options = Options()
     for model in models:
-        options = add_options(options, dataclasses.replace(model, policy=(), blocks=()))
+        options = add_options(options, dataclasses.replace(model, policy=(), blocks=(), modules=()))
     holds_budget = options.budget is not None
     refusal: Refusal | None = None
     if sum(model.budget is not None for model in models) > 1:
@@ -58,7 +59,7 @@ def resolve_settings(graph: fx.GraphModule, site: CallSite, origins: Origins, ow
             integration.refuse_in_graph(module)
         if wrapped or (step is not None and not is_whole):
             calls.append(MarkedCall(Marker(options=Options(policy=_added_policies(site, own))), 0, node_count(graph)))
-            own = dataclasses.replace(own, policy=(), blocks=(), budget=None)
+            own = dataclasses.replace(own, policy=(), blocks=(), modules=(), budget=None)
         else:
             own = options_for_piece(site, origins, own)
     except (GraphBreakError, OptionError) as error:
@@ -70,6 +71,8 @@ def resolve_settings(graph: fx.GraphModule, site: CallSite, origins: Origins, ow
     if wrapped:  # a wrapper drops these saves, and its replay needs them at once
         options = options.without_save_methods()
     checkpoints, marks = _marks([] if wrapped else calls, wraps_blocks=options.budget is None)
+    if is_whole and step is not None and step.wrappers and not marks and site.split is None and torch.is_grad_enabled():
+        warn_of_no_effect(f"no module that its policy names, such as {step.wrappers[0][1]}, was called")
     may_replay = wrapped or (step is not None and not is_whole)
     return GraphSettings(dataclasses.replace(options, marks=marks), checkpoints, may_replay, holds_budget, refusal)
 

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from recut.compat.compilers import CompiledFn
 from recut.compat.dynamo import current_shape_env, original_module
-from recut.distributed.agreement import Proposal, agree, propose
+from recut.distributed.agreement import Proposal, agree, leave_agreement, propose
 from recut.distributed.imbalance import GraphSizeWatch, warn_over_budget
-from recut.errors import BudgetError
+from recut.errors import BudgetError, GraphBreakError
 from recut.ir.graph import Graph
-from recut.ir.plan import NOTHING_AGREED, Agreement, Plan
+from recut.ir.plan import NOTHING_AGREED, Agreement, Plan, Schedule
+from recut.ops import tensors_in
 from recut.options import Options
-from recut.partitioner.check import measure
+from recut.partitioner.check import check, measure
 from recut.passes.rewrites.expose_sizes import Sizes, SizeSignature
 from recut.registry import register
+from recut.runtime.in_flight import InFlight, warn_of_more_in_flight
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,15 @@ class Variant:
         return propose(self.graph, self.plan)
 
 
+class Request(NamedTuple):
+    """What a variant is compiled for, besides the graph's settings."""
+
+    sizes: Sizes = ()
+    agreed: Agreement = NOTHING_AGREED
+    in_flight: int | None = None  # if more forwards have been in flight than the options say
+    given: tuple[Graph, Plan] | None = None  # a plan that was made elsewhere, and the graph that it is for
+
+
 class CompiledGraph:
     """The variants of one graph. It adds one when larger inputs would break the budget, or the ranks' plans differ."""
 
@@ -45,7 +57,7 @@ class CompiledGraph:
     def __init__(
         self,
         first: Variant,
-        recompile: Callable[[Sizes, Agreement], Variant],
+        recompile: Callable[[Request], Variant],
         signature: SizeSignature,
         options: Options,
     ) -> None:
@@ -54,7 +66,9 @@ class CompiledGraph:
         self._variants, self._recompile = [first], recompile
         self._signature, self._options = signature, options
         self.models: weakref.WeakSet[Any] = weakref.WeakSet()  # models of one class share their graphs
-        self._chosen: dict[tuple[Sizes, Agreement], Variant] = {(signature.traced, NOTHING_AGREED): first}
+        self._chosen: dict[Request, Variant] = {Request(signature.traced, in_flight=options.in_flight): first}
+        self._scheduled: dict[Schedule, Variant] = {}
+        self._in_flight, self._forwards = options.in_flight, InFlight()
         self._agreed: Agreement = NOTHING_AGREED
         # Whether ranks meet must not depend on sizes. Regions alone replay a collective on all ranks or on none.
         meets = options.budget is not None or any(first.proposal.replayed)
@@ -62,22 +76,62 @@ class CompiledGraph:
         self._watch = GraphSizeWatch(first.graph, options.imbalance) if signature.observed else None
         register(self)
 
+    @property
+    def meets_ranks(self) -> bool:
+        return bool(self._groups)
+
     def plans_for(self, model: object | None) -> list[Plan]:
         if model is not None and original_module(model) not in self.models:
             return []
         return [variant.plan for variant in self._variants if isinstance(variant.plan, Plan)]
 
-    def plan_for(self, args: Sequence[Any]) -> Plan | BudgetError:
-        """The plan that a call with these arguments ran under."""
-        return self._choose(tuple((name, args[position]) for name, position in self._signature.inputs)).plan
+    def planned(self, args: Sequence[Any]) -> tuple[Graph, Plan, dict[str, int]] | None:
+        """The graph and the plan that a call with these arguments ran, and the values of its input sizes."""
+        variant = self._choose(sizes := self._sizes(args))
+        return (variant.graph, variant.plan, dict(sizes)) if isinstance(variant.plan, Plan) else None
+
+    def run_schedule(self, schedule: Schedule, args: Sequence[Any]) -> Sequence[Any] | None:
+        """Runs a schedule that the plan of a whole step has chosen. Blocks that get the same one share its compile."""
+        own = self._choose(sizes := self._sizes(args))
+        assert isinstance(own.plan, Plan)
+        if schedule not in self._scheduled:
+            plan = dataclasses.replace(own.plan, schedule=schedule)
+            plan = dataclasses.replace(plan, peak_bytes=measure(own.graph, plan))
+            check(own.graph, plan)
+            self._scheduled[schedule] = (
+                own if plan == own.plan else self._recompile(Request(sizes, given=(own.graph, plan)))
+            )
+        variant = self._scheduled[schedule]
+        if not variant.accepts(dict(sizes)):
+            return None
+        return self._signature.users_results(variant.run(*args))
+
+    def refuse_uncompiled(self) -> Exception:
+        """The error for a call that Dynamo will not compile. The other ranks are about to wait for this one."""
+        leave_agreement(self._groups)
+        return GraphBreakError(
+            "Dynamo has reached its recompile limit, and would run this step uncompiled, with no budget. Compile with "
+            "dynamic=True, raise torch._dynamo.config.recompile_limit, or give the budget to recut.apply."
+        )
+
+    def _sizes(self, args: Sequence[Any]) -> Sizes:
+        return tuple((name, args[position]) for name, position in self._signature.inputs)
+
+    def _backward_began(self, variant: Variant, in_flight: int) -> None:
+        if isinstance(variant.plan, Plan) and in_flight > variant.plan.in_flight:
+            warn_of_more_in_flight(variant.graph, variant.plan, in_flight)
+            self._in_flight = max(self._in_flight, in_flight)
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         if current_shape_env() is not None:  # on fake tensors, no size is known and no rank is met
             return self._variants[0].run(*args)
-        sizes = tuple((name, args[position]) for name, position in self._signature.inputs)
+        sizes = self._sizes(args)
         if self._groups:
             agree(self._groups, self._choose(sizes).proposal, functools.partial(self._adopt, sizes))
-        results = self._choose(sizes).run(*args)
+        variant = self._choose(sizes)
+        results = variant.run(*args)
+        if isinstance(self._options.budget, int):
+            self._forwards.track(tensors_in(results), functools.partial(self._backward_began, variant))
         self.observed = dict(zip(reversed(self._signature.observed), reversed(results), strict=False))
         if self._watch is not None and (excess := self._watch.excess(dict(sizes), self.observed)):
             self._watch = None
@@ -90,18 +144,19 @@ class CompiledGraph:
 
     def _choose(self, sizes: Sizes) -> Variant:
         """The earliest variant that serves these sizes. Later ones were made for larger inputs, and are slower."""
-        key = sizes, self._agreed
+        key = Request(sizes, self._agreed, self._in_flight)
         if key not in self._chosen:
             variant = next((variant for variant in self._variants if self._serves(variant, dict(sizes))), None)
             if variant is None:
-                self._variants.append(variant := self._recompile(*key))
+                self._variants.append(variant := self._recompile(key))
             self._chosen[key] = variant
         return self._chosen[key]
 
     def _serves(self, variant: Variant, sizes: dict[str, int]) -> bool:
         if not isinstance(variant.plan, Plan) or variant.agreed != self._agreed or not variant.accepts(sizes):
             return False
-        if variant.plan.budget_bytes is None or sizes.items() <= dict(variant.plan.sizes).items():
+        plan = dataclasses.replace(variant.plan, in_flight=self._in_flight)
+        if plan.budget_bytes is None or (sizes.items() <= dict(plan.sizes).items() and plan == variant.plan):
             return True
         bound = variant.graph.bind(self._options.imbalance, sizes)
-        return measure(variant.graph, variant.plan, bound.items()) <= variant.plan.budget_bytes
+        return measure(variant.graph, plan, bound.items()) <= plan.budget_bytes

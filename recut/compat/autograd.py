@@ -125,3 +125,35 @@ def is_compiled_node(node: Any) -> bool:
 def is_cast_node(node: Any) -> bool:
     """Whether an autograd node is the backward of a cast."""
     return bool(node.name() == "ToCopyBackward0")
+
+
+def nodes_of_running_backward() -> list[Any]:
+    """Every node that the running backward has run or will run."""
+    with torch.autograd.set_multithreading_enabled(False):  # only the order needs that, and it is not used
+        return list(torch._C._current_graph_task_execution_order())  # type: ignore[attr-defined]
+
+
+def is_in_backward() -> bool:
+    """Whether this thread is running a backward."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(function: Callable[[], None]) -> None:
+    """Calls a function when the running backward has ended without an error."""
+    torch.autograd.Variable._execution_engine.queue_callback(function)
+
+
+def saved_names(node: Any) -> list[str]:
+    """The names of the tensors that a node's derivative saves, such as "self" and "result"."""
+    kind: type = type(node)
+    return [name.removeprefix("_raw_saved_") for name in _save_names(kind)]
+
+
+def push_mode_for_node(mode: Any) -> None:
+    """From a node's pre-hook: puts a dispatch mode in force. The engine takes it away again, even after an error."""
+    torch._C._push_on_torch_dispatch_stack(mode)
+
+
+def pop_mode_for_node() -> None:
+    """From a node's post-hook: undoes `push_mode_for_node` before any later hook runs."""
+    torch._C._pop_torch_dispatch_stack(None)

@@ -37,11 +37,11 @@ def gloo_beside(group: dist.ProcessGroup, timeout: datetime.timedelta) -> Any:
     return dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
 
 
-def gloo_maximum(backend: Any, tensor: Tensor, timeout: datetime.timedelta) -> None:
-    """Reduces a CPU tensor in place, on a backend from `gloo_beside`."""
+def gloo_maximum(backend: Any, tensor: Tensor, timeout: datetime.timedelta) -> Any:
+    """Starts to reduce a CPU tensor in place, on a backend from `gloo_beside`, and returns the Work."""
     options = dist.AllreduceOptions()
     options.reduceOp, options.timeout = dist.ReduceOp.MAX, timeout  # type: ignore[assignment]
-    backend.allreduce([tensor], options).wait()
+    return backend.allreduce([tensor], options)
 
 
 def group_name_of_call(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
@@ -105,3 +105,8 @@ def schedule_actions(schedule: Any) -> list[tuple[int, str]]:
 
 
 _LETTERS = {"FORWARD": "F", "FULL_BACKWARD": "B", "BACKWARD_INPUT": "I", "BACKWARD_WEIGHT": "W"}
+
+
+def is_point_to_point(op: Any) -> bool:
+    """Whether a collective operator involves two ranks, and not its whole group."""
+    return any(word in op.name() for word in ("send", "recv", "p2p"))

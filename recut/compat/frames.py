@@ -167,3 +167,9 @@ def calling_frames(until: Any) -> Iterator[FrameType]:
 def is_guard_code(frame: FrameType) -> bool:
     """Whether a frame is one of Dynamo's guards, which may read a scalar, and which a first call does not run."""
     return (frame.f_code.co_name, frame.f_code.co_filename) == ("guard", "<string>")
+
+
+def calling_modules(until: Any) -> list[tuple[int, torch.nn.Module]]:
+    """The module calls that are running, outermost first, each with a number that tells it from its neighbours."""
+    call_code = torch.nn.Module._call_impl.__code__
+    return [(id(it), it.f_locals["self"]) for it in calling_frames(until) if it.f_code is call_code][::-1]

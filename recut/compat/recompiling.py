@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
+import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -18,6 +20,7 @@ from torch._inductor.virtualized import V
 
 from recut.compat.compilers import without_graph_cache
 from recut.compat.dynamo import is_compile_entry
+from recut.compat.frames import calling_frames
 
 _CALL = "_compiled_call_impl"  # what `module.compile()` sets, and a deep copy leaves out
 
@@ -110,3 +113,47 @@ def draws_independent_of_fusion() -> Iterator[GpuDraws]:
     uncached = torch._inductor.config.patch(fx_graph_cache=False, fx_graph_remote_cache=False)
     with uncached, without_graph_cache(), mock.patch.object(TritonOverrides, name, staticmethod(never), create=True):
         yield draws
+
+
+def _running_selves(kind: type) -> Iterator[Any]:
+    frames = (frame for frame in calling_frames(None) if frame.f_code.co_filename.startswith(torch.__path__[0]))
+    return (owner for frame in frames if isinstance(owner := frame.f_locals.get("self"), kind))
+
+
+def copy_backend_options() -> None:
+    """From a backend: gives the running torch.compile a copy of its `options`.
+
+    It otherwise holds the user's own dict. Once that is edited, it equals a later torch.compile that was given the
+    same dict, and Dynamo would serve that one the old graph.
+    """
+    for wrapper in itertools.islice(_running_selves(torch._TorchCompileWrapper), 1):
+        wrapper.kwargs = {name: dict(it) if isinstance(it, dict) else it for name, it in wrapper.kwargs.items()}
+
+
+def on_recompile_limit(refuse: Callable[[], Exception]) -> None:
+    """From a backend: makes training calls of the running torch.compile raise where they would run uncompiled."""
+
+    def enter() -> Callable[[], None]:
+        settings: Any = torch._dynamo.config
+        is_strict = torch.is_grad_enabled() and not settings.suppress_errors
+        restore = settings._make_closure_patcher(fail_on_recompile_limit_hit=True)() if is_strict else None
+
+        def leave() -> None:
+            if restore is not None:
+                restore()
+            if isinstance(error := sys.exc_info()[1], torch._dynamo.exc.FailOnRecompileLimitHit):
+                raise refuse() from error
+
+        return leave
+
+    for context in itertools.islice(_running_selves(eval_frame.OptimizeContext), 1):
+        context.enter_exit_hooks[:] = [
+            *(it for it in context.enter_exit_hooks if getattr(it, "__module__", "") != __name__),
+            enter,
+        ]
+
+
+def has_compiled_parts(model: nn.Module) -> bool:
+    """Whether torch.compile was called on any of a model's modules, or on their forwards or attributes."""
+    parts = (it for module in model.modules() for it in (module, type(module).forward, *vars(module).values()))
+    return any(map(compile_call, parts))

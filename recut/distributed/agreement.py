@@ -11,6 +11,8 @@ import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch.distributed as dist
+
 from recut.compat.distributed import resolve_process_group
 from recut.distributed.host_reduce import all_reduce_max
 from recut.errors import BudgetError, RankError, show_bytes
@@ -66,6 +68,11 @@ def agree(groups: Sequence[str], proposal: Proposal, replan: Callable[[Agreement
         )
 
 
+def leave_agreement(groups: Sequence[str]) -> None:
+    """Takes the place of `agree` on a rank that cannot run its graph, so that the other ranks raise RankError."""
+    _largest(groups, [0, 1, *[0] * 8])
+
+
 def agree_on_levels(groups: Sequence[str], levels: Sequence[int], error: BudgetError | None = None) -> list[int]:
     """For choices that are ordered so that a higher one never holds more memory: every rank's highest.
 
@@ -81,7 +88,12 @@ def agree_on_levels(groups: Sequence[str], levels: Sequence[int], error: BudgetE
 def _compare(groups: Sequence[str], proposal: Proposal) -> tuple[bool, bool]:
     """Whether all ranks take the same alternatives, and whether their backwards' collectives come in one order."""
     own = [len(proposal.alternatives), _digest(proposal.alternatives), len(proposal.replayed), proposal.order]
-    extremes = agree_on_levels(groups, [*own, *(-number for number in own)], proposal.error)
+    has_left, *extremes = agree_on_levels(groups, [0, *own, *(-number for number in own)], proposal.error)
+    if has_left:
+        raise RankError(
+            "another rank has reached Dynamo's recompile limit, and cannot run this step within its budget. "
+            "Compile with dynamic=True, or raise torch._dynamo.config.recompile_limit."
+        )
     offered, taken, count, order = ((-low, high) for high, low in zip(extremes[:4], extremes[4:], strict=True))
     has_same_collectives = taken[0] == taken[1]
     for what, (least, most) in (("alternatives", offered), ("collectives", count if has_same_collectives else (0, 0))):
@@ -107,3 +119,8 @@ def _largest(groups: Sequence[str], numbers: list[int]) -> list[int]:
     for name in groups:
         numbers = all_reduce_max(resolve_process_group(name), numbers)
     return numbers
+
+
+def own_rank() -> int:
+    """This process's rank in the default group, or 0."""
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0

@@ -16,7 +16,8 @@ import torch
 import torch.distributed as dist
 
 from recut.compat.distributed import control_device, gloo_beside, gloo_maximum
-from recut.compat.tensors import is_capturing
+from recut.compat.modes import without_dispatch_modes
+from recut.compat.tensors import host_bytes, is_capturing
 from recut.errors import RankError
 
 _CONNECT_TIMEOUT = datetime.timedelta(minutes=2)  # the ranks have just met, so none is still compiling
@@ -25,21 +26,24 @@ _ADVICE = "Set GLOO_SOCKET_IFNAME to a network interface on which the ranks can 
 _BACKENDS: weakref.WeakKeyDictionary[dist.ProcessGroup, Any] = weakref.WeakKeyDictionary()
 
 
-def all_reduce_max(group: dist.ProcessGroup, numbers: list[int]) -> list[int]:
-    """The elementwise maximum of every rank's numbers."""
+def all_reduce_max(group: dist.ProcessGroup, numbers: list[int], wait: bool = True) -> list[int]:
+    """The elementwise maximum of every rank's numbers. Unless it is to `wait`, a rank only gives its own."""
     if not numbers or group.size() == 1:
         return numbers
-    values = array.array("q", numbers)
-    shared = torch.frombuffer(values, dtype=torch.int64)  # so the result lands in `values`
-    if control_device(group).type == "cpu":
-        dist.all_reduce(shared, dist.ReduceOp.MAX, group)
-        return list(values)
-    if group not in _BACKENDS:
-        _BACKENDS[group] = _connect(group)
-    if _BACKENDS[group] is None:
-        return _through_device(group, numbers)
-    gloo_maximum(_BACKENDS[group], shared, dist.default_pg_timeout)
-    return list(values)
+    with without_dispatch_modes():
+        shared = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        if control_device(group).type == "cpu":
+            work = dist.all_reduce(shared, dist.ReduceOp.MAX, group, async_op=True)
+        else:
+            if group not in _BACKENDS:
+                _BACKENDS[group] = _connect(group)
+            if _BACKENDS[group] is None:
+                return _through_device(group, numbers)
+            work = gloo_maximum(_BACKENDS[group], shared, dist.default_pg_timeout)
+        if not wait:
+            return numbers
+        work.wait()
+    return list(array.array("q", host_bytes(shared)))
 
 
 def _connect(group: dist.ProcessGroup) -> Any:
@@ -48,7 +52,7 @@ def _connect(group: dist.ProcessGroup) -> Any:
     backend, cause = None, "another rank could not connect"
     try:
         backend = gloo_beside(group, _CONNECT_TIMEOUT)
-        gloo_maximum(backend, torch.zeros(1, device="cpu"), _CONNECT_TIMEOUT)  # gloo may connect lazily
+        gloo_maximum(backend, torch.zeros(1, device="cpu"), _CONNECT_TIMEOUT).wait()  # it may connect lazily
     except (RuntimeError, AttributeError) as error:  # the second, if PyTorch was built without gloo
         backend, cause = None, str(error)
     if _through_device(group, [int(backend is None)]) == [0]:

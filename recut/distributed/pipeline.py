@@ -71,11 +71,13 @@ def refuse_together(schedule: Any, options: Options, matching: Sequence[Options]
     """
     stage = local_stages(schedule)[0]
     reports: list[Any] = [None] * stage.group_size
-    dist.all_gather_object(reports, (error, [(own.policy, own.blocks) for own in matching]), stage.group)
+    dist.all_gather_object(
+        reports, (error, [(own.policy, (*own.blocks, *own.modules)) for own in matching]), stage.group
+    )
     if errors := [error for error, _ in reports if error]:
         raise OptionError(errors[0])
     matched = {name for _, stages in reports for policy, blocks in stages for name in (*policy, *blocks)}
-    for what, names in (("block", options.blocks), ("policy", options.policy)):
+    for what, names in (("block", options.blocks), ("module", options.modules), ("policy", options.policy)):
         if missing := [name for name in names if name not in matched]:
             raise OptionError(
                 f"{what} {getattr(missing[0], 'value', missing[0])!r} matches nothing in any stage. "

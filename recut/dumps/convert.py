@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from recut.dumps.dump import Dump
 from recut.ir import dump_schema as schema
-from recut.ir.graph import Alternative, Graph, Kernel, ModuleCall, Op, Owner, Pin, Symbol, Value, Work
+from recut.ir.graph import Alternative, Graph, Kernel, ModuleCall, Op, Owner, Pin, RecordedBlock, Symbol, Value, Work
 from recut.ir.plan import Agreement, Plan, PlannedTensor, Schedule
 from recut.options import Compiler, Mark, Names, Options, Policy, ReplayTransport
 from recut.save_methods import SAVE_METHODS
@@ -24,11 +24,14 @@ _Target = TypeVar("_Target")
 def dump_to_json(dump: Dump) -> schema.DumpJson:
     """The document for a dump."""
     plan = _plan_to_json(dump.plan)
+    policies = [*dump.options.policy, *(mark.policy for mark in dump.options.marks)]
+    is_new = plan.schedule.alternatives or plan.schedule.save_methods or dump.graph.blocks is not None
+    is_new = is_new or Policy.MODULES in policies
     return _copy(
         dump,
         schema.DumpJson,
         format=schema.FORMAT,
-        version=2 if plan.schedule.alternatives or plan.schedule.save_methods else 1,
+        version=2 if is_new else 1,
         options=_options_to_json(dump.options),
         transport=dump.agreed.replayed,
         agreed_alternatives=dump.agreed.alternatives,
@@ -70,7 +73,7 @@ def _graph_to_json(graph: Graph) -> schema.GraphJson:
         return _copy(it, schema.OpJson, kernel=it.kernel.value, work=it.work.value, pin=it.pin and it.pin.value)
 
     return _convert_graph(
-        graph, schema.GraphJson, schema.CallJson, schema.SymbolJson, schema.AlternativeJson, value, op
+        graph, schema.GraphJson, schema.CallJson, schema.SymbolJson, schema.AlternativeJson, schema.BlockJson, value, op
     )
 
 
@@ -81,7 +84,7 @@ def _graph_from_json(graph: schema.GraphJson) -> Graph:
     def op(it: schema.OpJson) -> Op:
         return _copy(it, Op, kernel=Kernel(it.kernel), work=Work(it.work), pin=it.pin and Pin(it.pin))
 
-    return _convert_graph(graph, Graph, ModuleCall, Symbol, Alternative, value, op)
+    return _convert_graph(graph, Graph, ModuleCall, Symbol, Alternative, RecordedBlock, value, op)
 
 
 def _convert_graph(
@@ -90,6 +93,7 @@ def _convert_graph(
     call_class: type,
     symbol_class: type,
     alternative_class: type,
+    block_class: type,
     convert_value: Callable[[Any], object],
     convert_op: Callable[[Any], object],
 ) -> _Target:
@@ -105,6 +109,7 @@ def _convert_graph(
         calls=tuple(_copy(it, call_class) for it in graph.calls),
         symbols=tuple(_copy(it, symbol_class) for it in graph.symbols),
         alternatives=tuple(map(alternative, graph.alternatives)),
+        blocks=None if graph.blocks is None else tuple(_copy(it, block_class) for it in graph.blocks),
     )
 
 

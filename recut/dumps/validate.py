@@ -36,6 +36,7 @@ def validate(dump: Dump) -> None:
     _check_calls(graph)
     _check_dataflow(graph)
     _check_alternatives(graph, [plan.schedule.alternatives, dump.agreed.alternatives or ()])
+    _check_blocks(graph, plan.schedule)
     planned = dump.planned_graph
     _check_positions("value", plan.schedule.saves, len(planned.values))
     _check_positions("op", plan.schedule.steps, len(planned.ops))
@@ -84,6 +85,23 @@ def _check_alternatives(graph: Graph, choices: Sequence[Sequence[int]]) -> None:
             raise ValueError("it takes alternatives that overlap, or lists them out of order")
     for chosen in filter(None, [*choices, *map(graph.without_overlaps, by_rewrite.values())]):
         _check_dataflow(graph.with_alternatives(chosen), is_rewritten=True)
+
+
+def _check_blocks(graph: Graph, schedule: Schedule) -> None:
+    _check_positions("block", schedule.wrapped, len(graph.blocks or ()))
+    if graph.blocks is None:
+        return
+    if graph.alternatives:
+        raise ValueError("a recorded step has alternatives")
+    end, count, producers = 0, sum(not op.backward for op in graph.ops), graph.producers()
+    for block in graph.blocks:
+        if not end <= block.start < block.replay_stop < block.stop <= count or len(graph.ops[block.start].outputs) != 1:
+            raise ValueError("the ops of a recorded block are out of order")
+        own = [*block.saves, *block.keepable, *block.held]
+        _check_positions("value", own, len(graph.values))
+        if not all(block.start <= producers[value] < block.stop for value in own):
+            raise ValueError("a recorded block lists a value that it does not make")
+        end = block.stop
 
 
 def _check_stand_ins(graph: Graph, schedule: Schedule) -> None:

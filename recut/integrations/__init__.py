@@ -13,6 +13,7 @@ from torch import nn
 from recut.integrations.base import Integration
 from recut.integrations.deepep import DeepEp
 from recut.integrations.flash_attn import FlashAttn
+from recut.integrations.lightning import Lightning
 from recut.integrations.megatron import Megatron
 from recut.integrations.olmo_core import OlmoCore
 from recut.integrations.torchao import Torchao
@@ -24,6 +25,7 @@ from recut.integrations.transformers import Transformers
 INTEGRATIONS: tuple[Integration, ...] = (
     DeepEp(),
     FlashAttn(),
+    Lightning(),
     OlmoCore(),
     Torchao(),
     Torchtitan(),
@@ -41,6 +43,7 @@ REVERSED_TRANSPORT_OPS = frozenset(name for it in INTEGRATIONS for name in it.re
 BUFFER_QUERIES = frozenset(name for it in INTEGRATIONS for name in it.buffer_queries)
 DISPATCHER_CLASSES = frozenset(name for it in INTEGRATIONS for name in it.dispatcher_classes)
 BUFFER_ATTRIBUTES = frozenset(name for it in INTEGRATIONS for name in it.buffer_attributes)
+STEP_METHODS = frozenset(name for it in INTEGRATIONS for name in it.step_methods)
 
 NamedModules = Sequence[tuple[str, nn.Module]]
 

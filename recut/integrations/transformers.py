@@ -21,5 +21,6 @@ class Transformers(Integration):
         if getattr(module, _SWITCH, False) is True and module.training:
             raise OptionError(
                 f"{name} has its own gradient checkpointing on, and would be recomputed twice. Call "
-                "model.gradient_checkpointing_disable(), or give the Trainer gradient_checkpointing=False."
+                "model.gradient_checkpointing_disable(), or turn the Trainer's "
+                "gradient_checkpointing or activation_checkpointing off."
             )

@@ -13,14 +13,14 @@ import msgspec
 from recut.ir.hardware import Hardware  # a hardware profile is a file format of its own
 
 FORMAT = "recut-dump"
-# A file states the lowest version that reads it correctly. Version 2 adds a plan that takes an alternative, or that
-# uses any save method but this one.
+# A file states the lowest version that reads it correctly. Version 2 adds a recorded step, a plan that takes an
+# alternative, and any save method but this one.
 NEWEST_VERSION = 2
 DEFAULT_SAVE_METHOD = "mxfp8"
 
 _Size = int | str
 _Constant = int | float | bool | str | None
-_Policy = Literal["none", "per_block", "chunk", "selected_blocks", "attention", "moe_expert", "unpermute"]
+_Policy = Literal["none", "per_block", "chunk", "selected_blocks", "attention", "moe_expert", "unpermute", "modules"]
 
 
 class ValueJson(msgspec.Struct, gc=False):
@@ -72,6 +72,20 @@ class AlternativeJson(msgspec.Struct):
     values: tuple[ValueJson, ...] = ()
 
 
+class BlockJson(msgspec.Struct):
+    path: str
+    start: int
+    stop: int
+    replay_stop: int
+    saves: tuple[int, ...]
+    keepable: tuple[int, ...] = ()
+    held: tuple[int, ...] = ()
+    is_compiled: bool = False
+    must_wrap: bool = False
+    may_chain: bool = False
+    must_chain: bool = False
+
+
 class GraphJson(msgspec.Struct):
     values: tuple[ValueJson, ...]
     ops: tuple[OpJson, ...]
@@ -85,6 +99,7 @@ class GraphJson(msgspec.Struct):
     donates_saves: bool = False
     frees_tangents: bool = False
     alternatives: tuple[AlternativeJson, ...] = ()
+    blocks: tuple[BlockJson, ...] | None = None
 
 
 class TensorJson(msgspec.Struct, gc=False):
@@ -107,6 +122,8 @@ class ScheduleJson(msgspec.Struct):
     fused: bool = True
     overwrites: tuple[tuple[int, int], ...] = ()
     alternatives: tuple[int, ...] = ()
+    wrapped: tuple[int, ...] = ()
+    chained: bool = False
 
 
 class PlanJson(msgspec.Struct):
@@ -144,6 +161,7 @@ class MarkJson(msgspec.Struct):
 class OptionsJson(msgspec.Struct):
     policy: tuple[_Policy, ...] = ()
     blocks: tuple[int | str, ...] = ()
+    modules: tuple[str, ...] = ()
     budget: int | Literal["min"] | None = None
     replay_transport: Literal["if_needed", "never", "if_cheaper"] = "if_needed"
     in_flight: int = 1

@@ -169,6 +169,27 @@ class Alternative:
         return [position for position, _ in self.replacements]
 
 
+@dataclass(frozen=True, slots=True)
+class RecordedBlock:
+    """One call of a block in a recorded step, around which a plan may put a wrapper.
+
+    A wrapper's replay is the block's Python code run again. So it runs every op up to its early stop, at once, except
+    those whose results it has kept from forward.
+    """
+
+    path: str
+    start: int  # its first forward op, whose one result is read by its first backward op
+    stop: int  # the op after its last, which reads what its collectives returned
+    replay_stop: int  # the op after its last save, where a replay ends unless it has collectives to repeat
+    saves: tuple[int, ...]  # what autograd saves if there is no wrapper, and a replay gives if there is
+    keepable: tuple[int, ...] = ()  # the results of matmuls, attention and collectives that a wrapper can keep
+    held: tuple[int, ...] = ()  # values that something else holds until its backward ends
+    is_compiled: bool = False  # it is one graph of recut's backend, which with no wrapper can replay any of its ops
+    must_wrap: bool = False  # a policy or the user wraps it, and keeps nothing
+    may_chain: bool = False  # it may take its inputs from the replay of the block before it
+    must_chain: bool = False
+
+
 @dataclass(frozen=True)
 class Graph:
     """One forward and backward pass, as ops over storages. It is the planner's input."""
@@ -185,6 +206,8 @@ class Graph:
     donates_saves: bool = False  # unless a plan recomputes, backward may overwrite its saves
     frees_tangents: bool = False  # backward holds the only reference to each output's gradient but the loss's
     alternatives: tuple[Alternative, ...] = ()
+    # For a step that was recorded as it ran, and not traced: its blocks. Nothing outside them can be replayed.
+    blocks: tuple[RecordedBlock, ...] | None = None
 
     def with_alternatives(self, chosen: Sequence[int]) -> Graph:
         """The graph in which some alternatives, which must not overlap, have replaced their spans.

@@ -33,6 +33,8 @@ class Schedule:
     fused: bool = True  # Inductor compiles the store and load ops
     overwrites: tuple[tuple[int, int], ...] = ()  # a step, counting loads, and the value whose storage its result takes
     alternatives: tuple[int, ...] = ()
+    wrapped: tuple[int, ...] = ()  # of a recorded step's blocks, those that have a wrapper
+    chained: bool = False  # they are replayed together, as a chunk
 
 
 @dataclass(frozen=True)

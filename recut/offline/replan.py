@@ -85,8 +85,8 @@ def _change(options: Options, changes: Mapping[str, Any]) -> Options:
         if name in given:
             raise OptionError(f"{name} cannot change once a graph is traced. Set it and make a new dump.")
     if "policy" in given or "budget" in given:
-        given = {"policy": None, "blocks": None, "budget": None, **given}
-    kept = {"policy": [policy.value for policy in options.policy], "blocks": options.blocks}
+        given = {"policy": None, "blocks": None, "modules": None, "budget": None, **given}
+    kept = {"policy": [policy.value for policy in options.policy], "blocks": options.blocks, "modules": options.modules}
     parsed = parse_options({**kept, "two_batch_overlap": options.two_batch_overlap, **given})
     if "structure" in given and parsed.structure.transport != options.structure.transport:
         raise OptionError("transport ops cannot change once a graph is traced. Name them and make a new dump.")
@@ -118,6 +118,7 @@ def compare(dump: Dump, progress: Progress = _quiet, lowest: bool = True) -> lis
     paths = [dump.graph.calls[call].path for call in find_blocks(dump.graph.calls, dump.options.structure.blocks)]
     questions: dict[str, dict[str, Any]] = {policy.value: {"policy": policy.value} for policy in Policy}
     questions[Policy.SELECTED_BLOCKS.value]["blocks"] = dump.options.blocks or paths[: (len(paths) + 1) // 2]
+    questions[Policy.MODULES.value]["modules"] = dump.options.modules
     if lowest:
         questions["budget=min"] = {"budget": "min"}
     rows: list[ComparedPlan] = []
@@ -152,7 +153,7 @@ def frontiers(dump: Dump, progress: Progress = _quiet) -> dict[str, list[tuple[i
     curves = {}
     for name, problem in problems.items():
         progress(f"planning {name}")
-        frontier = Frontier(prepared, problem)
+        frontier = Frontier(prepared, problem, nest=dump.graph.blocks is None)
         spread = {point * (len(frontier) - 1) // _FRONTIER_POINTS for point in range(_FRONTIER_POINTS + 1)}
         curve: list[tuple[int, int]] = []
         for peak, time in sorted(

@@ -47,6 +47,15 @@ ALLOCATIONS = names("aten", "empty empty_like empty_permuted empty_strided new_e
     "prims", "empty empty_permuted empty_strided"
 )
 FILLS = names("aten", "full zeros ones full_like zeros_like ones_like new_full new_zeros new_ones")
+
+# On contiguous tensors, these write their result and allocate nothing else of its size.
+NO_SCRATCH = names(
+    "aten",
+    "_to_copy copy_ clone cat stack index index_select gather embedding _softmax _log_softmax _softmax_backward_data "
+    "_log_softmax_backward_data nll_loss_forward nll_loss_backward gelu gelu_backward silu_backward slice_backward "
+    "select_backward embedding_dense_backward constant_pad_nd fill_ zero_ native_layer_norm native_layer_norm_backward",
+)
+
 # These read only their argument's shape, dtype and device.
 SHAPED_LIKE = names(
     "aten",

@@ -59,20 +59,24 @@ def _check_forward(graph: Graph, forward: Sequence[int], saves: Iterable[int]) -
 
 def measure(graph: Graph, plan: Plan, sizes: Iterable[tuple[str, int]] = ()) -> int:
     """The peak of a plan's schedule, at its own sizes or with some replaced."""
+    return max(measure_passes(graph, plan, sizes))
+
+
+def measure_passes(graph: Graph, plan: Plan, sizes: Iterable[tuple[str, int]] = ()) -> tuple[int, int]:
+    """The peaks of forward and of backward."""
     symbols = {**dict(plan.sizes), **dict(sizes)}
     graph, forward, steps, saves, _ = expand_schedule(graph, plan.schedule)
     known = {size: graph.block_bytes(evaluate(size, symbols)) for size in {value.bytes for value in graph.values}}
     size = [known[value.bytes] if value.owner in (Owner.STEP, Owner.TANGENT) else 0 for value in graph.values]
     copies = sum(known[graph.values[v].bytes] for v in saves if graph.values[v].owner is Owner.STATE)
     after_forward = {*saves, *graph.outputs}
-    peak_bytes = copies + max(
-        _peak(graph, forward, after_forward, size, symbols, {}),
-        _peak(graph, steps, graph.backward_results(), size, symbols, dict(plan.schedule.overwrites)),
-    )
+    others = 0
     if plan.in_flight > 1:
-        peak_bytes += (plan.in_flight - 1) * (copies + sum(size[value] for value in after_forward))
-        peak_bytes += sum(size[value] for value in set(graph.gradients))
-    return peak_bytes
+        others += (plan.in_flight - 1) * (copies + sum(size[value] for value in after_forward))
+        others += sum(size[value] for value in set(graph.gradients))
+    forward_bytes = _peak(graph, forward, after_forward, size, symbols, {})
+    backward_bytes = _peak(graph, steps, graph.backward_results(), size, symbols, dict(plan.schedule.overwrites))
+    return copies + others + forward_bytes, copies + others + backward_bytes
 
 
 def without_overheads(graph: Graph) -> Graph:

@@ -39,6 +39,9 @@ def _describe(prepared: PreparedGraph, candidate: Candidate) -> Plan:
     methods = tuple((value, it.method.name) for value, it in stored.items())
     budget, is_fused = prepared.options.budget, prepared.options.compiler is Compiler.INDUCTOR
     place, held = _at_peak(prepared, candidate)
+    choice, blocks = candidate.choice, graph.blocks or ()
+    wrapped = tuple(at for at, it in enumerate(prepared.problem.wrappers or ()) if it.marker in choice.wrapped)
+    kind = "chunk" if choice.chained else "wrapper"
 
     def tensor(value: int, reason: str) -> PlannedTensor:
         op = graph.ops[costs.producer[value]] if costs.producer[value] >= 0 else _NO_OP
@@ -63,7 +66,10 @@ def _describe(prepared: PreparedGraph, candidate: Candidate) -> Plan:
         ),
         replayed_transport=sum(graph.ops[index].work is Work.TRANSPORT for index in replays),
         budget_bytes=budget if isinstance(budget, int) else None,
-        regions=tuple((region.kind, region.path) for region in prepared.regions),
+        regions=(
+            *((region.kind, region.path) for region in prepared.regions),
+            *((kind, blocks[at].path) for at in wrapped),
+        ),
         sizes=tuple(prepared.symbols.items()),
         peak_place=place,
         saved=tuple(saved(value) for value in saves if graph.values[value].bytes),
@@ -71,10 +77,13 @@ def _describe(prepared: PreparedGraph, candidate: Candidate) -> Plan:
             tensor(value, prepared.rules.dropped.get(value, cheaper))
             for index in replays
             for value in costs.outputs[index]
+            if graph.blocks is None or graph.values[value].bytes
         ),
         held_at_peak=held,
         in_flight=prepared.options.in_flight,
-        schedule=Schedule(tuple(saves), steps, methods, loads, is_fused, candidate.backward.overwrites),
+        schedule=Schedule(
+            tuple(saves), steps, methods, loads, is_fused, candidate.backward.overwrites, (), wrapped, choice.chained
+        ),
     )
 
 

@@ -12,6 +12,7 @@ from recut.partitioner.schedule import Candidate, evaluate_choice
 from recut.partitioner.search.chain import Chain
 from recut.partitioner.search.menu import build_menu
 from recut.partitioner.search.segments import split_into_segments
+from recut.partitioner.search.wrappers import recorded_menu
 
 _SEARCH_OPS = 120_000  # simulated ops for all of a step's menus: a count, not a time, so that plans repeat
 _SMALL_GRAPH_OPS = 160  # up to here the whole graph is searched as well, which needs no estimate
@@ -72,7 +73,8 @@ def _candidates(prepared: PreparedGraph, problem: Problem, nest: bool) -> Chain 
     menus = {}
     for local in repeats:
         trials = _SEARCH_OPS * weight[local] // total // max(1, len(local.costs.inputs))
-        menus[local] = build_menu(local, lambda entry: (entry.saved_bytes, entry.peak_bytes, entry.time_ns), trials)
+        search = build_menu if local.wrappers is None else recorded_menu
+        menus[local] = search(local, lambda entry: (entry.saved_bytes, entry.peak_bytes, entry.time_ns), trials)
     chain = Chain(problem, segments, [menus[segment.problem] for segment in segments], prepared.options.in_flight, nest)
     if len(problem.costs.inputs) > _SMALL_GRAPH_OPS or not nest:
         return chain

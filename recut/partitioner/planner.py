@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from recut.errors import BudgetError, show_bytes
-from recut.ir.graph import Graph, Kernel
+from recut.ir.graph import Graph, Kernel, RecordedBlock
 from recut.ir.plan import NOTHING_AGREED, Agreement, Plan
 from recut.options import Options, ReplayTransport
 from recut.partitioner.check import check
@@ -18,6 +18,7 @@ from recut.partitioner.prepare import PreparedGraph
 from recut.partitioner.problem import Choice, Problem
 from recut.partitioner.schedule import Candidate, evaluate_choice
 from recut.partitioner.search.mincut import MinCut
+from recut.partitioner.search.wrappers import as_chunk
 
 _TIE_PRICE = 32  # ns a MiB: over the cut's 1 ns for each replayed op, and under any device's time to move a MiB
 
@@ -122,6 +123,8 @@ def _problems(prepared: PreparedGraph, transport: Collection[int] | None) -> lis
 def _by_budget(prepared: PreparedGraph, transport: Collection[int] | None) -> Candidate:
     """The fastest candidate within the budget, or else the one with the lowest peak."""
     budget = prepared.options.budget
+    if prepared.graph.blocks is not None and prepared.problem.backward:
+        return _by_budget_with_wrappers(prepared, prepared.graph.blocks)
     if not prepared.problem.forward or not prepared.problem.backward or prepared.spanning():
         floors = [_by_policy(prepared, transport)]
         if isinstance(budget, int) and prepared.peak_bytes(floors[0]) <= budget:
@@ -136,6 +139,20 @@ def _by_budget(prepared: PreparedGraph, transport: Collection[int] | None) -> Ca
     return min(floors, key=prepared.peak_bytes)
 
 
+def _by_budget_with_wrappers(prepared: PreparedGraph, blocks: Sequence[RecordedBlock]) -> Candidate:
+    """As `_by_budget`, for a recorded step. A wrapper cannot nest, so a chunk stands for the tightest plans."""
+    budget, floors = prepared.options.budget, []
+    problems = _problems(prepared, None)
+    may_chain = problems[-1].kept == prepared.problem.kept or any(block.must_chain for block in blocks)
+    chunk = as_chunk(problems[-1], blocks) if may_chain else None
+    for problem in problems if chunk is None or not any(block.must_chain for block in blocks) else ():
+        frontier = Frontier(prepared, problem, nest=False)
+        if isinstance(budget, int) and (candidate := frontier.fitting(budget)):
+            return candidate
+        floors.append(frontier.candidate(frontier.floor))
+    return min([*floors, *filter(None, [chunk])], key=prepared.peak_bytes)
+
+
 def _over_budget(prepared: PreparedGraph, lowest: Candidate, plan: Plan) -> BudgetError:
     notes, remedies = [], []
     kept = sum(prepared.costs.bytes[value] for value in prepared.payloads & lowest.choice.saved)
@@ -146,3 +163,20 @@ def _over_budget(prepared: PreparedGraph, lowest: Candidate, plan: Plan) -> Budg
         remedies.append(f"lower imbalance from {prepared.options.imbalance:g}")
     assert plan.budget_bytes is not None
     return budget_error(plan, plan.budget_bytes, notes, remedies)
+
+
+def peak_with_every_wrapper(graph: Graph, options: Options, sizes: Mapping[str, int]) -> int:
+    """The peak of a recorded step as it was recorded: with a wrapper around each block that keeps no matmul."""
+    prepared = PreparedGraph(graph, options, sizes)
+    problem = _problems(prepared, None)[-1]
+    boundaries = frozenset(value for value, home in enumerate(problem.home) if home < 0)
+    return prepared.peak_bytes(
+        evaluate_choice(problem, Choice(boundaries, wrapped=frozenset(it.marker for it in problem.wrappers or ())))
+    )
+
+
+def chunk_fits(graph: Graph, options: Options, sizes: Mapping[str, int]) -> bool:
+    """Whether a recorded step would be within its budget as one chunk."""
+    prepared = PreparedGraph(graph, options, sizes)
+    chunk = as_chunk(prepared.problem, graph.blocks or ())
+    return chunk is not None and not (isinstance(options.budget, int) and prepared.peak_bytes(chunk) > options.budget)

@@ -16,7 +16,8 @@ from recut.partitioner.analysis.structure import find_structure
 from recut.partitioner.order import order_backward
 from recut.partitioner.problem import BackwardKernel, Costs, Problem, costs_of
 from recut.partitioner.schedule import Candidate
-from recut.partitioner.search.segments import group_backward, number_segments
+from recut.partitioner.search.segments import group_backward, number_recorded_segments, number_segments
+from recut.partitioner.search.wrappers import wrappers_of
 from recut.partitioner.stand_ins import add_stand_ins
 
 
@@ -35,11 +36,15 @@ class PreparedGraph:
         self.rules = replay_rules(graph, self.structure, self.regions)
         self.exact = exact_values(graph, self.structure, self.rules, options)
         storable = storable_values(graph, self.rules, self.exact, options.save_methods)
+        is_recorded = graph.blocks is not None
         self.with_stand_ins, stand_ins = add_stand_ins(graph, storable, options.compiler is Compiler.INDUCTOR)
         self.costs = costs = costs_of(self.with_stand_ins, self.symbols, self.hardware)
-        self.segment = number_segments(costs, self.structure.block)
+        count = len(self.structure.block)
+        if graph.blocks is None:
+            self.segment = number_segments(costs, self.structure.block)
+        else:
+            self.segment = number_recorded_segments(graph.blocks, count)
 
-        count = len(self.segment)
         self.transport = [index for index in range(count) if graph.ops[index].work is Work.TRANSPORT]
         self.payloads = frozenset(value for index in self.transport for value in costs.outputs[index])
         owners = [value.owner for value in graph.values]
@@ -47,7 +52,7 @@ class PreparedGraph:
         results = frozenset(graph.backward_results())
         backward = range(count, len(graph.ops))
         fixed = {i for i in backward if graph.ops[i].work is Work.TRANSPORT or graph.ops[i].pin in _IN_ORDER}
-        ordered = order_backward(costs, backward, fixed, results, may_hold_more=not options.recomputes)
+        ordered = backward if is_recorded else order_backward(costs, backward, fixed, results, not options.recomputes)
         kernels, home = group_backward(costs, self.segment, ordered, graph.outputs, set(state))
         kept = frozenset(self.rules.kept).union(value for value, op in enumerate(costs.producer) if op < 0)
         self.problem = Problem(
@@ -65,6 +70,8 @@ class PreparedGraph:
             stand_ins=stand_ins,
             exact=frozenset(self.exact),
             donates_saves=graph.donates_saves and not options.recomputes,
+            pinned=kept,
+            wrappers=wrappers_of(graph, self.rules) if is_recorded and options.budget is not None else None,
         )
         self._output_bytes = sum(costs.bytes[value] for value in set(graph.outputs))
         self._gradient_bytes = sum(costs.bytes[value] for value in set(graph.gradients))
@@ -77,7 +84,10 @@ class PreparedGraph:
 
     def keeping(self, values: frozenset[int]) -> Problem:
         """The problem in which these values are never replayed, unless a region drops them."""
-        return dataclasses.replace(self.problem, kept=self.problem.kept | (values - self.problem.dropped))
+        problem, outputs = self.problem, self.costs.outputs
+        always = [it for it in problem.wrappers or () if it.must_wrap]
+        replayed = {value for it in always for op in (*it.ops, *it.later_ops) for value in outputs[op]}
+        return dataclasses.replace(problem, kept=problem.kept | (values - problem.dropped - replayed))
 
     def agreeing(self, transport: Collection[int]) -> Problem:
         """The problem that replays just these collectives, unless pinned, each once, as its segment's window opens.

@@ -64,6 +64,20 @@ class StandIn(NamedTuple):
     method: SaveMethod
 
 
+class Wrapper(NamedTuple):
+    """What a wrapper around one block of a recorded step would do."""
+
+    marker: int  # a value of no bytes, which the block's first backward kernel needs; it also names the wrapper
+    ops: tuple[int, ...]  # what its replay runs, unless their results are kept
+    later_ops: tuple[int, ...]  # the rest of the block
+    collective_count: int  # how many of those a replay needs in order to repeat every collective
+    saves: frozenset[int]  # what the replay leaves for backward
+    keepable: frozenset[int]
+    unwrapped_saves: frozenset[int]
+    is_compiled: bool
+    must_wrap: bool
+
+
 @dataclass(frozen=True)
 class Problem:
     """A step, or one segment of it, in the form that the search works on."""
@@ -82,6 +96,8 @@ class Problem:
     stand_ins: tuple[StandIn, ...] = ()
     exact: frozenset[int] = frozenset()  # values that must not derive from a lossy stand-in
     donates_saves: bool = False  # backward may overwrite its saves, and so cannot run twice
+    pinned: frozenset[int] = frozenset()  # of the kept values, those that no choice of the ranks could change
+    wrappers: tuple[Wrapper, ...] | None = None  # None unless the step was recorded
 
     @functools.cached_property
     def stand_in_at(self) -> dict[int, StandIn]:
@@ -112,6 +128,8 @@ class Choice(NamedTuple):
     held: frozenset[int] = frozenset()  # values that live until their last reader even so
     evicted: frozenset[tuple[int, int]] = frozenset()  # a backward kernel, and a value that is freed just before it
     stored: frozenset[int] = frozenset()  # the stand-ins that are saved in place of their values, one at most for each
+    wrapped: frozenset[int] = frozenset()  # the markers of the wrappers that are used
+    chained: bool = False  # the first of them to be needed replays them all
 
 
 def costs_of(graph: Graph, symbols: Mapping[str, int], hardware: Hardware) -> Costs:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from recut.partitioner.problem import Choice, Costs, Problem
+from recut.partitioner.problem import Choice, Costs, Problem, Wrapper
 from recut.partitioner.simulate import Simulation, simulate
 from recut.partitioner.stand_ins import with_stores
 
@@ -50,7 +50,7 @@ def evaluate_choice(problem: Problem, choice: Choice) -> Candidate:
     )
     copied = sum([size for value, size in problem.copy_bytes.items() if value in backward.live_in])
     saved_bytes = copied + sum([costs.bytes[value] for value in held - problem.forward_results])
-    choice = Choice(whole.union([it.value for it in used]), choice.held, choice.evicted, stand_ins)
+    choice = choice._replace(saved=whole.union([it.value for it in used]), stored=stand_ins)
     return Candidate(choice, steps, starts, saved_bytes, forward, backward, copied)
 
 
@@ -81,12 +81,16 @@ def schedule(problem: Problem, choice: Choice) -> tuple[list[int], list[int]]:
     present.difference_update(loads)
     present.update([it.stand_in for it in stored])
     fleeting = problem.inlined.union(loads) if loads else problem.inlined
+    waiting = {it.marker: it for it in problem.wrappers or () if it.marker in choice.wrapped}
     steps: list[int] = []
     starts = []
     for kernel, (ops, needs, segment) in enumerate(problem.backward):
         starts.append(len(steps))
         if kernel in evicted:
             present.difference_update(evicted[kernel])
+        if waiting and (due := [marker for marker in needs if marker in waiting]):
+            for marker in list(waiting) if choice.chained else due:
+                steps += _wrapper_replay(problem, waiting.pop(marker), present, loads, choice.chained)
         if not present.issuperset(needs):
             replays = _replays_for(costs, needs, present, loads)
             steps += replays
@@ -96,6 +100,24 @@ def schedule(problem: Problem, choice: Choice) -> tuple[list[int], list[int]]:
                         present.add(value)
         steps += ops
     return steps, starts
+
+
+def _wrapper_replay(
+    problem: Problem, wrapper: Wrapper, present: set[int], loads: Mapping[int, int], to_the_end: bool
+) -> list[int]:
+    """The ops that a wrapper runs again. What they leave joins `present`."""
+    outputs, later = problem.costs.outputs, wrapper.later_ops
+    repeats = any(value in problem.once and value not in present for op in later for value in outputs[op])
+    if not to_the_end:
+        later = (*later[: wrapper.collective_count if repeats else 0], later[-1])
+    steps = []
+    for op in (*wrapper.ops, *later):
+        if present.isdisjoint(outputs[op]):
+            steps.append(loads.get(outputs[op][0], op) if outputs[op] else op)
+    present.update(wrapper.saves)
+    if to_the_end:
+        present.update(value for op in steps for value in outputs[op] if problem.home[value] < 0)
+    return steps
 
 
 def _replays_for(costs: Costs, needs: tuple[int, ...], present: set[int], loads: Mapping[int, int]) -> list[int]:

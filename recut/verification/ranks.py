@@ -16,12 +16,11 @@ from typing import Any
 import torch.distributed as dist
 
 from recut.compat.aliases import OpOverload
-from recut.compat.distributed import group_name_of_call, resolve_process_group
+from recut.compat.distributed import group_name_of_call, is_point_to_point, resolve_process_group
 from recut.compat.modes import ObserverMode
 from recut.errors import RankError
 from recut.ops.aten import GROUP_NAMESPACES
 
-_BETWEEN_TWO_RANKS = ("send", "recv", "p2p")  # the rest of the group does not run these
 _CHECK_INS: weakref.WeakKeyDictionary[dist.ProcessGroup, Iterator[int]] = weakref.WeakKeyDictionary()
 
 
@@ -40,7 +39,7 @@ class RankMonitor(ObserverMode):
         is_collective = isinstance(op, OpOverload) and op.namespace in GROUP_NAMESPACES
         if is_collective and (name := group_name_of_call(op, args, kwargs)):
             group = resolve_process_group(name)
-            if _has_peers(group) and not any(word in op.name() for word in _BETWEEN_TWO_RANKS):
+            if _has_peers(group) and not is_point_to_point(op):
                 self._groups[group] = None
                 self._check_in(group, None)
         return op(*args, **kwargs)

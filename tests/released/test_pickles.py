@@ -65,6 +65,7 @@ def test_a_pickle_names_only_what_will_stay():
     assert names_in(pickle.dumps([set_up_models(), *map(load, RELEASES)], protocol=2)) == {
         "recut.pickling load_config",
         "recut.pickling load_forward",
+        "recut.pickling load_root",
         "recut BufferPool",
         "recut.api checkpoint",
     }

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from recut.errors import OptionError
 from recut.ir.graph import BlockPart, Graph, Work
 from recut.options import SUB_BLOCK, Mark, Options, Policy, matches_nothing
-from recut.partitioner.analysis.blocks import select_blocks
+from recut.partitioner.analysis.blocks import enclosing, named_calls, select_blocks
 from recut.partitioner.analysis.structure import Structure
 
 _WHOLE_BLOCKS = (Policy.CHUNK, Policy.PER_BLOCK, Policy.SELECTED_BLOCKS)
@@ -43,6 +43,8 @@ def mark_regions(graph: Graph, structure: Structure, options: Options) -> tuple[
 
 
 def _policy_regions(graph: Graph, structure: Structure, policy: Policy, options: Options) -> list[Region]:
+    if policy is Policy.MODULES:
+        return _module_regions(graph, named_calls(graph.calls, options.modules, "modules"))
     paths = [graph.calls[call].path for call in structure.blocks]
     by_block: dict[int, list[int]] = defaultdict(list)
     for index, block in enumerate(structure.block):
@@ -67,6 +69,15 @@ def _policy_regions(graph: Graph, structure: Structure, policy: Policy, options:
         if members := _without_transport(graph, structure, members):
             regions.append(Region(policy.value, paths[block] if block >= 0 else "", tuple(members)))
     return regions
+
+
+def _module_regions(graph: Graph, calls: list[int]) -> list[Region]:
+    """A region around each call. Like a block's, it holds the collectives that the module runs."""
+    owners, by_call = enclosing(graph.calls, calls), defaultdict(list)
+    for index, op in enumerate(graph.ops):
+        if not op.backward and owners[op.call] >= 0:
+            by_call[owners[op.call]].append(index)
+    return [Region(Policy.MODULES.value, graph.calls[call].path, tuple(ops)) for call, ops in by_call.items()]
 
 
 def _without_transport(graph: Graph, structure: Structure, ops: list[int]) -> list[int]:

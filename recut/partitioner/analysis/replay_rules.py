@@ -24,10 +24,12 @@ def replay_rules(graph: Graph, structure: Structure, regions: tuple[Region, ...]
     readers = graph.forward_readers()
     outputs = set(graph.outputs)
     rules = ReplayRules({}, {}, {})
+    block_of = {index: block for block in graph.blocks or () for index in range(block.start, block.stop)}
     # What takes only fused work on resident tensors, such as a mask or a weight's cast, is no region's boundary.
     varying = graph.downstream(value for op in graph.ops if op.kernel is not Kernel.FUSED for value in op.outputs)
     for index, op in enumerate(graph.ops[: len(structure.part)]):
-        region = region_of.get(index)
+        region, block = region_of.get(index), block_of.get(index)
+        may_keep = region is None and (block is None or block.is_compiled)  # a wrapper's replay runs whatever it meets
         # A mask is smaller than the draw that it thresholds, so a region may save either.
         masks = op.inputs and all(rules.kept.get(value) == Pin.RANDOM.reason for value in op.inputs)
         for value in op.outputs:
@@ -36,11 +38,15 @@ def replay_rules(graph: Graph, structure: Structure, regions: tuple[Region, ...]
                 rules.kept[value] = op.pin.reason
             elif value in outputs:
                 rules.kept[value] = "the model returns it"
+            elif graph.blocks is not None and block is None:
+                rules.kept[value] = "it is outside the blocks, where nothing can replay it"
+            elif block is not None and value in block.held:
+                rules.kept[value] = "something other than autograd holds it"
             elif _is_router_cast(graph, structure, op, readers[value]):
                 rules.dropped[value] = "the router's FP32 cast is never saved"
-            elif region is None and op.work is Work.UNKNOWN:
+            elif may_keep and op.work is Work.UNKNOWN:
                 rules.kept[value] = "its cost is unknown; register a FLOP formula to let a budget replay it"
-            elif region is None and op.work is Work.TRANSPORT and not op.group:
+            elif may_keep and op.work is Work.TRANSPORT and not op.group:
                 rules.kept[value] = "its process group is unknown, so ranks could not agree to replay it"
             elif region is not None and not elsewhere and not (masks and graph.values[value].dtype == "bool"):
                 rules.dropped[value] = f"inside the {region.kind} region"

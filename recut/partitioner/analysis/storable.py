@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 
-from recut.ir.graph import MAY_APPLY_WEIGHTS, BlockPart, Graph, Pin, Work
+from recut.ir.graph import MAY_APPLY_WEIGHTS, PRODUCTS, BlockPart, Graph, Pin, Work
 from recut.options import Options
 from recut.partitioner.analysis.blocks import enclosing, named_calls
 from recut.partitioner.analysis.replay_rules import ReplayRules
@@ -39,6 +39,13 @@ def storable_values(
         return []
     forward, weights = [op for op in graph.ops if not op.backward], _weights(graph)
     savable = {value for op in forward for value in op.outputs}.difference(rules.dropped, graph.outputs)
+    if graph.blocks is not None:  # a wrapper can store only the one result of a call that it could keep
+        compiled = (
+            forward[index] for it in graph.blocks if it.is_compiled for index in range(it.start + 1, it.stop - 2)
+        )
+        single = {op.outputs[0] for op in forward if len(op.outputs) == 1 and op.work in PRODUCTS}
+        keepable = single.intersection(value for block in graph.blocks for value in block.keepable)
+        savable &= keepable.union(value for op in compiled for value in op.outputs)
     drawn = {value for op in forward if op.pin is Pin.RANDOM and op.work is not Work.ATTENTION for value in op.outputs}
     activations = graph.downstream(weights) - weights  # unlike a mask, or a weight's cast
     tolerant = activations.difference(exact, drawn)

@@ -80,6 +80,7 @@ class Chain:
         held: set[int] = set()
         evicted: set[tuple[int, int]] = set()
         stored: set[int] = set()
+        wrapped: set[int] = set()
         start = 0
         while start < len(self._segments):
             frontier = self._frontiers[start]
@@ -93,9 +94,10 @@ class Chain:
                     (held if index < end and boundary.last <= end else saved).add(boundary.value)
                 evicted.update((segment.first_kernel + at, segment.values[value]) for at, value in entry.choice.evicted)
                 stored.update(segment.values[value] for value in entry.choice.stored)
+                wrapped.update(segment.values[value] for value in entry.choice.wrapped)
             start, point = end + 1, int(frontier.rest[point])
         held |= saved & self._problem.dropped
-        return Choice(frozenset(saved), frozenset(held), frozenset(evicted), frozenset(stored))
+        return Choice(frozenset(saved), frozenset(held), frozenset(evicted), frozenset(stored), frozenset(wrapped))
 
     def _peak(self, index: int, entry: Candidate) -> int:
         segment = self._segments[index]

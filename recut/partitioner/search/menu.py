@@ -142,7 +142,7 @@ class _Search:
 
     def neighbours(self, candidate: Candidate) -> Iterator[Choice]:
         costs = self.problem.costs
-        saved, held, evicted, stored = candidate.choice
+        saved, held, evicted, stored = candidate.choice[:4]
         for value in sorted(saved & self.large):
             yield Choice(saved - {value}, held, evicted, stored)
             if sources := self.worth_saving.intersection(costs.inputs[costs.producer[value]]) - saved:

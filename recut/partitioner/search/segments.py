@@ -6,11 +6,13 @@ Blocks give the segments where there are blocks; elsewhere forward is cut where 
 
 from __future__ import annotations
 
+import bisect
 import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from recut.partitioner.problem import BackwardKernel, Costs, Problem, StandIn
+from recut.ir.graph import RecordedBlock
+from recut.partitioner.problem import BackwardKernel, Costs, Problem, StandIn, Wrapper
 
 _REACH = 8  # a cut is the narrowest within this many ops on either side
 _WHOLE_KERNELS = 4  # a stretch outside blocks with more extern kernels than this is cut
@@ -53,6 +55,12 @@ def number_segments(costs: Costs, block: Sequence[int]) -> list[int]:
                 kernels += 1
             segments.append(segment)
     return segments
+
+
+def number_recorded_segments(blocks: Sequence[RecordedBlock], count: int) -> list[int]:
+    """The segment of each of a recorded step's forward ops. Each block is one, and so is each stretch between two."""
+    starts = sorted({0, *(at for block in blocks for at in (block.start, block.stop))})
+    return [bisect.bisect_right(starts, op) - 1 for op in range(count)]
 
 
 def _crossing_bytes(costs: Costs, count: int) -> list[int]:
@@ -175,6 +183,13 @@ def _extract(
     def among_own(some: Collection[int]) -> frozenset[int]:
         return frozenset([index for index, value in enumerate(own) if value in some])
 
+    def local_wrapper(it: Wrapper) -> Wrapper:
+        ops, later_ops = (tuple(map(op_id.__getitem__, some)) for some in (it.ops, it.later_ops))
+        saves, keepable, unwrapped = map(among_own, (it.saves, it.keepable, it.unwrapped_saves))
+        moved = it._replace(marker=value_id[it.marker], ops=ops, later_ops=later_ops)
+        return moved._replace(saves=saves, keepable=keepable, unwrapped_saves=unwrapped)
+
+    inside = (it for it in problem.wrappers or () if costs.producer[it.marker] in op_id)
     leaving = frozenset([index for index, value in enumerate(own) if problem.home[value] < 0])
     return Problem(
         costs=Costs(
@@ -210,4 +225,6 @@ def _extract(
             for it in stand_ins
         ),
         exact=among_own(problem.exact),
+        pinned=among_own(problem.pinned) if problem.wrappers is not None else frozenset(),
+        wrappers=None if problem.wrappers is None else tuple(map(local_wrapper, inside)),
     ), values

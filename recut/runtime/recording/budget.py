@@ -1,37 +1,42 @@
-"""Keeps a model's whole step within a budget, across graphs and uncompiled code, by choosing which blocks to wrap.
+"""Keeps a model's whole step within a budget when no single graph holds it.
 
-A call with new inputs wraps every block, which is the lowest peak there is, and is profiled.
+A call with new inputs wraps every block, which is the lowest peak there is, and is recorded. The planner then plans
+that record like any other graph, and later calls follow the plan.
 """
 
 from __future__ import annotations
 
 import collections
-import contextlib
 import copy
-import dataclasses
-import weakref
+import functools
+import math
+import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from recut import scope
 from recut.compat.aliases import tree_leaves
-from recut.compat.autograd import next_sequence_number
-from recut.compat.compilers import CompiledFn
+from recut.compat.autograd import after_backward, next_sequence_number, nodes_of_running_backward, sequence_number
 from recut.compat.dynamo import original_module
 from recut.compat.frames import DynamoContext, oldest_graph_first
-from recut.distributed.agreement import agree_on_levels
 from recut.distributed.imbalance import warn_over_budget
-from recut.errors import BudgetError
+from recut.distributed.step_agreement import StepAgreement, Wishes
+from recut.errors import BudgetError, show_bytes, warn_of_no_effect
 from recut.ir.plan import Plan
 from recut.options import Options, ReplayTransport
-from recut.partitioner.block_planner import BlockLevel, Levels, StepProfile, choose_levels, describe_levels, require_fit
 from recut.registry import register
-from recut.runtime.recording.deliveries import Delivered, Deliveries
-from recut.runtime.recording.profiler import MemoryProfiler
+from recut.runtime.in_flight import InFlight, warn_of_more_in_flight
+from recut.runtime.recording.call import BudgetedCall, Transports
+from recut.runtime.recording.deliveries import Place
+from recut.runtime.recording.nodes import outside_bytes
+from recut.runtime.recording.planned import Planned, PlannedStep
+from recut.runtime.recording.recorder import ForwardRecorder
+from recut.runtime.recording.step import RecordedStep
 from recut.runtime.replay.region_call import RegionConfig
 
 _REMEMBERED = 32  # kinds of input
@@ -48,26 +53,25 @@ class _InputSignature:
         return self.form == other.form and all(mine >= its for mine, its in zip(self.sizes, other.sizes, strict=True))
 
 
-@dataclass(frozen=True, eq=False)
-class _CachedPlan:
-    """The plan for one input signature. With no profile, one graph held the budget itself."""
-
-    inputs: _InputSignature
-    levels: dict[str, BlockLevel]
-    intake: collections.Counter[str]
-    delivered: Delivered
-    profile: StepProfile | None = None
-    plan: Plan | None = None
-
-
 def _describe_inputs(model: nn.Module, dynamo: DynamoContext, inputs: Any) -> _InputSignature:
     tensors = RegionConfig("").reach().add([inputs]).tensors
     switches = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, bool | None)]
     trained = [(weight.requires_grad, weight.dtype) for weight in model.parameters()]
     autocast = [torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")]
     layouts = [(tensor.dim(), tensor.dtype, tensor.requires_grad) for tensor in tensors]
-    form = layouts, switches, trained, autocast, model.training, id(dynamo.callback)
+    form = layouts, switches, trained, autocast, model.training, id(dynamo.callback), id(model)
     return _InputSignature(form, tuple(size for tensor in tensors for size in tensor.shape))
+
+
+@dataclass(eq=False)
+class _Known:
+    """The calls of one input signature."""
+
+    inputs: _InputSignature
+    planned: PlannedStep | None  # None if one graph held the budget itself
+    intake: Counter[str]
+    is_outgrown: bool = False  # the next such call is recorded again
+    largest: Counter[Place] = field(default_factory=Counter)  # the most that each place has made in any of them
 
 
 class WrapperBudget:
@@ -75,124 +79,159 @@ class WrapperBudget:
 
     spans_graphs = True
 
-    def __init__(self, options: Options, blocks: dict[str, bool]) -> None:
-        self._options, self._blocks = options, blocks
-        self._cached_plans: collections.deque[_CachedPlan] = collections.deque(maxlen=_REMEMBERED)
-        self._groups: list[str] | None = None
-        self._has_warned = False
-        self._model: Callable[[], object] = lambda: None
+    def __init__(self, options: Options, blocks: dict[str, bool], wrappers: Sequence[tuple[str, str]]) -> None:
+        self._options, self._blocks, self._wrappers = options, list(blocks), wrappers
+        self._transports = Transports(indivisible={name: [] for name, is_opaque in blocks.items() if is_opaque})
+        self._known: collections.deque[_Known] = collections.deque(maxlen=_REMEMBERED)
+        self._in_flight, self._forwards = options.in_flight, InFlight()
+        self._first_nodes: collections.deque[int] = collections.deque(maxlen=_REMEMBERED)  # of the latest calls
+        self._has_warned_of_rows = False
+        self._running = threading.local()
+        self.root: Callable[[], nn.Module | None] = lambda: None
         register(self)
 
+    @property
+    def is_running(self) -> bool:
+        """Whether this thread is inside one of the budget's calls."""
+        return bool(vars(self._running))
+
     def plans_for(self, model: object | None) -> list[Plan]:
-        mine = model is None or original_module(model) is self._model()
-        return [cached.plan for cached in self._cached_plans if cached.plan is not None and mine]
+        if model is not None and original_module(model) is not self.root():
+            return []
+        results = (known.planned.plan(self._in_flight) for known in self._known if known.planned is not None)
+        return [result.plan for result in results if isinstance(result, Planned)]
 
     def run(self, forward: Callable[[], Any], model: nn.Module, dynamo: DynamoContext, given: Any) -> Any:
-        """Calls the model's forward."""
-        self._model = weakref.ref(model)
-        inputs = _describe_inputs(model, dynamo, given)
-        cached = next((cached for cached in self._cached_plans if cached.inputs.covers(inputs)), None)
-        # Ranks meet at every call, since any of them may have new inputs.
-        learning, agreed = self._meet(cached.levels if cached else {}, cached is None)
-        # Until all have learned, no rank knows that a chunk fits.
-        levels = {
-            name: self._allowed(name, min(it, BlockLevel.REPLAY) if learning else it) for name, it in agreed.items()
-        }
-        deliveries = Deliveries(self._options.structure.transport, WrapperBudget.run.__code__)
-        call = BudgetedCall(
-            levels, None if cached else MemoryProfiler(self._options, model, given), cached, deliveries=deliveries
-        )
-        with contextlib.nullcontext() if call.profiler is None else contextlib.closing(call.profiler):
-            watch = call.deliveries if cached is None or cached.delivered else contextlib.nullcontext()
-            with scope.entered(budget=call), oldest_graph_first(), watch:
-                result = forward() if call.profiler is None else call.profiler.run(forward)
-            if learning:
-                self._cache_plan(call, inputs, result)
-        if cached is not None and (excess := call.excess(cached, self._options.imbalance)):
-            self._forget(cached, excess)
+        """Calls the forward of the root, or of a module between it and its blocks."""
+        inputs, root = _describe_inputs(model, dynamo, given), self.root() or model
+        known = next((it for it in self._known if self._serves(it, inputs)), None)
+        wishes, planned = self._wishes(known)
+        if wishes.error is not None and not wishes.groups:
+            raise wishes.error
+        recorder = ForwardRecorder(root, given, self._wrappers) if known is None else None
+        agreement = StepAgreement(self._blocks, wishes)
+        call = BudgetedCall(self._options, self._transports, agreement, planned.blocks if planned else {}, recorder)
+        self._first_nodes.append(next_sequence_number())
+        self._running.call = call
+        try:
+            with scope.entered(budget=call), oldest_graph_first():
+                result = forward() if known and known.planned is None else call.monitor.run(forward)
+            outputs = RegionConfig("").reach().add([result] if known else [result, root]).tensors
+            known = known or self._remember(call, inputs, root, model, outputs)
+            error = known.planned.early_error() if recorder and known.planned else None
+        except BaseException:
+            agreement.abandon()
+            raise
+        finally:
+            del self._running.call
+            self._transports.is_first_call &= not call.intake
+        if error is not None:
+            self._known.remove(known)
+        agreement.finish(error)
+        if recorder is None:
+            self._compare(call, known, planned)
+        if known.planned is not None:
+            outside = None if model is root else next_sequence_number()
+            on_backward = functools.partial(self._backward_began, known.planned, planned, recorder is not None, outside)
+            is_waiting = self._forwards.track(outputs, on_backward)
+            if recorder is not None:
+                known.planned.is_waiting = is_waiting
         return result
 
-    def _forget(self, cached: _CachedPlan, excess: str) -> None:
-        if cached in self._cached_plans:
-            self._cached_plans.remove(cached)
-        if not self._has_warned and self._options.budget != "min":
-            self._has_warned = True
-            warn_over_budget(f"{excess} The next call plans again.")
+    def _serves(self, known: _Known, inputs: _InputSignature) -> bool:
+        """Smaller inputs than those of a step that was refused may yet fit."""
+        if known.is_outgrown or not known.inputs.covers(inputs):
+            return False
+        step = known.planned
+        return (
+            known.inputs == inputs
+            or step is None
+            or step.is_waiting()
+            or isinstance(step.plan(self._in_flight), Planned)
+        )
 
-    def _allowed(self, name: str, level: BlockLevel) -> BlockLevel:
-        if self._options.replay_transport is not ReplayTransport.NEVER:
-            return level
-        return BlockLevel.SAVE if self._blocks[name] else min(level, BlockLevel.REPLAY_COMPUTE)
+    def _wishes(self, known: _Known | None) -> tuple[Wishes, Planned | None]:
+        everything = () if self._options.replay_transport is ReplayTransport.NEVER else self._blocks
+        step = known.planned if known else None
+        if step is None or step.is_waiting():  # in the latter case, its backward has yet to be measured
+            return Wishes(everything, is_recording=True), None
+        if isinstance(planned := step.plan(self._in_flight), BudgetError):
+            return Wishes(everything, error=copy.copy(planned), groups=step.groups), None
+        repeated = {name for (name, _), plan in planned.blocks.items() if plan.is_wrapped and plan.repeats_collectives}
+        is_chunk = planned.plan.schedule.chained and len(step.groups) <= 1
+        refuses_chunk = not planned.fits_as_chunk
+        return Wishes(everything if is_chunk else repeated, False, is_chunk, refuses_chunk, None, step.groups), planned
 
-    def _cache_plan(self, call: BudgetedCall, inputs: _InputSignature, result: Any) -> None:
-        """Every rank raises if any has no plan."""
-        if call.in_one_graph:
-            self._cached_plans.append(_CachedPlan(inputs, {}, call.intake, {}))
+    def _remember(
+        self, call: BudgetedCall, inputs: _InputSignature, root: nn.Module, model: nn.Module, outputs: Sequence[Tensor]
+    ) -> _Known:
+        assert call.profiler is not None
+        known = _Known(inputs, None, call.intake)
+        if not call.in_one_graph:
+            step = RecordedStep(call.profiler, root, model, outputs)
+            known.planned = PlannedStep(step, self._options, call.monitor.made_bytes, call.agreement.groups)
+            for earlier in [it for it in self._known if it.is_outgrown and it.inputs == inputs]:
+                known.largest |= earlier.largest
+                self._known.remove(earlier)
+            known.planned.reserved_bytes = known.planned.growth_bytes(known.largest)
+            if not call.intake and not step.recorder.blocks and not step.recorder.graph_nodes:
+                warn_of_no_effect(f"no block of {type(model).__name__} was called, so its budget can replay nothing")
+        self._known.append(known)
+        return known
+
+    def _compare(self, call: BudgetedCall, known: _Known, planned: Planned | None) -> None:
+        """Warns if a forward has outgrown its plan, and has the next one recorded."""
+        step, budget = known.planned, self._options.budget
+        known.is_outgrown = call.is_stale or (step is None and not call.in_one_graph)
+        if step is None or planned is None:
             return
-        cached = call.cached or _CachedPlan(inputs, {}, call.intake, call.deliveries.rows)
-        levels, profile = cached.levels, cached.profile
-        if call.profiler is not None:
-            self._groups = list(call.profiler.groups) if self._groups is None else self._groups
-            profile = call.profiler.profile(result)
-        assert profile is not None
-        agreed = self._together(lambda: levels.update(choose_levels(profile, self._options, self._blocks)), levels)
-        if BlockLevel.CHUNK in agreed.values():  # it keeps the least, but on some rank may not peak the lowest
-            self._together(lambda: require_fit(profile, self._options, agreed), agreed)
-        if call.profiler is not None:
-            self._cached_plans.append(
-                dataclasses.replace(cached, profile=profile, plan=describe_levels(profile, self._options, agreed))
+        known.largest |= call.monitor.made_bytes
+        grown = [name for name, count in call.intake.items() if count > known.intake[name]]
+        rows = call.monitor.deliveries.excess(step.step.recorder.deliveries.all, self._options.imbalance)
+        peak_bytes = planned.plan.peak_bytes + step.growth_bytes(call.monitor.made_bytes)
+        causes = [
+            f"{name} was given more than in the call that was planned: "
+            f"{call.intake[name]} values, not {known.intake[name]}."
+            for name in grown[:1]
+        ]
+        if rows and not self._has_warned_of_rows:
+            causes.append(rows)
+            self._has_warned_of_rows = True
+        if isinstance(budget, int) and peak_bytes > max(budget, planned.plan.peak_bytes):
+            causes.append(
+                f"Its tensors are larger than those that were recorded, so it may peak at {show_bytes(peak_bytes)} of "
+                f"a budget of {show_bytes(budget)}."
             )
+        known.is_outgrown |= bool(causes)
+        if causes and isinstance(budget, int):
+            warn_over_budget(f"{' '.join(causes)} The next call plans again.")
 
-    def _together(self, attempt: Callable[[], None], levels: Levels) -> dict[str, BlockLevel]:
-        """Meets the other ranks after an attempt that may raise BudgetError."""
-        error = None
-        try:
-            attempt()
-        except BudgetError as failure:
-            error = copy.copy(failure)  # with no traceback to hold the step
-        return self._meet(levels, error=error)[1]
+    def _backward_began(
+        self, step: PlannedStep, planned: Planned | None, is_recorded: bool, outside: int | None, in_flight: int
+    ) -> None:
+        """`outside` is the first autograd node after a call that was not the root's."""
+        before = step.step.outside
+        if outside is not None:
+            stop = min((number for number in self._first_nodes if number >= outside), default=math.inf)
+            nodes = [
+                it
+                for it in nodes_of_running_backward()
+                if not hasattr(it, "variable") and outside <= sequence_number(it) < stop
+            ]
+            step.step.outside = max(before, outside_bytes(nodes), key=lambda pair: pair[1])
+        if planned is not None:
+            peak_bytes, budget = planned.plan.peak_bytes + step.step.outside[1] - before[1], self._options.budget
+            if isinstance(budget, int) and peak_bytes > budget:
+                warn_over_budget(
+                    f"by an estimate, it peaks at {show_bytes(peak_bytes)} of a budget of {show_bytes(budget)}."
+                )
+            if in_flight > planned.plan.in_flight:
+                warn_of_more_in_flight(planned.graph, planned.plan, in_flight)
+        self._in_flight = max(self._in_flight, in_flight)
+        if is_recorded:
+            step.step.backward_began()
+            after_backward(functools.partial(self._backward_ended, step, in_flight))
 
-    def _meet(
-        self, levels: Levels, learns: bool = False, error: BudgetError | None = None
-    ) -> tuple[bool, dict[str, BlockLevel]]:
-        """Whether any rank learns, and the highest of their levels for each block."""
-        own = [levels.get(name, BlockLevel.REPLAY) for name in self._blocks]
-        learning, *highest = agree_on_levels(self._groups or [], [learns, *own], error)
-        return bool(learning), {name: BlockLevel(level) for name, level in zip(self._blocks, highest, strict=True)}
-
-
-@dataclass
-class BudgetedCall:
-    """One forward under a budget. It has a profiler if its inputs are new, and otherwise a cached plan."""
-
-    levels: dict[str, BlockLevel]
-    profiler: MemoryProfiler | None
-    cached: _CachedPlan | None
-    intake: collections.Counter[str] = field(default_factory=collections.Counter)
-    deliveries: Deliveries = field(default_factory=Deliveries)
-    in_one_graph: bool = False
-
-    def region_for(self, region: RegionConfig, inputs: Any) -> RegionConfig | None:
-        """How to wrap a block, if at all."""
-        self.intake[region.name] += sum(it.numel() for it in tree_leaves(inputs) if torch.is_tensor(it))
-        self.deliveries.block, level = region.name, self.levels.get(region.name, BlockLevel.REPLAY)
-        if level is BlockLevel.SAVE:
-            return None
-        return dataclasses.replace(region, saves_transport=level < BlockLevel.REPLAY, chained=level is BlockLevel.CHUNK)
-
-    def excess(self, cached: _CachedPlan, imbalance: float) -> str | None:
-        """How this call outgrew its plan, if it did."""
-        for name, count in self.intake.items():
-            if count > (planned := cached.intake[name]):
-                return f"{name} was given more than in the call that was planned: {count} values, not {planned}."
-        return self.deliveries.excess(cached.delivered, imbalance)
-
-    def run_graph(
-        self, run: CompiledFn, args: Sequence[Any], get_plan: Callable[[], object] | None, holds_budget: bool
-    ) -> Sequence[Any]:
-        """Calls a graph of our backend."""
-        self.in_one_graph |= holds_budget
-        began, results = next_sequence_number(), run(*args)
-        if self.profiler is not None and get_plan is not None and isinstance(plan := get_plan(), Plan):
-            self.profiler.ran_graph(began, results, plan.peak_bytes, plan.saved_bytes)
-        return results
+    def _backward_ended(self, step: PlannedStep, in_flight: int) -> None:
+        step.plan(self._in_flight)
+        step.warn_if_recorded_over(in_flight)

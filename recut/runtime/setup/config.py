@@ -6,7 +6,8 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,7 +15,11 @@ import torch
 from torch import nn
 
 from recut import scope
+from recut.compat.autograd import is_in_backward
 from recut.compat.frames import DynamoContext, entry_code
+from recut.compat.recompiling import has_compiled_parts
+from recut.distributed.imbalance import warn_over_budget
+from recut.errors import warn_of_no_effect
 from recut.integrations import INTEGRATIONS, NamedModules, checkpointing_modules, refuse_checkpointing
 from recut.options import Options, Policy
 from recut.passes.marks import Marker, shared_marker
@@ -42,7 +47,8 @@ class RootConfig:
         self.options = options
         self.wrappers = wrappers  # each region's policy and module path
         self.budget_blocks = budget_blocks  # for each block that the budget may wrap: whether its transport is opaque
-        self.budget = WrapperBudget(options, budget_blocks) if options.budget is not None else None
+        self.budget = WrapperBudget(options, budget_blocks, wrappers) if options.budget is not None else None
+        self._has_trained = False
         self._to_check: tuple[NamedModules, NamedModules] | None = None
 
     def refuse_library_settings(self, model: nn.Module) -> None:
@@ -55,6 +61,17 @@ class RootConfig:
         for (name, module), integration in itertools.product(unwrapped, INTEGRATIONS):
             if scope.current.region is None:
                 integration.refuse_unreplayed(name, module)
+
+    def warn_of_idle_options(self, model: nn.Module, called: Collection[Policy]) -> None:
+        """After an uncompiled training call with no budget. Only the first is looked at."""
+        has_trained, self._has_trained = self._has_trained, True
+        if has_trained or self.budget is not None or self.options == _ONLY_A_REGION or has_compiled_parts(model):
+            return
+        for kind, path in dict(reversed(self.wrappers)).items():
+            if Policy(kind) not in called:
+                warn_of_no_effect(f"no module that policy {kind!r} names, such as {path}, was called")
+        if self.options.dump is not None:
+            warnings.warn("recut writes no dump here: an uncompiled step has a plan only under a budget.", stacklevel=2)
 
     def _may_miss_replay(self, model: nn.Module) -> NamedModules:
         return [
@@ -73,6 +90,7 @@ class ModuleConfig:
     policy: Policy | None = None  # with one, it is always wrapped; with none, only when the budget says
     needs_wrapper: bool = False  # a mark in a graph would not do
     root: RootConfig | None = None
+    budget_of: RootConfig | None = None  # the set-up whose budget covers this block, or this way in to its blocks
     is_layer: bool = False  # it calls a router or experts
     is_router: bool = False
     is_experts: bool = False
@@ -98,20 +116,40 @@ class ModuleConfig:
             model_call = dataclasses.replace(model_call, entry=None)
         run = functools.partial(self._enter, dynamo, module, function, args, kwargs)
         with scope.entered(model_call=model_call):
-            if root is None or root.budget is None or not torch.is_grad_enabled() or scope.current.region is not None:
+            if not torch.is_grad_enabled() or scope.current.region is not None:
                 return run()
-            return root.budget.run(run, module, dynamo, (args, kwargs))
+            owner = root or (self.budget_of if self.region is None and scope.current.budget is None else None)
+            if owner is not None and owner.budget is not None and not owner.budget.is_running:
+                return owner.budget.run(run, module, dynamo, (args, kwargs))
+            result = run()
+            if root is not None and model_call is not None and dynamo.callback is None:
+                root.warn_of_idle_options(module, model_call.called)
+            return result
 
     def _enter(self, dynamo: DynamoContext, module: Any, function: Any, args: Any, kwargs: Any) -> Any:
-        now, region = scope.current, None
+        now, run = scope.current, functools.partial(self._run, dynamo, module, function, args, kwargs)
         if not torch.is_grad_enabled():
             return dynamo.call(function, args, kwargs)
-        if self.region is not None and now.region is None:
-            refuse_checkpointing([(self.region.name, module)])  # a block may be called on its own
-            if self.policy is not None:
-                region = self.region
-            else:  # a block that is called on its own, outside its model's forward, takes the lowest peak
-                region = self.region if now.budget is None else now.budget.region_for(self.region, (args, kwargs))
+        if self.policy is not None and now.model_call is not None:
+            now.model_call.called.add(self.policy)
+        if self.region is None or now.region is not None:
+            return run(None)
+        refuse_checkpointing([(self.region.name, module)])  # a block may be called on its own
+        if self.policy is not None:
+            return run(self.region)
+        if now.budget is not None:
+            with now.budget.block(self.region, (args, kwargs)) as region:
+                return run(region)
+        if self.budget_of is not None and self.budget_of.options.budget != "min" and not is_in_backward():
+            warn_over_budget(
+                "a block was called from outside its model's forward, so it is replayed whole and nothing is counted. "
+                "Call the model, or a module that holds all its blocks."
+            )
+        return run(self.region)
+
+    def _run(
+        self, dynamo: DynamoContext, module: Any, function: Any, args: Any, kwargs: Any, region: RegionConfig | None
+    ) -> Any:
         if region is None:
             run = functools.partial(dynamo.call, function, args, kwargs)
             return self._storing(functools.partial(self._rederiving, run, args, kwargs), (args, kwargs))

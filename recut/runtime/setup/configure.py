@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from recut.compat.distributed import local_stages
+from recut.compat.dynamo import original_module
 from recut.compat.modules import is_checkpoint_wrapper
 from recut.distributed.pipeline import refuse_together, splits_backward, stage_options
 from recut.errors import OptionError
@@ -53,7 +54,12 @@ def configure_modules(
         _refuse_wrapped_modules(model)
     for module, more in (*_routing_fields(layout, options), *_storing_fields(model, layout, options)):
         fields[module] |= more
-    fields[model]["root"] = RootConfig(options, tuple(wrappers), budget_blocks)
+    root = fields[model]["root"] = RootConfig(options, tuple(wrappers), budget_blocks)
+    # A trainer may call the backbone and not the root, so every module above the blocks is a way in.
+    for path, module in model.named_modules():
+        is_above = any(name == path or name.startswith(f"{path}.") for name in budget_blocks)
+        if path and is_above and type(module).forward is not nn.Module.forward and module is original_module(module):
+            fields[module]["budget_of"] = root
     return {module: ModuleConfig(**own) for module, own in fields.items()}
 
 
@@ -85,8 +91,14 @@ def _matching_options(model: nn.Module, options: Options) -> Options:
         with contextlib.suppress(OptionError):
             select_blocks(list(layout.blocks), [key])
             keys.append(key)
-    modules = _modules_by_policy(layout, keys)
-    return dataclasses.replace(options, policy=tuple(filter(modules.get, options.policy)), blocks=tuple(keys))
+    globs = []
+    for glob in options.modules:
+        with contextlib.suppress(OptionError):
+            named_modules(model, [glob], "modules")
+            globs.append(glob)
+    modules = _modules_by_policy(model, layout, keys, globs)
+    policy = tuple(filter(modules.get, options.policy))
+    return dataclasses.replace(options, policy=policy, blocks=tuple(keys), modules=tuple(globs))
 
 
 def _routing_fields(layout: ModuleLayout, options: Options) -> Iterator[tuple[nn.Module, dict[str, bool]]]:
@@ -104,11 +116,13 @@ def _storing_fields(
         yield from ((block, {"save_methods": options.save_methods}) for block in layout.blocks.values() or [model])
         yield from ((router, {"exact": True}) for router in layout.routers.values())
         for what, globs in (("save_packed", options.save_packed), ("save_exact", options.save_exact)):
-            for outermost in named_modules(model, globs, what):
+            for outermost in named_modules(model, globs, what).values():
                 yield from ((module, {"exact": what == "save_exact"}) for module in outermost.modules())
 
 
-def _modules_by_policy(layout: ModuleLayout, keys: Sequence[int | str]) -> dict[Policy, ModulesByPath]:
+def _modules_by_policy(
+    model: nn.Module, layout: ModuleLayout, keys: Sequence[int | str], globs: Sequence[str]
+) -> dict[Policy, ModulesByPath]:
     """The modules that each policy would wrap, the widest last."""
     paths = list(layout.blocks)
     chosen = sorted(select_blocks(paths, keys)) if paths else []
@@ -116,6 +130,7 @@ def _modules_by_policy(layout: ModuleLayout, keys: Sequence[int | str]) -> dict[
         Policy.UNPERMUTE: layout.experts,
         Policy.MOE_EXPERT: layout.experts,
         Policy.ATTENTION: layout.attention,
+        Policy.MODULES: named_modules(model, globs, "modules"),
         Policy.SELECTED_BLOCKS: {paths[index]: layout.blocks[paths[index]] for index in chosen},
         Policy.PER_BLOCK: layout.blocks,
         Policy.CHUNK: layout.blocks,
@@ -126,7 +141,9 @@ def _policy_modules(
     model: nn.Module, layout: ModuleLayout, options: Options, is_region: bool
 ) -> list[tuple[Policy, ModulesByPath]]:
     """Each of the options' policies with the modules that it wraps."""
-    modules = _modules_by_policy(layout, options.blocks) | ({Policy.PER_BLOCK: {"": model}} if is_region else {})
+    modules = _modules_by_policy(model, layout, options.blocks, options.modules) | (
+        {Policy.PER_BLOCK: {"": model}} if is_region else {}
+    )
     for policy in options.policy:
         if not modules[policy]:
             cause = f"{type(model).__name__} has no module that looks like {policy.structure_key}"

@@ -26,7 +26,7 @@ from recut.runtime.setup.tracing import trace_call
 def decorate(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
     is_region = Policy.PER_BLOCK in options.policy
     # Only a set-up can find the blocks of a chunk or a selection, and that cannot be made while Dynamo traces.
-    needs_setup = Policy.CHUNK in options.policy or Policy.SELECTED_BLOCKS in options.policy
+    needs_setup = not {Policy.CHUNK, Policy.SELECTED_BLOCKS, Policy.MODULES}.isdisjoint(options.policy)
     marker = Marker(Policy.PER_BLOCK if is_region else None, options, False, options.reentrant is True or needs_setup)
     name = getattr(function, "__qualname__", type(function).__name__)
     is_forward = inspect.isfunction(function) and function.__name__ in ("forward", "__call__")

@@ -69,10 +69,10 @@ def find_layout(model: nn.Module, names: Names) -> ModuleLayout:
     return ModuleLayout(found(blocks), found(attention), found(inner), found(routers), found(sorted(layers)))
 
 
-def named_modules(model: nn.Module, globs: Sequence[str], what: str) -> list[nn.Module]:
+def named_modules(model: nn.Module, globs: Sequence[str], what: str) -> ModulesByPath:
     """The outermost modules that some globs name."""
     calls, modules = _calls(model)
-    return [modules[index] for index in named_calls(calls, globs, what)]
+    return {calls[index].path: modules[index] for index in named_calls(calls, globs, what)}
 
 
 def _named(pattern: re.Pattern[str], call: ModuleCall) -> bool:

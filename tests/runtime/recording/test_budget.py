@@ -1,52 +1,13 @@
 """A budget that wrappers hold. test_ranks.py measures the peaks; these are its decisions."""
 
-import dataclasses
-import itertools
-
 import pytest
 import torch
 from torch import nn
 
 import recut
-from recut.options import parse_options
-from recut.partitioner.block_planner import BlockLevel, BlockProfile, StepProfile, choose_levels
 from tests.backend.test_faults import batch
 from tests.runtime.paths import held_bytes
 from tests.support import Residual, Stack, compiled
-
-BLOCK = BlockProfile("", 100, 40, 0, 0, 0, 0, is_opaque=False, is_fixed=False, is_chained=False)
-
-
-def levels(budget, block=BLOCK, **options):
-    """Four blocks that each peak at 100 bytes, and save 40."""
-    profile = StepProfile(tuple(dataclasses.replace(block, name=name) for name in "abcd"), (10,) * 5, 8, 5)
-    chosen = choose_levels(profile, parse_options({"budget": budget, **options}), "abcd")
-    return [int(chosen.get(name, BlockLevel.REPLAY)) for name in "abcd"]
-
-
-def test_the_last_block_saves_for_nothing_and_each_earlier_one_for_its_bytes():
-    assert [levels(budget) for budget in (100, 139, 140, 220)] == [[2, 2, 2, 0], [2, 2, 2, 0], [2, 2, 0, 0], [0] * 4]
-    with pytest.raises(recut.BudgetError) as failure:
-        levels(99)
-    assert failure.value.minimum_bytes == 100
-
-
-def test_other_microbatches_hold_their_saves_too():
-    assert levels(100 + 2 * 8 + 5, in_flight=3) == [2] * 4
-    assert levels(100 + 2 * (8 + 40) + 5, in_flight=3) == [2, 2, 2, 0]
-
-
-def test_transport_is_replayed_only_if_needed():
-    block = dataclasses.replace(BLOCK, transport_bytes=15, collectives=2)
-    assert levels(160, block) == [1, 1, 1, 0]
-    assert levels(160, block, replay_transport="if_cheaper") == [2, 2, 0, 0]
-    assert levels(1000, dataclasses.replace(block, is_fixed=True)) == [2] * 4
-
-
-def test_a_looser_budget_never_replays_more_of_any_block():
-    block = dataclasses.replace(BLOCK, transport_bytes=15, collectives=2)
-    ladder = [levels(budget, block, replay_transport="if_cheaper") for budget in range(100, 260, 5)]
-    assert all(after <= before for pair in itertools.pairwise(ladder) for before, after in zip(*pair, strict=True))
 
 
 def test_larger_inputs_are_learned_again_and_smaller_ones_are_not():

@@ -1,0 +1,65 @@
+"""Counts the forwards that are waiting for their backward, since each of them holds its saves."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Iterable
+
+from torch import Tensor
+
+from recut.distributed.imbalance import warn_over_budget
+from recut.errors import show_bytes
+from recut.ir.graph import Graph
+from recut.ir.plan import Plan
+from recut.partitioner.check import measure
+
+
+class _Forward:
+    """One forward. The hooks on its outputs keep this alive for as long as its autograd graph lives."""
+
+    def __init__(self, on_backward: Callable[[int], None]) -> None:
+        self.on_backward: Callable[[int], None] | None = on_backward  # None once its backward has begun
+        self.most = 1  # the most that were in flight at once, of it and the later ones
+
+    def hook(self, gradients: object) -> None:
+        if (on_backward := self.on_backward) is not None:
+            self.on_backward = None
+            on_backward(self.most)
+
+
+class InFlight:
+    """The forwards of one model or graph. One that never gets a backward, such as an evaluation, reports nothing."""
+
+    def __init__(self) -> None:
+        self._forwards: list[weakref.ref[_Forward]] = []
+
+    def track(self, outputs: Iterable[Tensor], on_backward: Callable[[int], None]) -> Callable[[], bool]:
+        """Notes a forward. As its backward begins, `on_backward` is told how many were in flight with it, it included.
+
+        Returns a function that says whether it is still waiting.
+        """
+        forward = _Forward(on_backward)
+        waiting = [*filter(_is_waiting, self._forwards), weakref.ref(forward)]
+        for count, reference in enumerate(reversed(waiting), start=1):
+            if (elder := reference()) is not None:
+                elder.most = max(elder.most, count)
+        for node in {tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None}:
+            node.register_prehook(forward.hook)
+        self._forwards = waiting
+        return functools.partial(_is_waiting, waiting[-1])
+
+
+def warn_of_more_in_flight(graph: Graph, plan: Plan, count: int) -> None:
+    """Warns if a plan is over its budget with that many forwards in flight."""
+    peak_bytes = measure(graph, dataclasses.replace(plan, in_flight=count))
+    if plan.budget_bytes is not None and peak_bytes > plan.budget_bytes:
+        warn_over_budget(
+            f"{count} forwards ran before a backward, which may peak at {show_bytes(peak_bytes)} of a budget of "
+            f"{show_bytes(plan.budget_bytes)}. The next call plans for that; in_flight={count} does so from the first."
+        )
+
+
+def _is_waiting(reference: weakref.ref[_Forward]) -> bool:
+    return (forward := reference()) is not None and forward.on_backward is not None

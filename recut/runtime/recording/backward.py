@@ -1,0 +1,156 @@
+"""Adds the backward of a recorded step to its graph: one op for each autograd node, in the order that they run."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from recut.ir.graph import Owner, Work
+from recut.runtime.recording.nodes import Edge, NodeCost, NodeRecord, estimate_cost
+from recut.runtime.recording.recorder import BlockRecord, ForwardRecorder
+from recut.runtime.recording.splice import Spliced
+from recut.runtime.recording.tables import GraphTables
+
+# In units of a block's weights: FSDP holds those, the next block's gather, and the last block's reduction.
+_SHARDED_COPIES = 3
+
+
+class BackwardBuilder:
+    """Follows gradients from the step's outputs to its leaves.
+
+    With `is_least`, what has only been estimated is left out, so that the graph gives a lower bound.
+    """
+
+    def __init__(
+        self, recorder: ForwardRecorder, tables: GraphTables, measured: Mapping[int, NodeCost], is_least: bool
+    ) -> None:
+        self._recorder, self._tables, self._measured, self._is_least = recorder, tables, measured, is_least
+        self._arrived: dict[int, dict[int, int]] = defaultdict(dict)  # by node and position
+        self.gradients: dict[int, int] = {}  # by leaf
+        self.first_ops: dict[int, int] = {}  # for each spliced block, by position: where its graph's backward begins
+        self._call = -1
+
+    def add_op(self, target: str, inputs: Iterable[int] = (), outputs: Sequence[int] = (), **fields: Any) -> None:
+        self._tables.add_op(target, inputs, outputs, backward=True, call=self._call, **fields)
+
+    def seed(self, roots: Iterable[Edge]) -> None:
+        """Gives each output its gradient."""
+        for edge in roots:
+            self.add_op("gradient", (), [value := self._tables.add_bytes(edge.bytes)])
+            self._deliver(edge, value)
+
+    def run(self, nodes: Iterable[NodeRecord], held: Mapping[int, Sequence[int]], shard: float) -> None:
+        """Adds the nodes. `held` has what each block holds besides its saves, and `shard` is a rank's share."""
+        blocks = self._recorder.blocks
+        waiting = sorted([*nodes, *(node for block in blocks for node in block.inner_nodes)], key=lambda it: it.number)
+        saves = self._saves_by_node([node.number for node in waiting])
+
+        def run_down_to(number: int) -> list[NodeRecord]:
+            return [waiting.pop() for _ in range(len(waiting) - bisect.bisect_left(waiting, (number,)))]
+
+        for position, block in reversed(list(enumerate(blocks))):
+            for node in run_down_to(block.end_node):
+                self._add_node(node, saves[node.number])
+            self._call, earlier = self._tables.ops[block.start].call, set(self.gradients)
+            self.add_op("enter", self._tables.ops[block.start].outputs)
+            holding = [*block.inputs, *held[position]]
+            for node in run_down_to(block.first_node):
+                if block.inner_nodes and node not in block.inner_nodes:
+                    holding += self._reenter(node, block)
+                elif block.spliced is not None and node.is_compiled:
+                    self._add_spliced(node, block.spliced, position)
+                else:
+                    self._add_node(node, saves[node.number])
+            self.add_op("leave", holding)
+            if block.weight_bytes:
+                self._reduce(set(self.gradients) - earlier, block.weight_bytes, shard)
+            self._call = -1
+        for node in reversed(waiting):
+            self._add_node(node, saves[node.number])
+
+    def _saves_by_node(self, numbers: Sequence[int]) -> dict[int, list[int]]:
+        """A Function saves after the nodes of any graph inside it were made, so a save goes to the node before."""
+        saves: dict[int, list[int]] = defaultdict(list)
+        for number, values in self._recorder.node_saves.items():
+            if at := bisect.bisect_right(numbers, number):
+                saves[numbers[at - 1]] += values
+        return saves
+
+    def _add_node(self, node: NodeRecord, saves: list[int]) -> None:
+        tables, recorder = self._tables, self._recorder
+        if not (incoming := self._arrived.pop(node.number, {})):
+            return
+        save_bytes = [tables.size(value) for value in set(saves) if tables.values[value].owner is Owner.STEP]
+        if (cost := self._measured.get(node.number)) is None:
+            cost = estimate_cost(node, {at: tables.size(value) for at, value in incoming.items()}, save_bytes)
+            scratch_bytes = max(cost.scratch_bytes, recorder.node_scratch.get(node.number, 0))
+            if node.number in recorder.graph_nodes:
+                seen_bytes = sum(save_bytes) + sum(it.bytes for it in cost.outputs if it)
+                scratch_bytes = max(0, recorder.graph_nodes[node.number] - seen_bytes)
+            cost = cost._replace(scratch_bytes=0 if self._is_least else scratch_bytes)
+        values, made = list[int | None](), []
+        for edge, output in zip(node.edges, cost.outputs, strict=False):
+            if edge is None or output is None:
+                values.append(None)
+            elif output.same_as is not None:
+                values.append(incoming.get(output.same_as) if output.same_as >= 0 else values[-1 - output.same_as])
+            else:
+                made.append(value := tables.add_bytes(output.bytes))
+                values.append(value)
+                if not edge.is_leaf and edge.node in recorder.node_deliveries:
+                    tables.routed[value] = recorder.node_deliveries[edge.node]
+        work = Work.MATMUL if cost.flops else Work.ELEMENTWISE
+        reads = [*incoming.values(), *saves]
+        self.add_op(node.name, reads, made, scratch_bytes=cost.scratch_bytes, work=work, flops=cost.flops)
+        for edge, given in zip(node.edges, values, strict=False):
+            if edge is not None and given is not None:
+                self._deliver(edge, given)
+
+    def _reenter(self, node: NodeRecord, block: BlockRecord) -> list[int]:
+        """A reentrant wrapper's node hands its gradients to the replay's graph, and holds them until that ends."""
+        incoming = self._arrived.pop(node.number, {})
+        for position, value in incoming.items():
+            self._deliver(block.inner_roots[min(position, len(block.inner_roots) - 1)], value)
+        return list(incoming.values())
+
+    def _add_spliced(self, node: NodeRecord, spliced: Spliced, position: int) -> None:
+        tables, graph = self._tables, spliced.run.graph
+        self.add_op("receive", self._arrived.pop(node.number, {}).values())
+        self.add_op("gradient", (), spliced.tangents)
+        self.first_ops[position] = len(tables.ops)
+        tables.ops += [op for _, op in spliced.backward]
+        self.add_op("return", spliced.moved(graph.backward_results().difference(graph.outputs)))
+        gradients = [(edge, tables.add_bytes(edge.bytes)) for edge in node.edges if edge is not None]
+        self.add_op("gradient", (), [value for _, value in gradients])
+        for edge, value in gradients:
+            self._deliver(edge, value)
+
+    def _reduce(self, leaves: Iterable[int], weight_bytes: int, shard: float) -> None:
+        """FSDP replaces a block's gradients with this rank's shards of them."""
+        whole = {leaf: self.gradients[leaf] for leaf in sorted(leaves, key=self.gradients.__getitem__)}
+        shards = {leaf: self._tables.add_bytes(math.ceil(self._tables.size(it) * shard)) for leaf, it in whole.items()}
+        scratch_bytes = 0 if self._is_least else weight_bytes  # the reduction's input
+        self.add_op("reduce", whole.values(), list(shards.values()), scratch_bytes=scratch_bytes)
+        self.gradients |= shards
+
+    def _deliver(self, edge: Edge, value: int) -> None:
+        """A second gradient for the same tensor is added to the first, perhaps in place."""
+        tables = self._tables
+        arrived, key = (self.gradients, edge.node) if edge.is_leaf else (self._arrived[edge.node], edge.position)
+        if key in arrived and self._is_least:
+            self.add_op("sum", [value, arrived[key]])
+            return
+        if key in arrived:
+            self.add_op("sum", [value, arrived[key]], [total := tables.add_bytes(edge.bytes)])
+            if value in tables.routed:
+                tables.routed[total] = tables.routed[value]
+            value = total
+        arrived[key] = value
+
+
+def sharding_bytes(blocks: Sequence[BlockRecord]) -> int:
+    """What FSDP holds throughout a step."""
+    return _SHARDED_COPIES * max((block.weight_bytes for block in blocks), default=0)

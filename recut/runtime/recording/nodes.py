@@ -1,0 +1,176 @@
+"""A step's autograd nodes as plain data, with what each allocates: estimated at first, and then measured."""
+
+from __future__ import annotations
+
+import functools
+import math
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from recut import scope
+from recut.compat.autograd import (
+    gradient_bytes,
+    is_compiled_node,
+    pop_mode_for_node,
+    push_mode_for_node,
+    saved_names,
+    sequence_number,
+)
+from recut.compat.frames import calling_frames
+from recut.compat.modes import ObserverMode
+from recut.compat.modules import is_fsdp_code
+from recut.compat.tensors import local_tensors, storage_key
+from recut.ir.graph import PRODUCTS
+from recut.ops import OpCall, flop_factors, tensors_in
+from recut.ops.schema import names
+from recut.ops.scratch import uncompiled_scratch_bytes
+from recut.runtime.replay.op_handling import ReplayAction, handling_of
+from recut.save_methods.exactness import operator_of_node
+
+# How many temporaries a derivative is taken to make, each as large as its largest operand. Two covers PyTorch's
+# composite formulas, such as pow's; these are single kernels, and a matmul may first copy a strided gradient.
+_TEMPORARIES = 2
+_FEWER = dict.fromkeys(names("aten", "mm addmm bmm"), 1)
+_FEWER |= dict.fromkeys(names("aten", "softmax log_softmax nll_loss embedding to_copy gelu silu add"), 0)
+# These pass their gradient on, or a view of it.
+_ALIASING = names("aten", "view unsafe_view reshape_alias t transpose permute squeeze unsqueeze alias add clone _alias")
+
+
+class Edge(NamedTuple):
+    """Where a gradient goes: to one input of a node, or to a leaf."""
+
+    node: int  # its sequence number, or for a leaf the tensor's id
+    position: int
+    bytes: int
+    is_leaf: bool
+
+
+def edge_to(node: Any, position: int) -> Edge:
+    """The edge to one input of an autograd node."""
+    is_leaf = hasattr(node, "variable")
+    size = gradient_bytes(node, position)
+    if is_leaf and isinstance(node.variable, Tensor):
+        size = sum(local.nbytes for local in local_tensors(node.variable)) or size
+    return Edge(id(node.variable) if is_leaf else sequence_number(node), position, size, is_leaf)
+
+
+class NodeRecord(NamedTuple):
+    """An autograd node. It has an edge for each of its outputs, or None where no gradient is needed."""
+
+    number: int
+    name: str
+    edges: tuple[Edge | None, ...]
+    is_compiled: bool
+
+    @staticmethod
+    def of(node: Any) -> NodeRecord:
+        edges = tuple(None if to is None else edge_to(to, position) for to, position in node.next_functions)
+        return NodeRecord(sequence_number(node), node.name(), edges, is_compiled_node(node))
+
+
+class Made(NamedTuple):
+    """One gradient that a node gave."""
+
+    bytes: int
+    same_as: int | None = None  # the input whose storage it has; or from -1 down, the earlier output
+
+
+class NodeCost(NamedTuple):
+    """What a node allocates."""
+
+    outputs: tuple[Made | None, ...]
+    scratch_bytes: int
+    flops: int = 0
+
+
+def estimate_cost(node: NodeRecord, incoming: Mapping[int, int], saves: Sequence[int]) -> NodeCost:
+    """From the bytes of a node's incoming gradients, by position, and of its saves."""
+    operator, largest_in = operator_of_node(node.name), max(incoming.values(), default=0)
+    aliases = operator in _ALIASING and 0 in incoming
+    outputs = tuple(it and Made(it.bytes, 0 if aliases and it.bytes == incoming[0] else None) for it in node.edges)
+    temporaries = 0 if aliases else _FEWER.get(operator, _TEMPORARIES)
+    made = [it.bytes for it in outputs if it and temporaries == _TEMPORARIES]
+    if node.is_compiled:  # another backend's graph may hold a gradient for each of its saves
+        return NodeCost(outputs, max(sum(saves), 2 * temporaries * max([largest_in, *saves, *made])))
+    return NodeCost(outputs, temporaries * max([largest_in, *made, *(saves if temporaries == _TEMPORARIES else ())]))
+
+
+def outside_bytes(nodes: Iterable[Any]) -> tuple[int, int]:
+    """The least and the likely peak of nodes that nothing recorded, such as those of a loss after the backbone.
+
+    Their saves may be gone by now, so they are taken to be as large as the gradients of the same tensors.
+    """
+    least = working = held = 0
+    for node in nodes:
+        record, incoming, saved = NodeRecord.of(node), gradient_bytes(node, 0), saved_names(node)
+        outputs = [edge.bytes for edge in record.edges if edge is not None and not edge.is_leaf]
+        saves = [incoming] if any(name.startswith("result") for name in saved) else []
+        cost = estimate_cost(record, {0: incoming}, saves)
+        own = incoming + sum(it.bytes for it in cost.outputs if it and it.same_as is None)
+        least, working = max(least, own + sum(saves)), max(working, own + cost.scratch_bytes)
+        is_saving_inputs = saved and not saves and operator_of_node(record.name) != "aten::nll_loss"
+        held += sum(outputs if is_saving_inputs else saves)
+    return least, max(least, held + working + max(0, least // 3))  # the caller may hold the logits as well
+
+
+class BackwardMeter(ObserverMode):
+    """Measures each node as the first backward runs it. Replays and FSDP have their own accounts, and are left out."""
+
+    def __init__(self, nodes: Iterable[Any], is_sharded: bool) -> None:
+        super().__init__()
+        self.costs: dict[int, NodeCost] = {}
+        self._is_sharded = is_sharded
+        self._live: dict[int, tuple[int, weakref.ref[Any]]] = {}  # what nodes have made, other than gradients
+        self._peak_bytes = self._flops = 0
+        for node in nodes:
+            if not is_compiled_node(node):  # its kernels run out of sight, and a hook would hold its gradients
+                node.register_prehook(self._before)
+                node.register_hook(functools.partial(self._after, sequence_number(node)))
+
+    def handle(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result, handling = op(*args, **kwargs), handling_of(op)
+        if handling.action is ReplayAction.VIEW or scope.current.region is not None:
+            return result
+        if self._is_sharded and any(map(is_fsdp_code, calling_frames(None))):
+            return result
+        results = [tensor for tensor in tensors_in([result]) if tensor.layout is torch.strided]
+        call = OpCall(op, args, kwargs, result, tensors_in([*args, *kwargs.values()]), results)
+        given, live = set(map(storage_key, call.inputs)), self._live
+        for tensor in results:
+            if (key := storage_key(tensor)) and key not in given:
+                storage = tensor.untyped_storage()
+                live[key] = storage.nbytes(), weakref.ref(storage, functools.partial(_forget, live, key))
+        self._peak_bytes = max(self._peak_bytes, self._live_bytes() + uncompiled_scratch_bytes(call, handling.facts))
+        if handling.facts.work in PRODUCTS:
+            self._flops += math.prod(flop_factors(call, handling.facts.work))
+        return result
+
+    def _live_bytes(self) -> int:
+        return sum(size for size, _ in list(self._live.values()))
+
+    def _before(self, incoming: object) -> None:
+        self._peak_bytes, self._flops = self._live_bytes(), 0
+        push_mode_for_node(self)
+
+    def _after(self, number: int, outputs: Sequence[Tensor | None], incoming: Sequence[Tensor | None]) -> None:
+        pop_mode_for_node()
+        known = {
+            storage_key(local): at for at, it in enumerate(incoming) if it is not None for local in local_tensors(it)
+        }
+        made, seen_bytes = list[Made | None](), 0
+        for position, tensor in enumerate(outputs):
+            parts = [] if tensor is None else local_tensors(tensor)
+            size = sum(part.untyped_storage().nbytes() for part in parts)
+            made.append(None if tensor is None else Made(size, known.get(storage_key(parts[0])) if parts else None))
+            for key in map(storage_key, parts):
+                known.setdefault(key, -1 - position)
+                seen_bytes += self._live.pop(key, (0, None))[0]
+        self.costs[number] = NodeCost(tuple(made), max(0, self._peak_bytes - seen_bytes), self._flops)
+
+
+def _forget(live: dict[int, Any], key: int, _: object) -> None:
+    live.pop(key, None)

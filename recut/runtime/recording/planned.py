@@ -1,0 +1,134 @@
+"""The plan of a recorded step, which is made again whenever more is learned about that step."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from recut.distributed.agreement import own_rank
+from recut.distributed.imbalance import warn_over_budget
+from recut.dumps.dump import make_dump
+from recut.dumps.write import save
+from recut.errors import BudgetError, show_bytes
+from recut.ir.graph import Graph
+from recut.ir.plan import Plan
+from recut.options import Compiler, Names, Options
+from recut.partitioner.describe import budget_error
+from recut.partitioner.planner import chunk_fits, make_plan, peak_with_every_wrapper
+from recut.runtime.recording.deliveries import Place
+from recut.runtime.recording.step import BlockPlan, RecordedStep, StepGraph
+
+log = logging.getLogger("recut")
+
+# What grows by a byte in forward is taken to grow by up to this many at the peak, with its gradient.
+_GROWTH = 2
+
+
+class Planned(NamedTuple):
+    """A plan, with what follows from it for a forward."""
+
+    graph: Graph
+    plan: Plan
+    blocks: Mapping[Place, BlockPlan]
+    fits_as_chunk: bool
+
+
+class PlannedStep:
+    """A recorded step with the sizes that it was recorded at.
+
+    Its memory is known in two forms. The *likely* one includes estimates, and plans are made for it. The *least* one
+    leaves them out, and only if that does not fit is the budget refused.
+    """
+
+    def __init__(
+        self, step: RecordedStep, options: Options, made_bytes: Mapping[Place, int], groups: Sequence[str]
+    ) -> None:
+        self.step, self.made_bytes, self.groups = step, made_bytes, groups
+        self.reserved_bytes = 0  # for tensors that have been larger in another call with these inputs
+        self.is_waiting: Callable[[], bool] = lambda: False  # for its backward
+        spliced = (block.spliced for block in step.recorder.blocks if block.spliced is not None)
+        compiler = Compiler.INDUCTOR if any(it.run.plan.schedule.fused for it in spliced) else Compiler.EAGER
+        marks = tuple(step.recorder.marks)
+        plain = dataclasses.replace(options, policy=(), blocks=(), modules=(), structure=Names(), marks=marks)
+        self._options = dataclasses.replace(plain, compiler=compiler, inductor=(), mode=None)
+        self._latest: tuple[object, Planned | BudgetError] | None = None
+
+    def early_error(self) -> BudgetError | None:
+        """At the end of forward: the error, if it is already certain that no plan fits."""
+        options = self._options
+        if (
+            not isinstance(options.budget, int)
+            or self._recorded_peak(is_least=True, in_flight=options.in_flight) <= options.budget
+        ):
+            return None
+        result = self.plan(options.in_flight)
+        return result if isinstance(result, BudgetError) else None
+
+    def warn_if_recorded_over(self, in_flight: int) -> None:
+        """After the backward of the step that was recorded."""
+        budget = self._options.budget
+        if isinstance(budget, int) and (peak_bytes := self._recorded_peak(in_flight=in_flight)) > budget:
+            warn_over_budget(
+                f"it was recorded with every block replayed, and may have peaked at {show_bytes(peak_bytes)} of a "
+                f"budget of {show_bytes(budget)}."
+            )
+
+    def plan(self, in_flight: int) -> Planned | BudgetError:
+        """The plan for what is known now."""
+        key = in_flight, self.step.has_backward, self.step.measured_nodes, self.step.outside, self.reserved_bytes
+        if self._latest is None or self._latest[0] != key:
+            self._latest = key, self._plan(dataclasses.replace(self._options, in_flight=in_flight))
+        return self._latest[1]
+
+    def growth_bytes(self, made_bytes: Mapping[Place, int]) -> int:
+        """How much higher a forward that made these bytes may peak. Routed rows have their own allowance."""
+        allowed = dict.fromkeys(made_bytes, 1.0)
+        for it in self.step.recorder.deliveries.all:
+            allowed[it.place] = max(
+                allowed.get(it.place, 1.0), it.assumed_rows(self._options.imbalance) / max(1, it.rows)
+            )
+        grown = (size - allowed[place] * self.made_bytes.get(place, 0) for place, size in made_bytes.items())
+        return _GROWTH * int(sum(max(0, size) for size in grown))
+
+    def _recorded_peak(self, is_least: bool = False, in_flight: int = 1) -> int:
+        graph = self.step.graph(self._options.imbalance, is_least).graph
+        rows = {f"rows{at}": it.rows for at, it in enumerate(self.step.recorder.deliveries.all) if not is_least}
+        return peak_with_every_wrapper(graph, dataclasses.replace(self._options, in_flight=in_flight), rows)
+
+    def _plan(self, options: Options) -> Planned | BudgetError:
+        step, budget = self.step.graph(options.imbalance), options.budget
+        smaller = max(1, budget - self.reserved_bytes) if isinstance(budget, int) else budget
+        try:
+            plan = make_plan(step.graph, dataclasses.replace(options, budget=smaller), step.sizes)
+        except BudgetError as error:
+            assert isinstance(budget, int)
+            lowest = dataclasses.replace(options, budget="min")
+            plan = make_plan(step.graph, lowest, step.sizes)
+            least = self.step.graph(options.imbalance, is_least=True)
+            if plan.peak_bytes > budget and make_plan(least.graph, lowest, least.sizes).peak_bytes > budget:
+                refusal = (
+                    self._refusal(plan, budget)
+                    if smaller != budget or plan.peak_bytes < self._recorded_peak()
+                    else copy.copy(error)
+                )
+                self._dump(step, options, refusal)
+                return refusal
+        plan = dataclasses.replace(plan, budget_bytes=budget if isinstance(budget, int) else None)
+        log.info("%s", plan)
+        self._dump(step, options, plan)
+        fits_as_chunk = len(self.groups) == 1 and (plan.schedule.chained or chunk_fits(step.graph, options, step.sizes))
+        return Planned(step.graph, plan, self.step.block_plans(step, plan), fits_as_chunk)
+
+    def _refusal(self, lowest: Plan, budget: int) -> BudgetError:
+        """A budget must also hold the step that is recorded."""
+        peak_bytes = max(lowest.peak_bytes, self._recorded_peak())
+        return budget_error(dataclasses.replace(lowest, peak_bytes=peak_bytes), budget)
+
+    def _dump(self, step: StepGraph, options: Options, plan: Plan | BudgetError) -> None:
+        if options.dump is not None and (self.step.has_backward or isinstance(plan, BudgetError)):
+            dump = make_dump(step.graph, options, step.sizes, plan=plan)
+            save(dataclasses.replace(dump, rank=own_rank()), Path(options.dump))

@@ -1,0 +1,185 @@
+"""A recorded step as the planner's graph, and a plan for that graph as what each block is to do."""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from recut.compat.autograd import nodes_since, sequence_number
+from recut.compat.tensors import local_tensors
+from recut.ir.graph import Graph, Op, Owner, RecordedBlock, Work
+from recut.ir.plan import Plan, Schedule
+from recut.runtime.recording.backward import BackwardBuilder, sharding_bytes
+from recut.runtime.recording.deliveries import Place
+from recut.runtime.recording.nodes import BackwardMeter, NodeRecord, edge_to
+from recut.runtime.recording.recorder import BlockRecord, ForwardRecorder
+from recut.runtime.recording.splice import GraphRun
+from recut.runtime.recording.tables import GraphTables, routed_size, symbols_of
+from recut.runtime.replay.recorded_results import ResultKey
+from recut.save_methods import SAVE_METHODS
+from recut.save_methods.base import SaveMethod
+
+
+@dataclass(frozen=True)
+class BlockPlan:
+    """What one call of a block does."""
+
+    is_wrapped: bool = True
+    kept: Mapping[ResultKey, SaveMethod | None] = field(default_factory=dict)
+    repeats_collectives: bool = True
+    graph: tuple[GraphRun, Schedule] | None = None  # for a compiled block with no wrapper: its graph's schedule
+
+
+class StepGraph(NamedTuple):
+    """A recorded step, as the planner takes it."""
+
+    graph: Graph
+    sizes: dict[str, int]  # the rows of each delivery that was larger than `imbalance` allows for
+    first_backward_ops: dict[int, int]  # of each spliced block
+
+
+class RecordedStep:
+    """One forward of `model`, which is `root` or a part of it, and what is known so far of its backward."""
+
+    def __init__(self, recorder: ForwardRecorder, root: nn.Module, model: nn.Module, outputs: Sequence[Tensor]) -> None:
+        self.recorder = recorder
+        self.outside = 0, 0  # for a part of the root: the least and the likely bytes of the rest of the step
+        self.has_backward = False
+        roots = [it for it in outputs if it.grad_fn is not None and sequence_number(it.grad_fn) >= recorder.first_node]
+        nodes = nodes_since(roots, recorder.first_node)
+        recorder.note_saves(nodes)
+        # An output from which a scalar is computed, as logits give the loss, gets its gradient from that.
+        scalars = [root for root in roots if not root.dim()]
+        behind_scalars = set(nodes_since(scalars, recorder.first_node))
+        seeded = [*scalars, *(it for it in roots if it.grad_fn not in behind_scalars)]
+        self._roots = [edge_to(it.grad_fn, it.output_nr) for it in seeded]
+        self._nodes, self._meter = list(map(NodeRecord.of, nodes)), BackwardMeter(nodes, recorder.is_sharded)
+        tables = recorder.tables
+        self._returned = {value for it in outputs for value in map(tables.find, local_tensors(it)) if value is not None}
+        self._alive = set(tables.live.values())
+        tables.release_inputs()
+        weights, own = [it for it in root.parameters() if it.requires_grad], set(model.parameters())
+        self._shard = _shard_of(root) if recorder.is_sharded else 1.0
+        self._other_gradient_bytes = sum(it.nbytes for it in weights if it not in own)
+        in_blocks = sum({block.region.name: block.weight_bytes for block in recorder.blocks}.values())
+        self._root_weight_bytes = max(0, sum(it.nbytes for it in root.parameters()) - in_blocks) if in_blocks else 0
+
+    def backward_began(self) -> None:
+        """Notes which of forward's results the caller still holds."""
+        self.has_backward = True
+        self._alive.intersection_update(self.recorder.tables.live.values())
+
+    @property
+    def measured_nodes(self) -> int:
+        return len(self._meter.costs)
+
+    def graph(self, imbalance: float, is_least: bool = False) -> StepGraph:
+        """With `is_least`, all that is only estimated is left out."""
+        recorder, tables = self.recorder, self.recorder.tables.copy()
+        deliveries, count = recorder.deliveries.all, len(tables.ops)
+        outputs, held = self._unsaved(tables, is_least)
+        builder = BackwardBuilder(recorder, tables, self._meter.costs, is_least)
+        others = [tables.add_bytes(self._other_gradient_bytes)] if self._other_gradient_bytes else []
+        if scratch_bytes := self.outside[0 if is_least else 1] or len(others):
+            builder.add_op("outside", (), others, scratch_bytes=max(0, scratch_bytes - self._other_gradient_bytes))
+        builder.seed(self._roots)
+        builder.run(self._nodes, held, self._shard)
+        if sharding := sharding_bytes(recorder.blocks) + self._root_weight_bytes:
+            others.append(tables.add_bytes(sharding // 3 if is_least else sharding, Owner.TANGENT))
+        routed, ops = tables.routed, []
+        for op in tables.ops:
+            delivery = next((routed[value] for value in op.outputs if value in routed), None)
+            flops, scratch = (routed_size(it, deliveries, delivery) for it in (op.flops, op.scratch_bytes))
+            scratch = 0 if is_least and not op.backward and not self.has_backward else scratch
+            ops.append(dataclasses.replace(op, flops=flops, scratch_bytes=scratch))
+        values = list(tables.values)
+        for value, delivery in routed.items():
+            values[value] = dataclasses.replace(
+                values[value], bytes=routed_size(values[value].bytes, deliveries, delivery)
+            )
+        graph = Graph(
+            values=tuple(values),
+            ops=tuple(ops),
+            outputs=tuple(sorted(outputs)),
+            gradients=(*builder.gradients.values(), *others),
+            calls=tuple(tables.calls),
+            symbols=symbols_of(deliveries),
+            device=recorder.device,
+            caching_allocator=recorder.is_cuda,
+            splits_runs=recorder.is_cuda,
+            blocks=tuple(_block_of(block, ops[:count], held[at]) for at, block in enumerate(recorder.blocks)),
+        )
+        sizes = {f"rows{at}": it.rows for at, it in enumerate(deliveries) if it.rows > imbalance * it.balanced_rows}
+        return StepGraph(graph, sizes, builder.first_ops)
+
+    def _unsaved(self, tables: GraphTables, is_least: bool) -> tuple[set[int], dict[int, list[int]]]:
+        """What outlived forward for some other reason than being saved: until the step's end, or its block's."""
+        recorder = self.recorder
+        made = {value: at for at, op in enumerate(tables.ops) for value in op.outputs}
+        saved = {value for values in recorder.node_saves.values() for value in values}
+        saved.update(value for block in recorder.blocks for value in block.inputs)
+        returned = set() if is_least and not self.has_backward else self._returned
+        outputs, held = self._alive.intersection(returned, made), defaultdict(list)
+        starts = [block.start for block in recorder.blocks]
+        for value in sorted(self._alive.intersection(made) - self._returned):
+            at = bisect.bisect_right(starts, made[value]) - 1
+            if at >= 0 and made[value] < recorder.blocks[at].stop and value not in recorder.blocks[at].escaping:
+                held[at].append(value)
+            elif value not in saved:
+                outputs.add(value)
+        return outputs, held
+
+    def block_plans(self, step: StepGraph, plan: Plan) -> dict[Place, BlockPlan]:
+        """What each of the budget's blocks must do to follow a plan."""
+        ops, schedule, plans = step.graph.ops, plan.schedule, {}
+        saves, replayed, methods = set(schedule.saves), set(schedule.steps), dict(schedule.stored)
+        for at, block in enumerate(self.recorder.blocks):
+            if block.region.selection is None:
+                continue
+            kept = {}
+            for index, key in block.keys.items():
+                if index not in replayed and not saves.isdisjoint(ops[index].outputs):
+                    name = methods.get(ops[index].outputs[0])
+                    kept[key] = None if name is None else SAVE_METHODS[name]
+            repeats = any(
+                ops[index].work is Work.TRANSPORT for index in replayed.intersection(range(block.start, block.stop))
+            )
+            graph = None
+            if block.spliced is not None and at not in schedule.wrapped and at in step.first_backward_ops:
+                graph = block.spliced.run, block.spliced.schedule_within(schedule, step.first_backward_ops[at])
+            plans[block.place] = BlockPlan(at in schedule.wrapped, kept, repeats, graph)
+        return plans
+
+
+def _block_of(block: BlockRecord, ops: Sequence[Op], held: Sequence[int]) -> RecordedBlock:
+    own = {value for op in ops[block.start : block.stop] for value in op.outputs}
+    keepable = [value for index in block.keys for value in ops[index].outputs]
+    if not block.is_indivisible and block.spliced is None:
+        keepable += [value for op in ops[block.start : block.stop] if op.work is Work.TRANSPORT for value in op.outputs]
+    must_wrap = block.region.selection is None
+    return RecordedBlock(
+        path=block.region.name,
+        start=block.start,
+        stop=block.stop,
+        replay_stop=block.replay_stop,
+        saves=tuple(sorted(own.intersection(block.saves))),
+        keepable=() if must_wrap else tuple(keepable),
+        held=tuple(held),
+        is_compiled=block.spliced is not None,
+        must_wrap=must_wrap,
+        may_chain=block.may_chain and (block.region.chained or not must_wrap),
+        must_chain=must_wrap and block.region.chained,
+    )
+
+
+def _shard_of(model: nn.Module) -> float:
+    """The share of a model's weights that this rank holds. A weight that is gathered at present does not count."""
+    sharded = [it for it in model.parameters() if type(it.data) is not Tensor]
+    local = sum(part.numel() for weight in sharded for part in local_tensors(weight))
+    return local / sum(it.numel() for it in sharded) if sharded else 1.0
