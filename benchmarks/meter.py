@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import bisect
 import ctypes
 import functools
 import gc
 import random
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,6 +19,7 @@ from torch import Tensor, nn
 
 MIB = 2**20
 _MATMULS = {"aten::mm": 0, "aten::bmm": 0, "aten::_grouped_mm": 0, "aten::addmm": 1, "aten::baddbmm": 1}
+_PYTHON_DISPATCH = ("PythonDispatchMode", "PythonSubclass")  # the profiler's events for __torch_dispatch__
 
 
 @dataclass(frozen=True)
@@ -75,12 +78,24 @@ def peak_bytes(run: Run) -> int:
     return int(max(across_ranks(own_peak_bytes(run))))
 
 
+def _executed(events: Sequence[Any]) -> Iterator[Any]:
+    """The profiler's events in order, without the calls that went to `__torch_dispatch__`.
+
+    Python may answer such a call from a cache, as selective checkpointing does. If a kernel runs, it has its own event.
+    """
+    events = sorted(events, key=lambda event: event.start_ns())
+    dispatches_ns = [event.start_ns() for event in events if event.name() in _PYTHON_DISPATCH]
+    for event in events:
+        if bisect.bisect_left(dispatches_ns, event.start_ns()) == bisect.bisect_left(dispatches_ns, event.end_ns()):
+            yield event
+
+
 def work(run: Run) -> tuple[float, int]:
     """The mean rank's matmul and causal-attention FLOPs, and the all-to-alls, in forward and backward."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
         run.step()
     flops = exchanges = counted_until = 0
-    for event in sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns()):
+    for event in _executed(profile.profiler.kineto_results.events()):
         name, shapes = event.name(), event.shapes()
         exchanges += name == "c10d::alltoall_base_"
         if event.start_ns() < counted_until:

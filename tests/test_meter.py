@@ -1,0 +1,72 @@
+"""The benchmarks' meter counts the kernels that run, and not the calls that a dispatch mode answers."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+from benchmarks import meter
+from tests.support import Count
+
+ROWS, WIDTH = 8, 16
+MATMUL = 2 * ROWS * WIDTH * WIDTH
+ATTENTION = 2 * ROWS * ROWS * WIDTH  # two causal matmuls; backward has five
+
+
+@pytest.fixture(autouse=True)
+def group(tmp_path):
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    yield
+    dist.destroy_process_group()
+
+
+def flops_of(call):
+    """One projection and one attention, run as `call(function, x)`."""
+    linear, x = nn.Linear(WIDTH, WIDTH, bias=False), torch.randn(1, 1, ROWS, WIDTH, requires_grad=True)
+
+    def function(x):
+        y = linear(x)
+        return F.scaled_dot_product_attention(y, y, y, is_causal=True).tanh()
+
+    return meter.work(meter.Run(linear, lambda: call(function, x).sum()))[0]
+
+
+PLAIN = 3 * MATMUL + 7 * ATTENTION // 2
+
+
+def test_a_plain_step():
+    assert flops_of(lambda function, x: function(x)) == PLAIN
+
+
+@pytest.mark.parametrize(
+    ("saved", "replayed"),
+    [((), MATMUL + ATTENTION), (("::mm",), ATTENTION), (("attention",), MATMUL), (("::mm", "attention"), 0)],
+    ids=str,
+)
+def test_selective_checkpointing_adds_only_what_it_replays(saved, replayed):
+    def policy(context, op, *args, **kwargs):
+        is_saved = any(name in op.name() for name in saved)
+        return CheckpointPolicy.MUST_SAVE if is_saved else CheckpointPolicy.PREFER_RECOMPUTE
+
+    def call(function, x):
+        contexts = create_selective_checkpoint_contexts(policy)
+        return checkpoint(function, x, use_reentrant=False, context_fn=lambda: contexts)
+
+    assert flops_of(call) == PLAIN + replayed
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, Count], ids=["plain", "under a mode"])
+def test_an_all_to_all_counts_once(mode):
+    linear = nn.Linear(WIDTH, WIDTH, bias=False)
+
+    def forward():
+        rows = torch.empty(ROWS, WIDTH)
+        with mode():
+            dist.all_to_all_single(rows, torch.ones(ROWS, WIDTH))
+            return linear(rows).sum()
+
+    assert meter.work(meter.Run(linear, forward)) == (2 * MATMUL, 1)
