@@ -1,4 +1,4 @@
-"""What people use today, each as its own users would set it up, under Inductor."""
+"""What people use today, each as its own users would set it up. A recipe runs uncompiled or under Inductor."""
 
 from __future__ import annotations
 
