@@ -62,6 +62,6 @@ def compare(train: Callable[[Prepare], History], prepare: Prepare) -> None:
         dist.init_process_group("gloo")
     expected = train(lambda model: model)
     error = worst_error(train(prepare), expected)
-    print(f"rank {os.environ.get('RANK', 0)}: over {len(expected)} steps, gradients and metrics differ by {error:.1e}")
+    print(f"rank {os.environ.get('RANK', 0)}: over the whole run, gradients and metrics differ by {error:.1e}")
     if is_rank:
         dist.destroy_process_group()
