@@ -95,7 +95,7 @@ class ForwardRecorder:
         tables, facts = self.tables, handling.facts
         if self.is_sharded and any(map(is_fsdp_code, calling_frames(None))):
             return
-        if handling.action is ReplayAction.VIEW:
+        if handling.action in (ReplayAction.VIEW, ReplayAction.WAIT):
             self._note_delivery(filter(None, map(tables.find, call.inputs[:1])))
             return
         module_call, checkpoint = self._locate()

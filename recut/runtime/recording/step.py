@@ -80,7 +80,10 @@ class RecordedStep:
         return len(self._meter.costs)
 
     def graph(self, imbalance: float, is_least: bool = False) -> StepGraph:
-        """With `is_least`, all that is only estimated is left out."""
+        """With `is_least`, all that is only estimated is left out.
+
+        Routed bytes follow `imbalance`, for which a budget must leave room. FLOPs stay as they were recorded.
+        """
         recorder, tables = self.recorder, self.recorder.tables.copy()
         deliveries, count = recorder.deliveries.all, len(tables.ops)
         outputs, held = self._unsaved(tables, is_least)
@@ -95,9 +98,9 @@ class RecordedStep:
         routed, ops = tables.routed, []
         for op in tables.ops:
             delivery = next((routed[value] for value in op.outputs if value in routed), None)
-            flops, scratch = (routed_size(it, deliveries, delivery) for it in (op.flops, op.scratch_bytes))
+            scratch = routed_size(op.scratch_bytes, deliveries, delivery)
             scratch = 0 if is_least and not op.backward and not self.has_backward else scratch
-            ops.append(dataclasses.replace(op, flops=flops, scratch_bytes=scratch))
+            ops.append(dataclasses.replace(op, scratch_bytes=scratch))
         values = list(tables.values)
         for value, delivery in routed.items():
             values[value] = dataclasses.replace(
