@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -62,9 +64,9 @@ def _save_names(kind: Any) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
-def nodes_since(roots: Iterable[Tensor], began: int) -> list[Any]:
-    """The autograd nodes behind some tensors that this thread has made since the one numbered `began`."""
-    now, found = next_sequence_number(), dict[Any, None]()
+def nodes_since(roots: Iterable[Tensor], began: int, is_own_thread: bool = True) -> list[Any]:
+    """The autograd nodes behind some tensors that a thread has made since the one numbered `began`."""
+    now, found = next_sequence_number() if is_own_thread else sys.maxsize, dict[Any, None]()
     worklist: list[Any] = [root.grad_fn for root in roots]
     while worklist:
         if (node := worklist.pop()) is not None and node not in found and began <= sequence_number(node) < now:
@@ -127,10 +129,11 @@ def is_cast_node(node: Any) -> bool:
     return bool(node.name() == "ToCopyBackward0")
 
 
-def nodes_of_running_backward() -> list[Any]:
-    """Every node that the running backward has run or will run."""
-    with torch.autograd.set_multithreading_enabled(False):  # only the order needs that, and it is not used
-        return list(torch._C._current_graph_task_execution_order())  # type: ignore[attr-defined]
+def roots_of_running_backward() -> list[Tensor]:
+    """The tensors on which backward was called. The engine does not say, and may run it on a thread of its own."""
+    frames = (frame for last in sys._current_frames().values() for frame, _ in traceback.walk_stack(last))
+    calls = (it for it in frames if it.f_code is torch.autograd.graph._engine_run_backward.__code__)
+    return [root for call in calls for root in call.f_locals["t_outputs"] if isinstance(root, Tensor)]
 
 
 def is_in_backward() -> bool:

@@ -150,6 +150,8 @@ def _by_budget_with_wrappers(prepared: PreparedGraph, blocks: Sequence[RecordedB
         if isinstance(budget, int) and (candidate := frontier.fitting(budget)):
             return candidate
         floors.append(frontier.candidate(frontier.floor))
+    if floors and budget == "min":  # of equal peaks, this holds the least, also of what a recording cannot see
+        floors.insert(0, _with_every_wrapper(problems[-1]))
     return min([*floors, *filter(None, [chunk])], key=prepared.peak_bytes)
 
 
@@ -168,11 +170,12 @@ def _over_budget(prepared: PreparedGraph, lowest: Candidate, plan: Plan) -> Budg
 def peak_with_every_wrapper(graph: Graph, options: Options, sizes: Mapping[str, int]) -> int:
     """The peak of a recorded step as it was recorded: with a wrapper around each block that keeps no matmul."""
     prepared = PreparedGraph(graph, options, sizes)
-    problem = _problems(prepared, None)[-1]
+    return prepared.peak_bytes(_with_every_wrapper(_problems(prepared, None)[-1]))
+
+
+def _with_every_wrapper(problem: Problem) -> Candidate:
     boundaries = frozenset(value for value, home in enumerate(problem.home) if home < 0)
-    return prepared.peak_bytes(
-        evaluate_choice(problem, Choice(boundaries, wrapped=frozenset(it.marker for it in problem.wrappers or ())))
-    )
+    return evaluate_choice(problem, Choice(boundaries, wrapped=frozenset(it.marker for it in problem.wrappers or ())))
 
 
 def chunk_fits(graph: Graph, options: Options, sizes: Mapping[str, int]) -> bool:

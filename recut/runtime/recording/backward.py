@@ -18,7 +18,7 @@ from recut.runtime.recording.tables import GraphTables
 _SHARDED_COPIES = 3
 
 
-class BackwardBuilder:
+class RecordedBackward:
     """Follows gradients from the step's outputs to its leaves.
 
     With `is_least`, what has only been estimated is left out, so that the graph gives a lower bound.

@@ -11,6 +11,7 @@ import copy
 import functools
 import math
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -21,7 +22,13 @@ from torch import Tensor, nn
 
 from recut import scope
 from recut.compat.aliases import tree_leaves
-from recut.compat.autograd import after_backward, next_sequence_number, nodes_of_running_backward, sequence_number
+from recut.compat.autograd import (
+    after_backward,
+    next_sequence_number,
+    nodes_since,
+    roots_of_running_backward,
+    sequence_number,
+)
 from recut.compat.dynamo import original_module
 from recut.compat.frames import DynamoContext, oldest_graph_first
 from recut.distributed.imbalance import warn_over_budget
@@ -104,6 +111,7 @@ class WrapperBudget:
     def run(self, forward: Callable[[], Any], model: nn.Module, dynamo: DynamoContext, given: Any) -> Any:
         """Calls the forward of the root, or of a module between it and its blocks."""
         inputs, root = _describe_inputs(model, dynamo, given), self.root() or model
+        self.root = weakref.ref(root)  # a decorated model is first seen here
         known = next((it for it in self._known if self._serves(it, inputs)), None)
         wishes, planned = self._wishes(known)
         if wishes.error is not None and not wishes.groups:
@@ -213,11 +221,8 @@ class WrapperBudget:
         before = step.step.outside
         if outside is not None:
             stop = min((number for number in self._first_nodes if number >= outside), default=math.inf)
-            nodes = [
-                it
-                for it in nodes_of_running_backward()
-                if not hasattr(it, "variable") and outside <= sequence_number(it) < stop
-            ]
+            later = nodes_since(roots_of_running_backward(), outside, is_own_thread=False)
+            nodes = [node for node in later if sequence_number(node) < stop]
             step.step.outside = max(before, outside_bytes(nodes), key=lambda pair: pair[1])
         if planned is not None:
             peak_bytes, budget = planned.plan.peak_bytes + step.step.outside[1] - before[1], self._options.budget

@@ -35,7 +35,8 @@ from recut.save_methods.exactness import operator_of_node
 # composite formulas, such as pow's; these are single kernels, and a matmul may first copy a strided gradient.
 _TEMPORARIES = 2
 _FEWER = dict.fromkeys(names("aten", "mm addmm bmm"), 1)
-_FEWER |= dict.fromkeys(names("aten", "softmax log_softmax nll_loss embedding to_copy gelu silu add"), 0)
+_FEWER |= dict.fromkeys(names("aten", "softmax log_softmax nll_loss embedding to_copy add"), 0)
+_FEWER |= dict.fromkeys(names("aten", "gelu silu tanh sigmoid relu"), 0)
 # These pass their gradient on, or a view of it.
 _ALIASING = names("aten", "view unsafe_view reshape_alias t transpose permute squeeze unsqueeze alias add clone _alias")
 

@@ -41,7 +41,7 @@ from recut.runtime.replay.region_call import RegionCall, RegionConfig
 from recut.runtime.replay.region_pass import site_of
 from recut.runtime.replay.routes import routes_among
 
-_RNG_STATE_BYTES = 1 << 14  # what a wrapper holds of the CPU's generators
+_RNG_STATE_BYTES = 1 << 13  # what a wrapper holds of the CPU's generators
 
 
 @dataclass
@@ -233,7 +233,7 @@ class ForwardRecorder:
         tables.forget_ops(block.start + 1, keep=returned)
         ratios = (it.rows / max(1, it.balanced_rows) for it in self.deliveries.all if it.place == block.place)
         spliced = splice_forward(tables, run, max(ratios, default=1.0), self._call)
-        tables.add_op("result", (), sorted(returned), call=self._call)
+        tables.add_op("result", (), sorted(returned), pin=Pin.EFFECT, call=self._call)
         block.keys.clear()
         block.saves, block.replay_stop = list(spliced.saves), len(tables.ops)
         return spliced

@@ -15,7 +15,7 @@ from recut.compat.autograd import nodes_since, sequence_number
 from recut.compat.tensors import local_tensors
 from recut.ir.graph import Graph, Op, Owner, RecordedBlock, Work
 from recut.ir.plan import Plan, Schedule
-from recut.runtime.recording.backward import BackwardBuilder, sharding_bytes
+from recut.runtime.recording.backward import RecordedBackward, sharding_bytes
 from recut.runtime.recording.deliveries import Place
 from recut.runtime.recording.nodes import BackwardMeter, NodeRecord, edge_to
 from recut.runtime.recording.recorder import BlockRecord, ForwardRecorder
@@ -87,7 +87,7 @@ class RecordedStep:
         recorder, tables = self.recorder, self.recorder.tables.copy()
         deliveries, count = recorder.deliveries.all, len(tables.ops)
         outputs, held = self._unsaved(tables, is_least)
-        builder = BackwardBuilder(recorder, tables, self._meter.costs, is_least)
+        builder = RecordedBackward(recorder, tables, self._meter.costs, is_least)
         others = [tables.add_bytes(self._other_gradient_bytes)] if self._other_gradient_bytes else []
         if scratch_bytes := self.outside[0 if is_least else 1] or len(others):
             builder.add_op("outside", (), others, scratch_bytes=max(0, scratch_bytes - self._other_gradient_bytes))

@@ -65,7 +65,7 @@ class RootConfig:
     def warn_of_idle_options(self, model: nn.Module, called: Collection[Policy]) -> None:
         """After an uncompiled training call with no budget. Only the first is looked at."""
         has_trained, self._has_trained = self._has_trained, True
-        if has_trained or self.budget is not None or self.options == _ONLY_A_REGION or has_compiled_parts(model):
+        if has_trained or self.budget is not None or has_compiled_parts(model):
             return
         for kind, path in dict(reversed(self.wrappers)).items():
             if Policy(kind) not in called:

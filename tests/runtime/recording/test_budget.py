@@ -1,13 +1,19 @@
-"""A budget that wrappers hold. test_ranks.py measures the peaks; these are its decisions."""
+"""A budget that wrappers hold. test_peaks.py measures the peaks; these are its decisions."""
+
+import copy
+import json
 
 import pytest
 import torch
 from torch import nn
 
 import recut
+from recut.dumps.load import load, survey
 from tests.backend.test_faults import batch
-from tests.runtime.paths import held_bytes
-from tests.support import Residual, Stack, compiled
+from tests.offline.support import answer
+from tests.offline.support import recut as command
+from tests.runtime.paths import assert_same, compile_blocks, held_bytes
+from tests.support import Count, Residual, Stack, compiled, worst_error
 
 
 def test_larger_inputs_are_learned_again_and_smaller_ones_are_not():
@@ -37,7 +43,7 @@ def test_growth_that_the_inputs_do_not_show_is_reported():
 def test_the_plan_counts_the_replayed_work():
     model = recut.apply(Stack(Residual), budget="min")
     model(batch()).backward()
-    assert recut.plans(model)[-1].replay_flops == 3 * 2 * (2 * 256 * 16 * 64)
+    assert recut.plans(model)[-1].replay_flops == 3 * (2 * 256 * 16 * 64)  # a replay stops before the second matmul
 
 
 def test_a_model_with_no_blocks_is_still_held_to_its_budget():
@@ -59,3 +65,115 @@ def test_another_backend_in_one_graph_cannot_hold_a_budget():
     model = recut.apply(Stack(Residual), budget="min")
     with pytest.raises(Exception, match="Compile without fullgraph"):
         torch.compile(model, backend="aot_eager", fullgraph=True)(batch())
+
+
+def roomy_budgets(model, x, shares):
+    """Budgets between the lowest peak and that of no recompute."""
+    peaks = []
+    for budget in ("min", "1GiB"):
+        recut.apply(model, budget=budget)(x).backward()
+        peaks.append(recut.plans(model)[-1].peak_bytes)
+    model.zero_grad()
+    return [int(peaks[0] + share * (peaks[1] - peaks[0])) for share in shares]
+
+
+class Gated(nn.Module):
+    """Its matmul's result is a small share of what it saves, so a wrapper does well to keep that."""
+
+    def __init__(self):
+        super().__init__()
+        self.wide, self.narrow = nn.Linear(16, 1024), nn.Linear(1024, 16)
+
+    def forward(self, x):
+        return x + self.narrow(self.wide(x).tanh().sin()).tanh()
+
+
+def test_a_wrapper_keeps_the_results_that_its_plan_chose():
+    model, x = Stack(Gated), batch()
+    reference = copy.deepcopy(model)
+    recut.apply(model, budget=roomy_budgets(model, x, [0.1])[0])
+    matmuls = []
+    for module in (model, model, reference, reference):
+        with Count() as count:
+            module(x).backward()
+        matmuls.append(count.matmuls)
+    assert_same(model, reference)
+    assert len(recut.plans(model)[-1].regions) == 2
+    assert [it - matmuls[-1] for it in matmuls[:2]] == [6, 2]
+
+
+def test_like_blocks_compile_one_variant_for_each_choice():
+    model, x = compile_blocks(Stack(Gated, count=8), broken=False), batch()
+    reference = Stack(Gated, count=8)
+    reference.load_state_dict(model.state_dict())
+    recut.apply(model, budget=roomy_budgets(model, x, [0.5])[0])
+    for module in (model, model, reference, reference):
+        module(x).backward()
+    assert_same(model, reference)
+    *graphs, step = recut.plans(model)
+    assert step.replayed and len(graphs) < 8
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_packing_is_weighed_against_replay(compiles):
+    model, x = Stack(lambda: Residual(64), count=6).bfloat16(), torch.randn(512, 64, dtype=torch.bfloat16)
+    reference = copy.deepcopy(model)
+    (budget,), times = roomy_budgets(compile_blocks(model, broken=False) if compiles else model, x, [0.4]), []
+    for options in ({}, {"save_format": "mxfp8"}):
+        recut.apply(model, budget=budget, hardware="a100", **options)
+        for _ in range(2):
+            model.zero_grad()
+            model(x).backward()
+        times.append(recut.plans(model)[-1].replay_ns)
+    reference(x).backward()
+    assert times[1] <= times[0] and worst_error(model, reference) < 0.1
+
+
+def test_many_microbatches_in_flight_make_a_chunk():
+    model, x = Stack(Residual, count=8), batch()
+    reference = copy.deepcopy(model)
+    recut.apply(model, budget="min", in_flight=16)
+    for module in (model, reference):
+        module(x).backward()
+        held, loss = held_bytes(lambda module=module: module(x))
+        loss.backward()
+        assert (held < 2 * x.nbytes) == (module is model)
+    assert_same(model, reference)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_recorded_step_is_dumped_for_the_offline_commands(tmp_path, compiles):
+    model, x = compile_blocks(Stack(Gated), broken=False) if compiles else Stack(Gated), batch()
+    low, high = roomy_budgets(model, x, [0.1, 0.9])
+    recut.apply(model, budget=low, dump=tmp_path)(x).backward()
+    (path,) = [it.path for it in survey(tmp_path) if load(it.path).graph.blocks]
+    plan = recut.plans(model)[-1]
+    assert load(path).plan == plan and json.loads(path.read_text())["version"] == 2
+    assert answer("inspect", path)["peak_bytes"] == answer("plan", path)["peak_bytes"] == plan.peak_bytes
+    assert answer("plan", path, "--budget", high)["replay_ns"] < plan.replay_ns
+    assert answer("plan", path, "--compare")
+    command("report", path, "--output", tmp_path / "report.html")
+    assert "blocks.1" in (tmp_path / "report.html").read_text()
+
+
+def test_an_edit_to_the_options_dict_reaches_the_next_compile():
+    model, options = Stack(Gated), {"budget": "1GiB", "compiler": "eager"}
+    for options["budget"] in ("1GiB", "min"):
+        torch.compile(model, backend="recut", options=options)(batch()).backward()
+    assert [bool(plan.replayed) for plan in recut.plans(model)] == [False, True]
+
+
+def test_a_budget_is_not_lost_past_the_recompile_limit():
+    call = compiled(Stack(Residual, count=1), {"budget": "1GiB"}, dynamic=False, fullgraph=False)
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for rows in (8, 9):
+            call(batch(rows)).backward()
+        with pytest.raises(Exception, match="recompile"):
+            call(batch(10))
+
+
+def test_a_plan_cache_that_cannot_be_written_is_passed_over(tmp_path, monkeypatch):
+    (tmp_path / "recut").touch()
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    compiled(model := Stack(Residual), {"budget": "min"})(batch()).backward()
+    assert recut.plans(model)[0].replayed

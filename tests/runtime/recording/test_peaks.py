@@ -1,0 +1,166 @@
+"""A budget holds, or says that it does not, however the model is called. Peaks are the allocator's own count."""
+
+import copy
+import functools
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import recut
+from benchmarks import meter
+from tests.distributed.ranks import assert_passes
+from tests.runtime.paths import compile_blocks
+from tests.support import Residual, Stack, compiled, worst_error
+
+MIB = 2**20
+WIDTH = 64
+
+
+class Language(Stack):
+    def __init__(self, vocabulary=4096):
+        super().__init__(lambda: Residual(WIDTH), count=6)
+        self.head = nn.Linear(WIDTH, vocabulary, bias=False)
+
+    def hidden(self, x):
+        return functools.reduce(lambda x, block: block(x), self.blocks, x)
+
+    def forward(self, x, labels):
+        return F.cross_entropy(self.head(self.hidden(x)[labels >= 0]), labels[labels >= 0])
+
+
+def stack():
+    return Stack(lambda: Residual(WIDTH), count=6)
+
+
+def peak(model, step):
+    model.zero_grad()
+    return meter.peak_of(lambda: step().backward())
+
+
+def outcomes(model, budget, steps):
+    """For each step: whether it fits, is over with a warning, or is refused. Over in silence fails."""
+    results = []
+    for step in steps:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                used = peak(model, step)
+            except recut.BudgetError:
+                results.append("refused")
+                continue
+        assert used <= budget or any(it.category is recut.BudgetWarning for it in caught), (used, budget, results)
+        results.append("fits" if used <= budget else "warned")
+    return results
+
+
+def entered_through(way):
+    class Outer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = stack()
+
+        def forward(self, x):
+            return self.model(x)
+
+        def training_step(self, x):
+            return self.model(x) + x.repeat(4, 1).square().mean()
+
+    model, x = Outer(), torch.randn(1024, WIDTH)
+    step = {"backbone": lambda: model.model(x), "training_step": lambda: model.training_step(x)}[way]
+    budget = int(0.75 * peak(model, step))
+    recut.apply(model, budget=budget)
+    assert outcomes(model, budget, [step] * 3) == ["fits"] * 3
+    assert 0 < len(recut.plans(model)[-1].regions) < 6
+    recut.apply(model, budget=MIB)
+    assert outcomes(model, MIB, [step]) == ["refused"]
+
+
+def a_loss_after_the_backbone_is_counted():
+    class Backbone(Stack):
+        forward = Language.hidden
+
+    model = nn.ModuleDict({"model": Backbone(lambda: Residual(WIDTH), count=6), "head": nn.Linear(WIDTH, 1024)})
+    x, labels = torch.randn(1024, WIDTH), torch.randint(1024, (1024,))
+
+    def step():
+        return F.cross_entropy(model.head(model.model(x)), labels)
+
+    budget = int(0.95 * peak(model, step))
+    recut.apply(model, budget=budget)
+    assert outcomes(model, budget, [step] * 3) == ["fits"] * 3
+
+
+def two_forwards_before_one_backward(way):
+    model, x = stack(), torch.randn(1024, WIDTH)
+    budget = int(1.05 * peak(model, lambda: model(x)))
+    call = recut.apply(model, budget=budget) if way == "wrappers" else compiled(model, {"budget": budget})
+    assert outcomes(model, budget, [lambda: call(x) + call(-x)] * 4)[1:] == ["fits"] * 3
+
+
+def more_positions_have_labels():
+    model, x, labels = Language(), torch.randn(1024, WIDTH), torch.randint(4096, (1024,))
+    few, many = (functools.partial(model, x, labels.masked_fill(torch.rand(1024) > it, -100)) for it in (0.1, 0.2))
+    budget = int(0.85 * peak(model, many))
+    recut.apply(model, budget=budget)
+    assert outcomes(model, budget, [few, few, many, many, many, few]) == ["fits"] * 2 + ["warned"] + ["fits"] * 3
+
+
+def longer_documents_are_packed_into_the_same_rows():
+    class Attends(Residual):
+        def forward(self, x, length):
+            documents = x.view(-1, length, WIDTH)
+            return super().forward(((documents @ documents.mT / WIDTH).softmax(-1) @ documents).view_as(x))
+
+    class Packed(Stack):
+        def forward(self, x, length):
+            return functools.reduce(lambda x, block: block(x, int(length)), self.blocks, x).square().mean()
+
+    model, x = Packed(lambda: Attends(WIDTH), count=6), torch.randn(1024, WIDTH)
+    short, long = (functools.partial(model, x, torch.tensor(length)) for length in (16, 512))
+    budget = int(0.7 * peak(model, long))
+    recut.apply(model, budget=budget)
+    assert outcomes(model, budget, [short, short, long, long, long]) == ["fits"] * 2 + ["warned"] + ["fits"] * 2
+
+
+def a_step_is_accepted_at_a_little_over_its_peak(reference):
+    """The logits are most of the peak, so an estimate of their backward must not refuse the step."""
+    model, x, labels = Language(32768), torch.randn(256, WIDTH), torch.randint(32768, (256,))
+    step = functools.partial(model, x, labels)
+    budget = int(1.05 * peak(recut.apply(model, policy=reference), step))
+    recut.apply(model, budget=budget)
+    assert outcomes(model, budget, [step] * 3) == ["fits"] * 3
+
+
+def the_prediction_is_close_at_every_budget(way):
+    model, x = stack(), torch.randn(2048, WIDTH)
+    reference = copy.deepcopy(model)
+    ceiling, times = peak(reference, lambda: reference(x)), []
+    if way == "compiled":
+        compile_blocks(model, broken=False)
+    for share in (0.55, 0.7, 0.9):
+        recut.apply(model, budget=int(share * ceiling))
+        assert outcomes(model, share * ceiling, [lambda: model(x)] * 2) == ["fits"] * 2
+        plan = recut.plans(model)[-1]
+        assert 0.9 * plan.peak_bytes < peak(model, lambda: model(x)) <= plan.peak_bytes
+        assert worst_error(model, reference) < 1e-5
+        times.append(plan.replay_ns)
+    assert times[0] > times[1] > times[2], times
+
+
+CASES = [
+    *(("entered_through", way) for way in ("backbone", "training_step")),
+    *(("two_forwards_before_one_backward", way) for way in ("wrappers", "graph")),
+    ("a_loss_after_the_backbone_is_counted",),
+    ("more_positions_have_labels",),
+    ("longer_documents_are_packed_into_the_same_rows",),
+    *(("a_step_is_accepted_at_a_little_over_its_peak", policy) for policy in ("none", "per_block")),
+    *(("the_prediction_is_close_at_every_budget", way) for way in ("uncompiled", "compiled")),
+]
+
+
+@pytest.mark.parametrize("case", CASES, ids="-".join)
+def test_measured(case):
+    assert_passes(__name__, CASES, case, ranks=1)
