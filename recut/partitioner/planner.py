@@ -150,8 +150,8 @@ def _by_budget_with_wrappers(prepared: PreparedGraph, blocks: Sequence[RecordedB
         if isinstance(budget, int) and (candidate := frontier.fitting(budget)):
             return candidate
         floors.append(frontier.candidate(frontier.floor))
-    if floors and budget == "min":  # of equal peaks, this holds the least, also of what a recording cannot see
-        floors.insert(0, _with_every_wrapper(problems[-1]))
+    if floors and budget == "min":  # this also holds the least of what a recording cannot see, such as a pool's slots
+        floors = [_with_every_wrapper(problems[-1]), *(floors if any(it.is_compiled for it in blocks) else ())]
     return min([*floors, *filter(None, [chunk])], key=prepared.peak_bytes)
 
 

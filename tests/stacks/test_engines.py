@@ -89,7 +89,8 @@ def a_budget_holds(stack, way):
     for _ in range(3):
         model.zero_grad()
         assert meter.peak_of(run.step) <= budget
-    assert 0 < len({it.module.split(".")[1] for it in recut.plans(model)[-1].replayed if "mm" in it.op}) < 4
+    plan = recut.plans(model)[-1]
+    assert plan.replayed and len(plan.regions) < 4
 
 
 def with_data_parallelism(way):
