@@ -83,8 +83,8 @@ RULES = {
         (test_wrapper.test_backward_uses_forwards_routes, "threshold", "eager", "eager"),
     ),
     "a wrapper rewinds generators": (
-        ("runtime.snapshot.rng_and_modes.set_generator_state", returning(None)),
-        (test_wrapper.test_random_draws_and_generator_state_are_unchanged, "eager"),
+        ("runtime.snapshot.generator_states.set_generator_state", returning(None)),
+        (test_wrapper.test_other_generators_draw_the_same, "eager"),
     ),
     "a wrapper repeats each draw": (
         ("runtime.replay.rng.RecordedDraw.repeat", lambda _, generator, call, region: call()),

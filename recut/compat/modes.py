@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from recut.compat.frames import never_compiled
 from recut.compat.tensors import PLAIN_TYPES
 
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
+_dispatch_mode = torch._C._get_dispatch_mode
 
 
 class ObserverMode(TorchDispatchMode):
@@ -33,7 +36,7 @@ class ObserverMode(TorchDispatchMode):
 
     @never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch._C._get_dispatch_mode(_FAKE) is not None:
+        if _dispatch_mode(_FAKE) is not None:
             return func(*args, **(kwargs or {}))
         if types and not self.sees_subclasses and any(kind not in PLAIN_TYPES for kind in types):
             return NotImplemented  # a subclass, such as DTensor, first lowers the call to its local tensors
@@ -74,6 +77,22 @@ def mode_resumed(mode: Any) -> Iterator[None]:
         yield
     finally:
         base.__exit__(mode, None, None, None)
+
+
+def hook_caller() -> FrameType | None:
+    """In a hook that PyTorch has called: the Python frame that led to it."""
+    return sys._getframe(1).f_back
+
+
+def may_save_for_graph(frame: FrameType) -> bool:
+    """Whether a pack hook that this frame leads to may be a partitioned graph's, which saves as a Function."""
+    code = frame.f_code
+    return code.co_name == "apply" or "aot_autograd" in code.co_filename
+
+
+def is_checkpoint_code(frame: FrameType) -> bool:
+    """Whether a frame is that of PyTorch's activation checkpointing, which reads and sets the generators' states."""
+    return str(frame.f_globals.get("__name__")).endswith(".checkpoint")
 
 
 def schema_of(op: Any) -> Any:

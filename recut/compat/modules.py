@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from types import FrameType
 
 from torch import nn
@@ -11,7 +12,18 @@ MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 MODULE_WEIGHTS = "_parameters"
 # The attributes through which Dynamo spells a submodule, and that are no part of its path.
 PATH_DETOURS = ("_modules", "_orig_mod")
-MODULE_STATE = ("_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+_HOOKS = (
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+    "_backward_pre_hooks",
+    "_backward_hooks",
+)
+MODULE_STATE = ("_buffers", "_modules", *_HOOKS)
+# The dicts of the hooks that every module runs.
+GLOBAL_HOOKS = tuple(getattr(nn.modules.module, f"_global{name}", None) for name in _HOOKS)
 
 
 def children_by_name(module: nn.Module) -> list[tuple[str, nn.Module]]:
@@ -31,7 +43,12 @@ def is_fsdp_managed(module: object) -> bool:
 
 def has_fsdp_hooks(module: object) -> bool:
     """Whether FSDP's hooks are on this very module."""
-    return any(kind.__module__.startswith("torch.distributed.fsdp") for kind in type(module).__mro__)
+    return _is_fsdp_class(type(module).__mro__)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_fsdp_class(bases: tuple[type, ...]) -> bool:
+    return any(base.__module__.startswith("torch.distributed.fsdp") for base in bases)
 
 
 def is_fsdp_code(frame: FrameType) -> bool:

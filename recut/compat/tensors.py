@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +12,14 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 PLAIN_TYPES = (Tensor, nn.Parameter)
+_storage_address: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 
 
 def local_tensors(tensor: Tensor) -> list[Tensor]:
     """The plain, dense tensors that hold a tensor's data."""
-    if type(tensor) not in PLAIN_TYPES and is_traceable_wrapper_subclass(tensor):
+    if type(tensor) in PLAIN_TYPES:
+        return [tensor] if storage_key(tensor) else []
+    if is_traceable_wrapper_subclass(tensor):
         parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return [local for part in parts if isinstance(part, Tensor) for local in local_tensors(part)]
     is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and not nn.parameter.is_lazy(tensor)
@@ -25,9 +29,14 @@ def local_tensors(tensor: Tensor) -> list[Tensor]:
 def storage_key(tensor: Tensor) -> int:
     """Names a tensor's storage for as long as that lives; 0 if it has none."""
     try:
-        return int(torch._C._storage_address(tensor))  # type: ignore[attr-defined]
+        return _storage_address(tensor)
     except (RuntimeError, ValueError):
         return 0
+
+
+def generator_key(generator: torch.Generator) -> int:
+    """Names a generator, which may have several Python objects, for as long as it lives."""
+    return int(generator._cdata)  # type: ignore[attr-defined]
 
 
 def storage_users(tensor: Tensor) -> int:
@@ -75,6 +84,18 @@ def may_be_symmetric(tensor: Tensor) -> bool:
         return True
     is_symmetric = getattr(sys.modules.get("torch.distributed._symmetric_memory"), "is_symm_mem_tensor", None)
     return is_symmetric is not None and bool(is_symmetric(tensor))
+
+
+def may_step_in_backward(weight: Tensor) -> bool:
+    """Whether a hook runs when a weight's gradient arrives, as that of an optimizer that steps in backward does."""
+    return bool(weight._post_accumulate_grad_hooks or weight._backward_hooks) or "_in_backward_optimizers" in vars(
+        weight
+    )
+
+
+def running_backward() -> int:
+    """Names the backward that is running; -1 if none is."""
+    return int(torch._C._current_graph_task_id())
 
 
 def is_capturing(device: torch.device) -> bool:

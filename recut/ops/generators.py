@@ -20,13 +20,13 @@ class DeviceGenerator:
     """An accelerator's default generator. Its state is a seed and an offset, which the host holds."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
 
     def get_state(self) -> Any:
-        return torch.get_device_module(self._device).get_rng_state(self._device)
+        return torch.get_device_module(self.device).get_rng_state(self.device)
 
     def set_state(self, state: Any) -> None:
-        torch.get_device_module(self._device).set_rng_state(state, self._device)
+        torch.get_device_module(self.device).set_rng_state(state, self.device)
 
 
 def default_generators(device: torch.device) -> list[Any]:

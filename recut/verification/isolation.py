@@ -17,8 +17,9 @@ from recut.compat.modules import is_fsdp_managed
 from recut.compat.recompiling import CompileCall
 from recut.compat.tensors import local_tensors
 from recut.runtime.setup.install import installed_forwards
-from recut.runtime.snapshot.python_state import ReachableState, put_back
-from recut.runtime.snapshot.rng_and_modes import RngAndModes, generator_state, set_generator_state
+from recut.runtime.snapshot.containers import put_back
+from recut.runtime.snapshot.generator_states import GeneratorStates
+from recut.runtime.snapshot.python_state import ReachableState
 from recut.runtime.snapshot.state_hooks import read_states, state_hooks, states_restored
 from recut.runtime.snapshot.thread_locals import global_thread_locals
 from recut.verification.results import contents, relative_error
@@ -100,8 +101,7 @@ def _left_as_found(roots: Sequence[Any], devices: set[torch.device]) -> Iterator
     )
     with contextlib.ExitStack() as undo:
         undo.callback(put_back, reach.contents)
-        for generator, _ in RngAndModes(reach.generators, devices, ()).states:
-            undo.callback(set_generator_state, generator, generator_state(generator))
+        undo.enter_context(GeneratorStates(reach.generators, devices).restored())
         for local in (local for tensor in written for local in local_tensors(tensor)):
             undo.callback(functools.partial(_restore, local, local.clone()))
         yield

@@ -14,7 +14,7 @@ from recut.compat.aliases import tree_leaves, tree_map_only
 from recut.compat.tensors import storage_key
 from recut.errors import ReplayError
 from recut.ops import tensors_in
-from recut.runtime.snapshot import python_state
+from recut.runtime.snapshot import containers
 from recut.runtime.snapshot.python_state import InputRef
 from recut.runtime.snapshot.state import RegionState
 
@@ -59,7 +59,7 @@ class RecordedEffect:
         self.made: set[int] = set()
         self._region = region
         self._running: Any = state, tensors_in(tree_leaves(arguments)), is_local
-        self._before = [(container, python_state.read_content(container)) for container in state.containers()]
+        self._before = [(container, containers.read_content(container)) for container in state.containers()]
 
     def end(self, result: Any) -> None:
         """Completes the record, which from here on holds no tensor with a graph."""
@@ -82,9 +82,9 @@ class RecordedEffect:
         self._writes = [(keep(tensor), _copy(tensor)) for tensor in (*arguments, *resident)]
         self.targets.clear()
         self._result, self._repeat_draws = tree_map_only(Tensor, keep, result), state.rng_and_modes.advance()
-        after = ((container, old, python_state.read_content(container)) for container, old in self._before)
+        after = ((container, old, containers.read_content(container)) for container, old in self._before)
         self._changes = [
-            (box, _change(old, new, keep)) for box, old, new in after if not python_state.same_content(old, new)
+            (box, _change(old, new, keep)) for box, old, new in after if not containers.same_content(old, new)
         ]
         self._before.clear()
 
@@ -101,8 +101,8 @@ class RecordedEffect:
             with torch.set_grad_enabled(value.has_graph and torch.is_grad_enabled()):
                 give(target).copy_(give(value))
         for container, (kept, change) in self._changes:
-            now, change = python_state.read_content(container), python_state.substitute(change, (InputRef, _Copy), give)
-            python_state.write_content(container, now | change if isinstance(change, dict) else now[:kept] + change)
+            now, change = containers.read_content(container), containers.substitute(change, (InputRef, _Copy), give)
+            containers.write_content(container, now | change if isinstance(change, dict) else now[:kept] + change)
         self._repeat_draws()
         return tree_map_only((InputRef, _Copy), give, self._result)
 
@@ -118,4 +118,4 @@ def _change(old: Any, new: Any, keep: Callable[[Tensor], Any]) -> tuple[int, Any
     else:
         kept = [*map(operator.is_, old, new), False].index(False)
         change = new[kept:]
-    return kept, python_state.substitute(change, Tensor, keep)
+    return kept, containers.substitute(change, Tensor, keep)

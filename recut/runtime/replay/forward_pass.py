@@ -6,12 +6,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from recut.compat.distributed import completed_work, is_null_work, wait_for_collective
-from recut.compat.modes import named_arguments, without_dispatch_modes
+from recut.compat.frames import calling_frames
+from recut.compat.modes import is_checkpoint_code, named_arguments, without_dispatch_modes
 from recut.compat.tensors import may_be_symmetric, storage_key
 from recut.ops import OpCall
 from recut.ops.call import tensors_in
@@ -42,6 +42,7 @@ class ForwardPass(RegionPass):
     def __init__(self, record: ForwardRecord) -> None:
         super().__init__(record)
         self.unseen = False  # some kernel ran out of sight
+        self.ran_unknown_op = False  # so Python may have run that the region's code does not name
         self._pending: dict[int, RecordedResult] = {}  # saved functional collectives, until their waits
         self._arriving: list[Tensor] = []  # in the records of saved receives: aliases, until they are copied
         self._touched: tuple[Sequence[Tensor], Sequence[Tensor]] = (), ()  # by the operator that is about to run
@@ -53,27 +54,36 @@ class ForwardPass(RegionPass):
         """Notes a tensor that autograd saves."""
         self.unseen = self.unseen or not self._is_known(storage_key(tensor))
 
-    def _touch(self, inputs: Sequence[Tensor], targets: Sequence[Tensor], surely: bool = True) -> None:
-        if surely:
+    def _touch(self, op: Any, inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+        if op is not None:
             self._touched = inputs, targets  # `_call` knows which of their elements
         else:
             self._access(inputs, targets, TensorAccess())
+
+    def _read(self, op: Any, args: Args, inputs: Sequence[Tensor]) -> None:
+        if self._unfilled:
+            self._has_read_unfilled |= not self._unfilled.isdisjoint(map(storage_key, inputs))
+        if not self._made.issuperset(map(storage_key, inputs)):
+            self._access(inputs, (), TensorAccess(op, args))
 
     def _access(self, inputs: Sequence[Tensor], targets: Sequence[Tensor], access: TensorAccess) -> None:
         if self._arriving and targets:
             self._copy_arrived(targets)
         if self.is_in_graph:
             return
-        resident, made = self.record.state.resident, self._made
-        for tensor in inputs:
+        record, made = self.record, self._made
+        resident = record.state.resident
+        for index, tensor in enumerate(inputs):
             # After a dispatch, a tensor of unknown origin may hold its rows, and must stay unknown.
             if (
                 (key := storage_key(tensor)) not in made
-                and (key in resident or not self.rows.dispatched)
+                and (not self.rows.dispatched or key in resident)
                 and key
                 and not (targets and any(tensor is target for target in targets))
             ):
                 resident.read(tensor, key, access)
+                if key not in resident.reached and self._effect is None:
+                    record.outside.note((len(record.op_signatures), access.op, index), tensor, key)
         for tensor in targets:
             if (key := storage_key(tensor)) not in made and key:
                 resident.write(tensor, key, access)
@@ -91,14 +101,10 @@ class ForwardPass(RegionPass):
     def _call(self, seen: ObservedCall) -> Any:
         self._before(seen)
         op, args, kwargs, handling, inputs, targets, depends = seen
-        if isinstance(generator := kwargs.get("generator"), torch.Generator):
-            self.record.state.rng_and_modes.include(generator)
+        self.ran_unknown_op |= not handling.facts.is_known
         draw = None
-        if handling.draws and self._effect is None and (generators := seen.generators()):
-            draw, result = RecordedDraw.record(generators, functools.partial(op, *args, **kwargs))
-            if draw.before and not self.is_in_graph:
-                self.rows.refuse_draw(inputs, self.record.region)
-            self.record.results[RecordedDraw, site_of(op)].append(draw)
+        if handling.draws and (generators := seen.generators()):
+            draw, result = self._draw(seen, generators)
         else:
             result = op(*args, **kwargs)
         if handling.allocates:
@@ -119,8 +125,8 @@ class ForwardPass(RegionPass):
             with without_dispatch_modes():
                 recorded.result = map_tensors(recorded.result, lambda it: it.clone() if it.is_set_to(args[0]) else it)
         elif action is ReplayAction.MAY_DECIDE:
-            if not depends and (routes := self._routes(seen, result)):
-                self._record_routes(seen, *routes)
+            if not depends:
+                self._settle_routes(seen, result)
         elif self._uses_recorded_result(seen):
             if action is ReplayAction.TRANSPORT:
                 self._record_transport(seen, result)
@@ -129,6 +135,19 @@ class ForwardPass(RegionPass):
         elif action in (ReplayAction.TRANSPORT, ReplayAction.WAIT):
             self.record.collectives += 1
         return result
+
+    def _draw(self, seen: ObservedCall, generators: list[Any]) -> tuple[RecordedDraw, Any]:
+        states = self.record.state.rng_and_modes.generators
+        states.include(generators)
+        draw, result = RecordedDraw.record(generators, functools.partial(seen.op, *seen.args, **seen.kwargs))
+        if draw.before:
+            is_nested = any(map(is_checkpoint_code, calling_frames(RegionPass.run.__code__)))
+            states.drew(generators, draw.before, draw.after, is_nested)
+        if self._effect is None:
+            if draw.before and not self.is_in_graph:
+                self.rows.refuse_draw(seen.inputs, self.record.region)
+            self.record.results[RecordedDraw, site_of(seen.op)].append(draw)
+        return draw, result
 
     def _keep(self, key: ResultKey, seen: ObservedCall, result: Any) -> bool:
         """Keeps a costly call's results, if the plan says to."""
@@ -140,6 +159,11 @@ class ForwardPass(RegionPass):
             stored = method and StoredResult.store(method, seen.inputs, result)
         self.record.kept[key] = stored or RecordedResult.of(seen.inputs, result, seen.targets)
         return True
+
+    def _settle_routes(self, seen: ObservedCall, result: Any) -> Any:
+        if routes := self._routes(seen, result):
+            self._record_routes(seen, *routes)
+        return result
 
     def _record_routes(self, seen: ObservedCall, call: OpCall, routes: list[int]) -> None:
         if len(routes) == len(call.results):
@@ -184,8 +208,11 @@ class ForwardPass(RegionPass):
         self.record.results[site_of(op)].append(recorded)
         return recorded
 
-    def finish(self, outputs: Sequence[Tensor]) -> None:
-        """Completes the record. `outputs` are the tensors that the region returned."""
+    def finish(self, outputs: Sequence[Tensor], reachable: Callable[[], list[Tensor]]) -> bool:
+        """Completes the record, and says whether any kernel may have run out of sight.
+
+        `outputs` are the tensors that the region made and returned. `reachable` gives all that it has left in reach.
+        """
         for recorded in self._pending.values():
             for tensor in tensors_in([recorded.result]):
                 wait_for_collective(tensor)
@@ -194,7 +221,10 @@ class ForwardPass(RegionPass):
         self.record.state.leaves.seal()
         made = set(map(storage_key, outputs))
         filled_unseen = self._has_read_unfilled or not self._unfilled.isdisjoint(made)
-        self.record.state.resident.seal(made, self.unseen, self.unseen or filled_unseen or self.record.is_compiled)
+        hides_kernels, resident = self.unseen or filled_unseen or self.record.is_compiled, self.record.state.resident
+        self.record.outside.seal(resident.is_written, reachable)
+        resident.seal(made, self.unseen, hides_kernels)
+        return hides_kernels or self.record.outside.has_unknown_origins
 
     def effect(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         if self._effect is not None:
@@ -202,13 +232,13 @@ class ForwardPass(RegionPass):
         self._effect = effect = RecordedEffect(
             self.record.state, self.record.region, (args, kwargs), self._made.__contains__
         )
+        allowed, self._allows_simple = self._allows_simple, False
         try:
-            with saved_tensors_hooks(
-                lambda tensor: SavedTensor(tensor).settle(), SavedTensor.unpack
-            ):  # no replay will save these
+            # No replay will save these.
+            with saved_tensors_hooks(lambda tensor: SavedTensor(tensor).settle(), SavedTensor.unpack):
                 result = function(*args, **kwargs)
         finally:
-            self._effect = None
+            self._effect, self._allows_simple = None, allowed
         with unrecorded():
             effect.end(result)
         self.record.results[site_of(None)].append(effect)

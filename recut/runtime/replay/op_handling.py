@@ -57,6 +57,7 @@ class OpHandling:
     draws: bool = False  # it may draw random numbers
     is_compared: bool = False  # on a tensor that needs a gradient, the divergence check covers it
     is_costly: bool = False  # it is a matmul or attention, so a budget may keep its results
+    is_simple: bool = False  # it is PyTorch's own, and only computes new tensors from others
 
     def targets(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
         """The tensors that a call writes."""
@@ -82,9 +83,19 @@ def handling_of(op: Any, transport: tuple[str, ...] = ()) -> OpHandling:
         and name not in aten.SHAPED_LIKE
     )
     is_costly = facts.work in PRODUCTS and action in (ReplayAction.PLAIN, ReplayAction.MAY_DECIDE)
-    return OpHandling(
-        action, facts, facts.written, allocates, allocates or name in aten.FILLS, draws, is_compared, is_costly
+    is_fresh = allocates or name in aten.FILLS
+    is_simple = (
+        op.namespace == "aten"
+        and action in (ReplayAction.PLAIN, ReplayAction.MAY_DECIDE)
+        and not (facts.written or facts.results or is_fresh or draws)
     )
+    return OpHandling(action, facts, facts.written, allocates, is_fresh, draws, is_compared, is_costly, is_simple)
+
+
+@cached_until_declared
+def handlings_by_id(transport: tuple[str, ...]) -> dict[int, OpHandling]:
+    """A cache in front of `handling_of`, which keeps the operators alive. An operator's own hash runs Python."""
+    return {}
 
 
 def _action(op: Any, name: str, facts: OpFacts) -> ReplayAction:

@@ -24,7 +24,8 @@ from recut.compat.frames import DynamoContext, leave_dynamo
 from recut.errors import ReplayError
 from recut.runtime.replay.region_call import RegionCall
 from recut.runtime.replay.region_pass import ForwardRecord
-from recut.runtime.snapshot import python_state
+from recut.runtime.snapshot import containers
+from recut.runtime.snapshot.named_state import NamedState
 from recut.runtime.snapshot.python_state import ReachableState
 
 
@@ -48,16 +49,16 @@ def reenter(call: RegionCall, result: Any) -> Any:
     sources = [call.live_inputs[index] for index in read]
     moved = _Reenter.apply((call, read, weights, [tensor.detach() for tensor in escapes]), anchor, *sources, *weights)
     replaced = dict(zip(map(id, escapes), moved, strict=True))
-    for container, content in reach.contents:
-        new = python_state.substitute(content, Tensor, lambda tensor: replaced.get(id(tensor), tensor))
-        if not python_state.same_content(new, content):
-            python_state.write_content(container, new)
+    for container, content in reach.copies:
+        new = containers.substitute(content, Tensor, lambda tensor: replaced.get(id(tensor), tensor))
+        if not containers.same_content(new, content):
+            containers.write_content(container, new)
     return box[0]
 
 
 def _escapes(call: RegionCall, box: list[Any], began: int) -> tuple[ReachableState, list[Tensor]]:
     """The tensors with a graph that a pass has made and left within reach."""
-    reach = call.region.reach().add([box]).add(call.roots)
+    NamedState(reach := call.region.reach().add([box]).add(call.roots))
     return reach, [tensor for tensor in reach.tensors if tensor.grad_fn and _is_inside(tensor.grad_fn, began)]
 
 

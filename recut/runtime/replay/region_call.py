@@ -25,13 +25,16 @@ from recut.compat.autograd import (
     next_sequence_number,
     pending_gradient_hooks,
     retains_graph,
+    sequence_number,
 )
 from recut.compat.frames import DynamoContext, leave_dynamo, never_compiled, only_inlined
-from recut.compat.modules import has_fsdp_hooks
-from recut.compat.tensors import is_being_traced, storage_key, version_of
+from recut.compat.modes import hook_caller
+from recut.compat.modules import GLOBAL_HOOKS, has_fsdp_hooks
+from recut.compat.tensors import is_being_traced, running_backward, storage_key, version_of
 from recut.errors import ReplayError
 from recut.integrations import INTEGRATIONS
 from recut.ops import SMALL_BYTES
+from recut.runtime.replay import abandoned
 from recut.runtime.replay.contexts import ContextFn, Contexts, SkippingReplay
 from recut.runtime.replay.forward_pass import ForwardPass
 from recut.runtime.replay.recorded_results import ResultSelection
@@ -39,6 +42,9 @@ from recut.runtime.replay.region_pass import ForwardRecord, RegionPass, running_
 from recut.runtime.replay.replay_pass import ReplayPass
 from recut.runtime.replay.transport_calls import is_buffer
 from recut.runtime.saved_tensors import HookedTensor, SavedTensor, unpack_hook
+from recut.runtime.snapshot.bulk import warn_of_bulk
+from recut.runtime.snapshot.generator_states import CodeSurvey
+from recut.runtime.snapshot.named_state import NamedState
 from recut.runtime.snapshot.python_state import ReachableState
 from recut.runtime.snapshot.state import RegionState, inputs_of
 from recut.runtime.snapshot.state_hooks import read_states, state_hooks, states_restored
@@ -71,14 +77,14 @@ class SavedSlot:
 
     __slots__ = ("__weakref__", "call", "graph", "layout", "saved")
 
-    def __init__(self, call: RegionCall, tensor: Tensor) -> None:
-        self.call, self.layout, self.graph = call, (tensor.shape, tensor.dtype), running_graph()
+    def __init__(self, call: RegionCall, tensor: Tensor, graph: str | None) -> None:
+        self.call, self.layout, self.graph = call, (tensor.shape, tensor.dtype), graph
         self.saved: SavedTensor | None = None
 
-    def expect(self, tensor: Tensor) -> None:
+    def expect(self, tensor: Tensor, graph: str | None) -> None:
         """Raises unless a replay's tensor can be the one that forward saved here."""
         record, layout = self.call.record, (tensor.shape, tensor.dtype)
-        if running_graph() != self.graph:  # two graphs may save unlike values of like shapes
+        if graph != self.graph:  # two graphs may save unlike values of like shapes
             raise record.diverged("it ran other compiled code", is_compiled=True)
         if layout != self.layout:
             raise record.diverged(f"it saved {layout} in place of {self.layout}")
@@ -116,17 +122,21 @@ class RegionCall:
         self.contexts = Contexts(region.context_fn) if region.context_fn is not None else None
         self._hooks, variables = state_hooks(), contextvars.copy_context()
         self.roots: list[Any] = [args, dict(kwargs), function, read_states(self._hooks), tuple(variables.values())]
+        self.roots.append(GLOBAL_HOOKS)
         reach = region.reach().add(self.roots[:2])
         arguments = len(reach.tensors)
-        reach.add(self.roots[2:])
+        named = NamedState(reach.add(self.roots[2:]))
         self.roots.append(global_thread_locals(function, reach.modules))
         reach.add(self.roots[-1])
-        self._checks = list(filter(None, (it.region_check(reach.modules) for it in INTEGRATIONS)))
+        self._code: CodeSurvey | None = CodeSurvey(named.names, reach.services)
         owner = getattr(function, "__self__", None)
+        model = self._step.model if self._step is not None else getattr(function, "__code__", type(function))
+        warn_of_bulk(model, region.name, reach, (*args, *kwargs.values()), named.classes)
+        self._checks = list(filter(None, (it.region_check(reach.modules) for it in INTEGRATIONS)))
         shards = any(has_fsdp_hooks(module) for module in reach.modules if module is not owner)
         self._is_sharded = any(map(has_fsdp_hooks, reach.modules))
         self.sharded_weights = [weight for it in reach.modules if self._is_sharded for weight in it.parameters(False)]
-        reach.contents.append((self.roots, list(self.roots)))
+        reach.copies.append((self.roots, list(self.roots)))
         state, is_compiled = RegionState(reach, arguments, self._hooks, variables), dynamo.callback is not None
         self.record = ForwardRecord(
             region.name, state, region.transport_globs, region.saves_transport, shards, is_compiled, region.selection
@@ -145,6 +155,7 @@ class RegionCall:
         self.has_private_graph = False  # it saved a leaf of its own, whose `.grad` only a reentrant wrapper gets right
         self._slots: list[weakref.ref[SavedSlot]] = []
         self._before_dispatch: int | None = None  # how many slots precede an opaque transport
+        self._replayed_in: int | None = None  # the backward that last replayed it
         self._forward: ForwardPass | None = ForwardPass(self.record)
 
     def forward(self) -> tuple[Any, bool]:
@@ -157,7 +168,10 @@ class RegionCall:
             check(self.region.name, self.is_reentrant(first.rows.dispatched), SMALL_BYTES)
         outputs = self.region.reach().add([result]).tensors
         given = {storage_key(tensor) for tensor in self.live_inputs}
-        first.finish([tensor for tensor in outputs if tensor.grad_fn and storage_key(tensor) not in given])
+        self._seal(first, [it for it in outputs if it.grad_fn and storage_key(it) not in given], result)
+        if not self.is_reentrant(first.rows.dispatched):
+            for node in {it.grad_fn for it in outputs if it.grad_fn and sequence_number(it.grad_fn) >= self.began}:
+                node.register_prehook(functools.partial(_replay_before_steps, weakref.ref(self)))
         # FSDP gathers a module's parameters only for its own backward, so nothing else may ask for its replay.
         linkable = (self.region.chained or self.region.saves_transport) and not self._is_sharded
         for position, tensor in enumerate(outputs if linkable and not self.is_reentrant(first.rows.dispatched) else ()):
@@ -165,6 +179,18 @@ class RegionCall:
         if (profiler := scope.memory_profiler()) is not None:
             profiler.returned(self, first, outputs)
         return result, first.rows.dispatched
+
+    def _seal(self, first: ForwardPass, made: list[Tensor], result: Any) -> None:
+        @functools.cache
+        def survey_deeply() -> CodeSurvey | None:
+            if first.ran_unknown_op:
+                return None
+            reach = self.region.reach().add([*self.roots, *self.record.state.rng_and_modes.modes])
+            return CodeSurvey(NamedState(reach, enters_globals=True).names, [*reach.services, *reach.generators])
+
+        hides_kernels = first.finish(made, lambda: self.region.reach().add([result, *self.roots]).tensors)
+        assert self._code is not None
+        self.record.state.rng_and_modes.generators.seal(self._code, survey_deeply, hides_kernels)
 
     def is_reentrant(self, dispatched: bool) -> bool:
         """Which kind of wrapper it gets, once forward has run."""
@@ -176,7 +202,8 @@ class RegionCall:
         """Lets go of the arguments, which from here on are kept as inputs."""
         self.roots[1].clear()
         self.roots.clear()
-        self.live_inputs, self.edges, self._forward = [], {}, None
+        self.live_inputs, self.edges, self._forward, self._code = [], {}, None, None
+        abandoned.await_backward(self)
 
     @never_compiled
     def _pack(self, tensor: Tensor) -> SavedSlot | SavedTensor:
@@ -190,7 +217,7 @@ class RegionCall:
             self.has_private_graph |= id(tensor) not in self._given
         if (profiler := scope.memory_profiler()) is not None:
             profiler.dropped(tensor)
-        slot = SavedSlot(self, tensor)
+        slot = SavedSlot(self, tensor, running_graph(hook_caller()))
         self._slots.append(weakref.ref(slot))
         return slot
 
@@ -213,8 +240,9 @@ class RegionCall:
     @contextlib.contextmanager
     def rewound(self, leaves: Sequence[Tensor], later: contextlib.ExitStack | None = None) -> Iterator[ReplayPass]:
         """Puts everything as forward saw it. What the replay writes to tensors is undone by `later`, if given."""
-        replay = ReplayPass(self.record) if self.contexts is None else SkippingReplay(self.record)
-        with torch.enable_grad():
+        replay = (ReplayPass if self.contexts is None else SkippingReplay)(self.record, leaves)
+        self._replayed_in = running_backward()
+        with abandoned.replaying(self), torch.enable_grad():
             # Autograd lets nothing write to a leaf, and treats its casts under autocast as a weight's.
             inputs = [_Alias.apply(leaf) for leaf in leaves]
             rewinding = self.record.state.restored(inputs, self.region.name, later)
@@ -254,7 +282,7 @@ class RegionCall:
             if is_being_traced(tensor):
                 return SavedTensor(tensor)
             if len(packed) < len(slots) and (slot := slots[len(packed)]) is not None:
-                slot.expect(tensor)
+                slot.expect(tensor, running_graph(hook_caller()))
             packed.append(SavedTensor(tensor))
             # Ranks may save different numbers of tensors, yet each must reach every collective.
             if (
@@ -281,6 +309,15 @@ class RegionCall:
         if self.region.chained and not retains_graph():  # so that the chunk is replayed only once
             self._inputs = [HookedTensor(leaf, None, checked=False) for leaf in leaves]
         return outputs or []
+
+    def replay_before_steps(self) -> None:
+        """Called as backward enters the region. A weight's gradient may arrive before any saved tensor is needed.
+
+        If a hook may then step that weight, the replay cannot wait.
+        """
+        is_due = self._replayed_in != running_backward() and self.record.state.leaves.may_step()
+        if is_due and any((slot := reference()) is not None and slot.saved is None for reference in self._slots):
+            self.fill(self.inputs())
 
     def _outputs(self, result: Any) -> list[Tensor]:
         tensors, passing = self.region.reach().add([result]).tensors, self.record.state.resident.will_undo
@@ -311,6 +348,16 @@ def _unpack(slot: SavedSlot | SavedTensor) -> Tensor:
 
 
 only_inlined(_unpack)
+
+
+@only_inlined
+def _replay_before_steps(reference: weakref.ref[RegionCall], grads: Any) -> None:
+    leave_dynamo(_enter_backward, reference())
+
+
+def _enter_backward(_: DynamoContext, call: RegionCall | None) -> None:
+    if call is not None:
+        call.replay_before_steps()
 
 
 def _take(_: DynamoContext, slot: SavedSlot) -> Tensor:

@@ -12,6 +12,7 @@ import operator
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +22,7 @@ from recut import scope
 from recut.compat.compilers import CompiledFn
 from recut.compat.distributed import group_name_of_call
 from recut.compat.frames import DynamoContext, calling_frames, graph_starter, is_guard_code, oldest_graph_first
-from recut.compat.modes import ObserverMode
+from recut.compat.modes import ObserverMode, may_save_for_graph
 from recut.compat.modules import is_fsdp_code
 from recut.compat.tensors import local_tensors, storage_key
 from recut.errors import ReplayError
@@ -31,7 +32,8 @@ from recut.ops.generators import generators_of
 from recut.ops.routes import holds_decisions
 from recut.ops.transport import transport_direction
 from recut.runtime.replay.divergence import GraphSignature, OpSignature, numbers_in
-from recut.runtime.replay.op_handling import OpHandling, ReplayAction, handling_of
+from recut.runtime.replay.op_handling import OpHandling, ReplayAction, handling_of, handlings_by_id
+from recut.runtime.replay.outside_reads import OutsideReads
 from recut.runtime.replay.recorded_results import RecordedResult, ResultKey, ResultSelection, StoredResult
 from recut.runtime.replay.routes import routes_among, with_targets
 from recut.runtime.replay.row_order import RowOrder, is_opaque_op
@@ -39,6 +41,7 @@ from recut.runtime.snapshot.state import RegionState
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+_VIEW = ReplayAction.VIEW  # a lookup on an enum is slow
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 _GAVE_UP = (
     " Or Dynamo gave up on its code in between, as it does at a graph break in a loop: then call the model once "
@@ -81,6 +84,7 @@ class ForwardRecord:
     op_signatures: list[OpSignature] = field(default_factory=list)
     # And the compiled graphs that ran, by the code in which each began.
     graphs: dict[Any, dict[GraphSignature, None]] = field(default_factory=lambda: collections.defaultdict(dict))
+    outside: OutsideReads = field(default_factory=OutsideReads)
 
     def diverged(self, how: str, is_compiled: bool = False) -> ReplayError:
         """The error for a replay that took another path than its forward."""
@@ -103,6 +107,8 @@ class RegionPass(ObserverMode):
         self._fresh: weakref.WeakSet[Any] = weakref.WeakSet()  # storages that nothing has written since they were made
         self._exit = contextlib.ExitStack()
         self._graph_depends: bool | None = None  # while one of our graphs runs: whether it reads dispatched rows
+        self._handlings = handlings_by_id(record.transport_globs)
+        self._allows_simple = not (record.transport_globs or record.shards)  # or any operator may be a library's
 
     def run(self, dynamo: DynamoContext, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Calls the region."""
@@ -116,7 +122,7 @@ class RegionPass(ObserverMode):
         self._note_graph(signature)
         inputs = [local for tensor in tensors_in(args) for local in local_tensors(tensor)]
         targets = [local for position in written for local in local_tensors(args[position])]
-        self._touch(inputs, targets, surely=False)  # its backward may be what writes them
+        self._touch(None, inputs, targets)  # its backward may be what writes them
         self._graph_depends = self.rows.dispatched and self.rows.depends_on_row_order(inputs, self._is_known)
         try:
             results = graph(*args)
@@ -128,10 +134,37 @@ class RegionPass(ObserverMode):
         return results
 
     def handle(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
-        handling = handling_of(op, self.record.transport_globs)
-        action = handling.action
-        if action is ReplayAction.VIEW or scope.current.region is not self:
+        if (handling := self._handlings.get(id(op))) is None:
+            handling = self._handlings[id(op)] = handling_of(op, self.record.transport_globs)
+        if handling.action is _VIEW or scope.current.region is not self:
             return op(*args, **kwargs)
+        if (
+            handling.is_simple
+            and self._allows_simple
+            and not (self.rows.dispatched or self._graph_depends)
+            and not (handling.is_costly and self.record.selection is not None)
+            and (inputs := tensors_in([*args, *kwargs.values()] if kwargs else args))
+        ):
+            return self._handle_simple(op, args, kwargs, handling, inputs)
+        return self._handle_any(op, args, kwargs, handling)
+
+    def _handle_simple(self, op: Any, args: Args, kwargs: Kwargs, handling: OpHandling, inputs: list[Tensor]) -> Any:
+        """What `_handle_any` comes to for most calls. It is apart because it sets a wrapper's host time."""
+        self._read(op, args, inputs)
+        result = op(*args, **kwargs)
+        is_float = type(result) is Tensor and result.dtype.is_floating_point
+        if not is_float and handling.action is ReplayAction.MAY_DECIDE:
+            result = self._settle_routes(ObservedCall(op, args, kwargs, handling, inputs, [], False), result)
+        if handling.is_compared and self._is_differentiable(inputs, result, is_float):
+            self._note_op((op, numbers_in((*args, *kwargs.values()) if kwargs else args)))
+        if is_float:
+            self._made.add(storage_key(result))
+        else:
+            self._note(tensors_in([result]), False)
+        return result
+
+    def _handle_any(self, op: Any, args: Args, kwargs: Kwargs, handling: OpHandling) -> Any:
+        action = handling.action
         if action is ReplayAction.ROUTE and any(map(is_guard_code, calling_frames(RegionPass.run.__code__))):
             return op(*args, **kwargs)
         inputs = tensors_in([*args, *kwargs.values()] if kwargs else args)
@@ -158,18 +191,13 @@ class RegionPass(ObserverMode):
             depends = self.rows.dispatched and (
                 handling.allocates or self.rows.depends_on_row_order(inputs, self._is_known)
             )
-        self._touch(inputs, targets if "out" not in kwargs or len(set(map(id, inputs))) < len(inputs) else [])
+        self._touch(op, inputs, targets if "out" not in kwargs or len(set(map(id, inputs))) < len(inputs) else [])
         if targets and self._fresh:
             handling, inputs = self._as_filling(op, handling, inputs, targets)
         result = self._call(ObservedCall(op, args, kwargs, handling, inputs, targets, depends))
         if handling.is_fresh and result.layout is torch.strided:
             self._fresh.add(result.untyped_storage())
-        if (
-            handling.is_compared
-            and torch.is_grad_enabled()
-            and not self.record.is_compiled
-            and _needs_gradient(inputs, result)
-        ):
+        if handling.is_compared and self._is_differentiable(inputs, result):
             # A custom op's numbers may count its calls.
             self._note_op((op, numbers_in((*args, *kwargs.values())) if op.namespace == "aten" else []))
         if not targets:
@@ -177,6 +205,15 @@ class RegionPass(ObserverMode):
         elif depends:
             self.rows.note(targets, True)
         return result
+
+    def _is_differentiable(self, inputs: Sequence[Tensor], result: Any, is_float: bool = False) -> bool:
+        """Whether autograd records a call of uncompiled code. `is_float`: its result is one float tensor."""
+        if self.record.is_compiled or not torch.is_grad_enabled() or not any(map(_REQUIRES_GRAD, inputs)):
+            return False
+        if is_float:
+            return True
+        first = result[0] if isinstance(result, tuple | list) and result else result
+        return isinstance(first, Tensor) and not is_discrete(first)
 
     def _as_filling(
         self, op: Any, handling: OpHandling, inputs: list[Tensor], targets: list[Tensor]
@@ -225,8 +262,17 @@ class RegionPass(ObserverMode):
         if self.rows.dispatched:
             self.rows.note(results, depends)
 
-    def _touch(self, inputs: Sequence[Tensor], targets: Sequence[Tensor], surely: bool = True) -> None:
-        """Called before tensors are read and written."""
+    def _touch(self, op: Any, inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+        """Called before tensors are read and written. `op` is None for a graph, which may or may not write them."""
+        raise NotImplementedError
+
+    def _read(self, op: Any, args: Args, inputs: Sequence[Tensor]) -> None:
+        """Called before a simple operator, in place of `_touch` and `_call`."""
+        raise NotImplementedError
+
+    def _settle_routes(self, seen: ObservedCall, result: Any) -> Any:
+        """For MAY_DECIDE, once the call has run: its result, with forward's routes."""
+        raise NotImplementedError
 
     def _note_op(self, step: OpSignature) -> None:
         """Called after each differentiable op of uncompiled code."""
@@ -266,11 +312,6 @@ class RegionPass(ObserverMode):
         raise NotImplementedError
 
 
-def _needs_gradient(inputs: Sequence[Tensor], result: Any) -> bool:
-    first = result[0] if isinstance(result, tuple | list) and result else result
-    return any(map(_REQUIRES_GRAD, inputs)) and isinstance(first, Tensor) and not is_discrete(first)
-
-
 def site_of(op: Any) -> tuple[Any, str, int]:
     """An operator with the user's line that runs it."""
     for frame in calling_frames(RegionPass.run.__code__):
@@ -279,8 +320,10 @@ def site_of(op: Any) -> tuple[Any, str, int]:
     return op, "PyTorch's own code", 0
 
 
-def running_graph() -> str | None:
-    """In a pack hook: where the compiled graph that is saving began, if one is."""
+def running_graph(caller: FrameType | None) -> str | None:
+    """Given the caller of a pack hook: where the compiled graph that is saving began, if one is."""
+    if caller is None or not (may_save_for_graph(caller) or scope.is_own_frame(caller)):
+        return None
     return graph_starter(itertools.dropwhile(scope.is_own_frame, calling_frames(RegionPass.run.__code__)))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -27,7 +28,7 @@ from recut.runtime.replay.region_pass import (
     unrecorded,
     works_in,
 )
-from recut.runtime.replay.rng import RecordedDraw
+from recut.runtime.replay.rng import DrawSource, RecordedDraw
 from recut.runtime.replay.routes import RecordedRoutes, wrapped_handling
 from recut.runtime.snapshot.resident import TensorAccess
 
@@ -35,12 +36,13 @@ from recut.runtime.snapshot.resident import TensorAccess
 class ReplayPass(RegionPass):
     """A run of a region during backward."""
 
-    def __init__(self, record: ForwardRecord) -> None:
+    def __init__(self, record: ForwardRecord, inputs: Sequence[Tensor]) -> None:
         super().__init__(record)
         self._next: dict[Any, Iterator[Any]] = {site: iter(results) for site, results in record.results.items()}
         self._given: set[int] = set()  # collectives' results that came from the record, and need no wait
         self._launched: dict[int, Callable[[], None]] = {}  # how to wait for each collective that may be running
         self._op_signatures = iter(record.op_signatures)
+        self._inputs = set(map(storage_key, inputs))
         # A budget counts each kept result once, so its last replay takes them without a copy.
         self._is_last = record.selection is not None and not retains_graph()
 
@@ -49,6 +51,22 @@ class ReplayPass(RegionPass):
         if (left := next(self._op_signatures, None)) is not None:
             raise self.record.diverged(f"it ended where forward ran {divergence.show_op(left)}")
         return result
+
+    def _touch(self, op: Any, inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+        self._read(op, (), inputs)
+
+    def _read(self, op: Any, args: Args, inputs: Sequence[Tensor]) -> None:
+        record = self.record
+        if not record.outside.reads or self.is_in_graph or self.rows.dispatched:
+            return
+        steps = len(record.op_signatures) - operator.length_hint(self._op_signatures)
+        for index, tensor in enumerate(inputs):
+            is_own = (key := storage_key(tensor)) in self._made or key in self._inputs or not key
+            if not is_own and record.outside.is_replaced((steps, op, index), tensor):
+                _, file, line = site_of(None)
+                raise record.diverged(
+                    f"near {file}:{line} it read another {tensor.dtype} tensor of shape {tuple(tensor.shape)}"
+                )
 
     def _note_op(self, step: divergence.OpSignature) -> None:
         if (expected := next(self._op_signatures, None)) is None or not divergence.same_op(step, expected):
@@ -70,19 +88,21 @@ class ReplayPass(RegionPass):
         for target in seen.targets:
             self.record.state.resident.rewrite(target, TensorAccess(seen.op, seen.args))
         op, args, kwargs, handling, inputs, targets, depends = seen
-        action, run = handling.action, functools.partial(op, *args, **kwargs)
+        action, call = handling.action, functools.partial(op, *args, **kwargs)
+        run: Callable[[], Any] = call
         if handling.draws and (generators := seen.generators()):
             draw = next(self._next.get((RecordedDraw, site_of(op)), iter(())), None)
-            run = functools.partial(draw.repeat, generators, run, self.record.region) if draw else run
+            source = DrawSource(generators, self.record.state.rng_and_modes.generators)
+            if draw is None:
+                run = functools.partial(source.draw_next, call)
+            else:
+                run = functools.partial(draw.repeat, source, call, self.record.region)
         if (key := self._result_key(seen)) in self.record.kept:
             return self._checked(self.record.kept[key], op, inputs).give(targets, self._is_last)
         if action is ReplayAction.MAY_DECIDE and not depends:
             if not isinstance(op, OpOverload) and site_of(op) in self._next and _runs_once(args):
                 return self._recorded_result(op, inputs).give(targets)
-            if (routes := self._routes(seen, result := run())) is None:
-                return result
-            recorded = self._recorded_result(op, inputs)
-            return recorded.impose(routes[0]) if isinstance(recorded, RecordedRoutes) else recorded.give(targets)
+            return self._settle_routes(seen, run())
         if action is ReplayAction.WAIT and storage_key(args[0]) in self._given:
             self._given.remove(storage_key(args[0]))
             return args[0]
@@ -103,6 +123,12 @@ class ReplayPass(RegionPass):
                 for part in tensors_in([result]):
                     self._launched[storage_key(part)] = functools.partial(wait_for_collective, part)
         return result
+
+    def _settle_routes(self, seen: ObservedCall, result: Any) -> Any:
+        if (routes := self._routes(seen, result)) is None:
+            return result
+        recorded = self._recorded_result(seen.op, seen.inputs)
+        return recorded.impose(routes[0]) if isinstance(recorded, RecordedRoutes) else recorded.give(seen.targets)
 
     def _take(self, op: Any, what: str) -> Any:
         site = site_of(op)

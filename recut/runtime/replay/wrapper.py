@@ -10,6 +10,7 @@ import torch
 from recut import scope
 from recut.compat.frames import DynamoContext
 from recut.errors import OptionError
+from recut.runtime.replay.abandoned import sweep_if_piling_up
 from recut.runtime.replay.contexts import Contexts
 from recut.runtime.replay.reentrant import reenter
 from recut.runtime.replay.region_call import RegionCall, RegionConfig
@@ -30,6 +31,7 @@ def wrap(region: RegionConfig, dynamo: DynamoContext, function: Any, args: Any, 
             return dynamo.call(function, args, kwargs)
     global _calls
     _calls += 1
+    sweep_if_piling_up(region.name)
     call = RegionCall(region, dynamo, function, args, kwargs)
     with (
         profiler.wrapping(call) if (profiler := scope.memory_profiler()) else contextlib.nullcontext(),

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from recut.compat.autograd import accumulation_hooks, gradient_hooks
-from recut.compat.tensors import version_of
+from recut.compat.tensors import may_step_in_backward, version_of
 from recut.errors import ReplayError
 
 
@@ -25,6 +25,10 @@ class LeafState:
     def seal(self) -> None:
         """Ends the record. Only the leaves whose `.grad` forward has changed, as a backward inside it does, stay."""
         self._accumulating = [(leaf, state) for leaf, state in self._accumulating if _gradient_state(leaf) != state]
+
+    def may_step(self) -> bool:
+        """Whether a hook may change any of the leaves when its gradient arrives."""
+        return any(flag and may_step_in_backward(leaf) for leaf, flag in self._flags)
 
     @contextlib.contextmanager
     def restored(self, region: str, later: contextlib.ExitStack | None) -> Iterator[None]:

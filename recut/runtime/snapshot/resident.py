@@ -20,6 +20,7 @@ from recut.compat.modes import without_dispatch_modes
 from recut.compat.tensors import (
     local_tensors,
     may_be_symmetric,
+    may_step_in_backward,
     set_version_counter,
     storage_key,
     version_counter,
@@ -83,6 +84,7 @@ class ResidentTensors:
 
     def __init__(self) -> None:
         self._entries: dict[int, _StorageRecord] = {}
+        self.reached: set[int] = set()  # the storages that the region could reach at its start
         # `.data = ...`, `t_` and `resize_` move a tensor. A weight's old place is kept only if the region moves it.
         self._data: list[tuple[Tensor, Tensor]] = []
         self._weights: list[tuple[Tensor, Tensor]] = []
@@ -96,10 +98,11 @@ class ResidentTensors:
         """Notes a tensor that the region can reach, whether or not it will read it."""
         is_weight = isinstance(tensor, torch.nn.Parameter)
         for local in local_tensors(tensor):
-            entry = self._entry(local, storage_key(local))
+            entry = self._reach(local)
             if is_weight and self._owner is None:
                 self._owner = entry.storage
-            if not tensor.requires_grad and (local.dim() < 2 or not is_weight):
+            is_state = not tensor.requires_grad or (is_weight and may_step_in_backward(tensor))
+            if is_state and (local.dim() < 2 or not is_weight):
                 self._data.append((local, local.data))
                 if local.untyped_storage().nbytes() <= SMALL_BYTES and entry.symmetric is None:
                     self._copy(entry, local.untyped_storage(), None)
@@ -110,7 +113,7 @@ class ResidentTensors:
     def take(self, tensor: Tensor, is_read: bool) -> None:
         """Notes a tensor of which the wrapper keeps only an alias, so that the object itself may be freed."""
         for local in local_tensors(tensor):
-            entry, counter = self._entry(local, storage_key(local)), version_counter(local)
+            entry, counter = self._reach(local), version_counter(local)
             entry.counter = functools.partial(_itself, counter)
             entry.is_read |= is_read
 
@@ -158,6 +161,14 @@ class ResidentTensors:
     def copied_bytes(self) -> int:
         """The memory that this record holds."""
         return sum(entry.copy.nbytes for entry in self._entries.values() if entry.copy is not None)
+
+    def is_written(self, key: int) -> bool:
+        """Whether forward was seen to write a storage."""
+        return key in self._entries and self._entries[key].is_written
+
+    def _reach(self, tensor: Tensor) -> _StorageRecord:
+        self.reached.add(key := storage_key(tensor))
+        return self._entry(tensor, key)
 
     def _entry(self, tensor: Tensor, key: int) -> _StorageRecord:
         entry = self._entries.get(key)

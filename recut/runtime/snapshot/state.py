@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from recut.compat.modes import without_dispatch_modes
 from recut.integrations import BUFFER_ATTRIBUTES
 from recut.integrations.base import StateHook
-from recut.runtime.snapshot import python_state
+from recut.runtime.snapshot import containers
 from recut.runtime.snapshot.leaves import LeafState
-from recut.runtime.snapshot.python_state import InputRef, ReachableState
+from recut.runtime.snapshot.python_state import ATOMS, InputRef, ReachableState
 from recut.runtime.snapshot.resident import ResidentTensors
 from recut.runtime.snapshot.rng_and_modes import RngAndModes
 
@@ -39,23 +41,32 @@ class RegionState:
         self.variables = variables
         self.leaves = LeafState(reach.tensors)
         numbers = {id(tensor): InputRef(index) for index, tensor in enumerate(inputs_of(reach))}
-        self._contents = []
-        for container, content in reach.contents:
+        self._empty_dicts, self._contents = reach.empty_dicts, []
+        for container, content in reach.copies:
             values = content.values() if isinstance(content, dict) else content
-            if attached := bool(values) and any(id(it) in numbers or isinstance(it, tuple) for it in values):
-                content = python_state.substitute(content, Tensor, lambda tensor: numbers.get(id(tensor), tensor))
+            attached = bool(numbers) and _may_hold(values, numbers)
+            if attached:
+                content = containers.substitute(content, Tensor, lambda tensor: numbers.get(id(tensor), tensor))
             self._contents.append((container, content, attached))
 
     @contextlib.contextmanager
     def restored(self, inputs: Sequence[Tensor], region: str, later: contextlib.ExitStack | None) -> Iterator[None]:
         """Rewinds everything, with `inputs` in place of the tensors that had a graph, and then undoes that."""
-        present = list(map(python_state.read_content, self.containers()))
+        present, rewinds = [], []
+        for filled in filter(None, self._empty_dicts):
+            present.append((filled, containers.read_content(filled)))
+            rewinds.append((filled, self._with_handles(filled, {}, filled)))
+        for container, content, attached in self._contents:
+            if attached:
+                content = containers.substitute(content, InputRef, lambda place: inputs[place.index])
+            if containers.holds(container, content):
+                present.append((container, content))
+            else:
+                present.append((container, now := containers.read_content(container)))
+                rewinds.append((container, self._with_handles(container, content, now)))
         try:
-            for (container, content, attached), now in zip(self._contents, present, strict=True):
-                if attached:
-                    content = python_state.substitute(content, InputRef, lambda place: inputs[place.index])
-                if not python_state.same_content(content, now):
-                    python_state.write_content(container, self._with_buffers(content, now))
+            for container, content in rewinds:
+                containers.write_content(container, content)
             with (
                 self.leaves.restored(region, later),
                 self.resident.restored(region, later),
@@ -63,17 +74,43 @@ class RegionState:
             ):
                 yield
         finally:
-            python_state.put_back(zip(self.containers(), present, strict=True))
+            for filled in filter(None, self._empty_dicts):
+                filled.clear()
+            containers.put_back(present)
 
-    def _with_buffers(self, content: Any, now: Any) -> Any:
-        """A transport's buffer that forward made on first use stays, or the replay would make another."""
+    def _with_handles(self, container: Any, content: Any, now: Any) -> Any:
+        """What forward made on first use stays, if the replay must not make another.
+
+        That is a transport's buffer; and in a global or a class, a handle, such as a process group or a stream.
+        """
         if not isinstance(now, dict):
             return content
-        return content | {key: it for key, it in now.items() if key in BUFFER_ATTRIBUTES or self._is_opaque(type(it))}
+        is_shared = isinstance(container, containers.Globals | type)
+        return content | {
+            key: value
+            for key, value in now.items()
+            if key in BUFFER_ATTRIBUTES
+            or self._is_opaque(type(value))
+            or (is_shared and content.get(key) is None and _is_handle(value))
+        }
 
     def containers(self) -> list[Any]:
         """All that hold the state: dicts of attributes, lists, closures' cells and the like."""
-        return [container for container, _, _ in self._contents]
+        return [*(container for container, _, _ in self._contents), *self._empty_dicts]
+
+    def contents(self) -> list[Any]:
+        """What those held when forward began."""
+        return [content for _, content, _ in self._contents]
+
+
+def _may_hold(values: Collection[Any], ids: Collection[int]) -> bool:
+    """Whether any of some objects is among the values, or may be inside one."""
+    return not set(map(id, values)).isdisjoint(ids) or any(map(isinstance, values, itertools.repeat(tuple)))
+
+
+def _is_handle(value: object) -> bool:
+    """Whether an object is one of PyTorch's that holds no values, as a process group or a stream is."""
+    return type(value).__module__.startswith("torch") and not isinstance(value, (Tensor, torch.nn.Module, *ATOMS))
 
 
 def inputs_of(reach: ReachableState) -> list[Tensor]:

@@ -1,9 +1,9 @@
 """What cannot be rewound may send a replay another way. Every save has the right shape, and yet it is refused."""
 
-import contextlib
 import itertools
 from unittest import mock
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -16,12 +16,6 @@ from tests.runtime.paths import around, assert_matches, one_step, set_up
 SETTINGS = {"scale": 1.0, "curved": False, "calls": 0}
 
 
-@contextlib.contextmanager
-def hooking_every_module():
-    with nn.modules.module.register_module_forward_hook(lambda it, _, out: out * 0.5 if type(it) is nn.Linear else out):
-        yield
-
-
 def changed():
     return mock.patch.dict(SETTINGS, scale=3.0, curved=True)
 
@@ -32,7 +26,6 @@ CHANGES = {
     "branch": (lambda _, hidden, x: hidden.sin() if SETTINGS["curved"] else hidden.cos(), changed),
     "skipped step": (lambda _, hidden, x: hidden + hidden if SETTINGS["curved"] else hidden, changed),
     "added step": (lambda _, hidden, x: hidden if SETTINGS["curved"] else hidden + hidden, changed),
-    "hook on every module": (lambda _, hidden, x: hidden, hooking_every_module),
 }
 
 
@@ -91,3 +84,49 @@ def test_harmless_differences_are_let_through(path):
         one_step(module)
 
     assert_matches(around(sloppy), train, path)
+
+
+TABLES = {}
+READS = {
+    "by a differentiable op": lambda _, hidden, x: hidden * TABLES["scale"],
+    "by another op first": lambda _, hidden, x: hidden[:, TABLES["scale"].argsort()] * (TABLES["scale"] + 1),
+    "through a view": lambda _, hidden, x: hidden + TABLES["scale"][None],
+}
+REPLACEMENTS = {
+    "new": lambda: [torch.rand(64), torch.rand(64)],
+    "rows of one tensor": lambda: torch.rand(2, 64).unbind(),
+    "large": lambda: [torch.rand(1 << 17)[:64] for _ in range(2)],
+    "with a graph": lambda: [torch.rand(64, requires_grad=True) * 2 for _ in range(2)],
+}
+
+
+@pytest.mark.parametrize(
+    ("path", "read", "replacement"),
+    [
+        *itertools.product(["eager", "reentrant", "chunk", "breaks"], READS, ["new"]),
+        *itertools.product(["eager"], ["through a view"], REPLACEMENTS),
+    ],
+)
+def test_a_tensor_that_is_replaced_inside_a_global_is_refused(path, read, replacement):
+    model, tables = set_up(around(READS[read]), path), list(REPLACEMENTS[replacement]())
+    TABLES["scale"] = tables.pop()
+    loss = model(batch())
+    TABLES["scale"] = tables.pop()
+    with pytest.raises(recut.ReplayError, match=r"read another torch\.float32 tensor"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("path", ["eager", "reentrant", "chunk"])
+def test_an_equal_tensor_may_take_its_place_and_a_region_may_make_its_own(path):
+    def function(block, hidden, x):
+        block.made = torch.from_numpy(numpy.full(1 << 16, 2.0))
+        return hidden * TABLES["scale"] * torch.tensor(3.0) * block.made[:64].float()
+
+    def train(module):
+        losses = []
+        for seed in (1, 2):
+            TABLES["scale"] = torch.linspace(0, 1, 64)
+            losses.append(module(batch(seed=seed)))
+        sum(losses).backward()
+
+    assert_matches(around(function), train, path)

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+from torch._library.effects import EffectType
 
 import recut
-from tests.runtime.paths import around, assert_matches, one_step, set_up
+from tests.runtime.paths import around, assert_matches, every_path, one_step, set_up
 
 paths = pytest.mark.parametrize("path", ["eager", "reentrant", "chunk"])
 effect = recut.effect
@@ -76,3 +77,40 @@ def test_a_write_that_a_replay_could_not_repeat_is_refused():
 
     with pytest.raises(recut.ReplayError, match="Pass the tensor as an argument"):
         one_step(set_up(around(writing), "eager"))
+
+
+TICKETS = []
+
+
+@torch.library.custom_op("effects::ticket", mutates_args=())
+def ticket(x: torch.Tensor) -> torch.Tensor:
+    TICKETS.append(len(TICKETS))
+    return torch.rand_like(x) + len(TICKETS)
+
+
+@torch.library.custom_op("effects::note", mutates_args=())
+def note(text: str) -> None:
+    TICKETS.append(text)
+
+
+ticket.register_fake(torch.empty_like)
+ticket.register_autograd(lambda ctx, grad: torch.zeros_like(grad))
+note.register_fake(lambda text: None)
+ticket.register_effect(EffectType.ORDERED)
+note.register_effect(EffectType.ORDERED)
+REGISTERED = {
+    "with a result": lambda block, hidden, x: hidden * ticket(hidden.detach()) * torch.rand(64),
+    "with a gradient": lambda block, hidden, x: hidden * ticket(hidden),
+    "with no tensor": lambda block, hidden, x: note("here") or hidden,
+}
+
+
+@every_path
+@pytest.mark.parametrize("function", REGISTERED.values(), ids=REGISTERED)
+def test_an_operator_with_a_registered_effect_runs_once(path, function):
+    def train(module):
+        TICKETS.clear()
+        one_step(module)
+        assert len(TICKETS) == 2
+
+    assert_matches(around(function), train, path)

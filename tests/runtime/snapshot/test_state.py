@@ -16,8 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import recut
 from tests.backend.test_faults import batch
-from tests.runtime.paths import around, assert_matches, one_step, set_up
-from tests.support import Stack
+from tests.runtime.paths import around, assert_matches, every_path, one_step, set_up
+from tests.support import Residual, Stack
 
 paths = pytest.mark.parametrize("path", ["eager", "reentrant", "chunk"])
 SCALE = contextvars.ContextVar("scale", default=1.0)
@@ -261,3 +261,122 @@ def test_a_parameter_that_forward_makes_is_right_or_refused_and_the_advice_works
 def test_a_lazy_module_is_refused():
     with pytest.raises(ValueError, match=r"blocks\.0\.weight is lazy"):
         set_up(Stack(lambda: nn.LazyLinear(16)), "eager")
+
+
+def halving(module, args, result):
+    return result * 0.5 if type(module) is nn.Linear else result
+
+
+def halving_with_keywords(module, args, kwargs, result):
+    return halving(module, args, result)
+
+
+def tripling_gradients(module, grads, *_):
+    return (3 * grads[0],) if type(module) is nn.Linear and grads[0] is not None else None
+
+
+def fails_and_recovers(block, hidden, x):
+    block.attempts = 0
+    with contextlib.suppress(RuntimeError):
+        block.down(x)
+    return hidden * (1 + block.attempts)
+
+
+def counting_attempts(block):
+    def count(*_):
+        block.attempts += 1
+
+    return block.down.register_forward_hook(count, always_call=True)
+
+
+EVERY_MODULE = nn.modules.module
+SHORT_LIVED = {
+    "before, with keywords": lambda it: it.up.register_forward_pre_hook(
+        lambda _, args, kwargs: ((2 * args[0],), kwargs), with_kwargs=True
+    ),
+    "after, with keywords": lambda it: it.up.register_forward_hook(halving_with_keywords, with_kwargs=True),
+    "always called": counting_attempts,
+    "backward": lambda it: it.down.register_full_backward_hook(tripling_gradients),
+    "before backward": lambda it: it.down.register_full_backward_pre_hook(tripling_gradients),
+    "global": lambda _: EVERY_MODULE.register_module_forward_hook(halving),
+    "global, before": lambda _: EVERY_MODULE.register_module_forward_pre_hook(lambda _, args: (args[0] * 0.9,)),
+    "global, with keywords": lambda _: EVERY_MODULE.register_module_forward_hook(
+        halving_with_keywords, with_kwargs=True
+    ),
+    "global, backward": lambda _: EVERY_MODULE.register_module_full_backward_pre_hook(tripling_gradients),
+}
+
+
+@paths
+@pytest.mark.parametrize("during", ["forward", "backward"])
+@pytest.mark.parametrize("register", SHORT_LIVED.values(), ids=SHORT_LIVED)
+def test_a_replay_runs_the_hooks_that_its_forward_ran(monkeypatch, path, during, register):
+    monkeypatch.setattr(EVERY_MODULE, "_global_is_full_backward_hook", None)
+
+    @contextlib.contextmanager
+    def hooked(module, stage):
+        with contextlib.ExitStack() as handles:
+            for block in module.blocks if stage == during else ():
+                handles.enter_context(register(block))
+            yield
+
+    def train(module):
+        with hooked(module, "forward"):
+            loss = module(batch().requires_grad_())
+        with hooked(module, "backward"):
+            loss.backward()
+        assert not EVERY_MODULE._global_forward_hooks and not module.blocks[0].up._forward_hooks
+
+    try:
+        assert_matches(around(fails_and_recovers), train, path)
+    finally:
+        EVERY_MODULE._global_forward_hooks_with_kwargs.clear()  # PyTorch's handle leaves its entry
+
+
+class Offset(Residual):
+    """The gradients of `last` and `small` arrive before backward needs any saved tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.last, self.small = nn.Parameter(torch.randn(256, 16)), nn.Parameter(torch.randn(16))
+
+    def forward(self, x):
+        return super().forward(x) + self.small + self.last
+
+
+def stepping_an_optimizer(weight):
+    optimizer = torch.optim.SGD([weight], 0.5)
+    weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+
+
+STEPPERS = {
+    "optimizer": stepping_an_optimizer,
+    "through data": lambda it: it.register_post_accumulate_grad_hook(lambda _: [it.data.sub_(it.grad), None][1]),
+    "gradient hook": lambda it: it.register_hook(lambda grad: [it.detach().sub_(grad), None][1]),
+}
+
+
+@every_path
+@pytest.mark.parametrize("stepper", STEPPERS.values(), ids=STEPPERS)
+def test_an_optimizer_that_steps_in_backward(path, stepper):
+    def train(module):
+        loss = module(batch())
+        for weight in module.parameters():
+            stepper(weight)
+        loss.backward()
+        one_step(module)
+
+    model = Stack(Offset)
+    torch.testing.assert_close(model.state_dict(), assert_matches(model, train, path, tolerance=1e-4).state_dict())
+
+
+@paths
+def test_a_small_weight_that_is_stepped_for_a_later_block(path):
+    def train(module):
+        module.blocks[0].borrowed = [module.blocks[1].up.bias]
+        stepping_an_optimizer(module.blocks[1].up.bias)
+        one_step(module)
+
+    assert_matches(
+        around(lambda it, hidden, x: hidden + sum(b.detach() for b in it.borrowed), borrowed=[]), train, path
+    )

@@ -1,6 +1,7 @@
-"""State in globals and classes, which a replay restores once it is registered."""
+"""State inside a global object, which a replay restores once it is registered."""
 
 import copy
+import types
 
 import pytest
 import torch
@@ -13,8 +14,8 @@ from tests.runtime.threads import backward_elsewhere
 paths = pytest.mark.parametrize("path", ["eager", "reentrant", "chunk"])
 
 
-class Settings:
-    scale, counts, fails = torch.ones(()), None, False
+# A global object, which a replay does not enter by itself.
+Settings = types.SimpleNamespace(scale=torch.ones(()), counts=None, fails=False)
 
 
 def registered(name, get=lambda value: value):
