@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import sys
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,7 @@ from recut.compat.frames import never_compiled
 from recut.compat.tensors import PLAIN_TYPES
 
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
+_PLAIN = frozenset(PLAIN_TYPES)
 _dispatch_mode = torch._C._get_dispatch_mode
 
 
@@ -38,7 +40,7 @@ class ObserverMode(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _dispatch_mode(_FAKE) is not None:
             return func(*args, **(kwargs or {}))
-        if types and not self.sees_subclasses and any(kind not in PLAIN_TYPES for kind in types):
+        if types and not self.sees_subclasses and not _PLAIN.issuperset(types):
             return NotImplemented  # a subclass, such as DTensor, first lowers the call to its local tensors
         return self.handle(func, args, kwargs or {})
 
@@ -102,9 +104,13 @@ def schema_of(op: Any) -> Any:
 
 def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """A call's arguments by their names in the schema, with the defaults of those that it leaves out."""
-    formals = op._schema.arguments
-    defaults = {formal.name: formal.default_value for formal in formals}
+    defaults = _default_arguments(op)
     return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
+@functools.lru_cache(maxsize=4096)
+def _default_arguments(op: Any) -> dict[str, Any]:
+    return {formal.name: formal.default_value for formal in op._schema.arguments}
 
 
 def attention_backends() -> list[Any]:

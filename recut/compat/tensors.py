@@ -51,7 +51,10 @@ def view_base(tensor: Tensor) -> Tensor:
 
 def version_of(tensor: Tensor) -> int:
     """How often a tensor has been written in place."""
-    return 0 if tensor.is_inference() else int(tensor._version)
+    try:
+        return tensor._version
+    except RuntimeError:  # an inference tensor has no counter
+        return 0
 
 
 def version_counter(tensor: Tensor) -> Tensor:

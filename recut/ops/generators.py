@@ -46,7 +46,7 @@ def generators_of(call: OpCall, facts: OpFacts) -> list[Any]:
     """The generators from which a call may draw."""
     if facts.draws is not RngUse.MAYBE and not draws(call, facts):
         return []
-    given = [value for value in call.arguments.values() if isinstance(value, torch.Generator)]
+    given = [value for value in call.arguments.values() if torch.Generator in type(value).__mro__]
     defaults = default_generators(device_of(call))
     return (given or defaults[-1:]) if is_built_in(call.op) else given + defaults
 

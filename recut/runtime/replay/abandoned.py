@@ -129,7 +129,7 @@ def _held_only_by(roots: list[Any]) -> set[int]:
 
     A reference that the search does not follow counts as one from outside, so it can only find too few.
     """
-    objects = [[], *_closure(roots)]  # the first shows the count of an object that nothing else refers to
+    objects: list[Any] = [[], *_closure(roots)]  # the first shows the count of one that nothing else refers to
     # One call, in which no bytecode runs, so that no other thread does.
     found: list[Any] = list(itertools.chain(map(sys.getrefcount, objects), map(gc.get_referents, objects)))
     outside = {id(it): count - found[0] for it, count in zip(objects, found, strict=False)}

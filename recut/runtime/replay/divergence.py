@@ -20,13 +20,14 @@ from recut.compat.meta import EXAMPLE_VALUE
 from recut.passes.marks import call_nodes
 
 OpSignature = tuple[Any, list[Any]]  # an operator, and the Python numbers that it was given
+_NUMBERS = frozenset({int, float})
 # A number that Python computed from a tensor's values may differ in its last bits, as they may.
 _RELATIVE, _ABSOLUTE = 1e-4, 1e-5
 
 
 def numbers_in(arguments: Iterable[Any]) -> list[Any]:
     """The arguments that are Python numbers."""
-    return [value for value in arguments if type(value) in (int, float)]
+    return [value for value in arguments if type(value) in _NUMBERS]
 
 
 def same_op(one: OpSignature, other: OpSignature) -> bool:

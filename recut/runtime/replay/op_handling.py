@@ -58,6 +58,7 @@ class OpHandling:
     is_compared: bool = False  # on a tensor that needs a gradient, the divergence check covers it
     is_costly: bool = False  # it is a matmul or attention, so a budget may keep its results
     is_simple: bool = False  # it is PyTorch's own, and only computes new tensors from others
+    is_flat: bool = False  # it takes each of its tensors as a positional argument, and none in a list
 
     def targets(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
         """The tensors that a call writes."""
@@ -89,7 +90,11 @@ def handling_of(op: Any, transport: tuple[str, ...] = ()) -> OpHandling:
         and action in (ReplayAction.PLAIN, ReplayAction.MAY_DECIDE)
         and not (facts.written or facts.results or is_fresh or draws)
     )
-    return OpHandling(action, facts, facts.written, allocates, is_fresh, draws, is_compared, is_costly, is_simple)
+    taken = [formal for formal in schema_of(op).arguments if "Tensor" in str(formal.type)]
+    is_flat = not any(formal.kwarg_only or "List" in formal.type.annotation_str for formal in taken)
+    return OpHandling(
+        action, facts, facts.written, allocates, is_fresh, draws, is_compared, is_costly, is_simple, is_flat
+    )
 
 
 @cached_until_declared

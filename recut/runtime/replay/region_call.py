@@ -344,7 +344,9 @@ class _Alias(torch.autograd.Function):
 def _unpack(slot: SavedSlot | SavedTensor) -> Tensor:
     if isinstance(slot, SavedTensor):
         return slot.unpack()
-    return leave_dynamo(_take, slot)  # type: ignore[no-any-return]
+    if slot.saved is None:
+        leave_dynamo(_fill, slot.call)
+    return _take(slot)
 
 
 only_inlined(_unpack)
@@ -360,9 +362,12 @@ def _enter_backward(_: DynamoContext, call: RegionCall | None) -> None:
         call.replay_before_steps()
 
 
-def _take(_: DynamoContext, slot: SavedSlot) -> Tensor:
-    if slot.saved is None:
-        slot.call.fill(slot.call.inputs())
+def _fill(_: DynamoContext, call: RegionCall) -> None:
+    call.fill(call.inputs())
+
+
+@never_compiled
+def _take(slot: SavedSlot) -> Tensor:
     assert slot.saved is not None
     tensor = slot.saved.unpack()
     if retains_graph():  # otherwise autograd is about to free the slot

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import itertools
 import operator
 import weakref
@@ -42,6 +43,7 @@ from recut.runtime.snapshot.state import RegionState
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 _VIEW = ReplayAction.VIEW  # a lookup on an enum is slow
+_IS_TENSOR = functools.partial(type.__instancecheck__, Tensor)
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 _GAVE_UP = (
     " Or Dynamo gave up on its code in between, as it does at a graph break in a loop: then call the model once "
@@ -143,9 +145,10 @@ class RegionPass(ObserverMode):
             and self._allows_simple
             and not (self.rows.dispatched or self._graph_depends)
             and not (handling.is_costly and self.record.selection is not None)
-            and (inputs := tensors_in([*args, *kwargs.values()] if kwargs else args))
         ):
-            return self._handle_simple(op, args, kwargs, handling, inputs)
+            inputs = list(filter(_IS_TENSOR, args)) if handling.is_flat else tensors_in([*args, *kwargs.values()])
+            if inputs:
+                return self._handle_simple(op, args, kwargs, handling, inputs)
         return self._handle_any(op, args, kwargs, handling)
 
     def _handle_simple(self, op: Any, args: Args, kwargs: Kwargs, handling: OpHandling, inputs: list[Tensor]) -> Any:

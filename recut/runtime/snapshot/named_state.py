@@ -30,6 +30,7 @@ _IMPLICIT = frozenset(
 )
 # Its state hooks restore what a replay needs. Its classes list every layer's tensors, which no one region should copy.
 _RESTORED_BY_HOOKS = "transformer_engine"
+_ALWAYS_ENTERED = (Tensor, nn.Module, threading.local)
 _CACHED_FUNCTION = type(functools.cache(len))
 _CODE = (types.FunctionType, type, types.ModuleType, staticmethod, classmethod, property, _CACHED_FUNCTION)
 
@@ -121,7 +122,7 @@ class NamedState:
                 continue
             if issubclass(kind, _CODE):
                 self._reach.code.append(value)
-            elif enters or self._enters_globals or issubclass(kind, Tensor | nn.Module | threading.local):
+            elif enters or self._enters_globals or issubclass(kind, _ALWAYS_ENTERED):
                 self._reach.add([value])
             elif kind is types.MethodType:
                 self._follow((value.__func__, value.__self__))

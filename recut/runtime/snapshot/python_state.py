@@ -26,6 +26,9 @@ from recut.ops import SMALL_BYTES
 from recut.runtime.snapshot.containers import ARRAYS, Slots, read_content
 
 _GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
+_IMMUTABLE = (tuple, frozenset)
+_MUTABLE = (dict, list, set, collections.deque)
+_FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 _WEAK = (weakref.ref, weakref.WeakMethod, *weakref.ProxyTypes)
 ATOMS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
 _STATE_AND_WEIGHTS = (*MODULE_STATE, MODULE_WEIGHTS)
@@ -97,9 +100,9 @@ class ReachableState:
                 self.record(vars(value))  # and no further: a backward may be adding to a weight's `main_grad`
         elif isinstance(value, nn.Module):
             return self._module(value)
-        elif isinstance(value, tuple | frozenset):
+        elif isinstance(value, _IMMUTABLE):
             return value
-        elif isinstance(value, dict | list | set | collections.deque):
+        elif isinstance(value, _MUTABLE):
             return [*self.record(value), getattr(value, "__dict__", None) or None]
         elif kind in ARRAYS:
             if _may_be_state(value):
@@ -108,7 +111,7 @@ class ReachableState:
             return self.record(value) if is_users_local(kind) else ()
         elif isinstance(value, _GENERATORS):
             self.generators.append(value)
-        elif isinstance(value, types.FunctionType | types.MethodType | functools.partial):
+        elif isinstance(value, _FUNCTIONS):
             return self._function(value)
         elif isinstance(value, types.CellType):
             return self.record(Slots(value, ("cell_contents",)))

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence, Set
 from typing import Any
 
 import torch
@@ -44,7 +43,7 @@ class RegionState:
         self._empty_dicts, self._contents = reach.empty_dicts, []
         for container, content in reach.copies:
             values = content.values() if isinstance(content, dict) else content
-            attached = bool(numbers) and _may_hold(values, numbers)
+            attached = bool(numbers) and _includes(values, numbers.keys())
             if attached:
                 content = containers.substitute(content, Tensor, lambda tensor: numbers.get(id(tensor), tensor))
             self._contents.append((container, content, attached))
@@ -103,14 +102,16 @@ class RegionState:
         return [content for _, content, _ in self._contents]
 
 
-def _may_hold(values: Collection[Any], ids: Collection[int]) -> bool:
-    """Whether any of some objects is among the values, or may be inside one."""
-    return not set(map(id, values)).isdisjoint(ids) or any(map(isinstance, values, itertools.repeat(tuple)))
+def _includes(values: Collection[Any], ids: Set[int]) -> bool:
+    """Whether any of some objects is among the values, or inside a tuple among them."""
+    tuples = filter(tuple.__instancecheck__, values)
+    return not ids.isdisjoint(map(id, values)) or any(_includes(inner, ids) for inner in tuples)
 
 
 def _is_handle(value: object) -> bool:
     """Whether an object is one of PyTorch's that holds no values, as a process group or a stream is."""
-    return type(value).__module__.startswith("torch") and not isinstance(value, (Tensor, torch.nn.Module, *ATOMS))
+    kind = type(value)
+    return kind.__module__.startswith("torch") and kind not in ATOMS and not issubclass(kind, Tensor | torch.nn.Module)
 
 
 def inputs_of(reach: ReachableState) -> list[Tensor]:

@@ -93,14 +93,13 @@ STASHES = {
 @pytest.mark.parametrize("stash", STASHES.values(), ids=STASHES)
 def test_a_model_that_keeps_activations_is_freed(path, stash):
     model = set_up(around(stash, kept=[]), path)
+    gc.collect()  # the set-up's own garbage refers to the model
     for _ in range(3):
         model(batch())
     block = weakref.ref(model.blocks[0])
     del model
     gc.collect()
-    assert not ALIVE
-    gc.collect()
-    assert block() is None
+    assert not ALIVE and block() is None
 
 
 @paths
