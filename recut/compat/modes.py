@@ -7,10 +7,11 @@ import functools
 import inspect
 import sys
 from collections.abc import Iterator, Sequence
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
+from torch._library import custom_ops
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
@@ -100,6 +101,23 @@ def is_checkpoint_code(frame: FrameType) -> bool:
 def schema_of(op: Any) -> Any:
     """An operator's signature."""
     return op._schema
+
+
+def python_kernels(op: Any) -> tuple[Any, ...]:
+    """The functions behind an operator from `torch.library.custom_op`. For any other operator, none are known."""
+    definition = custom_ops.OPDEFS.get(getattr(op, "_name", ""))
+    kernels = getattr(definition, "_backend_fns", {}).values()
+    # Each is wrapped in PyTorch's own functions, and held in their closures.
+    return tuple(it for kernel in kernels for it in _enclosed_functions(kernel, set()))
+
+
+def _enclosed_functions(function: Any, seen: set[int]) -> Iterator[Any]:
+    seen.add(id(function))
+    yield function
+    if isinstance(function, FunctionType) and str(function.__globals__.get("__name__")).startswith("torch."):
+        for value in inspect.getclosurevars(function).nonlocals.values():
+            if callable(value) and id(value) not in seen:
+                yield from _enclosed_functions(value, seen)
 
 
 def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -42,7 +42,7 @@ class ForwardPass(RegionPass):
     def __init__(self, record: ForwardRecord) -> None:
         super().__init__(record)
         self.unseen = False  # some kernel ran out of sight
-        self.ran_unknown_op = False  # so Python may have run that the region's code does not name
+        self.unknown_ops: set[Any] = set()  # their kernels are code that the region's own does not name
         self._pending: dict[int, RecordedResult] = {}  # saved functional collectives, until their waits
         self._arriving: list[Tensor] = []  # in the records of saved receives: aliases, until they are copied
         self._touched: tuple[Sequence[Tensor], Sequence[Tensor]] = (), ()  # by the operator that is about to run
@@ -82,7 +82,7 @@ class ForwardPass(RegionPass):
                 and not (targets and any(tensor is target for target in targets))
             ):
                 resident.read(tensor, key, access)
-                if key not in resident.reached and self._effect is None:
+                if key not in resident.reached and key not in self._lifted and self._effect is None:
                     record.outside.note((len(record.op_signatures), access.op, index), tensor, key)
         for tensor in targets:
             if (key := storage_key(tensor)) not in made and key:
@@ -101,7 +101,8 @@ class ForwardPass(RegionPass):
     def _call(self, seen: ObservedCall) -> Any:
         self._before(seen)
         op, args, kwargs, handling, inputs, targets, depends = seen
-        self.ran_unknown_op |= not handling.facts.is_known
+        if not handling.facts.is_known:
+            self.unknown_ops.add(op)
         draw = None
         if handling.draws and (generators := seen.generators()):
             draw, result = self._draw(seen, generators)

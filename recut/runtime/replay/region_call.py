@@ -28,7 +28,7 @@ from recut.compat.autograd import (
     sequence_number,
 )
 from recut.compat.frames import DynamoContext, leave_dynamo, never_compiled, only_inlined
-from recut.compat.modes import hook_caller
+from recut.compat.modes import hook_caller, python_kernels
 from recut.compat.modules import GLOBAL_HOOKS, has_fsdp_hooks
 from recut.compat.tensors import is_being_traced, running_backward, storage_key, version_of
 from recut.errors import ReplayError
@@ -183,9 +183,9 @@ class RegionCall:
     def _seal(self, first: ForwardPass, made: list[Tensor], result: Any) -> None:
         @functools.cache
         def survey_deeply() -> CodeSurvey | None:
-            if first.ran_unknown_op:
+            if not all(kernels := list(map(python_kernels, first.unknown_ops))):
                 return None
-            reach = self.region.reach().add([*self.roots, *self.record.state.rng_and_modes.modes])
+            reach = self.region.reach().add([*self.roots, *self.record.state.rng_and_modes.modes, *kernels])
             return CodeSurvey(NamedState(reach, enters_globals=True).names, [*reach.services, *reach.generators])
 
         hides_kernels = first.finish(made, lambda: self.region.reach().add([result, *self.roots]).tensors)

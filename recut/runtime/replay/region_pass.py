@@ -42,6 +42,7 @@ from recut.runtime.snapshot.state import RegionState
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+_LIFT = torch.ops.aten.lift_fresh.default
 _VIEW = ReplayAction.VIEW  # a lookup on an enum is slow
 _IS_TENSOR = functools.partial(type.__instancecheck__, Tensor)
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
@@ -105,6 +106,7 @@ class RegionPass(ObserverMode):
         self.record, self.rows = record, RowOrder(record.transport_globs, RegionPass.run.__code__)
         self.collectives = 0
         self._made: set[int] = set()
+        self._lifted: set[int] = set()  # made from Python's data, as by `torch.tensor`, which may derive from anything
         self._costly_calls: collections.Counter[tuple[Any, str, int]] = collections.Counter()
         self._fresh: weakref.WeakSet[Any] = weakref.WeakSet()  # storages that nothing has written since they were made
         self._exit = contextlib.ExitStack()
@@ -139,6 +141,8 @@ class RegionPass(ObserverMode):
         if (handling := self._handlings.get(id(op))) is None:
             handling = self._handlings[id(op)] = handling_of(op, self.record.transport_globs)
         if handling.action is _VIEW or scope.current.region is not self:
+            if op is _LIFT:
+                self._lifted.add(storage_key(args[0]))
             return op(*args, **kwargs)
         if (
             handling.is_simple

@@ -61,7 +61,7 @@ class ReplayPass(RegionPass):
             return
         steps = len(record.op_signatures) - operator.length_hint(self._op_signatures)
         for index, tensor in enumerate(inputs):
-            is_own = (key := storage_key(tensor)) in self._made or key in self._inputs or not key
+            is_own = (key := storage_key(tensor)) in self._made or key in self._lifted or key in self._inputs
             if not is_own and record.outside.is_replaced((steps, op, index), tensor):
                 _, file, line = site_of(None)
                 raise record.diverged(

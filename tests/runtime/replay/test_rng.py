@@ -35,7 +35,18 @@ def draw_from_all():
     return random.random(), numpy.random.rand(), torch.rand(()).item()
 
 
+@torch.library.custom_op("rng::ones", mutates_args=())
+def ones() -> torch.Tensor:
+    return torch.ones(64)
+
+
+@torch.library.custom_op("rng::python_noise", mutates_args=())
+def python_noise() -> torch.Tensor:
+    return torch.full((64,), random.random())
+
+
 DRAWS = {
+    "custom operator": lambda hidden: hidden * ones(),
     "nothing": lambda hidden: hidden,
     "dropout": lambda hidden: F.dropout(hidden, 0.5),
     "rand": lambda hidden: hidden * torch.rand(64),
@@ -90,6 +101,7 @@ OTHER_USES = {
     "python, inside a global": lambda hidden: hidden * torch.tensor(NOISES["gauss"](0, 1)),
     "numpy, inside a global": lambda hidden: hidden * torch.tensor(NOISES["uniform"]()),
     "python, in a generator": lambda hidden: hidden * torch.tensor(next(STEPS)),
+    "python, in a custom operator": lambda hidden: hidden * python_noise(),
     "forked": forked,
     "reseeded": reseeded,
     "attention": lambda it: F.scaled_dot_product_attention(it[None], it[None], it[None], dropout_p=0.5)[0],
