@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import sys
 from collections.abc import Callable
 
@@ -12,6 +13,8 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 PLAIN_TYPES = (Tensor, nn.Parameter)
+# As `isinstance(value, Tensor)`, with no Python frame.
+is_tensor: Callable[[object], bool] = functools.partial(type.__instancecheck__, Tensor)
 _storage_address: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 
 

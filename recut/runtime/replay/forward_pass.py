@@ -52,7 +52,8 @@ class ForwardPass(RegionPass):
 
     def saw(self, tensor: Tensor) -> None:
         """Notes a tensor that autograd saves."""
-        self.unseen = self.unseen or not self._is_known(storage_key(tensor))
+        key = storage_key(tensor)
+        self.unseen = self.unseen or not (self._is_known(key) or key in self._lifted)
 
     def _touch(self, op: Any, inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
         if op is not None:
@@ -90,8 +91,10 @@ class ForwardPass(RegionPass):
 
     def _before(self, seen: ObservedCall) -> None:
         (inputs, targets), self._touched = self._touched, ((), ())
-        if isinstance(out := seen.kwargs.get("out"), Tensor) and not targets and may_be_symmetric(out):
-            targets = [out]
+        if isinstance(out := seen.kwargs.get("out"), Tensor) and not targets:
+            # Any other is taken for a buffer that compiled code has just allocated out of sight.
+            is_resident = storage_key(out) in self.record.state.resident.reached or may_be_symmetric(out)
+            targets = [out] if is_resident else []
         if self._unfilled and not seen.handling.allocates:
             self._unfilled.difference_update(map(storage_key, seen.targets))
             self._has_read_unfilled |= not self._unfilled.isdisjoint(map(storage_key, seen.inputs))

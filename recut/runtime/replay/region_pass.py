@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import itertools
 import operator
 import weakref
@@ -25,7 +24,7 @@ from recut.compat.distributed import group_name_of_call
 from recut.compat.frames import DynamoContext, calling_frames, graph_starter, is_guard_code, oldest_graph_first
 from recut.compat.modes import ObserverMode, may_save_for_graph
 from recut.compat.modules import is_fsdp_code
-from recut.compat.tensors import local_tensors, storage_key
+from recut.compat.tensors import is_tensor, local_tensors, storage_key
 from recut.errors import ReplayError
 from recut.ops import SMALL_BYTES, OpCall, TransportKind, computes_into, name_of
 from recut.ops.call import is_discrete, tensors_in
@@ -44,7 +43,6 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 _LIFT = torch.ops.aten.lift_fresh.default
 _VIEW = ReplayAction.VIEW  # a lookup on an enum is slow
-_IS_TENSOR = functools.partial(type.__instancecheck__, Tensor)
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 _GAVE_UP = (
     " Or Dynamo gave up on its code in between, as it does at a graph break in a loop: then call the model once "
@@ -150,7 +148,7 @@ class RegionPass(ObserverMode):
             and not (self.rows.dispatched or self._graph_depends)
             and not (handling.is_costly and self.record.selection is not None)
         ):
-            inputs = list(filter(_IS_TENSOR, args)) if handling.is_flat else tensors_in([*args, *kwargs.values()])
+            inputs = list(filter(is_tensor, args)) if handling.is_flat else tensors_in([*args, *kwargs.values()])
             if inputs:
                 return self._handle_simple(op, args, kwargs, handling, inputs)
         return self._handle_any(op, args, kwargs, handling)

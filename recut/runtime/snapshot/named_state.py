@@ -20,17 +20,20 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from recut.compat.tensors import is_tensor
 from recut.runtime.snapshot.containers import Globals, Slots
 from recut.runtime.snapshot.python_state import ATOMS, ReachableState, is_service
 
 # Methods that run without being named.
 _IMPLICIT = frozenset(
-    {"forward", "setup_context", "__call__", "__init__", "__post_init__", "__enter__", "__exit__", "__iter__"}
-    | {"__getitem__", "__setitem__", "__getattr__", "__setattr__", "__torch_function__", "__torch_dispatch__"}
+    {"forward", "setup_context", "__call__", "__enter__", "__exit__", "__iter__", "__getitem__", "__setitem__"}
+    | {"__getattr__", "__torch_function__", "__torch_dispatch__"}
 )
+_CONSTRUCTORS = ("__new__", "__init__", "__post_init__")  # these run only if the code names the class
 # Its state hooks restore what a replay needs. Its classes list every layer's tensors, which no one region should copy.
 _RESTORED_BY_HOOKS = "transformer_engine"
 _ALWAYS_ENTERED = (Tensor, nn.Module, threading.local)
+_STATELESS = (enum.Enum, BaseException)
 _CACHED_FUNCTION = type(functools.cache(len))
 _CODE = (types.FunctionType, type, types.ModuleType, staticmethod, classmethod, property, _CACHED_FUNCTION)
 
@@ -80,28 +83,30 @@ class NamedState:
             self._follow([getattr(code, "__wrapped__", None)])
 
     def _function(self, function: types.FunctionType) -> None:
-        self._follow([vars(function).get("__wrapped__")])
+        if (wrapped := getattr(function, "__wrapped__", None)) is not None:
+            self._follow([wrapped])
         if not _is_searched(str(function.__globals__.get("__name__"))):
             self._reach.services.append(function)
             return
         names = _names_in(function.__code__)
         self.names |= names.every
         self._bind(function.__globals__, names.globals)
-        self._follow(map(sys.modules.get, names.imports))
+        if names.imports:
+            self._follow(map(sys.modules.get, names.imports))
         for cell in function.__closure__ or ():
             if id(cell) not in self._reach.seen:
                 self._reach.seen.add(id(cell))
                 self._follow(self._reach.record(Slots(cell, ("cell_contents",))))
 
     def _class(self, kind: type) -> None:
-        if self._reach.is_opaque(kind) or issubclass(kind, enum.Enum):
+        if self._reach.is_opaque(kind) or issubclass(kind, _STATELESS):
             return
         self._reach.code += kind.__bases__
         if _is_searched(str(kind.__module__)):
             self.classes.append(kind)
             # Named or not, a tensor is noted, since the copy must hold none that has a graph.
-            self._reach.add([value for value in self._reach.record(kind) if issubclass(type(value), Tensor)])
-            self._unnamed.append((kind, vars(kind).keys() - (["__init__"] if issubclass(kind, nn.Module) else [])))
+            self._reach.add(filter(is_tensor, self._reach.record(kind)))
+            self._unnamed.append((kind, vars(kind).keys() - _CONSTRUCTORS))
 
     def _follow_attributes(self) -> None:
         for owner, unnamed in self._unnamed:
@@ -122,6 +127,8 @@ class NamedState:
                 continue
             if issubclass(kind, _CODE):
                 self._reach.code.append(value)
+                if issubclass(kind, type) and not issubclass(value, (nn.Module, *_STATELESS)):
+                    self._follow_constructors(value)
             elif enters or self._enters_globals or issubclass(kind, _ALWAYS_ENTERED):
                 self._reach.add([value])
             elif kind is types.MethodType:
@@ -129,7 +136,12 @@ class NamedState:
             elif kind is functools.partial:
                 self._follow((value.func, *value.args))
             elif issubclass(kind, tuple):
-                self._follow(it for it in value if issubclass(type(it), Tensor))
+                self._follow(filter(is_tensor, value))
+
+    def _follow_constructors(self, kind: type) -> None:
+        for base in kind.__mro__:
+            if _is_searched(str(base.__module__)):
+                self._follow(map(vars(base).get, _CONSTRUCTORS))
 
 
 def _namespace(module: types.ModuleType) -> Any:

@@ -101,14 +101,12 @@ class ResidentTensors:
             entry = self._reach(local)
             if is_weight and self._owner is None:
                 self._owner = entry.storage
-            is_state = not tensor.requires_grad or (is_weight and may_step_in_backward(tensor))
-            if is_state and (local.dim() < 2 or not is_weight):
-                self._data.append((local, local.data))
-                if local.untyped_storage().nbytes() <= SMALL_BYTES and entry.symmetric is None:
-                    self._copy(entry, local.untyped_storage(), None)
-                    entry.is_weight = is_weight
-            else:
-                self._weights.append((local, local.data))
+            is_state = not tensor.requires_grad and (local.dim() < 2 or not is_weight)
+            (self._data if is_state else self._weights).append((local, local.data))
+            may_change = is_state or (is_weight and local.dim() < 2 and may_step_in_backward(tensor))
+            if may_change and local.untyped_storage().nbytes() <= SMALL_BYTES and entry.symmetric is None:
+                self._copy(entry, local.untyped_storage(), None)
+                entry.is_weight = is_weight
 
     def take(self, tensor: Tensor, is_read: bool) -> None:
         """Notes a tensor of which the wrapper keeps only an alias, so that the object itself may be freed."""

@@ -131,6 +131,41 @@ def test_only_that_part_is_copied(write):
     assert max(event.cpu_memory_usage for event in profile.events()) < model.blocks[0].table.nbytes / 4
 
 
+def assigned(cache, rows):
+    cache[:8] = rows
+
+
+CACHE_WRITES = {
+    "assigned": assigned,
+    "at positions": lambda cache, rows: cache.index_copy_(0, torch.arange(8), rows),
+    "at listed positions": lambda cache, rows: cache.__setitem__([3, 9], rows[:2]),
+    "as an out argument": lambda cache, rows: torch.mul(rows, 2, out=cache[:8]),
+    "through data": lambda cache, rows: cache.data[:8].copy_(rows),
+}
+CACHE_READS = {
+    "none": lambda cache, hidden: hidden,
+    "beside numbers": lambda cache, hidden: hidden * 2 / 3 + cache[:8],
+    "beside a made tensor": lambda cache, hidden: hidden * torch.tensor(2.0) + cache[:8],
+    "by an index": lambda cache, hidden: hidden * cache[torch.arange(8)],
+}
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("read", CACHE_READS.values(), ids=CACHE_READS)
+@pytest.mark.parametrize("write", CACHE_WRITES.values(), ids=CACHE_WRITES)
+def test_a_cache_that_is_an_argument_is_not_copied_whole(write, read, reentrant):
+    def region(x, cache):
+        write(cache, x.detach())
+        return read(cache, x.sin()).sin()
+
+    x, cache = torch.randn(8, 64, requires_grad=True), torch.zeros(ROWS, 64)
+    (expected,) = torch.autograd.grad(region(x, cache.clone()).sum(), x)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        recut.checkpoint(region, x, cache, use_reentrant=reentrant).sum().backward()
+    torch.testing.assert_close(x.grad, expected)
+    assert max(event.cpu_memory_usage for event in profile.events()) < cache.nbytes / 4
+
+
 @paths
 def test_a_replay_that_writes_other_rows_leaves_no_trace(path):
     rows = iter(range(100))
