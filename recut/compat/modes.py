@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
+import sys
 from collections.abc import Iterator, Sequence
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
+from torch._library import custom_ops
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
@@ -15,6 +19,8 @@ from recut.compat.frames import never_compiled
 from recut.compat.tensors import PLAIN_TYPES
 
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
+_PLAIN = frozenset(PLAIN_TYPES)
+_dispatch_mode = torch._C._get_dispatch_mode
 
 
 class ObserverMode(TorchDispatchMode):
@@ -33,9 +39,9 @@ class ObserverMode(TorchDispatchMode):
 
     @never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch._C._get_dispatch_mode(_FAKE) is not None:
+        if _dispatch_mode(_FAKE) is not None:
             return func(*args, **(kwargs or {}))
-        if types and not self.sees_subclasses and any(kind not in PLAIN_TYPES for kind in types):
+        if types and not self.sees_subclasses and not _PLAIN.issuperset(types):
             return NotImplemented  # a subclass, such as DTensor, first lowers the call to its local tensors
         return self.handle(func, args, kwargs or {})
 
@@ -76,16 +82,53 @@ def mode_resumed(mode: Any) -> Iterator[None]:
         base.__exit__(mode, None, None, None)
 
 
+def hook_caller() -> FrameType | None:
+    """In a hook that PyTorch has called: the Python frame that led to it."""
+    return sys._getframe(1).f_back
+
+
+def may_save_for_graph(frame: FrameType) -> bool:
+    """Whether a pack hook that this frame leads to may be a partitioned graph's, which saves as a Function."""
+    code = frame.f_code
+    return code.co_name == "apply" or "aot_autograd" in code.co_filename
+
+
+def is_checkpoint_code(frame: FrameType) -> bool:
+    """Whether a frame is that of PyTorch's activation checkpointing, which reads and sets the generators' states."""
+    return str(frame.f_globals.get("__name__")).endswith(".checkpoint")
+
+
 def schema_of(op: Any) -> Any:
     """An operator's signature."""
     return op._schema
 
 
+def python_kernels(op: Any) -> tuple[Any, ...]:
+    """The functions behind an operator from `torch.library.custom_op`. For any other operator, none are known."""
+    definition = custom_ops.OPDEFS.get(getattr(op, "_name", ""))
+    kernels = getattr(definition, "_backend_fns", {}).values()
+    # Each is wrapped in PyTorch's own functions, and held in their closures.
+    return tuple(it for kernel in kernels for it in _enclosed_functions(kernel, set()))
+
+
+def _enclosed_functions(function: Any, seen: set[int]) -> Iterator[Any]:
+    seen.add(id(function))
+    yield function
+    if isinstance(function, FunctionType) and str(function.__globals__.get("__name__")).startswith("torch."):
+        for value in inspect.getclosurevars(function).nonlocals.values():
+            if callable(value) and id(value) not in seen:
+                yield from _enclosed_functions(value, seen)
+
+
 def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """A call's arguments by their names in the schema, with the defaults of those that it leaves out."""
-    formals = op._schema.arguments
-    defaults = {formal.name: formal.default_value for formal in formals}
+    defaults = _default_arguments(op)
     return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
+@functools.lru_cache(maxsize=4096)
+def _default_arguments(op: Any) -> dict[str, Any]:
+    return {formal.name: formal.default_value for formal in op._schema.arguments}
 
 
 def attention_backends() -> list[Any]:

@@ -20,13 +20,13 @@ class DeviceGenerator:
     """An accelerator's default generator. Its state is a seed and an offset, which the host holds."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
 
     def get_state(self) -> Any:
-        return torch.get_device_module(self._device).get_rng_state(self._device)
+        return torch.get_device_module(self.device).get_rng_state(self.device)
 
     def set_state(self, state: Any) -> None:
-        torch.get_device_module(self._device).set_rng_state(state, self._device)
+        torch.get_device_module(self.device).set_rng_state(state, self.device)
 
 
 def default_generators(device: torch.device) -> list[Any]:
@@ -46,7 +46,7 @@ def generators_of(call: OpCall, facts: OpFacts) -> list[Any]:
     """The generators from which a call may draw."""
     if facts.draws is not RngUse.MAYBE and not draws(call, facts):
         return []
-    given = [value for value in call.arguments.values() if isinstance(value, torch.Generator)]
+    given = [value for value in call.arguments.values() if torch.Generator in type(value).__mro__]
     defaults = default_generators(device_of(call))
     return (given or defaults[-1:]) if is_built_in(call.op) else given + defaults
 
