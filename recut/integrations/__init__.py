@@ -43,6 +43,7 @@ REVERSED_TRANSPORT_OPS = frozenset(name for it in INTEGRATIONS for name in it.re
 BUFFER_QUERIES = frozenset(name for it in INTEGRATIONS for name in it.buffer_queries)
 DISPATCHER_CLASSES = frozenset(name for it in INTEGRATIONS for name in it.dispatcher_classes)
 BUFFER_ATTRIBUTES = frozenset(name for it in INTEGRATIONS for name in it.buffer_attributes)
+HOOKED_PACKAGES = frozenset(name for it in INTEGRATIONS for name in it.hooked_packages)
 STEP_METHODS = frozenset(name for it in INTEGRATIONS for name in it.step_methods)
 
 NamedModules = Sequence[tuple[str, nn.Module]]

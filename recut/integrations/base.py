@@ -52,6 +52,8 @@ class Integration:
     dispatcher_classes: ClassVar[Collection[str]] = ()  # they call a buffer that is a global, or made at each call
     buffer_attributes: ClassVar[Collection[str]] = ()  # module attributes that keep buffers; a replay rewinds none
 
+    # Its packages whose globals and class attributes a wrapper leaves to the library's state hooks.
+    hooked_packages: ClassVar[Collection[str]] = ()
     step_methods: ClassVar[Collection[str]] = ()  # the model's methods that its trainer calls in place of `forward`
 
     def is_buffer_class(self, kind: type) -> bool:

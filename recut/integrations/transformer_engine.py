@@ -20,6 +20,7 @@ _OTHER_RECIPES = "use a recipe with no history, such as Float8CurrentScaling or 
 
 
 class TransformerEngine(Integration):
+    hooked_packages = ("transformer_engine",)  # its classes list every layer's tensors, which no region should copy
     permute_ops = (
         "te_moe::permute_index_map",
         "te_moe::permute_mask_map_fwd",

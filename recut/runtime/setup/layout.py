@@ -88,16 +88,13 @@ def _calls(model: nn.Module) -> tuple[list[ModuleCall], list[nn.Module]]:
     """The model as if each module were called once by its parent. A container has no forward, so it has no call."""
     calls: list[ModuleCall] = []
     modules: list[nn.Module] = []
-
-    def visit(module: nn.Module, path: str, parent: int) -> None:
-        for name, child in children_by_name(module):
-            child = original_module(child)
-            if type(child).forward is nn.Module.forward and "forward" not in vars(child):
-                visit(child, f"{path}{name}.", parent)
-            else:
-                calls.append(ModuleCall(path + name, f"{type(child).__module__}.{type(child).__qualname__}", parent))
-                modules.append(child)
-                visit(child, f"{path}{name}.", len(calls) - 1)
-
-    visit(model, "", -1)
+    waiting = [(name, child, -1) for name, child in children_by_name(model)][::-1]
+    while waiting:  # a recursive closure would be a reference cycle that holds the model
+        path, child, parent = waiting.pop()
+        module = original_module(child)
+        if type(module).forward is not nn.Module.forward or "forward" in vars(module):
+            calls.append(ModuleCall(path, f"{type(module).__module__}.{type(module).__qualname__}", parent))
+            modules.append(module)
+            parent = len(calls) - 1
+        waiting += [(f"{path}.{name}", child, parent) for name, child in children_by_name(module)][::-1]
     return calls, modules

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from recut.compat.tensors import is_tensor
+from recut.integrations import HOOKED_PACKAGES
 from recut.runtime.snapshot.containers import Globals, Slots
 from recut.runtime.snapshot.python_state import ATOMS, ReachableState, is_service
 
@@ -30,8 +31,6 @@ _IMPLICIT = frozenset(
     | {"__getattr__", "__torch_function__", "__torch_dispatch__"}
 )
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")  # these run only if the code names the class
-# Its state hooks restore what a replay needs. Its classes list every layer's tensors, which no one region should copy.
-_RESTORED_BY_HOOKS = "transformer_engine"
 _ALWAYS_ENTERED = (Tensor, nn.Module, threading.local)
 _STATELESS = (enum.Enum, BaseException)
 _CACHED_FUNCTION = type(functools.cache(len))
@@ -152,7 +151,7 @@ def _namespace(module: types.ModuleType) -> Any:
 @functools.lru_cache(maxsize=4096)
 def _is_searched(module: str) -> bool:
     package = module.partition(".")[0]
-    return not (is_service(module) or package in sys.stdlib_module_names or package == _RESTORED_BY_HOOKS)
+    return not (is_service(module) or package in sys.stdlib_module_names or package in HOOKED_PACKAGES)
 
 
 @functools.lru_cache(maxsize=4096)
