@@ -34,8 +34,8 @@ def scratch_bytes(call: OpCall, facts: OpFacts, is_cuda: bool, is_generated: boo
         return declared(*call.args, **call.kwargs)
     if facts.borrows:  # its results are copied, and may have been fresh tensors after all
         return sum(map(_bytes, call.results))
-    if not is_cuda:
-        return 0
+    if not is_cuda:  # its mask is cast to a float first
+        return _bytes(call.results[0]) if name == "aten::native_dropout_backward" else 0
     if name in attention.KERNELS and (shape := attention.shape_of(call)):
         return _attention(call, attention.KERNELS[name], shape)
     if name in ("aten::sort", "aten::argsort"):

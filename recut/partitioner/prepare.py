@@ -53,7 +53,8 @@ class PreparedGraph:
         backward = range(count, len(graph.ops))
         fixed = {i for i in backward if graph.ops[i].work is Work.TRANSPORT or graph.ops[i].pin in _IN_ORDER}
         ordered = backward if is_recorded else order_backward(costs, backward, fixed, results, not options.recomputes)
-        kernels, home = group_backward(costs, self.segment, ordered, graph.outputs, set(state))
+        markers = None if graph.blocks is None else {costs.outputs[block.start][0] for block in graph.blocks}
+        kernels, home = group_backward(costs, self.segment, ordered, graph.outputs, set(state), markers)
         kept = frozenset(self.rules.kept).union(value for value, op in enumerate(costs.producer) if op < 0)
         self.problem = Problem(
             costs=costs,

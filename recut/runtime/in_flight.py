@@ -53,11 +53,22 @@ class InFlight:
 
 def warn_of_more_in_flight(graph: Graph, plan: Plan, count: int) -> None:
     """Warns if a plan is over its budget with that many forwards in flight."""
+    _warn_if_over(
+        graph, plan, count, f"{count} forwards ran before a backward", f"; in_flight={count} does so from the first"
+    )
+
+
+def warn_of_retained_graph(graph: Graph, plan: Plan) -> None:
+    """Warns if a plan is over its budget with saves that backward does not free."""
+    _warn_if_over(graph, plan, plan.in_flight + 1, "backward retains its graph")
+
+
+def _warn_if_over(graph: Graph, plan: Plan, count: int, cause: str, advice: str = "") -> None:
     peak_bytes = measure(graph, dataclasses.replace(plan, in_flight=count))
     if plan.budget_bytes is not None and peak_bytes > plan.budget_bytes:
         warn_over_budget(
-            f"{count} forwards ran before a backward, which may peak at {show_bytes(peak_bytes)} of a budget of "
-            f"{show_bytes(plan.budget_bytes)}. The next call plans for that; in_flight={count} does so from the first."
+            f"{cause}, which may peak at {show_bytes(peak_bytes)} of a budget of {show_bytes(plan.budget_bytes)}. "
+            f"The next call plans for that{advice}."
         )
 
 

@@ -216,6 +216,16 @@ def a_budget_holds_on_every_rank(stack):
     assert len(recut.plans(model)[-1].regions) < 7
 
 
+def blocks_that_inductor_compiles_are_planned_by_tensor_under_fsdp():
+    model = Stack(lambda: Residual(64), count=2)
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
+    recut.apply(compile_blocks(model, compiler="inductor", broken=False), budget="1GiB")(
+        torch.randn(512, 64)
+    ).backward()
+    assert any("tanh" in tensor.op for tensor in recut.plans(model)[-1].saved)
+
+
 def under_tensor_parallelism():
     models = []
     for options in ({}, {"policy": "per_block"}, {"budget": "min"}):
@@ -246,6 +256,7 @@ CASES = [
     ),
     *(("under_fsdp", "per_block", order) for order in ("shard_first", "compiled")),
     *(("a_budget_holds_on_every_rank", stack) for stack in ("ddp", "fsdp")),
+    ("blocks_that_inductor_compiles_are_planned_by_tensor_under_fsdp",),
     ("under_tensor_parallelism",),
 ]
 

@@ -89,6 +89,9 @@ def without_arithmetic():
         yield
         return
     torch.cuda.empty_cache()  # fresh pages read as zero, which host code accepts as an index or an offset
+    for block in (block for segment in torch.cuda.memory_snapshot() for block in segment["blocks"]):
+        if block["state"] == "inactive":  # so must the free blocks of segments that are still in use
+            ctypes.memset(block["address"], 0, block["size"])
     _set_computing(False)
     try:
         yield

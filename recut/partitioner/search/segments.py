@@ -74,9 +74,17 @@ def _crossing_bytes(costs: Costs, count: int) -> list[int]:
 
 
 def group_backward(
-    costs: Costs, segment: Sequence[int], backward: Sequence[int], results: Collection[int], state: Collection[int]
+    costs: Costs,
+    segment: Sequence[int],
+    backward: Sequence[int],
+    results: Collection[int],
+    state: Collection[int],
+    markers: Collection[int] | None = None,
 ) -> tuple[tuple[BackwardKernel, ...], tuple[int, ...]]:
-    """Groups backward's ops into kernels, and gives each value its home segment."""
+    """Groups backward's ops into kernels, and gives each value its home segment.
+
+    A segment's backward begins at the first read of one of its values. A recorded step says which, in `markers`.
+    """
     count = len(segment)
     home = [segment[op] if 0 <= op < count else -1 for op in costs.producer]
     for value in results:
@@ -89,9 +97,10 @@ def group_backward(
     groups: list[tuple[list[int], int]] = []
     window = segment[-1] if segment else 0
     for op in backward:
-        window = min([window, *(home[value] for value in costs.inputs[op] if home[value] >= 0)])
+        leading = (value for value in costs.inputs[op] if markers is None or value in markers)
+        window = min([window, *(home[value] for value in leading if home[value] >= 0)])
         for value in costs.inputs[op]:
-            if home[value] > window:
+            if home[value] != window:
                 home[value] = -1
         if not groups or costs.extern[op] or costs.extern[groups[-1][0][-1]] or groups[-1][1] != window:
             groups.append(([], window))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from recut.ir.graph import Owner, Work
@@ -31,6 +31,7 @@ class RecordedBackward:
         self._arrived: dict[int, dict[int, int]] = defaultdict(dict)  # by node and position
         self.gradients: dict[int, int] = {}  # by leaf
         self.first_ops: dict[int, int] = {}  # for each spliced block, by position: where its graph's backward begins
+        self.unreached: set[int] = set()  # the blocks that save tensors and get no gradient, by position
         self._call = -1
 
     def add_op(self, target: str, inputs: Iterable[int] = (), outputs: Sequence[int] = (), **fields: Any) -> None:
@@ -42,8 +43,13 @@ class RecordedBackward:
             self.add_op("gradient", (), [value := self._tables.add_bytes(edge.bytes)])
             self._deliver(edge, value)
 
-    def run(self, nodes: Iterable[NodeRecord], held: Mapping[int, Sequence[int]], shard: float) -> None:
-        """Adds the nodes. `held` has what each block holds besides its saves, and `shard` is a rank's share."""
+    def run(
+        self, nodes: Iterable[NodeRecord], held: Mapping[int, Sequence[int]], lasting: Collection[int], shard: float
+    ) -> None:
+        """Adds the nodes.
+
+        `held` has what each block holds besides its saves, `lasting` outlived forward, and `shard` is a rank's share.
+        """
         blocks = self._recorder.blocks
         waiting = sorted([*nodes, *(node for block in blocks for node in block.inner_nodes)], key=lambda it: it.number)
         saves = self._saves_by_node([node.number for node in waiting])
@@ -55,8 +61,9 @@ class RecordedBackward:
             for node in run_down_to(block.end_node):
                 self._add_node(node, saves[node.number])
             self._call, earlier = self._tables.ops[block.start].call, set(self.gradients)
-            self.add_op("enter", self._tables.ops[block.start].outputs)
-            holding = [*block.inputs, *held[position]]
+            twins = self._twins(block, lasting)
+            self.add_op("enter", self._tables.ops[block.start].outputs, twins)
+            holding, count = [*block.inputs, *held[position], *twins], len(self._tables.ops)
             for node in run_down_to(block.first_node):
                 if block.inner_nodes and node not in block.inner_nodes:
                     holding += self._reenter(node, block)
@@ -64,12 +71,23 @@ class RecordedBackward:
                     self._add_spliced(node, block.spliced, position)
                 else:
                     self._add_node(node, saves[node.number])
+            if block.saves and len(self._tables.ops) == count:
+                self.unreached.add(position)
             self.add_op("leave", holding)
             if block.weight_bytes:
                 self._reduce(set(self.gradients) - earlier, block.weight_bytes, shard)
             self._call = -1
         for node in reversed(waiting):
             self._add_node(node, saves[node.number])
+
+    def _twins(self, block: BlockRecord, lasting: Collection[int]) -> list[int]:
+        """A replay computes again even what is still there, such as a tensor that forward left on a module."""
+        tables = self._tables
+        if self._is_least or block.spliced is not None:
+            return []
+        made = (value for op in tables.ops[block.start : block.replay_stop] if not op.pin for value in op.outputs)
+        size = sum(tables.size(value) for value in made if value in lasting)
+        return [tables.add_bytes(size)] if size else []
 
     def _saves_by_node(self, numbers: Sequence[int]) -> dict[int, list[int]]:
         """A Function saves after the nodes of any graph inside it were made, so a save goes to the node before."""

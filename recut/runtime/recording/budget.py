@@ -26,6 +26,7 @@ from recut.compat.autograd import (
     after_backward,
     next_sequence_number,
     nodes_since,
+    retains_graph,
     roots_of_running_backward,
     sequence_number,
 )
@@ -37,7 +38,7 @@ from recut.errors import BudgetError, show_bytes, warn_of_no_effect
 from recut.ir.plan import Plan
 from recut.options import Options, ReplayTransport
 from recut.registry import register
-from recut.runtime.in_flight import InFlight, warn_of_more_in_flight
+from recut.runtime.in_flight import InFlight, warn_of_more_in_flight, warn_of_retained_graph
 from recut.runtime.recording.call import BudgetedCall, Transports
 from recut.runtime.recording.deliveries import Place
 from recut.runtime.recording.nodes import outside_bytes
@@ -232,6 +233,14 @@ class WrapperBudget:
                 )
             if in_flight > planned.plan.in_flight:
                 warn_of_more_in_flight(planned.graph, planned.plan, in_flight)
+            elif retains_graph() and not step.is_retained:
+                warn_of_retained_graph(planned.graph, planned.plan)
+            if torch.is_grad_enabled() and not step.creates_graph and isinstance(budget, int):
+                warn_over_budget(
+                    "its backward creates a graph, which no plan counts. Later calls take the lowest peak."
+                )
+        step.is_retained |= retains_graph()
+        step.creates_graph |= torch.is_grad_enabled()
         self._in_flight = max(self._in_flight, in_flight)
         if is_recorded:
             step.step.backward_began()

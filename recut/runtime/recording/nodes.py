@@ -15,6 +15,7 @@ from recut import scope
 from recut.compat.autograd import (
     gradient_bytes,
     is_compiled_node,
+    is_partial_backward,
     pop_mode_for_node,
     push_mode_for_node,
     saved_names,
@@ -124,13 +125,16 @@ class BackwardMeter(ObserverMode):
     def __init__(self, nodes: Iterable[Any], is_sharded: bool) -> None:
         super().__init__()
         self.costs: dict[int, NodeCost] = {}
+        self.idle: set[int] = set()  # the nodes that it watches and that have not run
         self._is_sharded = is_sharded
         self._live: dict[int, tuple[int, weakref.ref[Any]]] = {}  # what nodes have made, other than gradients
         self._peak_bytes = self._flops = 0
         for node in nodes:
             if not is_compiled_node(node):  # its kernels run out of sight, and a hook would hold its gradients
+                self.idle.add(sequence_number(node))
                 node.register_prehook(self._before)
-                node.register_hook(functools.partial(self._after, sequence_number(node)))
+                wanted = [at for at, (to, _) in enumerate(node.next_functions) if to is not None]
+                node.register_hook(functools.partial(self._after, sequence_number(node), wanted))
 
     def handle(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result, handling = op(*args, **kwargs), handling_of(op)
@@ -157,8 +161,11 @@ class BackwardMeter(ObserverMode):
         self._peak_bytes, self._flops = self._live_bytes(), 0
         push_mode_for_node(self)
 
-    def _after(self, number: int, outputs: Sequence[Tensor | None], incoming: Sequence[Tensor | None]) -> None:
+    def _after(
+        self, number: int, wanted: Sequence[int], outputs: Sequence[Tensor | None], incoming: Sequence[Tensor | None]
+    ) -> None:
         pop_mode_for_node()
+        self.idle.discard(number)
         known = {
             storage_key(local): at for at, it in enumerate(incoming) if it is not None for local in local_tensors(it)
         }
@@ -170,6 +177,8 @@ class BackwardMeter(ObserverMode):
             for key in map(storage_key, parts):
                 known.setdefault(key, -1 - position)
                 seen_bytes += self._live.pop(key, (0, None))[0]
+        if is_partial_backward() and any(outputs[at] is None for at in wanted):  # a later one may ask for them all
+            return
         self.costs[number] = NodeCost(tuple(made), max(0, self._peak_bytes - seen_bytes), self._flops)
 
 

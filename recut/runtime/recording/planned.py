@@ -49,6 +49,8 @@ class PlannedStep:
     ) -> None:
         self.step, self.made_bytes, self.groups = step, made_bytes, groups
         self.reserved_bytes = 0  # for tensors that have been larger in another call with these inputs
+        self.is_retained = False  # a backward has kept its saves, which are then counted as one more forward's
+        self.creates_graph = False  # a backward was itself differentiated, which no plan covers
         self.is_waiting: Callable[[], bool] = lambda: False  # for its backward
         spliced = (block.spliced for block in step.recorder.blocks if block.spliced is not None)
         compiler = Compiler.INDUCTOR if any(it.run.plan.schedule.fused for it in spliced) else Compiler.EAGER
@@ -79,7 +81,8 @@ class PlannedStep:
 
     def plan(self, in_flight: int) -> Planned | BudgetError:
         """The plan for what is known now."""
-        key = in_flight, self.step.has_backward, self.step.measured_nodes, self.step.outside, self.reserved_bytes
+        learned = self.step.has_backward, self.step.measured_nodes, self.step.outside, self.reserved_bytes
+        key = in_flight, learned, self.is_retained, self.creates_graph
         if self._latest is None or self._latest[0] != key:
             self._latest = key, self._plan(dataclasses.replace(self._options, in_flight=in_flight))
         return self._latest[1]
@@ -102,8 +105,9 @@ class PlannedStep:
     def _plan(self, options: Options) -> Planned | BudgetError:
         step, budget = self.step.graph(options.imbalance), options.budget
         smaller = max(1, budget - self.reserved_bytes) if isinstance(budget, int) else budget
+        smaller, held = "min" if self.creates_graph else smaller, options.in_flight + self.is_retained
         try:
-            plan = make_plan(step.graph, dataclasses.replace(options, budget=smaller), step.sizes)
+            plan = make_plan(step.graph, dataclasses.replace(options, budget=smaller, in_flight=held), step.sizes)
         except BudgetError as error:
             assert isinstance(budget, int)
             lowest = dataclasses.replace(options, budget="min")
@@ -112,7 +116,7 @@ class PlannedStep:
             if plan.peak_bytes > budget and make_plan(least.graph, lowest, least.sizes).peak_bytes > budget:
                 refusal = (
                     self._refusal(plan, budget)
-                    if smaller != budget or plan.peak_bytes < self._recorded_peak()
+                    if smaller != budget or self.is_retained or plan.peak_bytes < self._recorded_peak()
                     else copy.copy(error)
                 )
                 self._dump(step, options, refusal)

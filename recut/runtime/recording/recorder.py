@@ -245,7 +245,9 @@ class ForwardRecorder:
         """
         tables, values = self.tables, []
         for local in local_tensors(tensor):
-            if (value := tables.find(local)) is None:
+            if (value := tables.find(local)) is None and self.is_sharded and _is_gathered_weight(local):
+                value = tables.add_value(local, Owner.WEIGHT)
+            elif value is None:
                 is_resident = is_read and torch.is_grad_enabled() and local.grad_fn is None
                 delivery = len(self.deliveries.all) - 1 if self.deliveries.is_open else None
                 value = tables.add_value(local, Owner.INPUT if is_resident else Owner.STEP, delivery)
@@ -288,6 +290,12 @@ class ForwardRecorder:
             )
             self._stack.append((identity, len(self.tables.calls) - 1, mark))
         return self._call, self._stack[-1][2] if self._stack else -1
+
+
+def _is_gathered_weight(tensor: Tensor) -> bool:
+    """FSDP's gathered weights were not there when forward began, and compiled code reads them through plain aliases."""
+    weights = (weight for _, module in list(calling_modules(None))[-1:] for weight in module.parameters())
+    return any(storage_key(local) == storage_key(tensor) for weight in weights for local in local_tensors(weight))
 
 
 def _is_recorded_anyway(call: OpCall, handling: OpHandling) -> bool:

@@ -17,7 +17,7 @@ from recut.ir.graph import Graph, Op, Owner, RecordedBlock, Work
 from recut.ir.plan import Plan, Schedule
 from recut.runtime.recording.backward import RecordedBackward, sharding_bytes
 from recut.runtime.recording.deliveries import Place
-from recut.runtime.recording.nodes import BackwardMeter, NodeRecord, edge_to
+from recut.runtime.recording.nodes import BackwardMeter, Edge, NodeRecord, edge_to
 from recut.runtime.recording.recorder import BlockRecord, ForwardRecorder
 from recut.runtime.recording.splice import GraphRun
 from recut.runtime.recording.tables import GraphTables, routed_size, symbols_of
@@ -59,10 +59,11 @@ class RecordedStep:
         behind_scalars = set(nodes_since(scalars, recorder.first_node))
         seeded = [*scalars, *(it for it in roots if it.grad_fn not in behind_scalars)]
         self._roots = [edge_to(it.grad_fn, it.output_nr) for it in seeded]
+        self._scalar_count = len(scalars)
         self._nodes, self._meter = list(map(NodeRecord.of, nodes)), BackwardMeter(nodes, recorder.is_sharded)
         tables = recorder.tables
         self._returned = {value for it in outputs for value in map(tables.find, local_tensors(it)) if value is not None}
-        self._alive = set(tables.live.values())
+        self._alive, self._at_return = set(tables.live.values()), frozenset(tables.live.values())
         tables.release_inputs()
         weights, own = [it for it in root.parameters() if it.requires_grad], set(model.parameters())
         self._shard = _shard_of(root) if recorder.is_sharded else 1.0
@@ -87,12 +88,14 @@ class RecordedStep:
         recorder, tables = self.recorder, self.recorder.tables.copy()
         deliveries, count = recorder.deliveries.all, len(tables.ops)
         outputs, held = self._unsaved(tables, is_least)
+        if not is_least:  # what the caller drops before backward has still lived until here
+            tables.add_op("return", sorted(self._at_return - self._alive))
         builder = RecordedBackward(recorder, tables, self._meter.costs, is_least)
         others = [tables.add_bytes(self._other_gradient_bytes)] if self._other_gradient_bytes else []
         if scratch_bytes := self.outside[0 if is_least else 1] or len(others):
             builder.add_op("outside", (), others, scratch_bytes=max(0, scratch_bytes - self._other_gradient_bytes))
-        builder.seed(self._roots)
-        builder.run(self._nodes, held, self._shard)
+        builder.seed(self._used_roots(is_least))
+        builder.run(self._nodes, held, self._at_return, self._shard)
         if sharding := sharding_bytes(recorder.blocks) + self._root_weight_bytes:
             others.append(tables.add_bytes(sharding // 3 if is_least else sharding, Owner.TANGENT))
         routed, ops = tables.routed, []
@@ -116,10 +119,20 @@ class RecordedStep:
             device=recorder.device,
             caching_allocator=recorder.is_cuda,
             splits_runs=recorder.is_cuda,
-            blocks=tuple(_block_of(block, ops[:count], held[at]) for at, block in enumerate(recorder.blocks)),
+            blocks=tuple(
+                _block_of(block, ops[:count], held[at], at in builder.unreached)
+                for at, block in enumerate(recorder.blocks)
+            ),
         )
         sizes = {f"rows{at}": it.rows for at, it in enumerate(deliveries) if it.rows > imbalance * it.balanced_rows}
         return StepGraph(graph, sizes, builder.first_ops)
+
+    def _used_roots(self, is_least: bool) -> list[Edge]:
+        """The outputs that get a gradient. Beside a loss there may be some that get none, such as a cache."""
+        losses, others = self._roots[: self._scalar_count], self._roots[self._scalar_count :]
+        if self.has_backward and losses:
+            return [*losses, *(it for it in others if it.node not in self._meter.idle)]
+        return losses if losses and is_least else self._roots
 
     def _unsaved(self, tables: GraphTables, is_least: bool) -> tuple[set[int], dict[int, list[int]]]:
         """What outlived forward for some other reason than being saved: until the step's end, or its block's."""
@@ -160,12 +173,14 @@ class RecordedStep:
         return plans
 
 
-def _block_of(block: BlockRecord, ops: Sequence[Op], held: Sequence[int]) -> RecordedBlock:
+def _block_of(block: BlockRecord, ops: Sequence[Op], held: Sequence[int], is_unreached: bool) -> RecordedBlock:
+    """The graph does not show how long the saves of a block with no backward live, so that block keeps its wrapper."""
     own = {value for op in ops[block.start : block.stop] for value in op.outputs}
     keepable = [value for index in block.keys for value in ops[index].outputs]
     if not block.is_indivisible and block.spliced is None:
         keepable += [value for op in ops[block.start : block.stop] if op.work is Work.TRANSPORT for value in op.outputs]
-    must_wrap = block.region.selection is None
+    by_policy = block.region.selection is None
+    must_wrap = by_policy or is_unreached
     return RecordedBlock(
         path=block.region.name,
         start=block.start,
@@ -176,8 +191,8 @@ def _block_of(block: BlockRecord, ops: Sequence[Op], held: Sequence[int]) -> Rec
         held=tuple(held),
         is_compiled=block.spliced is not None,
         must_wrap=must_wrap,
-        may_chain=block.may_chain and (block.region.chained or not must_wrap),
-        must_chain=must_wrap and block.region.chained,
+        may_chain=block.may_chain and (block.region.chained or not by_policy),
+        must_chain=by_policy and block.region.chained,
     )
 
 

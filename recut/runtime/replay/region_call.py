@@ -240,7 +240,9 @@ class RegionCall:
     @contextlib.contextmanager
     def rewound(self, leaves: Sequence[Tensor], later: contextlib.ExitStack | None = None) -> Iterator[ReplayPass]:
         """Puts everything as forward saw it. What the replay writes to tensors is undone by `later`, if given."""
-        replay = (ReplayPass if self.contexts is None else SkippingReplay)(self.record, leaves)
+        replay = (ReplayPass if self.contexts is None else SkippingReplay)(
+            self.record, leaves, self._forward is not None
+        )
         self._replayed_in = running_backward()
         with abandoned.replaying(self), torch.enable_grad():
             # Autograd lets nothing write to a leaf, and treats its casts under autocast as a weight's.

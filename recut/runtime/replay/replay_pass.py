@@ -36,7 +36,7 @@ from recut.runtime.snapshot.resident import TensorAccess
 class ReplayPass(RegionPass):
     """A run of a region during backward."""
 
-    def __init__(self, record: ForwardRecord, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, record: ForwardRecord, inputs: Sequence[Tensor], is_in_forward: bool) -> None:
         super().__init__(record)
         self._next: dict[Any, Iterator[Any]] = {site: iter(results) for site, results in record.results.items()}
         self._given: set[int] = set()  # collectives' results that came from the record, and need no wait
@@ -44,7 +44,7 @@ class ReplayPass(RegionPass):
         self._op_signatures = iter(record.op_signatures)
         self._inputs = set(map(storage_key, inputs))
         # A budget counts each kept result once, so its last replay takes them without a copy.
-        self._is_last = record.selection is not None and not retains_graph()
+        self._is_last = record.selection is not None and not retains_graph() and not is_in_forward
 
     def run(self, dynamo: DynamoContext, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         result = self.record.state.variables.copy().run(super().run, dynamo, function, args, kwargs)
@@ -97,7 +97,7 @@ class ReplayPass(RegionPass):
                 run = functools.partial(source.draw_next, call)
             else:
                 run = functools.partial(draw.repeat, source, call, self.record.region)
-        if (key := self._result_key(seen)) in self.record.kept:
+        if (key := self._result_key(seen)) in self.record.kept and not self.record.kept[key].is_spent:
             return self._checked(self.record.kept[key], op, inputs).give(targets, self._is_last)
         if action is ReplayAction.MAY_DECIDE and not depends:
             if not isinstance(op, OpOverload) and site_of(op) in self._next and _runs_once(args):
@@ -107,7 +107,7 @@ class ReplayPass(RegionPass):
             self._given.remove(storage_key(args[0]))
             return args[0]
         if self._uses_recorded_result(seen):
-            result = self._recorded_result(op, inputs).give(targets, self._is_last)
+            result = self._recorded_result(op, inputs).give(targets, self._is_last and action is ReplayAction.TRANSPORT)
             if action is ReplayAction.TRANSPORT and not works_in(result):
                 self._given.update(map(storage_key, tensors_in([result])))
             return result

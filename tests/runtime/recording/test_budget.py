@@ -177,3 +177,53 @@ def test_a_plan_cache_that_cannot_be_written_is_passed_over(tmp_path, monkeypatc
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     compiled(model := Stack(Residual), {"budget": "min"})(batch()).backward()
     assert recut.plans(model)[0].replayed
+
+
+def test_a_backward_that_creates_a_graph_takes_the_lowest_peak():
+    model, x = recut.apply(Stack(Gated), budget="1GiB"), batch().requires_grad_()
+    model(x).backward()
+    assert not recut.plans(model)[-1].regions
+    with pytest.warns(recut.BudgetWarning, match="creates a graph"):
+        torch.autograd.grad(model(x), x, create_graph=True)[0].square().sum().backward()
+    assert len(recut.plans(model)[-1].regions) == 3
+
+
+class Differentiating(Gated):
+    def forward(self, x):
+        hidden = super().forward(x)
+        return hidden + torch.autograd.grad(hidden.sum(), self.narrow.bias, retain_graph=True)[0] / 256
+
+
+class TwoBranches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = Gated(), Gated()
+
+    def forward(self, x):
+        return self.left(x[0]).topk(16)[0], self.right(x[1]).topk(16)[0]
+
+
+class Towers(Stack):
+    def forward(self, x):
+        pair = x, x
+        for block in self.blocks:
+            pair = block(pair)
+        return [it.square().mean() for it in pair]
+
+
+@pytest.mark.parametrize("build", [lambda: Stack(Differentiating), lambda: Towers(TwoBranches)], ids=["inner", "two"])
+def test_a_block_that_is_replayed_twice_does_not_run_out_of_kept_results(build):
+    def step(module):
+        result = module(batch())
+        for loss in result if isinstance(result, list) else [result]:
+            loss.backward()
+
+    model = build()
+    reference = copy.deepcopy(model)
+    step(recut.apply(model, budget="min"))
+    recut.apply(model, budget=int(1.2 * recut.plans(model)[-1].peak_bytes))
+    model.zero_grad()
+    for module in (model, model, reference, reference):
+        step(module)
+    assert any("mm" in tensor.op for tensor in recut.plans(model)[-1].saved)
+    assert_same(model, reference)

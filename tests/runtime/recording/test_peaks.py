@@ -125,6 +125,61 @@ def longer_documents_are_packed_into_the_same_rows():
     assert outcomes(model, budget, [short, short, long, long, long]) == ["fits"] * 2 + ["warned"] + ["fits"] * 2
 
 
+class Dropping(Residual):
+    def forward(self, x):
+        return x + self.down(F.dropout(F.gelu(self.up(x)), 0.1))
+
+
+class Stashing(Residual):
+    def forward(self, x):
+        self.latest = self.up(x.detach()).detach()
+        return x + self.down((self.up(x) + self.latest).tanh())
+
+
+def a_replay_makes_a_second_copy_of_what_forward_left():
+    model, x = Stack(lambda: Stashing(WIDTH), count=6), torch.randn(1024, WIDTH)
+    budget = int(1.3 * peak(recut.apply(model, policy="per_block"), lambda: model(x)))
+    recut.apply(model, budget=budget)
+    assert outcomes(model, budget, [lambda: model(x)] * 3) == ["fits"] * 3
+
+
+def an_unusual_backward(kind):
+    model, x = Stack(lambda: Dropping(WIDTH), count=6), torch.randn(1024, WIDTH)
+    last, detaches = model.blocks[-1].down.weight, [kind == "detached_at_first"]
+    model.blocks[2].register_forward_hook(lambda _, args, result: result.detach() if detaches[0] else None)
+
+    def step(at):
+        detaches[0] &= at < 2
+        loss = model(x)
+        if kind == "partial_at_first" and at == 0:
+            return loss.backward(inputs=[last])
+        if kind == "partial_then_whole":
+            torch.autograd.grad(loss, last, retain_graph=True)
+        return loss.backward(retain_graph=kind == "retained")
+
+    budget = int(0.6 * meter.peak_of(lambda: step(2)))
+    detaches[0] = kind == "detached_at_first"
+    recut.apply(compile_blocks(model, broken=False) if kind == "compiled" else model, budget=budget)
+    for at in range(4):
+        model.zero_grad()
+        assert meter.peak_of(functools.partial(step, at)) <= budget, at
+
+
+def a_returned_cache_is_counted_until_the_caller_drops_it():
+    class Caching(Stack):
+        def forward(self, x):
+            cache = []
+            for block in self.blocks:
+                cache.append(torch.cat([x := block(x), x]))
+                x = x * cache[0][: len(x)].tanh()
+            return x.square().mean(), cache
+
+    model, x = Caching(lambda: Residual(WIDTH), count=6), torch.randn(1024, WIDTH)
+    budget = int(1.1 * peak(recut.apply(model, policy="per_block"), lambda: model(x)[0]))
+    recut.apply(model, budget=budget)
+    assert outcomes(model, budget, [lambda: model(x)[0]] * 3) == ["fits"] * 3
+
+
 def a_step_is_accepted_at_a_little_over_its_peak(reference):
     """The logits are most of the peak, so an estimate of their backward must not refuse the step."""
     model, x, labels = Language(32768), torch.randn(256, WIDTH), torch.randint(32768, (256,))
@@ -154,6 +209,12 @@ CASES = [
     *(("entered_through", way) for way in ("backbone", "training_step")),
     *(("two_forwards_before_one_backward", way) for way in ("wrappers", "graph")),
     ("a_loss_after_the_backbone_is_counted",),
+    *(
+        ("an_unusual_backward", kind)
+        for kind in ("partial_at_first", "partial_then_whole", "detached_at_first", "retained", "compiled")
+    ),
+    ("a_returned_cache_is_counted_until_the_caller_drops_it",),
+    ("a_replay_makes_a_second_copy_of_what_forward_left",),
     ("more_positions_have_labels",),
     ("longer_documents_are_packed_into_the_same_rows",),
     *(("a_step_is_accepted_at_a_little_over_its_peak", policy) for policy in ("none", "per_block")),
