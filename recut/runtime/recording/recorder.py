@@ -41,7 +41,7 @@ from recut.runtime.replay.region_call import RegionCall, RegionConfig
 from recut.runtime.replay.region_pass import site_of
 from recut.runtime.replay.routes import routes_among
 
-_RNG_STATE_BYTES = 1 << 13  # what a wrapper holds of the CPU's generators
+_RNG_STATE_BYTES = 1 << 13  # the CPU generator's state, which a wrapper holds once, and twice more for each draw
 
 
 @dataclass
@@ -61,6 +61,7 @@ class BlockRecord:
     escaping: set[int] = field(default_factory=set)  # its values that the rest of the model can reach
     is_indivisible: bool = False  # it has a collective that a wrapper cannot keep
     may_chain: bool = False
+    draws: int = 0
     weight_bytes: int = 0  # those that FSDP gathers for it
     graphs: list[GraphRun] = field(default_factory=list)
     spliced: Spliced | None = None
@@ -110,6 +111,8 @@ class ForwardRecorder:
                 if old in self._fresh:
                     tables.values[old] = dataclasses.replace(tables.values[old], bytes=0)
                 outputs += [tables.add_value(tensor, delivery=delivery)] if storage_key(tensor) else []
+        if self._block is not None and handling.draws:
+            self._block.draws += 1
         self._fresh.difference_update(inputs)
         self._fresh.update(outputs if handling.allocates else ())
         if later := derivative_scratch_bytes(call) if call.results else 0:
@@ -157,7 +160,9 @@ class ForwardRecorder:
             yield
         finally:
             self._block = None
-        copies = call.record.state.resident.copied_bytes() + (0 if self.is_cuda else _RNG_STATE_BYTES)
+        copies = call.record.state.resident.copied_bytes() + (
+            0 if self.is_cuda else _RNG_STATE_BYTES * (1 + 2 * block.draws)
+        )
         if copies:
             block.inputs.append(state := tables.add_bytes(copies))
             tables.add_op("snapshot", (), [state], pin=Pin.EFFECT, scratch_bytes=copies, call=module_call)

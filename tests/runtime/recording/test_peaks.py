@@ -143,6 +143,15 @@ def a_replay_makes_a_second_copy_of_what_forward_left():
     assert outcomes(model, budget, [lambda: model(x)] * 3) == ["fits"] * 3
 
 
+def the_generator_states_of_many_draws_are_counted():
+    def block():
+        return nn.Sequential(Residual(WIDTH), *(nn.Dropout(0.1) for _ in range(16)))
+
+    model, x = Stack(block, count=6), torch.randn(128, WIDTH)
+    recut.apply(model, budget="min")
+    assert peak(model, lambda: model(x)) <= recut.plans(model)[-1].peak_bytes
+
+
 def an_unusual_backward(kind):
     model, x = Stack(lambda: Dropping(WIDTH), count=6), torch.randn(1024, WIDTH)
     last, detaches = model.blocks[-1].down.weight, [kind == "detached_at_first"]
@@ -215,6 +224,7 @@ CASES = [
     ),
     ("a_returned_cache_is_counted_until_the_caller_drops_it",),
     ("a_replay_makes_a_second_copy_of_what_forward_left",),
+    ("the_generator_states_of_many_draws_are_counted",),
     ("more_positions_have_labels",),
     ("longer_documents_are_packed_into_the_same_rows",),
     *(("a_step_is_accepted_at_a_little_over_its_peak", policy) for policy in ("none", "per_block")),
