@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.utils import counters
 
 import recut
 from recut.dumps.load import load, survey
@@ -107,16 +108,18 @@ def test_like_blocks_compile_one_variant_for_each_choice():
     reference = Stack(Gated, count=8)
     reference.load_state_dict(model.state_dict())
     recut.apply(model, budget=roomy_budgets(model, x, [0.5])[0])
+    before = counters["aot_autograd"]["total"]
     for module in (model, model, reference, reference):
         module(x).backward()
     assert_same(model, reference)
-    *graphs, step = recut.plans(model)
-    assert step.replayed and len(graphs) < 8
+    step = recut.plans(model)[-1]
+    assert step.replayed and not step.regions
+    assert 0 < counters["aot_autograd"]["total"] - before < 6
 
 
 @pytest.mark.parametrize("compiles", [False, True])
 def test_packing_is_weighed_against_replay(compiles):
-    model, x = Stack(lambda: Residual(64), count=6).bfloat16(), torch.randn(512, 64, dtype=torch.bfloat16)
+    model, x = Stack(lambda: Residual(256), count=6), torch.randn(2048, 256)
     reference = copy.deepcopy(model)
     (budget,), times = roomy_budgets(compile_blocks(model, broken=False) if compiles else model, x, [0.4]), []
     for options in ({}, {"save_format": "mxfp8"}):
@@ -126,7 +129,8 @@ def test_packing_is_weighed_against_replay(compiles):
             model(x).backward()
         times.append(recut.plans(model)[-1].replay_ns)
     reference(x).backward()
-    assert times[1] <= times[0] and worst_error(model, reference) < 0.1
+    assert any(tensor.packed for tensor in recut.plans(model)[-1].saved)
+    assert times[1] < times[0] and 0 < worst_error(model, reference) < 0.1
 
 
 def test_many_microbatches_in_flight_make_a_chunk():
