@@ -121,16 +121,16 @@ def test_like_blocks_compile_one_variant_for_each_choice():
 def test_packing_is_weighed_against_replay(compiles):
     model, x = Stack(lambda: Residual(256), count=6), torch.randn(2048, 256)
     reference = copy.deepcopy(model)
-    (budget,), times = roomy_budgets(compile_blocks(model, broken=False) if compiles else model, x, [0.4]), []
+    (budget,), flops = roomy_budgets(compile_blocks(model, broken=False) if compiles else model, x, [0.4]), []
     for options in ({}, {"save_format": "mxfp8"}):
         recut.apply(model, budget=budget, hardware="a100", **options)
         for _ in range(2):
             model.zero_grad()
             model(x).backward()
-        times.append(recut.plans(model)[-1].replay_ns)
+        flops.append(recut.plans(model)[-1].replay_flops)
     reference(x).backward()
     assert any(tensor.packed for tensor in recut.plans(model)[-1].saved)
-    assert times[1] < times[0] and 0 < worst_error(model, reference) < 0.1
+    assert flops[1] < flops[0] and 0 < worst_error(model, reference) < 0.1
 
 
 def test_many_microbatches_in_flight_make_a_chunk():
