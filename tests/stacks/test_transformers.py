@@ -32,7 +32,7 @@ def test_a_trainer_run_with_compiled_blocks():
     ids=["per_block", "attention", "budget", "backend"],
 )
 def test_the_trainers_own_checkpointing_is_never_added(prepare):
-    with pytest.raises(ValueError, match=r"model\.layers\.0 .*gradient_checkpointing=False"):
+    with pytest.raises(ValueError, match=r"model\.layers\.0 .*gradient_checkpointing_disable"):
         trainer.train(prepare, gradient_checkpointing=True)
 
 

@@ -105,17 +105,12 @@ def test_a_models_own_set_up_is_what_runs(block, set_up, one_graph):
         verify(set_up(faulty(block, lambda x, n: x + (n == 1))), x)
 
 
-class Global:
-    calls = 0
-
-
 @pytest.mark.parametrize("options", [{}, {"policy": "per_block"}], ids=["no options", "the same options"])
 def test_a_fault_that_only_a_wrapper_has_is_found(options):
     def counting(block, hidden, x):
-        Global.calls += 1
-        return hidden * torch.full((), 1 + (Global.calls == 3))
+        return hidden * torch.full((), 1 + (next(FAULT["calls"]) == 2))
 
-    Global.calls = 0
+    FAULT["calls"] = itertools.count()
     with pytest.raises(AssertionError, match=r"^the gradient of"):
         verify(applied(around(counting)), torch.randn(8, 16), **options)
 

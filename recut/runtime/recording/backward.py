@@ -86,7 +86,8 @@ class RecordedBackward:
         if self._is_least or block.spliced is not None:
             return []
         made = (value for op in tables.ops[block.start : block.replay_stop] if not op.pin for value in op.outputs)
-        size = sum(tables.size(value) for value in made if value in lasting)
+        returned = block.escaping.difference(block.saves)  # a replay drops these at once
+        size = sum(tables.size(value) for value in made if value in lasting and value not in returned)
         return [tables.add_bytes(size)] if size else []
 
     def _saves_by_node(self, numbers: Sequence[int]) -> dict[int, list[int]]:
