@@ -39,6 +39,12 @@ class Frontier:
         """The point with the lowest peak."""
         return min(range(min(_FLOOR_POINTS, len(self))), key=lambda point: (self.peak_bytes(point), -point))
 
+    def fastest(self, budget: int) -> Candidate | None:
+        """The fastest plan within a budget. It suits a recorded step, whose forwards are watched for growth."""
+        if self.peak_bytes(self.floor) > budget:
+            return None
+        return self.candidate(self._last(lambda point: self.peak_bytes(point) <= budget))
+
     def fitting(self, budget: int) -> Candidate | None:
         """The plan for a budget: of those as good as the fastest that fits, the lowest.
 

@@ -147,7 +147,7 @@ def _by_budget_with_wrappers(prepared: PreparedGraph, blocks: Sequence[RecordedB
     chunk = as_chunk(problems[-1], blocks) if may_chain else None
     for problem in problems if chunk is None or not any(block.must_chain for block in blocks) else ():
         frontier = Frontier(prepared, problem, nest=False)
-        if isinstance(budget, int) and (candidate := frontier.fitting(budget)):
+        if isinstance(budget, int) and (candidate := frontier.fastest(budget)):
             return candidate
         floors.append(frontier.candidate(frontier.floor))
     if floors and budget == "min":  # this also holds the least of what a recording cannot see, such as a pool's slots

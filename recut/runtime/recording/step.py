@@ -88,6 +88,8 @@ class RecordedStep:
         recorder, tables = self.recorder, self.recorder.tables.copy()
         deliveries, count = recorder.deliveries.all, len(tables.ops)
         outputs, held = self._unsaved(tables, is_least)
+        if is_least:
+            _forget_late_frees(tables)
         if not is_least:  # what the caller drops before backward has still lived until here
             tables.add_op("return", sorted(self._at_return - self._alive))
         builder = RecordedBackward(recorder, tables, self._meter.costs, is_least)
@@ -171,6 +173,14 @@ class RecordedStep:
                 graph = block.spliced.run, block.spliced.schedule_within(schedule, step.first_backward_ops[at])
             plans[block.place] = BlockPlan(at in schedule.wrapped, kept, repeats, graph)
         return plans
+
+
+def _forget_late_frees(tables: GraphTables) -> None:
+    """A process group's own thread lets go of a collective's tensors, so how long they lived was a matter of chance."""
+    sent = {value for op in tables.ops if op.work is Work.TRANSPORT for value in (*op.inputs, *op.outputs)}
+    for at, op in enumerate(tables.ops):
+        if op.target == "free":
+            tables.ops[at] = dataclasses.replace(op, inputs=tuple(it for it in op.inputs if it not in sent))
 
 
 def _block_of(block: BlockRecord, ops: Sequence[Op], held: Sequence[int], is_unreached: bool) -> RecordedBlock:
