@@ -194,10 +194,13 @@ class WrapperBudget:
         known.is_outgrown = call.is_stale or (step is None and not call.in_one_graph)
         if step is None or planned is None:
             return
-        known.largest |= call.monitor.made_bytes
+        # A block's compiled variant shows other kernels than were recorded, and its graph checks its own sizes.
+        compiled = {place for place, plan in planned.blocks.items() if plan.graph is not None}
+        made_bytes = Counter({place: size for place, size in call.monitor.made_bytes.items() if place not in compiled})
+        known.largest |= made_bytes
         grown = [name for name, count in call.intake.items() if count > known.intake[name]]
         rows = call.monitor.deliveries.excess(step.step.recorder.deliveries.all, self._options.imbalance)
-        peak_bytes = planned.plan.peak_bytes + step.growth_bytes(call.monitor.made_bytes)
+        peak_bytes = planned.plan.peak_bytes + step.growth_bytes(made_bytes)
         causes = [
             f"{name} was given more than in the call that was planned: "
             f"{call.intake[name]} values, not {known.intake[name]}."

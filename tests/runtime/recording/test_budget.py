@@ -2,6 +2,7 @@
 
 import copy
 import json
+import warnings
 
 import pytest
 import torch
@@ -231,3 +232,14 @@ def test_a_block_that_is_replayed_twice_does_not_run_out_of_kept_results(build):
         step(module)
     assert any("mm" in tensor.op for tensor in recut.plans(model)[-1].saved)
     assert_same(model, reference)
+
+
+def test_a_compiled_variant_is_not_taken_for_growth():
+    model, x = compile_blocks(Stack(Gated, count=4), broken=False), batch()
+    for budget in roomy_budgets(model, x, [0.5, 0.8]):
+        recut.apply(model, budget=budget)(x).backward()
+        recut.apply(model, budget=recut.plans(model)[-1].peak_bytes)(x).backward()
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", recut.BudgetWarning)
+            model(x).backward()
+        assert not recut.plans(model)[-1].regions
