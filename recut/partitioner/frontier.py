@@ -41,24 +41,27 @@ class Frontier:
 
     def fastest(self, budget: int) -> Candidate | None:
         """The fastest plan within a budget. It suits a recorded step, whose forwards are watched for growth."""
-        if self.peak_bytes(self.floor) > budget:
-            return None
-        return self.candidate(self._last(lambda point: self.peak_bytes(point) <= budget))
+        point = self._fastest_point(budget)
+        return None if point is None else self.candidate(point)
 
     def fitting(self, budget: int) -> Candidate | None:
         """The plan for a budget: of those as good as the fastest that fits, the lowest.
 
         The last bytes of a budget often buy next to no time, and left free they absorb a step that routes unevenly.
         """
-        if self.peak_bytes(self.floor) > budget:
+        if (fastest := self._fastest_point(budget)) is None:
             return None
-        fastest = self._last(lambda point: self.peak_bytes(point) <= budget)
         time_ns = self.candidate(fastest).time_ns
         time_ns += max(0, time_ns - self.candidate(len(self) - 1).time_ns) // _AS_GOOD
         if self.candidate(self.floor).time_ns <= time_ns:
             return self.candidate(self.floor)
         lowest = self._last(lambda point: self.candidate(point).time_ns > time_ns) + 1
         return self.candidate(lowest if lowest < fastest and self.peak_bytes(lowest) <= budget else fastest)
+
+    def _fastest_point(self, budget: int) -> int | None:
+        if self.peak_bytes(self.floor) > budget:
+            return None
+        return self._last(lambda point: self.peak_bytes(point) <= budget)
 
     def _last(self, holds: Callable[[int], bool]) -> int:
         """Bisects from the floor, where `holds` does. A fixed bisection never gives a looser budget a slower plan."""
