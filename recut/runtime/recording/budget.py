@@ -194,7 +194,7 @@ class WrapperBudget:
         known.is_outgrown = call.is_stale or (step is None and not call.in_one_graph)
         if step is None or planned is None:
             return
-        # A block's compiled variant shows other kernels than were recorded, and its graph checks its own sizes.
+        # A block's compiled variant shows other kernels than were recorded, so their bytes cannot be compared.
         compiled = {place for place, plan in planned.blocks.items() if plan.graph is not None}
         made_bytes = Counter({place: size for place, size in call.monitor.made_bytes.items() if place not in compiled})
         known.largest |= made_bytes
