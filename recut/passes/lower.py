@@ -46,6 +46,7 @@ class Lowered:
     waits: dict[fx.Node, fx.Node]  # each collective's result, with the node that waits for it
     written_in_forward: Collection[fx.Node]  # the inputs that forward writes in place
     precautions: dict[fx.Node, ReplayNeeds]  # what each unknown operator needs if it is replayed
+    reads: dict[fx.Node, tuple[int, ...]]  # the values behind each live node, of either pass
 
     def with_unknown_ops_pinned(self) -> Lowered:
         """For when an unknown operator may draw from a generator that a graph cannot rewind, such as a tracker's."""
@@ -70,7 +71,7 @@ def lower(
     results = tree_leaves(joint.graph.output_node().args)
     forward, backward = _split_passes(joint.graph, results[:forward_outputs])
     written = {node.args[0] for node in forward if is_mutating(node.target) and isinstance(node.args[0], fx.Node)}
-    builder = _GraphBuilder(origins, options)
+    builder = GraphBuilder(origins, options)
     for position, node in enumerate(joint.graph.find_nodes(op="placeholder")):
         builder.add_value(node, _owner(node, position in static_inputs, node in written, origins))
     for nodes, is_backward in ((forward, False), (backward, True)):
@@ -98,7 +99,8 @@ def lower(
         donates_saves=donates_buffers() and not may_replay,
         frees_tangents=has_loss and BACKWARD_OWNS_GRADIENTS,
     )
-    return Lowered(graph, forward, builder.op_nodes, builder.value_nodes, builder.waits, written, builder.precautions)
+    nodes = builder.op_nodes, builder.value_nodes
+    return Lowered(graph, forward, *nodes, builder.waits, written, builder.precautions, builder.reads)
 
 
 def _split_passes(graph: fx.Graph, forward_results: Sequence[Any]) -> tuple[list[fx.Node], list[fx.Node]]:
@@ -148,7 +150,7 @@ def _bytes(tensor: torch.Tensor) -> Size:
     return product(tensor.element_size(), *map(size_of, tensor.shape))
 
 
-class _GraphBuilder:
+class GraphBuilder:
     """Sorts nodes into ops, which allocate or act, and the views and arithmetic that only refer to values."""
 
     def __init__(self, origins: Origins, options: Options) -> None:
