@@ -51,6 +51,9 @@ class ReplayTransport(enum.Enum):
     IF_CHEAPER = "if_cheaper"
 
 
+TILE_LOSS, TILE_ROWS, EXPERT_GRADIENT = REWRITES = ("tile_loss", "tile_rows", "expert_gradient")
+
+
 class Compiler(enum.Enum):
     """What runs the forward and backward graphs."""
 
@@ -97,6 +100,11 @@ class Options:
     save_format: str | None = None
     save_exact: tuple[str, ...] = ()
     save_packed: tuple[str, ...] = ()
+    # Empty for "none". One piece of a step under a budget has "free", which no user gives: no plan weighs its
+    # rewrites, so it takes those that repeat no FLOPs and change no collective.
+    rewrites: tuple[str, ...] | Literal["auto", "free"] = "auto"
+    outputs: tuple[int | str, ...] | None = None
+    accumulate: bool = False
     reentrant: bool | Literal["auto"] = "auto"
     two_batch_overlap: bool = False
     dump: str | None = None
@@ -109,6 +117,13 @@ class Options:
     def recomputes(self) -> bool:
         """Whether a budget or any region is asked for."""
         return bool(self.budget or self.policy or self.marks)
+
+    @property
+    def allowed_rewrites(self) -> tuple[str, ...]:
+        """Under a budget, the rewrites that a plan may take. With none, those that it takes wherever they apply."""
+        if self.rewrites == "auto":
+            return () if self.budget is None else REWRITES
+        return (TILE_LOSS, EXPERT_GRADIENT) if self.rewrites == "free" else self.rewrites
 
     @property
     def save_methods(self) -> tuple[SaveMethod, ...]:
@@ -260,6 +275,23 @@ def _save_format(value: object) -> str:
     return value.strip().lower()
 
 
+def _rewrites(value: object) -> object:
+    parts = [part for given in _several(value) for part in (given.split(",") if isinstance(given, str) else [given])]
+    names = {part.strip().lower() if isinstance(part, str) else repr(part) for part in parts}
+    if strange := sorted(names.difference(REWRITES, ("auto", "none"))):
+        raise unknown("rewrite", strange[0], ("auto", "none", *REWRITES))
+    if len(names) > 1 and not names.issubset(REWRITES):
+        raise _wrong("rewrites", value, '"auto" or "none" alone, or a list of rewrites')
+    return "auto" if "auto" in names else tuple(name for name in REWRITES if name in names)
+
+
+def _outputs(value: object) -> tuple[int | str, ...]:
+    keys = _several(value)
+    if not keys or not all(isinstance(key, str) or _is_number(key, numbers.Integral) for key in keys):
+        raise _wrong("outputs", value, 'the keys, attributes or indices that a training step reads, such as ["loss"]')
+    return tuple(sorted({key.strip() if isinstance(key, str) else int(key) for key in keys}, key=repr))
+
+
 def _reentrant(value: object) -> object:
     if not isinstance(value, bool) and value != "auto":
         raise _wrong("reentrant", value, '"auto", True or False')
@@ -288,6 +320,9 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "save_format": _save_format,
     "save_exact": lambda value: _globs("save_exact", value),
     "save_packed": lambda value: _globs("save_packed", value),
+    "rewrites": _rewrites,
+    "outputs": _outputs,
+    "accumulate": _typed("accumulate", bool, "True or False", bool),
     "reentrant": _reentrant,
     "two_batch_overlap": _typed("two_batch_overlap", bool, "True or False", bool),
     "dump": _typed("dump", str | os.PathLike, "a folder", os.path.expanduser),

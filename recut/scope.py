@@ -47,6 +47,9 @@ class Profiling(Protocol):
 class UnderBudget(Protocol):
     """The forward of a model whose wrappers keep it within a budget."""
 
+    tiles_heads: bool
+    heads: list[Any]
+
     @property
     def profiler(self) -> Profiling | None: ...
     def block(self, region: Any, inputs: Any) -> contextlib.AbstractContextManager[Any]: ...
@@ -71,6 +74,7 @@ class _Scope(threading.local):
     budget: UnderBudget | None = None
     rederiver: InRoutedLayer | None = None
     block_saves: InStoringBlock | None = None
+    heads: Any = None  # the function mode that defers the logits of this model's call, if they are to be tiled
 
 
 current = _Scope()

@@ -23,6 +23,7 @@ from recut.compat.dynamo import (
     original_module,
     traced_frame,
 )
+from recut.compat.returned import Returned, returned_fields
 from recut.errors import GraphBreakError
 from recut.integrations import checkpointing_modules, refuse_checkpointing
 from recut.options import SUB_BLOCK, Options
@@ -42,6 +43,7 @@ class CallSite:
     split: str | None  # why the call has other graphs too, if it has
     # The traced frame's, if this graph is the whole of that frame, and one of recut's entries called it.
     code: Any = None
+    returned: Returned | None = None  # if this graph is the whole of its frame, the fields of that frame's result
 
 
 class WeakCallSite:
@@ -74,7 +76,7 @@ def locate_call_site(graph: fx.GraphModule) -> CallSite:
         broken = uncompiled[0] if uncompiled else code
         split = f"a break inside {broken.co_name}, {broken.co_filename}:{broken.co_firstlineno}"
     found = [*(frame.f_locals.get("self") for frame in outer), *variables.values()]
-    return CallSite(tuple(_modules(found)), split, whole)
+    return CallSite(tuple(_modules(found)), split, whole, returned_fields(graph.graph) if whole else None)
 
 
 def _is_plumbing(frame: FrameType) -> bool:

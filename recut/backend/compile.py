@@ -18,7 +18,7 @@ from recut import ops, scope
 from recut.backend import plan_cache
 from recut.backend.call_site import WeakCallSite, locate_call_site
 from recut.backend.entry import GraphEntry
-from recut.backend.settings import GraphSettings, resolve_settings
+from recut.backend.settings import GraphSettings, drop_outputs, resolve_settings
 from recut.backend.variants import CompiledGraph, Request, Variant
 from recut.compat.compilers import (
     CompiledFn,
@@ -31,30 +31,36 @@ from recut.compat.compilers import (
     without_graph_cache,
 )
 from recut.compat.dynamo import compile_scope, copy_graph, fake_inputs, guard_count, guards_since, uncounted_on_failure
-from recut.compat.joint import is_nested_region
+from recut.compat.joint import decompositions_of, is_nested_region
 from recut.compat.meta import EXAMPLE_VALUE
 from recut.compat.nodes import size_hint
 from recut.compat.recompiling import copy_backend_options, on_recompile_limit
+from recut.compat.returned import guarded_training_flag
 from recut.distributed.agreement import own_rank
 from recut.dumps.dump import make_dump
 from recut.dumps.write import save
 from recut.errors import BudgetError, GraphBreakError, OptionError, unknown
 from recut.ir.graph import Graph
 from recut.ir.plan import Plan
-from recut.options import Compiler, Options
+from recut.options import TILE_LOSS, Compiler, Options
 from recut.partitioner.planner import make_plan
+from recut.passes.alternatives import Offered
 from recut.passes.emit.graphs import emit
-from recut.passes.lower import Lowered, lower
+from recut.passes.lower import lower
 from recut.passes.marks import tag_checkpoints
 from recut.passes.origins import Origins, record_origins
 from recut.passes.reorder import reorder_forward
+from recut.passes.rewrites.accumulate import accumulate_gradients, noting_accumulation
 from recut.passes.rewrites.cse import merge_duplicates
 from recut.passes.rewrites.dropout import DECOMPOSITIONS
 from recut.passes.rewrites.expose_sizes import expose_sizes
 from recut.passes.rewrites.extrema import recompute_extrema
 from recut.passes.rewrites.nested_regions import expose_aliases
+from recut.passes.rewrites.offers import offer_rewrites
 from recut.passes.rewrites.small_results import copy_small_results
+from recut.passes.rewrites.tile_loss import LOSS_OPS
 from recut.passes.routes import expose_routes
+from recut.passes.size_nodes import take_sizes_from_symbols
 from recut.runtime.snapshot.state_hooks import state_hooks
 
 log = logging.getLogger("recut")
@@ -65,6 +71,8 @@ def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any], options: Options
     """Compiles one Dynamo graph. Dynamo will run it under any set-up that its guards allow, each with its own plan."""
     site = locate_call_site(graph)
     step = scope.current.model_call
+    if options.outputs is not None and not all(map(guarded_training_flag, site.modules[:1])):
+        options = dataclasses.replace(options, outputs=None)
     origins = record_origins(graph, inputs, (*([step.model] if step else ()), *site.modules))
     source = _DynamoGraph(graph, fake_inputs(inputs), origins, compile_scope(), guard_count())
     setting = resolve_settings(graph, site, origins, options)
@@ -101,6 +109,7 @@ class _DynamoGraph:
     def build(self, setting: GraphSettings, inputs: Sequence[Any], late: bool = False) -> CompiledFn:
         graph, options = copy_graph(self.graph), setting.options
         tag_checkpoints(graph, setting.checkpoints)
+        drop_outputs(graph, setting.unread)
         signature = expose_sizes(graph, observe=isinstance(options.budget, int))
 
         def recompile(request: Request) -> Variant:
@@ -194,9 +203,8 @@ class _Compilation:
         if is_nested_region(joint_inputs):
             return partition_nested(joint, num_fwd_outputs, self.origins, self.setting)
         static, may_replay = static_lifetime_input_indices, self.setting.may_replay
-        lowered = lower_joint(joint, num_fwd_outputs, static, self.origins, self.options, may_replay)
-        lowered = lowered.with_unknown_ops_pinned() if state_hooks() else lowered
-        self.graph = lowered.graph
+        offered = lower_joint(joint, num_fwd_outputs, static, self.origins, self.options, may_replay)
+        self.graph = offered.graph
         if self.request.given is not None:
             planned_graph, self.plan = self.request.given
             assert planned_graph == self.graph, "the same Dynamo graph and settings gave another joint graph"
@@ -204,7 +212,7 @@ class _Compilation:
             self.plan = self.cached.plan
         else:
             self.plan = make_plan(self.graph, self.options, dict(self.request.sizes), self.request.agreed)
-        return _halves(joint, lowered, self.plan, num_fwd_outputs, self.setting)
+        return _halves(joint, offered, self.plan, num_fwd_outputs, self.setting)
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], key: str) -> CompiledFn:
         with uncounted_on_failure():
@@ -244,25 +252,33 @@ def lower_joint(
     origins: Origins,
     options: Options,
     may_replay: bool = False,
-) -> Lowered:
-    """The passes over the joint graph, and then the planner's graph."""
+) -> Offered:
+    """The passes over the joint graph, and then the planner's graph with the alternatives that rewrites offer."""
     expose_aliases(joint.graph)
     merge_duplicates(joint.graph, origins, across_blocks=not options.recomputes)
     recompute_extrema(joint.graph, fuses=options.compiler is Compiler.INDUCTOR)
     copy_small_results(joint.graph, outputs)
+    if options.allowed_rewrites:
+        take_sizes_from_symbols(joint.graph)
+    if options.accumulate:
+        accumulate_gradients(joint.graph, origins, fuses=options.compiler is Compiler.INDUCTOR)
     lowered = lower(joint, outputs, set(static_inputs or ()), origins, options, may_replay)
-    return reorder_forward(lowered) if options.compiler is Compiler.INDUCTOR else lowered
+    lowered = reorder_forward(lowered) if options.compiler is Compiler.INDUCTOR else lowered
+    lowered = lowered.with_unknown_ops_pinned() if state_hooks() else lowered
+    lowered = dataclasses.replace(lowered, graph=noting_accumulation(lowered.graph))
+    return offer_rewrites(joint.graph, lowered, origins, options)
 
 
 def partition_nested(joint: fx.GraphModule, outputs: int, origins: Origins, setting: GraphSettings) -> _Halves:
     """Cuts the body of a `nested_compile_region` where that is fastest. To the graph around it, each half is one op."""
     plain = Options(hardware=setting.options.hardware, compiler=setting.options.compiler)
-    lowered = lower_joint(joint, outputs, None, origins, plain)
-    return _halves(joint, lowered, make_plan(lowered.graph, plain), outputs, setting)
+    offered = lower_joint(joint, outputs, None, origins, plain)
+    return _halves(joint, offered, make_plan(offered.graph, plain), outputs, setting)
 
 
-def _halves(joint: fx.GraphModule, lowered: Lowered, plan: Plan, outputs: int, setting: GraphSettings) -> _Halves:
-    forward, backward = emit(joint, lowered, plan.schedule, outputs, setting.options)
+def _halves(joint: fx.GraphModule, offered: Offered, plan: Plan, outputs: int, setting: GraphSettings) -> _Halves:
+    lowered, schedule = offered.take(plan.schedule.alternatives), dataclasses.replace(plan.schedule, alternatives=())
+    forward, backward = emit(joint, lowered, schedule, outputs, setting.options)
     if setting.options.compiler is Compiler.INDUCTOR and setting.may_replay:
         expose_routes(forward, lowered)
     return forward, backward
@@ -274,7 +290,8 @@ def run_compiler(
     """Hands a Dynamo graph to AOTAutograd and the compiler that the options name."""
     options = setting.options
     if options.compiler is Compiler.EAGER:
-        return compile_eagerly(module, inputs, partition, DECOMPOSITIONS)
+        losses = decompositions_of(LOSS_OPS) if TILE_LOSS in options.allowed_rewrites else {}
+        return compile_eagerly(module, inputs, partition, DECOMPOSITIONS | losses)
     # With nothing asked of it, a graph overwrites its saves as stock does.
     recomputes = options.recomputes or setting.may_replay
     return compile_with_inductor(module, inputs, partition, key, inductor_settings(options), recomputes)

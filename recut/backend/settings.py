@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,10 +12,13 @@ from torch import fx
 
 from recut import scope
 from recut.backend.call_site import CallSite, options_for_piece
+from recut.compat.aliases import tree_leaves
 from recut.compat.dynamo import has_nested_graphs
+from recut.compat.returned import Returned
 from recut.errors import GraphBreakError, OptionError, warn_of_no_effect
 from recut.integrations import INTEGRATIONS
 from recut.options import SUB_BLOCK, Mark, Options, Policy, add_options
+from recut.outputs import read_fields
 from recut.passes.marks import FIRST_CHECKPOINT, MarkedCall, Marker, marked_calls, node_count
 from recut.passes.origins import Origins
 
@@ -36,6 +40,7 @@ class GraphSettings:
     may_replay: bool = False  # a wrapper may run the graph again
     holds_budget: bool = False  # the graph is the whole of a model's call, and plans that model's budget itself
     refusal: Refusal | None = None
+    unread: tuple[int, ...] = ()  # the graph's outputs that a training step does not read
 
 
 def resolve_settings(graph: fx.GraphModule, site: CallSite, origins: Origins, own: Options) -> GraphSettings:
@@ -69,12 +74,37 @@ def resolve_settings(graph: fx.GraphModule, site: CallSite, origins: Origins, ow
     if has_nested_graphs(graph) and (isinstance(options.budget, int) or policies.intersection(SUB_BLOCK)):
         refusal = refusal or (OptionError, _NESTED_GRAPHS)
     if wrapped:  # a wrapper drops these saves, and its replay needs them at once
-        options = options.without_save_methods()
+        # It may also ask autograd for the weights' gradients, which it holds only until its own backward ends.
+        options = dataclasses.replace(options.without_save_methods(), accumulate=False)
     checkpoints, marks = _marks([] if wrapped else calls, wraps_blocks=options.budget is None)
     if is_whole and step is not None and step.wrappers and not marks and site.split is None and torch.is_grad_enabled():
         warn_of_no_effect(f"no module that its policy names, such as {step.wrappers[0][1]}, was called")
     may_replay = wrapped or (step is not None and not is_whole)
-    return GraphSettings(dataclasses.replace(options, marks=marks), checkpoints, may_replay, holds_budget, refusal)
+    if step is not None and step.options.budget is not None and options.budget is None and options.rewrites == "auto":
+        options = dataclasses.replace(options, rewrites="free")
+    keys = (step.options.outputs if is_whole and step else None) or (None if may_replay or site.split else own.outputs)
+    try:
+        unread = _unread_outputs(site.returned, keys)
+    except OptionError as error:
+        unread, refusal = (), (OptionError, str(error))
+    options = dataclasses.replace(options, marks=marks)
+    return GraphSettings(options, checkpoints, may_replay, holds_budget, refusal, unread)
+
+
+def _unread_outputs(returned: Returned | None, keys: Sequence[int | str] | None) -> tuple[int, ...]:
+    if returned is None or keys is None or not torch.is_grad_enabled():
+        return ()
+    fields = list(zip(returned.positions, read_fields(returned.names, keys, returned.kind), strict=True))
+    needed = returned.elsewhere.union(*(positions for positions, is_read in fields if is_read))
+    return tuple(sorted(frozenset().union(*returned.positions) - needed))
+
+
+def drop_outputs(graph: fx.GraphModule, unread: Collection[int]) -> None:
+    """Makes a Dynamo graph return None in some places, so that what it returned there need never be made."""
+    if unread:
+        output = graph.graph.output_node()
+        output.args = (tuple(None if at in unread else it for at, it in enumerate(tree_leaves(output.args))),)
+        graph.recompile()
 
 
 def _added_policies(site: CallSite, own: Options) -> tuple[Policy, ...]:

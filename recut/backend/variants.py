@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from recut.compat.autograd import is_compiled_node, next_sequence_number, nodes_since
 from recut.compat.compilers import CompiledFn
 from recut.compat.dynamo import current_shape_env, original_module
 from recut.distributed.agreement import Proposal, agree, leave_agreement, propose
@@ -17,8 +18,10 @@ from recut.errors import BudgetError, GraphBreakError
 from recut.ir.graph import Graph
 from recut.ir.plan import NOTHING_AGREED, Agreement, Plan, Schedule
 from recut.ops import tensors_in
+from recut.ops.custom.accumulate import give_weights
 from recut.options import Options
 from recut.partitioner.check import check, measure
+from recut.passes.rewrites.accumulate import accumulated_positions
 from recut.passes.rewrites.expose_sizes import Sizes, SizeSignature
 from recut.registry import register
 from recut.runtime.in_flight import InFlight, warn_of_more_in_flight
@@ -38,6 +41,17 @@ class Variant:
     @functools.cached_property
     def proposal(self) -> Proposal:
         return propose(self.graph, self.plan)
+
+    @functools.cached_property
+    def _accumulated(self) -> list[int]:
+        return accumulated_positions(self.graph)
+
+    def call(self, args: Sequence[Any]) -> Sequence[Any]:
+        """Runs forward on real tensors."""
+        began, results = next_sequence_number(), self.run(*args)
+        for node in filter(is_compiled_node, nodes_since(tensors_in(results), began) if self._accumulated else ()):
+            give_weights(node, {position: args[position] for position in self._accumulated})
+        return results
 
 
 class Request(NamedTuple):
@@ -88,14 +102,22 @@ class CompiledGraph:
     def planned(self, args: Sequence[Any]) -> tuple[Graph, Plan, dict[str, int]] | None:
         """The graph and the plan that a call with these arguments ran, and the values of its input sizes."""
         variant = self._choose(sizes := self._sizes(args))
-        return (variant.graph, variant.plan, dict(sizes)) if isinstance(variant.plan, Plan) else None
+        if not isinstance(plan := variant.plan, Plan):
+            return None
+        graph = variant.graph.with_alternatives(plan.schedule.alternatives)
+        return (
+            graph,
+            dataclasses.replace(plan, schedule=dataclasses.replace(plan.schedule, alternatives=())),
+            dict(sizes),
+        )
 
     def run_schedule(self, schedule: Schedule, args: Sequence[Any]) -> Sequence[Any] | None:
         """Runs a schedule that the plan of a whole step has chosen. Blocks that get the same one share its compile."""
         own = self._choose(sizes := self._sizes(args))
         assert isinstance(own.plan, Plan)
         if schedule not in self._scheduled:
-            plan = dataclasses.replace(own.plan, schedule=schedule)
+            rewritten = dataclasses.replace(schedule, alternatives=own.plan.schedule.alternatives)
+            plan = dataclasses.replace(own.plan, schedule=rewritten)
             plan = dataclasses.replace(plan, peak_bytes=measure(own.graph, plan))
             check(own.graph, plan)
             self._scheduled[schedule] = (
@@ -104,7 +126,7 @@ class CompiledGraph:
         variant = self._scheduled[schedule]
         if not variant.accepts(dict(sizes)):
             return None
-        return self._signature.users_results(variant.run(*args))
+        return self._signature.users_results(variant.call(args))
 
     def refuse_uncompiled(self) -> Exception:
         """The error for a call that Dynamo will not compile. The other ranks are about to wait for this one."""
@@ -129,7 +151,7 @@ class CompiledGraph:
         if self._groups:
             agree(self._groups, self._choose(sizes).proposal, functools.partial(self._adopt, sizes))
         variant = self._choose(sizes)
-        results = variant.run(*args)
+        results = variant.call(args)
         if isinstance(self._options.budget, int):
             self._forwards.track(tensors_in(results), functools.partial(self._backward_began, variant))
         self.observed = dict(zip(reversed(self._signature.observed), reversed(results), strict=False))

@@ -160,3 +160,8 @@ def push_mode_for_node(mode: Any) -> None:
 def pop_mode_for_node() -> None:
     """From a node's post-hook: undoes `push_mode_for_node` before any later hook runs."""
     torch._C._pop_torch_dispatch_stack(None)
+
+
+def running_node() -> Any:
+    """The autograd node that this thread is running."""
+    return torch._C._current_autograd_node()

@@ -94,12 +94,13 @@ class _Partitioner(CustomPartitionerFn):
         return self
 
 
-def _compile_in_order(*args: Any, **kwargs: Any) -> Any:
+def compile_in_order(*args: Any, **kwargs: Any) -> Any:
+    """Inductor proper, for one graph of ATen operators."""
     with V.set_choices_handler(FuseWithinRuns()):
         return compile_fx_inner(*args, **kwargs)
 
 
-_IN_ORDER = {
+IN_ORDER = {
     # Inductor would otherwise reorder kernels by its own guess at routed sizes, and hold freed buffers for later use.
     "reorder_for_peak_memory": False,
     "allow_buffer_reuse": False,
@@ -118,8 +119,8 @@ def compile_with_inductor(
     keeps_saves: bool,
 ) -> CompiledFn:
     """Compiles with Inductor, held to the order of the graphs. `key` joins its cache key."""
-    patches = {**_IN_ORDER, **settings, "custom_partitioner_fn": _Partitioner(partition, key)}
-    inner = _without_donated_buffers(_compile_in_order, keeps_saves)
+    patches = {**IN_ORDER, **settings, "custom_partitioner_fn": _Partitioner(partition, key)}
+    inner = _without_donated_buffers(compile_in_order, keeps_saves)
     with _ignoring_unused_regions(graph):
         compiled: Any = compile_fx(graph, inputs, inner_compile=inner, config_patches=patches)
     return compiled  # type: ignore[no-any-return]

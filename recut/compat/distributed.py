@@ -110,3 +110,8 @@ _LETTERS = {"FORWARD": "F", "FULL_BACKWARD": "B", "BACKWARD_INPUT": "I", "BACKWA
 def is_point_to_point(op: Any) -> bool:
     """Whether a collective operator involves two ranks, and not its whole group."""
     return any(word in op.name() for word in ("send", "recv", "p2p"))
+
+
+def wait_op() -> Any:
+    """The operator that waits for a functional collective."""
+    return torch.ops._c10d_functional.wait_tensor.default

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._decomp import get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch._aot_autograd.descriptors import SavedForBackwardsAOTOutput
 from torch._inductor.decomposition import select_decomp_table
@@ -75,3 +76,15 @@ def trace_on_fakes(function: Callable[..., Any], fakes: Sequence[Any], for_induc
         traced = make_fx(lambda *some: function(*some), select_decomp_table() if for_inductor else {})(*fakes)
     traced.graph.eliminate_dead_code()
     return traced.graph
+
+
+def decompositions_of(ops: Sequence[Any]) -> dict[Any, Any]:
+    """PyTorch's own decompositions of some operators."""
+    return dict(get_decompositions(ops))
+
+
+def gradient_owners(graph: fx.Graph) -> dict[int, int]:
+    """By position among a joint graph's results: the Dynamo graph's input whose whole gradient it is."""
+    descriptions = tree_leaves(graph.output_node().meta.get("desc", []))
+    owners = (getattr(getattr(it, "grad_of", None), "idx", None) for it in descriptions)
+    return {at: owner for at, owner in enumerate(owners) if owner is not None}

@@ -113,3 +113,7 @@ def confine_rewrites(graph: fx.Graph, starts: Collection[fx.Node]) -> None:
 
 # On the CPU, Inductor writes out a result that has several readers if it takes one of these (ir.StorageBox).
 WRITTEN_IF_SHARED = frozenset(f"aten::{name}" for name in ("exp", "log", "log10", "log1p", "log2", "sigmoid", "tanh"))
+
+
+# What an operator raises on fake tensors when its result would depend on a size that only data decides.
+DataDependentError = symbolic_shapes.GuardOnDataDependentSymNode

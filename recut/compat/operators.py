@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._higher_order_ops import effects
 from torch._higher_order_ops.auto_functionalize import ViewInfo, get_mutable_args, read_view_information_from_args
@@ -125,3 +126,10 @@ def is_surely_contiguous(tensor: Tensor, swap: tuple[int, int] | None = None) ->
             return False
         expected = expected * size
     return True
+
+
+@contextlib.contextmanager
+def computing_fakes(beside: fx.Node) -> Iterator[None]:
+    """A context in which operators compute the fake values of new nodes for the graph that holds a node."""
+    with fake_mode_of(beside), torch.no_grad(), enable_python_dispatcher(), torch._C._DisableAutocast():
+        yield

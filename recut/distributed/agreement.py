@@ -24,7 +24,7 @@ from recut.ir.plan import Agreement, Plan, Schedule
 class Proposal:
     """What one rank's plan does with its collectives."""
 
-    alternatives: tuple[bool, ...]  # for each of the graph's, whether the plan takes it and it changes a collective
+    alternatives: tuple[bool, ...]  # up to the last that changes a collective: whether it does and is taken
     replayed: tuple[bool, ...]  # for each of forward's collectives
     order: int  # a digest of the order in which backward runs all of them
     error: BudgetError | None = None  # the rank has no plan
@@ -33,8 +33,10 @@ class Proposal:
 def propose(graph: Graph, plan: Plan | BudgetError) -> Proposal:
     """What a rank tells the others about its plan, or about having none."""
     schedule = plan.schedule if isinstance(plan, Plan) else Schedule((), ())
-    taken = set(filter(graph.changes_collectives, schedule.alternatives))
-    alternatives = tuple(index in taken for index in range(len(graph.alternatives)))
+    # The others come after these, and how many there are may depend on a rank's sizes.
+    shared = list(filter(graph.changes_collectives, range(len(graph.alternatives))))
+    taken = set(shared).intersection(schedule.alternatives)
+    alternatives = tuple(index in taken for index in range(shared[-1] + 1 if shared else 0))
     ops = graph.with_alternatives(schedule.alternatives).ops
     transport = [index for index, op in enumerate(ops) if op.work is Work.TRANSPORT]
     rank = {index: position for position, index in enumerate(transport)}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from recut.dumps.dump import Dump
@@ -67,23 +66,24 @@ def _check_positions(what: str, positions: Collection[int], count: int, lowest: 
 
 
 def _check_alternatives(graph: Graph, choices: Sequence[Sequence[int]]) -> None:
-    """Each choice must give a sound graph, and so must the alternatives of each rewrite, which are tried together."""
-    by_rewrite = defaultdict(list)
-    for index, alternative in enumerate(graph.alternatives):
+    """Each choice must give a sound graph, and so must the alternatives that are tried together."""
+    together = graph.alternatives_by_setting()
+    for alternative in graph.alternatives:
         _check_positions("op", alternative.span, len(graph.ops))
         ops = [(graph.ops[position], op) for position, some in alternative.replacements for op in some]
         touched = [value for _, op in ops for value in op.inputs + op.outputs]
         _check_positions("value", touched, len(graph.values) + len(alternative.values))
         if any(old.backward != new.backward for old, new in ops):
             raise ValueError("an alternative replaces an op with one of the other pass")
-        by_rewrite[alternative.rewrite].append(index)
-    if len(by_rewrite) > MAX_REWRITES:
-        raise ValueError(f"it has alternatives of more than {MAX_REWRITES} rewrites, which is the limit")
+    if len(together) > MAX_REWRITES:
+        raise ValueError(
+            f"its alternatives have more than {MAX_REWRITES} rewrites, forms and tile counts, which is the limit"
+        )
     for chosen in choices:
         _check_positions("alternative", chosen, len(graph.alternatives))
         if graph.without_overlaps(chosen) != tuple(chosen):
             raise ValueError("it takes alternatives that overlap, or lists them out of order")
-    for chosen in filter(None, [*choices, *map(graph.without_overlaps, by_rewrite.values())]):
+    for chosen in filter(None, [*choices, *map(graph.without_overlaps, together.values())]):
         _check_dataflow(graph.with_alternatives(chosen), is_rewritten=True)
 
 
@@ -157,7 +157,7 @@ def _evaluate_all(graph: Graph, symbols: Mapping[str, int]) -> None:
     values = [*graph.values, *(value for it in graph.alternatives for value in it.values)]
     ops = [*graph.ops, *(op for it in graph.alternatives for _, some in it.replacements for op in some)]
     sizes = {size for value in values for size in (value.bytes, *value.shape)}
-    for size in sizes | {size for op in ops for size in (op.flops, op.scratch_bytes)}:
+    for size in sizes | {size for op in ops for size in (op.flops, op.scratch_bytes, op.inner_bytes, op.inner_kernels)}:
         _evaluate(size, symbols)
 
 

@@ -52,6 +52,8 @@ class OpJson(msgspec.Struct, gc=False):
     source: str = ""
     aligned_inputs: tuple[int, ...] = ()
     arguments: tuple[tuple[str, _Constant | tuple[_Constant, ...]], ...] = ()
+    inner_bytes: _Size = 0
+    inner_kernels: int = 0
 
 
 class CallJson(msgspec.Struct):
@@ -70,6 +72,9 @@ class AlternativeJson(msgspec.Struct):
     rewrite: str
     replacements: tuple[tuple[int, tuple[OpJson, ...]], ...]
     values: tuple[ValueJson, ...] = ()
+    path: str = ""
+    form: str = ""
+    tiles: int = 1
 
 
 class BlockJson(msgspec.Struct):
@@ -99,6 +104,8 @@ class GraphJson(msgspec.Struct):
     donates_saves: bool = False
     frees_tangents: bool = False
     alternatives: tuple[AlternativeJson, ...] = ()
+    applied: tuple[tuple[str, str, str], ...] = ()
+    declined: tuple[tuple[str, str, str], ...] = ()
     blocks: tuple[BlockJson, ...] | None = None
 
 
@@ -142,6 +149,7 @@ class PlanJson(msgspec.Struct):
     in_flight: int
     schedule: ScheduleJson
     overhead_bytes: int = 0
+    rewrites: tuple[tuple[str, str, str], ...] = ()
 
 
 class StructureJson(msgspec.Struct):
@@ -171,6 +179,9 @@ class OptionsJson(msgspec.Struct):
     save_format: str | None = None
     save_exact: tuple[str, ...] = ()
     save_packed: tuple[str, ...] = ()
+    rewrites: tuple[str, ...] | Literal["auto", "free"] = "auto"
+    outputs: tuple[int | str, ...] | None = None
+    accumulate: bool = False
     reentrant: bool | Literal["auto"] = "auto"
     two_batch_overlap: bool = False
     dump: str | None = None

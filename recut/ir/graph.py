@@ -132,6 +132,8 @@ class Op:
     source: str = ""  # the user's file and line
     aligned_inputs: tuple[int, ...] = ()  # the inputs that it reads only at the offset that it writes
     arguments: tuple[tuple[str, Argument], ...] = ()  # those that are no tensors, by their names in the schema
+    inner_bytes: Size = 0  # for a loop over tiles: the memory traffic of its kernels other than products
+    inner_kernels: int = 0  # and the kernels that it launches
 
     @property
     def is_random(self) -> bool:
@@ -163,10 +165,17 @@ class Alternative:
     rewrite: str  # the name of the rewrite that offers it
     replacements: tuple[tuple[int, tuple[Op, ...]], ...]  # each op of the span, by position, and the ops in its place
     values: tuple[Value, ...] = ()  # those that only its own ops use, which number them from the end of the graph's
+    path: str = ""  # the module that it rewrites
+    form: str = ""  # what it does, as a phrase. A plan takes all alternatives of one rewrite, form and tile count.
+    tiles: int = 1
 
     @property
     def span(self) -> list[int]:
         return [position for position, _ in self.replacements]
+
+    @property
+    def description(self) -> str:
+        return f"{self.form}, in {self.tiles} tiles" if self.tiles > 1 else self.form
 
 
 @dataclass(frozen=True, slots=True)
@@ -206,6 +215,8 @@ class Graph:
     donates_saves: bool = False  # unless a plan recomputes, backward may overwrite its saves
     frees_tangents: bool = False  # backward holds the only reference to each output's gradient but the loss's
     alternatives: tuple[Alternative, ...] = ()
+    applied: tuple[tuple[str, str, str], ...] = ()  # the rewrites that are in its ops: name, module path, description
+    declined: tuple[tuple[str, str, str], ...] = ()  # those that do not apply: name, module path, reason
     # For a step that was recorded as it ran, and not traced: its blocks. Nothing outside them can be replayed.
     blocks: tuple[RecordedBlock, ...] | None = None
 
@@ -222,7 +233,16 @@ class Graph:
             values += alternative.values
             replaced |= {at: [op.renumbered(renumber) for op in ops] for at, ops in alternative.replacements}
         ops = (new for position, op in enumerate(self.ops) for new in replaced.get(position, [op]))
-        return dataclasses.replace(self, values=tuple(values), ops=tuple(ops), alternatives=())
+        taken = ((it.rewrite, it.path, it.description) for it in map(self.alternatives.__getitem__, chosen))
+        applied = (*self.applied, *taken)
+        return dataclasses.replace(self, values=tuple(values), ops=tuple(ops), alternatives=(), applied=applied)
+
+    def alternatives_by_setting(self) -> dict[tuple[str, str, int], list[int]]:
+        """The alternatives that a plan takes together, by their rewrite, form and tile count."""
+        settings: dict[tuple[str, str, int], list[int]] = {}
+        for index, it in enumerate(self.alternatives):
+            settings.setdefault((it.rewrite, it.form, it.tiles), []).append(index)
+        return settings
 
     def without_overlaps(self, wanted: Iterable[int]) -> tuple[int, ...]:
         """Some alternatives, in ascending order, less each whose span overlaps that of one listed before it."""

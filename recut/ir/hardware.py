@@ -66,6 +66,10 @@ class Hardware:
         memory_ns = int(moved_bytes * 1e9 / self.memory_bytes_per_s)
         return self.launch_ns + max(self.compute_ns(work, flops, dtype), memory_ns)
 
+    def loop_ns(self, kernels: int, moved_bytes: int) -> int:
+        """The time that a loop over tiles takes besides its products."""
+        return kernels * self.launch_ns + int(moved_bytes * 1e9 / self.memory_bytes_per_s)
+
 
 def arithmetic_dtype(work: Work, operands: Iterable[str], result: str) -> str:
     """The dtype in which an op computes, given those of its tensors. A product of FP8 operands gives a wider result."""

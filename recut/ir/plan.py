@@ -54,7 +54,7 @@ class Plan:
 
     peak_bytes: int
     saved_bytes: int
-    replay_ns: int  # the time that replays and save methods add
+    replay_ns: int  # the time that replays, save methods and rewrites add
     replay_flops: int
     replayed_transport: int  # how many collectives backward repeats
     budget_bytes: int | None
@@ -67,6 +67,7 @@ class Plan:
     in_flight: int = field(repr=False)
     schedule: Schedule = field(repr=False)
     overhead_bytes: int = field(default=0, repr=False)  # what kernel scratch and allocator rounding add to the peak
+    rewrites: tuple[tuple[str, str, str], ...] = ()  # each one's name, module path and description
 
     def __str__(self) -> str:
         budget = f" of a budget of {show_bytes(self.budget_bytes)}" if self.budget_bytes else ""
@@ -77,9 +78,12 @@ class Plan:
             f", {count} of them packed as {name}, which is lossy" if is_lossy else f", {count} of them by {name}"
             for (name, is_lossy), count in stored.items()
         )
+        taken = Counter(f"{name} ({description})" for name, _, description in self.rewrites)
+        rewrites = ", ".join(f"{count} {rewrite}" for rewrite, count in taken.items())
+        rewrites = f"rewrites: {rewrites}; " if rewrites else ""
         return (
             f"predicted peak {show_bytes(self.peak_bytes)}{budget}, in {self.peak_place}; regions: {regions}; "
-            f"saves {len(self.saved)} tensors ({show_bytes(self.saved_bytes)}){methods}; replays {len(self.replayed)} "
-            f"({self.replay_flops / 1e9:.3g} GFLOP, {self.replayed_transport} collectives, "
-            f"about {self.replay_ns / 1e6:.3g} ms)"
+            f"{rewrites}saves {len(self.saved)} tensors ({show_bytes(self.saved_bytes)}){methods}; "
+            f"replays {len(self.replayed)} ({self.replay_flops / 1e9:.3g} GFLOP, "
+            f"{self.replayed_transport} collectives, about {self.replay_ns / 1e6:.3g} ms)"
         )

@@ -10,6 +10,7 @@ from recut.ops.call import tensors_in as tensors_in
 from recut.ops.cost import device_name as device_name
 from recut.ops.cost import flop_factors as flop_factors
 from recut.ops.cost import kernel_of as kernel_of
+from recut.ops.custom import accumulate as accumulate
 from recut.ops.custom import copies as copies
 from recut.ops.custom import replay_check as replay_check
 from recut.ops.custom import rng_state as rng_state

@@ -6,10 +6,10 @@ import dataclasses
 from collections.abc import Sequence
 
 from recut.errors import BudgetError, show_bytes
-from recut.ir.graph import PRODUCTS, Op, Owner, Work
+from recut.ir.graph import PRODUCTS, Graph, Op, Owner, Work
 from recut.ir.plan import Plan, PlannedTensor, Schedule
 from recut.ir.sizes import evaluate
-from recut.options import Compiler
+from recut.options import Compiler, Options
 from recut.partitioner.check import measure, without_overheads
 from recut.partitioner.prepare import PreparedGraph
 from recut.partitioner.schedule import Candidate
@@ -19,9 +19,15 @@ from recut.partitioner.stand_ins import with_stores
 _NO_OP = Op("", "input", (), ())
 
 
-def describe(prepared: PreparedGraph, candidate: Candidate) -> Plan:
-    """The plan for a candidate."""
+def describe(prepared: PreparedGraph, candidate: Candidate, rewrite_ns: int = 0, rewrite_flops: int = 0) -> Plan:
+    """The plan for a candidate, given what the rewrites in its graph add."""
     plan = _describe(prepared, candidate)
+    plan = dataclasses.replace(
+        plan,
+        replay_ns=max(0, plan.replay_ns + rewrite_ns),
+        replay_flops=max(0, plan.replay_flops + rewrite_flops),
+        rewrites=prepared.graph.applied,
+    )
     if (bare := without_overheads(prepared.graph)) == prepared.graph:
         return plan
     return dataclasses.replace(plan, overhead_bytes=plan.peak_bytes - measure(bare, plan))
@@ -152,3 +158,14 @@ def budget_error(lowest: Plan, budget: int, notes: Sequence[str] = (), remedies:
         ", or ".join(["Raise the budget", "use a smaller microbatch", *remedies]) + ".",
     ]
     return BudgetError("\n".join(filter(None, lines)), lowest.peak_bytes)
+
+
+def advice_on_outputs(graph: Graph, options: Options, lowest: Plan) -> tuple[list[str], list[str]]:
+    """A note and a remedy for `budget_error`, if outputs that a step may never read matter to its peak."""
+    outputs = [graph.values[value] for value in set(graph.outputs)]
+    has_loss = any(value.is_float and not value.shape for value in outputs)
+    count = sum(evaluate(value.bytes, dict(lowest.sizes)) for value in outputs if value.owner is Owner.STEP)
+    if not has_loss or options.outputs is not None or 20 * count < lowest.peak_bytes:
+        return [], []
+    note = f"The model returns {show_bytes(count)} beside its loss."
+    return [note], ['name what a training step reads, as in outputs=["loss"]']

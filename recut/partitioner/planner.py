@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from recut.errors import BudgetError, show_bytes
 from recut.ir.graph import Graph, Kernel, RecordedBlock
 from recut.ir.plan import NOTHING_AGREED, Agreement, Plan
 from recut.options import Options, ReplayTransport
 from recut.partitioner.check import check
-from recut.partitioner.describe import budget_error, describe
+from recut.partitioner.describe import advice_on_outputs, budget_error, describe
 from recut.partitioner.frontier import Frontier
 from recut.partitioner.prepare import PreparedGraph
 from recut.partitioner.problem import Choice, Problem
+from recut.partitioner.rewrites import Attempt, choose_alternatives, price_of
 from recut.partitioner.schedule import Candidate, evaluate_choice
 from recut.partitioner.search.mincut import MinCut
 from recut.partitioner.search.wrappers import as_chunk
@@ -23,56 +22,24 @@ from recut.partitioner.search.wrappers import as_chunk
 _TIE_PRICE = 32  # ns a MiB: over the cut's 1 ns for each replayed op, and under any device's time to move a MiB
 
 
-class _Attempt(NamedTuple):
-    """The best plan for one choice of alternatives, or the lowest if none fits."""
-
-    alternatives: tuple[int, ...]
-    prepared: PreparedGraph
-    candidate: Candidate
-
-    @property
-    def fits(self) -> bool:
-        budget = self.prepared.options.budget
-        return not isinstance(budget, int) or self.prepared.peak_bytes(self.candidate) <= budget
-
-    @property
-    def rank(self) -> tuple[int, ...]:
-        """Lower is better: the fastest of those that fit a number of bytes, and otherwise the lowest."""
-        peak_bytes, time_ns = self.prepared.peak_bytes(self.candidate), self.candidate.time_ns
-        has_room = self.fits and self.prepared.options.budget != "min"
-        return (0, time_ns, peak_bytes) if has_room else (1, peak_bytes, time_ns)
-
-
 def make_plan(
     graph: Graph, options: Options, sizes: Mapping[str, int] | None = None, agreed: Agreement = NOTHING_AGREED
 ) -> Plan:
     """The plan for a graph, or BudgetError. `sizes` overrides the values of symbols."""
 
-    def attempt(alternatives: tuple[int, ...]) -> _Attempt:
+    def attempt(alternatives: tuple[int, ...]) -> Attempt:
         prepared = PreparedGraph(graph.with_alternatives(alternatives), options, sizes)
         search = _by_policy if options.budget is None else _by_budget
-        return _Attempt(alternatives, prepared, search(prepared, agreed.replayed))
+        return Attempt(alternatives, prepared, search(prepared, agreed.replayed))
 
-    best = attempt(graph.without_overlaps(agreed.alternatives or ()))
-    for offered in _free_rewrites(graph, agreed) if options.budget is not None else ():
-        trial = graph.without_overlaps([*(agreed.alternatives or ()), *offered, *best.alternatives])
-        if trial != best.alternatives and graph.with_alternatives(trial).missing_value() is None:
-            best = min(best, attempt(trial), key=lambda it: it.rank)
-    plan = describe(best.prepared, best.candidate)
+    symbols = graph.bind(options.imbalance, sizes)
+    best = choose_alternatives(graph, options, symbols, agreed, attempt)
+    plan = describe(best.prepared, best.candidate, *price_of(graph, best.alternatives, symbols, best.prepared.hardware))
     if not best.fits:
         raise _over_budget(best.prepared, best.candidate, plan)
     plan = replace(plan, schedule=replace(plan.schedule, alternatives=best.alternatives))
     check(graph, plan, best.prepared.exact)
     return plan
-
-
-def _free_rewrites(graph: Graph, agreed: Agreement) -> list[list[int]]:
-    """The alternatives that this rank may choose by itself. Those of one rewrite are tried together."""
-    by_rewrite = defaultdict(list)
-    for index, alternative in enumerate(graph.alternatives):
-        if agreed.alternatives is None or not graph.changes_collectives(index):
-            by_rewrite[alternative.rewrite].append(index)
-    return list(by_rewrite.values())
 
 
 def _by_policy(prepared: PreparedGraph, transport: Collection[int] | None) -> Candidate:
@@ -156,7 +123,7 @@ def _by_budget_with_wrappers(prepared: PreparedGraph, blocks: Sequence[RecordedB
 
 
 def _over_budget(prepared: PreparedGraph, lowest: Candidate, plan: Plan) -> BudgetError:
-    notes, remedies = [], []
+    notes, remedies = advice_on_outputs(prepared.graph, prepared.options, plan)
     kept = sum(prepared.costs.bytes[value] for value in prepared.payloads & lowest.choice.saved)
     if kept and prepared.options.replay_transport is ReplayTransport.NEVER:
         notes.append(f'{show_bytes(kept)} of the saves is transport output, kept because replay_transport="never".')

@@ -147,6 +147,8 @@ def costs_of(graph: Graph, symbols: Mapping[str, int], hardware: Hardware) -> Co
             written = sum(storage[value] for value in op.outputs)
             read = sum(storage[value] for value in op.inputs)
             times.append(hardware.kernel_ns(op.target, op.work, flops, dtype, read, written) if op.outputs else 0)
+            if op.inner_kernels:
+                times[-1] += hardware.loop_ns(op.inner_kernels, evaluate(op.inner_bytes, symbols))
     block_bytes = [graph.block_bytes(size) for size in storage]
     allocated = (Owner.STEP, Owner.TANGENT)
     return Costs(

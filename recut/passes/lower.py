@@ -99,8 +99,8 @@ def lower(
         donates_saves=donates_buffers() and not may_replay,
         frees_tangents=has_loss and BACKWARD_OWNS_GRADIENTS,
     )
-    nodes = builder.op_nodes, builder.value_nodes
-    return Lowered(graph, forward, *nodes, builder.waits, written, builder.precautions, builder.reads)
+    sources = builder.op_nodes, builder.value_nodes
+    return Lowered(graph, forward, *sources, builder.waits, written, builder.precautions, builder.reads)
 
 
 def _split_passes(graph: fx.Graph, forward_results: Sequence[Any]) -> tuple[list[fx.Node], list[fx.Node]]:

@@ -35,8 +35,8 @@ def test_a_budget_takes_alternatives_only_where_they_beat_replay():
     assert make_plan(GRAPH, Options()).schedule.alternatives == ()
     assert make_plan(GRAPH, Options(budget=1 << 40)).schedule.alternatives == ()
     plan = make_plan(GRAPH, tight(GRAPH))
-    assert (plan.schedule.alternatives, plan.replay_flops) == ((0, 1, 2), 0)
-    assert make_plan(PLAIN, tight(GRAPH)).replay_flops > 0
+    assert (plan.schedule.alternatives, plan.replay_flops) == ((0, 1, 2), 3 * 10**6)  # their own, and no replay
+    assert make_plan(PLAIN, tight(GRAPH)).replay_flops > plan.replay_flops
     assert make_plan(with_narrow_alternatives(flops=10**11), tight(GRAPH)).schedule.alternatives == ()
 
 
@@ -125,7 +125,10 @@ def ranks_take_the_same_alternatives(transport):
 
 def ranks_with_different_offers_raise():
     with pytest.raises(recut.RankError, match="between 0 and 3 alternatives"):
-        collectives_after_agreeing(GRAPH if dist.get_rank() else PLAIN, Options())
+        graph = with_narrow_alternatives(transport=True)
+        collectives_after_agreeing(graph if dist.get_rank() else dataclasses.replace(graph, alternatives=()), Options())
+    plans, _ = collectives_after_agreeing(GRAPH if dist.get_rank() else PLAIN, Options())
+    assert len(plans) == 1  # offers that change no collective may differ
 
 
 CASES = [

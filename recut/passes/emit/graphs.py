@@ -32,7 +32,7 @@ def emit(
     joint: fx.GraphModule, lowered: Lowered, schedule: Schedule, forward_outputs: int, options: Options
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """The two graphs. For Inductor they are fenced, so that it keeps to the plan."""
-    assert not schedule.alternatives, "lowering offers no alternative, so none has nodes to emit"
+    assert not schedule.alternatives, "`lowered` must have taken them"
     in_order = options.compiler is Compiler.INDUCTOR
     results = tree_leaves(joint.graph.output_node().args)
     expanded, emitter = expand_schedule(lowered.graph, schedule), StandInEmitter(in_order)

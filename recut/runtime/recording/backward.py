@@ -32,6 +32,7 @@ class RecordedBackward:
         self.gradients: dict[int, int] = {}  # by leaf
         self.first_ops: dict[int, int] = {}  # for each spliced block, by position: where its graph's backward begins
         self.unreached: set[int] = set()  # the blocks that save tensors and get no gradient, by position
+        self._shards: set[int] = set()
         self._call = -1
 
     def add_op(self, target: str, inputs: Iterable[int] = (), outputs: Sequence[int] = (), **fields: Any) -> None:
@@ -79,6 +80,10 @@ class RecordedBackward:
             self._call = -1
         for node in reversed(waiting):
             self._add_node(node, saves[node.number])
+
+    def unreduced(self) -> list[int]:
+        """The gradients that are held to the end even if `.grad` is resident: those of FSDP's root unit."""
+        return [it for it in self.gradients.values() if self._recorder.is_sharded and it not in self._shards]
 
     def _twins(self, block: BlockRecord, lasting: Collection[int]) -> list[int]:
         """A replay computes again even what is still there, such as a tensor that forward left on a module."""
@@ -154,6 +159,7 @@ class RecordedBackward:
         scratch_bytes = 0 if self._is_least else weight_bytes  # the reduction's input
         self.add_op("reduce", whole.values(), list(shards.values()), scratch_bytes=scratch_bytes)
         self.gradients |= shards
+        self._shards.update(shards.values())
 
     def _deliver(self, edge: Edge, value: int) -> None:
         """A second gradient for the same tensor is added to the first, perhaps in place."""

@@ -120,6 +120,7 @@ class WrapperBudget:
         recorder = ForwardRecorder(root, given, self._wrappers) if known is None else None
         agreement = StepAgreement(self._blocks, wishes)
         call = BudgetedCall(self._options, self._transports, agreement, planned.blocks if planned else {}, recorder)
+        call.tiles_heads = planned is None or planned.tiles_heads
         self._first_nodes.append(next_sequence_number())
         self._running.call = call
         try:
@@ -177,7 +178,7 @@ class WrapperBudget:
         assert call.profiler is not None
         known = _Known(inputs, None, call.intake)
         if not call.in_one_graph:
-            step = RecordedStep(call.profiler, root, model, outputs)
+            step = RecordedStep(call.profiler, root, model, outputs, self._options.accumulate, call.heads)
             known.planned = PlannedStep(step, self._options, call.monitor.made_bytes, call.agreement.groups)
             for earlier in [it for it in self._known if it.is_outgrown and it.inputs == inputs]:
                 known.largest |= earlier.largest
@@ -196,6 +197,8 @@ class WrapperBudget:
             return
         # A block's compiled variant shows other kernels than were recorded, so their bytes cannot be compared.
         compiled = {place for place, plan in planned.blocks.items() if plan.graph is not None}
+        if not planned.tiles_heads:  # nor can those of a head that was recorded in tiles
+            compiled.update(place for place in call.monitor.made_bytes if not place[0])
         made_bytes = Counter({place: size for place, size in call.monitor.made_bytes.items() if place not in compiled})
         known.largest |= made_bytes
         grown = [name for name, count in call.intake.items() if count > known.intake[name]]

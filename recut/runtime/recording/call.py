@@ -21,6 +21,7 @@ from recut.distributed.step_agreement import StepAgreement, unforeseen_transport
 from recut.ir.plan import Schedule
 from recut.ops import tensors_in
 from recut.options import Options, ReplayTransport
+from recut.runtime.deferred.heads import Heads
 from recut.runtime.recording.deliveries import Place
 from recut.runtime.recording.monitor import StepMonitor
 from recut.runtime.recording.recorder import ForwardRecorder
@@ -77,6 +78,8 @@ class BudgetedCall:
         self.monitor = StepMonitor(weakref.proxy(self), options.structure.transport, recorder)
         self.intake: Counter[str] = Counter()  # the elements that each block was given
         self.in_one_graph = False  # a graph was the model's whole call, and held the budget itself
+        self.tiles_heads = True
+        self.heads: list[Heads] = []  # one for each call of the model's forward
         self.is_stale = False  # it ran other code than its plan knows
         self._options, self._transports, self._plans = options, transports, plans
         self._calls: Counter[str] = Counter()

@@ -17,7 +17,7 @@ from recut.errors import BudgetError, show_bytes
 from recut.ir.graph import Graph
 from recut.ir.plan import Plan
 from recut.options import Compiler, Names, Options
-from recut.partitioner.describe import budget_error
+from recut.partitioner.describe import advice_on_outputs, budget_error
 from recut.partitioner.planner import chunk_fits, make_plan, peak_with_every_wrapper
 from recut.runtime.recording.deliveries import Place
 from recut.runtime.recording.step import BlockPlan, RecordedStep, StepGraph
@@ -35,6 +35,7 @@ class Planned(NamedTuple):
     plan: Plan
     blocks: Mapping[Place, BlockPlan]
     fits_as_chunk: bool
+    tiles_heads: bool  # as the recorded call did
 
 
 class PlannedStep:
@@ -115,22 +116,27 @@ class PlannedStep:
             least = self.step.graph(options.imbalance, is_least=True)
             if plan.peak_bytes > budget and make_plan(least.graph, lowest, least.sizes).peak_bytes > budget:
                 refusal = (
-                    self._refusal(plan, budget)
+                    self._refusal(step.graph, plan, budget)
                     if smaller != budget or self.is_retained or plan.peak_bytes < self._recorded_peak()
                     else copy.copy(error)
                 )
                 self._dump(step, options, refusal)
                 return refusal
         plan = dataclasses.replace(plan, budget_bytes=budget if isinstance(budget, int) else None)
-        log.info("%s", plan)
         self._dump(step, options, plan)
+        whole_bytes = plan.peak_bytes + held * self.step.whole_head_bytes
+        if has_room := isinstance(smaller, int) and plan.peak_bytes < whole_bytes <= smaller:
+            plan = dataclasses.replace(plan, peak_bytes=whole_bytes, rewrites=())
+        log.info("%s", plan)
         fits_as_chunk = len(self.groups) == 1 and (plan.schedule.chained or chunk_fits(step.graph, options, step.sizes))
-        return Planned(step.graph, plan, self.step.block_plans(step, plan), fits_as_chunk)
+        return Planned(step.graph, plan, self.step.block_plans(step, plan), fits_as_chunk, not has_room)
 
-    def _refusal(self, lowest: Plan, budget: int) -> BudgetError:
+    def _refusal(self, graph: Graph, lowest: Plan, budget: int) -> BudgetError:
         """A budget must also hold the step that is recorded."""
         peak_bytes = max(lowest.peak_bytes, self._recorded_peak())
-        return budget_error(dataclasses.replace(lowest, peak_bytes=peak_bytes), budget)
+        return budget_error(
+            dataclasses.replace(lowest, peak_bytes=peak_bytes), budget, *advice_on_outputs(graph, self._options, lowest)
+        )
 
     def _dump(self, step: StepGraph, options: Options, plan: Plan | BudgetError) -> None:
         if options.dump is not None and (self.step.has_backward or isinstance(plan, BudgetError)):

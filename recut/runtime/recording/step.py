@@ -15,6 +15,7 @@ from recut.compat.autograd import nodes_since, sequence_number
 from recut.compat.tensors import local_tensors
 from recut.ir.graph import Graph, Op, Owner, RecordedBlock, Work
 from recut.ir.plan import Plan, Schedule
+from recut.runtime.deferred.heads import Heads
 from recut.runtime.recording.backward import RecordedBackward, sharding_bytes
 from recut.runtime.recording.deliveries import Place
 from recut.runtime.recording.nodes import BackwardMeter, Edge, NodeRecord, edge_to
@@ -47,8 +48,19 @@ class StepGraph(NamedTuple):
 class RecordedStep:
     """One forward of `model`, which is `root` or a part of it, and what is known so far of its backward."""
 
-    def __init__(self, recorder: ForwardRecorder, root: nn.Module, model: nn.Module, outputs: Sequence[Tensor]) -> None:
-        self.recorder = recorder
+    def __init__(
+        self,
+        recorder: ForwardRecorder,
+        root: nn.Module,
+        model: nn.Module,
+        outputs: Sequence[Tensor],
+        accumulates: bool,
+        heads: Sequence[Heads],
+    ) -> None:
+        self.recorder, self._accumulates = recorder, accumulates
+        self.whole_head_bytes = sum(it.whole_bytes for it in heads)  # the most that its heads could take with no tiles
+        self._applied = tuple(line for it in heads for line in it.applied)
+        self._declined = tuple(line for it in heads for line in it.not_applied)
         self.outside = 0, 0  # for a part of the root: the least and the likely bytes of the rest of the step
         self.has_backward = False
         roots = [it for it in outputs if it.grad_fn is not None and sequence_number(it.grad_fn) >= recorder.first_node]
@@ -67,7 +79,7 @@ class RecordedStep:
         tables.release_inputs()
         weights, own = [it for it in root.parameters() if it.requires_grad], set(model.parameters())
         self._shard = _shard_of(root) if recorder.is_sharded else 1.0
-        self._other_gradient_bytes = sum(it.nbytes for it in weights if it not in own)
+        self._other_gradient_bytes = sum(it.nbytes for it in weights if it not in own and not accumulates)
         in_blocks = sum({block.region.name: block.weight_bytes for block in recorder.blocks}.values())
         self._root_weight_bytes = max(0, sum(it.nbytes for it in root.parameters()) - in_blocks) if in_blocks else 0
 
@@ -115,12 +127,14 @@ class RecordedStep:
             values=tuple(values),
             ops=tuple(ops),
             outputs=tuple(sorted(outputs)),
-            gradients=(*builder.gradients.values(), *others),
+            gradients=(*(builder.unreduced() if self._accumulates else builder.gradients.values()), *others),
             calls=tuple(tables.calls),
             symbols=symbols_of(deliveries),
             device=recorder.device,
             caching_allocator=recorder.is_cuda,
             splits_runs=recorder.is_cuda,
+            applied=self._applied,
+            declined=self._declined,
             blocks=tuple(
                 _block_of(block, ops[:count], held[at], at in builder.unreached)
                 for at, block in enumerate(recorder.blocks)

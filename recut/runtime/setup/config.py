@@ -16,13 +16,16 @@ from torch import nn
 
 from recut import scope
 from recut.compat.autograd import is_in_backward
+from recut.compat.deferring import function_mode_paused
 from recut.compat.frames import DynamoContext, entry_code
 from recut.compat.recompiling import has_compiled_parts
 from recut.distributed.imbalance import warn_over_budget
 from recut.errors import warn_of_no_effect
-from recut.integrations import INTEGRATIONS, NamedModules, checkpointing_modules, refuse_checkpointing
+from recut.integrations import INTEGRATIONS, STEP_METHODS, NamedModules, checkpointing_modules, refuse_checkpointing
 from recut.options import Options, Policy
+from recut.outputs import keep_outputs
 from recut.passes.marks import Marker, shared_marker
+from recut.runtime.deferred.heads import Heads, least_widening
 from recut.runtime.recording.budget import WrapperBudget
 from recut.runtime.rederive import Rederiver, may_cast
 from recut.runtime.replay.region_call import RegionConfig
@@ -48,6 +51,7 @@ class RootConfig:
         self.wrappers = wrappers  # each region's policy and module path
         self.budget_blocks = budget_blocks  # for each block that the budget may wrap: whether its transport is opaque
         self.budget = WrapperBudget(options, budget_blocks, wrappers) if options.budget is not None else None
+        self.in_evaluation = dataclasses.replace(options, outputs=None) if options.outputs else options
         self._has_trained = False
         self._to_check: tuple[NamedModules, NamedModules] | None = None
 
@@ -94,6 +98,8 @@ class ModuleConfig:
     is_layer: bool = False  # it calls a router or experts
     is_router: bool = False
     is_experts: bool = False
+    is_head: bool = False  # a linear layer whose result may be deferred
+    has_heads: bool = False  # it is the root, and some of its modules are such layers
     unpermutes: bool = False  # in this layer, backward derives the unpermute again
     save_methods: tuple[SaveMethod, ...] = ()  # for what this block's uncompiled code saves
     exact: bool | None = None  # inside such a block: whether its saves stay exact, or are opted in
@@ -109,7 +115,9 @@ class ModuleConfig:
         if root is not None and torch.is_grad_enabled():
             root.refuse_library_settings(module)
         if root is not None and not (model_call and root.options == _ONLY_A_REGION):
-            model_call = scope.ModelCall(module, root.options, entry_code(function), root.wrappers)
+            is_read_in_part = module.training and getattr(function, "__name__", "") not in STEP_METHODS
+            options = root.options if is_read_in_part else root.in_evaluation
+            model_call = scope.ModelCall(module, options, entry_code(function), root.wrappers)
         elif (
             model_call is not None and model_call.entry is not None
         ):  # no graph from here down is the model's whole call
@@ -118,6 +126,8 @@ class ModuleConfig:
         with scope.entered(model_call=model_call):
             if not torch.is_grad_enabled() or scope.current.region is not None:
                 return run()
+            if root is not None and model_call is not None and model_call.model is module:
+                run = functools.partial(self._as_model, run, model_call, dynamo)
             owner = root or (self.budget_of if self.region is None and scope.current.budget is None else None)
             if owner is not None and owner.budget is not None and not owner.budget.is_running:
                 return owner.budget.run(run, module, dynamo, (args, kwargs))
@@ -126,14 +136,36 @@ class ModuleConfig:
                 root.warn_of_idle_options(module, model_call.called)
             return result
 
+    def _as_model(self, run: Callable[[], Any], call: scope.ModelCall, dynamo: DynamoContext) -> Any:
+        """Runs the root's forward for a training step: with its head deferred, and returning only what is read."""
+        keys, budget = call.options.outputs, scope.current.budget
+        read = run if keys is None else lambda: keep_outputs(run(), keys)
+        widening = least_widening(call.options)
+        if widening is None or dynamo.callback is not None or self.region or (budget and not budget.tiles_heads):
+            return read()
+        heads = Heads(call.model, widening)
+        if budget is not None:
+            budget.heads.append(heads)
+        # A head that is no module can run anywhere outside the blocks. Dynamo would trace the mode into a compiled one.
+        is_anywhere = not self.has_heads and not has_compiled_parts(call.model)
+        with scope.entered(heads=heads), heads if is_anywhere else contextlib.nullcontext():
+            result = read()
+        return heads.finish(result)
+
     def _enter(self, dynamo: DynamoContext, module: Any, function: Any, args: Any, kwargs: Any) -> Any:
         now, run = scope.current, functools.partial(self._run, dynamo, module, function, args, kwargs)
         if not torch.is_grad_enabled():
             return dynamo.call(function, args, kwargs)
         if self.policy is not None and now.model_call is not None:
             now.model_call.called.add(self.policy)
+        if self.is_head and now.heads is not None and dynamo.callback is None:
+            with now.heads:
+                return run(None)
         if self.region is None or now.region is not None:
             return run(None)
+        if now.heads is not None:
+            with function_mode_paused(now.heads), scope.entered(heads=None):
+                return self._enter(dynamo, module, function, args, kwargs)
         refuse_checkpointing([(self.region.name, module)])  # a block may be called on its own
         if self.policy is not None:
             return run(self.region)

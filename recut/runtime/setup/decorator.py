@@ -20,7 +20,7 @@ from recut.runtime.replay.wrapper import wrap
 from recut.runtime.setup.config import ModuleConfig
 from recut.runtime.setup.configure import configure_modules
 from recut.runtime.setup.install import DECORATED_ATTRIBUTE, install
-from recut.runtime.setup.tracing import trace_call
+from recut.runtime.setup.tracing import trace_call, traced_outputs
 
 
 def decorate(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
@@ -46,7 +46,8 @@ def decorate(function: Callable[..., Any], options: Options) -> Callable[..., An
     @only_inlined
     def region(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return trace_call(marker, function, args, kwargs)
+            result = trace_call(marker, function, args, kwargs)
+            return traced_outputs(marker, args[0], result) if is_forward and args else result
         return leave_dynamo(call, args, kwargs)
 
     return region

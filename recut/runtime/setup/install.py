@@ -17,7 +17,7 @@ from recut.compat.frames import DynamoContext, calling_modules, leave_dynamo, on
 from recut.integrations import STEP_METHODS
 from recut.options import Options
 from recut.runtime.setup.config import ModuleConfig
-from recut.runtime.setup.tracing import trace_call
+from recut.runtime.setup.tracing import trace_call, traced_outputs
 from recut.runtime.snapshot.python_state import Proxy
 
 _INSTALLED = "_recut_forward"
@@ -65,8 +65,10 @@ def _forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     if self.method != "forward":
         return trace_call(self.marker, self.target, args, kwargs)
     if self.inner is None:
-        return trace_call(self.marker, type(self.module).forward, (self.module, *args), kwargs)
-    return trace_call(self.marker, self.inner, args, kwargs)
+        result = trace_call(self.marker, type(self.module).forward, (self.module, *args), kwargs)
+    else:
+        result = trace_call(self.marker, self.inner, args, kwargs)
+    return traced_outputs(self.marker, self.module, result)
 
 
 def _call(dynamo: DynamoContext, forward: InstalledForward, args: Any, kwargs: Any) -> Any:

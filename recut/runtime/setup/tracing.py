@@ -22,6 +22,7 @@ from recut.compat.frames import (
     runs_as_traced,
 )
 from recut.options import Policy
+from recut.outputs import keep_outputs
 from recut.passes import marks
 from recut.runtime.replay.region_call import RegionConfig
 from recut.runtime.replay.wrapper import wrap
@@ -43,6 +44,18 @@ def trace_call(marker: marks.Marker, function: Callable[..., Any], args: Any, kw
         result = function(*args, **kwargs)
         _end(marker.key, start)
     return result
+
+
+def traced_outputs(marker: marks.Marker, module: Any, result: Any) -> Any:
+    """What Dynamo traces after a model's forward, so that what a training step does not read is never made."""
+    keys = _output_keys(marker.key)
+    return keep_outputs(result, keys) if keys and torch.is_grad_enabled() and module.training else result
+
+
+@run_while_tracing
+def _output_keys(key: str) -> tuple[int | str, ...] | None:
+    options = marks.marker_of(key).options
+    return options.outputs if options else None
 
 
 def _is_ours(backend: Any) -> bool:

@@ -1,0 +1,103 @@
+"""Tensors with no storage, function modes that step aside, and tracing a joint graph while a step is running."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, fx, nn
+from torch._functorch.aot_autograd import aot_function
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.overrides import _pop_mode, _push_mode
+from torch.utils._python_dispatch import _disable_current_modes
+
+from recut.compat.aliases import tree_leaves
+
+_Subclass = TypeVar("_Subclass", bound=Tensor)
+
+
+def without_storage(kind: type[_Subclass], like: Tensor) -> _Subclass:
+    """An instance of a tensor subclass with another tensor's metadata. A kernel that asks for its memory raises."""
+    tensor = Tensor._make_wrapper_subclass(kind, like.shape, like.stride(), dtype=like.dtype, device=like.device)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def without_torch_function() -> Any:
+    """A context in which neither a subclass nor a function mode sees any call."""
+    return torch._C.DisableTorchFunction()
+
+
+def tensor_version(tensor: Tensor) -> int:
+    """How often a tensor has been written in place."""
+    return int(tensor._version)
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks)
+
+
+@contextlib.contextmanager
+def function_mode_paused(mode: Any) -> Iterator[None]:
+    """Takes one mode off the stack for a while, wherever in it that lies."""
+
+    def restack(modes: Iterable[Any]) -> None:
+        while torch._C._len_torch_function_stack():
+            _pop_mode()
+        for it in modes:
+            _push_mode(it)
+
+    modes = torch.overrides._get_current_function_mode_stack()
+    restack(it for it in modes if it is not mode)
+    try:
+        yield
+    finally:
+        restack(modes)
+
+
+def without_saved_tensor_hooks() -> Any:
+    """A context in which autograd keeps what it saves."""
+    return torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing()
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """A context in which no mode and no saved-tensor hook sees anything."""
+    with _disable_current_modes(), without_torch_function(), without_saved_tensor_hooks():
+        yield
+
+
+def new_fake_mode() -> Any:
+    """A fake mode that takes real tensors as inputs too."""
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+class _Traced(Exception):
+    """Ends AOTAutograd's work once it has a graph."""
+
+
+def with_joint_graph(
+    function: Callable[..., Any],
+    inputs: Sequence[Tensor],
+    decompositions: Mapping[Any, Any],
+    use: Callable[[fx.GraphModule, int], Any],
+) -> Any:
+    """What `use` makes of a function's joint graph and its number of forward results, at these inputs' sizes.
+
+    If no result needs a gradient, it gets the forward graph.
+    """
+
+    def partition(joint: fx.GraphModule, _: Any, *, num_fwd_outputs: int, **more: Any) -> Any:
+        raise _Traced(use(joint, num_fwd_outputs))
+
+    def infer(gm: fx.GraphModule, example_inputs: Any) -> Any:
+        return partition(gm, None, num_fwd_outputs=len(tree_leaves(gm.graph.output_node().args)))
+
+    try:
+        with torch._dynamo.convert_frame.compile_lock, unobserved(), torch._C._DisableAutocast():
+            aot_function(function, infer, partition_fn=partition, decompositions=dict(decompositions))(*inputs)
+    except _Traced as traced:
+        return traced.args[0]
+    raise AssertionError("AOTAutograd ran a function without compiling it")

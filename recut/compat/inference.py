@@ -1,0 +1,88 @@
+"""Tracing and compiling a small graph of ATen operators that needs no gradient, while a step is running."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import sympy
+import torch._inductor.config
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._guards import TracingContext, tracing
+from torch._inductor.virtualized import V
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._python_dispatch import _disable_current_modes
+
+from recut.compat.compilers import IN_ORDER, CompiledFn, compile_in_order
+
+
+@contextlib.contextmanager
+def fake_tensors_of(fake: Any) -> Iterator[None]:
+    """A context in which new tensors are fake, like this one."""
+    with fake.fake_mode, torch.no_grad(), enable_python_dispatcher(), torch._C._DisableAutocast():
+        yield
+
+
+def trace_plainly(function: Callable[..., Any], fakes: Sequence[Any]) -> fx.GraphModule:
+    """A function's operators on fake tensors, with none decomposed."""
+    with fakes[-1].fake_mode:
+        return make_fx(lambda *some: function(*some))(*fakes)
+
+
+@contextlib.contextmanager
+def symbolic_rows(
+    rows: int, inputs: Sequence[Tensor], has_rows: Sequence[bool]
+) -> Iterator[tuple[list[Any], Callable[[], Callable[[int], bool]]]]:
+    """A compile of its own, in which the number of rows is a symbol.
+
+    It gives that symbol and fake inputs, and a function that makes a test of all that was assumed about the symbol.
+    """
+    symbols = ShapeEnv()
+    mode = FakeTensorMode(shape_env=symbols)
+    source = ConstantSource("rows")
+    symbol = symbols.create_symbol(rows, source, DimDynamic.DYNAMIC)
+    count = symbols.create_symintnode(symbol, hint=rows, source=source)
+
+    def guards() -> Callable[[int], bool]:
+        facts = [guard.expr for guard in symbols.guards]
+        return functools.cache(lambda number: all(fact.xreplace({symbol: sympy.Integer(number)}) for fact in facts))
+
+    with (
+        torch._dynamo.convert_frame.compile_lock,
+        _disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+        _with_all_dispatch_keys(),
+        tracing(TracingContext(mode)),
+        V.set_fake_mode(mode),
+    ):
+        with mode:
+            fakes = [
+                torch.empty_strided(
+                    (count, *it.shape[1:]) if has else it.shape, it.stride(), dtype=it.dtype, device=it.device
+                )
+                for it, has in zip(inputs, has_rows, strict=True)
+            ]
+        with torch.no_grad(), enable_python_dispatcher(), torch._C._DisableAutocast():
+            yield [count, *fakes], guards
+
+
+def _with_all_dispatch_keys() -> Any:
+    """An operator's kernel runs with the keys above it turned off, and tracing needs them."""
+    keys = torch._C.DispatchKeySet
+    usual = keys(torch._C.DispatchKey.BackendSelect) | keys(torch._C.DispatchKey.ADInplaceOrView)
+    autocast = keys(torch._C.DispatchKey.AutocastCPU) | keys(torch._C.DispatchKey.AutocastCUDA)
+    return torch._C._ForceDispatchKeyGuard(usual, autocast)
+
+
+def compile_inference(module: fx.GraphModule, fakes: Sequence[Any]) -> CompiledFn:
+    """Compiles a traced graph with Inductor, held to its order. The result takes a list, which it empties."""
+    module.recompile()
+    settings: Any = torch._inductor.config
+    with settings.patch({**IN_ORDER, "triton.cudagraphs": False, "comprehensive_padding": False}):
+        return compile_in_order(module, list(fakes), is_inference=True)  # type: ignore[no-any-return]

@@ -1,0 +1,180 @@
+"""Chooses among a graph's alternatives, and prices those that a plan takes.
+
+Each choice needs a plan of its own, so only a few are tried. The search starts from the rewrites that repeat no work,
+and then changes one at a time for as long as that gives a better plan.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from recut.ir.graph import PRODUCTS, Graph, Op, Work
+from recut.ir.hardware import Hardware
+from recut.ir.plan import Agreement
+from recut.ir.sizes import evaluate
+from recut.options import TILE_ROWS, Options, ReplayTransport
+from recut.partitioner.prepare import PreparedGraph
+from recut.partitioner.problem import costs_of
+from recut.partitioner.schedule import Candidate
+from recut.partitioner.simulate import simulate
+
+# The ops that may be planned, over all attempts, to improve a plan that fits. It is a count, so that plans repeat.
+_PLANNED_OPS = 30_000
+_MOST_ATTEMPTS = 9
+_TILE_SHARE = 8  # at first, a tile's temporaries may take one part in this many of the budget
+_USUAL_TILES = 8  # with no budget
+
+Chosen = tuple[int, ...]  # positions among a graph's alternatives, in ascending order
+
+
+class Attempt(NamedTuple):
+    """The best plan for one choice of alternatives, or the lowest if none fits."""
+
+    alternatives: Chosen
+    prepared: PreparedGraph
+    candidate: Candidate
+
+    @property
+    def fits(self) -> bool:
+        budget = self.prepared.options.budget
+        return not isinstance(budget, int) or self.prepared.peak_bytes(self.candidate) <= budget
+
+    @property
+    def has_room(self) -> bool:
+        """Whether a lower peak would be worth nothing by itself."""
+        return self.fits and self.prepared.options.budget != "min"
+
+    def replays(self, kinds: Collection[Work]) -> bool:
+        ops, count = self.prepared.graph.ops, len(self.prepared.segment)
+        return any(index < count and ops[index].work in kinds for index in self.candidate.steps)
+
+    @property
+    def rank(self) -> tuple[int, ...]:
+        """Lower is better: the fastest of those that fit a number of bytes, and otherwise the lowest."""
+        peak_bytes, time_ns = self.prepared.peak_bytes(self.candidate), self.candidate.time_ns
+        if not self.has_room:
+            return 2, peak_bytes, time_ns, len(self.alternatives)
+        is_last_resort = self.prepared.options.replay_transport is ReplayTransport.IF_NEEDED
+        return 1 if is_last_resort and self.replays([Work.TRANSPORT]) else 0, time_ns, len(self.alternatives)
+
+
+class _Form(NamedTuple):
+    """One form of a rewrite, wherever the graph offers it."""
+
+    rewrite: str
+    levels: list[list[int]]  # its alternatives at each tile count, the fewest tiles first
+    first: int  # the level to try first
+
+
+def choose_alternatives(
+    graph: Graph, options: Options, symbols: Mapping[str, int], agreed: Agreement, plan: Callable[[Chosen], Attempt]
+) -> Attempt:
+    """The best of the attempts that `plan` is asked to make."""
+    forms, fixed = _forms(graph, options, symbols, agreed), agreed.alternatives or ()
+    attempts: dict[Chosen, Attempt] = {}
+
+    def attempt(wanted: Iterable[int]) -> bool:
+        chosen = graph.without_overlaps([*fixed, *wanted])
+        if chosen in attempts or (chosen and graph.with_alternatives(chosen).missing_value() is not None):
+            return False
+        attempts[chosen] = plan(chosen)
+        return True
+
+    def best() -> Attempt:
+        return min(attempts.values(), key=lambda it: it.rank)
+
+    if forms and isinstance(options.budget, int) and _may_need_no_replay(graph, symbols, options.budget):
+        attempt(())
+        if best().fits and not best().replays([*PRODUCTS, Work.TRANSPORT]):
+            return best()
+    usual = (form for form in forms if form.rewrite != TILE_ROWS or options.budget is None)
+    if not attempt([index for form in usual for index in form.levels[form.first]]):
+        attempt(())
+    allowed = min(_MOST_ATTEMPTS, 1 + _PLANNED_OPS // max(1, len(graph.ops)))
+    while options.budget is not None and (len(attempts) < allowed or not best().has_room):
+        if not any(map(attempt, _neighbours(best(), forms))):
+            break
+    return best()
+
+
+def _forms(graph: Graph, options: Options, symbols: Mapping[str, int], agreed: Agreement) -> list[_Form]:
+    """The forms that this rank may choose by itself, in the order that the graph offers them."""
+    by_form = defaultdict(list)
+    for (rewrite, form, tiles), offered in graph.alternatives_by_setting().items():
+        free = [index for index in offered if agreed.alternatives is None or not graph.changes_collectives(index)]
+        if options.rewrites == "free":
+            free = [index for index in free if _is_free(graph, index, symbols)]
+        if free and (rewrite in options.allowed_rewrites or (options.rewrites == "auto" and options.budget)):
+            by_form[rewrite, form].append((tiles, free))
+
+    def suffices(tiles: int, level: list[int]) -> bool:
+        if not isinstance(options.budget, int):
+            return options.budget is None and tiles >= _USUAL_TILES
+        ops = (op for index in level for _, some in graph.alternatives[index].replacements for op in some)
+        return max((evaluate(op.scratch_bytes, symbols) for op in ops), default=0) * _TILE_SHARE <= options.budget
+
+    forms = []
+    for (rewrite, _), levels in by_form.items():
+        levels.sort()
+        first = next((at for at, level in enumerate(levels) if suffices(*level)), len(levels) - 1)
+        forms.append(_Form(rewrite, [level for _, level in levels], first))
+    return forms
+
+
+def _is_free(graph: Graph, index: int, symbols: Mapping[str, int]) -> bool:
+    replacements = graph.alternatives[index].replacements
+    old, new = [graph.ops[at] for at, _ in replacements], [op for _, ops in replacements for op in ops]
+    return _product_flops(new, symbols) <= _product_flops(old, symbols) and not graph.changes_collectives(index)
+
+
+def _product_flops(ops: Iterable[Op], symbols: Mapping[str, int]) -> int:
+    return sum(evaluate(op.flops, symbols) for op in ops if op.work in PRODUCTS)
+
+
+def _may_need_no_replay(graph: Graph, symbols: Mapping[str, int], budget: int) -> bool:
+    """A step that replays no product holds about all that its products write."""
+    written = (value for op in graph.ops if op.work in PRODUCTS and not op.backward for value in op.outputs)
+    return sum(evaluate(graph.values[value].bytes, symbols) for value in written) <= 2 * budget
+
+
+def _neighbours(best: Attempt, forms: Sequence[_Form]) -> Iterator[list[int]]:
+    """The choices that differ from an attempt's in one form, the most promising first."""
+    taken, is_short = set(best.alternatives), best.rank[0] > 0
+    added, resized, removed = list[list[int]](), list[list[int]](), list[list[int]]()
+    for form in forms:
+        others = sorted(taken.difference(*form.levels))
+        level = next((at for at, some in enumerate(form.levels) if not taken.isdisjoint(some)), None)
+        if level is not None:
+            nearby = (level - 1, level + 1) if best.has_room else (len(form.levels) - 1, level - 1)
+            resized += [form.levels[at] + others for at in nearby if 0 <= at < len(form.levels)]
+            removed.append(others)
+        elif form.rewrite != TILE_ROWS or is_short:  # it replays what a plain replay would, and more slowly
+            added.append(form.levels[form.first if best.has_room else -1] + others)
+    yield from [*added, *resized, *removed] if is_short else [*resized, *removed, *added]
+    yield []
+
+
+def price_of(graph: Graph, chosen: Chosen, symbols: Mapping[str, int], hardware: Hardware) -> tuple[int, int]:
+    """The nanoseconds and the FLOPs that some alternatives add to a step with no recompute."""
+    if not chosen:
+        return 0, 0
+
+    def cost(whole: Graph) -> tuple[int, int]:
+        spans = {op.name for index in chosen for op in _ops_of(graph, index)}
+        ops = tuple(op for op in whole.ops if op.name in spans)
+        read_elsewhere = {value for op in whole.ops if op.name not in spans for value in op.inputs}
+        costs = costs_of(replace(whole, ops=ops), symbols, hardware)
+        time_ns = simulate(costs, range(len(ops)), read_elsewhere.union(whole.outputs, whole.gradients)).time_ns
+        return time_ns, _product_flops(ops, symbols)
+
+    (old_ns, old_flops), (new_ns, new_flops) = cost(graph), cost(graph.with_alternatives(chosen))
+    return new_ns - old_ns, new_flops - old_flops
+
+
+def _ops_of(graph: Graph, index: int) -> Iterator[Op]:
+    """The ops of an alternative's span, and its own."""
+    for position, ops in graph.alternatives[index].replacements:
+        yield from (graph.ops[position], *ops)

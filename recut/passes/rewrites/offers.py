@@ -1,0 +1,38 @@
+"""Looks for the rewrites that the options allow, and offers each to the planner."""
+
+from __future__ import annotations
+
+from torch import fx
+
+from recut.options import EXPERT_GRADIENT, TILE_LOSS, TILE_ROWS, Compiler, Options
+from recut.passes.alternatives import Offered, declined_site, offer_alternatives
+from recut.passes.drafts import JointStep
+from recut.passes.lower import Lowered
+from recut.passes.origins import Origins
+from recut.passes.rewrites.expert_gradient import expert_sites
+from recut.passes.rewrites.tile_loss import loss_sites
+from recut.passes.rewrites.tile_rows import layer_sites
+from recut.passes.tiling.region import find_regions
+
+_NOTHING_FOUND = {
+    EXPERT_GRADIENT: "no product's rows are multiplied by routing weights that need a gradient",
+    TILE_LOSS: "no product widens rows that row-wise work then reduces to a loss",
+    TILE_ROWS: "no product widens rows that row-wise work then takes to another product",
+}
+
+
+def offer_rewrites(joint: fx.Graph, lowered: Lowered, origins: Origins, options: Options) -> Offered:
+    """The step with its alternatives. Those that may change a collective come first, so ranks number them alike."""
+    if not (allowed := options.allowed_rewrites):
+        return Offered(lowered)
+    step, is_compiled = JointStep(joint, lowered), options.compiler is Compiler.INDUCTOR
+    heads, layers = find_regions(step, TILE_ROWS in allowed) if {TILE_LOSS, TILE_ROWS} & {*allowed} else ([], [])
+    found = {
+        EXPERT_GRADIENT: expert_sites(step),
+        TILE_LOSS: loss_sites(step, heads, is_compiled),
+        TILE_ROWS: layer_sites(step, layers, is_compiled),
+    }
+    sites = []
+    for rewrite in filter(allowed.__contains__, found):
+        sites += list(found[rewrite]) or [declined_site(rewrite, "", _NOTHING_FOUND[rewrite])]
+    return offer_alternatives(step, sites, origins, options)

@@ -1,0 +1,150 @@
+"""The `tile_loss` rewrite: runs a head and its loss a few rows at a time, so that the logits never exist whole.
+
+Where the loss is one number, backward is linear in that number's gradient. The loop in forward then makes the head's
+gradients as well, for a gradient of one, and backward only scales them. That repeats no FLOPs. Results for each token
+have no such number, so a second loop, in backward, computes each tile's logits again.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+import torch
+from torch import fx
+
+from recut.compat.aliases import tree_leaves
+from recut.compat.joint import is_tangent
+from recut.compat.nodes import node_argument
+from recut.ops.schema import names
+from recut.options import TILE_LOSS
+from recut.passes.alternatives import Offer, Site, declined_site
+from recut.passes.drafts import Draft, JointStep, NotApplicable, fake, gives_tensor, shape_of_node
+from recut.passes.nodes import name_of_node, tensors
+from recut.passes.tiling.body import constant_of
+from recut.passes.tiling.region import FoundRegion, Loop, WideRegion, replaying_loops
+from recut.passes.tiling.rows import CASTS, IDENTITIES, RESHAPES, TRANSPOSES
+
+TILE_COUNTS = (2, 4, 8, 16, 32, 64, 128)
+IN_FORWARD, REPLAYED = "makes the head's gradients in forward", "computes the logits again in backward"
+_aten = torch.ops.aten
+# With compiler="eager" these stay whole, and each sums over all rows as it picks from them.
+LOSS_OPS = [_aten.nll_loss_forward, _aten.nll_loss_backward, _aten.nll_loss2d_forward, _aten.nll_loss2d_backward]
+
+# Operators that are linear in their first tensor, in any one tensor, or in all the floats that they combine.
+_LINEAR_IN_FIRST = (
+    RESHAPES
+    | TRANSPOSES
+    | IDENTITIES
+    | CASTS
+    | names(
+        "aten",
+        "expand neg div sum mean slice slice_backward select select_backward gather split _log_softmax_backward_data "
+        "_softmax_backward_data tanh_backward sigmoid_backward gelu_backward silu_backward threshold_backward",
+    )
+)
+_LINEAR_IN_EACH = names("aten", "mul mm")
+_LINEAR_IN_ALL = names(
+    "aten", "add sub where cat slice_scatter select_scatter scatter scatter_add index_put masked_fill constant_pad_nd"
+)
+
+
+def loss_sites(step: JointStep, regions: Iterable[FoundRegion], is_compiled: bool) -> Iterator[Site]:
+    """Two sites for each head: one for each form."""
+    for seed, region in regions:
+        path = step.path_of(seed)
+        if isinstance(region, NotApplicable):
+            yield declined_site(TILE_LOSS, path, str(region))
+        else:
+            yield Site(TILE_LOSS, path, functools.partial(_in_forward, region, is_compiled))
+            yield Site(TILE_LOSS, path, functools.partial(_replayed, region, is_compiled))
+
+
+def _replayed(region: WideRegion, is_compiled: bool) -> Offer:
+    return Offer(REPLAYED, replaying_loops(region, is_compiled), region.tile_counts(TILE_COUNTS))
+
+
+def _in_forward(region: WideRegion, is_compiled: bool) -> Offer:
+    tiles, gradients = region.tile_counts(TILE_COUNTS), region.needed_exits(is_backward=True)
+    reason = "its results are not summed into one loss"
+    if region.is_returned:
+        reason = 'the model returns the logits; if a training step does not read them, set outputs=["loss"]'
+    elif any(fake(node).dtype is torch.float16 for node in region.wide):
+        reason = "in FP16 they could underflow without the loss's scale"
+    elif gradients:
+        for scale in _scales(region, gradients):
+            try:
+                return Offer(IN_FORWARD, _scaled_afterwards(region, gradients, scale, is_compiled), tiles)
+            except NotApplicable as error:
+                reason = str(error)
+    raise NotApplicable(f"the gradients cannot be made in forward: {reason}")
+
+
+def _scaled_afterwards(
+    region: WideRegion, gradients: Sequence[fx.Node], scale: fx.Node, is_compiled: bool
+) -> list[Draft]:
+    """One loop in forward, for which `scale` is one, and a product with `scale` in the place of each gradient."""
+    step, results = region.step, region.needed_exits(is_backward=False)
+    inside = {*region.descendants(False), *region.descendants(True, across=True, stop=scale)}
+    forward = region.draft_for(results, is_backward=False)
+    forward.substitutes[scale] = forward.full(shape_of_node(scale), 1, fake(scale))
+    made = Loop(region, [*results, *gradients], inside, may_decide=True).add_to(forward, is_compiled)
+    drafts = [forward]
+    for old in results:
+        forward.replace(old, made[old])
+    for old in gradients:
+        drafts.append(draft := Draft(step, step.lowered.op_nodes[step.producers[step.lowered.reads[old][0]]], old))
+        # A GPU would round the scale to the dtype of a tensor that it multiplies.
+        wide = draft.cast(made[old], torch.promote_types(fake(made[old]).dtype, fake(scale).dtype))
+        draft.replace(old, draft.call(_aten.mul.Tensor, wide, draft.early(scale)))
+    return drafts
+
+
+def _scales(region: WideRegion, gradients: Sequence[fx.Node]) -> list[fx.Node]:
+    """The numbers in backward to which all the gradients are proportional, the nearest to the loss first.
+
+    The loss's own gradient is usually one, and so costs no rounding.
+    """
+    step = region.step
+    last = max(map(step.order.__getitem__, gradients))
+    carrying = {node for node in step.joint.find_nodes(op="placeholder") if is_tangent(node)}
+    worklist = list(carrying)
+    while worklist:
+        for user in step.users(worklist.pop()):
+            if user not in carrying and step.order[user] <= last:
+                carrying.add(user)
+                worklist.append(user)
+    frontier, found = set(gradients), []
+    while frontier and frontier <= carrying:
+        node = max(frontier, key=step.order.__getitem__)
+        if len(frontier) == 1 and gives_tensor(node) and not fake(node).dim():
+            found.append(node)
+        if not _is_linear(node, carrying):
+            break
+        frontier.remove(node)
+        frontier.update(carrying.intersection(node.all_input_nodes))
+    return found[::-1]
+
+
+def _is_linear(node: fx.Node, varying: Collection[fx.Node]) -> bool:
+    """Whether a node is proportional to its varying inputs. A hook or a custom derivative need not be."""
+    name, arguments = name_of_node(node), tree_leaves((node.args, node.kwargs))
+    changing = [it for it in arguments if isinstance(it, fx.Node) and it in varying]
+    if node.target is operator.getitem:
+        return True
+    if not name or not all(it.is_floating_point() for it in tensors([node, *changing])):
+        return False
+    if name in _LINEAR_IN_FIRST:
+        return changing == [node.args[0]] and node.kwargs.get("rounding_mode") is None
+    if name in _LINEAR_IN_EACH:
+        return len(changing) == 1
+    if name == "prims::fma":
+        return len(changing) == 2 and changing[1] is node.args[2]
+    terms = [it for it in arguments if gives_tensor(it) and fake(it).is_floating_point()]
+    numbers = [node_argument(node, key) for key in ("other", "value")]
+    if name not in _LINEAR_IN_ALL or node_argument(node, "reduce"):
+        return False
+    is_offset = any(it is not None and not gives_tensor(it) and it != 0 for it in numbers)
+    counts = name in ("aten::add", "aten::sub") and len(terms) < len(tensors(node.args))  # it adds integers
+    return not is_offset and not counts and all(it in varying or constant_of(it) == 0 for it in terms)

@@ -1,0 +1,334 @@
+"""Translates nodes of the joint graph into the body of a loop, which computes one tile of each as a matrix.
+
+The body runs the joint graph's own operators, so it computes what they do, whatever derivatives they came from. Each
+rule here holds for any layout that is asked of it, or declines. A wrong guess at a layout can only lose a rewrite.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import operator
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from recut.compat.modes import named_arguments, schema_of
+from recut.compat.nodes import binds_sizes, node_argument
+from recut.ir.graph import Pin, Work
+from recut.ops import aten, facts_of, is_discrete
+from recut.ops.schema import argument_names
+from recut.passes.drafts import Draft, JointStep, NotApplicable, fake, gives_tensor, shape_of_node
+from recut.passes.nodes import name_of_node, view_chain
+from recut.passes.tiling.program import InputKind
+from recut.passes.tiling.rows import (
+    ALONG_A_DIMENSION,
+    CASTS,
+    IDENTITIES,
+    REDUCING,
+    RESHAPES,
+    SLICES,
+    TRANSPOSES,
+    RowLayout,
+    RowSlice,
+    are_equal,
+    axis_after_reshape,
+    dimensions_of,
+    is_elementwise,
+    layout_of,
+    permutation_of,
+    picked_columns,
+    row_shape,
+    row_slice,
+    width_of,
+)
+
+_aten = torch.ops.aten
+_CONSTANTS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
+
+
+def constant_of(node: fx.Node) -> float | None:
+    """The number with which a node fills its result, if it does."""
+    name = name_of_node(node)
+    number = node.args[0] if name == "aten::scalar_tensor" else node_argument(node, "fill_value")
+    number = _CONSTANTS.get(name.removeprefix("aten::"), number)
+    return number if isinstance(number, int | float) and (name in aten.FILLS or name == "aten::scalar_tensor") else None
+
+
+class Product(NamedTuple):
+    """A matmul, or a grouped one with the end of each group's rows."""
+
+    left: fx.Node
+    right: fx.Node
+    bias: fx.Node | None = None
+    offsets: fx.Node | None = None
+
+
+def product_of(node: fx.Node) -> Product | None:
+    """A node's operands, if it is a product of matrices that treats all the rows of a group alike."""
+    name, operands = name_of_node(node), [it for it in node.args if isinstance(it, fx.Node)]
+    if any(it is not None for it in (*node.kwargs.values(), *node.args[len(operands) :])) or not gives_tensor(node):
+        return None
+    if name == "aten::mm":
+        return Product(*operands)
+    if name == "aten::addmm":
+        return Product(operands[1], operands[2], bias=operands[0])
+    is_grouped = name and len(operands) == 3 and facts_of(node.target).work is Work.GROUPED_MATMUL
+    if (
+        is_grouped
+        and all(map(gives_tensor, operands))
+        and fake(operands[0]).dim() == 2
+        and is_discrete(fake(operands[2]))
+    ):
+        return Product(operands[0], operands[1], offsets=operands[2])
+    return None
+
+
+class BodyInput(NamedTuple):
+    """What a placeholder of the body stands for."""
+
+    kind: InputKind
+    prepare: Callable[[Draft], fx.Node]  # adds the nodes that give the loop's argument
+
+
+class Body:
+    """A loop's body as it is built.
+
+    It computes the nodes in `inside`, and any other tensor that is as wide as `least_width` if it can. The rest are
+    its inputs.
+    """
+
+    def __init__(self, step: JointStep, inside: Collection[fx.Node], least_width: int, may_decide: bool) -> None:
+        self.graph = fx.Graph()
+        self.inputs: dict[fx.Node, BodyInput] = {}
+        self.computed: set[fx.Node] = set()  # the joint nodes that it computes
+        self._step, self._inside, self._least_width, self._may_decide = step, inside, least_width, may_decide
+        self._rows = self.graph.placeholder("rows")
+        self._tiles: dict[Hashable, fx.Node] = {}
+
+    def call(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        return self.graph.call_function(op, args, kwargs)
+
+    def tile(
+        self, node: fx.Node, axis: int | None, slices: tuple[RowSlice, ...] = (), is_given: bool = False
+    ) -> fx.Node:
+        """A tile of a node. Rows that its slices leave out hold anything. `is_given` prefers an input."""
+        layout = layout_of(node, axis, slices)
+        if (node, layout) not in self._tiles:
+            computed = None
+            if node in self._inside or constant_of(node) is not None:
+                computed = self._compute(node, layout)
+            elif not is_given and node.op == "call_function" and width_of(node, layout) >= self._least_width:
+                with contextlib.suppress(NotApplicable):
+                    computed = self._compute(node, layout)
+            self._tiles[node, layout] = computed or self._row_input(node, node, layout.axis, slices)
+        return self._tiles[node, layout]
+
+    def _input(self, kind: InputKind, prepare: Callable[[Draft], fx.Node]) -> fx.Node:
+        with self.graph.inserting_after(self._rows):
+            placeholder = self.graph.placeholder(f"input{len(self.inputs)}")
+        self.inputs[placeholder] = BodyInput(kind, prepare)
+        return placeholder
+
+    def _row_input(self, node: fx.Node, reader: fx.Node, axis: int | None, slices: tuple[RowSlice, ...]) -> fx.Node:
+        """A node, broadcast to the rows of its reader."""
+        shape, width = list(row_shape(reader, axis)), width_of(node, layout_of(node, axis, slices))
+
+        def prepare(draft: Draft) -> fx.Node:
+            rows = draft.early(node)
+            if axis is not None and width > 1:
+                rows = draft.move_dim(draft.expand(rows, [*shape[:axis], width, *shape[axis:][1:]]), axis, -1)
+            elif not are_equal(shape_of_node(rows), shape):
+                rows = draft.expand(rows, shape)
+            return draft.contiguous(restore_rows(draft, draft.reshape(rows, [math.prod(shape), width]), slices))
+
+        return self._input(InputKind.ROWS, prepare)
+
+    def _shared(self, node: fx.Node, shape: Sequence[Any] | None = None) -> fx.Node:
+        """A tensor that every tile reads whole."""
+        if node in self._inside or not all(isinstance(size, int) for size in shape_of_node(node)):
+            raise NotApplicable("each row depends on the other rows")
+        shape = shape_of_node(node) if shape is None else shape
+        if (key := (node, *shape)) not in self._tiles:
+            self._tiles[key] = self._input(InputKind.WHOLE, lambda draft: draft.reshape(draft.early(node), shape))
+        return self._tiles[key]
+
+    def _operand(self, node: fx.Node, reader: fx.Node, layout: RowLayout) -> fx.Node:
+        """An input of an operator that broadcasts."""
+        if not gives_tensor(node):
+            raise NotApplicable(f"{name_of_node(reader)} takes a size as a number")
+        own = row_shape(node, layout.axis)
+        if not fake(node).dim() and (number := constant_of(node)) is not None:
+            return self._full([], number, node)
+        if all(size == 1 for size in own):
+            return self._shared(node, [1, width_of(node, layout_of(node, *layout))] if own else [])
+        if are_equal(own, row_shape(reader, layout.axis)):
+            return self.tile(node, *layout)
+        if node in self._inside:
+            raise NotApplicable("each row depends on the other rows")
+        return self._row_input(node, reader, *layout)
+
+    def _full(self, shape: Sequence[Any], number: float, like: fx.Node) -> fx.Node:
+        return self.call(_aten.full.default, shape, number, dtype=fake(like).dtype, device=fake(like).device)
+
+    def is_kept(self, slices: tuple[RowSlice, ...], like: fx.Node) -> fx.Node:
+        """For each row of a tile, whether some slices keep it."""
+
+        def prepare(draft: Draft) -> fx.Node:
+            count = slices[-1].outer * slices[-1].length * slices[-1].inner
+            return restore_rows(draft, draft.cast(draft.full([count, 1], 1, fake(like)), torch.bool), slices)
+
+        return self._input(InputKind.ROWS, prepare)
+
+    def offsets(self, node: fx.Node) -> fx.Node:
+        """The ends of a grouped product's groups, within a tile."""
+        source = view_chain(node)[-1]
+        while name_of_node(source) in CASTS:
+            source = view_chain(source.all_input_nodes[0])[-1]
+        if name_of_node(source) != "aten::cumsum" or node in self._inside:
+            raise NotApplicable("its groups are not given by a running sum of rows")
+        if node not in self._tiles:
+            self._tiles[node] = self._input(InputKind.OFFSETS, lambda draft: draft.early(node))
+        return self._tiles[node]
+
+    def _compute(self, node: fx.Node, layout: RowLayout) -> fx.Node:
+        maker = node.all_input_nodes[0] if node.target is operator.getitem else node
+        op = self._step.op_of(maker)
+        decides = op is not None and op.pin is Pin.ROUTE and not op.backward and not self._may_decide
+        if op is not None and (op.is_random or op.pin is Pin.EFFECT or decides or binds_sizes(maker)):
+            raise NotApplicable(f"{op.target} would run again, but {(op.pin or Pin.RANDOM).reason}")
+        if maker is node:
+            tile = self._translate(node, layout)
+        else:
+            if (key := (maker, layout.slices)) not in self._tiles:
+                self._tiles[key] = self._along_axis(maker, layout.slices)
+            self._check_axis(maker, node, layout)
+            tile = self.call(operator.getitem, self._tiles[key], node.args[1])
+        self.computed.update((maker, node))
+        return tile
+
+    def _translate(self, node: fx.Node, layout: RowLayout) -> fx.Node:
+        name, (axis, slices) = name_of_node(node), layout
+        source = next(iter(node.all_input_nodes), node)
+        if (number := constant_of(node)) is not None:
+            return self._full([self._rows, width_of(node, layout)], number, node)
+        if name in IDENTITIES:
+            return self.tile(source, *layout)
+        if name in RESHAPES:
+            return self.tile(source, axis and axis_after_reshape(node, axis, source), slices)
+        if name in TRANSPOSES:
+            return self._transposed(node, layout)
+        if name == "aten::expand":
+            return self.call(node.target, self._operand(source, node, layout), [self._rows, width_of(node, layout)])
+        if is_elementwise(node):
+            args, kwargs = fx.map_arg((node.args, dict(node.kwargs)), lambda it: self._operand(it, node, layout))
+            return self.call(node.target, *args, **kwargs)
+        if (product := product_of(node)) is not None and axis == -1:
+            return self._product(node, product, layout)
+        if name == "aten::constant_pad_nd" and axis == -1 and not any(node_argument(node, "pad")[2:]):
+            pad, value = node_argument(node, "pad")[:2], node_argument(node, "value")
+            return self.call(node.target, self.tile(source, *layout), pad, value)
+        if (labels := picked_columns(node)) is not None and axis == (None if name == "aten::index" else -1):
+            return self._picked(node, labels, slices)
+        if name in SLICES and dimensions_of(node) != [axis]:
+            return self._sliced_rows(node, layout)
+        tile = self._along_axis(node, slices)
+        self._check_axis(node, node, layout)
+        return tile
+
+    def _transposed(self, node: fx.Node, layout: RowLayout) -> fx.Node:
+        order, rows = permutation_of(node), row_shape(node, layout.axis)
+        moved = [dim for dim, size in zip(order, rows, strict=True) if size != 1]
+        if moved != sorted(moved):
+            raise NotApplicable("a transpose reorders its rows")
+        return self.tile(node.all_input_nodes[0], layout.axis and order[layout.axis], layout.slices)
+
+    def _product(self, node: fx.Node, product: Product, layout: RowLayout) -> fx.Node:
+        if fake(node).dim() != 2 or (product.offsets and (layout.slices or fake(product.right).dim() != 3)):
+            raise NotApplicable("a grouped product does not take whole rows")
+        operands = [self.tile(product.left, -1, layout.slices, is_given=True), self._shared(product.right)]
+        if product.bias is not None:
+            operands.insert(0, self._operand(product.bias, node, layout))
+        if product.offsets is not None:
+            operands.append(self.offsets(product.offsets))
+        return self.call(node.target, *operands)
+
+    def _picked(self, node: fx.Node, labels: fx.Node, slices: tuple[RowSlice, ...]) -> fx.Node:
+        """An index counts from the end if it is negative, and a gather's does not."""
+        matrix, given = node.all_input_nodes[0], self.tile(labels, None, slices)
+        wrapped = self.call(_aten.add.Tensor, given, width_of(matrix, RowLayout(-1)))
+        columns = self.call(_aten.where.self, self.call(_aten.lt.Scalar, given, 0), wrapped, given)
+        if name_of_node(node) == "aten::index":
+            return self.call(_aten.gather.default, self.tile(matrix, -1, slices), -1, columns)
+        if shape_of_node(values := node_argument(node, "values")) != shape_of_node(labels):
+            raise NotApplicable("aten::index_put does not put one value in each row")
+        scatter = _aten.scatter_add.default if node_argument(node, "accumulate") else _aten.scatter.src
+        return self.call(scatter, self.tile(matrix, -1, slices), -1, columns, self.tile(values, None, slices))
+
+    def _sliced_rows(self, node: fx.Node, layout: RowLayout) -> fx.Node:
+        """Every row is computed. The derivative of a slice then puts zeros in the place of those that it left out."""
+        name, (axis, slices), inputs = name_of_node(node), layout, node.all_input_nodes
+        taken = row_slice(node, axis)
+        if name == "aten::slice":
+            if taken is not None and slices[-1:] != (taken,):
+                raise NotApplicable("it combines different slices of the rows")
+            return self.tile(inputs[0], axis, slices[:-1] if taken else slices)
+        part = inputs[1] if name == "aten::slice_scatter" else inputs[0]
+        if taken is None:
+            return self.tile(part, *layout)
+        rest = self.tile(inputs[0], *layout) if name == "aten::slice_scatter" else self._full([], 0, node)
+        kept = (*slices, taken)
+        return self.call(_aten.where.self, self.is_kept(kept, node), self.tile(part, axis, kept), rest)
+
+    def _along_axis(self, node: fx.Node, slices: tuple[RowSlice, ...]) -> fx.Node:
+        """An operator that works along one dimension, which is then the axis of all its tensors."""
+        name = name_of_node(node)
+        is_known = (name in REDUCING or name in ALONG_A_DIMENSION) and "dim" in argument_names(node.target)
+        if not is_known or len(dimensions := dimensions_of(node)) != 1:
+            raise NotApplicable(f"{name or node.name} is not known to work row by row")
+        axis, given = dimensions[0], named_arguments(node.target, node.args, dict(node.kwargs))
+        given.pop("input_sizes", None)
+        operands: list[fx.Node] = []
+        fx.map_arg(given, operands.append)
+        if not all(map(gives_tensor, operands)) or len({row_shape(it, axis) for it in operands}) > 1:
+            raise NotApplicable(f"{name} does not take the same rows of all its inputs")
+        named: dict[str, Any] = dict(fx.map_arg(given, lambda it: self.tile(it, axis, slices)))
+        named["dim"] = -1 if isinstance(named["dim"], int) else [-1]
+        if "keepdim" in named:
+            named["keepdim"] = True
+        if name == "aten::slice_backward":
+            named["input_sizes"] = [self._rows, width_of(node, layout_of(node, axis, slices))]
+        return self.call(node.target, *positional_arguments(node.target, named), **named)
+
+    def _check_axis(self, maker: fx.Node, result: fx.Node, layout: RowLayout) -> None:
+        axis = None if name_of_node(maker) in REDUCING else dimensions_of(maker)[0]
+        if layout_of(result, axis, layout.slices) != layout:
+            raise NotApplicable(f"{name_of_node(maker)} works across rows")
+
+
+def positional_arguments(op: Any, named: dict[str, Any]) -> list[Any]:
+    """Takes the arguments that an operator accepts by position out of `named`."""
+    return [named.pop(formal.name) for formal in schema_of(op).arguments if not formal.kwarg_only]
+
+
+def restore_rows(draft: Draft, rows: fx.Node, slices: Sequence[RowSlice]) -> fx.Node:
+    """A matrix with a row of zeros in the place of each that some slices have left out."""
+    width = shape_of_node(rows)[1]
+    for outer, size, inner, start, length in reversed(slices):
+        zeros = draft.full([outer, size, inner * width], 0, fake(rows))
+        part = draft.reshape(rows, [outer, length, inner * width])
+        rows = draft.call(_aten.slice_scatter.default, zeros, part, 1, draft.size(start), draft.size(start + length))
+        rows = draft.reshape(rows, [outer * size * inner, width])
+    return rows
+
+
+def slice_rows(draft: Draft, rows: fx.Node, slices: Sequence[RowSlice]) -> fx.Node:
+    """The rows of a matrix that some slices keep."""
+    width = shape_of_node(rows)[1]
+    for outer, size, inner, start, length in slices:
+        whole = draft.reshape(rows, [outer, size, inner * width])
+        rows = draft.call(_aten.slice.Tensor, whole, 1, draft.size(start), draft.size(start + length))
+        rows = draft.reshape(rows, [outer * length * inner, width])
+    return rows

@@ -1,0 +1,155 @@
+"""Makes the function that computes one tile, and works out what it takes.
+
+The body is lowered, simulated and fenced like any other graph, so its peak is known and Inductor keeps to it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor, fx
+
+from recut.compat.aliases import tree_leaves
+from recut.compat.compilers import CompiledFn
+from recut.compat.inference import compile_inference, fake_tensors_of, symbolic_rows, trace_plainly
+from recut.ir.graph import PRODUCTS, Graph, Kernel
+from recut.ir.hardware import FALLBACK
+from recut.ir.sizes import evaluate
+from recut.options import Compiler, Options
+from recut.partitioner.problem import costs_of
+from recut.partitioner.simulate import simulate
+from recut.passes.emit.fence import fence
+from recut.passes.lower import Lowered, lower
+from recut.passes.nodes import tensors
+from recut.passes.origins import Origins
+from recut.passes.tiling.program import (
+    InputKind,
+    LoopOutput,
+    OutputKind,
+    Program,
+    TileCost,
+    decode_body,
+    dtype_name,
+    encode_program,
+)
+
+ROW_MULTIPLE = 16  # of a tile, so that each begins at an address, and each group at a row, that kernels accept
+_SAMPLE_ROWS = 4093 * ROW_MULTIPLE  # the rows at which a body is costed; no width is likely to equal it
+_PRODUCT_PARTS = 8  # a product that is added to a wider float is made in this many parts
+_COMPLETED: dict[Hashable, str] = {}
+
+
+def trace_body(program: Program, fakes: Sequence[Any]) -> tuple[fx.GraphModule, Lowered]:
+    """The body on fake tensors."""
+    module = trace_plainly(decode_body(program), fakes)
+    options = Options(compiler=Compiler.INDUCTOR if program.is_compiled else Compiler.EAGER)
+    count = len(tree_leaves(module.graph.output_node().args))
+    return module, lower(module, count, (), Origins((), (), frozenset()), options, may_replay=False)
+
+
+def complete_program(program: Program, kinds: Sequence[OutputKind], inputs: Sequence[Tensor]) -> str:
+    """A program's text with its outputs and its cost, given its arguments as fake tensors. Equal blocks share it."""
+    strides = (
+        given.stride() for it, given in zip(program.inputs, inputs, strict=True) if it.kind is not InputKind.ROWS
+    )
+    if (key := (program, *kinds, *strides, inputs[0].device)) not in _COMPLETED:
+        _COMPLETED[key] = encode_program(_with_outputs_and_cost(program, kinds, inputs))
+    return _COMPLETED[key]
+
+
+def _with_outputs_and_cost(program: Program, kinds: Sequence[OutputKind], inputs: Sequence[Tensor]) -> Program:
+    shapes = [
+        ((_SAMPLE_ROWS, *it.shape), (it.shape[0], 1)) if it.kind is InputKind.ROWS else (it.shape, given.stride())
+        for it, given in zip(program.inputs, inputs, strict=True)
+    ]
+    with fake_tensors_of(inputs[0]):
+        fakes = [given.new_empty_strided(*shape) for given, shape in zip(inputs, shapes, strict=True)]
+        module, lowered = trace_body(program, [_SAMPLE_ROWS, *fakes])
+    parts = iter(tensors(module.graph.output_node().args))
+    outputs, flops, extra_bytes, moved_bytes = [], 0, 0, 0
+    for kind in kinds:
+        part = next(parts)
+        shape = (part.shape[1], next(parts).shape[1]) if kind is OutputKind.PRODUCT else tuple(part.shape)
+        dtype = part.dtype if kind is OutputKind.ROWS else torch.promote_types(part.dtype, torch.float32)
+        outputs.append(LoopOutput(kind, shape[1:] if kind is OutputKind.ROWS else shape, dtype_name(dtype)))
+        if kind is not OutputKind.ROWS:
+            moved_bytes += 2 * math.prod(shape) * (dtype.itemsize + (part.itemsize if part.dtype != dtype else 0))
+        if kind is OutputKind.PRODUCT:
+            flops += 2 * math.prod(shape)
+        if kind is not OutputKind.ROWS and part.dtype != dtype:  # on the CPU, a term is cast before it is added
+            count = _part_rows(shape[0]) * shape[1] if kind is OutputKind.PRODUCT else math.prod(shape)
+            made = part.itemsize if kind is OutputKind.PRODUCT else 0
+            extra_bytes = max(extra_bytes, count * (made + (dtype.itemsize if part.is_cpu else 0)))
+    weights = (given for it, given in zip(program.inputs, inputs, strict=True) if it.kind is InputKind.WHOLE)
+    cost = _cost(lowered.graph)
+    cost = msgspec.structs.replace(
+        cost,
+        row_flops=cost.row_flops + flops,
+        fixed_bytes=cost.fixed_bytes + extra_bytes,
+        fixed_moved_bytes=moved_bytes + sum(it.numel() * it.itemsize for it in weights),
+        kernels=cost.kernels + len(outputs),
+    )
+    return msgspec.structs.replace(program, outputs=tuple(outputs), cost=cost)
+
+
+def _cost(graph: Graph) -> TileCost:
+    """From a body's graph at `_SAMPLE_ROWS`. What has no rows is taken to live throughout."""
+    costs = costs_of(graph, {}, FALLBACK)
+    has_rows = [_SAMPLE_ROWS in value.shape for value in graph.values]
+    fixed_bytes = sum(size for size, has in zip(costs.bytes, has_rows, strict=True) if not has)
+    # At 1,000 bytes a microsecond and with no time for arithmetic, the simulated nanoseconds count the bytes moved.
+    sizes = tuple(size if has else 0 for size, has in zip(costs.bytes, has_rows, strict=True))
+    moving = (op.kernel is Kernel.EXTERN and op.work not in PRODUCTS for op in graph.ops)
+    times = tuple(sum(sizes[it] for it in costs.touched[at]) if moves else 0 for at, moves in enumerate(moving))
+    kernels: list[tuple[int, int]] = []
+    by_rows = dataclasses.replace(costs, bytes=sizes, time_ns=times, bytes_per_us=1000)
+    run = simulate(by_rows, range(len(graph.ops)), graph.outputs, kernels)
+    return TileCost(
+        row_flops=sum(evaluate(op.flops, {}) for op in graph.ops if op.work in PRODUCTS) // _SAMPLE_ROWS,
+        row_bytes=-(-run.peak_bytes // _SAMPLE_ROWS),
+        fixed_bytes=fixed_bytes,
+        row_moved_bytes=run.time_ns // _SAMPLE_ROWS,
+        kernels=len(kernels),
+    )
+
+
+def _part_rows(count: int) -> int:
+    return -(-count // (_PRODUCT_PARTS * ROW_MULTIPLE)) * ROW_MULTIPLE
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Adds the transpose of `left` times `right` to a sum, which may be in a wider float."""
+    if total.dtype == left.dtype:
+        total.addmm_(left.T, right)
+        return
+    step = _part_rows(len(total))
+    for part, columns in zip(total.split(step), left.split(step, dim=1), strict=True):
+        part += columns.T @ right
+
+
+class TileFunction:
+    """The body of one program. If it is compiled, one compile serves all the tiles that its guards allow."""
+
+    def __init__(self, program: Program) -> None:
+        self._program, self._plain = program, decode_body(program)
+        self._compiles: dict[Hashable, list[tuple[Callable[[int], bool], CompiledFn]]] = defaultdict(list)
+
+    def __call__(self, rows: int, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        if not self._program.is_compiled or rows == 1:  # a size of one is never symbolic
+            return self._plain(rows, *inputs)  # type: ignore[no-any-return]
+        compiles = self._compiles[tuple((it.device, it.stride()) for it in inputs)]
+        run = next((run for accepts, run in compiles if accepts(rows)), None)
+        if run is None:
+            has_rows = [it.kind is InputKind.ROWS for it in self._program.inputs]
+            with symbolic_rows(rows, inputs, has_rows) as (fakes, guards):
+                module, lowered = trace_body(self._program, fakes)
+                fence(module.graph, list(zip(lowered.graph.ops, lowered.op_nodes, strict=True)))
+                run = compile_inference(module, fakes)
+                compiles.append((guards(), run))
+        return run([rows, *inputs])

@@ -1,0 +1,311 @@
+"""Finds the work on the wide rows that a product makes, in both passes, and turns it into loops over tiles.
+
+A *region* holds each tensor as wide as that product's result. Its *exits* are what the rest of the step reads of them:
+a few numbers or a narrower row for each row, or a sum over all rows, such as a weight's gradient.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+import operator
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import fx
+
+from recut.ir.graph import PRODUCTS
+from recut.ops import is_view
+from recut.partitioner.analysis.blocks import enclosing, find_blocks
+from recut.passes.drafts import Draft, JointStep, NotApplicable, fake, gives_tensor, shape_of_node
+from recut.passes.nodes import name_of_node, tensors
+from recut.passes.tiling.body import Body, product_of, slice_rows
+from recut.passes.tiling.kernels import ROW_MULTIPLE, complete_program
+from recut.passes.tiling.loop import TILED
+from recut.passes.tiling.program import InputKind, LoopInput, OutputKind, Program, dtype_name, encode_body
+from recut.passes.tiling.rows import RowLayout, dimensions_of, is_elementwise, layout_after, layout_of, width_of
+
+_aten = torch.ops.aten
+_NARROWER = 4  # what takes a row to at most one part in this many of its columns, such as a gather, is an exit
+
+
+class ExitKind(enum.Enum):
+    """How an exit depends on the rows."""
+
+    ROWS = "rows"
+    TOTAL = "total"  # a sum or mean of all elements
+    COLUMNS = "columns"  # a sum over the rows
+    PRODUCT = "product"  # a product that sums over the rows
+
+
+class Exit(NamedTuple):
+    kind: ExitKind
+    layout: RowLayout  # its own if it has rows, and otherwise that of the tensor that it sums
+
+
+def widening_products(step: JointStep) -> list[fx.Node]:
+    """Forward's products with a weight that make rows wider, in order."""
+    found = []
+    for op, node in zip(step.graph.ops, step.lowered.op_nodes, strict=True):
+        if op.work in PRODUCTS and not op.backward and (product := product_of(node)) and fake(node).dim() == 2:
+            weight = shape_of_node(product.right)
+            if all(isinstance(size, int) for size in weight) and weight[-1] > weight[-2]:
+                found.append(node)
+    return found
+
+
+class WideRegion:
+    """The wide tensors that follow from one product, with any other forward product that they are combined with."""
+
+    def __init__(self, step: JointStep, seed: fx.Node, seeds: Collection[fx.Node]) -> None:
+        self.step, self.seed = step, seed
+        self.wide: dict[fx.Node, RowLayout] = {}
+        self.exits: dict[fx.Node, Exit] = {}
+        self.is_returned = False  # the model returns one of the wide tensors
+        self.rows, self.width = shape_of_node(seed)
+        self._spread(seed)
+        while more := self._joining(seeds):
+            self._spread(more)
+        self.least_width = min(width_of(node, layout) for node, layout in self.wide.items())
+        self.members = self._members()
+
+    def _spread(self, seed: fx.Node) -> None:
+        self.wide[seed], worklist = RowLayout(-1), [seed]
+        while worklist:
+            source = worklist.pop()
+            for user in self.step.users(source):
+                if user.op == "output":
+                    self.is_returned = True
+                elif user not in self.wide and user not in self.exits:
+                    worklist += self._visit(user, source, self.wide[source])
+
+    def _visit(self, node: fx.Node, source: fx.Node, layout: RowLayout) -> list[fx.Node]:
+        """Sorts one reader's results into exits and wide tensors, and returns the latter."""
+        if (kind := _summing_kind(node, source, layout)) is not None:
+            self.exits[node] = Exit(kind, layout)
+            return []
+        if (product := product_of(node)) is not None and source is not product.bias:
+            self.exits[node] = Exit(ExitKind.ROWS, layout)
+            return []
+        after, wide = layout if product else layout_after(node, source, layout), []
+        for result in [node] if gives_tensor(node) else self.step.users(node):
+            own = layout_of(result, *after)
+            if width_of(result, own) * _NARROWER <= self.width and not is_view(node.target):
+                self.exits[result] = Exit(ExitKind.ROWS, own)
+            elif own.axis is None:
+                raise NotApplicable("it takes a view of a single column")
+            else:
+                self.wide[result] = own
+                wide.append(result)
+        return wide
+
+    def _joining(self, seeds: Collection[fx.Node]) -> fx.Node | None:
+        """A product whose result meets the wide tensors, as a gated MLP's second does."""
+        for node in [it for it in self.wide if not self.step.is_backward(it) and is_elementwise(it)]:
+            worklist = list(node.all_input_nodes)
+            while worklist:
+                source = worklist.pop()
+                if source in self.wide or not gives_tensor(source) or shape_of_node(source)[-1:] != (self.width,):
+                    continue
+                if source in seeds and shape_of_node(source)[0] == self.rows:
+                    return source
+                worklist += source.all_input_nodes if is_view(source.target) or is_elementwise(source) else []
+        return None
+
+    def _members(self) -> set[fx.Node]:
+        """The wide tensors, the exits, and whatever is computed only for them."""
+        members = {*self.wide, *self.exits}
+        members.update([node.all_input_nodes[0] for node in members if node.target is operator.getitem])
+        for is_backward in (True, False):
+            for node in reversed(self.descendants(is_backward)):
+                if members.issuperset(self.step.users(node)):
+                    members.add(node)
+        return members
+
+    def in_pass(self, nodes: Iterable[fx.Node], is_backward: bool) -> list[fx.Node]:
+        own = (node for node in nodes if self.step.is_backward(node) == is_backward)
+        return sorted(own, key=self.step.order.__getitem__)
+
+    def descendants(self, is_backward: bool, across: bool = False, stop: fx.Node | None = None) -> list[fx.Node]:
+        """What one pass computes from its part of the region, up to its last exit and not through `stop`.
+
+        With `across`, backward's also includes what it computes from forward's.
+        """
+        step, own = self.step, self.in_pass([*self.wide, *self.exits], is_backward)
+        found, last = set(own), step.order[own[-1]] if own else -1
+        worklist = [*own, *(self.descendants(False) if across else ())]
+        while worklist:
+            for user in step.users(worklist.pop()):
+                is_within = step.order[user] <= last or (across and not step.is_backward(user))
+                is_own = across or step.is_backward(user) == is_backward
+                if user not in found and user is not stop and is_within and is_own:
+                    found.add(user)
+                    worklist.append(user)
+        return sorted(found, key=step.order.__getitem__)
+
+    def needed_exits(self, is_backward: bool, also_read: Iterable[fx.Node] = ()) -> list[fx.Node]:
+        """The exits of one pass that the rest of the step needs, and some nodes that will be read as well."""
+        own = (node for node in self.members if node not in self.wide)
+        worklist = [*also_read, *(node for node in own if not self.members.issuperset(self.step.users(node)))]
+        seen: set[fx.Node] = set()
+        while worklist:
+            node = worklist.pop()
+            if node not in seen and node in self.members and self.step.is_backward(node) == is_backward:
+                seen.add(node)
+                worklist += [] if node in self.exits else node.all_input_nodes
+        return self.in_pass(seen.intersection(self.exits), is_backward)
+
+    def draft_for(self, exits: Sequence[fx.Node], is_backward: bool) -> Draft:
+        """A draft at the latest place where it can give some exits."""
+        ops = self.in_pass(self.members, is_backward)
+        return Draft(self.step, self.step.last_before_readers(ops, exits), self.seed)
+
+    def tile_counts(self, wanted: Sequence[int]) -> list[int]:
+        """Those that leave a tile enough rows. If the number of rows may grow, that is all of them."""
+        counts = [it for it in wanted if not isinstance(self.rows, int) or self.rows >= it * ROW_MULTIPLE]
+        if not counts:
+            raise NotApplicable(f"it has only {self.rows} rows")
+        return counts
+
+
+def _summing_kind(node: fx.Node, source: fx.Node, layout: RowLayout) -> ExitKind | None:
+    """How a node sums a wide tensor over its rows, if it does."""
+    if (product := product_of(node)) is not None and source is not product.bias:
+        if source is product.left and layout.axis == -1:
+            return None
+        if product.bias is None and layout.axis == (-2 if source is product.left else -1):
+            return ExitKind.PRODUCT
+        raise NotApplicable("a product takes it as its weight")
+    name, count = name_of_node(node), fake(source).dim()
+    if name in ("aten::sum", "aten::mean") and gives_tensor(node) and fake(node).is_floating_point():
+        dimensions = dimensions_of(node)
+        if len(dimensions) == count:
+            return ExitKind.TOTAL
+        if name == "aten::sum" and len(dimensions) == count - 1 and layout.axis not in dimensions:
+            return ExitKind.COLUMNS
+    return None
+
+
+class Loop:
+    """One loop that gives some of a region's exits, and computes the nodes in `inside` on the way."""
+
+    def __init__(
+        self, region: WideRegion, exits: Sequence[fx.Node], inside: Collection[fx.Node], may_decide: bool
+    ) -> None:
+        self._region, self._exits = region, exits
+        self._body = body = Body(region.step, inside, region.least_width, may_decide)
+        outputs = [self._output(node, region.exits[node]) for node in exits]
+        self._kinds = [kind for kind, _ in outputs]
+        body.graph.output(tuple(part for _, parts in outputs for part in parts))
+        body.graph.eliminate_dead_code()
+        rows, *placeholders = body.graph.find_nodes(op="placeholder")
+        self._inputs = sorted(
+            (it for it in body.inputs if it.users), key=lambda it: body.inputs[it].kind != InputKind.ROWS
+        )
+        for unused in set(placeholders).difference(self._inputs):
+            body.graph.erase_node(unused)
+        for placeholder in reversed(self._inputs):
+            rows.append(placeholder)
+
+    def _output(self, node: fx.Node, how: Exit) -> tuple[OutputKind, list[fx.Node]]:
+        body, (kind, layout) = self._body, how
+        if kind is ExitKind.ROWS:
+            return OutputKind.ROWS, [body.tile(node, *layout)]
+        if kind is ExitKind.TOTAL:
+            source, dtype = node.all_input_nodes[0], torch.promote_types(fake(node).dtype, torch.float32)
+            return OutputKind.ROWS, [
+                body.call(_aten.sum.dim_IntList, body.tile(source, *layout), [-1], True, dtype=dtype)
+            ]
+        if layout.slices:
+            raise NotApplicable("it sums over a slice of the rows")
+        if kind is ExitKind.COLUMNS:
+            source, dtype = node.all_input_nodes[0], torch.promote_types(fake(node).dtype, torch.float32)
+            return OutputKind.SUM, [body.call(_aten.sum.dim_IntList, body.tile(source, *layout), [0], dtype=dtype)]
+        product = product_of(node)
+        assert product is not None
+        left, right = body.tile(product.left, -2, is_given=True), body.tile(product.right, -1, is_given=True)
+        if product.offsets is None:
+            return OutputKind.PRODUCT, [left, right]
+        transposed = body.call(_aten.permute.default, left, [1, 0])
+        return OutputKind.SUM, [body.call(node.target, transposed, right, body.offsets(product.offsets))]
+
+    def add_to(self, draft: Draft, is_compiled: bool) -> dict[fx.Node, fx.Node]:
+        """Adds the loop, and returns a node with the elements of each exit, perhaps in a wider float."""
+        kinds = [self._body.inputs[it].kind for it in self._inputs]
+        given = [self._body.inputs[it].prepare(draft) for it in self._inputs]
+        inputs = tuple(
+            LoopInput(
+                kind, shape_of_node(it)[1:] if kind is InputKind.ROWS else shape_of_node(it), dtype_name(fake(it).dtype)
+            )
+            for kind, it in zip(kinds, given, strict=True)
+        )
+        program = Program(inputs, (), encode_body(self._body.graph), is_compiled)
+        text = complete_program(program, self._kinds, tensors(given))
+        loop = draft.call(TILED, given, text, 1)
+        results = [draft.call(operator.getitem, loop, at) for at in range(len(self._exits))]
+        return {node: self._finish(draft, node, result) for node, result in zip(self._exits, results, strict=True)}
+
+    def _finish(self, draft: Draft, node: fx.Node, result: fx.Node) -> fx.Node:
+        kind, (axis, slices) = self._region.exits[node]
+        if kind is ExitKind.TOTAL:
+            result = draft.call(_aten.sum.default, slice_rows(draft, result, slices))
+            count = math.prod(shape_of_node(node.all_input_nodes[0]))
+            return (
+                draft.call(_aten.div.Tensor, result, draft.size(count))
+                if name_of_node(node) == "aten::mean"
+                else result
+            )
+        if kind is not ExitKind.ROWS:
+            return result
+        result, shape = slice_rows(draft, result, slices), shape_of_node(node)
+        if axis is None or axis == -1:
+            return result
+        return draft.move_dim(draft.reshape(result, [*shape[:axis], *shape[axis + 1 :], shape[axis]]), -1, axis)
+
+
+def replaying_loops(region: WideRegion, is_compiled: bool) -> list[Draft]:
+    """A loop in forward, and one in backward that computes each tile's wide rows again."""
+    drafts: list[Draft] = []
+    for is_backward in (True, False):
+        read = (source for draft in drafts for node in draft.nodes for source in node.all_input_nodes)
+        if exits := region.needed_exits(is_backward, [source for source in read if source in region.step.order]):
+            inside = {*region.wide, *region.descendants(is_backward)}
+            draft = region.draft_for(exits, is_backward)
+            for old, new in Loop(region, exits, inside, may_decide=not is_backward).add_to(draft, is_compiled).items():
+                draft.replace(old, new)
+            drafts.append(draft)
+    if not drafts:
+        raise NotApplicable("the model returns it, and computes nothing from it")
+    return drafts[::-1]
+
+
+class FoundRegion(NamedTuple):
+    """A widening product, with its region or the reason why it has none."""
+
+    seed: fx.Node
+    region: WideRegion | NotApplicable
+
+
+def find_regions(step: JointStep, in_blocks: bool) -> tuple[list[FoundRegion], list[FoundRegion]]:
+    """The regions that end in a few numbers for each row, as a head's does, and those that end in a product.
+
+    Of the products with no region, only a likely head is listed. Without `in_blocks`, none inside a block is looked at.
+    """
+    graph, seeds = step.graph, dict.fromkeys(widening_products(step))
+    block = enclosing(graph.calls, find_blocks(graph.calls))
+    heads, layers, covered = list[FoundRegion](), list[FoundRegion](), set[fx.Node]()
+    for seed in seeds:
+        is_in_block = block[graph.ops[step.position[seed]].call] >= 0
+        if seed in covered or (is_in_block and not in_blocks and seed is not next(reversed(seeds))):
+            continue
+        try:
+            region = WideRegion(step, seed, seeds)
+        except NotApplicable as error:
+            if seed is next(reversed(seeds)) and not is_in_block:
+                heads.append(FoundRegion(seed, error))
+            continue
+        covered.update(region.wide)
+        narrows = any(product_of(node) for node in region.in_pass(region.exits, is_backward=False))
+        (layers if narrows else heads).append(FoundRegion(seed, region))
+    return heads, layers

@@ -1,0 +1,105 @@
+"""Runs a chain of recorded calls as the `tile_loss` rewrite would in a graph."""
+
+from __future__ import annotations
+
+import functools
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from recut.compat.aliases import tree_leaves
+from recut.compat.deferring import with_joint_graph
+from recut.compat.joint import decompositions_of
+from recut.ir.graph import Owner
+from recut.ir.sizes import evaluate
+from recut.ops import tensors_in
+from recut.options import TILE_LOSS, Compiler, Options
+from recut.partitioner.planner import make_plan
+from recut.passes.emit.graphs import emit
+from recut.passes.lower import lower
+from recut.passes.origins import Origins
+from recut.passes.rewrites.offers import offer_rewrites
+from recut.passes.rewrites.tile_loss import LOSS_OPS
+from recut.runtime.deferred.calls import RecordedCall
+
+# No plan exists yet when a step is first recorded, and that step must have the lowest peak. So a tile's temporaries
+# may take as much as this many copies of the head's input, or as its weight, whatever the budget is.
+_INPUT_COPIES = 8
+_MOST_TILES = 32
+_REMEMBERED = 512  # signatures
+_OPTIONS = Options(compiler=Compiler.EAGER, rewrites=(TILE_LOSS,))
+
+
+@dataclass(frozen=True)
+class TiledChain:
+    """The two passes of a chain, with loops over tiles."""
+
+    forward: fx.GraphModule  # gives the results, and then the saves
+    backward: fx.GraphModule  # takes the saves, and then the tangents of the results that need a gradient
+    result_count: int
+    description: str
+    whole_bytes: int  # the most that the chain could take with no tiles
+
+
+_CHAINS: OrderedDict[str, TiledChain | str] = OrderedDict()
+
+
+def tile_chain(call: RecordedCall) -> TiledChain | str:
+    """The tiled form of the chain that ends in a call, or the reason why it has none."""
+    if (key := call.signature()) not in _CHAINS:
+        hidden, weight = tensors_in(call.chain()[0].arguments)[:2]
+        rewrite = functools.partial(_rewrite, max(_INPUT_COPIES * hidden.nbytes, weight.nbytes))
+        leaves = [it.detach().requires_grad_(it.requires_grad) for it in call.leaves()]
+        _CHAINS[key] = with_joint_graph(
+            lambda *some: tree_leaves(call.run(some)), leaves, decompositions_of(LOSS_OPS), rewrite
+        )
+        if len(_CHAINS) > _REMEMBERED:
+            _CHAINS.popitem(last=False)
+    return _CHAINS[key]
+
+
+def _rewrite(tile_bytes: int, joint: fx.GraphModule, count: int) -> TiledChain | str:
+    origins = Origins((), (), frozenset())
+    offered = offer_rewrites(joint.graph, lower(joint, count, (), origins, _OPTIONS, False), origins, _OPTIONS)
+    graph = offered.graph
+    if not graph.alternatives:
+        return graph.declined[-1][2]
+    levels = [
+        at
+        for at, it in enumerate(graph.alternatives)
+        if it.form == graph.alternatives[0].form and it.tiles <= _MOST_TILES
+    ]
+
+    def scratch_bytes(index: int) -> int:
+        return max(evaluate(op.scratch_bytes, {}) for _, ops in graph.alternatives[index].replacements for op in ops)
+
+    chosen = next((index for index in levels if scratch_bytes(index) <= tile_bytes), levels[-1])
+    lowered = offered.take([chosen])
+    schedule = make_plan(lowered.graph, _OPTIONS).schedule
+    whole_bytes = sum(evaluate(it.bytes, {}) for it in graph.values if it.owner is Owner.STEP)
+    halves = emit(joint, lowered, schedule, count, _OPTIONS)
+    return TiledChain(*halves, count, graph.alternatives[chosen].description, whole_bytes)
+
+
+class TiledLoss(torch.autograd.Function):
+    """Takes a chain's last call, its tiled form and its leaves, and gives the call's results as a tuple."""
+
+    @staticmethod
+    def forward(ctx: Any, call: RecordedCall, tiled: TiledChain, *leaves: Tensor) -> tuple[Tensor, ...]:
+        with torch.autocast(leaves[0].device.type, enabled=False):  # the graph has its own casts
+            made = tiled.forward(*leaves)
+        ctx.call, ctx.tiled, ctx.leaf_count = call, tiled, len(leaves)
+        ctx.save_for_backward(*leaves, *made[tiled.result_count :])
+        return tuple(it.detach() for it in made[: tiled.result_count])  # a view could not be written in place
+
+    @staticmethod
+    def backward(ctx: Any, *tangents: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        if torch.is_grad_enabled():  # the gradients need a graph of their own
+            return None, None, *ctx.call.gradients(saved[: ctx.leaf_count], tangents)
+        given = [it.contiguous() for it in tangents if it is not None and it.is_floating_point()]
+        with torch.autocast(saved[0].device.type, enabled=False):
+            return None, None, *ctx.tiled.backward(*saved[ctx.leaf_count :], *given)

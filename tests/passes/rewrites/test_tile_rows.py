@@ -1,0 +1,99 @@
+"""An MLP or the experts, a tile of rows at a time."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+import recut
+from benchmarks import meter
+from tests.distributed.ranks import assert_passes
+from tests.passes.rewrites.experts import Routed
+from tests.passes.rewrites.heads import forms
+from tests.support import Stack, assert_matches, compiled, one_step, routed, worst_error
+
+TILED = {"rewrites": ["tile_rows"]}
+# Each way from two products to the hidden rows, and whether it works row by row.
+ACTIVATIONS = {
+    "gelu": (lambda up, gate: F.gelu(up), True),
+    "gated": (lambda up, gate: F.silu(gate) * up, True),
+    "halves": (lambda up, gate: torch.cat([part.relu().square() for part in up.chunk(2, -1)[::-1]], -1), True),
+    "interleaved": (lambda up, gate: torch.cat([up[..., ::2].clamp(max=1), gate[..., 1::2]], -1), True),
+    "normalised": (lambda up, gate: up * up.square().mean(-1, keepdim=True).rsqrt(), True),
+    "over tokens": (lambda up, gate: up.softmax(0), False),
+    "batch statistics": (lambda up, gate: up - up.mean(0), False),
+    "rolled": (lambda up, gate: up.roll(1, 0) * gate, False),
+}
+
+
+class Mlp(nn.Module):
+    def __init__(self, activation, width=16, hidden=64):
+        super().__init__()
+        self.up, self.gate, self.down = nn.Linear(width, hidden), nn.Linear(width, hidden), nn.Linear(hidden, width)
+        self.activation = activation
+
+    def forward(self, x):
+        return x + self.down(self.activation(self.up(x), self.gate(x)))
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_it_applies_only_to_row_wise_work(name):
+    activation, applies = ACTIVATIONS[name]
+    model = Stack(lambda: Mlp(activation), count=2)
+    assert_matches(model, one_step(torch.randn(3, 50, 16, requires_grad=True)), TILED, tolerance=1e-4)
+    assert len(forms(model, "tile_rows")) == (2 if applies else 0)
+
+
+def test_dropout_is_not_drawn_again():
+    model = Stack(lambda: Mlp(lambda up, gate: F.dropout(up.tanh(), 0.5)), count=2)
+    assert_matches(model, one_step(torch.randn(150, 16)), TILED)
+
+
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+def test_experts_with_empty_and_split_groups_at_changing_sizes(compiler):
+    def train(call, module):
+        for count in (150, 33):
+            call(torch.randn(count, 16)).backward()
+
+    model = Stack(Routed, count=1)
+    model.blocks[0].router.bias.data[1] = -100
+    assert_matches(model, train, TILED, compiler, dynamic=True)
+    assert forms(model, "tile_rows") == ["replays and differentiates the experts"]
+
+
+def experts_across_ranks():
+    model, inputs = routed(group=dist.group.WORLD, seed=dist.get_rank())
+    reference = copy.deepcopy(model, {id(dist.group.WORLD): dist.group.WORLD})
+    reference(*inputs).backward()
+    compiled(model, TILED)(*inputs).backward()
+    assert worst_error(model, reference) < 1e-5
+    assert forms(model, "tile_rows").count("replays and differentiates the experts") == 2
+
+
+def it_sets_the_floor_at_long_context(compiler):
+    x, peaks = torch.randn(8192, 32), {}
+    for rewrites in ("none", "auto"):
+        model = Stack(lambda: Mlp(ACTIVATIONS["gated"][0], 32, 256), count=2)
+        call = compiled(model, {"budget": "min", "rewrites": rewrites}, compiler)
+        call(x).backward()
+        model.zero_grad()
+        peaks[rewrites] = meter.peak_of(lambda call=call: call(x).backward())
+        assert peaks[rewrites] <= 1.01 * recut.plans(model)[-1].peak_bytes
+    assert peaks["auto"] < peaks["none"] / 3
+
+
+CASES = [("experts_across_ranks",)]
+PEAKS = [("it_sets_the_floor_at_long_context", compiler) for compiler in ("eager", "inductor")]
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_on_two_ranks(case):
+    assert_passes(__name__, CASES, case)
+
+
+@pytest.mark.parametrize("case", PEAKS, ids=str)
+def test_measured_peaks(case):
+    assert_passes(__name__, PEAKS, case, ranks=1)
