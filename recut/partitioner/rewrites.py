@@ -25,6 +25,7 @@ from recut.partitioner.simulate import simulate
 _PLANNED_OPS = 30_000
 _MOST_ATTEMPTS = 9
 _TILE_SHARE = 8  # at first, a tile's temporaries may take one part in this many of the budget
+_LOWEST_SHARE = 4  # the lowest peak is guessed to be one part in this many of what forward's products write
 _USUAL_TILES = 8  # with no budget
 
 Chosen = tuple[int, ...]  # positions among a graph's alternatives, in ascending order
@@ -86,7 +87,7 @@ def choose_alternatives(
     def best() -> Attempt:
         return min(attempts.values(), key=lambda it: it.rank)
 
-    if forms and isinstance(options.budget, int) and _may_need_no_replay(graph, symbols, options.budget):
+    if forms and isinstance(options.budget, int) and _product_bytes(graph, symbols) <= 2 * options.budget:
         attempt(())
         if best().fits and not best().replays([*PRODUCTS, Work.TRANSPORT]):
             return best()
@@ -94,9 +95,14 @@ def choose_alternatives(
     if not attempt([index for form in usual for index in form.levels[form.first]]):
         attempt(())
     allowed = min(_MOST_ATTEMPTS, 1 + _PLANNED_OPS // max(1, len(graph.ops)))
+    tried: set[object] = set()  # each change is tried once, unless the peak has since come down
     while options.budget is not None and (len(attempts) < allowed or not best().has_room):
-        if not any(map(attempt, _neighbours(best(), forms))):
+        peak = None if best().has_room else best().rank[1]
+        fresh = (it for it in _neighbours(best(), forms) if (it.change, peak) not in tried)
+        if (neighbour := next(fresh, None)) is None:
             break
+        tried.add((neighbour.change, peak))
+        attempt(neighbour.wanted)
     return best()
 
 
@@ -110,11 +116,13 @@ def _forms(graph: Graph, options: Options, symbols: Mapping[str, int], agreed: A
         if free and (rewrite in options.allowed_rewrites or (options.rewrites == "auto" and options.budget)):
             by_form[rewrite, form].append((tiles, free))
 
+    budget = options.budget if isinstance(options.budget, int) else _product_bytes(graph, symbols) // _LOWEST_SHARE
+
     def suffices(tiles: int, level: list[int]) -> bool:
-        if not isinstance(options.budget, int):
-            return options.budget is None and tiles >= _USUAL_TILES
+        if options.budget is None:
+            return tiles >= _USUAL_TILES
         ops = (op for index in level for _, some in graph.alternatives[index].replacements for op in some)
-        return max((evaluate(op.scratch_bytes, symbols) for op in ops), default=0) * _TILE_SHARE <= options.budget
+        return max((evaluate(op.scratch_bytes, symbols) for op in ops), default=0) * _TILE_SHARE <= budget
 
     forms = []
     for (rewrite, _), levels in by_form.items():
@@ -134,27 +142,33 @@ def _product_flops(ops: Iterable[Op], symbols: Mapping[str, int]) -> int:
     return sum(evaluate(op.flops, symbols) for op in ops if op.work in PRODUCTS)
 
 
-def _may_need_no_replay(graph: Graph, symbols: Mapping[str, int], budget: int) -> bool:
-    """A step that replays no product holds about all that its products write."""
+def _product_bytes(graph: Graph, symbols: Mapping[str, int]) -> int:
+    """What forward's products write. A step that replays none of them holds about that much."""
     written = (value for op in graph.ops if op.work in PRODUCTS and not op.backward for value in op.outputs)
-    return sum(evaluate(graph.values[value].bytes, symbols) for value in written) <= 2 * budget
+    return sum(evaluate(graph.values[value].bytes, symbols) for value in written)
 
 
-def _neighbours(best: Attempt, forms: Sequence[_Form]) -> Iterator[list[int]]:
-    """The choices that differ from an attempt's in one form, the most promising first."""
+class _Neighbour(NamedTuple):
+    change: tuple[int, int | None]  # a form's position, and its new level
+    wanted: list[int]  # where they overlap, the earlier are taken
+
+
+def _neighbours(best: Attempt, forms: Sequence[_Form]) -> list[_Neighbour]:
+    """The choices that differ from an attempt's in one form, the most promising first, and then the empty one."""
     taken, is_short = set(best.alternatives), best.rank[0] > 0
-    added, resized, removed = list[list[int]](), list[list[int]](), list[list[int]]()
-    for form in forms:
-        others = sorted(taken.difference(*form.levels))
+    added, resized, removed = list[_Neighbour](), list[_Neighbour](), list[_Neighbour]()
+    for position, form in enumerate(forms):
+        others, last = sorted(taken.difference(*form.levels)), len(form.levels) - 1
         level = next((at for at, some in enumerate(form.levels) if not taken.isdisjoint(some)), None)
         if level is not None:
-            nearby = (level - 1, level + 1) if best.has_room else (len(form.levels) - 1, level - 1)
-            resized += [form.levels[at] + others for at in nearby if 0 <= at < len(form.levels)]
-            removed.append(others)
+            nearby = (level - 1, level + 1) if best.has_room else (level + 1, level - 1)
+            resized += [_Neighbour((position, at), form.levels[at] + others) for at in nearby if 0 <= at <= last]
+            removed.append(_Neighbour((position, None), others))
         elif form.rewrite != TILE_ROWS or is_short:  # it replays what a plain replay would, and more slowly
-            added.append(form.levels[form.first if best.has_room else -1] + others)
-    yield from [*added, *resized, *removed] if is_short else [*resized, *removed, *added]
-    yield []
+            level = last if form.rewrite == TILE_ROWS and not best.has_room else form.first
+            added.append(_Neighbour((position, level), form.levels[level] + others))
+    ordered = [*added, *resized, *removed] if is_short else [*resized, *removed, *added]
+    return [*ordered, _Neighbour((-1, None), [])]
 
 
 def price_of(graph: Graph, chosen: Chosen, symbols: Mapping[str, int], hardware: Hardware) -> tuple[int, int]:

@@ -173,6 +173,10 @@ def _lower_offer(step: JointStep, offer: Offer, builder: GraphBuilder) -> tuple[
     own = [value for value in range(count, len(builder.values)) if value not in replaced]
     positions = replaced | {value: at for at, value in enumerate(own, count)}
     dead = _dead_ops(step, set(replaced.values()), {value for op in builder.ops for value in op.inputs})
+    for draft in offer.drafts:
+        readers = (at for old in draft.results for at in step.readers[lowered.reads[old][0]] if at not in dead)
+        if any(at <= step.position[draft.anchor] for at in readers):
+            raise NotApplicable("one of its results is read before the others can be computed")
     span = sorted(dead.union(added))
     ops = {at: [] if at in dead else [step.graph.ops[at]] for at in span}
     nodes = {at: [] if at in dead else [lowered.op_nodes[at]] for at in span}

@@ -84,12 +84,8 @@ def check_reversed(moves: Sequence[RowMove], returns: Sequence[RowMove]) -> None
             is_reverse = back.kind == opposite and back.by is move.by
         if not is_reverse:
             raise NotApplicable("backward does not move the rows' gradient back the way that the rows came")
-        if move.kind in ("gather", "scatter") and not _is_permutation(move):
+        if move.kind in ("gather", "scatter") and not _lists_each_once(move.by):
             raise NotApplicable("the indices that reorder the experts' rows do not come from a sort, and may repeat")
-
-
-def _is_permutation(move: RowMove) -> bool:
-    return shape_of_node(move.source) == shape_of_node(move.node) and _lists_each_once(move.by)
 
 
 def _lists_each_once(indices: fx.Node) -> bool:
@@ -119,13 +115,16 @@ def move_rows(draft: Draft, rows: fx.Node, moves: Sequence[RowMove]) -> fx.Node:
         elif kind == "gather":
             rows = draft.call(_aten.index.Tensor, rows, [draft.early(by)])
         elif kind == "scatter":
-            blank = draft.call(
-                _aten.empty.memory_format,
-                [draft.size(it) for it in shape_of_node(rows)],
-                dtype=fake(rows).dtype,
-                device=fake(rows).device,
-            )
+            blank = _blank(draft, shape_of_node(node)[0], rows)
             rows = draft.call(_aten.index_put.default, blank, [draft.early(by)], rows)
         else:
             rows = draft.call(_aten.where.self, draft.early(by), draft.full([], 0, fake(rows)), rows)
     return rows
+
+
+def _blank(draft: Draft, count: Any, rows: fx.Node) -> fx.Node:
+    """A matrix to scatter some rows into. It holds zeros, unless they will fill it."""
+    shape, like = [count, shape_of_node(rows)[1]], fake(rows)
+    if count != shape_of_node(rows)[0]:
+        return draft.full(shape, 0, like)
+    return draft.call(_aten.empty.memory_format, list(map(draft.size, shape)), dtype=like.dtype, device=like.device)

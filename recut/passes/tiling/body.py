@@ -120,11 +120,18 @@ class Body:
             computed = None
             if node in self._inside or constant_of(node) is not None:
                 computed = self._compute(node, layout)
-            elif not is_given and node.op == "call_function" and width_of(node, layout) >= self._least_width:
+            elif not is_given and node.op == "call_function" and self._is_wide(node, layout):
                 with contextlib.suppress(NotApplicable):
                     computed = self._compute(node, layout)
             self._tiles[node, layout] = computed or self._row_input(node, node, layout.axis, slices)
         return self._tiles[node, layout]
+
+    def _is_wide(self, node: fx.Node, layout: RowLayout) -> bool:
+        """Whether a node is wide, or reduces wide rows."""
+        if name_of_node(node) in REDUCING and len(dimensions := dimensions_of(node)) == 1:
+            node, layout = node.all_input_nodes[0], layout_of(node.all_input_nodes[0], dimensions[0], layout.slices)
+        width = 1 if layout.axis is None else shape_of_node(node)[layout.axis]
+        return isinstance(width, int) and width >= self._least_width
 
     def _input(self, kind: InputKind, prepare: Callable[[Draft], fx.Node]) -> fx.Node:
         with self.graph.inserting_after(self._rows):

@@ -144,17 +144,9 @@ class WideRegion:
                     worklist.append(user)
         return sorted(found, key=step.order.__getitem__)
 
-    def needed_exits(self, is_backward: bool, also_read: Iterable[fx.Node] = ()) -> list[fx.Node]:
-        """The exits of one pass that the rest of the step needs, and some nodes that will be read as well."""
-        own = (node for node in self.members if node not in self.wide)
-        worklist = [*also_read, *(node for node in own if not self.members.issuperset(self.step.users(node)))]
-        seen: set[fx.Node] = set()
-        while worklist:
-            node = worklist.pop()
-            if node not in seen and node in self.members and self.step.is_backward(node) == is_backward:
-                seen.add(node)
-                worklist += [] if node in self.exits else node.all_input_nodes
-        return self.in_pass(seen.intersection(self.exits), is_backward)
+    def needed_exits(self, is_backward: bool) -> list[fx.Node]:
+        """The exits of one pass that the rest of the step reads."""
+        return self.in_pass((it for it in self.exits if not self.members.issuperset(self.step.users(it))), is_backward)
 
     def draft_for(self, exits: Sequence[fx.Node], is_backward: bool) -> Draft:
         """A draft at the latest place where it can give some exits."""
@@ -266,18 +258,17 @@ class Loop:
 
 def replaying_loops(region: WideRegion, is_compiled: bool) -> list[Draft]:
     """A loop in forward, and one in backward that computes each tile's wide rows again."""
-    drafts: list[Draft] = []
-    for is_backward in (True, False):
-        read = (source for draft in drafts for node in draft.nodes for source in node.all_input_nodes)
-        if exits := region.needed_exits(is_backward, [source for source in read if source in region.step.order]):
-            inside = {*region.wide, *region.descendants(is_backward)}
-            draft = region.draft_for(exits, is_backward)
+    private = {node for node in region.members if region.members.issuperset(region.step.users(node))}
+    drafts = []
+    for is_backward in (False, True):
+        if exits := region.needed_exits(is_backward):
+            inside = {*region.wide, *region.descendants(is_backward), *private}
+            drafts.append(draft := region.draft_for(exits, is_backward))
             for old, new in Loop(region, exits, inside, may_decide=not is_backward).add_to(draft, is_compiled).items():
                 draft.replace(old, new)
-            drafts.append(draft)
     if not drafts:
         raise NotApplicable("the model returns it, and computes nothing from it")
-    return drafts[::-1]
+    return drafts
 
 
 class FoundRegion(NamedTuple):
