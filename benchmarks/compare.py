@@ -15,10 +15,11 @@ import torch.distributed as dist
 import recut
 from benchmarks import meter
 from benchmarks.launch import is_rank, join, launch
-from benchmarks.peers import RECIPES, compile_peer
+from benchmarks.peers import HEADS, RECIPES, compile_peer
 from benchmarks.subjects import SUBJECTS
 
-PEERS = [*RECIPES, "knapsack=0.8", "knapsack=0.5", "knapsack=0.2"]
+PEERS = [*RECIPES, "knapsack=0.5", *(f"{head}+per_block" for head in HEADS), "by_hand+save_list"]
+SHAPE = {"vocab": 3136}  # the reference run's ratio of vocabulary to width
 IMBALANCE = 1.05  # the reference batch is close to balanced, and a peer's peak carries no margin either
 
 
@@ -32,11 +33,11 @@ class Comparison:
 
     def add(self, name: str, options: dict[str, Any] | None = None, **fields: Any) -> dict[str, Any]:
         """Measures a peer, or recut if there are options. A variant that fails keeps its row, with the error."""
-        subject = SUBJECTS[self.args.models[0]](self.args.device, self.group, self.args.shape)
+        subject = SUBJECTS[self.args.models[0]](self.args.device, self.group, SHAPE | self.args.shape)
         if options is None:
             call = compile_peer(subject, name)
         else:
-            options = {**options, "imbalance": IMBALANCE}
+            options = {**options, "imbalance": IMBALANCE, "outputs": ["loss"]}
             call = torch.compile(subject.model, backend="recut", options=options, fullgraph=True)
         run = meter.Run(subject.model, lambda: subject.loss(call))
         row = {"variant": name, "tool": "peer" if options is None else "recut", **fields}
@@ -59,8 +60,11 @@ class Comparison:
         ceiling = self.add("none")["peak_bytes"]
         peers = [self.add(name) for name in self.args.peers]
         self.add("recut", {})
+        budgets = [ceiling]
         for peer in peers:
-            if peer.get("peak_bytes", ceiling) < ceiling:
+            # Peers whose peaks are within 3% of each other are matched once.
+            if "error" not in peer and all(abs(peer["peak_bytes"] / it - 1) > 0.03 for it in budgets):
+                budgets.append(peer["peak_bytes"])
                 self.add(f"recut at {peer['variant']}", {"budget": peer["peak_bytes"]}, against=peer["variant"])
         self.add("recut min", {"budget": "min"})
         if self.args.packed:
@@ -91,7 +95,7 @@ def main() -> None:
         rows = Comparison(args).measure()
         if dist.get_rank() == 0:
             record = {"model": args.models[0], "device": args.device, "ranks": dist.get_world_size()}
-            record |= {"torch": torch.__version__, "shape": args.shape, "rounds": args.rounds, "rows": rows}
+            record |= {"torch": torch.__version__, "shape": SHAPE | args.shape, "rounds": args.rounds, "rows": rows}
             (args.out / f"{args.models[0]}.json").write_text(json.dumps(record, indent=1) + "\n")
         dist.destroy_process_group()
         return

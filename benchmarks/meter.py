@@ -18,7 +18,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 MIB = 2**20
-_MATMULS = {"aten::mm": 0, "aten::bmm": 0, "aten::_grouped_mm": 0, "aten::addmm": 1, "aten::baddbmm": 1}
+_MATMULS = {
+    "aten::mm": 0,
+    "aten::bmm": 0,
+    "aten::_grouped_mm": 0,
+    "aten::addmm": 1,
+    "aten::addmm_": 1,
+    "aten::baddbmm": 1,
+}
 _PYTHON_DISPATCH = ("PythonDispatchMode", "PythonSubclass")  # the profiler's events for __torch_dispatch__
 
 

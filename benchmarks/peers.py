@@ -7,9 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from benchmarks.by_hand import TiledLoss, scale_hidden_rows
 from benchmarks.subjects import Subject
 
 _KEPT = ("_scaled_dot_product", "topk", "all_to_all_single")
@@ -68,17 +70,42 @@ def torch_remat(subject: Subject) -> None:
         block.forward = replayed(block.forward)
 
 
+def by_hand(subject: Subject) -> None:
+    """The loss tiled by hand, and in the reference model the routing weights moved before the experts' last product."""
+    subject.model.forward = subject.forward_with(TiledLoss.apply)
+    scale_hidden_rows(subject.model)
+
+
+def linear_cross_entropy(subject: Subject) -> None:
+    """PyTorch's own chunked head and loss."""
+    loss = functools.partial(F.linear_cross_entropy, options=nn.LinearCrossEntropyOptions())
+    subject.model.forward = subject.forward_with(loss)
+
+
+def auto_chunker(subject: Subject) -> None:
+    """Inductor's own chunking, which `compile_peer` turns on. It needs a model that does not return its logits."""
+    subject.model.forward = subject.forward_with(lambda x, weight, y: F.cross_entropy((x @ weight.T).float(), y))
+
+
 RECIPES = {"per_block": per_block, "save_list": save_list, "module_list": module_list, "torch_remat": torch_remat}
+HEADS = {"by_hand": by_hand, "linear_cross_entropy": linear_cross_entropy, "auto_chunker": auto_chunker}
 
 
 def compile_peer(subject: Subject, name: str) -> Callable[..., Any]:
-    """`name` is "none", a recipe, or "knapsack=F" for PyTorch's activation_memory_budget."""
-    kind, _, fraction = name.partition("=")
+    """`name` is "none", a recipe, or "knapsack=F" for PyTorch's activation_memory_budget, perhaps after "HEAD+"."""
+    head, _, recipe = name.rpartition("+")
+    kind, _, fraction = recipe.partition("=")
+    if head:
+        HEADS[head](subject)
+    chunking = {"auto_chunker.enable": True} if head == "auto_chunker" else {}
     if kind not in ("none", "knapsack"):
         RECIPES[kind](subject)
 
     def backend(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Any:
-        with torch._functorch.config.patch(activation_memory_budget=float(fraction or 1)):
+        with (
+            torch._functorch.config.patch(activation_memory_budget=float(fraction or 1)),
+            torch._inductor.config.patch(chunking),
+        ):
             return torch._dynamo.lookup_backend("inductor")(graph, inputs)
 
     # A transformers block sets a context variable, which Dynamo otherwise refuses inside a checkpoint.

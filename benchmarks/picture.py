@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from benchmarks.meter import MIB
 
 _LOSSY = "recut, MXFP8 saves (lossy)"
 _MARKERS = {"none": "*", "per_block": "s", "save_list": "^", "module_list": "D", "torch_remat": "v", "knapsack": "X"}
+_MARKERS |= {"by_hand": "P", "linear_cross_entropy": "<", "auto_chunker": ">"}
 
 
 def tabulate(record: dict[str, Any]) -> str:
@@ -41,13 +43,13 @@ def draw(records: Sequence[dict[str, Any]], path: Path) -> None:
         for row in record["rows"]:
             if "error" not in row:
                 ours = _LOSSY if row.get("lossy") else "recut"
-                name = ours if row["tool"] == "recut" else row["variant"].partition("=")[0]
+                name = ours if row["tool"] == "recut" else re.split("[=+]", row["variant"])[0]
                 point = row["peak_bytes"] / MIB, 100 * row["added_time"], 100 * row["time_error"]
                 series.setdefault(name, []).append(point)
         for name, points in series.items():
             peaks, times, errors = zip(*sorted(points), strict=True)
             style = {"recut": "o-", _LOSSY: "o:", **_MARKERS}[name]
-            colour = {"recut": "C0", _LOSSY: "C9"}.get(name) or f"C{1 + list(_MARKERS).index(name)}"
+            colour = {"recut": "C0", _LOSSY: "k"}.get(name) or f"C{1 + list(_MARKERS).index(name)}"
             legend[name] = axes.errorbar(peaks, times, errors, fmt=style, color=colour, markersize=7, elinewidth=0.8)
         ranks = f", {record['ranks']} ranks" if record["ranks"] > 1 else ""
         axes.set(title=f"{record['model']} ({record['device'].upper()}{ranks})", xlabel="measured peak, MiB")

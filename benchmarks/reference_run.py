@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import itertools
 from pathlib import Path
 
 import torch
@@ -36,6 +37,19 @@ def build() -> tuple[nn.Module, tuple[Tensor, ...]]:
 def with_resident_gradients(dump: Dump) -> Dump:
     """The same step when each gradient is added to a resident buffer as soon as it is computed, and then freed."""
     return make_dump(dataclasses.replace(dump.graph, gradients=()), dump.options)
+
+
+def print_budgets(dump: Dump) -> None:
+    """With and without the rewrites, for the backend's own `accumulate=True`."""
+    plain = compare(replan(dump, {"budget": None}))[0]
+    print(
+        "\n| Budget (modelled) | Rewrites | Peak GiB | Added time | Added TFLOP | Replayed collectives |\n|---|---|--:|--:|--:|--:|"
+    )
+    for budget, rewrites in itertools.product(("14GiB", "min"), ("none", "auto")):
+        plan = replan(dump, {"budget": budget, "rewrites": rewrites}).plan
+        cost = f"{plan.replay_ns / plain.step_ns:.1%} | {plan.replay_flops / 1e12:.1f} | {plan.replayed_transport}"
+        print(f"| {budget} | {rewrites} | {plan.peak_bytes / GIB:.2f} | {cost} |")
+        text.note(str(plan))
 
 
 def print_table(title: str, dump: Dump) -> None:
@@ -74,6 +88,8 @@ def main() -> None:
         text.note(f"Wrote {save(dump, args.output)}")
     print_table("With gradients in resident buffers, as the run counts memory:", with_resident_gradients(dump))
     print_table("With fresh gradients, as a budget counts memory:", dump)
+    accumulating = parse_options(OPTIONS | {"accumulate": True, "budget": "14GiB"})
+    print_budgets(trace(build, accumulating, MACHINE, symbolic=False, progress=text.note))
 
 
 if __name__ == "__main__":

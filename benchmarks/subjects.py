@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from benchmarks.model import LanguageModel, Shape
+
+HeadLoss = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class Subject:
     attention: str
     feed_forward: tuple[str, ...]
     loss: Callable[[Callable[..., Any]], Tensor]
+    # A forward that gives its head's input, weight and targets to a loss, in place of making the logits.
+    forward_with: Callable[[HeadLoss], Callable[..., Any]]
 
 
 def _tokens(vocab: int, batch: int, seq: int, device: str) -> Tensor:
@@ -39,7 +44,15 @@ def reference(device: str, group: dist.ProcessGroup | None, sizes: dict[str, int
     torch.manual_seed(0)
     model = LanguageModel(shape, group).to(device, _dtype(device))
     tokens, targets = _tokens(shape.vocab, shape.batch, shape.seq, device)
-    return Subject(model, model.blocks, "attention", ("ffn.experts", "ffn.shared"), lambda call: call(tokens, targets))
+
+    def forward(loss: HeadLoss, tokens: Tensor, targets: Tensor) -> Tensor:
+        x = model.embed(tokens)
+        for block in model.blocks:
+            x = block(x)
+        return loss(model.norm(x).flatten(0, 1), model.head.weight, targets.flatten())
+
+    parts = model.blocks, "attention", ("ffn.experts", "ffn.shared")
+    return Subject(model, *parts, lambda call: call(tokens, targets), lambda loss: functools.partial(forward, loss))
 
 
 def mixtral(device: str, group: dist.ProcessGroup | None, sizes: dict[str, int]) -> Subject:
@@ -61,7 +74,7 @@ def mixtral(device: str, group: dist.ProcessGroup | None, sizes: dict[str, int])
     )
     torch.manual_seed(0)
     model = transformers.MixtralForCausalLM(config).to(device, _dtype(device))
-    return Subject(model, model.model.layers, "self_attn", ("mlp.experts",), _causal_loss(shape, device))
+    return _causal_subject(model, "mlp.experts", shape, device)
 
 
 def llama(device: str, group: dist.ProcessGroup | None, sizes: dict[str, int]) -> Subject:
@@ -79,12 +92,21 @@ def llama(device: str, group: dist.ProcessGroup | None, sizes: dict[str, int]) -
     )
     torch.manual_seed(0)
     model = transformers.LlamaForCausalLM(config).to(device, _dtype(device))
-    return Subject(model, model.model.layers, "self_attn", ("mlp",), _causal_loss(shape, device))
+    return _causal_subject(model, "mlp", shape, device)
 
 
-def _causal_loss(shape: Shape, device: str) -> Callable[[Callable[..., Any]], Tensor]:
+def _causal_subject(model: nn.Module, feed_forward: str, shape: Shape, device: str) -> Subject:
     tokens = _tokens(shape.vocab, shape.batch, shape.seq, device)[0]
-    return lambda call: call(input_ids=tokens, labels=tokens).loss
+
+    def forward(loss: HeadLoss, input_ids: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        hidden = model.model(input_ids=input_ids).last_hidden_state
+        return {"loss": loss(hidden[:, :-1].flatten(0, 1), model.lm_head.weight, labels[:, 1:].flatten())}
+
+    def loss(call: Callable[..., Any]) -> Tensor:
+        return call(input_ids=tokens, labels=tokens)["loss"]
+
+    parts = model.model.layers, "self_attn", (feed_forward,)
+    return Subject(model, *parts, loss, lambda head_loss: functools.partial(forward, head_loss))
 
 
 SUBJECTS = {"reference": reference, "mixtral": mixtral, "llama": llama}

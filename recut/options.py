@@ -126,6 +126,11 @@ class Options:
         return (TILE_LOSS, EXPERT_GRADIENT) if self.rewrites == "free" else self.rewrites
 
     @property
+    def offered_rewrites(self) -> tuple[str, ...]:
+        """The rewrites to look for. A dump with no budget holds them too, since it may be planned again with one."""
+        return REWRITES if self.rewrites == "auto" and self.dump is not None else self.allowed_rewrites
+
+    @property
     def save_methods(self) -> tuple[SaveMethod, ...]:
         """The save methods that a plan may use. With no budget, each save takes the first that suits it."""
         return (SAVE_METHODS[self.save_format],) if self.save_format else ()

@@ -231,7 +231,13 @@ class _Compilation:
             if isinstance(value, torch.Tensor | torch.SymInt)
         ]
         given = self.request.given and self.request.given[1].schedule
-        request = dataclasses.replace(self.options, dump=None), self.request.sizes, self.request.agreed, given
+        request = (
+            dataclasses.replace(self.options, dump=None),
+            self.options.offered_rewrites,
+            self.request.sizes,
+            self.request.agreed,
+            given,
+        )
         setting = self.setting.refusal is None, self.setting.may_replay, self.setting.checkpoints
         context = (
             torch.is_grad_enabled(),
@@ -258,7 +264,7 @@ def lower_joint(
     merge_duplicates(joint.graph, origins, across_blocks=not options.recomputes)
     recompute_extrema(joint.graph, fuses=options.compiler is Compiler.INDUCTOR)
     copy_small_results(joint.graph, outputs)
-    if options.allowed_rewrites:
+    if options.offered_rewrites:
         take_sizes_from_symbols(joint.graph)
     if options.accumulate:
         accumulate_gradients(joint.graph, origins, fuses=options.compiler is Compiler.INDUCTOR)

@@ -113,7 +113,7 @@ def _forms(graph: Graph, options: Options, symbols: Mapping[str, int], agreed: A
         free = [index for index in offered if agreed.alternatives is None or not graph.changes_collectives(index)]
         if options.rewrites == "free":
             free = [index for index in free if _is_free(graph, index, symbols)]
-        if free and (rewrite in options.allowed_rewrites or (options.rewrites == "auto" and options.budget)):
+        if free and (options.budget if options.rewrites == "auto" else rewrite in options.allowed_rewrites):
             by_form[rewrite, form].append((tiles, free))
 
     budget = options.budget if isinstance(options.budget, int) else _product_bytes(graph, symbols) // _LOWEST_SHARE

@@ -23,7 +23,7 @@ _NOTHING_FOUND = {
 
 def offer_rewrites(joint: fx.Graph, lowered: Lowered, origins: Origins, options: Options) -> Offered:
     """The step with its alternatives. Those that may change a collective come first, so ranks number them alike."""
-    if not (allowed := options.allowed_rewrites):
+    if not (allowed := options.offered_rewrites):
         return Offered(lowered)
     step, is_compiled = JointStep(joint, lowered), options.compiler is Compiler.INDUCTOR
     heads, layers = find_regions(step, TILE_ROWS in allowed) if {TILE_LOSS, TILE_ROWS} & {*allowed} else ([], [])

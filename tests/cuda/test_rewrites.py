@@ -1,0 +1,60 @@
+"""The rewrites on Inductor's CUDA kernels: their gradients, and the allocator's peak against the plan."""
+
+import copy
+import dataclasses
+
+import pytest
+import torch
+
+import recut
+from benchmarks import cuda
+from tests.cuda.test_peaks import SIZES
+from tests.passes.rewrites.heads import LOSSES, Language, batch, forms
+from tests.rig import observe
+from tests.support import TINY, compiled, routed, worst_error
+
+
+@pytest.mark.parametrize(("name", "dynamic"), [("plain", False), ("z-loss", True), ("preference", False)])
+def test_a_tiled_loss_matches_and_its_kernels_compile(name, dynamic):
+    reference = copy.deepcopy(model := Language(LOSSES[name][0], "tied").cuda())
+    inputs = [tensor.cuda() for tensor in batch()]
+    call = compiled(model, {"rewrites": "tile_loss", "accumulate": True}, "inductor", dynamic=dynamic)
+    with observe.launched_kernels() as kernels:
+        for each in (reference, call):
+            (2 * each(*inputs)).backward()
+    assert worst_error(model, reference) <= 1e-4 and forms(model, "tile_loss") == [LOSSES[name][1]]
+    assert all(cubin.startswith(b"\x7fELF") for cubin in observe.compile_kernels(kernels, 90))
+
+
+def test_an_uncompiled_tiled_loss_matches_under_autocast():
+    reference = copy.deepcopy(model := Language(head="biased").cuda())
+    for each in (reference, recut.apply(model, budget="min")):
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = each(*(tensor.cuda() for tensor in batch()))
+        loss.backward()
+    assert worst_error(model, reference) <= 1e-2 and forms(model, "tile_loss")
+
+
+@pytest.mark.parametrize("rewrite", ["expert_gradient", "tile_rows"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 3e-2)], ids=str)
+def test_the_experts_rewrites_match(rewrite, dtype, tolerance):
+    model, inputs = routed(dataclasses.replace(TINY, blocks=2))
+    reference, inputs = copy.deepcopy(model.to("cuda", dtype)), [tensor.cuda() for tensor in inputs]
+    for call in (torch.compile(reference, fullgraph=True), compiled(model, {"rewrites": rewrite}, "inductor")):
+        call(*inputs).backward()
+    assert worst_error(model, reference) <= tolerance and forms(model, rewrite)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("reference", {"rewrites": ["tile_loss", "expert_gradient"], "policy": "per_block"}),
+        ("mixtral", {"budget": "1GiB", "outputs": ["loss"]}),
+        ("llama", {"budget": "min", "outputs": ["loss"]}),
+    ],
+    ids=str,
+)
+def test_a_rewritten_step_holds_its_plan(name, options):
+    row = cuda.measure(name, options, vocab=50280, **SIZES)
+    assert 0.9 * row.plan.peak_bytes <= row.measured.peak_bytes <= row.plan.peak_bytes
+    assert "tile_loss" in [rewrite for rewrite, _, _ in row.plan.rewrites]
