@@ -42,9 +42,8 @@ def with_resident_gradients(dump: Dump) -> Dump:
 def print_budgets(dump: Dump) -> None:
     """With and without the rewrites, for the backend's own `accumulate=True`."""
     plain = compare(replan(dump, {"budget": None}))[0]
-    print(
-        "\n| Budget (modelled) | Rewrites | Peak GiB | Added time | Added TFLOP | Replayed collectives |\n|---|---|--:|--:|--:|--:|"
-    )
+    print("\n| Budget (modelled) | Rewrites | Peak GiB | Added time | Added TFLOP | Replayed collectives |")
+    print("|---|---|--:|--:|--:|--:|")
     for budget, rewrites in itertools.product(("14GiB", "min"), ("none", "auto")):
         plan = replan(dump, {"budget": budget, "rewrites": rewrites}).plan
         cost = f"{plan.replay_ns / plain.step_ns:.1%} | {plan.replay_flops / 1e12:.1f} | {plan.replayed_transport}"

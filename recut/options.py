@@ -15,6 +15,7 @@ from typing import Any, Literal, TypeVar
 import humanfriendly
 
 from recut.errors import OptionError, unknown
+from recut.ir.axes import AXES
 from recut.ir.hardware import Hardware, load_hardware
 from recut.save_methods import SAVE_METHODS
 from recut.save_methods.base import SaveMethod
@@ -85,13 +86,25 @@ class Mark:
 
 
 @dataclass(frozen=True)
+class DeviceShare:
+    """A budget for the whole process, as a share of the device. It becomes bytes when a step is about to run."""
+
+    percent: float | None = None  # None for "auto"
+
+    def __str__(self) -> str:
+        return "auto" if self.percent is None else f"{self.percent:g}%"
+
+
+@dataclass(frozen=True)
 class Options:
     """The options, parsed. docs/options.md describes each."""
 
     policy: tuple[Policy, ...] = ()  # empty for "none"
     blocks: tuple[int | str, ...] = ()
     modules: tuple[str, ...] = ()
-    budget: int | Literal["min"] | None = None
+    budget: int | DeviceShare | Literal["min"] | None = None
+    device_memory: int | None = None
+    largest: tuple[tuple[str, int], ...] = ()  # "batch" or "seq", with its length
     replay_transport: ReplayTransport = ReplayTransport.IF_NEEDED
     in_flight: int = 1
     imbalance: float = 1.25
@@ -119,6 +132,11 @@ class Options:
         return bool(self.budget or self.policy or self.marks)
 
     @property
+    def limits_bytes(self) -> bool:
+        """Whether the budget is a number of bytes, or will be."""
+        return isinstance(self.budget, int | DeviceShare)
+
+    @property
     def allowed_rewrites(self) -> tuple[str, ...]:
         """Under a budget, the rewrites that a plan may take. With none, those that it takes wherever they apply."""
         if self.rewrites == "auto":
@@ -138,6 +156,10 @@ class Options:
     def without_save_methods(self) -> Options:
         """The same options, for a graph whose saves a wrapper drops."""
         return dataclasses.replace(self, save_format=None, save_exact=(), save_packed=())
+
+    def without_budget(self) -> Options:
+        """The same options, for one piece of a step whose budget is held elsewhere."""
+        return dataclasses.replace(self, budget=None, device_memory=None, largest=())
 
 
 def parse_options(given: Mapping[str, Any]) -> Options:
@@ -190,6 +212,10 @@ def _check_together(options: Options) -> None:
         raise OptionError('modules only applies to its own policy: add policy="modules", or drop modules.')
     if options.save_format is None and (options.save_exact or options.save_packed):
         raise OptionError('save_exact and save_packed only steer packing: add save_format="mxfp8", or drop them.')
+    if options.device_memory is not None and not isinstance(options.budget, DeviceShare):
+        raise OptionError('device_memory only applies to a share of the device: set budget="auto", or drop it.')
+    if options.largest and options.budget is None:
+        raise OptionError("largest says what a budget must hold: add a budget, or drop largest.")
     if options.compiler is Compiler.EAGER and (options.inductor or options.mode not in (None, "default")):
         raise OptionError('inductor and mode are passed to Inductor: drop them, or drop compiler="eager".')
 
@@ -225,24 +251,46 @@ def _blocks(value: object) -> tuple[int | str, ...]:
     return tuple(sorted({key.strip() if isinstance(key, str) else int(key) for key in keys}, key=repr))
 
 
-def _budget(value: Any) -> int | Literal["min"]:
-    expected = 'a positive number of bytes, such as 2**30, "24GiB" or "24 GB", or "min"'
+_BYTES = 'a positive number of bytes, such as 2**30, "24GiB" or "24 GB"'
+
+
+def _budget(value: Any) -> int | DeviceShare | Literal["min"]:
+    text = value.strip().lower() if isinstance(value, str) else ""
+    if text in ("min", "auto"):
+        return "min" if text == "min" else DeviceShare()
+    if share := re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*%", text):
+        if not 0 < float(share[1]) <= 100:
+            raise _wrong("budget", value, "a share of the device above 0% and up to 100%")
+        return DeviceShare(float(share[1]))
+    return _bytes("budget", value, f'{_BYTES}; a share of the device, such as "85%"; "auto"; or "min"')
+
+
+def _bytes(name: str, value: Any, expected: str) -> int:
     count = value
     if isinstance(value, str):
-        text = value.strip().lower()
-        if text == "min":
-            return "min"
         # humanfriendly reads any word by its first letter, so it would take "24 gallons".
-        match = re.fullmatch(r"(\d[\d_]*\.?\d*|\.\d+)\s*(|b|bytes?|[kmgt](?:i?b)?|[kmgt]i)", text)
+        match = re.fullmatch(r"(\d[\d_]*\.?\d*|\.\d+)\s*(|b|bytes?|[kmgt](?:i?b)?|[kmgt]i)", value.strip().lower())
         if match is None:
-            raise _wrong("budget", value, expected + ", with no comma")
+            raise _wrong(name, value, expected + ", with no comma")
         number, unit = match[1].replace("_", ""), match[2]
         if unit in ("k", "m", "g", "t"):
-            raise _wrong("budget", value, f'"{number} {unit.upper()}iB" or "{number} {unit.upper()}B"; they differ')
+            raise _wrong(name, value, f'"{number} {unit.upper()}iB" or "{number} {unit.upper()}B"; they differ')
         count = float(number) * humanfriendly.parse_size(f"1 {unit.removesuffix('b')}b" if "y" not in unit else "1")
     if not _is_number(count, numbers.Real) or not 1 <= count < math.inf:
-        raise _wrong("budget", value, expected)
+        raise _wrong(name, value, expected)
     return int(count)
+
+
+def _largest(value: object) -> tuple[tuple[str, int], ...]:
+    expected = 'a dict of positive whole numbers, such as {"batch": 8, "seq": 4096}'
+    if not isinstance(value, Mapping):
+        raise _wrong("largest", value, expected)
+    for axis, length in value.items():
+        if axis not in AXES:
+            raise unknown("key of largest", axis, AXES)
+        if not _is_number(length, numbers.Integral) or not 1 <= length < 1 << 40:
+            raise _wrong("largest", value, expected)
+    return tuple(sorted((axis, int(length)) for axis, length in value.items()))
 
 
 def _in_flight(value: Any) -> int:
@@ -317,6 +365,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "blocks": _blocks,
     "modules": lambda value: _globs("modules", value),
     "budget": _budget,
+    "device_memory": lambda value: _bytes("device_memory", value, _BYTES),
+    "largest": _largest,
     "replay_transport": lambda value: _member(ReplayTransport, "replay_transport", value),
     "in_flight": _in_flight,
     "imbalance": _imbalance,

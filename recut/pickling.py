@@ -16,7 +16,7 @@ import msgspec
 from torch import nn
 
 from recut.ir.hardware import Hardware
-from recut.options import Options, Policy, parse_options
+from recut.options import DeviceShare, Options, Policy, parse_options
 from recut.runtime.setup.config import ModuleConfig, RootConfig, policy_region
 from recut.runtime.setup.install import InstalledForward
 from recut.save_methods import SAVE_METHODS
@@ -93,7 +93,8 @@ def _plain(options: Options) -> dict[str, Any]:
     """Options as a user would type them, but with the hardware profile spelled out."""
     spelled = msgspec.to_builtins(dataclasses.asdict(dataclasses.replace(options, inductor=())))
     del spelled["marks"]
-    return {**spelled, "inductor": dict(options.inductor)}
+    budget = str(options.budget) if isinstance(options.budget, DeviceShare) else options.budget
+    return {**spelled, "budget": budget, "largest": dict(options.largest), "inductor": dict(options.inductor)}
 
 
 copyreg.pickle(InstalledForward, _reduce_forward)

@@ -40,9 +40,11 @@ from recut.distributed.agreement import own_rank
 from recut.dumps.dump import make_dump
 from recut.dumps.write import save
 from recut.errors import BudgetError, GraphBreakError, OptionError, unknown
+from recut.ir.axes import at_largest
 from recut.ir.graph import Graph
 from recut.ir.plan import Plan
-from recut.options import TILE_LOSS, Compiler, Options
+from recut.ops import tensors_in
+from recut.options import TILE_LOSS, Compiler, DeviceShare, Options
 from recut.partitioner.planner import make_plan
 from recut.passes.alternatives import Offered
 from recut.passes.emit.graphs import emit
@@ -61,6 +63,8 @@ from recut.passes.rewrites.small_results import copy_small_results
 from recut.passes.rewrites.tile_loss import LOSS_OPS
 from recut.passes.routes import expose_routes
 from recut.passes.size_nodes import take_sizes_from_symbols
+from recut.runtime.device_budget import DeviceBudget
+from recut.runtime.progress import noting_if_slow
 from recut.runtime.snapshot.state_hooks import state_hooks
 
 log = logging.getLogger("recut")
@@ -76,7 +80,7 @@ def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any], options: Options
     origins = record_origins(graph, inputs, (*([step.model] if step else ()), *site.modules))
     source = _DynamoGraph(graph, fake_inputs(inputs), origins, compile_scope(), guard_count())
     setting = resolve_settings(graph, site, origins, options)
-    first = source.build(setting, inputs)
+    first = source.build(setting, inputs, inputs)
     source.guards = guard_count()
     copy_backend_options()
     # A set-up from `recut.apply` falls back on wrappers, unless other ranks go on with their graphs.
@@ -102,15 +106,18 @@ class _DynamoGraph:
     reenter: Callable[[], contextlib.AbstractContextManager[None]]
     guards: int
 
-    def rebuild(self, setting: GraphSettings) -> CompiledFn:
+    def rebuild(self, setting: GraphSettings, args: Sequence[Any]) -> CompiledFn:
         with self.reenter(), without_graph_cache():
-            return self.build(setting, self.fakes, late=True)
+            return self.build(setting, self.fakes, args, late=True)
 
-    def build(self, setting: GraphSettings, inputs: Sequence[Any], late: bool = False) -> CompiledFn:
+    def build(
+        self, setting: GraphSettings, inputs: Sequence[Any], args: Sequence[Any], late: bool = False
+    ) -> CompiledFn:
+        """`inputs` are for the compiler, and may be fake. `args` are those of the call that is waiting."""
         graph, options = copy_graph(self.graph), setting.options
         tag_checkpoints(graph, setting.checkpoints)
         drop_outputs(graph, setting.unread)
-        signature = expose_sizes(graph, observe=isinstance(options.budget, int))
+        signature = expose_sizes(graph, observe=options.limits_bytes)
 
         def recompile(request: Request) -> Variant:
             with self.reenter(), without_graph_cache():
@@ -118,14 +125,16 @@ class _DynamoGraph:
                 assert isinstance(variant, Variant)
                 return dataclasses.replace(variant, accepts=guards_since(self.guards))
 
+        device = DeviceBudget(options) if isinstance(options.budget, DeviceShare) else None
         try:
-            first = _Compilation(self.origins, setting).run(graph, inputs)
+            request = Request(budget=device.update(tensors_in(args)) if device and torch.is_grad_enabled() else None)
+            first = _Compilation(self.origins, setting, request).run(graph, inputs)
         except (OptionError, GraphBreakError) as error:
             return raising(error)
         if not isinstance(first, Variant):
             return (lambda *args: signature.users_results(first(*args))) if signature.observed else first
         variant = dataclasses.replace(first, accepts=guards_since(self.guards)) if late else first
-        return CompiledGraph(variant, recompile, signature, options)
+        return CompiledGraph(variant, recompile, signature, options, device)
 
 
 @contextlib.contextmanager
@@ -154,7 +163,11 @@ class _Compilation:
     @property
     def options(self) -> Options:
         options = self.setting.options
-        return dataclasses.replace(options, in_flight=self.request.in_flight or options.in_flight)
+        in_flight, budget = self.request.in_flight or options.in_flight, self.request.budget or options.budget
+        return dataclasses.replace(options, in_flight=in_flight, budget=budget, device_memory=None)
+
+    def _sizes(self, graph: Graph) -> dict[str, int]:
+        return at_largest(graph, dict(self.request.sizes), self.options.largest)
 
     def run(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Variant | CompiledFn:
         """A variant for a training graph; for inference, the compiled function alone. `module` is left as it is."""
@@ -182,7 +195,7 @@ class _Compilation:
         log.info("%s", plan)
         if self.options.dump is not None:
             wrappers = scope.current.model_call.wrappers if scope.current.model_call and self.setting.may_replay else ()
-            dump = make_dump(graph, self.options, dict(self.request.sizes), self.request.agreed, plan)
+            dump = make_dump(graph, self.options, self._sizes(graph), self.request.agreed, plan)
             save(dataclasses.replace(dump, rank=own_rank(), wrappers=wrappers), Path(self.options.dump))
         return Variant(graph, plan, run, self.request.agreed)
 
@@ -211,7 +224,8 @@ class _Compilation:
         elif self.cached and self.cached.plan and self.cached.graph == self.graph:
             self.plan = self.cached.plan
         else:
-            self.plan = make_plan(self.graph, self.options, dict(self.request.sizes), self.request.agreed)
+            with noting_if_slow(f"planning {len(self.graph.ops):,} ops"):
+                self.plan = make_plan(self.graph, self.options, self._sizes(self.graph), self.request.agreed)
         return _halves(joint, offered, self.plan, num_fwd_outputs, self.setting)
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], key: str) -> CompiledFn:

@@ -47,7 +47,7 @@ class GraphEntry:
         site: WeakCallSite,
         first: tuple[GraphSettings, CompiledFn],
         resolve: Callable[[], GraphSettings],
-        build: Callable[[GraphSettings], CompiledFn],
+        build: Callable[[GraphSettings, Sequence[Any]], CompiledFn],
     ) -> None:
         self._resolve, self._build = resolve, build
         self._facts = graph_signature(graph), written_inputs(graph.graph)
@@ -62,7 +62,7 @@ class GraphEntry:
         step = scope.current.model_call
         return step and (id(step.options), step.entry), scope.current.region is not None
 
-    def _choose(self) -> tuple[GraphSettings, CompiledFn]:
+    def _choose(self, args: Sequence[Any]) -> tuple[GraphSettings, CompiledFn]:
         key = self._scope_key()
         if key not in self._chosen:
             setting = self._resolve()
@@ -70,22 +70,22 @@ class GraphEntry:
             self._chosen[key] = (
                 scope.current.model_call and scope.current.model_call.options,
                 setting,
-                self._compiled_for(setting),
+                self._compiled_for(setting, args),
             )
         return self._chosen[key][1:]
 
-    def _compiled_for(self, setting: GraphSettings) -> CompiledFn:
+    def _compiled_for(self, setting: GraphSettings, args: Sequence[Any]) -> CompiledFn:
         compiled = next((compiled for known, compiled in self._compiles if known == setting), None)
         if compiled is None:
-            self._compiles.append((setting, compiled := self._build(setting)))
+            self._compiles.append((setting, compiled := self._build(setting, args)))
         return compiled
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         if current_shape_env() is not None:  # DDP's optimizer calls its pieces on fake tensors while it compiles
             return self._compiles[0][1](*args)
         if isinstance(scope.current.region, NoRecompute):
-            return self._compiled_for(GraphSettings(compiler_options(self._compiles[0][0].options)))(*args)
-        setting, compiled = self._choose()
+            return self._compiled_for(GraphSettings(compiler_options(self._compiles[0][0].options)), args)(*args)
+        setting, compiled = self._choose(args)
         now = scope.current
         if now.model_call is not None and isinstance(compiled, CompiledGraph):
             compiled.models.add(now.model_call.model)

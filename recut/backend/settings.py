@@ -51,7 +51,7 @@ def resolve_settings(graph: fx.GraphModule, site: CallSite, origins: Origins, ow
     is_whole = step is not None and site.code is step.entry and not wrapped
     if step is not None:
         calls.append(MarkedCall(Marker(options=step.options), 0, node_count(graph)))
-        models.append(step.options if is_whole else dataclasses.replace(step.options, budget=None))
+        models.append(step.options if is_whole else step.options.without_budget())
     options = Options()
     for model in models:
         options = add_options(options, dataclasses.replace(model, policy=(), blocks=(), modules=()))
@@ -64,14 +64,14 @@ def resolve_settings(graph: fx.GraphModule, site: CallSite, origins: Origins, ow
             integration.refuse_in_graph(module)
         if wrapped or (step is not None and not is_whole):
             calls.append(MarkedCall(Marker(options=Options(policy=_added_policies(site, own))), 0, node_count(graph)))
-            own = dataclasses.replace(own, policy=(), blocks=(), modules=(), budget=None)
+            own = dataclasses.replace(own.without_budget(), policy=(), blocks=(), modules=())
         else:
             own = options_for_piece(site, origins, own)
     except (GraphBreakError, OptionError) as error:
         refusal = type(error), str(error)
     options = add_options(options, own)
     policies = {*options.policy, *(policy for model in models for policy in model.policy)}
-    if has_nested_graphs(graph) and (isinstance(options.budget, int) or policies.intersection(SUB_BLOCK)):
+    if has_nested_graphs(graph) and (options.limits_bytes or policies.intersection(SUB_BLOCK)):
         refusal = refusal or (OptionError, _NESTED_GRAPHS)
     if wrapped:  # a wrapper drops these saves, and its replay needs them at once
         # It may also ask autograd for the weights' gradients, which it holds only until its own backward ends.

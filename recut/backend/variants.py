@@ -24,6 +24,7 @@ from recut.partitioner.check import check, measure
 from recut.passes.rewrites.accumulate import accumulated_positions
 from recut.passes.rewrites.expose_sizes import Sizes, SizeSignature
 from recut.registry import register
+from recut.runtime.device_budget import DeviceBudget
 from recut.runtime.in_flight import InFlight, warn_of_more_in_flight
 
 
@@ -61,6 +62,7 @@ class Request(NamedTuple):
     agreed: Agreement = NOTHING_AGREED
     in_flight: int | None = None  # if more forwards have been in flight than the options say
     given: tuple[Graph, Plan] | None = None  # a plan that was made elsewhere, and the graph that it is for
+    budget: int | None = None  # what a share of the device comes to
 
 
 class CompiledGraph:
@@ -74,16 +76,18 @@ class CompiledGraph:
         recompile: Callable[[Request], Variant],
         signature: SizeSignature,
         options: Options,
+        device: DeviceBudget | None = None,
     ) -> None:
         self.graph = first.graph
         self.observed: dict[str, int] = {}  # the data-dependent sizes of the latest call, under a budget
         self._variants, self._recompile = [first], recompile
-        self._signature, self._options = signature, options
+        self._signature, self._options, self._device = signature, options, device
         self.models: weakref.WeakSet[Any] = weakref.WeakSet()  # models of one class share their graphs
-        self._chosen: dict[Request, Variant] = {Request(signature.traced, in_flight=options.in_flight): first}
+        self._chosen: dict[Request, Variant] = {}
         self._scheduled: dict[Schedule, Variant] = {}
         self._in_flight, self._forwards = options.in_flight, InFlight()
         self._agreed: Agreement = NOTHING_AGREED
+        self._chosen[self._request(signature.traced)] = first
         # Whether ranks meet must not depend on sizes. Regions alone replay a collective on all ranks or on none.
         meets = options.budget is not None or any(first.proposal.replayed)
         self._groups = list(dict.fromkeys(op.group for op in first.graph.ops if op.group and meets))
@@ -147,12 +151,24 @@ class CompiledGraph:
     def __call__(self, *args: Any) -> Sequence[Any]:
         if current_shape_env() is not None:  # on fake tensors, no size is known and no rank is met
             return self._variants[0].run(*args)
+        if self._device is None:
+            return self._call(args)
+        if self._forwards.is_idle:
+            self._device.update(tensors_in(args))
+        try:
+            return self._call(args)
+        except BudgetError as error:
+            raise self._device.explain(error) from None
+
+    def _call(self, args: Sequence[Any]) -> Sequence[Any]:
         sizes = self._sizes(args)
         if self._groups:
             agree(self._groups, self._choose(sizes).proposal, functools.partial(self._adopt, sizes))
         variant = self._choose(sizes)
         results = variant.call(args)
-        if isinstance(self._options.budget, int):
+        if self._device is not None and isinstance(variant.plan, Plan):
+            self._device.announce(variant.graph, variant.plan)
+        if self._options.limits_bytes:
             self._forwards.track(tensors_in(results), functools.partial(self._backward_began, variant))
         self.observed = dict(zip(reversed(self._signature.observed), reversed(results), strict=False))
         if self._watch is not None and (excess := self._watch.excess(dict(sizes), self.observed)):
@@ -164,9 +180,12 @@ class CompiledGraph:
         self._agreed = agreed
         return self._choose(sizes).proposal
 
+    def _request(self, sizes: Sizes) -> Request:
+        return Request(sizes, self._agreed, self._in_flight, budget=self._device.bytes if self._device else None)
+
     def _choose(self, sizes: Sizes) -> Variant:
         """The earliest variant that serves these sizes. Later ones were made for larger inputs, and are slower."""
-        key = Request(sizes, self._agreed, self._in_flight)
+        key = self._request(sizes)
         if key not in self._chosen:
             variant = next((variant for variant in self._variants if self._serves(variant, dict(sizes))), None)
             if variant is None:
@@ -177,7 +196,10 @@ class CompiledGraph:
     def _serves(self, variant: Variant, sizes: dict[str, int]) -> bool:
         if not isinstance(variant.plan, Plan) or variant.agreed != self._agreed or not variant.accepts(sizes):
             return False
-        plan = dataclasses.replace(variant.plan, in_flight=self._in_flight)
+        budget = self._device.bytes if self._device else variant.plan.budget_bytes
+        if (budget or 0) > (variant.plan.budget_bytes or 0) and variant.plan.replay_flops:  # there is more room now
+            return False
+        plan = dataclasses.replace(variant.plan, in_flight=self._in_flight, budget_bytes=budget)
         if plan.budget_bytes is None or (sizes.items() <= dict(plan.sizes).items() and plan == variant.plan):
             return True
         bound = variant.graph.bind(self._options.imbalance, sizes)

@@ -13,7 +13,7 @@ from torch import nn
 from recut.compat.distributed import is_schedule, local_stages, schedule_actions
 from recut.compat.tensors import local_tensors
 from recut.errors import OptionError
-from recut.options import Options
+from recut.options import DeviceShare, Options
 
 # From its input backward to its weight backward, a microbatch keeps its whole graph and the gradients that enter it.
 _HELD = {"F": 1, "B": -1, "I": 1, "W": -2}
@@ -46,6 +46,8 @@ def stage_options(schedule: Any, models: Sequence[nn.Module], options: Options) 
     shares = sum(counts) + len(counts)  # one more each, for its working tensors
     found = []
     for count, model in zip(counts, models, strict=True):
+        if isinstance(options.budget, DeviceShare) and len(models) > 1:
+            raise OptionError("a share of the device cannot be divided among several stages. Give the budget in bytes.")
         if isinstance(budget := options.budget, int):
             # With several in flight, a plan counts the accumulated gradients itself.
             earlier = _gradient_bytes(model) if accumulates and count == 1 else 0

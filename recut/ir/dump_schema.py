@@ -171,6 +171,8 @@ class OptionsJson(msgspec.Struct):
     blocks: tuple[int | str, ...] = ()
     modules: tuple[str, ...] = ()
     budget: int | Literal["min"] | None = None
+    device_memory: int | None = None
+    largest: tuple[tuple[str, int], ...] = ()
     replay_transport: Literal["if_needed", "never", "if_cheaper"] = "if_needed"
     in_flight: int = 1
     imbalance: float = 1.25

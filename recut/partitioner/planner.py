@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from recut.errors import BudgetError, show_bytes
+from recut.errors import BudgetError, OptionError, show_bytes
 from recut.ir.graph import Graph, Kernel, RecordedBlock
 from recut.ir.plan import NOTHING_AGREED, Agreement, Plan
-from recut.options import Options, ReplayTransport
+from recut.options import DeviceShare, Options, ReplayTransport
 from recut.partitioner.check import check
 from recut.partitioner.describe import advice_on_outputs, budget_error, describe
 from recut.partitioner.frontier import Frontier
@@ -26,6 +26,11 @@ def make_plan(
     graph: Graph, options: Options, sizes: Mapping[str, int] | None = None, agreed: Agreement = NOTHING_AGREED
 ) -> Plan:
     """The plan for a graph, or BudgetError. `sizes` overrides the values of symbols."""
+    if isinstance(options.budget, DeviceShare):
+        raise OptionError(
+            f'budget="{options.budget}" is a share of what a running process holds, and there is none here. '
+            "Give a number of bytes, or ask `recut fit`."
+        )
 
     def attempt(alternatives: tuple[int, ...]) -> Attempt:
         prepared = PreparedGraph(graph.with_alternatives(alternatives), options, sizes)

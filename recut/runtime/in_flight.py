@@ -35,6 +35,11 @@ class InFlight:
     def __init__(self) -> None:
         self._forwards: list[weakref.ref[_Forward]] = []
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether no forward is waiting."""
+        return not any(map(_is_waiting, self._forwards))
+
     def track(self, outputs: Iterable[Tensor], on_backward: Callable[[int], None]) -> Callable[[], bool]:
         """Notes a forward. As its backward begins, `on_backward` is told how many were in flight with it, it included.
 

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import collections
 import copy
+import dataclasses
 import functools
 import math
+import operator
 import threading
 import weakref
 from collections import Counter
@@ -36,11 +38,14 @@ from recut.distributed.imbalance import warn_over_budget
 from recut.distributed.step_agreement import StepAgreement, Wishes
 from recut.errors import BudgetError, show_bytes, warn_of_no_effect
 from recut.ir.plan import Plan
-from recut.options import Options, ReplayTransport
+from recut.ops import tensors_in
+from recut.options import DeviceShare, Options, ReplayTransport
 from recut.registry import register
+from recut.runtime.device_budget import DeviceBudget
 from recut.runtime.in_flight import InFlight, warn_of_more_in_flight, warn_of_retained_graph
 from recut.runtime.recording.call import BudgetedCall, Transports
 from recut.runtime.recording.deliveries import Place
+from recut.runtime.recording.largest import largest_shapes
 from recut.runtime.recording.nodes import outside_bytes
 from recut.runtime.recording.planned import Planned, PlannedStep
 from recut.runtime.recording.recorder import ForwardRecorder
@@ -56,19 +61,23 @@ class _InputSignature:
 
     form: tuple[Any, ...]
     sizes: tuple[int, ...]
+    largest: tuple[int, ...]  # the same, with the lengths of the `largest` option
+    scale: float  # how many times as many tokens that is
 
     def covers(self, other: _InputSignature) -> bool:
-        return self.form == other.form and all(mine >= its for mine, its in zip(self.sizes, other.sizes, strict=True))
+        return self.form == other.form and all(map(operator.ge, self.largest, other.sizes))
 
 
-def _describe_inputs(model: nn.Module, dynamo: DynamoContext, inputs: Any) -> _InputSignature:
+def _describe_inputs(model: nn.Module, dynamo: DynamoContext, inputs: Any, options: Options) -> _InputSignature:
     tensors = RegionConfig("").reach().add([inputs]).tensors
     switches = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, bool | None)]
     trained = [(weight.requires_grad, weight.dtype) for weight in model.parameters()]
     autocast = [torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")]
     layouts = [(tensor.dim(), tensor.dtype, tensor.requires_grad) for tensor in tensors]
     form = layouts, switches, trained, autocast, model.training, id(dynamo.callback), id(model)
-    return _InputSignature(form, tuple(size for tensor in tensors for size in tensor.shape))
+    shapes, scale = largest_shapes(tensors, options.largest)
+    sizes = tuple(size for tensor in tensors for size in tensor.shape)
+    return _InputSignature(form, sizes, tuple(size for shape in shapes for size in shape), scale)
 
 
 @dataclass(eq=False)
@@ -93,6 +102,7 @@ class WrapperBudget:
         self._known: collections.deque[_Known] = collections.deque(maxlen=_REMEMBERED)
         self._in_flight, self._forwards = options.in_flight, InFlight()
         self._first_nodes: collections.deque[int] = collections.deque(maxlen=_REMEMBERED)  # of the latest calls
+        self._device = DeviceBudget(options) if isinstance(options.budget, DeviceShare) else None
         self._has_warned_of_rows = False
         self._running = threading.local()
         self.root: Callable[[], nn.Module | None] = lambda: None
@@ -111,8 +121,25 @@ class WrapperBudget:
 
     def run(self, forward: Callable[[], Any], model: nn.Module, dynamo: DynamoContext, given: Any) -> Any:
         """Calls the forward of the root, or of a module between it and its blocks."""
-        inputs, root = _describe_inputs(model, dynamo, given), self.root() or model
+        root = self.root() or model
         self.root = weakref.ref(root)  # a decorated model is first seen here
+        if self._device is None:
+            return self._run(forward, root, model, dynamo, given)
+        if self._forwards.is_idle and not any(known.planned is None for known in self._known):
+            budget = self._device.update([*root.parameters(), *root.buffers(), *tensors_in(tree_leaves(given))])
+            self._options = dataclasses.replace(self._options, budget=budget, accumulate=self._device.accumulates)
+            for known in self._known:
+                assert known.planned is not None
+                known.planned.follow(self._options)
+        try:
+            return self._run(forward, root, model, dynamo, given)
+        except BudgetError as error:
+            raise self._device.explain(error) from None
+
+    def _run(
+        self, forward: Callable[[], Any], root: nn.Module, model: nn.Module, dynamo: DynamoContext, given: Any
+    ) -> Any:
+        inputs = _describe_inputs(model, dynamo, given, self._options)
         known = next((it for it in self._known if self._serves(it, inputs)), None)
         wishes, planned = self._wishes(known)
         if wishes.error is not None and not wishes.groups:
@@ -178,7 +205,8 @@ class WrapperBudget:
         assert call.profiler is not None
         known = _Known(inputs, None, call.intake)
         if not call.in_one_graph:
-            step = RecordedStep(call.profiler, root, model, outputs, self._options.accumulate, call.heads)
+            step = RecordedStep(call.profiler, root, model, outputs, call.heads)
+            step.scale = inputs.scale
             known.planned = PlannedStep(step, self._options, call.monitor.made_bytes, call.agreement.groups)
             for earlier in [it for it in self._known if it.is_outgrown and it.inputs == inputs]:
                 known.largest |= earlier.largest
@@ -201,7 +229,9 @@ class WrapperBudget:
             compiled.update(place for place in call.monitor.made_bytes if not place[0])
         made_bytes = Counter({place: size for place, size in call.monitor.made_bytes.items() if place not in compiled})
         known.largest |= made_bytes
-        grown = [name for name, count in call.intake.items() if count > known.intake[name]]
+        grown = [
+            name for name, count in call.intake.items() if count > math.ceil(known.inputs.scale * known.intake[name])
+        ]
         rows = call.monitor.deliveries.excess(step.step.recorder.deliveries.all, self._options.imbalance)
         peak_bytes = planned.plan.peak_bytes + step.growth_bytes(made_bytes)
         causes = [
@@ -253,5 +283,6 @@ class WrapperBudget:
             after_backward(functools.partial(self._backward_ended, step, in_flight))
 
     def _backward_ended(self, step: PlannedStep, in_flight: int) -> None:
-        step.plan(self._in_flight)
+        if isinstance(planned := step.plan(self._in_flight), Planned) and self._device is not None:
+            self._device.announce(planned.graph, planned.plan)
         step.warn_if_recorded_over(in_flight)

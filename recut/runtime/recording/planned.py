@@ -19,6 +19,7 @@ from recut.ir.plan import Plan
 from recut.options import Compiler, Names, Options
 from recut.partitioner.describe import advice_on_outputs, budget_error
 from recut.partitioner.planner import chunk_fits, make_plan, peak_with_every_wrapper
+from recut.runtime.progress import noting_if_slow
 from recut.runtime.recording.deliveries import Place
 from recut.runtime.recording.step import BlockPlan, RecordedStep, StepGraph
 
@@ -57,8 +58,14 @@ class PlannedStep:
         compiler = Compiler.INDUCTOR if any(it.run.plan.schedule.fused for it in spliced) else Compiler.EAGER
         marks = tuple(step.recorder.marks)
         plain = dataclasses.replace(options, policy=(), blocks=(), modules=(), structure=Names(), marks=marks)
-        self._options = dataclasses.replace(plain, compiler=compiler, inductor=(), mode=None)
+        self._options = dataclasses.replace(plain, compiler=compiler, inductor=(), mode=None, device_memory=None)
         self._latest: tuple[object, Planned | BudgetError] | None = None
+        self.follow(options)
+
+    def follow(self, options: Options) -> None:
+        """Takes a new budget, and whether gradients are resident."""
+        self._options = dataclasses.replace(self._options, budget=options.budget, accumulate=options.accumulate)
+        self.step.accumulates = options.accumulate
 
     def early_error(self) -> BudgetError | None:
         """At the end of forward: the error, if it is already certain that no plan fits."""
@@ -83,9 +90,10 @@ class PlannedStep:
     def plan(self, in_flight: int) -> Planned | BudgetError:
         """The plan for what is known now."""
         learned = self.step.has_backward, self.step.measured_nodes, self.step.outside, self.reserved_bytes
-        key = in_flight, learned, self.is_retained, self.creates_graph
+        key = in_flight, self._options, learned, self.is_retained, self.creates_graph
         if self._latest is None or self._latest[0] != key:
-            self._latest = key, self._plan(dataclasses.replace(self._options, in_flight=in_flight))
+            with noting_if_slow("planning the recorded step"):
+                self._latest = key, self._plan(dataclasses.replace(self._options, in_flight=in_flight))
         return self._latest[1]
 
     def growth_bytes(self, made_bytes: Mapping[Place, int]) -> int:
@@ -95,11 +103,14 @@ class PlannedStep:
             allowed[it.place] = max(
                 allowed.get(it.place, 1.0), it.assumed_rows(self._options.imbalance) / max(1, it.rows)
             )
-        grown = (size - allowed[place] * self.made_bytes.get(place, 0) for place, size in made_bytes.items())
+        grown = (
+            size - self.step.scale * allowed[place] * self.made_bytes.get(place, 0)
+            for place, size in made_bytes.items()
+        )
         return _GROWTH * int(sum(max(0, size) for size in grown))
 
     def _recorded_peak(self, is_least: bool = False, in_flight: int = 1) -> int:
-        graph = self.step.graph(self._options.imbalance, is_least).graph
+        graph = self.step.graph(self._options.imbalance, is_least, as_recorded=True).graph
         rows = {f"rows{at}": it.rows for at, it in enumerate(self.step.recorder.deliveries.all) if not is_least}
         return peak_with_every_wrapper(graph, dataclasses.replace(self._options, in_flight=in_flight), rows)
 
@@ -114,6 +125,11 @@ class PlannedStep:
             lowest = dataclasses.replace(options, budget="min")
             plan = make_plan(step.graph, lowest, step.sizes)
             least = self.step.graph(options.imbalance, is_least=True)
+            if plan.peak_bytes > budget and self.step.scale > 1 and self.step.has_backward:
+                warn_over_budget(
+                    f"by an estimate from this smaller input, the largest peaks at {show_bytes(plan.peak_bytes)} of a "
+                    f"budget of {show_bytes(budget)}."
+                )
             if plan.peak_bytes > budget and make_plan(least.graph, lowest, least.sizes).peak_bytes > budget:
                 refusal = (
                     self._refusal(step.graph, plan, budget)

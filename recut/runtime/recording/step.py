@@ -18,6 +18,7 @@ from recut.ir.plan import Plan, Schedule
 from recut.runtime.deferred.heads import Heads
 from recut.runtime.recording.backward import RecordedBackward, sharding_bytes
 from recut.runtime.recording.deliveries import Place
+from recut.runtime.recording.largest import with_more_tokens
 from recut.runtime.recording.nodes import BackwardMeter, Edge, NodeRecord, edge_to
 from recut.runtime.recording.recorder import BlockRecord, ForwardRecorder
 from recut.runtime.recording.splice import GraphRun
@@ -54,10 +55,11 @@ class RecordedStep:
         root: nn.Module,
         model: nn.Module,
         outputs: Sequence[Tensor],
-        accumulates: bool,
         heads: Sequence[Heads],
     ) -> None:
-        self.recorder, self._accumulates = recorder, accumulates
+        self.recorder = recorder
+        self.accumulates = False  # each weight's gradient is resident, and is added to as soon as autograd has it
+        self.scale = 1.0  # how many times as many tokens the largest input has
         self.whole_head_bytes = sum(it.whole_bytes for it in heads)  # the most that its heads could take with no tiles
         self._applied = tuple(line for it in heads for line in it.applied)
         self._declined = tuple(line for it in heads for line in it.not_applied)
@@ -79,7 +81,7 @@ class RecordedStep:
         tables.release_inputs()
         weights, own = [it for it in root.parameters() if it.requires_grad], set(model.parameters())
         self._shard = _shard_of(root) if recorder.is_sharded else 1.0
-        self._other_gradient_bytes = sum(it.nbytes for it in weights if it not in own and not accumulates)
+        self._other_gradient_bytes = sum(it.nbytes for it in weights if it not in own)
         in_blocks = sum({block.region.name: block.weight_bytes for block in recorder.blocks}.values())
         self._root_weight_bytes = max(0, sum(it.nbytes for it in root.parameters()) - in_blocks) if in_blocks else 0
 
@@ -92,8 +94,8 @@ class RecordedStep:
     def measured_nodes(self) -> int:
         return len(self._meter.costs)
 
-    def graph(self, imbalance: float, is_least: bool = False) -> StepGraph:
-        """With `is_least`, all that is only estimated is left out.
+    def graph(self, imbalance: float, is_least: bool = False, as_recorded: bool = False) -> StepGraph:
+        """With `is_least`, all that is only estimated is left out. `as_recorded` leaves out the largest input.
 
         Routed bytes follow `imbalance`, for which a budget must leave room. FLOPs stay as they were recorded.
         """
@@ -105,9 +107,10 @@ class RecordedStep:
         if not is_least:  # what the caller drops before backward has still lived until here
             tables.add_op("return", sorted(self._at_return - self._alive))
         builder = RecordedBackward(recorder, tables, self._meter.costs, is_least)
-        others = [tables.add_bytes(self._other_gradient_bytes)] if self._other_gradient_bytes else []
+        other_bytes = 0 if self.accumulates else self._other_gradient_bytes
+        others = [tables.add_bytes(other_bytes)] if other_bytes else []
         if scratch_bytes := self.outside[0 if is_least else 1] or len(others):
-            builder.add_op("outside", (), others, scratch_bytes=max(0, scratch_bytes - self._other_gradient_bytes))
+            builder.add_op("outside", (), others, scratch_bytes=max(0, scratch_bytes - other_bytes))
         builder.seed(self._used_roots(is_least))
         builder.run(self._nodes, held, self._at_return, self._shard)
         if sharding := sharding_bytes(recorder.blocks) + self._root_weight_bytes:
@@ -127,7 +130,7 @@ class RecordedStep:
             values=tuple(values),
             ops=tuple(ops),
             outputs=tuple(sorted(outputs)),
-            gradients=(*(builder.unreduced() if self._accumulates else builder.gradients.values()), *others),
+            gradients=(*(builder.unreduced() if self.accumulates else builder.gradients.values()), *others),
             calls=tuple(tables.calls),
             symbols=symbols_of(deliveries),
             device=recorder.device,
@@ -141,6 +144,8 @@ class RecordedStep:
             ),
         )
         sizes = {f"rows{at}": it.rows for at, it in enumerate(deliveries) if it.rows > imbalance * it.balanced_rows}
+        if self.scale > 1 and not is_least and not as_recorded:
+            graph = with_more_tokens(graph, self.scale, [*builder.gradients.values(), *others])
         return StepGraph(graph, sizes, builder.first_ops)
 
     def _used_roots(self, is_least: bool) -> list[Edge]:

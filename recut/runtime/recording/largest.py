@@ -1,0 +1,53 @@
+"""The `largest` option for a recorded step, which has no symbols: an estimate of that step with more tokens.
+
+Memory is taken to grow in proportion to the tokens. Where it grows faster, as an attention mask does, a later forward
+is seen to outgrow its plan, and is recorded again.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Collection, Iterable, Sequence
+
+from torch import Tensor
+
+from recut.ir.axes import AXES
+from recut.ir.graph import Graph, Owner
+from recut.ir.sizes import Size
+
+
+def largest_shapes(tensors: Sequence[Tensor], largest: Iterable[tuple[str, int]]) -> tuple[list[list[int]], float]:
+    """The shapes of a call's inputs at the largest lengths, and how many times as many tokens that is.
+
+    The first input with two dimensions or more has the batch and the sequence length.
+    """
+    shapes, scale = [list(it.shape) for it in tensors], 1.0
+    lengths = next((it.shape for it in tensors if it.dim() > 1), None)
+    for axis, length in largest if lengths is not None else ():
+        assert lengths is not None
+        at = AXES[axis]
+        if length > (own := lengths[at]) > 0:
+            scale *= length / own
+            for shape, tensor in zip(shapes, tensors, strict=True):
+                dims = range(tensor.dim())[:1] if at == 0 else range(1, tensor.dim())[:1]
+                shape[:] = [length if dim in dims and size == own else size for dim, size in enumerate(shape)]
+    return shapes, scale
+
+
+def with_more_tokens(graph: Graph, scale: float, gradients: Collection[int]) -> Graph:
+    """All grows but the weights' gradients, and what forward computes from weights alone."""
+    given = (at for at, it in enumerate(graph.values) if it.owner is Owner.INPUT and it.shape)
+    from_weights = graph.downstream(graph.weights()) - graph.downstream(given)
+    made = {value for op in graph.ops if op.inputs and from_weights.issuperset(op.inputs) for value in op.outputs}
+    fixed = made.union(gradients)
+
+    def grown(size: Size) -> Size:
+        return math.ceil(size * scale) if isinstance(size, int) else f"({size})*{math.ceil(1024 * scale)}/1024"
+
+    values = (
+        dataclasses.replace(it, bytes=grown(it.bytes)) if it.owner is Owner.STEP and at not in fixed else it
+        for at, it in enumerate(graph.values)
+    )
+    ops = (dataclasses.replace(op, flops=grown(op.flops), scratch_bytes=grown(op.scratch_bytes)) for op in graph.ops)
+    return dataclasses.replace(graph, values=tuple(values), ops=tuple(ops))

@@ -1,0 +1,148 @@
+"""A share of the device holds for the whole process, from the first step on. Peaks are the allocator's own count."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import recut
+from benchmarks import meter
+from recut.runtime import progress
+from tests.distributed.ranks import assert_passes
+from tests.support import Residual, Stack, compiled, routed, worst_error
+
+MIB = 2**20
+WAYS = {"apply": lambda model, options: recut.apply(model, **options), "backend": compiled}
+OPTIMIZERS = {
+    "adamw": lambda weights: torch.optim.AdamW(weights, foreach=False),
+    "sgd": lambda weights: torch.optim.SGD(weights, lr=1e-3),
+}
+
+
+def stack():
+    return Stack(lambda: Residual(128), count=8)  # 4 MiB of weights
+
+
+def held_bytes(model, optimizer, x):
+    state = [it for own in optimizer.state.values() for it in own.values()]
+    return sum(
+        it.nbytes for it in (x, *model.parameters(), *(it.grad for it in model.parameters()), *state) if it is not None
+    )
+
+
+def every_step_fits(way, name, microbatches):
+    model, x, device_bytes = stack(), torch.randn(2048, 128), 48 * MIB
+    call = WAYS[way](model, {"budget": "auto", "device_memory": device_bytes})
+    optimizer, peaks = OPTIMIZERS[name](model.parameters()), []
+    for _ in range(3):
+        for _ in range(microbatches):
+            peaks.append(held_bytes(model, optimizer, x) + meter.peak_of(lambda: call(x).backward()))
+        optimizer.step()
+        optimizer.zero_grad()
+    assert max(peaks) <= device_bytes
+    assert recut.plans(model)[-1].replay_flops and peaks[-1] >= 0.7 * device_bytes, peaks
+
+
+def largest_is_planned_once(way):
+    model, budget = stack(), 24 * MIB
+    options = {"budget": budget, "largest": {"batch": 4, "seq": 512}}
+    call = recut.apply(model, **options) if way == "apply" else compiled(model, options, dynamic=True)
+    for shape in ((2, 100), (3, 300), (4, 512), (2, 64)):
+        model.zero_grad()
+        x = torch.randn(*shape, 128)
+        assert meter.peak_of(lambda x=x: call(x).backward()) <= budget
+    assert len(recut.plans(model)) == 1
+
+
+PEAKS = [("every_step_fits", way, *run) for way in WAYS for run in (("adamw", 1), ("adamw", 3), ("sgd", 2))]
+PEAKS += [("largest_is_planned_once", way) for way in WAYS]
+
+
+@pytest.mark.parametrize("case", PEAKS, ids=str)
+def test_measured_peaks(case):
+    assert_passes(__name__, PEAKS, case, ranks=1)
+
+
+def ranks_with_different_devices_agree(way):
+    model, inputs = routed(group=dist.group.WORLD, seed=dist.get_rank())
+    reference = copy.deepcopy(model, {id(dist.group.WORLD): dist.group.WORLD})
+    reference(*inputs).backward()
+    call = WAYS[way](model, {"budget": "100%", "device_memory": 1 << 30 if dist.get_rank() else 1_150_000})
+    for _ in range(3):
+        model.zero_grad()
+        call(*inputs).backward()
+        assert worst_error(model, reference) < 1e-5
+    assert dist.get_rank() or recut.plans(model)[-1].replay_flops
+
+
+CASES = [("ranks_with_different_devices_agree", way) for way in WAYS]
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_on_two_ranks(case):
+    assert_passes(__name__, CASES, case)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_the_budget_follows_what_is_resident_and_is_announced_once(way, capsys):
+    model, x = stack(), torch.randn(2048, 128)
+    call, optimizer = (
+        WAYS[way](model, {"budget": "75 %", "device_memory": "64MiB"}),
+        OPTIMIZERS["sgd"](model.parameters()),
+    )
+
+    def budget_after(steps):
+        for _ in range(steps):
+            model.zero_grad()
+            call(x).backward()
+        return recut.plans(model)[-1].budget_bytes
+
+    assert 42 * MIB < budget_after(1) <= 43 * MIB  # three quarters, less the weights and the input
+    optimizer.state[model.blocks[0].up.weight]["large"] = torch.empty(4 * MIB)
+    assert 26 * MIB < budget_after(1) <= 27 * MIB
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("recut: a step may take 42.") and "75% of 64 MiB" in line and "of its FLOPs" in line
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_refusal_says_where_the_budget_came_from(way):
+    with pytest.raises(recut.BudgetError, match=r"The budget is 95% of 12 MiB, less .* resident, 8.\d+ MiB to come"):
+        WAYS[way](stack(), {"budget": "auto", "device_memory": "12MiB"})(torch.randn(2048, 128)).backward()
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"budget": "auto"}, "device_memory"),
+        ({"budget": "120%"}, "up to 100%"),
+        ({"budget": "0%"}, "above 0%"),
+        ({"budget": "1GiB", "device_memory": "8GiB"}, 'budget="auto"'),
+        ({"budget": "auto", "device_memory": "8G"}, "GiB"),
+        ({"budget": "min", "largest": {"sequence": 8}}, "Did you mean 'seq'"),
+        ({"budget": "min", "largest": {"seq": 0}}, "positive"),
+        ({"largest": {"seq": 8}}, "add a budget"),
+    ],
+    ids=str,
+)
+def test_wrong_options_say_what_to_change(options, message, way):
+    with pytest.raises(ValueError, match=message):
+        WAYS[way](stack(), options)(torch.randn(8, 128))
+
+
+def test_the_options_survive_pickling():
+    options = {"budget": "62.5%", "device_memory": "1GiB", "largest": {"seq": 9}, "outputs": [0], "rewrites": "none"}
+    model = pickle.loads(pickle.dumps(recut.apply(stack(), **options)))
+    model(torch.randn(2, 8, 128)).backward()
+    assert 600 * MIB < recut.plans(model)[-1].budget_bytes < 640 * MIB
+
+
+def test_slow_work_is_noted_until_it_ends(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "_PATIENCE_S", 0.01)
+    noted = ""
+    with progress.noting_if_slow("planning"):
+        while not noted:
+            noted = capsys.readouterr().err
+    assert noted.startswith("recut: planning")
