@@ -115,16 +115,20 @@ def move_rows(draft: Draft, rows: fx.Node, moves: Sequence[RowMove]) -> fx.Node:
         elif kind == "gather":
             rows = draft.call(_aten.index.Tensor, rows, [draft.early(by)])
         elif kind == "scatter":
-            blank = _blank(draft, shape_of_node(node)[0], rows)
-            rows = draft.call(_aten.index_put.default, blank, [draft.early(by)], rows)
+            rows = _scatter(draft, rows, draft.early(by), shape_of_node(node)[0])
         else:
             rows = draft.call(_aten.where.self, draft.early(by), draft.full([], 0, fake(rows)), rows)
     return rows
 
 
-def _blank(draft: Draft, count: Any, rows: fx.Node) -> fx.Node:
-    """A matrix to scatter some rows into. It holds zeros, unless they will fill it."""
-    shape, like = [count, shape_of_node(rows)[1]], fake(rows)
-    if count != shape_of_node(rows)[0]:
-        return draft.full(shape, 0, like)
-    return draft.call(_aten.empty.memory_format, list(map(draft.size, shape)), dtype=like.dtype, device=like.device)
+def _scatter(draft: Draft, rows: fx.Node, indices: fx.Node, count: Any) -> fx.Node:
+    """Puts rows among `count` rows of zeros. It gathers by the inverse, which a compiler fuses and a scatter not."""
+    given, like = shape_of_node(rows)[0], fake(indices)
+    numbering = {"start": 0, "step": 1, "dtype": like.dtype, "device": like.device, "requires_grad": False}
+    positions = draft.call(torch.ops.prims.iota.default, draft.size(given), **numbering)
+    inverse = draft.call(_aten.index_put.default, draft.full([count], -1, like), [indices], positions)
+    gathered = draft.call(_aten.index.Tensor, rows, [inverse])
+    if count == given:
+        return gathered
+    is_missing = draft.call(_aten.lt.Scalar, draft.reshape(inverse, [count, 1]), 0)
+    return draft.call(_aten.where.self, is_missing, draft.full([], 0, fake(rows)), gathered)
