@@ -326,7 +326,10 @@ def inductor_settings(options: Options) -> dict[str, Any]:
     for name in settings:
         if name not in names:
             raise unknown("Inductor setting", name, names)
-    return {**modes[options.mode or "default"], **settings}
+    settings = {**modes[options.mode or "default"], **settings}
+    if options.accumulate and settings.get("triton.cudagraphs"):
+        raise OptionError("accumulate=True writes to .grad, whose address a CUDA graph would fix. Drop one of them.")
+    return settings
 
 
 def raising(error: Exception) -> CompiledFn:

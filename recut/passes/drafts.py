@@ -32,6 +32,11 @@ class NotApplicable(Exception):
     """A rewrite does not apply here. The message says why, to a user."""
 
 
+def origin_meta(node: fx.Node) -> dict[str, Any]:
+    """What a new node takes from an old one: its place in the model, and its checkpoint."""
+    return {key: node.meta[key] for key in _INHERITED if key in node.meta}
+
+
 def fake(node: fx.Node) -> Tensor:
     """The fake tensor of a node that returns one."""
     return node.meta[FAKE_VALUE]  # type: ignore[no-any-return]
@@ -104,7 +109,7 @@ class Draft:
     def _add(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], value: Any) -> fx.Node:
         with self.step.joint.inserting_before(self.step.joint.output_node()):
             node = self.step.joint.call_function(op, args, kwargs)
-        node.meta = {key: self._source.meta[key] for key in _INHERITED if key in self._source.meta}
+        node.meta = origin_meta(self._source)
         node.meta[FAKE_VALUE] = value
         self.nodes.append(node)
         return node

@@ -38,6 +38,7 @@ class StepResults:
     one_graph: bool = False
     has_wrappers: bool = False
     draws_on_gpu: bool = False
+    unread: tuple[str, ...] = ()  # the paths of the outputs that are None
 
 
 def contents(root: Any, name: str) -> Iterator[tuple[str, Any]]:
@@ -45,7 +46,7 @@ def contents(root: Any, name: str) -> Iterator[tuple[str, Any]]:
     worklist, seen = [(name, root)], set()
     while worklist:
         path, item = worklist.pop()
-        if not isinstance(item, int | float):
+        if not isinstance(item, int | float | None):
             if id(item) in seen or isinstance(item, _CODE):
                 continue
             seen.add(id(item))

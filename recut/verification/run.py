@@ -79,7 +79,7 @@ def verify(model: nn.Module, inputs: Any, **options: Any) -> Verified:
         # Recompute goes first, so that an impossible budget is not found out by running with none.
         path, got = _run_as_training(model, inputs, options)
         ranks.largest(0)
-        expected = _run(root, inputs, path, is_reference=True)
+        expected = _run(root, inputs, path, got)
         if ranks.largest(_masks_may_differ(got, expected)):
             got, expected = _run_with_like_masks(root, inputs, path)
         worst = ranks.largest(compare(got, expected))
@@ -140,11 +140,12 @@ def _run_with_like_masks(model: nn.Module, inputs: Any, path: _RunConfig) -> tup
                 "a random mask differs with recompute: backward draws it again, and Inductor's kernels for this "
                 'model derive different numbers from one seed. Compile with backend="recut", which saves the mask.'
             )
-        return got, _run(model, inputs, path, is_reference=True)
+        return got, _run(model, inputs, path, got)
 
 
-def _run(original: nn.Module, given: Any, path: _RunConfig, is_reference: bool = False) -> StepResults:
+def _run(original: nn.Module, given: Any, path: _RunConfig, reference_for: StepResults | None = None) -> StepResults:
     """One step, which leaves no trace."""
+    is_reference = reference_for is not None
     if path.applied and isolation.is_sharded(original) and applied_options(original):
         raise TypeError("verify cannot copy a sharded model to replace its set-up. Drop the options.")
     compilers, inner = _Compilers(is_reference), path.inner
@@ -167,6 +168,7 @@ def _run(original: nn.Module, given: Any, path: _RunConfig, is_reference: bool =
             call = lambda *args, **kwargs: compiled(model, args, kwargs)  # noqa: E731
         # Under a budget, wrappers learn from their first call, and the second is the first to follow the plan.
         learns = inner is not None and any(options.budget for options in applied_options(model))
+        compilers.outcome.unread = reference_for.unread if reference_for else ()
         _train(call, model, inputs, compilers.outcome, calls=2 if learns else 1)
         outer = path.outer or recompiling.in_place_call(original)
         compilers.outcome.one_graph = not compilers.outcome.has_wrappers and compilers.is_whole(outer)
@@ -184,7 +186,7 @@ def _train(call: Callable[..., Any], model: nn.Module, inputs: Any, outcome: Ste
         earlier = {id(leaf): leaf for _, leaf in contents(model, "")}
         outcome.routes.clear()
         with torch.enable_grad():
-            outputs = dict(contents(call(*args, **kwargs), "output"))
+            outputs = _read_outputs(call(*args, **kwargs), outcome)
             routes = dict(outcome.routes)  # a wrapper's replay will report its own as well
             _backward([*outputs.values(), *(leaf for _, leaf in contents(model, "") if id(leaf) not in earlier)])
     after = {f"the random state of cuda:{index}": torch.cuda.get_rng_state(index) for index in devices}
@@ -200,6 +202,14 @@ def _train(call: Callable[..., Any], model: nn.Module, inputs: Any, outcome: Ste
     # Backward reaches the last parameters first, and a wrong gradient spoils all that follow it.
     trained = [(path, leaf) for path, leaf in (*leaves.items(), *model.named_parameters()) if leaf.requires_grad]
     outcome.gradients = {f"the gradient of {path}": local_part(leaf.grad) for path, leaf in reversed(trained)}
+
+
+def _read_outputs(result: Any, outcome: StepResults) -> dict[str, Any]:
+    """A result's contents by path. What the `outputs` option made None is left out of the reference's as well."""
+    found = dict(contents(result, "output"))
+    outcome.unread = outcome.unread or tuple(path for path, leaf in found.items() if leaf is None)
+    inside = tuple(f"{path}{step}" for path in outcome.unread for step in ".[")
+    return {path: leaf for path, leaf in found.items() if path not in outcome.unread and not path.startswith(inside)}
 
 
 def _call(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -49,7 +49,7 @@ def test_the_experts_rewrites_match(rewrite, dtype, tolerance):
     ("name", "options"),
     [
         ("reference", {"rewrites": ["tile_loss", "expert_gradient"], "policy": "per_block"}),
-        ("mixtral", {"budget": "1GiB", "outputs": ["loss"]}),
+        ("mixtral", {"budget": "768MiB", "outputs": ["loss"]}),
         ("llama", {"budget": "min", "outputs": ["loss"]}),
     ],
     ids=str,

@@ -20,7 +20,7 @@ ACCUMULATE = "recut::accumulate"
 _KEY = "recut_weights"
 
 
-@torch.library.custom_op(ACCUMULATE, mutates_args=["gradient"])
+@torch.library.custom_op(ACCUMULATE, mutates_args=["gradient"], tags=[torch.Tag.cudagraph_unsafe])
 def _accumulate(gradient: Tensor, position: int) -> None:
     """`position` is the weight's among the graph's inputs. The declared write keeps the call alive."""
     weight = running_node().metadata[_KEY][position]

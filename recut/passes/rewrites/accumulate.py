@@ -13,11 +13,11 @@ from torch import fx
 
 from recut.compat.aliases import OpOverload, tree_leaves
 from recut.compat.joint import gradient_owners, pass_tag
-from recut.compat.meta import FAKE_VALUE, UNBACKED_BINDINGS
+from recut.compat.meta import FAKE_VALUE
 from recut.ir.graph import Graph, Kernel
 from recut.ops import is_view, kernel_of
 from recut.ops.custom.accumulate import ACCUMULATE
-from recut.passes.drafts import fake, gives_tensor, shape_of_node
+from recut.passes.drafts import fake, gives_tensor, origin_meta, shape_of_node
 from recut.passes.nodes import name_of_node, tensors, view_chain
 from recut.passes.origins import Origins
 
@@ -36,7 +36,7 @@ def accumulate_gradients(graph: fx.Graph, origins: Origins, fuses: bool) -> None
             for term in terms:
                 with graph.inserting_before(_next_kernel(term) if fuses else term.next):
                     node = graph.call_function(torch.ops.recut.accumulate.default, (term, position))
-                node.meta = term.meta | {FAKE_VALUE: None, UNBACKED_BINDINGS: None}
+                node.meta = origin_meta(term) | {FAKE_VALUE: None}
     output.args = (results,)
 
 

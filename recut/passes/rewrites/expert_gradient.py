@@ -48,6 +48,8 @@ def expert_sites(step: JointStep) -> Iterator[Site]:
     for op, node in zip(step.graph.ops, step.lowered.op_nodes, strict=True):
         if op.backward and (weighting := _weighting(step, node)) is not None:
             moves, source = _forward_moves(weighting.rows)
+            if not moves and _is_read_twice(step, weighting.rows):  # as a norm's input is
+                continue
             if (product := _expert_product(source)) is not None:
                 yield Site(
                     EXPERT_GRADIENT, step.path_of(product), functools.partial(_offer, step, weighting, moves, source)
@@ -55,6 +57,11 @@ def expert_sites(step: JointStep) -> Iterator[Site]:
             elif moves and source in step.position:
                 reason = f"{name_of_node(source)} lies between the experts' last product and the weighted sum"
                 yield declined_site(EXPERT_GRADIENT, step.path_of(source), reason)
+
+
+def _is_read_twice(step: JointStep, rows: fx.Node) -> bool:
+    readers = step.readers[step.lowered.reads[rows][0]]
+    return sum(not step.graph.ops[at].backward for at in readers) > 1
 
 
 def _weighting(step: JointStep, node: fx.Node) -> _Weighting | None:

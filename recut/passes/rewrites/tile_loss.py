@@ -142,7 +142,7 @@ def _is_linear(node: fx.Node, varying: Collection[fx.Node]) -> bool:
     if name == "prims::fma":
         return len(changing) == 2 and changing[1] is node.args[2]
     terms = [it for it in arguments if gives_tensor(it) and fake(it).is_floating_point()]
-    numbers = [node_argument(node, key) for key in ("other", "value")]
+    numbers = [node_argument(node, key) for key in ("self", "other", "value")]
     if name not in _LINEAR_IN_ALL or node_argument(node, "reduce"):
         return False
     is_offset = any(it is not None and not gives_tensor(it) and it != 0 for it in numbers)

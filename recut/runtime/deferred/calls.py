@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +16,26 @@ from recut.errors import ReplayError
 from recut.ops import tensors_in
 
 
-@dataclass(frozen=True, eq=False)
+class LateTensor(NamedTuple):
+    """The result of a call that was made real only after a loss had been computed from its record."""
+
+    tensor: weakref.ref[Tensor]
+    hooks: dict[int, Any]  # those on its gradient
+
+    @property
+    def is_watched(self) -> bool:
+        return bool(self.hooks) or ((tensor := self.tensor()) is not None and tensor.retains_grad)
+
+    def watch(self, gradient: Tensor) -> Tensor:
+        """Does with the loss's gradient what autograd would have, had the loss been computed from this tensor."""
+        for hook in list(self.hooks.values()):
+            gradient = gradient if (changed := hook(gradient)) is None else changed
+        if (tensor := self.tensor()) is not None and tensor.retains_grad:
+            tensor.grad = gradient.clone() if tensor.grad is None else tensor.grad + gradient
+        return gradient
+
+
+@dataclass(eq=False)
 class RecordedCall:
     """One call. In its arguments, each deferred tensor is the call that makes it."""
 
@@ -23,6 +43,7 @@ class RecordedCall:
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
     autocast: tuple[str, torch.dtype, bool]  # the device type, the dtype, and whether it was on
     versions: tuple[int, ...]  # of its real tensors
+    late: LateTensor | None = None
 
     @staticmethod
     def of(function: Callable[..., Any], arguments: Any, device: torch.device) -> RecordedCall:
@@ -53,11 +74,18 @@ class RecordedCall:
         with torch.autocast(*self.autocast, cache_enabled=False):
             return self.function(*args, **kwargs)
 
-    def run(self, leaves: Sequence[Tensor]) -> Any:
+    @property
+    def is_watched(self) -> bool:
+        """Whether something waits for the gradient of a tensor in the chain."""
+        return any(call.late is not None and call.late.is_watched for call in self.chain())
+
+    def run(self, leaves: Sequence[Tensor], is_watched: bool = False) -> Any:
         """Runs the whole chain on other tensors in the place of its leaves."""
         values: dict[int, Any] = dict(zip(map(id, self.leaves()), leaves, strict=True))
         for call in self.chain():
             values[id(call)] = call.apply(lambda it: values[id(it)])
+            if is_watched and call.late is not None:
+                values[id(call)].register_hook(call.late.watch)
         return values[id(self)]
 
     def signature(self) -> str:
@@ -80,7 +108,7 @@ class RecordedCall:
         creates_graph = torch.is_grad_enabled()
         with torch.enable_grad():
             own = [it.view_as(it) for it in leaves]  # one leaf may come from another, as with tied weights
-            pairs = zip(tree_leaves(self.run(own)), tangents, strict=True)
+            pairs = zip(tree_leaves(self.run(own, is_watched=True)), tangents, strict=True)
             results, given = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
         wanted = [it for it in own if it.requires_grad]
         found = iter(torch.autograd.grad(results, wanted, given, create_graph=creates_graph, allow_unused=True))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from recut import scope
 from recut.compat.aliases import tree_leaves, tree_map_only
-from recut.compat.autograd import current_saved_tensors_hooks
+from recut.compat.autograd import current_saved_tensors_hooks, pending_gradient_hooks
 from recut.compat.deferring import (
     new_fake_mode,
     unobserved,
@@ -23,7 +23,7 @@ from recut.compat.frames import never_compiled
 from recut.compat.tensors import PLAIN_TYPES
 from recut.errors import ReplayError
 from recut.ops import tensors_in
-from recut.runtime.deferred.calls import RecordedCall
+from recut.runtime.deferred.calls import LateTensor, RecordedCall
 from recut.runtime.deferred.tiled import TiledChain, TiledLoss, tile_chain
 
 # The functions that are recorded, by name. They draw nothing and write nothing, and most work row by row.
@@ -80,7 +80,9 @@ class Logits:
                 for call in member.call.chain():
                     if id(call) not in values:
                         values[id(call)] = call.apply(lambda it: values.get(id(it), it))
-            member.made = values[id(member.call)]
+            member.made = made = values[id(member.call)]
+            if self.tiled and made.requires_grad:
+                member.call.late = LateTensor(weakref.ref(made), pending_gradient_hooks(made))
 
     def call(self, function: Any, args: Any, kwargs: Any, device: torch.device) -> Any:
         """Records a call or runs it in tiles. If it can do neither, it makes the logits and gives NotImplemented."""

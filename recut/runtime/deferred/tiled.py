@@ -98,7 +98,7 @@ class TiledLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *tangents: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
-        if torch.is_grad_enabled():  # the gradients need a graph of their own
+        if torch.is_grad_enabled() or ctx.call.is_watched:  # tiles have no graph, and no whole gradient of the logits
             return None, None, *ctx.call.gradients(saved[: ctx.leaf_count], tangents)
         given = [it.contiguous() for it in tangents if it is not None and it.is_floating_point()]
         with torch.autocast(saved[0].device.type, enabled=False):

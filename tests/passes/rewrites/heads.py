@@ -34,6 +34,12 @@ class Clip(torch.autograd.Function):
         return gradient.clamp(-1e-4, 1e-4)
 
 
+class Offset(Clip):
+    @staticmethod
+    def backward(ctx, gradient):
+        return 1e-4 - gradient
+
+
 # Each loss, and the form that a graph takes for it.
 LOSSES = {
     "plain": (cross_entropy, IN_FORWARD),
@@ -55,6 +61,7 @@ LOSSES = {
     "preference": (preference, REPLAYED),
     "ratio of sums": (lambda x, y: cross_entropy(x, y) / x.logsumexp(-1).mean(), REPLAYED),
     "clipped gradient": (lambda x, y: cross_entropy(Clip.apply(x), y), REPLAYED),
+    "offset gradient": (lambda x, y: cross_entropy(Offset.apply(x), y), REPLAYED),
     "softmax over tokens": (lambda x, y: cross_entropy(x.softmax(1), y), None),
     "centred over tokens": (lambda x, y: cross_entropy(x - x.mean((0, 1)), y), None),
     "scaled by its total": (lambda x, y: cross_entropy(x / x.abs().mean(), y), None),

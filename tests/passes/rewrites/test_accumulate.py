@@ -1,6 +1,7 @@
 """Gradients that backward adds to `.grad` itself are right under every stack, or are refused by name."""
 
 import copy
+import dataclasses
 
 import pytest
 import torch
@@ -11,9 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 import recut
 from benchmarks import meter
 from tests.distributed.ranks import assert_passes
-from tests.passes.rewrites.heads import Language, batch, forms
+from tests.passes.rewrites.heads import Language, batch, cross_entropy, forms
 from tests.runtime.paths import compile_blocks
-from tests.support import Residual, Stack, assert_matches, compiled, worst_error
+from tests.support import TINY, Residual, Stack, assert_matches, compiled, one_step, routed, worst_error
 
 ACCUMULATE = {"accumulate": True}
 
@@ -55,6 +56,24 @@ def test_what_needs_the_gradient_itself_is_refused_before_any_is_written(misuse,
     with pytest.raises(ValueError, match=f"accumulate=True.*{name}"):
         misuse(loss, model.embed.weight)
     assert all(weight.grad is None for weight in model.parameters())
+
+
+def test_cuda_graphs_are_refused():
+    with pytest.raises(ValueError, match="CUDA graph"):
+        compiled(Language(), ACCUMULATE | {"mode": "reduce-overhead"}, "inductor")(*batch())
+
+
+def test_the_gradients_of_experts_and_of_loops():
+    model, inputs = routed(dataclasses.replace(TINY, blocks=2))
+    assert_matches(model, one_step(*inputs), ACCUMULATE | {"rewrites": ["tile_rows", "tile_loss"]}, "inductor")
+
+
+@pytest.mark.parametrize("way", ["backend", "apply"])
+def test_verify_takes_every_new_option(way):
+    model = Language(lambda x, y: {"loss": cross_entropy(x, y), "logits": x})
+    options = ACCUMULATE | {"budget": "min", "outputs": ["loss"]}
+    call = recut.apply(model, **options) if way == "apply" else compiled(model, options)
+    assert recut.verify(call, batch()).gradients == len(list(model.parameters()))
 
 
 def averaged_reference(model):

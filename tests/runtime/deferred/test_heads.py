@@ -36,7 +36,7 @@ def assert_matches(model, train=scaled_step, tolerance=1e-5, **options):
 def test_each_loss_is_right_and_the_usual_ones_are_tiled(name):
     loops = assert_matches(Language(LOSSES[name][0], "biased"))
     # Uncompiled, nothing shows what a Function computes, or that an index counts the rows.
-    assert loops > 0 or LOSSES[name][1] is None or name in ("clipped gradient", "indexed")
+    assert loops > 0 or LOSSES[name][1] is None or name in ("clipped gradient", "offset gradient", "indexed")
 
 
 @pytest.mark.parametrize("head", ["linear", "tied", "functional", "frozen"])
@@ -103,6 +103,19 @@ def test_returned_and_stored_logits_are_those_of_the_forward():
     model.head.weight.data.zero_()
     assert type(logits) is torch.Tensor and logits.grad_fn is not None
     assert torch.equal(logits, expected) and torch.equal(kept[-1], expected)
+
+
+def test_a_caller_that_watches_the_returned_logits_gets_their_gradient():
+    def train(model):
+        loss, logits = model(*batch())
+        logits.register_hook(lambda gradient: gradient.clamp(-1e-4, 1e-4))
+        logits.retain_grad()
+        loss.backward()
+        kept.append(logits.grad)
+
+    kept = []
+    assert assert_matches(Language(lambda x, y: (cross_entropy(x, y), x)), train) == 1
+    torch.testing.assert_close(kept[-1], kept[-2])
 
 
 def test_a_hook_on_the_head_sees_a_plain_tensor():
