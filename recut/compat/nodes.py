@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import sympy
@@ -15,14 +15,25 @@ from torch.fx.experimental import symbolic_shapes
 
 from recut.compat.dynamo import current_shape_env
 
-NUMBER_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool)
+_SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
+NUMBER_TYPES = (*_SYMBOLIC_TYPES, int, float, bool)
 
 
 def sympy_expression(number: Any) -> Any:
     """A symbolic number's expression, or the number itself."""
-    if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
+    if isinstance(number, int):
+        return number
+    if isinstance(number, _SYMBOLIC_TYPES):
         number = number.node.expr
     return int(number) if isinstance(number, sympy.Integer) else number
+
+
+def tensor_signature(tensor: torch.Tensor) -> Hashable:
+    """All that describes a fake tensor, in a form that can be compared without adding a guard."""
+    sizes: Any = (*tensor.shape, *(tensor.stride() if tensor.layout is torch.strided else ()))
+    if tensor._has_symbolic_sizes_strides:
+        sizes = tuple(map(sympy_expression, sizes))
+    return tensor.dtype, tensor.device, tensor.layout, sizes
 
 
 def size_hint(number: Any) -> int | None:
@@ -91,7 +102,9 @@ def is_inductor_fallback(target: OpOverload) -> bool:
 def copy_node(graph: fx.Graph, node: fx.Node, transform: Callable[[fx.Node], Any]) -> fx.Node:
     """As `graph.node_copy`, but faster: it does not validate again what the source graph has accepted."""
     args, kwargs = fx.map_arg((node.args, node.kwargs), transform)
-    copy = graph.create_node(node.op, node.target, name=node.name, type_expr=node.type)
+    # FX would count up from a taken name's number, past those of every later block.
+    name = f"{node.name}_again" if node.name in graph._graph_namespace._used_names else node.name
+    copy = graph.create_node(node.op, node.target, name=name, type_expr=node.type)
     copy._update_args_kwargs(args, kwargs)
     copy.meta.update(node.meta)
     return copy
