@@ -49,7 +49,10 @@ def apply(model: Model, /, **options: Any) -> Model:
         for integration in INTEGRATIONS:
             options |= integration.inherited_options(roots)
     parsed = parse_options(options)
-    if not any(options.get(name) for name in ("policy", "budget", "save_format", "rewrites", "outputs", "accumulate")):
+    if not any(
+        options.get(name)
+        for name in ("policy", "budget", "save_format", "rewrites", "outputs", "accumulate", "offload")
+    ):
         message = 'recut.apply has no effect with no policy and no budget. Add one, or say policy="none".'
         warnings.warn(message, stacklevel=2)
     assigned = configure_stages(model, roots, parsed) if is_schedule(model) else [configure_modules(roots[0], parsed)]

@@ -118,6 +118,7 @@ class Options:
     rewrites: tuple[str, ...] | Literal["auto", "free"] = "auto"
     outputs: tuple[int | str, ...] | None = None
     accumulate: bool = False
+    offload: int | None = None  # bytes of host memory
     reentrant: bool | Literal["auto"] = "auto"
     two_batch_overlap: bool = False
     dump: str | None = None
@@ -155,11 +156,12 @@ class Options:
 
     def without_save_methods(self) -> Options:
         """The same options, for a graph whose saves a wrapper drops."""
-        return dataclasses.replace(self, save_format=None, save_exact=(), save_packed=())
+        return dataclasses.replace(self, save_format=None, save_exact=(), save_packed=(), offload=None)
 
     def without_budget(self) -> Options:
         """The same options, for one piece of a step whose budget is held elsewhere."""
-        return dataclasses.replace(self, budget=None, device_memory=None, largest=())
+        offload = self.offload if self.budget is None else None  # the step's plan decides what to offload
+        return dataclasses.replace(self, budget=None, device_memory=None, largest=(), offload=offload)
 
 
 def parse_options(given: Mapping[str, Any]) -> Options:
@@ -377,6 +379,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "save_packed": lambda value: _globs("save_packed", value),
     "rewrites": _rewrites,
     "outputs": _outputs,
+    "offload": lambda value: _bytes("offload", value, _BYTES),
     "accumulate": _typed("accumulate", bool, "True or False", bool),
     "reentrant": _reentrant,
     "two_batch_overlap": _typed("two_batch_overlap", bool, "True or False", bool),

@@ -74,6 +74,7 @@ class _Scope(threading.local):
     budget: UnderBudget | None = None
     rederiver: InRoutedLayer | None = None
     block_saves: InStoringBlock | None = None
+    offloads: Any = None  # those of this model's call, if it offloads what its wrappers hold
     heads: Any = None  # the function mode that defers the logits of this model's call, if they are to be tiled
 
 

@@ -31,6 +31,7 @@ LAYERS = [
     "passes",
     "distributed",
     "runtime.saved_tensors",
+    "runtime.offloads",
     "runtime.snapshot",
     "runtime.replay",
     "runtime",

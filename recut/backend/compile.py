@@ -329,6 +329,8 @@ def inductor_settings(options: Options) -> dict[str, Any]:
     settings = {**modes[options.mode or "default"], **settings}
     if options.accumulate and settings.get("triton.cudagraphs"):
         raise OptionError("accumulate=True writes to .grad, whose address a CUDA graph would fix. Drop one of them.")
+    if options.offload and settings.get("triton.cudagraphs"):
+        raise OptionError("offload takes other host memory at each step, which a CUDA graph cannot. Drop one of them.")
     return settings
 
 

@@ -31,7 +31,7 @@ def dump_to_json(dump: Dump) -> schema.DumpJson:
         dump,
         schema.DumpJson,
         format=schema.FORMAT,
-        version=2 if is_new else 1,
+        version=3 if plan.schedule.waits else 2 if is_new else 1,
         options=_options_to_json(dump.options),
         transport=dump.agreed.replayed,
         agreed_alternatives=dump.agreed.alternatives,

@@ -28,7 +28,7 @@ def validate(dump: Dump) -> None:
     if not all(1 <= number < MAX_SIZE for number in (options.in_flight, plan.in_flight, options.imbalance, budget)):
         raise ValueError("its in_flight, imbalance or budget is out of range")
     figures = [plan.peak_bytes, plan.saved_bytes, plan.replay_ns, plan.replay_flops >> 32, plan.replayed_transport]
-    figures.append(plan.overhead_bytes)
+    figures += [plan.overhead_bytes, plan.host_bytes, plan.hidden_ns, options.offload or 0]
     figures += [tensor.bytes for tensor in plan.saved + plan.replayed]
     if not all(0 <= figure < MAX_SIZE for figure in [*figures, *(size for _, size in plan.held_at_peak)]):
         raise ValueError("a figure in its plan is out of range")
@@ -40,6 +40,7 @@ def validate(dump: Dump) -> None:
     _check_positions("value", plan.schedule.saves, len(planned.values))
     _check_positions("op", plan.schedule.steps, len(planned.ops))
     _check_stand_ins(planned, plan.schedule)
+    _check_waits(planned, plan.schedule)
     agreed = graph.with_alternatives(dump.agreed.alternatives or ())
     collectives = sum(op.work is Work.TRANSPORT and not op.backward for op in agreed.ops)
     _check_positions("collective", dump.agreed.replayed or (), collectives)
@@ -98,7 +99,7 @@ def _check_blocks(graph: Graph, schedule: Schedule) -> None:
         if not end <= block.start < block.replay_stop < block.stop <= count or len(graph.ops[block.start].outputs) != 1:
             raise ValueError("the ops of a recorded block are out of order")
         own = [*block.saves, *block.keepable, *block.held]
-        _check_positions("value", own, len(graph.values))
+        _check_positions("value", [*own, *block.inputs], len(graph.values))
         if not all(block.start <= producers[value] < block.stop for value in own):
             raise ValueError("a recorded block lists a value that it does not make")
         end = block.stop
@@ -113,6 +114,19 @@ def _check_stand_ins(graph: Graph, schedule: Schedule) -> None:
     if not {value for _, value in schedule.loads} <= {value for value, _ in schedule.stored}:
         raise ValueError("its plan loads a value that it does not store")
     _check_positions("step", [position for position, _ in schedule.loads], len(schedule.steps))
+
+
+def _check_waits(graph: Graph, schedule: Schedule) -> None:
+    offloaded, producers = [value for value, _, _ in schedule.offloads], graph.producers()
+    if sorted(offloaded) != sorted(value for value, name in schedule.stored if SAVE_METHODS[name].is_asynchronous):
+        raise ValueError("its plan does not say when each offloaded value is copied")
+    count = sum(not op.backward for op in graph.ops)
+    _check_positions("op", [op for _, *ops in schedule.offloads for op in ops], count)
+    _check_positions("step", [position for position, _ in schedule.waits], len(schedule.steps))
+    _check_positions("value", [value for _, value in schedule.waits], len(graph.values))
+    for value in {value for _, value in schedule.waits}.difference(offloaded):
+        if producers[value] < 0 or graph.ops[producers[value]].work is not Work.TRANSPORT:
+            raise ValueError(f"its plan waits for value {value}, which no collective or copy gives")
 
 
 def _check_overwrites(graph: Graph, planned: Graph, plan: Plan) -> None:

@@ -14,8 +14,8 @@ from recut.ir.hardware import Hardware  # a hardware profile is a file format of
 
 FORMAT = "recut-dump"
 # A file states the lowest version that reads it correctly. Version 2 adds a recorded step, a plan that takes an
-# alternative, and any save method but this one.
-NEWEST_VERSION = 2
+# alternative, and any save method but this one. Version 3 adds a plan that waits for a collective or a copy later.
+NEWEST_VERSION = 3
 DEFAULT_SAVE_METHOD = "mxfp8"
 
 _Size = int | str
@@ -89,6 +89,7 @@ class BlockJson(msgspec.Struct):
     must_wrap: bool = False
     may_chain: bool = False
     must_chain: bool = False
+    inputs: tuple[int, ...] = ()
 
 
 class GraphJson(msgspec.Struct):
@@ -131,6 +132,8 @@ class ScheduleJson(msgspec.Struct):
     alternatives: tuple[int, ...] = ()
     wrapped: tuple[int, ...] = ()
     chained: bool = False
+    offloads: tuple[tuple[int, int, int], ...] = ()
+    waits: tuple[tuple[int, int], ...] = ()
 
 
 class PlanJson(msgspec.Struct):
@@ -149,6 +152,9 @@ class PlanJson(msgspec.Struct):
     in_flight: int
     schedule: ScheduleJson
     overhead_bytes: int = 0
+    host_bytes: int = 0
+    hidden_ns: int = 0
+    notes: tuple[str, ...] = ()
     rewrites: tuple[tuple[str, str, str], ...] = ()
 
 
@@ -184,6 +190,7 @@ class OptionsJson(msgspec.Struct):
     rewrites: tuple[str, ...] | Literal["auto", "free"] = "auto"
     outputs: tuple[int | str, ...] | None = None
     accumulate: bool = False
+    offload: int | None = None
     reentrant: bool | Literal["auto"] = "auto"
     two_batch_overlap: bool = False
     dump: str | None = None

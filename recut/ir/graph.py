@@ -197,6 +197,7 @@ class RecordedBlock:
     must_wrap: bool = False  # a policy or the user wraps it, and keeps nothing
     may_chain: bool = False  # it may take its inputs from the replay of the block before it
     must_chain: bool = False
+    inputs: tuple[int, ...] = ()  # the values that a wrapper holds as its inputs, and could offload
 
 
 @dataclass(frozen=True)
@@ -258,6 +259,19 @@ class Graph:
         replacements = self.alternatives[index].replacements
         return any(op.work is Work.TRANSPORT for at, ops in replacements for op in (self.ops[at], *ops))
 
+    def waitable_collectives(self) -> set[int]:
+        """The collectives whose wait a plan may place: functional ones with one result and an immediate wait."""
+        if self.blocks is not None:
+            return set()
+        waited_later = {op.inputs[0] for op in self.ops if op.target.endswith("wait_tensor") and op.inputs}
+        functional = (
+            (at, op)
+            for at, op in enumerate(self.ops)
+            if op.work is Work.TRANSPORT and op.target.startswith("_c10d_functional::")
+        )
+        plain = ((at, op) for at, op in functional if op.pin is None and len(op.outputs) == 1)
+        return {at for at, op in plain if op.outputs[0] not in waited_later and "coalesced" not in op.target}
+
     def missing_value(self) -> int | None:
         """A value that is read before any op writes it, as when one alternative removes what another reads."""
         present = {index for index, value in enumerate(self.values) if value.owner is not Owner.STEP}
@@ -273,7 +287,7 @@ class Graph:
 
     def lingers(self, op: Op) -> bool:
         """Whether an op's inputs outlive the next kernel's start: gloo's thread lets go just after the wait returns."""
-        return self.device == "cpu" and (op.work is Work.TRANSPORT or op.target.endswith("wait_tensor"))
+        return self.device == "cpu" and (op.work is Work.TRANSPORT or op.target.endswith(("wait_tensor", "await")))
 
     def backward_results(self) -> set[int]:
         """The values that are still live when backward ends."""

@@ -44,6 +44,8 @@ class Hardware:
     link_latency_ns: Nanoseconds
     launch_ns: Nanoseconds
     matmul_fp8_flops: Rate | None = None  # with none, FP8 is priced as BF16
+    overlap_share: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0  # of a collective's time, which compute can use
+    host_bytes_per_s: Rate = 25e9  # one way, to or from pinned memory; the default is PCIe 4's
 
     def compute_ns(self, work: Work, flops: int, dtype: str) -> int:
         """The time for an op's arithmetic alone."""
@@ -70,6 +72,10 @@ class Hardware:
         """The time that a loop over tiles takes besides its products."""
         return kernels * self.launch_ns + int(moved_bytes * 1e9 / self.memory_bytes_per_s)
 
+    def host_copy_ns(self, count: int) -> int:
+        """The time to copy that many bytes to or from the host."""
+        return int(count * 1e9 / self.host_bytes_per_s)
+
 
 def arithmetic_dtype(work: Work, operands: Iterable[str], result: str) -> str:
     """The dtype in which an op computes, given those of its tensors. A product of FP8 operands gives a wider result."""
@@ -77,7 +83,13 @@ def arithmetic_dtype(work: Work, operands: Iterable[str], result: str) -> str:
 
 
 def _gpu(
-    name: str, fp32_tflops: float, bf16_tflops: float, fp8_tflops: float | None, memory_tb: float, link_gb: float
+    name: str,
+    fp32_tflops: float,
+    bf16_tflops: float,
+    fp8_tflops: float | None,
+    memory_tb: float,
+    link_gb: float,
+    host_gb: float,
 ) -> Hardware:
     """A profile from datasheet peaks (dense, the link both ways), at the shares that docs/hardware.md assumes."""
     return Hardware(
@@ -92,6 +104,8 @@ def _gpu(
         link_latency_ns=30_000,
         launch_ns=4_000,
         matmul_fp8_flops=None if fp8_tflops is None else 0.7 * fp8_tflops * 1e12,
+        overlap_share=0.9,
+        host_bytes_per_s=host_gb * 1e9,
     )
 
 
@@ -100,18 +114,18 @@ PROFILES = {
     for profile in (
         # `recut calibrate` on two gloo ranks, each one core of an AMD EPYC (Zen 5), rounded.
         Hardware("cpu", 80e9, 350e9, 0.9, 0.4, 24e9, 27e9, 1.2e9, 200_000, 6_000),
-        _gpu("a10", 31.2, 125, None, 0.6, 64),
-        _gpu("a100", 19.5, 312, None, 2.039, 600),
-        _gpu("a800", 19.5, 312, None, 2.039, 400),
-        _gpu("l4", 30.3, 121, 242, 0.3, 64),
-        _gpu("l40s", 91.6, 362, 733, 0.864, 64),
-        _gpu("rtx4090", 82.6, 165.2, 330.3, 1.008, 64),
-        _gpu("h20", 44, 148, 296, 4.0, 900),
-        _gpu("h100", 67, 989, 1979, 3.35, 900),
-        _gpu("h200", 67, 989, 1979, 4.8, 900),
-        _gpu("h800", 67, 989, 1979, 3.35, 400),
-        _gpu("b200", 75, 2250, 4500, 8.0, 1800),
-        _gpu("b300", 75, 2250, 4500, 8.0, 1800),
+        _gpu("a10", 31.2, 125, None, 0.6, 64, 25),
+        _gpu("a100", 19.5, 312, None, 2.039, 600, 25),
+        _gpu("a800", 19.5, 312, None, 2.039, 400, 25),
+        _gpu("l4", 30.3, 121, 242, 0.3, 64, 25),
+        _gpu("l40s", 91.6, 362, 733, 0.864, 64, 25),
+        _gpu("rtx4090", 82.6, 165.2, 330.3, 1.008, 64, 25),
+        _gpu("h20", 44, 148, 296, 4.0, 900, 50),
+        _gpu("h100", 67, 989, 1979, 3.35, 900, 50),
+        _gpu("h200", 67, 989, 1979, 4.8, 900, 50),
+        _gpu("h800", 67, 989, 1979, 3.35, 400, 50),
+        _gpu("b200", 75, 2250, 4500, 8.0, 1800, 50),
+        _gpu("b300", 75, 2250, 4500, 8.0, 1800, 50),
     )
 }
 # Other words by which a device's name gives its profile. A superchip has the GPU that it is named after.

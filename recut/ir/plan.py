@@ -31,10 +31,17 @@ class Schedule:
     stored: tuple[tuple[int, str], ...] = ()  # the saves that are kept as stand-ins, each with its save method
     loads: tuple[tuple[int, int], ...] = ()  # a position in `steps`, and the value that is loaded just before it
     fused: bool = True  # Inductor compiles the store and load ops
-    overwrites: tuple[tuple[int, int], ...] = ()  # a step, counting loads, and the value whose storage its result takes
+    overwrites: tuple[
+        tuple[int, int], ...
+    ] = ()  # a step, counting loads and waits, and the value whose storage its result takes
     alternatives: tuple[int, ...] = ()
     wrapped: tuple[int, ...] = ()  # of a recorded step's blocks, those that have a wrapper
     chained: bool = False  # they are replayed together, as a chunk
+    # For each save that is offloaded: the value, and the forward ops after which its copy starts and is waited for.
+    offloads: tuple[tuple[int, int, int], ...] = ()
+    # A position in `steps`, and the value whose collective or reload is waited for just before it. Any other
+    # collective is waited for at once.
+    waits: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -68,6 +75,9 @@ class Plan:
     schedule: Schedule = field(repr=False)
     overhead_bytes: int = field(default=0, repr=False)  # what kernel scratch and allocator rounding add to the peak
     rewrites: tuple[tuple[str, str, str], ...] = ()  # each one's name, module path and description
+    host_bytes: int = 0  # the offloaded saves of all microbatches in flight
+    hidden_ns: int = 0  # the replay time that runs under collectives, which `replay_ns` leaves out
+    notes: tuple[str, ...] = ()  # on options that have no effect
 
     def __str__(self) -> str:
         budget = f" of a budget of {show_bytes(self.budget_bytes)}" if self.budget_bytes else ""
@@ -78,6 +88,8 @@ class Plan:
             f", {count} of them packed as {name}, which is lossy" if is_lossy else f", {count} of them by {name}"
             for (name, is_lossy), count in stored.items()
         )
+        methods += f" ({show_bytes(self.host_bytes)} on the host)" if self.host_bytes else ""
+        hidden = f", and {self.hidden_ns / 1e6:.3g} ms more under collectives" if self.hidden_ns else ""
         taken = Counter(f"{name} ({description})" for name, _, description in self.rewrites)
         rewrites = ", ".join(f"{count} {rewrite}" for rewrite, count in taken.items())
         rewrites = f"rewrites: {rewrites}; " if rewrites else ""
@@ -85,5 +97,6 @@ class Plan:
             f"predicted peak {show_bytes(self.peak_bytes)}{budget}, in {self.peak_place}; regions: {regions}; "
             f"{rewrites}saves {len(self.saved)} tensors ({show_bytes(self.saved_bytes)}){methods}; "
             f"replays {len(self.replayed)} ({self.replay_flops / 1e9:.3g} GFLOP, "
-            f"{self.replayed_transport} collectives, about {self.replay_ns / 1e6:.3g} ms)"
+            f"{self.replayed_transport} collectives, about {self.replay_ns / 1e6:.3g} ms{hidden})"
+            + "".join(f"; {note}" for note in self.notes)
         )

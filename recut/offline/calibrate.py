@@ -59,6 +59,8 @@ def calibrate(device_name: str, progress: Callable[[str], None] = lambda what: N
         link_latency_ns=link[1] if link else fallback.link_latency_ns,
         launch_ns=round(launch_s * 1e9),
         matmul_fp8_flops=fp8_speedup and fp8_speedup * rates[torch.bfloat16],
+        overlap_share=fallback.overlap_share,
+        host_bytes_per_s=_measure_host_link(large[0], seconds) or fallback.host_bytes_per_s,
     )
 
 
@@ -76,6 +78,16 @@ def _measure_link(
     payload = payload[: len(payload) // ranks * ranks]
     latency_s = seconds("link latency", exchange(payload[:ranks]))
     return payload.nbytes / seconds("link bandwidth", exchange(payload)), round(latency_s * 1e9)
+
+
+def _measure_host_link(payload: torch.Tensor, seconds: Callable[[str, Callable[[], object]], float]) -> float | None:
+    """The bytes per second of the slower direction between a GPU and pinned memory."""
+    if not payload.is_cuda:
+        return None
+    host = torch.empty(payload.shape, dtype=payload.dtype, pin_memory=True)
+    there = seconds("copy to the host", lambda: host.copy_(payload, non_blocking=True))
+    back = seconds("copy from the host", lambda: payload.copy_(host, non_blocking=True))
+    return payload.nbytes / max(there, back)
 
 
 def _median_seconds(kernel: Callable[[], object], device: torch.device) -> float:

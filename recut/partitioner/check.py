@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from recut.ir.graph import Graph, Kernel, Owner
 from recut.ir.plan import Plan
 from recut.ir.sizes import evaluate
-from recut.partitioner.stand_ins import expand_schedule
+from recut.partitioner.stand_ins import AWAIT, expand_schedule
 
 
 class PlanError(RuntimeError):
@@ -29,6 +29,7 @@ def check(graph: Graph, plan: Plan, exact: Collection[int] = ()) -> None:
     if sorted(index for index in steps if whole.ops[index].backward) != backward:
         raise PlanError("the plan does not run each backward op exactly once")
     _check_forward(whole, forward, saves)
+    _check_waits(whole, steps, {it.load for it in stand_ins if it.method.is_asynchronous})
     present = {index for index, value in enumerate(whole.values) if value.owner not in (Owner.STEP, Owner.STATE)}
     present.update(saves)
     lossy = {it.stand_in for it in stand_ins if it.method.is_lossy}
@@ -55,6 +56,22 @@ def _check_forward(graph: Graph, forward: Sequence[int], saves: Iterable[int]) -
     for value, position in [*reads, *((value, len(forward)) for value in (*saves, *graph.outputs))]:
         if graph.values[value].owner is Owner.STEP and written.get(value, position) >= position:
             raise PlanError(f"the plan needs {graph.values[value].name} in forward before any op has written it")
+
+
+def _check_waits(graph: Graph, steps: Sequence[int], reloads: Collection[int]) -> None:
+    """Nothing reads a value between the start of its transfer and its wait, and each reload has a wait."""
+    awaited: set[int] = set()  # going from the end: the values whose wait has come, and whose write has not
+    for index in reversed(steps):
+        op = graph.ops[index]
+        if op.target == AWAIT:
+            awaited.add(op.inputs[0])
+        elif early := awaited.intersection(op.inputs):
+            raise PlanError(f"{op.name} reads {graph.values[min(early)].name} before the plan waits for it")
+        if index in reloads and op.outputs[0] not in awaited:
+            raise PlanError(f"the plan never waits for the reload of {graph.values[op.outputs[0]].name}")
+        awaited.difference_update(op.outputs)
+    if awaited:
+        raise PlanError(f"the plan waits for {graph.values[min(awaited)].name}, which nothing has started")
 
 
 def measure(graph: Graph, plan: Plan, sizes: Iterable[tuple[str, int]] = ()) -> int:

@@ -7,102 +7,88 @@ from collections.abc import Sequence
 
 from recut.errors import BudgetError, show_bytes
 from recut.ir.graph import PRODUCTS, Graph, Op, Owner, Work
-from recut.ir.plan import Plan, PlannedTensor, Schedule
+from recut.ir.plan import Plan, PlannedTensor
 from recut.ir.sizes import evaluate
-from recut.options import Compiler, Options
+from recut.options import Options
 from recut.partitioner.check import measure, without_overheads
 from recut.partitioner.prepare import PreparedGraph
-from recut.partitioner.schedule import Candidate
 from recut.partitioner.simulate import simulate
-from recut.partitioner.stand_ins import with_stores
+from recut.partitioner.timed import TimedSchedule
 
 _NO_OP = Op("", "input", (), ())
 
 
-def describe(prepared: PreparedGraph, candidate: Candidate, rewrite_ns: int = 0, rewrite_flops: int = 0) -> Plan:
-    """The plan for a candidate, given what the rewrites in its graph add."""
-    plan = _describe(prepared, candidate)
-    plan = dataclasses.replace(
-        plan,
-        replay_ns=max(0, plan.replay_ns + rewrite_ns),
-        replay_flops=max(0, plan.replay_flops + rewrite_flops),
-        rewrites=prepared.graph.applied,
+def describe(timed: TimedSchedule, rewrite_ns: int = 0, rewrite_flops: int = 0) -> Plan:
+    """The plan for a schedule, given what the rewrites in its graph add."""
+    prepared, schedule, costs = timed.prepared, timed.schedule, timed.costs
+    graph, options = prepared.graph, prepared.options
+    replays = [index for index in schedule.steps if not graph.ops[index].backward]
+    plain = simulate(costs, [index for index in schedule.steps if graph.ops[index].backward], graph.gradients)
+    stores = timed.expanded.stand_ins
+    storing_ns = sum(costs.time_ns[it.store] for it in stores)
+    storing_ns += sum(costs.move_ns(costs.bytes[it.value]) for it in stores if not it.method.is_asynchronous)
+    hidden_ns, stalled_ns = (timed.clocks.hidden_ns, timed.clocks.stalled_ns) if schedule.waits else (0, 0)
+    serial_ns = max(0, timed.backward.time_ns - plain.time_ns) + storing_ns + rewrite_ns
+    flops = sum(evaluate(graph.ops[i].flops, prepared.symbols) for i in replays if graph.ops[i].work in PRODUCTS)
+    place, held = _at_peak(timed)
+    wrappers = (("chunk" if schedule.chained else "wrapper", (graph.blocks or ())[at].path) for at in schedule.wrapped)
+    plan = Plan(
+        peak_bytes=timed.peak_bytes,
+        saved_bytes=timed.saved_bytes,
+        replay_ns=max(0, serial_ns + stalled_ns - hidden_ns),
+        replay_flops=max(0, flops + rewrite_flops),
+        replayed_transport=sum(graph.ops[index].work is Work.TRANSPORT for index in replays),
+        budget_bytes=options.budget if isinstance(options.budget, int) else None,
+        regions=(*((region.kind, region.path) for region in prepared.regions), *wrappers),
+        sizes=tuple(prepared.symbols.items()),
+        peak_place=place,
+        saved=_saved_tensors(timed),
+        replayed=_replayed_tensors(prepared, replays),
+        held_at_peak=held,
+        in_flight=options.in_flight,
+        schedule=schedule,
+        rewrites=graph.applied,
+        host_bytes=timed.host_bytes,
+        hidden_ns=hidden_ns,
+        notes=("offload does nothing on a CPU",) if options.offload and graph.device == "cpu" else (),
     )
-    if (bare := without_overheads(prepared.graph)) == prepared.graph:
+    if (bare := without_overheads(graph)) == graph:
         return plan
     return dataclasses.replace(plan, overhead_bytes=plan.peak_bytes - measure(bare, plan))
 
 
-def _describe(prepared: PreparedGraph, candidate: Candidate) -> Plan:
+def _tensor(prepared: PreparedGraph, value: int, reason: str) -> PlannedTensor:
     graph, costs = prepared.graph, prepared.costs
-    steps, loads = _without_loads(prepared, candidate.steps)
-    replays = [index for index in steps if not graph.ops[index].backward]
-    stored = prepared.problem.stored_values(sorted(candidate.choice.stored))
-    copies = [value for value in prepared.problem.copy_bytes if value in candidate.backward.live_in]
-    saves = sorted([*candidate.choice.saved, *copies])
-    plain = simulate(costs, [index for index in steps if graph.ops[index].backward], graph.gradients)
-    storing_ns = sum(costs.time_ns[it.store] + costs.move_ns(costs.bytes[value]) for value, it in stored.items())
-    methods = tuple((value, it.method.name) for value, it in stored.items())
-    budget, is_fused = prepared.options.budget, prepared.options.compiler is Compiler.INDUCTOR
-    place, held = _at_peak(prepared, candidate)
-    choice, blocks = candidate.choice, graph.blocks or ()
-    wrapped = tuple(at for at, it in enumerate(prepared.problem.wrappers or ()) if it.marker in choice.wrapped)
-    kind = "chunk" if choice.chained else "wrapper"
+    op = graph.ops[costs.producer[value]] if costs.producer[value] >= 0 else _NO_OP
+    size = prepared.problem.copy_bytes.get(value, costs.bytes[value])
+    return PlannedTensor(graph.values[value].name, op.target, size, graph.path(op), op.source, reason)
 
-    def tensor(value: int, reason: str) -> PlannedTensor:
-        op = graph.ops[costs.producer[value]] if costs.producer[value] >= 0 else _NO_OP
-        size = prepared.problem.copy_bytes.get(value, costs.bytes[value])
-        return PlannedTensor(graph.values[value].name, op.target, size, graph.path(op), op.source, reason)
+
+def _saved_tensors(timed: TimedSchedule) -> tuple[PlannedTensor, ...]:
+    prepared, stored = timed.prepared, {it.value: it for it in timed.expanded.stand_ins}
 
     def saved(value: int) -> PlannedTensor:
-        whole = tensor(value, _why_saved(prepared, value))
+        whole = _tensor(prepared, value, _why_saved(prepared, value))
         if value not in stored:
             return whole
-        method, size = stored[value].method, costs.bytes[stored[value].stand_in]
+        method, size = stored[value].method, timed.costs.bytes[stored[value].stand_in]
         reason = f"{whole.reason}; {method.description}"
         return dataclasses.replace(whole, bytes=size, reason=reason, packed=method.is_lossy, save_method=method.name)
 
-    cheaper = "replaying it is the cheapest way to fit" if budget else "it costs next to nothing to replay"
-    return Plan(
-        peak_bytes=prepared.peak_bytes(candidate),
-        saved_bytes=candidate.saved_bytes,
-        replay_ns=max(0, candidate.backward.time_ns - plain.time_ns) + storing_ns,
-        replay_flops=sum(
-            evaluate(graph.ops[i].flops, prepared.symbols) for i in replays if graph.ops[i].work in PRODUCTS
-        ),
-        replayed_transport=sum(graph.ops[index].work is Work.TRANSPORT for index in replays),
-        budget_bytes=budget if isinstance(budget, int) else None,
-        regions=(
-            *((region.kind, region.path) for region in prepared.regions),
-            *((kind, blocks[at].path) for at in wrapped),
-        ),
-        sizes=tuple(prepared.symbols.items()),
-        peak_place=place,
-        saved=tuple(saved(value) for value in saves if graph.values[value].bytes),
-        replayed=tuple(
-            tensor(value, prepared.rules.dropped.get(value, cheaper))
-            for index in replays
-            for value in costs.outputs[index]
-            if graph.blocks is None or graph.values[value].bytes
-        ),
-        held_at_peak=held,
-        in_flight=prepared.options.in_flight,
-        schedule=Schedule(
-            tuple(saves), steps, methods, loads, is_fused, candidate.backward.overwrites, (), wrapped, choice.chained
-        ),
+    return tuple(saved(value) for value in timed.schedule.saves if prepared.graph.values[value].bytes)
+
+
+def _replayed_tensors(prepared: PreparedGraph, replays: Sequence[int]) -> tuple[PlannedTensor, ...]:
+    graph = prepared.graph
+    cheaper = (
+        "replaying it is the cheapest way to fit" if prepared.options.budget else "it costs next to nothing to replay"
     )
-
-
-def _without_loads(prepared: PreparedGraph, steps: list[int]) -> tuple[tuple[int, ...], tuple[tuple[int, int], ...]]:
-    """The graph's own ops, and the position among them and the value of each load."""
-    own: list[int] = []
-    loads = []
-    for index in steps:
-        if index < len(prepared.graph.ops):
-            own.append(index)
-        else:
-            loads.append((len(own), prepared.costs.outputs[index][0]))
-    return tuple(own), tuple(loads)
+    values = (value for index in replays for value in graph.ops[index].outputs)
+    return tuple(
+        _tensor(prepared, value, prepared.rules.dropped.get(value, cheaper))
+        for value in values
+        if graph.blocks is None or graph.values[value].bytes
+    )
 
 
 def _why_saved(prepared: PreparedGraph, value: int) -> str:
@@ -121,30 +107,24 @@ def _why_not_replayed(prepared: PreparedGraph, value: int) -> str:
     return prepared.rules.boundary.get(value, "saving it is cheaper than replaying it")
 
 
-def _at_peak(prepared: PreparedGraph, candidate: Candidate) -> tuple[str, tuple[tuple[str, int], ...]]:
+def _at_peak(timed: TimedSchedule) -> tuple[str, tuple[tuple[str, int], ...]]:
     """Where the peak falls, and its bytes by what holds them."""
-    problem, size = prepared.problem, prepared.costs.bytes
-    stored = problem.stored_values(candidate.choice.stored)
-    saved = candidate.choice.saved.difference(stored) | candidate.choice.stored
-    if in_forward := candidate.forward.peak_bytes > candidate.backward.peak_bytes:
-        steps, at = with_stores(problem.forward, stored.values()), candidate.forward.peak_at
-        results = saved | problem.forward_results
+    problem, graph, size = timed.prepared.problem, timed.expanded.graph, timed.costs.bytes
+    if in_forward := timed.forward.peak_bytes > timed.backward.peak_bytes:
+        steps, at, results = timed.expanded.forward, timed.forward.peak_at, timed.held | problem.forward_results
     else:
-        steps, at, results = candidate.steps, candidate.backward.peak_at, problem.backward_results
-    live = simulate(prepared.costs, steps[at:], results).live_in
-    replayed = set() if in_forward else {value for op in steps[:at] for value in prepared.costs.outputs[op]}
-    saves = (live & saved) - replayed - problem.forward_results
+        steps, at, results = timed.expanded.steps, timed.backward.peak_at, problem.backward_results
+    live = simulate(timed.costs, steps[at:], results).live_in
+    replayed = set() if in_forward else {value for op in steps[:at] for value in timed.costs.outputs[op]}
+    saves = (live & timed.held) - replayed - problem.forward_results
     held = {
-        "saved tensors": candidate.copy_bytes + sum(size[value] for value in saves),
-        "gradients": sum(size[value] for value in live.intersection(prepared.graph.gradients)),
-        "outputs and their gradients": sum(
-            size[v] for v in live & (problem.backward_results - {*prepared.graph.gradients})
-        ),
-        "other microbatches": prepared.peak_bytes(candidate) - candidate.peak_bytes,
+        "saved tensors": timed.copy_bytes + sum(size[value] for value in saves),
+        "gradients": sum(size[value] for value in live.intersection(graph.gradients)),
+        "outputs and their gradients": sum(size[it] for it in live & (problem.backward_results - {*graph.gradients})),
+        "other microbatches": timed.peak_bytes - timed.own_peak_bytes,
     }
-    held["working tensors"] = prepared.peak_bytes(candidate) - sum(held.values())
-    paths = (prepared.graph.path(prepared.with_stand_ins.ops[op]) for op in steps[at : at + 8])
-    module = next(filter(None, paths), "the model")
+    held["working tensors"] = timed.peak_bytes - sum(held.values())
+    module = next(filter(None, (graph.path(graph.ops[op]) for op in steps[at : at + 8])), "the model")
     return f"the {'forward' if in_forward else 'backward'} of {module}", tuple(held.items())
 
 

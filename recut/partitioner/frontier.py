@@ -57,17 +57,17 @@ class Frontier:
         time_ns += max(0, time_ns - self.candidate(len(self) - 1).time_ns) // _AS_GOOD
         if self.candidate(self.floor).time_ns <= time_ns:
             return self.candidate(self.floor)
-        lowest = self._last(lambda point: self.candidate(point).time_ns > time_ns) + 1
+        lowest = self.last(lambda point: self.candidate(point).time_ns > time_ns, self.floor) + 1
         return self.candidate(lowest if lowest < fastest and self.peak_bytes(lowest) <= budget else fastest)
 
     def _fastest_point(self, budget: int) -> int | None:
         if self.peak_bytes(self.floor) > budget:
             return None
-        return self._last(lambda point: self.peak_bytes(point) <= budget)
+        return self.last(lambda point: self.peak_bytes(point) <= budget, self.floor)
 
-    def _last(self, holds: Callable[[int], bool]) -> int:
-        """Bisects from the floor, where `holds` does. A fixed bisection never gives a looser budget a slower plan."""
-        low, high = self.floor, len(self) - 1
+    def last(self, holds: Callable[[int], bool], start: int) -> int:
+        """Bisects from a point where `holds` does. A fixed bisection never gives a looser budget a slower plan."""
+        low, high = start, len(self) - 1
         if holds(high):
             return high
         while high - low > 1:

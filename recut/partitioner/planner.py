@@ -12,12 +12,21 @@ from recut.options import DeviceShare, Options, ReplayTransport
 from recut.partitioner.check import check
 from recut.partitioner.describe import advice_on_outputs, budget_error, describe
 from recut.partitioner.frontier import Frontier
+from recut.partitioner.offload import (
+    can_offload,
+    fastest_offloading,
+    lowest_offloading,
+    offloading_for_free,
+    spread_candidates,
+)
+from recut.partitioner.overlap import overlap_replays
 from recut.partitioner.prepare import PreparedGraph
 from recut.partitioner.problem import Choice, Problem
 from recut.partitioner.rewrites import Attempt, choose_alternatives, price_of
 from recut.partitioner.schedule import Candidate, evaluate_choice
 from recut.partitioner.search.mincut import MinCut
 from recut.partitioner.search.wrappers import as_chunk
+from recut.partitioner.timed import TimedSchedule, timed_candidate
 
 _TIE_PRICE = 32  # ns a MiB: over the cut's 1 ns for each replayed op, and under any device's time to move a MiB
 
@@ -34,14 +43,17 @@ def make_plan(
 
     def attempt(alternatives: tuple[int, ...]) -> Attempt:
         prepared = PreparedGraph(graph.with_alternatives(alternatives), options, sizes)
-        search = _by_policy if options.budget is None else _by_budget
-        return Attempt(alternatives, prepared, search(prepared, agreed.replayed))
+        if options.budget is None:
+            return Attempt(alternatives, offloading_for_free(prepared, _by_policy(prepared, agreed.replayed)))
+        timed = _by_budget(prepared, agreed.replayed)
+        limit_bytes = max(timed.peak_bytes, options.budget if isinstance(options.budget, int) else 0)
+        return Attempt(alternatives, overlap_replays(timed, limit_bytes))
 
     symbols = graph.bind(options.imbalance, sizes)
     best = choose_alternatives(graph, options, symbols, agreed, attempt)
-    plan = describe(best.prepared, best.candidate, *price_of(graph, best.alternatives, symbols, best.prepared.hardware))
+    plan = describe(best.timed, *price_of(graph, best.alternatives, symbols, best.prepared.hardware))
     if not best.fits:
-        raise _over_budget(best.prepared, best.candidate, plan)
+        raise _over_budget(best.prepared, plan)
     plan = replace(plan, schedule=replace(plan.schedule, alternatives=best.alternatives))
     check(graph, plan, best.prepared.exact)
     return plan
@@ -92,26 +104,47 @@ def _problems(prepared: PreparedGraph, transport: Collection[int] | None) -> lis
     )
 
 
-def _by_budget(prepared: PreparedGraph, transport: Collection[int] | None) -> Candidate:
-    """The fastest candidate within the budget, or else the one with the lowest peak."""
+def _by_budget(prepared: PreparedGraph, transport: Collection[int] | None) -> TimedSchedule:
+    """The fastest schedule within the budget, or else the one with the lowest peak."""
     budget = prepared.options.budget
     if prepared.graph.blocks is not None and prepared.problem.backward:
         return _by_budget_with_wrappers(prepared, prepared.graph.blocks)
     if not prepared.problem.forward or not prepared.problem.backward or prepared.spanning():
         floors = [_by_policy(prepared, transport)]
         if isinstance(budget, int) and prepared.peak_bytes(floors[0]) <= budget:
-            return floors[0]
+            return timed_candidate(prepared, floors[0])
     else:
         floors = []
     for problem in _problems(prepared, transport) if prepared.problem.forward and prepared.problem.backward else []:
         frontier = Frontier(prepared, problem, nest=transport is None)
-        if isinstance(budget, int) and (candidate := frontier.fitting(budget)):
-            return candidate
-        floors.append(frontier.candidate(frontier.floor))
-    return min(floors, key=prepared.peak_bytes)
+        if isinstance(budget, int) and (found := _fastest(prepared, frontier, frontier.fitting(budget), budget)):
+            return found
+        floors += _floors(prepared, frontier)
+    return _lowest(prepared, floors)
 
 
-def _by_budget_with_wrappers(prepared: PreparedGraph, blocks: Sequence[RecordedBlock]) -> Candidate:
+def _fastest(
+    prepared: PreparedGraph, frontier: Frontier, fitting: Candidate | None, budget: int
+) -> TimedSchedule | None:
+    """The faster of a frontier's plan for a budget and its best plan that offloads."""
+    found = [timed_candidate(prepared, fitting)] if fitting else []
+    if can_offload(prepared) and frontier.peak_bytes(len(frontier) - 1) > budget:
+        found += filter(None, [fastest_offloading(prepared, frontier, budget)])
+    return min(found, key=lambda it: it.time_ns, default=None)
+
+
+def _floors(prepared: PreparedGraph, frontier: Frontier) -> list[Candidate]:
+    """The candidates that may give the lowest peak."""
+    return spread_candidates(frontier) if can_offload(prepared) else [frontier.candidate(frontier.floor)]
+
+
+def _lowest(prepared: PreparedGraph, candidates: Sequence[Candidate]) -> TimedSchedule:
+    if can_offload(prepared):
+        return lowest_offloading(prepared, candidates)
+    return timed_candidate(prepared, min(candidates, key=prepared.peak_bytes))
+
+
+def _by_budget_with_wrappers(prepared: PreparedGraph, blocks: Sequence[RecordedBlock]) -> TimedSchedule:
     """As `_by_budget`, for a recorded step. A wrapper cannot nest, so a chunk stands for the tightest plans."""
     budget, floors = prepared.options.budget, []
     problems = _problems(prepared, None)
@@ -119,17 +152,17 @@ def _by_budget_with_wrappers(prepared: PreparedGraph, blocks: Sequence[RecordedB
     chunk = as_chunk(problems[-1], blocks) if may_chain else None
     for problem in problems if chunk is None or not any(block.must_chain for block in blocks) else ():
         frontier = Frontier(prepared, problem, nest=False)
-        if isinstance(budget, int) and (candidate := frontier.fastest(budget)):
-            return candidate
-        floors.append(frontier.candidate(frontier.floor))
+        if isinstance(budget, int) and (found := _fastest(prepared, frontier, frontier.fastest(budget), budget)):
+            return found
+        floors += _floors(prepared, frontier)
     if floors and budget == "min":  # this also holds the least of what a recording cannot see, such as a pool's slots
         floors = [_with_every_wrapper(problems[-1]), *(floors if any(it.is_compiled for it in blocks) else ())]
-    return min([*floors, *filter(None, [chunk])], key=prepared.peak_bytes)
+    return _lowest(prepared, [*floors, *filter(None, [chunk])])
 
 
-def _over_budget(prepared: PreparedGraph, lowest: Candidate, plan: Plan) -> BudgetError:
+def _over_budget(prepared: PreparedGraph, plan: Plan) -> BudgetError:
     notes, remedies = advice_on_outputs(prepared.graph, prepared.options, plan)
-    kept = sum(prepared.costs.bytes[value] for value in prepared.payloads & lowest.choice.saved)
+    kept = sum(prepared.costs.bytes[value] for value in prepared.payloads.intersection(plan.schedule.saves))
     if kept and prepared.options.replay_transport is ReplayTransport.NEVER:
         notes.append(f'{show_bytes(kept)} of the saves is transport output, kept because replay_transport="never".')
         remedies.append('set replay_transport="if_needed"')
@@ -142,7 +175,7 @@ def _over_budget(prepared: PreparedGraph, lowest: Candidate, plan: Plan) -> Budg
 def peak_with_every_wrapper(graph: Graph, options: Options, sizes: Mapping[str, int]) -> int:
     """The peak of a recorded step as it was recorded: with a wrapper around each block that keeps no matmul."""
     prepared = PreparedGraph(graph, options, sizes)
-    return prepared.peak_bytes(_with_every_wrapper(_problems(prepared, None)[-1]))
+    return _lowest(prepared, [_with_every_wrapper(_problems(prepared, None)[-1])]).peak_bytes
 
 
 def _with_every_wrapper(problem: Problem) -> Candidate:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Collection, Mapping
 
 from recut.ir.graph import Graph, Owner, Pin, Work
@@ -78,10 +80,20 @@ class PreparedGraph:
         self._gradient_bytes = sum(costs.bytes[value] for value in set(graph.gradients))
 
     def peak_bytes(self, candidate: Candidate) -> int:
-        """A candidate's peak. Other microbatches in flight hold their saves and outputs too, and earlier gradients."""
+        """A candidate's peak, with the other microbatches in flight."""
+        return candidate.peak_bytes + self.others_bytes(candidate.saved_bytes)
+
+    def others_bytes(self, saved_bytes: int) -> int:
+        """Other microbatches in flight hold their saves and outputs too, and earlier gradients."""
         others = self.options.in_flight - 1
-        held = others * (candidate.saved_bytes + self._output_bytes) + self._gradient_bytes if others else 0
-        return candidate.peak_bytes + held
+        return others * (saved_bytes + self._output_bytes) + self._gradient_bytes if others else 0
+
+    @functools.cached_property
+    def segment_ns(self) -> list[int]:
+        """The time of each segment's forward, leaving out the memory traffic of its fused ops."""
+        by_segment = itertools.groupby(range(len(self.segment)), self.segment.__getitem__)
+        times = {number: sum(self.costs.time_ns[op] for op in ops) for number, ops in by_segment}
+        return [times.get(number, 0) for number in range(max(times, default=-1) + 1)]
 
     def keeping(self, values: frozenset[int]) -> Problem:
         """The problem in which these values are never replayed, unless a region drops them."""

@@ -30,6 +30,7 @@ class Costs:
     scratch_bytes: tuple[int, ...]
     bytes: tuple[int, ...]  # by value; a resident one takes none
     producer: tuple[int, ...]  # by value; -1 if no op writes it
+    hides_ns: tuple[int, ...]  # by op: the replay that can run under it. Empty if none can under any.
     bytes_per_us: int
     splits_runs: bool
     aligned_inputs: tuple[tuple[int, ...], ...]
@@ -139,14 +140,18 @@ def costs_of(graph: Graph, symbols: Mapping[str, int], hardware: Hardware) -> Co
     known = {size: evaluate(size, symbols) for size in sizes}
     storage = [known[value.bytes] for value in graph.values]
     block_bytes = {size: graph.block_bytes(count) for size, count in known.items()}
-    allocated = (Owner.STEP, Owner.TANGENT)
+    allocated, times = (Owner.STEP, Owner.TANGENT), _times_ns(graph, storage, known, hardware)
+    hiding = {at for at in graph.waitable_collectives() if graph.ops[at].backward} if hardware.overlap_share else ()
     return Costs(
         inputs=tuple(op.inputs for op in graph.ops),
         outputs=tuple(op.outputs for op in graph.ops),
         extern=tuple(op.kernel is Kernel.EXTERN for op in graph.ops),
         fused=tuple(op.kernel is Kernel.FUSED for op in graph.ops),
         lingers=tuple(map(graph.lingers, graph.ops)),
-        time_ns=_times_ns(graph, storage, known, hardware),
+        time_ns=times,
+        hides_ns=tuple(int(ns * hardware.overlap_share) if at in hiding else 0 for at, ns in enumerate(times))
+        if hiding
+        else (),
         scratch_bytes=tuple([block_bytes[op.scratch_bytes] for op in graph.ops]),
         bytes=tuple([block_bytes[value.bytes] if value.owner in allocated else 0 for value in graph.values]),
         producer=tuple(graph.producers()),

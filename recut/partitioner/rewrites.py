@@ -18,8 +18,8 @@ from recut.ir.sizes import evaluate
 from recut.options import TILE_ROWS, Options, ReplayTransport
 from recut.partitioner.prepare import PreparedGraph
 from recut.partitioner.problem import costs_of
-from recut.partitioner.schedule import Candidate
 from recut.partitioner.simulate import simulate
+from recut.partitioner.timed import TimedSchedule
 
 # The ops that may be planned, over all attempts, to improve a plan that fits. It is a count, so that plans repeat.
 _PLANNED_OPS = 30_000
@@ -35,13 +35,16 @@ class Attempt(NamedTuple):
     """The best plan for one choice of alternatives, or the lowest if none fits."""
 
     alternatives: Chosen
-    prepared: PreparedGraph
-    candidate: Candidate
+    timed: TimedSchedule
+
+    @property
+    def prepared(self) -> PreparedGraph:
+        return self.timed.prepared
 
     @property
     def fits(self) -> bool:
         budget = self.prepared.options.budget
-        return not isinstance(budget, int) or self.prepared.peak_bytes(self.candidate) <= budget
+        return not isinstance(budget, int) or self.timed.peak_bytes <= budget
 
     @property
     def has_room(self) -> bool:
@@ -50,12 +53,12 @@ class Attempt(NamedTuple):
 
     def replays(self, kinds: Collection[Work]) -> bool:
         ops, count = self.prepared.graph.ops, len(self.prepared.segment)
-        return any(index < count and ops[index].work in kinds for index in self.candidate.steps)
+        return any(index < count and ops[index].work in kinds for index in self.timed.schedule.steps)
 
     @property
     def rank(self) -> tuple[int, ...]:
         """Lower is better: the fastest of those that fit a number of bytes, and otherwise the lowest."""
-        peak_bytes, time_ns = self.prepared.peak_bytes(self.candidate), self.candidate.time_ns
+        peak_bytes, time_ns = self.timed.peak_bytes, self.timed.time_ns
         if not self.has_room:
             return 2, peak_bytes, time_ns, len(self.alternatives)
         is_last_resort = self.prepared.options.replay_transport is ReplayTransport.IF_NEEDED

@@ -22,10 +22,11 @@ class Candidate(NamedTuple):
     forward: Simulation
     backward: Simulation
     copy_bytes: int  # the copies of state among the saves
+    hidden_ns: int = 0  # the replay time that should run under collectives
 
     @property
     def time_ns(self) -> int:
-        return self.forward.time_ns + self.backward.time_ns
+        return self.forward.time_ns + self.backward.time_ns - self.hidden_ns
 
     @property
     def peak_bytes(self) -> int:
@@ -52,7 +53,22 @@ def evaluate_choice(problem: Problem, choice: Choice) -> Candidate:
     copied = sum([size for value, size in problem.copy_bytes.items() if value in backward.live_in])
     saved_bytes = copied + sum([costs.bytes[value] for value in held - problem.forward_results])
     choice = choice._replace(saved=whole.union([it.value for it in used]), stored=stand_ins)
-    return Candidate(choice, steps, starts, saved_bytes, forward, backward, copied)
+    return Candidate(choice, steps, starts, saved_bytes, forward, backward, copied, _hidden_ns(problem, steps))
+
+
+def _hidden_ns(problem: Problem, steps: list[int]) -> int:
+    """An estimate of what `overlap.py` will do, which takes no account of the peak."""
+    costs, count = problem.costs, len(problem.forward)
+    hidden_ns = room_ns = 0
+    for op in steps if costs.hides_ns else ():
+        if costs.hides_ns[op]:
+            room_ns = costs.hides_ns[op]
+        elif op < count and not problem.once.isdisjoint(costs.outputs[op]):
+            room_ns = 0
+        elif room_ns and op < count and costs.extern[op]:
+            hidden_ns += (covered := min(room_ns, costs.time_ns[op]))
+            room_ns -= covered
+    return hidden_ns - hidden_ns // 10  # so that a replay is nearly free, and is not made for nothing
 
 
 def _feeding_exact(problem: Problem, steps: list[int]) -> set[int]:

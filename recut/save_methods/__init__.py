@@ -8,5 +8,6 @@ from __future__ import annotations
 
 from recut.save_methods.base import SaveMethod
 from recut.save_methods.mxfp8 import Mxfp8
+from recut.save_methods.offload import Offload
 
-SAVE_METHODS: dict[str, SaveMethod] = {method.name: method for method in (Mxfp8(),)}
+SAVE_METHODS: dict[str, SaveMethod] = {method.name: method for method in (Mxfp8(), Offload())}

@@ -29,8 +29,7 @@ class Layout(NamedTuple):
 class StoreCost(NamedTuple):
     """What it takes to store one value and to load it again, besides reading and writing it and its stand-in.
 
-    Those count at the speed of the device's own memory. A slower link would need a rate in `Hardware`, and a field
-    here.
+    Those count at the speed of the device's own memory.
     """
 
     store_flops: Size
@@ -50,6 +49,8 @@ class SaveMethod(abc.ABC):
     name: ClassVar[str]  # in options, plans and dumps
     description: ClassVar[str]  # completes "the tensor is ..."
     is_lossy: ClassVar[bool]  # if so, it is not used for what docs/packing.md says stays exact
+    # If so, its store and its load only start a copy, and the plan says where each is waited for.
+    is_asynchronous: ClassVar[bool] = False
     tolerance: ClassVar[float] = 0.0  # the relative error in a gradient that `recut.verify` allows it
 
     @abc.abstractmethod

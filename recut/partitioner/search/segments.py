@@ -211,6 +211,7 @@ def _extract(
             scratch_bytes=tuple([costs.scratch_bytes[op] for op in ops]),
             bytes=tuple([costs.bytes[value] for value in values]),
             producer=tuple([op_id.get(costs.producer[value], -1) for value in values]),
+            hides_ns=tuple([costs.hides_ns[op] for op in ops]) if costs.hides_ns else (),
             bytes_per_us=costs.bytes_per_us,
             splits_runs=costs.splits_runs,
             aligned_inputs=tuple([local(costs.aligned_inputs[op]) for op in ops]),

@@ -30,7 +30,7 @@ def fence(graph: fx.Graph, ran: Sequence[tuple[Op, fx.Node]]) -> None:
         makers.update(dict.fromkeys(op.outputs, node))
         # A store may read its value twice. A load inlined into a reader of part of a block is miscompiled on the CPU:
         # PyTorch 2.13's try_loop_split drops the end of a loop whose length the block size does not divide.
-        if op.target in (STORE, LOAD):
+        if op.target in (STORE, LOAD) and (op.target == LOAD or op.inputs[0] in makers):
             written.add(makers[op.inputs[0]] if op.target == STORE else node)
     for op, node in ran:
         if node in written and op.kernel is not Kernel.EXTERN:

@@ -15,14 +15,16 @@ from recut.compat.nodes import NUMBER_TYPES, copy_node, is_mutating, symbol_bind
 from recut.ir.graph import Graph, Op, Owner
 from recut.ir.plan import Schedule
 from recut.ops import WAIT
+from recut.ops.custom.offload import RELOAD
 from recut.options import Compiler, Options
-from recut.partitioner.stand_ins import ExpandedSchedule, expand_schedule
+from recut.partitioner.stand_ins import AWAIT, ExpandedSchedule, expand_schedule
 from recut.passes.custom_ops import ReplayGuards
+from recut.passes.emit.check_transfers import check_transfers
 from recut.passes.emit.fence import fence, overwriting
-from recut.passes.emit.stand_ins import StandInEmitter
+from recut.passes.emit.stand_ins import StandInEmitter, wait_for_copy
 from recut.passes.emit.transport_copies import copy_borrowed
 from recut.passes.lower import Lowered
-from recut.passes.nodes import elements
+from recut.passes.nodes import elements, name_of_node
 from recut.save_methods.base import SaveMethod
 
 _Stored = dict[int, tuple[SaveMethod, list[fx.Node]]]  # by value: its save method, and its stand-in's forward nodes
@@ -35,7 +37,7 @@ def emit(
     assert not schedule.alternatives, "`lowered` must have taken them"
     in_order = options.compiler is Compiler.INDUCTOR
     results = tree_leaves(joint.graph.output_node().args)
-    expanded, emitter = expand_schedule(lowered.graph, schedule), StandInEmitter(in_order)
+    expanded, emitter = expand_schedule(lowered.graph, schedule), StandInEmitter(in_order, options.offload)
     forward = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
     for node in joint.graph.find_nodes(op="placeholder"):
@@ -47,9 +49,9 @@ def emit(
     ran, stored = _add_stores(forward, copies, lowered, expanded, emitter)
 
     backward = _BackwardBuilder(joint.graph, lowered, expanded.graph, schedule, emitter, stored, copies)
-    overwrites = dict(schedule.overwrites)
+    overwrites, deferred = dict(schedule.overwrites), _waited_later(expanded)
     for position, index in enumerate(expanded.steps):
-        backward.run(index, overwrites.get(position))
+        backward.run(index, overwrites.get(position), position in deferred)
     gradients = fx.map_arg(results[forward_outputs:], backward.fetch)
     saves = backward.declare_inputs()
     with forward.inserting_before(inputs_end and inputs_end.next):
@@ -67,8 +69,18 @@ def emit(
         fence(backward.graph, backward.ran)
     for half, returned in zip(halves, (outputs, gradients), strict=True):
         copy_borrowed(half.graph, returned, options.structure.transport)
+        check_transfers(half.graph)
         half.recompile()
     return halves
+
+
+def _waited_later(expanded: ExpandedSchedule) -> set[int]:
+    """The positions in backward of the ops whose wait the plan places."""
+    written, found = dict[int, int](), set()
+    for position, op in enumerate(map(expanded.graph.ops.__getitem__, expanded.steps)):
+        written.update(dict.fromkeys(op.outputs, position))
+        found.update([written[op.inputs[0]]] if op.target == AWAIT else [])
+    return found
 
 
 def _add_stores(
@@ -80,9 +92,15 @@ def _add_stores(
 ) -> tuple[list[tuple[Op, fx.Node]], _Stored]:
     """Returns each forward op with its node, and what holds each stored value."""
     ran: list[tuple[Op, fx.Node]] = []
-    stored, by_store = {}, {it.store: it for it in expanded.stand_ins}
+    stored: _Stored = {}
+    by_store = {it.store: it for it in expanded.stand_ins}
     for index in expanded.forward:
         op = expanded.graph.ops[index]
+        if op.target == AWAIT:
+            (ticket,) = stored[op.inputs[0]][1]
+            with forward.inserting_before(ran[-1][1].next):
+                ran.append((op, wait_for_copy(ticket.all_input_nodes[0], ticket)))
+            continue
         if index not in by_store:
             ran.append((op, copies[lowered.op_nodes[index]]))
             continue
@@ -130,9 +148,12 @@ class _BackwardBuilder:
         self._inputs: dict[tuple[fx.Node, bool], fx.Node] = {}
         self._replaying = False
 
-    def run(self, index: int, overwritten: int | None) -> None:
+    def run(self, index: int, overwritten: int | None, is_waited_later: bool) -> None:
         """Adds one op, whose result may take the storage of a value."""
         op = self._ops[index]
+        if op.target == AWAIT:
+            self._wait(op)
+            return
         if index >= len(self._lowered.op_nodes):
             self._load(op)
             return
@@ -152,7 +173,7 @@ class _BackwardBuilder:
         self.ran.append((op, copy))
         if node in self._lowered.precautions:
             self._safeguards.add(self._lowered.precautions[node], self._forward[node], copy)
-        self._define(node, copy)
+        self._define(node, copy, is_waited_later)
 
     def _load(self, op: Op) -> None:
         node, (method, parts) = self._lowered.value_nodes[op.outputs[0]], self._stored[op.outputs[0]]
@@ -162,13 +183,20 @@ class _BackwardBuilder:
         self._latest[node] = self._latest[self._lowered.waits.get(node, node)] = loaded
         self.ran.append((op, loaded))
 
-    def _define(self, node: fx.Node, copy: fx.Node) -> None:
+    def _wait(self, op: Op) -> None:
+        node = self._lowered.value_nodes[op.inputs[0]]
+        if op.inputs[0] in self._stored and name_of_node(loaded := self._latest[node]) == RELOAD:
+            self.ran.append((op, wait_for_copy(loaded, loaded.all_input_nodes[0])))
+        else:
+            self.ran.append((op, self.fetch(self._lowered.waits[node])))
+
+    def _define(self, node: fx.Node, copy: fx.Node, is_waited_later: bool = False) -> None:
         """Records a write. A tuple is taken apart at once, so that it holds nothing longer than its readers do."""
         self._latest[node] = copy
         wait = self._lowered.waits.get(node)
         if wait is not None:
             self._latest.pop(wait, None)  # an earlier load's
-            if self._replaying or wait not in self._op_nodes:
+            if not is_waited_later and (self._replaying or wait not in self._op_nodes):
                 self.fetch(wait)
         if elements(node.meta.get(FAKE_VALUE)) is not None:
             for user in node.users:  # a result that is an op of its own is a route, and stays forward's

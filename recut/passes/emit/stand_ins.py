@@ -5,24 +5,28 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from recut.compat.aliases import tree_leaves
 from recut.compat.joint import trace_on_fakes
 from recut.compat.meta import FAKE_VALUE
 from recut.passes.layout import memory_order
+from recut.passes.nodes import add_call
 from recut.save_methods.base import Layout, SaveMethod
+from recut.save_methods.offload import Offload
 
 
 class StandInEmitter:
     """Traces each distinct store and load once. With `for_inductor`, the ops are decomposed as Inductor expects."""
 
-    def __init__(self, for_inductor: bool) -> None:
-        self._for_inductor = for_inductor
+    def __init__(self, for_inductor: bool, host_bytes: int | None) -> None:
+        self._for_inductor, self._host_bytes = for_inductor, host_bytes or 0
         self._traces: dict[Hashable, fx.Graph] = {}
 
     def store(self, graph: fx.Graph, method: SaveMethod, source: fx.Node) -> list[fx.Node]:
         """The parts of a node's stand-in, added at the graph's insertion point."""
+        method = Offload(self._host_bytes) if method.name == Offload.name else method
         return self._inline(graph, method.name, lambda tensor: method.store(tensor, self._for_inductor), [source])
 
     def load(self, graph: fx.Graph, method: SaveMethod, parts: Sequence[fx.Node], like: Tensor) -> fx.Node:
@@ -42,3 +46,8 @@ class StandInEmitter:
         traced = self._traces[key]
         results = graph.graph_copy(traced, dict(zip(traced.find_nodes(op="placeholder"), sources, strict=True)))
         return list(tree_leaves(results))
+
+
+def wait_for_copy(tensor: fx.Node, ticket: fx.Node) -> fx.Node:
+    """Adds the wait for an offload or a reload, at the graph's insertion point."""
+    return add_call(tensor, torch.ops.recut.wait_copy.default, tensor, ticket)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from recut import scope
 from recut.compat.aliases import tree_leaves
 from recut.compat.compilers import CompiledFn
 from recut.compat.distributed import is_point_to_point
@@ -22,6 +23,7 @@ from recut.ir.plan import Schedule
 from recut.ops import tensors_in
 from recut.options import Options, ReplayTransport
 from recut.runtime.deferred.heads import Heads
+from recut.runtime.offloads import KeptOffload
 from recut.runtime.recording.deliveries import Place
 from recut.runtime.recording.monitor import StepMonitor
 from recut.runtime.recording.recorder import ForwardRecorder
@@ -49,6 +51,7 @@ class _Selection:
 
     def __init__(self, block: str, plan: BlockPlan, agreement: StepAgreement, recorder: ForwardRecorder | None) -> None:
         self._block, self._kept, self._agreement = block, plan.kept, agreement
+        self._offloaded = plan.offloaded_inputs
         self._recorder = recorder and weakref.ref(recorder)
 
     def keeps(self, key: ResultKey) -> bool:
@@ -57,7 +60,13 @@ class _Selection:
         return key in self._kept
 
     def save_method(self, key: ResultKey) -> SaveMethod | None:
-        return self._kept[key]
+        method = self._kept[key]
+        if method is None or not method.is_asynchronous:
+            return method
+        return scope.current.offloads and KeptOffload(scope.current.offloads)
+
+    def offloads_input(self, position: int) -> bool:
+        return self._offloaded is None or position in self._offloaded
 
     def repeats_collectives(self, group: str) -> bool:
         return self._agreement.repeats(group, self._block)

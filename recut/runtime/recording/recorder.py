@@ -58,6 +58,7 @@ class BlockRecord:
     replay_stop: int = 0
     saves: list[int] = field(default_factory=list)
     keys: dict[int, ResultKey] = field(default_factory=dict)  # by op, for those whose results a wrapper can keep
+    offloadable: dict[int, int] = field(default_factory=dict)  # the values of such inputs, by their position
     escaping: set[int] = field(default_factory=set)  # its values that the rest of the model can reach
     is_indivisible: bool = False  # it has a collective that a wrapper cannot keep
     may_chain: bool = False
@@ -155,6 +156,7 @@ class ForwardRecorder:
         inputs = [value for tensor in call.live_inputs for value in self._values_of(tensor)]
         tables.note_frees(module_call)
         block = self._block = BlockRecord(self.place, call.region, len(tables.ops), call.began, inputs)
+        block.offloadable = {at: self._values_of(call.live_inputs[at])[0] for at in call.offloaded_inputs}
         block.replay_stop = tables.add_op("enter", (), [tables.add_bytes(0)], call=module_call) + 1
         try:
             yield

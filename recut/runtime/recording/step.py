@@ -26,6 +26,7 @@ from recut.runtime.recording.tables import GraphTables, routed_size, symbols_of
 from recut.runtime.replay.recorded_results import ResultKey
 from recut.save_methods import SAVE_METHODS
 from recut.save_methods.base import SaveMethod
+from recut.save_methods.offload import Offload
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class BlockPlan:
     is_wrapped: bool = True
     kept: Mapping[ResultKey, SaveMethod | None] = field(default_factory=dict)
     repeats_collectives: bool = True
+    offloaded_inputs: frozenset[int] | None = None  # by position; with no plan, all that the host has room for
     graph: tuple[GraphRun, Schedule] | None = None  # for a compiled block with no wrapper: its graph's schedule
 
 
@@ -187,10 +189,11 @@ class RecordedStep:
             repeats = any(
                 ops[index].work is Work.TRANSPORT for index in replayed.intersection(range(block.start, block.stop))
             )
+            offloaded = frozenset(it for it, value in block.offloadable.items() if methods.get(value) == Offload.name)
             graph = None
             if block.spliced is not None and at not in schedule.wrapped and at in step.first_backward_ops:
                 graph = block.spliced.run, block.spliced.schedule_within(schedule, step.first_backward_ops[at])
-            plans[block.place] = BlockPlan(at in schedule.wrapped, kept, repeats, graph)
+            plans[block.place] = BlockPlan(at in schedule.wrapped, kept, repeats, offloaded, graph)
         return plans
 
 
@@ -222,6 +225,7 @@ def _block_of(block: BlockRecord, ops: Sequence[Op], held: Sequence[int], is_unr
         must_wrap=must_wrap,
         may_chain=block.may_chain and (block.region.chained or not by_policy),
         must_chain=by_policy and block.region.chained,
+        inputs=tuple(block.offloadable.values()),
     )
 
 

@@ -70,6 +70,9 @@ class ResultSelection(Protocol):
     def save_method(self, key: ResultKey) -> SaveMethod | None:
         """How to keep them, if not as they are."""
 
+    def offloads_input(self, position: int) -> bool:
+        """Whether one of the call's inputs waits for backward on the host."""
+
     def repeats_collectives(self, group: str) -> bool:
         """Whether a replay runs this process group's collectives again. All its ranks give the same answer."""
 

@@ -34,6 +34,7 @@ from recut.compat.tensors import is_being_traced, running_backward, storage_key,
 from recut.errors import ReplayError
 from recut.integrations import INTEGRATIONS
 from recut.ops import SMALL_BYTES
+from recut.runtime.offloads import OffloadedTensor, is_offloadable
 from recut.runtime.replay import abandoned
 from recut.runtime.replay.contexts import ContextFn, Contexts, SkippingReplay
 from recut.runtime.replay.forward_pass import ForwardPass
@@ -147,16 +148,27 @@ class RegionCall:
         self.edges = {(it.grad_fn, it.output_nr): index for index, it in enumerate(inputs)}
         self.began = next_sequence_number()
         hooks = current_saved_tensors_hooks()
-        self._inputs = [
-            (link_to(tensor) if region.chained else None) or HookedTensor(tensor, hooks, checked=False)
-            for tensor in inputs
-        ]
+        self._inputs = [self._keep_input(position, tensor, hooks) for position, tensor in enumerate(inputs)]
         self._given = set(map(id, reach.tensors))
         self.has_private_graph = False  # it saved a leaf of its own, whose `.grad` only a reentrant wrapper gets right
         self._slots: list[weakref.ref[SavedSlot]] = []
         self._before_dispatch: int | None = None  # how many slots precede an opaque transport
         self._replayed_in: int | None = None  # the backward that last replayed it
         self._forward: ForwardPass | None = ForwardPass(self.record)
+
+    def _keep_input(self, position: int, tensor: Tensor, hooks: Any) -> OutputLink | HookedTensor | OffloadedTensor:
+        region, offloads = self.region, scope.current.offloads
+        if region.chained:
+            return link_to(tensor) or HookedTensor(tensor, hooks, checked=False)
+        is_wanted = offloads is not None and (region.selection is None or region.selection.offloads_input(position))
+        if is_wanted and hooks is None and is_offloadable(tensor) and not tensor.is_leaf:
+            return offloads.keep(tensor)  # type: ignore[no-any-return]
+        return HookedTensor(tensor, hooks, checked=False)
+
+    @property
+    def offloaded_inputs(self) -> list[int]:
+        """The positions of the inputs that it offloads."""
+        return [position for position, kept in enumerate(self._inputs) if isinstance(kept, OffloadedTensor)]
 
     def forward(self) -> tuple[Any, bool]:
         """Runs the region for the first time. Also says whether it called an opaque transport."""

@@ -22,10 +22,11 @@ from recut.compat.recompiling import has_compiled_parts
 from recut.distributed.imbalance import warn_over_budget
 from recut.errors import warn_of_no_effect
 from recut.integrations import INTEGRATIONS, STEP_METHODS, NamedModules, checkpointing_modules, refuse_checkpointing
-from recut.options import Options, Policy
+from recut.options import SUB_BLOCK, Options, Policy
 from recut.outputs import keep_outputs
 from recut.passes.marks import Marker, shared_marker
 from recut.runtime.deferred.heads import Heads, least_widening
+from recut.runtime.offloads import Offloads
 from recut.runtime.recording.budget import WrapperBudget
 from recut.runtime.rederive import Rederiver, may_cast
 from recut.runtime.replay.region_call import RegionConfig
@@ -140,6 +141,9 @@ class ModuleConfig:
         """Runs the root's forward for a training step: with its head deferred, and returning only what is read."""
         keys, budget = call.options.outputs, scope.current.budget
         read = run if keys is None else lambda: keep_outputs(run(), keys)
+        if call.options.offload is not None:
+            offloads = Offloads(call.options.offload, is_planned=budget is not None and budget.profiler is None)
+            read = functools.partial(_offloading, offloads, read)
         widening = least_widening(call.options)
         if widening is None or dynamo.callback is not None or self.region or (budget and not budget.tiles_heads):
             return read()
@@ -168,10 +172,11 @@ class ModuleConfig:
                 return self._enter(dynamo, module, function, args, kwargs)
         refuse_checkpointing([(self.region.name, module)])  # a block may be called on its own
         if self.policy is not None:
-            return run(self.region)
+            result = run(self.region)
+            return result if self.policy in SUB_BLOCK and now.budget is not None else _after_block(result)
         if now.budget is not None:
             with now.budget.block(self.region, (args, kwargs)) as region:
-                return run(region)
+                return _after_block(run(region))
         if self.budget_of is not None and self.budget_of.options.budget != "min" and not is_in_backward():
             warn_over_budget(
                 "a block was called from outside its model's forward, so it is replayed whole and nothing is counted. "
@@ -212,3 +217,17 @@ class ModuleConfig:
         if self.is_experts and scope.current.rederiver is not None:
             scope.current.rederiver.experts_returned(result)
         return result
+
+
+def _offloading(offloads: Offloads, run: Callable[[], Any]) -> Any:
+    with scope.entered(offloads=offloads):
+        try:
+            return run()
+        finally:
+            offloads.finish()
+
+
+def _after_block(result: Any) -> Any:
+    if scope.current.offloads is not None:
+        scope.current.offloads.block_returned(result)
+    return result
