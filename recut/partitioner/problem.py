@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -33,7 +33,7 @@ class Costs:
     bytes_per_us: int
     splits_runs: bool
     aligned_inputs: tuple[tuple[int, ...], ...]
-    storage_kind: tuple[object, ...]  # a result may overwrite a value of the same kind; None rules that out
+    storage_kind: tuple[int, ...]  # a result may overwrite a value of the same kind; 0 rules that out
 
     @functools.cached_property
     def touched(self) -> list[tuple[int, ...]]:
@@ -168,10 +168,16 @@ def costs_of(graph: Graph, symbols: Mapping[str, int], hardware: Hardware) -> Co
     )
 
 
-def _storage_kinds(graph: Graph) -> tuple[object, ...]:
+def _storage_kinds(graph: Graph) -> tuple[int, ...]:
     """Inductor reuses only a buffer that it has laid out itself, and that no kernel but PyTorch's has seen."""
     is_plain = [op.target.startswith(("aten::", "prims::")) for op in graph.ops]
     makers = (op for op in graph.ops if op.kernel is Kernel.FUSED or op.work is Work.MATMUL)
     own = {value for op in makers for value in op.outputs}.difference(graph.outputs, graph.gradients)
     own.difference_update(*(op.inputs + op.outputs for op, plain in zip(graph.ops, is_plain, strict=True) if not plain))
-    return tuple((it.dtype, it.bytes) if at in own else None for at, it in enumerate(graph.values))
+    return number_kinds([(it.dtype, it.bytes) if at in own else 0 for at, it in enumerate(graph.values)])
+
+
+def number_kinds(kinds: Iterable[Hashable]) -> tuple[int, ...]:
+    """Numbers storage kinds in order of appearance, so that blocks which differ only in their symbols are equal."""
+    numbers: dict[Hashable, int] = {0: 0}
+    return tuple([numbers.setdefault(kind, len(numbers)) for kind in kinds])

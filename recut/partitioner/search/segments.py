@@ -12,7 +12,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from recut.ir.graph import RecordedBlock
-from recut.partitioner.problem import BackwardKernel, Costs, Problem, StandIn, Wrapper
+from recut.partitioner.problem import BackwardKernel, Costs, Problem, StandIn, Wrapper, number_kinds
 
 _REACH = 8  # a cut is the narrowest within this many ops on either side
 _WHOLE_KERNELS = 4  # a stretch outside blocks with more extern kernels than this is cut
@@ -214,7 +214,7 @@ def _extract(
             bytes_per_us=costs.bytes_per_us,
             splits_runs=costs.splits_runs,
             aligned_inputs=tuple([local(costs.aligned_inputs[op]) for op in ops]),
-            storage_kind=tuple([costs.storage_kind[value] for value in values]),
+            storage_kind=number_kinds([costs.storage_kind[value] for value in values]),
         ),
         forward=tuple(range(len(forward))),
         backward=tuple(
