@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import sympy
@@ -23,6 +23,14 @@ def sympy_expression(number: Any) -> Any:
     if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
         number = number.node.expr
     return int(number) if isinstance(number, sympy.Integer) else number
+
+
+def tensor_signature(tensor: torch.Tensor) -> Hashable:
+    """All that describes a fake tensor, in a form that can be compared without adding a guard."""
+    sizes: Any = (*tensor.shape, *(tensor.stride() if tensor.layout is torch.strided else ()))
+    if tensor._has_symbolic_sizes_strides:  # type: ignore[attr-defined]
+        sizes = tuple(map(sympy_expression, sizes))
+    return tensor.dtype, tensor.device, tensor.layout, sizes
 
 
 def size_hint(number: Any) -> int | None:
@@ -91,7 +99,9 @@ def is_inductor_fallback(target: OpOverload) -> bool:
 def copy_node(graph: fx.Graph, node: fx.Node, transform: Callable[[fx.Node], Any]) -> fx.Node:
     """As `graph.node_copy`, but faster: it does not validate again what the source graph has accepted."""
     args, kwargs = fx.map_arg((node.args, node.kwargs), transform)
-    copy = graph.create_node(node.op, node.target, name=node.name, type_expr=node.type)
+    # FX would count up from a taken name's number, past those of every later block.
+    name = f"{node.name}_again" if node.name in graph._graph_namespace._used_names else node.name
+    copy = graph.create_node(node.op, node.target, name=name, type_expr=node.type)
     copy._update_args_kwargs(args, kwargs)
     copy.meta.update(node.meta)
     return copy

@@ -22,7 +22,8 @@ _SAMPLE = 64  # stands for every symbol, to tell strides apart
 def storage_bytes(result: Tensor, pads: bool) -> Size:
     """With `pads`, Inductor lays the result out, and on a GPU it aligns every long stride of a static shape."""
     dense = product(result.element_size(), *map(size_of, result.shape))
-    if result.is_cpu or not isinstance(dense, int) or not dense or not all(isinstance(n, int) for n in result.stride()):
+    is_cpu = result.device.type == "cpu"  # on a fake tensor, `is_cpu` would go through the dispatcher
+    if is_cpu or not isinstance(dense, int) or not dense or not all(isinstance(n, int) for n in result.stride()):
         return dense
     threshold, alignment_bytes = stride_padding()
     alignment, extent = max(1, alignment_bytes // result.element_size()), 1

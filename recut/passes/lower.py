@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -19,16 +19,17 @@ from recut.compat.distributed import group_name_of_node
 from recut.compat.joint import input_position, is_tangent, pass_tag
 from recut.compat.meta import FAKE_VALUE
 from recut.compat.nodes import NUMBER_TYPES, binds_sizes, is_mutating, node_argument
-from recut.ir.graph import Graph, Kernel, Op, Owner, Pin, Value, Work
+from recut.ir.graph import Argument, Graph, Kernel, Op, Owner, Pin, Value, Work
 from recut.ir.sizes import Size, product, total
 from recut.ops import SMALL_BYTES
 from recut.options import Compiler, Options
 from recut.passes.arguments import constant_arguments
 from recut.passes.custom_ops import ReplayNeeds, replay_needs_of
 from recut.passes.layout import all_contiguous_alike, is_pointwise, memory_order, storage_bytes
-from recut.passes.nodes import call_of, elements, name_of_node, picks_of, readers_of, result_nodes, tensors
+from recut.passes.nodes import call_of, elements, kernel_op, name_of_node, picks_of, readers_of, result_nodes, tensors
 from recut.passes.origins import Origin, Origins
 from recut.passes.pins import checkpoint_of, pin_of
+from recut.passes.signatures import Signatures
 from recut.passes.symbols import estimate_symbols, size_of
 from recut.save_methods.exactness import MASK_ARGUMENTS
 
@@ -86,8 +87,9 @@ def lower(
     outputs, gradients = behind(results[:forward_outputs], False), behind(results[forward_outputs:], True)
     builder.return_from_backward(gradients, joint.graph.output_node())
     symbols = estimate_symbols([*joint.graph.find_nodes(op="placeholder"), *forward, *backward])
-    device = ops.device_name(tensors(builder.value_nodes))
-    is_cuda = any(tensor.is_cuda for tensor in tensors(builder.value_nodes))
+    placed = tensors(builder.value_nodes)
+    on_each_device = dict(zip([tensor.device for tensor in placed], placed, strict=True)).values()
+    device, is_cuda = ops.device_name(on_each_device), _any_on_cuda(on_each_device)
     parts = tuple(builder.values), tuple(builder.ops), outputs, gradients, origins.calls, symbols
     # Beside a loss, the other outputs' gradients are zeros that autograd makes. Otherwise the caller may hold them.
     has_loss = any(value.owner is Owner.TANGENT and value.is_float and not value.shape for value in builder.values)
@@ -150,6 +152,25 @@ def _bytes(tensor: torch.Tensor) -> Size:
     return product(tensor.element_size(), *map(size_of, tensor.shape))
 
 
+def _any_on_cuda(some: Collection[torch.Tensor]) -> bool:
+    return any(tensor.device.type == "cuda" for tensor in some)
+
+
+class _CallFacts(NamedTuple):
+    """The fields of an op that are the same for all calls with one signature."""
+
+    target: str
+    kernel: Kernel
+    work: Work
+    flops: Size
+    scratch_bytes: Size
+    pin: Pin | None
+    widens: bool
+    group: str
+    arguments: tuple[tuple[str, Argument], ...]
+    is_cuda: bool
+
+
 class GraphBuilder:
     """Sorts nodes into ops, which allocate or act, and the views and arithmetic that only refer to values."""
 
@@ -163,23 +184,32 @@ class GraphBuilder:
         self.precautions: dict[fx.Node, ReplayNeeds] = {}
         self._origins, self._options = origins, options
         self._latest = Origin()
+        self._signatures = Signatures()
+        self._known_values: dict[Hashable, Value] = {}
+        self._known_calls: dict[Hashable, _CallFacts] = {}
+        self._known_alignments: dict[Hashable, bool] = {}
 
     def add_value(self, node: fx.Node, owner: Owner = Owner.STEP, tensor: Any = None) -> int:
         """`tensor` is for a result that nothing reads, which has no node of its own."""
-        value = node.meta.get(FAKE_VALUE) if tensor is None else tensor
-        if isinstance(value, torch.Tensor):
-            dtype, shape = str(value.dtype).removeprefix("torch."), tuple(map(size_of, value.shape))
-            is_dense = owner is Owner.STEP and memory_order(value) is not None
-            size = _bytes(value)
-            if owner is Owner.STEP:
-                size = storage_bytes(value, pads=self._options.compiler is Compiler.INDUCTOR)
-            self.values.append(Value(node.name, size, dtype, shape, owner, is_dense))
-        else:
-            self.values.append(Value(node.name, 0, "object", (), owner))
-        self.value_nodes.append(node)
         if tensor is None:
-            self.reads[node] = (len(self.values) - 1,)
+            key = self._signatures.of_result(node), owner
+            if (like := self._known_values.get(key)) is None:
+                like = self._known_values[key] = self._describe_value(node.meta.get(FAKE_VALUE), owner)
+            self.reads[node] = (len(self.values),)
+        else:
+            like = self._describe_value(tensor, owner)
+        self.values.append(Value(node.name, like.bytes, like.dtype, like.shape, owner, like.is_dense))
+        self.value_nodes.append(node)
         return len(self.values) - 1
+
+    def _describe_value(self, value: Any, owner: Owner) -> Value:
+        if not isinstance(value, torch.Tensor):
+            return Value("", 0, "object", (), owner)
+        dtype, shape = str(value.dtype).removeprefix("torch."), tuple(map(size_of, value.shape))
+        if owner is not Owner.STEP:
+            return Value("", _bytes(value), dtype, shape, owner)
+        size = storage_bytes(value, pads=self._options.compiler is Compiler.INDUCTOR)
+        return Value("", size, dtype, shape, owner, is_dense=memory_order(value) is not None)
 
     def add(self, node: fx.Node, backward: bool) -> None:
         if node in self.reads:  # one result of an op
@@ -205,46 +235,66 @@ class GraphBuilder:
             self.op_nodes.append(output)
 
     def _add_op(self, node: fx.Node, reads: tuple[int, ...], backward: bool) -> None:
-        value, call, origin = node.meta.get(FAKE_VALUE), call_of(node), self._locate(node)
-        facts = ops.facts_of(call.op, self._options.structure.transport)
-        pin = pin_of(node, call, facts, origin.mask)
-        if facts.transport and name_of_node(node).startswith("_c10d") and not _is_awaited(node):
-            pin = pin or Pin.EFFECT
-        is_cuda = any(tensor.is_cuda for tensor in call.results)
-        kernel = self._kernel(node, call, is_cuda)
-        for mask in (node_argument(node, name) for name in MASK_ARGUMENTS if facts.work is Work.ATTENTION):
-            for masking in self.reads.get(mask, ()):
+        value, origin = node.meta.get(FAKE_VALUE), self._locate(node)
+        # How Inductor runs a concatenation depends on its readers as well.
+        key = node if name_of_node(node) in ops.aten.CONCATENATIONS else (self._signatures.of_call(node), origin.mask)
+        if (like := self._known_calls.get(key)) is None:
+            like = self._known_calls[key] = self._describe_call(node, origin.mask)
+        for name in MASK_ARGUMENTS if like.work is Work.ATTENTION else ():
+            for masking in self.reads.get(node_argument(node, name), ()):
                 self.values[masking] = dataclasses.replace(self.values[masking], is_mask=True)
         routes: list[fx.Node] = []
-        if not pin and not backward and not ops.is_built_in(call.op):
+        scratch = like.scratch_bytes
+        if not like.pin and not backward and not ops.is_built_in(kernel_op(node)):
+            facts = ops.facts_of((call := call_of(node)).op, self._options.structure.transport)
             reads += self._add_precautions(node, call, facts)
             kinds = zip(result_nodes(node), ops.results_of(call, facts), strict=True)
             routes = [result for result, kind in kinds if result is not None and kind is ops.ResultKind.ROUTE]
         outputs = () if is_mutating(node.target) or value is None else tuple(self._add_results(node, value))
-        scratch = size_of(ops.scratch_bytes(call, facts, is_cuda, is_generated=kernel is not Kernel.EXTERN))
         op = Op(
             name=node.name,
-            target=ops.name_of(call.op),
+            target=like.target,
             inputs=reads,
             outputs=outputs,
             backward=backward,
-            kernel=kernel,
-            work=facts.work if call.results else Work.ELEMENTWISE,
-            flops=product(*map(size_of, ops.flop_factors(call, facts.work))),
+            kernel=like.kernel,
+            work=like.work,
+            flops=like.flops,
             scratch_bytes=total(scratch, self.precautions[node].scratch_bytes if node in self.precautions else 0),
-            pin=pin,
-            widens=_widens(node, call.results),
-            group=group_name_of_node(node) if facts.transport else "",
+            pin=like.pin,
+            widens=like.widens,
+            group=like.group,
             call=origin.call,
             checkpoint=checkpoint_of(node),
             source=origin.source,
-            aligned_inputs=self._aligned_inputs(node) if is_cuda and kernel is Kernel.FUSED else (),
-            arguments=constant_arguments(node),
+            aligned_inputs=self._aligned_inputs(node) if like.is_cuda and like.kernel is Kernel.FUSED else (),
+            arguments=like.arguments,
         )
         self.ops.append(op)
         self.op_nodes.append(node)
         for route in routes:
             self._add_route(route, op)
+
+    def _describe_call(self, node: fx.Node, is_users_mask: bool) -> _CallFacts:
+        call = call_of(node)
+        facts = ops.facts_of(call.op, self._options.structure.transport)
+        pin = pin_of(node, call, facts, is_users_mask)
+        if facts.transport and name_of_node(node).startswith("_c10d") and not _is_awaited(node):
+            pin = pin or Pin.EFFECT
+        is_cuda = _any_on_cuda(call.results)
+        kernel = self._kernel(node, call, is_cuda)
+        return _CallFacts(
+            target=ops.name_of(call.op),
+            kernel=kernel,
+            work=facts.work if call.results else Work.ELEMENTWISE,
+            flops=product(*map(size_of, ops.flop_factors(call, facts.work))),
+            scratch_bytes=size_of(ops.scratch_bytes(call, facts, is_cuda, is_generated=kernel is not Kernel.EXTERN)),
+            pin=pin,
+            widens=_widens(node, call.results),
+            group=group_name_of_node(node) if facts.transport else "",
+            arguments=constant_arguments(node),
+            is_cuda=is_cuda,
+        )
 
     def _kernel(self, node: fx.Node, call: ops.OpCall, is_cuda: bool) -> Kernel:
         if not call.results and not binds_sizes(node):
@@ -267,8 +317,14 @@ class GraphBuilder:
         if not is_pointwise(node):
             return ()
         ways = [(value, source) for source in node.all_input_nodes for value in self.reads[source]]
-        askew = {value for value, view in ways if not all_contiguous_alike([node, view, self.value_nodes[value]])}
+        askew = {value for value, view in ways if not self._are_aligned([node, view, self.value_nodes[value]])}
         return tuple(dict.fromkeys(value for value, _ in ways if value not in askew))
+
+    def _are_aligned(self, nodes: Sequence[fx.Node]) -> bool:
+        key = tuple(map(self._signatures.of_result, nodes))
+        if key not in self._known_alignments:
+            self._known_alignments[key] = all_contiguous_alike(nodes)
+        return self._known_alignments[key]
 
     def _add_precautions(self, node: fx.Node, call: ops.OpCall, facts: ops.OpFacts) -> tuple[int, ...]:
         """What a replay of an unknown operator takes from forward counts as state, which is copied if it is read."""

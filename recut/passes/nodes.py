@@ -17,6 +17,8 @@ from recut.ops import OpCall, aten, facts_of, is_view, name_of, tensors_in
 
 def tensors(tree: Any) -> list[torch.Tensor]:
     """The fake tensors behind some nodes."""
+    if isinstance(tree, fx.Node):
+        return tensors_in([tree.meta.get(FAKE_VALUE)])
     return tensors_in([fx.map_arg(tree, lambda node: node.meta.get(FAKE_VALUE))])
 
 
