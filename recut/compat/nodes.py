@@ -15,12 +15,15 @@ from torch.fx.experimental import symbolic_shapes
 
 from recut.compat.dynamo import current_shape_env
 
-NUMBER_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool)
+_SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
+NUMBER_TYPES = (*_SYMBOLIC_TYPES, int, float, bool)
 
 
 def sympy_expression(number: Any) -> Any:
     """A symbolic number's expression, or the number itself."""
-    if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
+    if isinstance(number, int):
+        return number
+    if isinstance(number, _SYMBOLIC_TYPES):
         number = number.node.expr
     return int(number) if isinstance(number, sympy.Integer) else number
 

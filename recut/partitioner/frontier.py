@@ -15,6 +15,8 @@ from recut.partitioner.search.segments import split_into_segments
 from recut.partitioner.search.wrappers import recorded_menu
 
 _SEARCH_OPS = 120_000  # simulated ops for all of a step's menus: a count, not a time, so that plans repeat
+_TRIAL_BITS = 3  # the significant bits of a menu's count of trials, which is then at most a quarter higher
+_CACHED_MENUS = 32  # a few kinds of segment, for each of a step's problems and rewrites; a menu takes about 1 MB
 _SMALL_GRAPH_OPS = 160  # up to here the whole graph is searched as well, which needs no estimate
 _AS_GOOD = 100  # added times within one part in this many are alike: no cost profile is that accurate
 _FLOOR_POINTS = 4  # the chain's peaks are estimates, so the floor is the lowest of its first few
@@ -74,17 +76,37 @@ class Frontier:
         return low
 
 
+def _rounded_up(trials: int) -> int:
+    """A segment's share of the search, in steps coarse enough that a small change to another segment leaves it be."""
+    step = 1 << max(0, trials.bit_length() - _TRIAL_BITS)
+    return -(-trials // step) * step
+
+
+@functools.lru_cache(maxsize=_CACHED_MENUS)
+def _segment_menu(problem: Problem, trials: int) -> list[Candidate]:
+    """A menu depends on these arguments alone, so a plan is the same whatever was planned before it."""
+    search = build_menu if problem.wrappers is None else recorded_menu
+    return search(problem, lambda entry: (entry.saved_bytes, entry.peak_bytes, entry.time_ns), trials)
+
+
+def _menus(problems: Sequence[Problem]) -> list[list[Candidate]]:
+    """Each segment's menu. Equal segments share one, and the search is divided among the menus by their bytes."""
+    numbers: dict[Problem, int] = {}
+    kinds = [numbers.setdefault(problem, len(numbers)) for problem in problems]
+    repeats = Counter(kinds)
+    weights = [repeats[kind] * sum(problem.costs.bytes) for problem, kind in numbers.items()]
+    total = max(1, sum(weights))
+    menus = [
+        _segment_menu(problem, _rounded_up(_SEARCH_OPS * weight // total // max(1, len(problem.costs.inputs))))
+        for problem, weight in zip(numbers, weights, strict=True)
+    ]
+    return [menus[kind] for kind in kinds]
+
+
 def _candidates(prepared: PreparedGraph, problem: Problem, nest: bool) -> Chain | Sequence[Choice]:
     segments = split_into_segments(problem, prepared.segment, prepared.spanning())
-    repeats = Counter(segment.problem for segment in segments)
-    weight = {local: count * sum(local.costs.bytes) for local, count in repeats.items()}
-    total = max(1, sum(weight.values()))
-    menus = {}
-    for local in repeats:
-        trials = _SEARCH_OPS * weight[local] // total // max(1, len(local.costs.inputs))
-        search = build_menu if local.wrappers is None else recorded_menu
-        menus[local] = search(local, lambda entry: (entry.saved_bytes, entry.peak_bytes, entry.time_ns), trials)
-    chain = Chain(problem, segments, [menus[segment.problem] for segment in segments], prepared.options.in_flight, nest)
+    menus = _menus([segment.problem for segment in segments])
+    chain = Chain(problem, segments, menus, prepared.options.in_flight, nest)
     if len(problem.costs.inputs) > _SMALL_GRAPH_OPS or not nest:
         return chain
     seeds = [chain[point] for point in range(0, len(chain), 1 + len(chain) // 64)]

@@ -11,9 +11,9 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from recut.ir.graph import Graph, Kernel, Owner, Work
+from recut.ir.graph import PRODUCTS, Graph, Kernel, Owner, Work
 from recut.ir.hardware import Hardware, arithmetic_dtype
-from recut.ir.sizes import evaluate
+from recut.ir.sizes import Size, evaluate
 from recut.save_methods.base import SaveMethod
 
 
@@ -134,22 +134,11 @@ class Choice(NamedTuple):
 
 def costs_of(graph: Graph, symbols: Mapping[str, int], hardware: Hardware) -> Costs:
     """Sizes every value and times every op."""
-    known = {size: evaluate(size, symbols) for size in {value.bytes for value in graph.values}}
+    sizes = {size for op in graph.ops for size in (op.flops, op.scratch_bytes, op.inner_bytes)}
+    sizes.update(value.bytes for value in graph.values)
+    known = {size: evaluate(size, symbols) for size in sizes}
     storage = [known[value.bytes] for value in graph.values]
-    times = []
-    for op in graph.ops:
-        flops = evaluate(op.flops, symbols)
-        operands = (graph.values[value].dtype for value in op.inputs)
-        dtype = arithmetic_dtype(op.work, operands, graph.values[op.outputs[0]].dtype if op.outputs else "")
-        if op.kernel is not Kernel.EXTERN:
-            times.append(hardware.compute_ns(op.work, flops, dtype))
-        else:
-            written = sum(storage[value] for value in op.outputs)
-            read = sum(storage[value] for value in op.inputs)
-            times.append(hardware.kernel_ns(op.target, op.work, flops, dtype, read, written) if op.outputs else 0)
-            if op.inner_kernels:
-                times[-1] += hardware.loop_ns(op.inner_kernels, evaluate(op.inner_bytes, symbols))
-    block_bytes = [graph.block_bytes(size) for size in storage]
+    block_bytes = {size: graph.block_bytes(count) for size, count in known.items()}
     allocated = (Owner.STEP, Owner.TANGENT)
     return Costs(
         inputs=tuple(op.inputs for op in graph.ops),
@@ -157,15 +146,30 @@ def costs_of(graph: Graph, symbols: Mapping[str, int], hardware: Hardware) -> Co
         extern=tuple(op.kernel is Kernel.EXTERN for op in graph.ops),
         fused=tuple(op.kernel is Kernel.FUSED for op in graph.ops),
         lingers=tuple(map(graph.lingers, graph.ops)),
-        time_ns=tuple(times),
-        scratch_bytes=tuple(graph.block_bytes(evaluate(op.scratch_bytes, symbols)) for op in graph.ops),
-        bytes=tuple(block_bytes[at] if value.owner in allocated else 0 for at, value in enumerate(graph.values)),
+        time_ns=_times_ns(graph, storage, known, hardware),
+        scratch_bytes=tuple([block_bytes[op.scratch_bytes] for op in graph.ops]),
+        bytes=tuple([block_bytes[value.bytes] if value.owner in allocated else 0 for value in graph.values]),
         producer=tuple(graph.producers()),
         bytes_per_us=max(1, int(hardware.memory_bytes_per_s / 1e6)),
         splits_runs=graph.splits_runs,
         aligned_inputs=tuple(op.aligned_inputs for op in graph.ops),
         storage_kind=_storage_kinds(graph),
     )
+
+
+def _times_ns(graph: Graph, storage: list[int], known: Mapping[Size, int], hardware: Hardware) -> tuple[int, ...]:
+    times = []
+    for op in graph.ops:
+        dtype = graph.values[op.outputs[0]].dtype if op.outputs else ""
+        if op.work in PRODUCTS:
+            dtype = arithmetic_dtype(op.work, [graph.values[value].dtype for value in op.inputs], dtype)
+        if op.kernel is not Kernel.EXTERN:
+            times.append(hardware.compute_ns(op.work, known[op.flops], dtype))
+            continue
+        read, written = sum([storage[value] for value in op.inputs]), sum([storage[value] for value in op.outputs])
+        own_ns = hardware.kernel_ns(op.target, op.work, known[op.flops], dtype, read, written) if op.outputs else 0
+        times.append(own_ns + (hardware.loop_ns(op.inner_kernels, known[op.inner_bytes]) if op.inner_kernels else 0))
+    return tuple(times)
 
 
 def _storage_kinds(graph: Graph) -> tuple[int, ...]:

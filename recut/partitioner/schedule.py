@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import filterfalse
 from typing import NamedTuple
 
 from recut.partitioner.problem import Choice, Costs, Problem, Wrapper
@@ -125,20 +126,22 @@ def _replays_for(costs: Costs, needs: tuple[int, ...], present: set[int], loads:
 
     Fused ops that no extern replay reads go last, where they share a run with their readers.
     """
-    found: dict[int, tuple[int, int]] = {}
+    producer, inputs = costs.producer, costs.inputs
+    found: dict[int, int] = {}  # each op, with the forward op in whose place it goes
     missing = [value for value in needs if value not in present]
-    while missing:
-        value = missing.pop()
-        op = loads.get(value, costs.producer[value])
+    for value in missing:
+        op = loads[value] if value in loads else producer[value]
         if op not in found:
-            found[op] = costs.producer[value], op
-            missing += [value for value in costs.inputs[op] if value not in present]
+            found[op] = producer[value]
+            missing += filterfalse(present.__contains__, inputs[op])
+    if len(found) == 1:
+        return list(found)
     early, late = [], []
     read_early: set[int] = set()
-    for _, op in sorted(found.values(), reverse=True):
+    for _, op in sorted(zip(found.values(), found, strict=True), reverse=True):
         if costs.fused[op] and read_early.isdisjoint(costs.outputs[op]):
             late.append(op)
         else:
             early.append(op)
-            read_early.update(costs.inputs[op])
+            read_early.update(inputs[op])
     return early[::-1] + late[::-1]

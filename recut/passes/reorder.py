@@ -21,7 +21,8 @@ def reorder_forward(lowered: Lowered) -> Lowered:
     """The same step with forward in a better order, in the planner's graph and among the joint graph's nodes alike."""
     graph = lowered.graph
     forward = [index for index, op in enumerate(graph.ops) if not op.backward]
-    costs = costs_of(graph, graph.bind(1.0), FALLBACK)  # only its sizes are read
+    alone = dataclasses.replace(graph, ops=graph.ops[: len(forward)])
+    costs = costs_of(alone, graph.bind(1.0), FALLBACK)  # only its sizes are read
     order = gather_fused(costs, forward, _zones(lowered), set(graph.outputs), may_hoist=False, may_hold_more=False)
     nodes = _follow(lowered.forward, [lowered.op_nodes[index] for index in order])
     position = {node: at for at, node in enumerate(nodes)}

@@ -51,23 +51,23 @@ def _text(expression: sympy.Expr) -> str:
 
 def estimate_symbols(nodes: Sequence[fx.Node]) -> tuple[Symbol, ...]:
     """Every symbol of a graph, each after those that its estimate uses."""
-    estimates = _Estimates()
+    estimates, numbers = _Estimates(), []
     for node in nodes:
-        value = node.meta.get(FAKE_VALUE)
+        value, name = node.meta.get(FAKE_VALUE), name_of_node(node)
+        if isinstance(value, torch.SymInt):
+            numbers.append(value)
         if node.op == "placeholder":
             estimates.take_inputs(value)
-        elif name_of_node(node).endswith("::all_to_all_single") and (sent := node_argument(node, "input_split_sizes")):
+        elif name.endswith("::all_to_all_single") and (sent := node_argument(node, "input_split_sizes")):
             rows = tensors(node.args[0])[0].shape[0]
             estimates.share(rows, sent)
             estimates.share(rows, node_argument(node, "output_split_sizes"), received=True)
-        elif name_of_node(node) == "aten::split_with_sizes":
+        elif name == "aten::split_with_sizes":
             rows = tensors(node.args[0])[0].shape[node_argument(node, "dim")]
             estimates.share(rows, node_argument(node, "split_sizes"))
         for tensor in [value] if isinstance(value, torch.Tensor) else tensors(node):
             estimates.cover(tensor.shape)
-    for node in nodes:
-        if isinstance(value := node.meta.get(FAKE_VALUE), torch.SymInt):
-            estimates.cover([value])
+    estimates.cover(numbers)
     return tuple(estimates.symbols.values())
 
 

@@ -37,6 +37,16 @@ class _Link(NamedTuple):
     time_ns: int
 
 
+class _Member(NamedTuple):
+    """A segment's part in any nested checkpoint that takes one of its entries."""
+
+    entry: Candidate
+    peak_bytes: int
+    time_ns: int
+    pinned_bytes: int  # its own values that are never replayed
+    boundaries: list[tuple[int, int]]  # the last reader and the bytes of each that a group may replay
+
+
 class _Suffixes(NamedTuple):
     """The Pareto-optimal plans for the segments from one onwards, lowest peak first.
 
@@ -62,7 +72,12 @@ class Chain:
         nest: bool,
     ) -> None:
         self._problem, self._segments, self._menus = problem, segments, menus
-        self._extremes = [_extremes(segment.problem, menu) for segment, menu in zip(segments, menus, strict=True)]
+        distinct = {id(menu): (segment.problem, menu) for segment, menu in zip(segments, menus, strict=True)}
+        extremes = {key: _extremes(*pair) for key, pair in distinct.items()}
+        self._members = [
+            [self._member(segment, extremes[id(menu)][extreme]) for segment, menu in zip(segments, menus, strict=True)]
+            for extreme in (0, 1)
+        ]
         self._links = [
             self._single(start) + (self._nested(start, in_flight) if nest else []) for start in range(len(segments))
         ]
@@ -99,44 +114,41 @@ class Chain:
         held |= saved & self._problem.dropped
         return Choice(frozenset(saved), frozenset(held), frozenset(evicted), frozenset(stored), frozenset(wrapped))
 
-    def _peak(self, index: int, entry: Candidate) -> int:
-        segment = self._segments[index]
-        forward_bytes = segment.forward_offset_bytes + entry.forward.peak_bytes
-        return max(forward_bytes, segment.backward_offset_bytes + entry.backward.peak_bytes)
+    def _member(self, segment: Segment, entry: Candidate) -> _Member:
+        local, size = segment.problem, self._problem.costs.bytes
+        pinned_bytes = sum([local.costs.bytes[value] for value in local.kept - local.forward_results])
+        replayed = [(it.last, size[it.value]) for it in segment.boundaries if it.value not in self._problem.kept]
+        return _Member(entry, _peak(segment, entry), entry.time_ns, pinned_bytes, replayed)
 
     def _single(self, start: int) -> list[_Link]:
-        menu = self._menus[start]
-        return [_Link((entry,), entry.saved_bytes, self._peak(start, entry), entry.time_ns) for entry in menu]
+        segment, menu = self._segments[start], self._menus[start]
+        return [_Link((entry,), entry.saved_bytes, _peak(segment, entry), entry.time_ns) for entry in menu]
 
     def _nested(self, start: int, in_flight: int) -> list[_Link]:
         """Groups from `start`, all on their fastest entry or all on their lowest, of up to about √segments.
 
         Each microbatch in flight holds the groups' inputs, so more of them call for longer groups, up to a chunk.
         """
-        size, kept = self._problem.costs.bytes, self._problem.kept
         last = len(self._segments) - 1
         longest = max(16, 2 * math.isqrt(in_flight * len(self._segments)))
         links = []
-        for extreme in (0, 1):
+        for members in self._members:
             entries: list[Candidate] = []
             inside = pinned = peak_bytes = time_ns = 0
             leaving: dict[int, int] = {}  # bytes of the group's boundaries, by their last reader
             for index in range(start, min(start + longest, last + 1)):
-                segment, entry = self._segments[index], self._extremes[index][extreme]
+                entry, own_peak, own_time, own_pins, boundaries = members[index]
                 entries.append(entry)
-                peak_bytes = max(peak_bytes, inside + self._peak(index, entry))
-                time_ns += entry.time_ns
+                peak_bytes = max(peak_bytes, inside + own_peak)
+                time_ns += own_time
                 pinned -= leaving.pop(index, 0)
                 if len(entries) > 1 and (len(entries) <= 16 or len(entries) % 4 == 0 or index == last):
                     links.append(_Link(tuple(entries), pinned + entry.saved_bytes, peak_bytes, time_ns))
-                local = segment.problem
-                own_pins = sum(local.costs.bytes[value] for value in local.kept - local.forward_results)
                 inside += max(entry.saved_bytes, own_pins)
                 pinned += own_pins
                 time_ns += entry.forward.time_ns
-                for boundary in segment.boundaries:
-                    if boundary.value not in kept:
-                        leaving[boundary.last] = leaving.get(boundary.last, 0) + size[boundary.value]
+                for reader, size in boundaries:
+                    leaving[reader] = leaving.get(reader, 0) + size
         return links
 
     def _extend(self, start: int, in_flight: int, points: int) -> _Suffixes:
@@ -156,6 +168,11 @@ class Chain:
         return _Suffixes(peak[best], time_ns[best], saved[best], link, best - (ends - counts)[link])
 
 
+def _peak(segment: Segment, entry: Candidate) -> int:
+    forward_bytes = segment.forward_offset_bytes + entry.forward.peak_bytes
+    return max(forward_bytes, segment.backward_offset_bytes + entry.backward.peak_bytes)
+
+
 def _undominated(peak_bytes: Integers, time_ns: Integers) -> Integers:
     """The points that no other beats on both counts, lowest first. A sample rules most out before they are sorted."""
     left = np.arange(len(peak_bytes))
@@ -163,9 +180,10 @@ def _undominated(peak_bytes: Integers, time_ns: Integers) -> Integers:
         best = _SAMPLE * _undominated(peak_bytes[::_SAMPLE], time_ns[::_SAMPLE])
         lower = np.searchsorted(peak_bytes[best], peak_bytes)
         left = left[(lower == 0) | (time_ns < time_ns[best][lower - 1])]
-    order = left[np.lexsort((time_ns[left], peak_bytes[left]))]
+    order = left[np.argsort(peak_bytes[left], kind="stable")]
     fastest_so_far = np.minimum.accumulate(time_ns[order])
-    return order[np.concatenate(([True], fastest_so_far[1:] < fastest_so_far[:-1]))]
+    faster = order[np.concatenate(([True], fastest_so_far[1:] < fastest_so_far[:-1]))]
+    return faster[np.concatenate((peak_bytes[faster[:-1]] < peak_bytes[faster[1:]], [True]))]
 
 
 def _extremes(problem: Problem, menu: list[Candidate]) -> list[Candidate]:

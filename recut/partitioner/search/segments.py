@@ -187,7 +187,7 @@ def _extract(
     op_id = {op: index for index, op in enumerate(ops)}
 
     def local(some: Sequence[int]) -> tuple[int, ...]:
-        return tuple([value_id[value] for value in some if value in value_id])
+        return tuple([value_id[value] for value in some if value in value_id]) if some else ()
 
     def among_own(some: Collection[int]) -> frozenset[int]:
         return frozenset([index for index, value in enumerate(own) if value in some])
