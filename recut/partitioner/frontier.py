@@ -77,7 +77,7 @@ class Frontier:
 
 
 def _rounded_up(trials: int) -> int:
-    """A segment's share of the search, in steps coarse enough that a small change to another segment leaves it be."""
+    """A repeated segment's share of the search, in steps so coarse that a change to another seldom alters it."""
     step = 1 << max(0, trials.bit_length() - _TRIAL_BITS)
     return -(-trials // step) * step
 
@@ -96,10 +96,10 @@ def _menus(problems: Sequence[Problem]) -> list[list[Candidate]]:
     repeats = Counter(kinds)
     weights = [repeats[kind] * sum(problem.costs.bytes) for problem, kind in numbers.items()]
     total = max(1, sum(weights))
-    menus = [
-        _segment_menu(problem, _rounded_up(_SEARCH_OPS * weight // total // max(1, len(problem.costs.inputs))))
-        for problem, weight in zip(numbers, weights, strict=True)
-    ]
+    menus = []
+    for problem, kind in numbers.items():
+        trials = _SEARCH_OPS * weights[kind] // total // max(1, len(problem.costs.inputs))
+        menus.append(_segment_menu(problem, _rounded_up(trials) if repeats[kind] > 1 else trials))
     return [menus[kind] for kind in kinds]
 
 
