@@ -162,7 +162,7 @@ class Chain:
         peak = np.maximum(own_peak + (in_flight - 1) * saved, rest_peak + in_flight * own_saved)
         best = _undominated(peak, time_ns)
         if len(best) > points:
-            best = best[np.arange(points) * (len(best) - 1) // (points - 1)]
+            best = best[_spread(time_ns[best], points)]
         ends = np.cumsum(counts)
         link = np.searchsorted(ends, best, side="right")
         return _Suffixes(peak[best], time_ns[best], saved[best], link, best - (ends - counts)[link])
@@ -184,6 +184,17 @@ def _undominated(peak_bytes: Integers, time_ns: Integers) -> Integers:
     fastest_so_far = np.minimum.accumulate(time_ns[order])
     faster = order[np.concatenate(([True], fastest_so_far[1:] < fastest_so_far[:-1]))]
     return faster[np.concatenate((peak_bytes[faster[:-1]] < peak_bytes[faster[1:]], [True]))]
+
+
+def _spread(time_ns: Integers, count: int) -> Integers:
+    """Up to `count` positions among falling times, evenly spaced in time, with the first and the last.
+
+    A point that is left out then has a lower neighbour that is little slower. Spacing by position would not bound that
+    loss: a frontier is sparse where it is steep, which is at the tight budgets.
+    """
+    gained_ns = time_ns[0] - time_ns
+    step_ns = -(-gained_ns[-1] // (count - 1))
+    return np.unique(np.searchsorted(gained_ns, np.minimum(step_ns * np.arange(count), gained_ns[-1])))
 
 
 def _extremes(problem: Problem, menu: list[Candidate]) -> list[Candidate]:
