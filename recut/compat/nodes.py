@@ -31,7 +31,7 @@ def sympy_expression(number: Any) -> Any:
 def tensor_signature(tensor: torch.Tensor) -> Hashable:
     """All that describes a fake tensor, in a form that can be compared without adding a guard."""
     sizes: Any = (*tensor.shape, *(tensor.stride() if tensor.layout is torch.strided else ()))
-    if tensor._has_symbolic_sizes_strides:  # type: ignore[attr-defined]
+    if tensor._has_symbolic_sizes_strides:
         sizes = tuple(map(sympy_expression, sizes))
     return tensor.dtype, tensor.device, tensor.layout, sizes
 

@@ -47,6 +47,6 @@ def _of_value(value: Any) -> Hashable:
     if isinstance(value, torch.Tensor):
         return tensor_signature(value)
     if isinstance(value, NUMBER_TYPES):
-        return type(value), sympy_expression(value)
+        return type(value).__name__, sympy_expression(value)
     parts = elements(value)
     return id(value) if parts is None else tuple((key, _of_value(part)) for key, part in parts)

@@ -10,10 +10,10 @@ CALLS = 2000
 def page_faults(depth):
     if depth:
         return page_faults(depth - 1)
-    before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     for _ in range(CALLS):
         identity(0)
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
 
 
 def identity(value):

@@ -1,0 +1,88 @@
+"""Like nodes are described once, and nodes that differ in anything that lowering reads are told apart."""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils.checkpoint import CheckpointPolicy
+
+from recut.compat.meta import CHECKPOINT_POLICY
+from recut.ir.graph import Owner, Pin
+from recut.options import Options
+from recut.passes import lower
+from recut.passes.origins import Origins
+
+aten = torch.ops.aten
+
+
+class NeverAlike:
+    def of_result(self, node):
+        return node
+
+    of_call = of_result
+
+
+def trace(function, device="cpu"):
+    with FakeTensorMode(shape_env=ShapeEnv()):
+        x = torch.empty(64, 64, device=device)
+        return make_fx(function, tracing_mode="fake")(x).graph
+
+
+def built(graph):
+    builder = lower.GraphBuilder(Origins((), (), frozenset()), Options())
+    for node in graph.nodes:
+        if node.op == "placeholder":
+            builder.add_value(node, Owner.INPUT)
+        elif node.op != "output":
+            builder.add(node, backward=False)
+    return builder.values, builder.ops
+
+
+def random_mask(x):
+    noise = torch.ops.prims.inductor_random([64, 64], aten.empty([], dtype=torch.long, device=x.device), "rand")
+    return aten.gt(noise, 0.5), aten.gt(aten.sin(x), 0.5)
+
+
+NEAR_MISSES = {
+    "constants": lambda x: [aten.mul(x, factor) for factor in (1, 1.0, True, 0.0, -0.0)],
+    "dtypes": lambda x: [aten.sin(aten._to_copy(x, dtype=dtype)) for dtype in (torch.half, torch.double)],
+    "sizes": lambda x: [aten.mm(aten.slice(x, 1, 0, size), aten.slice(x, 0, 0, size)) for size in (8, 16)],
+    "strides": lambda x: [aten.sin(aten.permute(x, order)) for order in ([0, 1], [1, 0])],
+    "symbols": lambda x: [aten.sin(aten.nonzero(aten.cos(x))) for _ in range(2)],
+    "unread results": lambda x: [aten.sin(aten.max.dim(x, 0)[at]) for at in (0, 1)],
+    "random sources": random_mask,
+    "readers": lambda x: [read(aten.cat([aten.sin(x), aten.cos(x)])) for read in (aten.sin, lambda y: aten.mm(y, x))],
+}
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("function", NEAR_MISSES.values(), ids=NEAR_MISSES)
+def test_each_node_is_lowered_as_it_would_be_alone(function, device):
+    graph = trace(function, device)
+    with mock.patch.object(lower, "Signatures", NeverAlike):
+        expected = built(graph)
+    assert repr(built(graph)) == repr(expected)
+
+
+def test_a_checkpoint_policy_pins_only_its_own_node():
+    graph = trace(lambda x: [aten.sin(x) for _ in range(3)])
+    _, middle, _ = graph.find_nodes(op="call_function", target=aten.sin.default)
+    middle.meta[CHECKPOINT_POLICY] = CheckpointPolicy.MUST_SAVE
+    assert [op.pin for op in built(graph)[1]] == [None, Pin.USER, None]
+
+
+def test_more_equal_blocks_take_no_more_descriptions():
+    def descriptions(blocks):
+        def stack(x):
+            for _ in range(blocks):
+                x = aten.add(x, aten.mm(aten.tanh(x), x))
+            return x
+
+        with mock.patch.object(lower, "call_of", wraps=lower.call_of) as call_of:
+            assert len(built(trace(stack))[1]) == 3 * blocks
+        return call_of.call_count
+
+    assert descriptions(10) == descriptions(2)
