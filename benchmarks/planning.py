@@ -24,6 +24,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from benchmarks.model import LanguageModel, Shape
 from recut.compat.compilers import PartitionFn, compile_with_inductor
 from recut.compat.dynamo import copy_graph
+from recut.partitioner.frontier import _segment_menu
 
 
 class Done(BaseException):
@@ -54,6 +55,7 @@ def measure(blocks: int, limit_s: int) -> None:
 
     def timed(ours: PartitionFn, joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> None:
         def on_copy(partition: PartitionFn) -> Callable[[], object]:
+            _segment_menu.cache_clear()  # each figure is for a first plan
             return functools.partial(partition, copy_graph(joint), *args, **kwargs)
 
         row = [blocks, len(joint.graph.nodes), seconds(on_copy(ours), 0)]
