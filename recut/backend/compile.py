@@ -45,6 +45,7 @@ from recut.ir.graph import Graph
 from recut.ir.plan import Plan
 from recut.ops import tensors_in
 from recut.options import TILE_LOSS, Compiler, DeviceShare, Options
+from recut.partitioner.frame_stack import in_one_stack_chunk
 from recut.partitioner.planner import make_plan
 from recut.passes.alternatives import Offered
 from recut.passes.emit.graphs import emit
@@ -199,6 +200,7 @@ class _Compilation:
             save(dataclasses.replace(dump, rank=own_rank(), wrappers=wrappers), Path(self.options.dump))
         return Variant(graph, plan, run, self.request.agreed)
 
+    @in_one_stack_chunk
     @_without_collector()
     def partition(
         self,

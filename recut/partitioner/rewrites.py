@@ -22,7 +22,7 @@ from recut.partitioner.schedule import Candidate
 from recut.partitioner.simulate import simulate
 
 # The ops that may be planned, over all attempts, to improve a plan that fits. It is a count, so that plans repeat.
-_PLANNED_OPS = 30_000
+_PLANNED_OPS = 20_000
 _MOST_ATTEMPTS = 9
 _TILE_SHARE = 8  # at first, a tile's temporaries may take one part in this many of the budget
 _LOWEST_SHARE = 4  # the lowest peak is guessed to be one part in this many of what forward's products write
@@ -95,8 +95,10 @@ def choose_alternatives(
     if not attempt([index for form in usual for index in form.levels[form.first]]):
         attempt(())
     allowed = min(_MOST_ATTEMPTS, 1 + _PLANNED_OPS // max(1, len(graph.ops)))
+    if options.budget == "min":
+        allowed += sum(form.rewrite == TILE_ROWS for form in forms)
     tried: set[object] = set()  # each change is tried once, unless the peak has since come down
-    while options.budget is not None and (len(attempts) < allowed or not best().has_room):
+    while options.budget is not None and (len(attempts) < allowed or not best().fits):
         peak = None if best().has_room else best().rank[1]
         fresh = (it for it in _neighbours(best(), forms) if (it.change, peak) not in tried)
         if (neighbour := next(fresh, None)) is None:
@@ -166,7 +168,7 @@ def _neighbours(best: Attempt, forms: Sequence[_Form]) -> list[_Neighbour]:
             removed.append(_Neighbour((position, None), others))
         elif form.rewrite != TILE_ROWS or is_short:  # it replays what a plain replay would, and more slowly
             level = last if form.rewrite == TILE_ROWS and not best.has_room else form.first
-            added.append(_Neighbour((position, level), form.levels[level] + others))
+            added.insert(0, _Neighbour((position, level), form.levels[level] + others))
     ordered = [*added, *resized, *removed] if is_short else [*resized, *removed, *added]
     return [*ordered, _Neighbour((-1, None), [])]
 

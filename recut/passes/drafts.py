@@ -63,6 +63,7 @@ class JointStep:
         for at, op in enumerate(self.graph.ops):
             for value in op.inputs:
                 self.readers[value].append(at)
+        self.symbols = self.graph.bind(1.0)
         self._forward = set(lowered.forward)
 
     @functools.cached_property

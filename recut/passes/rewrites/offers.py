@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from torch import fx
 
 from recut.options import EXPERT_GRADIENT, TILE_LOSS, TILE_ROWS, Compiler, Options
@@ -11,13 +13,13 @@ from recut.passes.lower import Lowered
 from recut.passes.origins import Origins
 from recut.passes.rewrites.expert_gradient import expert_sites
 from recut.passes.rewrites.tile_loss import loss_sites
-from recut.passes.rewrites.tile_rows import layer_sites
+from recut.passes.rewrites.tile_rows import layer_sites, least_hidden_bytes
 from recut.passes.tiling.region import find_regions
 
 _NOTHING_FOUND = {
     EXPERT_GRADIENT: "no product's rows are multiplied by routing weights that need a gradient",
     TILE_LOSS: "no product widens rows that row-wise work then reduces to a loss",
-    TILE_ROWS: "no product widens rows that row-wise work then takes to another product",
+    TILE_ROWS: "no layer has hidden rows that are large beside the gradients, and only row-wise work on them",
 }
 
 
@@ -26,7 +28,8 @@ def offer_rewrites(joint: fx.Graph, lowered: Lowered, origins: Origins, options:
     if not (allowed := options.offered_rewrites):
         return Offered(lowered)
     step, is_compiled = JointStep(joint, lowered), options.compiler is Compiler.INDUCTOR
-    heads, layers = find_regions(step, TILE_ROWS in allowed) if {TILE_LOSS, TILE_ROWS} & {*allowed} else ([], [])
+    least_bytes = least_hidden_bytes(step, options) if TILE_ROWS in allowed else math.inf
+    heads, layers = find_regions(step, least_bytes) if {TILE_LOSS, TILE_ROWS} & {*allowed} else ([], [])
     found = {
         EXPERT_GRADIENT: expert_sites(step),
         TILE_LOSS: loss_sites(step, heads, is_compiled),

@@ -11,12 +11,24 @@ import functools
 from collections.abc import Iterable, Iterator
 
 from recut.ir.graph import Work
-from recut.options import TILE_ROWS
+from recut.ir.sizes import evaluate
+from recut.options import TILE_ROWS, Options
 from recut.passes.alternatives import Offer, Site
 from recut.passes.drafts import JointStep, NotApplicable
 from recut.passes.tiling.region import FoundRegion, WideRegion, replaying_loops
 
 _TILE_COUNTS = (4, 16)
+
+_SHARE_OF_GRADIENTS = 32
+
+
+def least_hidden_bytes(step: JointStep, options: Options) -> int:
+    """Hidden rows that are smaller than this could lower no peak by much, since every plan holds the gradients."""
+    graph = step.graph
+    may_grow = any(isinstance(symbol.size, int) for symbol in graph.symbols)
+    if options.rewrites != "auto" or may_grow:
+        return 0
+    return sum(evaluate(graph.values[it].bytes, step.symbols) for it in set(graph.gradients)) // _SHARE_OF_GRADIENTS
 
 
 def layer_sites(step: JointStep, regions: Iterable[FoundRegion], is_compiled: bool) -> Iterator[Site]:

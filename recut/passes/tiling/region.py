@@ -16,6 +16,7 @@ import torch
 from torch import fx
 
 from recut.ir.graph import PRODUCTS
+from recut.ir.sizes import evaluate
 from recut.ops import is_view
 from recut.partitioner.analysis.blocks import enclosing, find_blocks
 from recut.passes.drafts import Draft, JointStep, NotApplicable, fake, gives_tensor, shape_of_node
@@ -278,17 +279,19 @@ class FoundRegion(NamedTuple):
     region: WideRegion | NotApplicable
 
 
-def find_regions(step: JointStep, in_blocks: bool) -> tuple[list[FoundRegion], list[FoundRegion]]:
+def find_regions(step: JointStep, least_block_bytes: float) -> tuple[list[FoundRegion], list[FoundRegion]]:
     """The regions that end in a few numbers for each row, as a head's does, and those that end in a product.
 
-    Of the products with no region, only a likely head is listed. Without `in_blocks`, none inside a block is looked at.
+    Of the products with no region, only a likely head is listed. Inside a block, a product whose result is
+    smaller than `least_block_bytes` is passed over.
     """
     graph, seeds = step.graph, dict.fromkeys(widening_products(step))
     block = enclosing(graph.calls, find_blocks(graph.calls))
     heads, layers, covered = list[FoundRegion](), list[FoundRegion](), set[fx.Node]()
     for seed in seeds:
         is_in_block = block[graph.ops[step.position[seed]].call] >= 0
-        if seed in covered or (is_in_block and not in_blocks and seed is not next(reversed(seeds))):
+        is_small = is_in_block and result_bytes(step, seed) < least_block_bytes and seed is not next(reversed(seeds))
+        if seed in covered or is_small:
             continue
         try:
             region = WideRegion(step, seed, seeds)
@@ -300,3 +303,8 @@ def find_regions(step: JointStep, in_blocks: bool) -> tuple[list[FoundRegion], l
         narrows = any(product_of(node) for node in region.in_pass(region.exits, is_backward=False))
         (layers if narrows else heads).append(FoundRegion(seed, region))
     return heads, layers
+
+
+def result_bytes(step: JointStep, node: fx.Node) -> int:
+    """The bytes of a node's result, at the traced sizes."""
+    return evaluate(step.graph.values[step.lowered.reads[node][0]].bytes, step.symbols)
