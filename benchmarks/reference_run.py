@@ -19,12 +19,15 @@ from recut.offline.replan import compare, replan
 from recut.offline.trace import Machine, trace
 from recut.offline.views import text
 from recut.options import parse_options
+from recut.partitioner.planner import make_plan
 
 GIB = 2**30
 # The run's description gives every figure here but the heads and the vocabulary.
 SHAPE = Shape(blocks=8, width=4096, heads=32, experts=32, top_k=4, vocab=100_352, batch=2, seq=8192)
 MACHINE = Machine("cuda", world_size=4)
 OPTIONS = {"hardware": "b300", "imbalance": 1.0}
+# One way, at 0.7 of the peak: NVLink 5, and one 400 Gb/s adapter for each GPU.
+INTERCONNECTS, HOST_LINK = {"NVLink": 630e9, "Across nodes": 35e9}, 50e9
 MEASURED_FREED_GIB, MEASURED_ADDED_TIME = 26.13, 0.265
 
 
@@ -49,6 +52,26 @@ def print_budgets(dump: Dump) -> None:
         cost = f"{plan.replay_ns / plain.step_ns:.1%} | {plan.replay_flops / 1e12:.1f} | {plan.replayed_transport}"
         print(f"| {budget} | {rewrites} | {plan.peak_bytes / GIB:.2f} | {cost} |")
         text.note(str(plan))
+
+
+def print_hiding(dump: Dump) -> None:
+    """At 14 GiB with the rewrites: overlap alone and with offload, over each interconnect, and with slower links."""
+    print("\n| Interconnect (modelled) | Host link GB/s | No overlap | Overlap | And offload | On the host, GiB |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for name, link in INTERCONNECTS.items():
+        for link_share, host_share in ((1, 1), (0.5, 1), (1, 0.5)):
+            rates = {"link_bytes_per_s": link * link_share, "host_bytes_per_s": HOST_LINK * host_share}
+            hardware = dataclasses.replace(dump.hardware, **rates)
+            options = dataclasses.replace(dump.options, hardware=hardware)
+            step_ns = compare(make_dump(dump.graph, dataclasses.replace(options, budget=None)))[0].step_ns
+            overlapped = make_plan(dump.graph, options)
+            serial = make_plan(
+                dump.graph, dataclasses.replace(options, hardware=dataclasses.replace(hardware, overlap_share=0))
+            )
+            offloaded = make_plan(dump.graph, dataclasses.replace(options, offload=64 * GIB))
+            shares = " | ".join(f"{it.replay_ns / step_ns:.1%}" for it in (serial, overlapped, offloaded))
+            links = f"{name}, {rates['link_bytes_per_s'] / 1e9:g} GB/s | {rates['host_bytes_per_s'] / 1e9:g}"
+            print(f"| {links} | {shares} | {offloaded.host_bytes / GIB:.1f} |", flush=True)
 
 
 def print_table(title: str, dump: Dump) -> None:
@@ -88,7 +111,9 @@ def main() -> None:
     print_table("With gradients in resident buffers, as the run counts memory:", with_resident_gradients(dump))
     print_table("With fresh gradients, as a budget counts memory:", dump)
     accumulating = parse_options(OPTIONS | {"accumulate": True, "budget": "14GiB"})
-    print_budgets(trace(build, accumulating, MACHINE, symbolic=False, progress=text.note))
+    dump = trace(build, accumulating, MACHINE, symbolic=False, progress=text.note)
+    print_budgets(dump)
+    print_hiding(dump)
 
 
 if __name__ == "__main__":

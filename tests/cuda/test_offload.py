@@ -52,7 +52,7 @@ def test_a_removed_wait_is_caught_by_the_checker_and_shows_under_late_copies():
         return tensor if is_reload else wait_for_copy(tensor, ticket)
 
     (model, reference, inputs), wait_for_copy = pair(), graphs.wait_for_copy
-    options = {"budget": "min", "offload": HOST, "rewrites": "none"}
+    options = {"policy": "per_block", "offload": HOST}
     with mock.patch.object(graphs, "wait_for_copy", without_reload_waits), late_copies():
         with pytest.raises(Exception, match="before the wait for reload"):
             compiled(model, options)(*inputs)
@@ -85,7 +85,7 @@ def test_wrappers_fit_below_their_floor_by_offloading():
 
 def test_running_out_of_host_memory_is_an_error_and_the_next_step_works():
     model, reference, inputs = pair()
-    call = compiled(model, {"budget": "min", "offload": 40_000, "rewrites": "none"})
+    call = compiled(model, {"policy": "per_block", "offload": 40_000})
     with pytest.raises(recut.PoolError, match="Raise offload, in_flight or imbalance"):
         _ = [call(*inputs) for _ in range(8)]
     for each in (reference, call):
@@ -95,7 +95,10 @@ def test_running_out_of_host_memory_is_an_error_and_the_next_step_works():
 
 def test_changing_sizes_grow_neither_the_host_nor_the_device():
     model, x = Stack(lambda: Residual(16), 4).cuda(), torch.randn(400, 16).cuda()
-    call, pool = compiled(model, {"budget": "min", "offload": HOST + 512}, dynamic=True), pool_for(HOST + 512, x.device)
+    call, pool = (
+        compiled(model, {"policy": "per_block", "offload": HOST + 512}, dynamic=True),
+        pool_for(HOST + 512, x.device),
+    )
     seen = set()
     for rows in [400, *torch.randint(50, 400, (199,)).tolist()]:
         call(x[:rows].clone()).backward()

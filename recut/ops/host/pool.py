@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from recut.compat.modes import without_dispatch_modes
 from recut.errors import PoolError, show_bytes
 
 _ALIGNMENT = 512  # as of the caching allocator, and so of the sizes that a plan counts
@@ -86,7 +87,7 @@ class PinnedPool:
         room = self.limit_bytes - self.pinned_bytes
         size = min(_SLAB_BYTES, 1 << (max(wanted, self.pinned_bytes) - 1).bit_length(), 1 << room.bit_length() - 1)
         try:
-            with torch.inference_mode(False):
+            with torch.inference_mode(False), without_dispatch_modes():  # no step is to count it as its own
                 self._slabs.append(torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self._pins))
         except RuntimeError as error:
             raise PoolError(

@@ -1,0 +1,108 @@
+"""Overlap and offload in the planner, on hand-built graphs. Expected times come from arithmetic."""
+
+import dataclasses
+import json
+
+import pytest
+
+from benchmarks.graphs import UNIT, residual_stack
+from recut.dumps.dump import make_dump
+from recut.dumps.load import DumpError, load
+from recut.dumps.write import save
+from recut.errors import BudgetError
+from recut.ir.graph import Work
+from recut.ir.hardware import PROFILES, encode_hardware, load_hardware
+from recut.options import Options
+from recut.partitioner.check import PlanError, check
+from recut.partitioner.planner import make_plan
+
+H100 = PROFILES["h100"]
+
+
+def on_gpu(blocks=8, transport=False):
+    graph = residual_stack(blocks, transport=transport)
+    ops = (
+        dataclasses.replace(op, target="_c10d_functional::all_to_all_single") if op.work is Work.TRANSPORT else op
+        for op in graph.ops
+    )
+    values = (dataclasses.replace(it, is_dense=True, shape=(it.bytes,)) for it in graph.values)
+    return dataclasses.replace(graph, ops=tuple(ops), values=tuple(values), device="cuda")
+
+
+def plan_at(graph, share, **options):
+    budget = int(share * make_plan(graph, Options(hardware=H100)).peak_bytes)
+    return make_plan(graph, Options(**{"budget": budget, "hardware": H100, **options}))
+
+
+def collectives(graph, plan):
+    return [op for op in plan.schedule.steps if graph.ops[op].work is Work.TRANSPORT]
+
+
+def test_replays_run_under_collectives_within_the_budget_and_in_the_same_order():
+    graph = on_gpu(transport=True)
+    plan, serial = (plan_at(graph, 0.6, hardware=dataclasses.replace(H100, overlap_share=it)) for it in (0.9, 0.0))
+    assert plan.peak_bytes <= plan.budget_bytes and collectives(graph, plan) == collectives(graph, serial)
+    assert plan.hidden_ns > 0 == serial.hidden_ns and plan.replay_ns < serial.replay_ns
+
+
+def test_a_policy_is_left_as_it_is():
+    assert not make_plan(on_gpu(transport=True), Options(hardware=H100)).schedule.waits
+
+
+def test_the_checker_refuses_a_read_before_the_wait():
+    graph = on_gpu(transport=True)
+    plan = plan_at(graph, 0.6)
+    late = tuple((min(position + 4, len(plan.schedule.steps) - 1), value) for position, value in plan.schedule.waits)
+    with pytest.raises(PlanError, match="before the plan waits"):
+        check(graph, dataclasses.replace(plan, schedule=dataclasses.replace(plan.schedule, waits=late)))
+
+
+def with_link(rate, **options):
+    return plan_at(on_gpu(), 0.6, hardware=dataclasses.replace(H100, host_bytes_per_s=rate), **options)
+
+
+def test_offload_is_taken_as_far_as_the_link_and_the_host_allow():
+    plain, fast, slow = with_link(1e15), with_link(1e15, offload=1 << 40), with_link(1e3, offload=1 << 40)
+    assert plain.replay_flops > 0 == fast.replay_flops and fast.peak_bytes <= fast.budget_bytes
+    assert (slow.host_bytes, slow.replay_flops) == (0, plain.replay_flops)
+    for in_flight in (1, 2):
+        little = with_link(1e15, offload=4 * UNIT, in_flight=in_flight)
+        assert 0 < little.host_bytes <= 4 * UNIT
+
+
+def test_offload_lowers_the_floor_and_its_stalls_are_priced():
+    graph, slow = on_gpu(24), dataclasses.replace(H100, host_bytes_per_s=1e6)
+    floor = make_plan(graph, Options(budget="min", hardware=slow)).peak_bytes
+    with pytest.raises(BudgetError):
+        make_plan(graph, Options(budget=floor - 1, hardware=slow))
+    plan = make_plan(graph, Options(budget=floor - 1, hardware=slow, offload=1 << 40))
+    assert plan.replay_ns == pytest.approx(2 * plan.host_bytes * 1e9 / 1e6, rel=0.1)
+
+
+def test_on_a_cpu_it_does_nothing_and_the_plan_says_so():
+    graph = dataclasses.replace(on_gpu(), device="cpu")
+    plan = plan_at(graph, 0.6, offload=1 << 40)
+    assert plan.schedule == plan_at(graph, 0.6).schedule and "offload does nothing on a CPU" in str(plan)
+
+
+def test_a_dump_holds_the_waits_and_a_damaged_one_is_refused(tmp_path):
+    graph = on_gpu(transport=True)
+    budget = make_plan(graph, Options(hardware=H100)).peak_bytes // 2
+    dump = make_dump(
+        graph, Options(budget=budget, offload=1 << 40, hardware=dataclasses.replace(H100, host_bytes_per_s=1e15))
+    )
+    path = save(dump, tmp_path)
+    document = json.loads(path.read_text())
+    assert load(path) == dump and document["version"] == 3 and dump.plan.schedule.offloads
+    for key, damaged in (("waits", [[0, 10**6]]), ("waits", [[0, 0]]), ("offloads", [])):
+        schedule = document["plan"]["schedule"] | {key: damaged}
+        path.write_text(json.dumps(document | {"plan": document["plan"] | {"schedule": schedule}}))
+        with pytest.raises(DumpError):
+            load(path)
+
+
+def test_a_profile_from_before_the_links_opens(tmp_path):
+    document = json.loads(encode_hardware(H100))
+    del document["overlap_share"], document["host_bytes_per_s"]
+    (path := tmp_path / "old.json").write_text(json.dumps(document))
+    assert load_hardware(path) == dataclasses.replace(H100, overlap_share=0.0, host_bytes_per_s=25e9)
