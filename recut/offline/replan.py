@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,11 +15,12 @@ from recut.errors import OptionError
 from recut.ir.graph import Graph
 from recut.ir.hardware import Hardware
 from recut.ir.plan import NOTHING_AGREED
-from recut.offline.axes import resize
+from recut.offline.axes import length, resize
 from recut.offline.timeline import timeline_of
-from recut.options import Options, Policy, parse_options
+from recut.options import Options, Policy, ReplayTransport, parse_options
 from recut.partitioner.analysis.blocks import find_blocks
 from recut.partitioner.frontier import Frontier
+from recut.partitioner.planner import _free_rewrites
 from recut.partitioner.prepare import PreparedGraph
 from recut.partitioner.problem import costs_of
 
@@ -27,7 +29,13 @@ Progress = Callable[[str], None]
 _TRACED_WITH = ("compiler", "inductor", "mode", "dump")
 _MAX_BATCH = 1 << 20
 _MAX_TOTAL = 1 << 56  # the planner adds bytes and nanoseconds in 64 bits, and may replay an op many times
-_FRONTIER_POINTS = 32
+_LENGTHS_TRIED = 3
+# Whether the planner's first try, and then its second, may replay collectives.
+_TRANSPORT_ORDER = {
+    ReplayTransport.NEVER: (False,),
+    ReplayTransport.IF_NEEDED: (False, True),
+    ReplayTransport.IF_CHEAPER: (True,),
+}
 
 
 def _quiet(what: str) -> None:
@@ -45,6 +53,15 @@ class ComparedPlan:
     added_time: float
     replay_flops: int
     replayed_transport: int
+
+
+@dataclass(frozen=True)
+class BudgetPlan:
+    """What one budget comes to."""
+
+    peak_bytes: int
+    step_ns: int
+    alternatives: tuple[int, ...]
 
 
 def replan(dump: Dump, changes: Mapping[str, Any], batch: int | None = None, seq: int | None = None) -> Dump:
@@ -113,12 +130,21 @@ def largest_batch(
     return fits, answers[max(1, fits)]
 
 
+def policy_options(dump: Dump) -> dict[str, dict[str, Any]]:
+    """For each policy, the options that ask for it. With no `blocks` in the dump, half of them are selected."""
+    paths = [dump.graph.calls[call].path for call in find_blocks(dump.graph.calls, dump.options.structure.blocks)]
+    half: list[int | str] = [*paths[: (len(paths) + 1) // 2]]
+    if [path.rpartition(".")[2] for path in paths] == [str(key) for key in range(len(paths))]:
+        half = [*range(len(half))]
+    questions: dict[str, dict[str, Any]] = {policy.value: {"policy": policy.value} for policy in Policy}
+    questions[Policy.SELECTED_BLOCKS.value]["blocks"] = list(dump.options.blocks) or half
+    questions[Policy.MODULES.value]["modules"] = list(dump.options.modules)
+    return questions
+
+
 def compare(dump: Dump, progress: Progress = _quiet, lowest: bool = True) -> list[ComparedPlan]:
     """Each policy that applies to the model, the lowest budget, and last the dump's own plan."""
-    paths = [dump.graph.calls[call].path for call in find_blocks(dump.graph.calls, dump.options.structure.blocks)]
-    questions: dict[str, dict[str, Any]] = {policy.value: {"policy": policy.value} for policy in Policy}
-    questions[Policy.SELECTED_BLOCKS.value]["blocks"] = dump.options.blocks or paths[: (len(paths) + 1) // 2]
-    questions[Policy.MODULES.value]["modules"] = dump.options.modules
+    questions = policy_options(dump)
     if lowest:
         questions["budget=min"] = {"budget": "min"}
     rows: list[ComparedPlan] = []
@@ -140,26 +166,77 @@ def _compared(name: str, dump: Dump, earlier: list[ComparedPlan]) -> ComparedPla
     )
 
 
-def frontiers(dump: Dump, progress: Progress = _quiet) -> dict[str, list[tuple[int, int]]]:
-    """The peak and step time of the plans that budgets reach, lowest first, without replayed transport and with."""
-    dump = _unmarked(dump)
-    prepared = PreparedGraph(dump.graph, _change(dump.options, {"budget": "min"}), dump.sizes)
-    if not prepared.problem.forward or not prepared.problem.backward:
-        return {}
-    saving = prepared.keeping(prepared.payloads)
-    problems = {"budgets": saving}
-    if saving.kept != prepared.problem.kept:
-        problems = {"budgets, transport saved": saving, "budgets, transport replayed": prepared.problem}
-    curves = {}
-    for name, problem in problems.items():
-        progress(f"planning {name}")
-        frontier = Frontier(prepared, problem, nest=dump.graph.blocks is None)
-        spread = {point * (len(frontier) - 1) // _FRONTIER_POINTS for point in range(_FRONTIER_POINTS + 1)}
-        curve: list[tuple[int, int]] = []
-        for peak, time in sorted(
-            (frontier.peak_bytes(p), frontier.candidate(p).time_ns) for p in {frontier.floor, *spread}
-        ):
-            if not curve or time < curve[-1][1]:
-                curve.append((peak, time))
-        curves[name] = curve
-    return curves
+def fitting_length(dump: Dump, axis: str, progress: Progress = _quiet) -> tuple[int, Dump] | None:
+    """A smaller batch or sequence length at which a failed budget holds, and its plan. A few are tried, not all."""
+    budget, tried, answer = dump.options.budget, length(dump, axis), dump
+    if not isinstance(budget, int) or tried is None:
+        return None
+    for _ in range(_LENGTHS_TRIED):
+        fixed = dict(answer.plan.held_at_peak).get("gradients", 0)  # no length changes these
+        if tried <= 1 or not fixed < budget < answer.plan.peak_bytes:
+            break
+        tried = max(1, tried * (budget - fixed) // (answer.plan.peak_bytes - fixed))
+        tried -= tried % (1 << max(0, tried.bit_length() - 4))  # a round number, such as 3328
+        progress(f"planning a {axis} of {tried}")
+        try:
+            answer = replan(dump, {}, **{axis: tried})
+        except DumpError:  # batch and seq share a symbol, or another size is out of range
+            break
+        if answer.error is None:
+            return tried, answer
+    return None
+
+
+class BudgetSweep:
+    """Gives what `make_plan` would under each of many budgets, in place of a dump's policy and budget.
+
+    It makes the planner's choices in the planner's order, but searches each frontier once and not once a budget.
+    """
+
+    def __init__(self, dump: Dump) -> None:
+        self._dump = _unmarked(dump)
+        self._options = _change(self._dump.options, {"budget": "min"})
+        self._prepared = functools.cache(self._prepare)
+        self._frontier = functools.cache(self._search)
+
+    @property
+    def has_transport(self) -> bool:
+        """Whether `replay_transport` can change a plan."""
+        prepared = self._prepared(())
+        return prepared.keeping(prepared.payloads).kept != prepared.problem.kept
+
+    def plan(self, budget: int | None, transport: ReplayTransport) -> BudgetPlan:
+        """The plan for a budget, or the lowest if none fits or there is no budget."""
+        graph, problem = self._dump.graph, self._prepared(()).problem
+        if graph.blocks is not None or not problem.forward or not problem.backward:
+            answer = replan(self._dump, {"budget": budget or "min", "replay_transport": transport.value})
+            return BudgetPlan(answer.plan.peak_bytes, timeline_of(answer).step_ns, ())
+
+        def rank(plan: BudgetPlan) -> tuple[int, int, int]:
+            fits = budget is not None and plan.peak_bytes <= budget
+            return (0, plan.step_ns, plan.peak_bytes) if fits else (1, plan.peak_bytes, plan.step_ns)
+
+        best = self._attempt((), budget, transport)
+        for offered in _free_rewrites(graph, NOTHING_AGREED):
+            trial = graph.without_overlaps([*offered, *best.alternatives])
+            if trial != best.alternatives and graph.with_alternatives(trial).missing_value() is None:
+                best = min(best, self._attempt(trial, budget, transport), key=rank)
+        return best
+
+    def _attempt(self, alternatives: tuple[int, ...], budget: int | None, transport: ReplayTransport) -> BudgetPlan:
+        prepared, floors = self._prepared(alternatives), []
+        for replays_transport in _TRANSPORT_ORDER[transport] if self.has_transport else (False,):
+            frontier = self._frontier(alternatives, replays_transport)
+            if budget is not None and (candidate := frontier.fitting(budget)):
+                break
+            floors.append(frontier.candidate(frontier.floor))
+        else:
+            candidate = min(floors, key=prepared.peak_bytes)
+        return BudgetPlan(prepared.peak_bytes(candidate), candidate.time_ns, alternatives)
+
+    def _prepare(self, alternatives: tuple[int, ...]) -> PreparedGraph:
+        return PreparedGraph(self._dump.graph.with_alternatives(alternatives), self._options, self._dump.sizes)
+
+    def _search(self, alternatives: tuple[int, ...], replays_transport: bool) -> Frontier:
+        prepared = self._prepared(alternatives)
+        return Frontier(prepared, prepared.problem if replays_transport else prepared.keeping(prepared.payloads))

@@ -13,6 +13,7 @@ from recut.ir.graph import Graph, Pin, Work
 from recut.ir.plan import Plan
 from recut.ir.sizes import evaluate
 from recut.offline.axes import length
+from recut.offline.tensors import HeldTensor, held_tensors
 from recut.offline.timeline import Timeline, timeline_of
 from recut.partitioner.check import measure
 
@@ -31,6 +32,18 @@ class TensorAtPeak:
     module: str
     bytes: int
     role: str
+
+
+@dataclass(frozen=True)
+class Holder:
+    """A share of the peak: the tensors of one kind that one module made, or the same module of numbered blocks."""
+
+    kind: str  # such as "logits" or "weight gradients"
+    module: str
+    module_class: str
+    tensors: int
+    bytes: int
+    largest: list[HeldTensor]
 
 
 @dataclass(frozen=True)
@@ -92,6 +105,7 @@ class Summary:
     replayed_transport: int
     held_at_peak: dict[str, int]
     largest_at_peak: list[TensorAtPeak]
+    holders: list[Holder]
     modules: list[ModuleGroup]
     regions: list[RegionGroup]
     wrappers: list[RegionGroup]
@@ -128,6 +142,7 @@ def summarise(dump: Dump, timeline: Timeline | None = None) -> Summary:
         replayed_transport=plan.replayed_transport,
         held_at_peak=dict(plan.held_at_peak),
         largest_at_peak=_largest(timeline.graph, plan, timeline.at_peak),
+        holders=_holders(dump, timeline),
         modules=[ModuleGroup(path, count, *totals) for path, count, totals in fold(module_totals(plan).items())],
         regions=[RegionGroup(*folded) for folded in fold((path, kind) for kind, path in plan.regions)],
         wrappers=[RegionGroup(*folded) for folded in fold((path, kind) for kind, path in dump.wrappers)],
@@ -197,6 +212,25 @@ def _largest(graph: Graph, plan: Plan, at_peak: Mapping[int, str]) -> list[Tenso
         target, module = (op.target, graph.path(op)) if op else ("input", "")
         held.append(TensorAtPeak(value.name, target, module, known[value.bytes], at_peak[index]))
     return held
+
+
+def _holders(dump: Dump, timeline: Timeline) -> list[Holder]:
+    """The peak by what holds it, largest first. The shares add up to it."""
+    groups: dict[tuple[str, str], list[HeldTensor]] = defaultdict(list)
+    for tensor in held_tensors(dump, timeline):
+        groups[tensor.kind, _INDEX.sub("0", tensor.module, count=1)].append(tensor)
+    holders = []
+    for (kind, _), some in groups.items():
+        path, _, _ = fold((tensor.module, None) for tensor in some)[0]
+        holders.append(
+            Holder(kind, path, some[0].module_class, len(some), sum(it.bytes for it in some), some[:_LARGEST])
+        )
+    others = dict(dump.plan.held_at_peak).get("other microbatches", 0)
+    rest = dump.plan.peak_bytes - others - sum(holder.bytes for holder in holders)
+    for kind, size in (("other microbatches in flight", others), ("kernel scratch and other overheads", rest)):
+        if size > 0:
+            holders.append(Holder(kind, "", "", 0, size, []))
+    return sorted(holders, key=lambda holder: -holder.bytes)
 
 
 def _sites(graph: Graph, plan: Plan, ops: list[int]) -> list[OpGroup]:

@@ -29,6 +29,7 @@ class Timeline:
     moments: list[KernelMemory]
     step_ns: int
     at_peak: dict[int, str]  # the values that the peak's kernel finds or writes, each with what it is there as
+    overwritten: frozenset[int] = frozenset()  # those of them whose storage one of its results takes
 
 
 def timeline_of(dump: Dump) -> Timeline:
@@ -60,6 +61,7 @@ def timeline_of(dump: Dump) -> Timeline:
     roles = dict.fromkeys(saves, "saved") | dict.fromkeys(replayed, "replayed")
     roles |= dict.fromkeys(graph.outputs, "output") | dict.fromkeys(graph.gradients, "gradient")
     at_peak = {value: roles.get(value, "working") for value in sorted(live) if costs.bytes[value]}
+    overwritten = frozenset(value for at, value in plan.schedule.overwrites if backward and start <= at < end)
 
     throughout = plan.peak_bytes - highest  # copies of state and other microbatches, which no kernel frees
     moments = []
@@ -67,4 +69,4 @@ def timeline_of(dump: Dump) -> Timeline:
         ops = passes[1 if backward else 0][0][start:end]
         replays = backward and not all(graph.ops[op].backward for op in ops)
         moments.append(KernelMemory(ops[0], backward, replays, size + throughout))
-    return Timeline(graph, moments, step_ns, at_peak)
+    return Timeline(graph, moments, step_ns, at_peak, overwritten)

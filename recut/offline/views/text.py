@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -14,21 +15,60 @@ from rich.text import Text
 from recut.dumps.load import DumpListing
 from recut.errors import show_bytes
 from recut.offline.diff import Difference
-from recut.offline.summary import OpGroup, Summary
-from recut.offline.tensors import TensorRow
+from recut.offline.summary import Holder, OpGroup, Summary
+from recut.offline.tensors import HeldTensor, TensorRow
 from recut.save_methods import SAVE_METHODS
 
 if TYPE_CHECKING:
     from recut.offline.replan import ComparedPlan
 
+UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB")  # those that a budget may have
+
 _MAX_ROWS = 100
+_MAX_HOLDERS = 8
 _MAX_CELL = 300
+_LOWEST_PEAK = re.compile(r"the lowest peak is [\d.]+ \w+ \((\d{1,19}) bytes\)")
 _UNWRAPPED = 2_000  # the width of a file or a pipe
 
 
 def printable(text: str) -> str:
     """Text with its control characters spelled out, so that it stays on one line and cannot steer a terminal."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def show_peak(count: int, round_up: bool = True) -> str:
+    """A peak or a budget. It is rounded up, so that a plan fits in the figure that is shown for it."""
+    power = min(max(0, count.bit_length() - 1) // 10, len(UNITS) - 1)
+    hundredths, rest = divmod(100 * count, 1024**power)
+    if rest and round_up:
+        hundredths += 1
+    return f"{hundredths // 100}.{hundredths % 100:02}".removesuffix(".00") + f" {UNITS[power]}"
+
+
+def show_error(error: str) -> str:
+    """A dump's BudgetError, with its lowest peak rounded as every other peak is."""
+    return _LOWEST_PEAK.sub(lambda it: f"the lowest peak is {show_peak(int(it[1]))} ({it[1]} bytes)", error)
+
+
+def show_type(tensor: HeldTensor) -> str:
+    """A tensor's dtype and shape."""
+    return f"{tensor.dtype}[{', '.join(map(str, tensor.shape))}]"
+
+
+def main_holders(holders: Sequence[Holder]) -> list[Holder]:
+    """The largest shares of the peak, and then all the rest as one."""
+    total = sum(holder.bytes for holder in holders)
+    count = sum(100 * holder.bytes >= total for holder in holders[:_MAX_HOLDERS]) or _MAX_HOLDERS
+    if len(rest := holders[count:]) < 2:
+        return list(holders)
+    largest = sorted((tensor for holder in rest for tensor in holder.largest), key=lambda tensor: -tensor.bytes)
+    tensors, size = sum(holder.tensors for holder in rest), sum(holder.bytes for holder in rest)
+    return [*holders[:count], Holder("everything else", "", "", tensors, size, largest[:_MAX_HOLDERS])]
+
+
+def show_share(added_time: float) -> str:
+    """A change in a step's time, such as +12.5%."""
+    return f"{added_time:+.1%}".replace("-0.0%", "+0.0%")
 
 
 def show_time(ns: int) -> str:
@@ -44,7 +84,7 @@ def show_flops(count: int) -> str:
 
 def show_request(summary: Summary) -> str:
     """The options that steer a plan, on one line."""
-    budget = show_bytes(summary.budget) if isinstance(summary.budget, int) else summary.budget or "none"
+    budget = show_peak(summary.budget, summary.fits) if isinstance(summary.budget, int) else summary.budget or "none"
     parts = [f"policy {'+'.join(summary.policy) or 'none'}", f"budget {budget}", f"hardware {summary.hardware}"]
     parts += [f"{axis} {length}" for axis, length in (("batch", summary.batch), ("seq", summary.seq)) if length]
     parts.append(f"in flight {summary.in_flight}")
@@ -75,15 +115,15 @@ def progress() -> Iterator[Callable[[str], None]]:
 
 def print_headline(summary: Summary) -> None:
     """The request, and what its plan comes to."""
-    for line in (summary.error or "").splitlines():
+    for line in show_error(summary.error or "").splitlines():
         say(line)
     if summary.error:
         say("The rest describes the plan with the lowest peak.")
         say()
     say(f"Request  {show_request(summary)}")
-    say(f"Peak     {show_bytes(summary.peak_bytes)} predicted, in {summary.peak_place}")
+    say(f"Peak     {show_peak(summary.peak_bytes)} predicted, in {summary.peak_place}")
     if summary.balanced_peak_bytes != summary.peak_bytes:
-        say(f"         {show_bytes(summary.balanced_peak_bytes)} if routes are balanced across ranks")
+        say(f"         {show_peak(summary.balanced_peak_bytes)} if routes are balanced across ranks")
     say("Holds    " + ", ".join(f"{show_bytes(n)} of {what}" for what, n in summary.held_at_peak.items() if n))
     say(f"Saves    {show_bytes(summary.saved_bytes)}")
     for name, size in summary.stored_bytes.items():
@@ -96,6 +136,11 @@ def print_headline(summary: Summary) -> None:
 
 def print_details(summary: Summary) -> None:
     """The tables of `recut inspect`."""
+    shares = [
+        (h.kind, show_bytes(h.bytes), h.tensors or "-", h.module or "-", show_type(h.largest[0]) if h.largest else "-")
+        for h in main_holders(summary.holders)
+    ]
+    _table("What holds the peak", ("what", ">size", ">tensors", "module", "largest"), shares)
     held = [(h.name, h.role, show_bytes(h.bytes), h.op, h.module or "(root)") for h in summary.largest_at_peak]
     _table("Largest tensors at the peak", ("tensor", "held as", ">size", "op", "module"), held)
     modules = sorted(summary.modules, key=lambda module: -module.count * module.saved_bytes)
@@ -160,7 +205,7 @@ def _print_comparison(rows: Sequence[ComparedPlan]) -> None:
         ("plan", ">peak", ">saved", ">added time", ">replayed work", ">replayed collectives"),
         [
             (
-                *(row.name, show_bytes(row.peak_bytes), show_bytes(row.saved_bytes), f"{row.added_time:+.1%}"),
+                *(row.name, show_peak(row.peak_bytes), show_bytes(row.saved_bytes), show_share(row.added_time)),
                 *(show_flops(row.replay_flops), row.replayed_transport),
             )
             for row in rows
@@ -180,7 +225,7 @@ def print_differences(first: DumpListing, second: DumpListing, found: Sequence[D
 
 def print_folder(entries: Sequence[DumpListing]) -> None:
     """Every dump of a folder."""
-    rows = [(e.path.name, e.rank, show_bytes(e.peak_bytes), "" if e.fits else "over budget") for e in entries]
+    rows = [(e.path.name, e.rank, show_peak(e.peak_bytes), "" if e.fits else "over budget") for e in entries]
     _table("Dumps in this folder", ("file", ">rank", ">peak", ""), rows)
 
 

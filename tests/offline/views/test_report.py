@@ -1,102 +1,176 @@
 """The page in a real browser, and the DOT export in Graphviz. Each is skipped where its program is not on PATH."""
 
+import hashlib
 import itertools
 import json
-import shutil
+import re
 import subprocess
 from xml.etree import ElementTree
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from recut.dumps.load import load
 from recut.offline.tensors import tensor_rows
-from recut.offline.views.dataflow import COLOURS, NODE_HEIGHT, NODE_WIDTH, drawings
+from recut.offline.views.dataflow import COLOURS
 from recut.offline.views.text import printable
 from tests.offline.support import GOLDEN, MARKUP, answer, edited, mark_up, recut, refusal
+from tests.offline.views.support import OVER_BUDGET, RELEASED, program
+from tests.support import ROOT
 
 SAVED = {tensor["name"] for tensor in json.loads(GOLDEN.read_text())["plan"]["saved"]}
+NAMES = "#tensors td:first-child span"
+BOXES = "shapes => shapes.map(shape => shape.getBoundingClientRect().toJSON())"
 
 
-def program(*names):
-    return next(filter(None, map(shutil.which, names)), None) or pytest.skip(f"{names[0]} is not installed")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = program("chromium", "chromium-browser", "google-chrome")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
-
-
-@pytest.fixture
-def visit(browser, tmp_path):
-    """Opens a dump's report, which must load nothing else and log no error."""
-    page, events = browser.new_page(viewport={"width": 1400, "height": 900}), []
-    for kind in ("pageerror", "console"):
-        page.on(kind, lambda event: events.append(str(event)))
-    page.on("request", lambda request: events.append(request.url))
-
-    def open_report(dump):
-        recut("report", dump, "-o", tmp_path / "plan.html")
-        page.goto((tmp_path / "plan.html").as_uri())
-        return page
-
-    yield open_report
-    page.close()
-    assert events == [(tmp_path / "plan.html").as_uri()]
+def drawn(page, chart):
+    """Each visible dataset's label, and its points with the pixels at which Chart.js put them."""
+    return page.evaluate(
+        """id => {
+            const chart = Chart.getChart(id);
+            return chart.getSortedVisibleDatasetMetas().map(meta => [meta.label, meta.data.map((shape, at) =>
+                ({...chart.data.datasets[meta.index].data[at], left: shape.x, top: shape.y}))]);
+        }""",
+        chart,
+    )
 
 
 def test_the_charts_show_the_plan(visit):
     page = visit(GOLDEN)
     assert page.text_content("#peak") == "27.17 KiB"
-    bars = page.locator("#timeline rect").evaluate_all(
-        "bars => bars.map(bar => [bar.getBoundingClientRect().top, bar.classList[0], bar.textContent])"
-    )
-    assert min(bars)[2].startswith("27.17 KiB") and {kind for _, kind, _ in bars} == {"forward", "replay", "backward"}
-    dots = {dot.text_content().partition(":")[0]: dot.bounding_box() for dot in page.locator("#frontier circle").all()}
-    place = {name: box for names, box in dots.items() for name in names.split(" = ")}
+    bars = [bar for _, points in drawn(page, "timeline") for bar in points if "kind" in bar]
+    assert min(bars, key=lambda bar: bar["top"])["tip"][0].startswith("27.17 KiB")
+    assert {bar["kind"] for bar in bars} == {"forward", "replay", "backward"}
+    page.check("#show-policies")
+    datasets = dict(drawn(page, "frontier"))
+    place = {point["name"]: point for point in datasets["policies"]}
     rows = {row["name"]: row for row in answer("plan", GOLDEN, "--compare")["comparison"]}
     for a, b in itertools.permutations(["none", "per_block", "chunk", "moe_expert"], 2):
-        assert rows[a]["peak_bytes"] > rows[b]["peak_bytes"] or place[a]["x"] <= place[b]["x"]
-        assert rows[a]["step_ns"] > rows[b]["step_ns"] or place[a]["y"] >= place[b]["y"]
-    assert page.locator("#frontier .curve").count() == 2
-    page.set_viewport_size({"width": 390, "height": 800})
-    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+        assert rows[a]["peak_bytes"] > rows[b]["peak_bytes"] or place[a]["left"] <= place[b]["left"]
+        assert rows[a]["step_ns"] > rows[b]["step_ns"] or place[a]["top"] >= place[b]["top"]
+    assert sum(name.startswith("budgets") for name in datasets) == 2
+    page.uncheck("#show-policies")
+    assert "policies" not in dict(drawn(page, "frontier"))
+
+
+@pytest.mark.parametrize("width", [1400, 320])
+@pytest.mark.parametrize("dump", RELEASED, ids=lambda path: path.stem)
+def test_a_released_dump_opens_with_a_readable_frontier_and_graphs_in_view(visit, dump, width):
+    page = visit(dump, width)
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    budgets = [point for name, points in drawn(page, "frontier") if name.startswith("budgets") for point in points]
+    area = page.evaluate("Chart.getChart('frontier').chartArea")
+    for side, extent, least in (("left", "width", 0.2), ("top", "height", 0.1)):
+        assert max(it[side] for it in budgets) - min(it[side] for it in budgets) > least * area[extent]
+    for block in range(page.locator("#block option").count()):
+        page.select_option("#block", index=block)
+        (pane,), nodes = (page.locator(it).evaluate_all(BOXES) for it in ("#graph-pane", ".node rect"))
+        seen = [it for it in nodes if pane["left"] <= it["left"] and it["right"] <= pane["right"]]
+        assert sum(pane["top"] <= it["top"] and it["bottom"] <= pane["bottom"] for it in seen) >= min(3, len(nodes))
 
 
 def test_the_table_is_searched_by_hand_or_from_a_blocks_graph(visit):
     page = visit(GOLDEN)
-    names = page.locator("#tensors td:first-child span")
+    names = page.locator(NAMES)
     assert names.count() == len(tensor_rows(load(GOLDEN)))
     page.fill("#search", "ROUTE  saved blocks.0")
     assert "getitem_1" in names.all_text_contents() and set(names.all_text_contents()) < SAVED
-    page.fill("#search", "nothing like it")
-    assert page.text_content("#count").startswith("0 of")
+    for query in ("nothing like it", "[z-a]", "(\\ {9}"):
+        page.fill("#search", query)
+        assert page.text_content("#count").startswith("0 of")
     page.select_option("#block", "blocks.1")
-    assert page.locator("#graphs svg:visible").count() == 1
-    node = page.locator(".node[data-name=tanh_1]:visible")
+    node = page.locator(".node[data-name=tanh_1]")
     node.click()
     assert names.first.text_content() == "tanh_1"
     fill = "rgb({}, {}, {})".format(*bytes.fromhex(COLOURS["saved"][1:]))
     assert node.locator("rect").evaluate("box => getComputedStyle(box).fill") == fill
 
 
+@pytest.mark.parametrize(
+    ("glob", "modules"),
+    [
+        ("*.router", {"blocks.0.router", "blocks.1.router"}),
+        ("blocks.?.exp*", {"blocks.0.experts", "blocks.1.experts"}),
+        ("blocks.[!0].router", {"blocks.1.router"}),
+        ("blocks.{1-3,7}.router", {"blocks.1.router"}),
+    ],
+)
+def test_a_glob_finds_the_same_tensors_in_the_page_and_in_inspect(visit, glob, modules):
+    expected = {row.name for row in tensor_rows(load(GOLDEN)).values() if row.module in modules}
+    page = visit(GOLDEN)
+    page.fill("#search", glob)
+    assert set(page.locator(NAMES).all_text_contents()) == expected
+    assert {row["name"] for row in answer("inspect", GOLDEN, glob)["tensors"]} == expected
+
+
+def test_the_table_sorts_both_ways(visit):
+    page, rows = visit(GOLDEN), {row.name: row for row in tensor_rows(load(GOLDEN)).values()}
+
+    def column(field):
+        return [getattr(rows[name], field) for name in page.locator(NAMES).all_text_contents()]
+
+    assert column("bytes") == sorted(column("bytes"), reverse=True)
+    for field, order in [("bytes", "ascending"), ("decision", "ascending"), ("decision", "descending")]:
+        page.click(f"th[data-key={field}] button")
+        assert column(field) == sorted(column(field), reverse=order == "descending")
+        assert page.locator("th[aria-sort]").get_attribute("aria-sort") == order
+
+
+def test_everything_works_by_keyboard(visit):
+    page = visit(OVER_BUDGET)
+
+    def tab_to(selector):
+        for _ in range(100):
+            page.keyboard.press("Tab")
+            if page.evaluate("selector => document.activeElement.matches(selector)", selector):
+                return page.locator(":focus")
+        pytest.fail(f"Tab never reaches {selector}")
+
+    tab_to("#advice .copy").press("Enter")
+    page.get_by_text("Copied").wait_for()
+    assert page.evaluate("navigator.clipboard.readText()") == 'budget="64.51KiB"'
+    frontier = tab_to("#frontier")
+    assert page.text_content("#frontier-readout").startswith("this plan peak 64.51 KiB")
+    frontier.press("End")
+    assert "64.51 KiB" not in page.text_content("#frontier-readout") != ""
+    timeline = tab_to("#timeline")
+    assert page.text_content("#timeline-readout").startswith("64.51 KiB")
+    timeline.press("Home")
+    assert "in the forward" in page.text_content("#timeline-readout")
+    tab_to(".node").press("ArrowDown")
+    page.keyboard.press("Enter")
+    assert page.locator(NAMES).first.text_content() == page.locator(".node").nth(1).get_attribute("data-name")
+    tab_to("th[data-key=name] button").press("Space")
+    assert page.get_attribute("th[data-key=name]", "aria-sort") == "ascending"
+
+
 def test_a_dumps_text_stays_text_in_the_page(visit, tmp_path):
+    scripts = visit(GOLDEN).evaluate("document.scripts.length")
     page = visit(edited(tmp_path, mark_up))
-    assert page.evaluate("[window.ran, document.images.length, document.scripts.length]") == [None, 0, 2]
-    for selector in ("#error", "#tensors td:first-child small", "#block option", ".node title", "#timeline title"):
+    assert page.evaluate("[window.ran, document.images.length, document.scripts.length]") == [None, 0, scripts]
+    places = ("#error", "#cause", "#holders .module", "#holders li li", "#tensors td span", "#tensors td small")
+    for selector in (*places, "#block option", ".node title"):
         assert any(MARKUP in text for text in page.locator(selector).all_text_contents()), selector
+    page.press("#timeline", "Home")
+    assert MARKUP in page.text_content("#timeline-readout")
 
 
-def test_a_drawing_points_downwards_and_no_two_nodes_overlap():
-    dump = load(GOLDEN)
-    drawn, more = drawings(dump, tensor_rows(dump))
-    assert ({drawing.title for drawing in drawn}, more) == ({"blocks.0", "blocks.1", "outside the blocks"}, 0)
-    for drawing in drawn:
-        assert all(edge[0][1] < edge[-1][1] for edge in drawing.edges)
-        for (_, x, y), (_, other_x, other_y) in itertools.combinations(drawing.nodes, 2):
-            assert abs(x - other_x) >= NODE_WIDTH or abs(y - other_y) >= NODE_HEIGHT
+def test_a_drawing_points_downwards_and_no_two_nodes_overlap(visit):
+    page = visit(GOLDEN)
+    titles = page.locator("#block option").all_text_contents()
+    assert set(titles) == {"blocks.0", "blocks.1", "outside the blocks"}
+    for title in titles:
+        page.select_option("#block", title)
+        edges = page.locator(".edge").evaluate_all("edges => edges.map(edge => [...edge.points].map(it => it.y))")
+        assert edges and all(heights[0] < heights[-1] for heights in edges)
+        for a, b in itertools.combinations(page.locator(".node rect").evaluate_all(BOXES), 2):
+            assert abs(a["x"] - b["x"]) >= a["width"] or abs(a["y"] - b["y"]) >= a["height"]
+
+
+def test_the_bundled_libraries_are_the_pinned_ones_and_the_page_has_their_licences(report_of):
+    vendor = ROOT / "recut" / "offline" / "views" / "vendor"
+    pinned = dict(re.findall(r"^\| `(\S+)` \|.*`(\w{64})` \|$", (vendor / "README.md").read_text(), re.MULTILINE))
+    assert pinned == {it.name: hashlib.sha256(it.read_bytes()).hexdigest() for it in vendor.glob("*.js")} != {}
+    assert report_of(GOLDEN).read_text("utf-8").count("Permission is hereby granted") == 4
 
 
 def drawn_by_graphviz(dump, folder):

@@ -1,0 +1,143 @@
+"""The report's answer: what holds the peak, what to change, and that each thing which it offers works when pasted."""
+
+import re
+
+import pytest
+
+from recut.dumps.load import load
+from recut.dumps.write import save
+from recut.offline.replan import BudgetSweep, replan
+from recut.offline.summary import summarise
+from recut.offline.timeline import timeline_of
+from recut.offline.views.advice import advise
+from recut.offline.views.choices import Choices, OtherPlan, budget_for
+from recut.offline.views.text import show_peak
+from recut.options import ReplayTransport, parse_options
+from tests.offline.support import GOLDEN, answer, recut
+from tests.offline.views.support import OVER_BUDGET, RELEASED, pasted
+
+QWEN = """
+import torch, transformers
+
+def build():
+    sizes = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.Qwen3Config(vocab_size=32768, num_hidden_layers=2, use_cache=False, **sizes)
+    tokens = torch.randint(32768, (4, 1024))
+    return transformers.Qwen3ForCausalLM(config).to(torch.bfloat16), {"input_ids": tokens, "labels": tokens}
+"""
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    """A dump whose budget fails. The logits are 4 * 1024 * 32768 BF16 numbers, or 256 MiB."""
+    folder = tmp_path_factory.mktemp("qwen")
+    (folder / "qwen_job.py").write_text(QWEN)
+    arguments = ("--hardware", "h100", "--budget", "500MiB", "-o", folder / "dumps")
+    recut("trace", f"{folder / 'qwen_job.py'}:build", *arguments, status=1)
+    (path,) = (folder / "dumps").iterdir()
+    return path
+
+
+def changed(folder, dump, **options):
+    return save(replan(load(dump), options), folder)
+
+
+def advice(page):
+    """Each change's title, and its options."""
+    return {
+        item.locator("b").text_content(): "".join(item.locator("code").all_text_contents())
+        for item in page.locator("#advice li:has(b)").all()
+    }
+
+
+def assert_each_row_is_what_its_options_give(page, path):
+    dump = load(path)
+    base_ns = timeline_of(replan(dump, {"policy": "none"})).step_ns
+    rows = [row.locator("code, .number").all_text_contents() for row in page.locator("#plans tr:has(code)").all()]
+    assert any(keywords.startswith("budget") for keywords, _, _ in rows)
+    for keywords, peak, time in rows:
+        found = replan(dump, pasted(keywords))
+        assert found.error is None, keywords
+        assert 1 <= parse_options({"budget": peak}).budget / found.plan.peak_bytes < 1.01, keywords
+        assert float(time[:-1]) == pytest.approx(100 * (timeline_of(found).step_ns / base_ns - 1), abs=0.051), keywords
+    offered = [keywords for keywords in advice(page).values() if keywords.startswith(("budget", "policy"))]
+    assert set(offered) <= {keywords for keywords, _, _ in rows}
+
+
+@pytest.mark.parametrize("dump", [GOLDEN, OVER_BUDGET], ids=lambda path: path.stem)
+def test_every_budget_and_policy_gives_its_row_when_pasted(visit, dump):
+    assert_each_row_is_what_its_options_give(visit(dump), dump)
+
+
+def test_the_lowest_peak_is_one_figure_everywhere_and_works_as_a_budget(visit):
+    """It is 66,052 bytes, or 64.504 KiB, and the dump's own error says 64.5 KiB."""
+    page, shown = visit(OVER_BUDGET), recut("inspect", OVER_BUDGET).stdout
+    assert set(re.findall(r"64\.5\d* KiB", page.text_content("header") + page.text_content("main") + shown)) == {
+        "64.51 KiB"
+    }
+    assert answer("plan", OVER_BUDGET, "--budget", "64.51 KiB")["fits"]
+    assert not answer("plan", OVER_BUDGET, "--budget", "64.5 KiB", status=1)["fits"]
+
+
+def test_a_budget_is_never_rounded_below_its_peak():
+    edges = [1024**power * count + off for power in range(6) for count in (1, 7, 1000, 1023) for off in (-1, 0, 1)]
+    hundredths = [2**30 * count // 100 + off for count in range(100, 1500) for off in (0, 1)]
+    for size in filter(None, edges + hundredths):
+        assert size <= parse_options({"budget": budget_for(size)}).budget <= 1.01 * size, size
+    assert [show_peak(size) for size in (12 << 30, (12 << 30) + 1, 999)] == ["12 GiB", "12.01 GiB", "999 bytes"]
+
+
+def test_a_budget_that_just_fails_does_not_read_as_equal_to_its_peak(visit, tmp_path):
+    page = visit(changed(tmp_path, OVER_BUDGET, budget=66_051))
+    assert page.text_content("#verdict") == "This step does not fit in 64.50 KiB. It needs a budget of 64.51 KiB."
+
+
+@pytest.mark.parametrize("dump", RELEASED, ids=lambda path: path.stem)
+def test_the_holders_add_up_to_the_peak(dump):
+    found = answer("inspect", dump)
+    assert sum(holder["bytes"] for holder in found["holders"]) == found["peak_bytes"]
+
+
+@pytest.mark.parametrize("transport", ReplayTransport)
+def test_a_sweep_starts_at_the_peak_of_the_lowest_budget(transport):
+    dump = load(GOLDEN)
+    lowest = replan(dump, {"budget": "min", "replay_transport": transport.value})
+    assert BudgetSweep(dump).plan(None, transport).peak_bytes == lowest.plan.peak_bytes
+
+
+def test_an_option_that_stands_in_the_way_is_the_first_thing_to_change(visit, tmp_path):
+    path = changed(tmp_path, GOLDEN, budget="22KiB", replay_transport="never")
+    title, keywords = next(iter(advice(visit(path)).items()))
+    assert title == "Let backward repeat collectives"
+    assert replan(load(path), pasted(keywords)).plan.peak_bytes <= 22 * 1024
+
+
+@pytest.mark.parametrize(
+    ("peak_bytes", "title"), [(100, "Use a policy in place of the budget"), (65_000, "Go lower with a policy")]
+)
+def test_a_policy_that_peaks_below_the_lowest_budget_is_pointed_out(peak_bytes, title):
+    dump = load(OVER_BUDGET)  # its budget is 100 bytes
+    floor = OtherPlan("64.51KiB", {"budget": "64.51KiB"}, 66_052, 0.5)
+    choices = Choices(1000, floor, [OtherPlan("chunk", {"policy": "chunk"}, peak_bytes, 0.6)], [floor], [])
+    (found,) = [it for it in advise(dump, summarise(dump), choices, print) if it.options == 'policy="chunk"']
+    assert found.title.startswith(title)
+
+
+def test_a_language_model_that_does_not_fit_is_explained_on_the_first_screen(visit, qwen):
+    page = visit(qwen)
+    assert page.text_content("#verdict").startswith("This step does not fit in 500 MiB.")
+    assert "of the peak is the logits and their gradients" in page.text_content("#cause")
+    holders = [" ".join(text.split()) for text in page.locator("#holders .holder").all_text_contents()]
+    assert holders[:2] == ["Gradients of the logits in lm_head Linear 512 MiB", "Logits in lm_head Linear 256 MiB"]
+    assert "bfloat16[4, 1024, 32768]" in page.inner_text("#holders")
+    for section in ("#holders", "#advice"):
+        assert page.locator(section).evaluate("it => it.getBoundingClientRect().bottom") < 900
+    page.click("#holders .module >> nth=0")
+    assert set(page.locator("#tensors td:nth-child(4)").all_text_contents()) == {"lm_head"}
+    assert re.search(r"^logits +256 MiB +1 +lm_head", recut("inspect", qwen).stdout, re.MULTILINE)
+
+
+def test_the_shorter_inputs_that_it_advises_fit(visit, qwen):
+    titles = " ".join(advice(visit(qwen)))
+    for flag, pattern in (("--batch", r"a microbatch of (\d+)"), ("--seq", r"sequences of (\d+) tokens")):
+        assert answer("plan", qwen, flag, re.search(pattern, titles)[1])["fits"]
