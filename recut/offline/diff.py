@@ -11,7 +11,7 @@ import msgspec
 from recut.dumps.dump import Dump
 from recut.errors import show_bytes
 from recut.ir.graph import Work
-from recut.offline.summary import fold, module_totals
+from recut.offline.summary import fold, module_totals, show_peak
 
 
 @dataclass(frozen=True)
@@ -50,18 +50,20 @@ def _facts(dump: Dump) -> dict[str, str]:
         "device": dump.planned_graph.device,
         "ops": str(len(dump.planned_graph.ops)),
         "within its budget": "no" if dump.error else "yes",
-        "peak": _exact(plan.peak_bytes),
+        "peak": f"{show_peak(plan.peak_bytes)} ({plan.peak_bytes:,})",
         "peak falls in": plan.peak_place,
-        "saved": _exact(plan.saved_bytes),
+        "saved": f"{show_bytes(plan.saved_bytes)} ({plan.saved_bytes:,})",
         "replayed FLOPs": f"{plan.replay_flops:,}",
         "replayed collectives": str(plan.replayed_transport),
         "regions": ", ".join(f"{count} {kind}" for kind, count in regions.items()) or "none",
+        "rewrites taken": "; ".join(_rewrites(dump)) or "none",
         "wrappers": ", ".join(f"{kind} {path}" for kind, path in dump.wrappers) or "none",
     }
 
 
-def _exact(count: int) -> str:
-    return f"{show_bytes(count)} ({count:,})"
+def _rewrites(dump: Dump) -> list[str]:
+    folded = fold((path, (name, description)) for name, path, description in dump.plan.rewrites)
+    return [f"{name} in {path or '(root)'} ({description})" for path, _, (name, description) in folded]
 
 
 def _first_mismatch(what: str, first: list[str], second: list[str]) -> Difference:

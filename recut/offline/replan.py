@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from recut.dumps.dump import Dump, make_dump
 from recut.dumps.load import DumpError
@@ -20,13 +21,13 @@ from recut.offline.timeline import timeline_of
 from recut.options import Options, Policy, ReplayTransport, parse_options
 from recut.partitioner.analysis.blocks import find_blocks
 from recut.partitioner.frontier import Frontier
-from recut.partitioner.planner import _free_rewrites
 from recut.partitioner.prepare import PreparedGraph
 from recut.partitioner.problem import costs_of
+from recut.partitioner.rewrites import Attempt, choose_alternatives
 
 Progress = Callable[[str], None]
 
-_TRACED_WITH = ("compiler", "inductor", "mode", "dump")
+_TRACED_WITH = ("compiler", "inductor", "mode", "dump", "outputs", "accumulate")
 _MAX_BATCH = 1 << 20
 _MAX_TOTAL = 1 << 56  # the planner adds bytes and nanoseconds in 64 bits, and may replay an op many times
 _LENGTHS_TRIED = 3
@@ -61,7 +62,7 @@ class BudgetPlan:
 
     peak_bytes: int
     step_ns: int
-    alternatives: tuple[int, ...]
+    rewrites: tuple[tuple[str, str, str], ...]  # as in a `Plan`
 
 
 def replan(dump: Dump, changes: Mapping[str, Any], batch: int | None = None, seq: int | None = None) -> Dump:
@@ -199,40 +200,32 @@ class BudgetSweep:
         self._prepared = functools.cache(self._prepare)
         self._frontier = functools.cache(self._search)
 
-    @property
+    @functools.cached_property
     def has_transport(self) -> bool:
         """Whether `replay_transport` can change a plan."""
         prepared = self._prepared(())
         return prepared.keeping(prepared.payloads).kept != prepared.problem.kept
 
-    def plan(self, budget: int | None, transport: ReplayTransport) -> BudgetPlan:
-        """The plan for a budget, or the lowest if none fits or there is no budget."""
-        graph, problem = self._dump.graph, self._prepared(()).problem
-        if graph.blocks is not None or not problem.forward or not problem.backward:
-            answer = replan(self._dump, {"budget": budget or "min", "replay_transport": transport.value})
-            return BudgetPlan(answer.plan.peak_bytes, timeline_of(answer).step_ns, ())
+    def plan(self, budget: int | Literal["min"], transport: ReplayTransport) -> BudgetPlan:
+        """The plan for a budget, or the lowest if none fits."""
+        graph, plain = self._dump.graph, self._prepared(())
+        if graph.blocks is not None or not plain.problem.forward or not plain.problem.backward:
+            answer = replan(self._dump, {"budget": budget, "replay_transport": transport.value})
+            return BudgetPlan(answer.plan.peak_bytes, timeline_of(answer).step_ns, answer.plan.rewrites)
+        options = dataclasses.replace(self._options, budget=budget, replay_transport=transport)
+        attempt = functools.partial(self._attempt, options)
+        _, prepared, candidate = choose_alternatives(graph, options, plain.symbols, NOTHING_AGREED, attempt)
+        return BudgetPlan(prepared.peak_bytes(candidate), candidate.time_ns, prepared.graph.applied)
 
-        def rank(plan: BudgetPlan) -> tuple[int, int, int]:
-            fits = budget is not None and plan.peak_bytes <= budget
-            return (0, plan.step_ns, plan.peak_bytes) if fits else (1, plan.peak_bytes, plan.step_ns)
-
-        best = self._attempt((), budget, transport)
-        for offered in _free_rewrites(graph, NOTHING_AGREED):
-            trial = graph.without_overlaps([*offered, *best.alternatives])
-            if trial != best.alternatives and graph.with_alternatives(trial).missing_value() is None:
-                best = min(best, self._attempt(trial, budget, transport), key=rank)
-        return best
-
-    def _attempt(self, alternatives: tuple[int, ...], budget: int | None, transport: ReplayTransport) -> BudgetPlan:
-        prepared, floors = self._prepared(alternatives), []
-        for replays_transport in _TRANSPORT_ORDER[transport] if self.has_transport else (False,):
+    def _attempt(self, options: Options, alternatives: tuple[int, ...]) -> Attempt:
+        prepared, floors = copy.copy(self._prepared(alternatives)), []
+        prepared.options = options  # its analysis is the same under every budget
+        for replays_transport in _TRANSPORT_ORDER[options.replay_transport] if self.has_transport else (False,):
             frontier = self._frontier(alternatives, replays_transport)
-            if budget is not None and (candidate := frontier.fitting(budget)):
-                break
+            if isinstance(options.budget, int) and (candidate := frontier.fitting(options.budget)):
+                return Attempt(alternatives, prepared, candidate)
             floors.append(frontier.candidate(frontier.floor))
-        else:
-            candidate = min(floors, key=prepared.peak_bytes)
-        return BudgetPlan(prepared.peak_bytes(candidate), candidate.time_ns, alternatives)
+        return Attempt(alternatives, prepared, min(floors, key=prepared.peak_bytes))
 
     def _prepare(self, alternatives: tuple[int, ...]) -> PreparedGraph:
         return PreparedGraph(self._dump.graph.with_alternatives(alternatives), self._options, self._dump.sizes)

@@ -6,7 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from recut.dumps.dump import Dump
 from recut.ir.graph import Graph, Pin, Work
@@ -15,12 +15,18 @@ from recut.ir.sizes import evaluate
 from recut.offline.axes import length
 from recut.offline.tensors import HeldTensor, held_tensors
 from recut.offline.timeline import Timeline, timeline_of
+from recut.options import REWRITES
 from recut.partitioner.check import measure
+
+UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB")  # those that a budget may have
+MADE_WITHOUT = "this dump was made without it; make a new one under a budget"
 
 _LARGEST = 8
 _INDEX = re.compile(r"(?<![^.])\d{1,9}(?![^.])")  # the first whole step of a path that is a number
 _BOOKKEEPING = re.compile("_assert|sym_constrain|wait_tensor")  # pinned as effects, but the user wrote none of them
 _Fact = TypeVar("_Fact", bound=Hashable)
+
+RewriteStatus = Literal["taken", "not taken", "does not apply", "not looked for"]
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,17 @@ class OpGroup:
 
 
 @dataclass(frozen=True)
+class RewriteGroup:
+    """One rewrite at `count` places. `detail` says what it does if it is taken, and otherwise why it is not."""
+
+    module: str
+    count: int
+    rewrite: str
+    status: RewriteStatus
+    detail: str
+
+
+@dataclass(frozen=True)
 class Summary:
     """Every figure is predicted. If `fits` is false, they are those of the plan with the lowest peak."""
 
@@ -111,6 +128,7 @@ class Summary:
     wrappers: list[RegionGroup]
     transport: list[OpGroup]
     effects: list[OpGroup]
+    rewrites: list[RewriteGroup]
 
 
 def summarise(dump: Dump, timeline: Timeline | None = None) -> Summary:
@@ -148,7 +166,52 @@ def summarise(dump: Dump, timeline: Timeline | None = None) -> Summary:
         wrappers=[RegionGroup(*folded) for folded in fold((path, kind) for kind, path in dump.wrappers)],
         transport=_sites(graph, plan, [index for index in forward if graph.ops[index].work is Work.TRANSPORT]),
         effects=_sites(graph, plan, effects),
+        rewrites=rewrite_groups(dump),
     )
+
+
+def show_peak(count: int, round_up: bool = True) -> str:
+    """A peak or a budget. It is rounded up, so that a plan fits in the figure that is shown for it."""
+    power = min(max(0, count.bit_length() - 1) // 10, len(UNITS) - 1)
+    hundredths, rest = divmod(100 * count, 1024**power)
+    if rest and round_up:
+        hundredths += 1
+    return f"{hundredths // 100}.{hundredths % 100:02}".removesuffix(".00") + f" {UNITS[power]}"
+
+
+def rewrite_groups(dump: Dump) -> list[RewriteGroup]:
+    """What became of every rewrite, at each place where it was looked for. Those that the plan takes come first."""
+    graph, chosen = dump.graph, dump.plan.schedule.alternatives
+    facts: list[tuple[str, tuple[str, RewriteStatus, str]]] = []
+    facts += [(path, (name, "taken", description)) for name, path, description in dump.plan.rewrites]
+    taken = {(name, path) for name, path, _ in dump.plan.rewrites}
+    replaced = {at: graph.alternatives[index].rewrite for index in chosen for at in graph.alternatives[index].span}
+    offered = {(it.rewrite, it.path): index for index, it in enumerate(graph.alternatives)}
+    for (name, path), index in offered.items():
+        if (name, path) not in taken:
+            facts.append((path, (name, "not taken", _why_not_taken(dump, index, replaced))))
+    facts += [(path, (name, "does not apply", reason)) for name, path, reason in graph.declined]
+    groups = [RewriteGroup(path, count, *fact) for path, count, fact in fold(facts)]
+    cause = MADE_WITHOUT if graph.blocks is None else "this step was recorded as it ran, and is not one graph"
+    unseen = [name for name in REWRITES if all(group.rewrite != name for group in groups)]
+    return groups + [RewriteGroup("", 0, name, "not looked for", _ruled_out(dump, name) or cause) for name in unseen]
+
+
+def _ruled_out(dump: Dump, rewrite: str) -> str | None:
+    if dump.options.rewrites == "auto":
+        return "there is no budget" if dump.options.budget is None else None
+    return None if rewrite in dump.options.rewrites else "the rewrites option leaves it out"
+
+
+def _why_not_taken(dump: Dump, index: int, replaced: Mapping[int, str]) -> str:
+    alternative = dump.graph.alternatives[index]
+    if cause := _ruled_out(dump, alternative.rewrite):
+        return cause
+    if rival := next((replaced[at] for at in alternative.span if at in replaced), None):
+        return f"{rival} rewrites the same ops"
+    if dump.agreed.alternatives is not None and dump.graph.changes_collectives(index):
+        return "it changes a collective, and the ranks agreed to go without it"
+    return "the plan is better without it"
 
 
 def _stored_bytes(plan: Plan) -> dict[str, int]:

@@ -8,15 +8,16 @@ from dataclasses import dataclass
 
 from recut.dumps.dump import Dump
 from recut.errors import show_bytes
+from recut.ir.sizes import evaluate
 from recut.offline import replan
-from recut.offline.summary import Summary
+from recut.offline.summary import Summary, show_peak
 from recut.offline.views.choices import Choices, OtherPlan, spell
-from recut.offline.views.text import show_peak, show_share
+from recut.offline.views.text import show_share
+from recut.options import REWRITES
 
 _LARGE_SHARE = 0.1  # of the peak; a smaller holder is not worth a change to the job
 _NOTABLE_TIME = 0.01  # of the step; no cost profile is more accurate
 _FAMILIES = {"logits": "the logits and their gradients", "outputs": "the model's outputs and their gradients"}
-_OUTPUTS = ("logits", "outputs")
 
 
 @dataclass(frozen=True)
@@ -54,11 +55,15 @@ def main_cause(summary: Summary) -> str:
 
 def advise(dump: Dump, summary: Summary, choices: Choices, progress: replan.Progress) -> list[Advice]:
     """For a budget that failed, the ways to fit. Otherwise the ways to a faster step or a lower peak."""
-    holders, budgets = _other_memory(summary), [*_other_budgets(summary, choices), *_lower_than_any_budget(choices)]
+    holders, budgets = (
+        _other_memory(dump, summary),
+        [*_other_budgets(summary, choices), *_lower_than_any_budget(choices)],
+    )
     if summary.fits:
         found = [*budgets, *holders]
     else:
         found = [*_ways_to_fit(dump, choices), *holders, *_shorter_inputs(dump, progress), *budgets]
+    found += _missing_rewrites(dump, summary)
     distinct: dict[str, Advice] = {}
     for change in found:
         distinct.setdefault(change.options or change.title, change)
@@ -91,12 +96,36 @@ def _ways_to_fit(dump: Dump, choices: Choices) -> Iterator[Advice]:
             return
 
 
-def _other_memory(summary: Summary) -> Iterator[Advice]:
+def _other_memory(dump: Dump, summary: Summary) -> Iterator[Advice]:
     """The large holders that no recompute can free."""
     large = max(1, _LARGE_SHARE * summary.peak_bytes)
+    graph, symbols = dump.planned_graph, dict(dump.plan.sizes)
+    outputs = [graph.values[value] for value in set(graph.outputs)]
+    has_loss = any(value.is_float and not value.shape for value in outputs)
+    size = sum(evaluate(value.bytes, symbols) for value in outputs)
+    if has_loss and dump.options.outputs is None and size >= large:
+        effect = f"The model returns {show_bytes(size)} beside its loss. If the training step reads only the loss, "
+        effect += "that is freed early and gets no gradient of its own. Make a new dump to see the plan."
+        yield Advice("Return only the loss", effect, spell({"outputs": ["loss"]}))
+    size = sum(holder.bytes for holder in summary.holders if holder.kind == "weight gradients")
+    if size >= large and not dump.options.accumulate:
+        effect = f"Weight gradients are {show_bytes(size)} of the peak. They then count as resident, outside the "
+        effect += "budget. That frees memory if the job accumulates gradients; if not, only LoRA or sharding does."
+        yield Advice("Add each gradient to .grad as soon as it exists", effect, spell({"accumulate": True}))
     if (size := summary.held_at_peak.get("other microbatches", 0)) >= large:
         effect = f"With {summary.in_flight} in flight, the others hold {show_bytes(size)} of the peak."
         yield Advice("Keep fewer microbatches in flight", effect)
+
+
+def _missing_rewrites(dump: Dump, summary: Summary) -> Iterator[Advice]:
+    """The page's budgets can only take the rewrites that the options allow and the dump holds."""
+    if dump.graph.blocks is not None:
+        return
+    effect = "Rewrites such as a tiled loss can give a lower peak and a faster step than any on this page."
+    if dump.options.rewrites != "auto" and set(dump.options.rewrites) != set(REWRITES):
+        yield Advice("Allow every rewrite", effect, spell({"rewrites": "auto"}))
+    elif any(group.status == "not looked for" for group in summary.rewrites):
+        yield Advice("Make a new dump under a budget", f"This one holds no rewrites. {effect}")
 
 
 def _shorter_inputs(dump: Dump, progress: replan.Progress) -> Iterator[Advice]:

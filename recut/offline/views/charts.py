@@ -6,9 +6,10 @@ import math
 from typing import Any
 
 from recut.dumps.dump import Dump
+from recut.offline.summary import UNITS, show_peak
 from recut.offline.timeline import Timeline
 from recut.offline.views.choices import Choices, OtherPlan, spell
-from recut.offline.views.text import UNITS, show_peak, show_share
+from recut.offline.views.text import show_share
 
 _MAX_COLUMNS = 240
 

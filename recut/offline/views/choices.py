@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from recut.dumps.dump import Dump
 from recut.offline import replan
-from recut.offline.views.text import show_peak
+from recut.offline.summary import show_peak
 from recut.options import ReplayTransport, parse_options
 
 _BUDGETS, _RECORDED_BUDGETS = 14, 6  # a recorded step is planned from the start for each
@@ -61,7 +61,7 @@ def find_choices(dump: Dump, progress: replan.Progress) -> Choices:
     others = next((curve for curve in curves if _figures(curve) != _figures(budgets)), [])
     return Choices(
         base_ns=base_ns,
-        own=OtherPlan(own.name, {}, own.peak_bytes, own.added_time, _rewrites(dump, dump.plan.schedule.alternatives)),
+        own=OtherPlan(own.name, {}, own.peak_bytes, own.added_time, _names(dump.plan.rewrites)),
         policies=[OtherPlan(it.name, asked[it.name], it.peak_bytes, it.added_time) for it in policies],
         budgets=budgets,
         transport_budgets=others,
@@ -72,7 +72,7 @@ def _curve(
     dump: Dump, sweep: replan.BudgetSweep, transport: ReplayTransport, top: int, base_ns: int
 ) -> list[OtherPlan]:
     """Each figure comes from the budget as it is written. They crowd near the floor, where time changes fastest."""
-    floor = sweep.plan(None, transport).peak_bytes
+    floor = sweep.plan("min", transport).peak_bytes
     count = _BUDGETS if dump.graph.blocks is None else _RECORDED_BUDGETS
     span = max(0, top - floor)
     between = [floor + math.ceil(span * (step / count) ** 2) for step in range(1, count)]
@@ -82,11 +82,12 @@ def _curve(
     for text in dict.fromkeys(map(budget_for, sorted(wanted))):
         budget = parse_options({"budget": text}).budget
         assert isinstance(budget, int)
-        plan = sweep.plan(budget, transport)
+        if (plan := sweep.plan(budget, transport)).peak_bytes > budget:
+            # A number of bytes starts the search among rewrites elsewhere than "min" does, and may not get as low.
+            text, plan = "min", sweep.plan("min", transport)
         added = plan.step_ns / base_ns - 1
-        if plan.peak_bytes <= budget and (not curve or round(added, 3) < round(curve[-1].added_time, 3)):
-            options = {"budget": text, **extra}
-            curve.append(OtherPlan(text, options, plan.peak_bytes, added, _rewrites(dump, plan.alternatives)))
+        if not curve or round(added, 3) < round(curve[-1].added_time, 3):
+            curve.append(OtherPlan(text, {"budget": text, **extra}, plan.peak_bytes, added, _names(plan.rewrites)))
     return curve
 
 
@@ -101,5 +102,5 @@ def _round_number(size: int, slack: int) -> int:
     return next((int(size // step * step) for step in steps if size % step <= min(slack, size // 16)), size)
 
 
-def _rewrites(dump: Dump, alternatives: tuple[int, ...]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(dump.graph.alternatives[index].rewrite for index in alternatives))
+def _names(rewrites: Iterable[tuple[str, str, str]]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for name, _, _ in rewrites))

@@ -10,7 +10,7 @@ import jinja2
 from recut.dumps.dump import Dump
 from recut.errors import show_bytes
 from recut.offline import replan
-from recut.offline.summary import summarise
+from recut.offline.summary import show_peak, summarise
 from recut.offline.tensors import tensor_rows
 from recut.offline.timeline import Timeline, timeline_of
 from recut.offline.views import advice, charts, dataflow, text
@@ -65,7 +65,9 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(bytes=show_bytes, peak=text.show_peak, share=text.show_share, type=text.show_type)
+    environment.filters.update(bytes=show_bytes, peak=show_peak, share=text.show_share, type=text.show_type)
     environment.filters.update(flops=text.show_flops, time=text.show_time, request=text.show_request)
-    environment.filters.update(error=text.show_error, spell=spell, curve_name=charts.curve_name)
+    environment.filters.update(
+        error=text.show_error, rewrite=text.show_rewrite, spell=spell, curve_name=charts.curve_name
+    )
     return environment.get_template("report.html")

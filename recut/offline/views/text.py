@@ -15,14 +15,12 @@ from rich.text import Text
 from recut.dumps.load import DumpListing
 from recut.errors import show_bytes
 from recut.offline.diff import Difference
-from recut.offline.summary import Holder, OpGroup, Summary
+from recut.offline.summary import MADE_WITHOUT, Holder, OpGroup, RewriteGroup, Summary, show_peak
 from recut.offline.tensors import HeldTensor, TensorRow
 from recut.save_methods import SAVE_METHODS
 
 if TYPE_CHECKING:
     from recut.offline.replan import ComparedPlan
-
-UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB")  # those that a budget may have
 
 _MAX_ROWS = 100
 _MAX_HOLDERS = 8
@@ -36,15 +34,6 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def show_peak(count: int, round_up: bool = True) -> str:
-    """A peak or a budget. It is rounded up, so that a plan fits in the figure that is shown for it."""
-    power = min(max(0, count.bit_length() - 1) // 10, len(UNITS) - 1)
-    hundredths, rest = divmod(100 * count, 1024**power)
-    if rest and round_up:
-        hundredths += 1
-    return f"{hundredths // 100}.{hundredths % 100:02}".removesuffix(".00") + f" {UNITS[power]}"
-
-
 def show_error(error: str) -> str:
     """A dump's BudgetError, with its lowest peak rounded as every other peak is."""
     return _LOWEST_PEAK.sub(lambda it: f"the lowest peak is {show_peak(int(it[1]))} ({it[1]} bytes)", error)
@@ -52,7 +41,16 @@ def show_error(error: str) -> str:
 
 def show_type(tensor: HeldTensor) -> str:
     """A tensor's dtype and shape."""
+    if tensor.dtype == "uint8" and not tensor.shape:  # a stand-in, or memory that a recorded backward allocated
+        return "plain bytes"
     return f"{tensor.dtype}[{', '.join(map(str, tensor.shape))}]"
+
+
+def show_rewrite(group: RewriteGroup) -> str:
+    """A rewrite, its places and what became of it, on one line."""
+    place = f" in {group.module}" if group.module else ""
+    verb = "" if group.status == "does not apply" else " is"
+    return f"{group.rewrite}{place}{verb} {group.status}: {group.detail}"
 
 
 def main_holders(holders: Sequence[Holder]) -> list[Holder]:
@@ -132,6 +130,8 @@ def print_headline(summary: Summary) -> None:
         f"Replays  {show_flops(summary.replay_flops)} and {summary.replayed_transport} collectives: "
         f"{show_time(summary.replay_ns)} of a modelled step of {show_time(summary.step_ns)}"
     )
+    for group in [group for group in summary.rewrites if group.status == "taken"][:_MAX_ROWS]:
+        say(f"Rewrite  {show_rewrite(group)}")
 
 
 def print_details(summary: Summary) -> None:
@@ -157,6 +157,8 @@ def print_details(summary: Summary) -> None:
             for m in modules
         ],
     )
+    left = [(it.rewrite, it.module or "-", it.status, it.detail) for it in summary.rewrites if it.status != "taken"]
+    _table("Rewrites that the plan does not take", ("rewrite", "module", "status", "reason"), left)
     for title, marks in (("Regions", summary.regions), ("Wrappers", summary.wrappers)):
         _table(title, ("module", ">count", "kind"), [(m.module or "(root)", m.count, m.kind) for m in marks])
     for title, sites in (("Transport", summary.transport), ("Effects", summary.effects)):
@@ -193,6 +195,8 @@ def print_answer(summary: Summary, largest: int | None, rows: Sequence[ComparedP
     if largest is not None:
         say(f"The largest batch that fits is {largest}." if largest else "Not even a batch of 1 fits.")
     print_headline(summary)
+    if summary.budget is not None and all(it.detail == MADE_WITHOUT for it in summary.rewrites):
+        say("This dump holds no rewrites. One that is made under a budget does, and may have a better plan.")
     if rows:
         _print_comparison(rows)
     if file:

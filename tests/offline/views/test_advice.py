@@ -7,14 +7,12 @@ import pytest
 from recut.dumps.load import load
 from recut.dumps.write import save
 from recut.offline.replan import BudgetSweep, replan
-from recut.offline.summary import summarise
-from recut.offline.timeline import timeline_of
+from recut.offline.summary import show_peak, summarise
 from recut.offline.views.advice import advise
 from recut.offline.views.choices import Choices, OtherPlan, budget_for
-from recut.offline.views.text import show_peak
 from recut.options import ReplayTransport, parse_options
 from tests.offline.support import GOLDEN, answer, recut
-from tests.offline.views.support import OVER_BUDGET, RELEASED, pasted
+from tests.offline.views.support import OVER_BUDGET, RELEASED, advice, assert_each_row_is_what_its_options_give, pasted
 
 QWEN = """
 import torch, transformers
@@ -40,28 +38,6 @@ def qwen(tmp_path_factory):
 
 def changed(folder, dump, **options):
     return save(replan(load(dump), options), folder)
-
-
-def advice(page):
-    """Each change's title, and its options."""
-    return {
-        item.locator("b").text_content(): "".join(item.locator("code").all_text_contents())
-        for item in page.locator("#advice li:has(b)").all()
-    }
-
-
-def assert_each_row_is_what_its_options_give(page, path):
-    dump = load(path)
-    base_ns = timeline_of(replan(dump, {"policy": "none"})).step_ns
-    rows = [row.locator("code, .number").all_text_contents() for row in page.locator("#plans tr:has(code)").all()]
-    assert any(keywords.startswith("budget") for keywords, _, _ in rows)
-    for keywords, peak, time in rows:
-        found = replan(dump, pasted(keywords))
-        assert found.error is None, keywords
-        assert 1 <= parse_options({"budget": peak}).budget / found.plan.peak_bytes < 1.01, keywords
-        assert float(time[:-1]) == pytest.approx(100 * (timeline_of(found).step_ns / base_ns - 1), abs=0.051), keywords
-    offered = [keywords for keywords in advice(page).values() if keywords.startswith(("budget", "policy"))]
-    assert set(offered) <= {keywords for keywords, _, _ in rows}
 
 
 @pytest.mark.parametrize("dump", [GOLDEN, OVER_BUDGET], ids=lambda path: path.stem)
@@ -102,7 +78,7 @@ def test_the_holders_add_up_to_the_peak(dump):
 def test_a_sweep_starts_at_the_peak_of_the_lowest_budget(transport):
     dump = load(GOLDEN)
     lowest = replan(dump, {"budget": "min", "replay_transport": transport.value})
-    assert BudgetSweep(dump).plan(None, transport).peak_bytes == lowest.plan.peak_bytes
+    assert BudgetSweep(dump).plan("min", transport).peak_bytes == lowest.plan.peak_bytes
 
 
 def test_an_option_that_stands_in_the_way_is_the_first_thing_to_change(visit, tmp_path):
