@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import copy
 import dataclasses
 import functools
@@ -20,6 +21,7 @@ from recut.offline.axes import length, resize
 from recut.offline.timeline import timeline_of
 from recut.options import Options, Policy, ReplayTransport, parse_options
 from recut.partitioner.analysis.blocks import find_blocks
+from recut.partitioner.check import PlanError, measure
 from recut.partitioner.frontier import Frontier
 from recut.partitioner.prepare import PreparedGraph
 from recut.partitioner.problem import costs_of
@@ -30,7 +32,6 @@ Progress = Callable[[str], None]
 _TRACED_WITH = ("compiler", "inductor", "mode", "dump", "outputs", "accumulate")
 _MAX_BATCH = 1 << 20
 _MAX_TOTAL = 1 << 56  # the planner adds bytes and nanoseconds in 64 bits, and may replay an op many times
-_LENGTHS_TRIED = 3
 # Whether the planner's first try, and then its second, may replay collectives.
 _TRANSPORT_ORDER = {
     ReplayTransport.NEVER: (False,),
@@ -168,24 +169,27 @@ def _compared(name: str, dump: Dump, earlier: list[ComparedPlan]) -> ComparedPla
 
 
 def fitting_length(dump: Dump, axis: str, progress: Progress = _quiet) -> tuple[int, Dump] | None:
-    """A smaller batch or sequence length at which a failed budget holds, and its plan. A few are tried, not all."""
-    budget, tried, answer = dump.options.budget, length(dump, axis), dump
-    if not isinstance(budget, int) or tried is None:
+    """A smaller batch or sequence length at which a failed budget holds, and its plan.
+
+    It is about the largest at which the dump's own schedule fits, which takes no search to find.
+    """
+    budget, present = dump.options.budget, length(dump, axis)
+    if not isinstance(budget, int) or present is None:
         return None
-    for _ in range(_LENGTHS_TRIED):
-        fixed = dict(answer.plan.held_at_peak).get("gradients", 0)  # no length changes these
-        if tried <= 1 or not fixed < budget < answer.plan.peak_bytes:
-            break
-        tried = max(1, tried * (budget - fixed) // (answer.plan.peak_bytes - fixed))
-        tried -= tried % (1 << max(0, tried.bit_length() - 4))  # a round number, such as 3328
-        progress(f"planning a {axis} of {tried}")
-        try:
-            answer = replan(dump, {}, **{axis: tried})
-        except DumpError:  # batch and seq share a symbol, or another size is out of range
-            break
-        if answer.error is None:
-            return tried, answer
-    return None
+
+    def peak_at(size: int) -> int:
+        sizes = {**dump.sizes, **resize(dump.graph, **{axis: size})}
+        return measure(dump.graph, dump.plan, dump.graph.bind(dump.options.imbalance, sizes).items())
+
+    try:
+        if not (size := bisect.bisect_right(range(1, present), budget, key=peak_at)):
+            return None
+        size -= size % (1 << max(0, size.bit_length() - 4))  # a round number, such as 3328
+        progress(f"planning a {axis} of {size}")
+        answer = replan(dump, {}, **{axis: size})
+    except (DumpError, PlanError, ValueError):  # batch and seq share a symbol, or the graph cannot have this size
+        return None
+    return None if answer.error else (size, answer)
 
 
 class BudgetSweep:
@@ -194,8 +198,8 @@ class BudgetSweep:
     It makes the planner's choices in the planner's order, but searches each frontier once and not once a budget.
     """
 
-    def __init__(self, dump: Dump) -> None:
-        self._dump = _unmarked(dump)
+    def __init__(self, dump: Dump, progress: Progress = _quiet) -> None:
+        self._dump, self._progress = _unmarked(dump), progress
         self._options = _change(self._dump.options, {"budget": "min"})
         self._prepared = functools.cache(self._prepare)
         self._frontier = functools.cache(self._search)
@@ -232,4 +236,6 @@ class BudgetSweep:
 
     def _search(self, alternatives: tuple[int, ...], replays_transport: bool) -> Frontier:
         prepared = self._prepared(alternatives)
+        taken = dict.fromkeys(f"{name} ({description})" for name, _, description in prepared.graph.applied)
+        self._progress(f"planning budgets with {', '.join(taken) or 'no rewrite'}")
         return Frontier(prepared, prepared.problem if replays_transport else prepared.keeping(prepared.payloads))

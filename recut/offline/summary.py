@@ -26,7 +26,7 @@ _INDEX = re.compile(r"(?<![^.])\d{1,9}(?![^.])")  # the first whole step of a pa
 _BOOKKEEPING = re.compile("_assert|sym_constrain|wait_tensor")  # pinned as effects, but the user wrote none of them
 _Fact = TypeVar("_Fact", bound=Hashable)
 
-RewriteStatus = Literal["taken", "not taken", "does not apply", "not looked for"]
+RewriteStatus = Literal["taken", "not taken", "limited", "does not apply", "not looked for"]
 
 
 @dataclass(frozen=True)
@@ -190,7 +190,9 @@ def rewrite_groups(dump: Dump) -> list[RewriteGroup]:
     for (name, path), index in offered.items():
         if (name, path) not in taken:
             facts.append((path, (name, "not taken", _why_not_taken(dump, index, replaced))))
-    facts += [(path, (name, "does not apply", reason)) for name, path, reason in graph.declined]
+    for name, path, reason in graph.declined:  # one form of a rewrite may be ruled out where another is not
+        is_limited = (name, path) in offered or (name, path) in taken
+        facts.append((path, (name, "limited" if is_limited else "does not apply", reason)))
     groups = [RewriteGroup(path, count, *fact) for path, count, fact in fold(facts)]
     cause = MADE_WITHOUT if graph.blocks is None else "this step was recorded as it ran, and is not one graph"
     unseen = [name for name in REWRITES if all(group.rewrite != name for group in groups)]
@@ -288,9 +290,13 @@ def _holders(dump: Dump, timeline: Timeline) -> list[Holder]:
         holders.append(
             Holder(kind, path, some[0].module_class, len(some), sum(it.bytes for it in some), some[:_LARGEST])
         )
+    if timeline.moments:
+        op = timeline.graph.ops[max(timeline.moments, key=lambda it: (it.bytes, it.backward)).op]
+        if size := evaluate(op.scratch_bytes, dict(dump.plan.sizes)):
+            holders.append(Holder("a kernel's scratch memory", timeline.graph.path(op), "", 0, size, []))
     others = dict(dump.plan.held_at_peak).get("other microbatches", 0)
     rest = dump.plan.peak_bytes - others - sum(holder.bytes for holder in holders)
-    for kind, size in (("other microbatches in flight", others), ("kernel scratch and other overheads", rest)):
+    for kind, size in (("other microbatches in flight", others), ("allocator rounding and other overheads", rest)):
         if size > 0:
             holders.append(Holder(kind, "", "", 0, size, []))
     return sorted(holders, key=lambda holder: -holder.bytes)

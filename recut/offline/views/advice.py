@@ -15,7 +15,8 @@ from recut.offline.views.choices import Choices, OtherPlan, spell
 from recut.offline.views.text import show_share
 from recut.options import REWRITES
 
-_LARGE_SHARE = 0.1  # of the peak; a smaller holder is not worth a change to the job
+_LARGE_SHARE = 0.05  # of the peak; a smaller holder is not worth a change to the job
+_NEXT_LIMIT = 0.5  # of the peak; gradients this large set the next peak, wherever this one falls
 _NOTABLE_TIME = 0.01  # of the step; no cost profile is more accurate
 _FAMILIES = {"logits": "the logits and their gradients", "outputs": "the model's outputs and their gradients"}
 
@@ -107,9 +108,10 @@ def _other_memory(dump: Dump, summary: Summary) -> Iterator[Advice]:
         effect = f"The model returns {show_bytes(size)} beside its loss. If the training step reads only the loss, "
         effect += "that is freed early and gets no gradient of its own. Make a new dump to see the plan."
         yield Advice("Return only the loss", effect, spell({"outputs": ["loss"]}))
-    size = sum(holder.bytes for holder in summary.holders if holder.kind == "weight gradients")
-    if size >= large and not dump.options.accumulate:
-        effect = f"Weight gradients are {show_bytes(size)} of the peak. They then count as resident, outside the "
+    size = sum(evaluate(graph.values[value].bytes, symbols) for value in set(graph.gradients))
+    at_peak = sum(holder.bytes for holder in summary.holders if holder.kind == "weight gradients")
+    if (at_peak >= large or size > _NEXT_LIMIT * summary.peak_bytes) and not dump.options.accumulate:
+        effect = f"Backward ends with {show_bytes(size)} of gradients. They would count as resident, outside the "
         effect += "budget. That frees memory if the job accumulates gradients; if not, only LoRA or sharding does."
         yield Advice("Add each gradient to .grad as soon as it exists", effect, spell({"accumulate": True}))
     if (size := summary.held_at_peak.get("other microbatches", 0)) >= large:

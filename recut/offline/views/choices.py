@@ -54,7 +54,7 @@ def find_choices(dump: Dump, progress: replan.Progress) -> Choices:
     *policies, own = replan.compare(dump, progress, lowest=False)
     base_ns, asked = max(1, policies[0].step_ns), replan.policy_options(dump)
     progress("planning budgets")
-    sweep, transport = replan.BudgetSweep(dump), dump.options.replay_transport
+    sweep, transport = replan.BudgetSweep(dump, progress), dump.options.replay_transport
     budgets = _curve(dump, sweep, transport, policies[0].peak_bytes, base_ns)
     rules = [rule for rule in _TRANSPORT_RULES if rule is not transport and sweep.has_transport]
     curves = (_curve(dump, sweep, rule, policies[0].peak_bytes, base_ns) for rule in rules)

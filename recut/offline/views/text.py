@@ -158,7 +158,7 @@ def print_details(summary: Summary) -> None:
         ],
     )
     left = [(it.rewrite, it.module or "-", it.status, it.detail) for it in summary.rewrites if it.status != "taken"]
-    _table("Rewrites that the plan does not take", ("rewrite", "module", "status", "reason"), left)
+    _table("Rewrites that are not taken, or are limited", ("rewrite", "module", "status", "reason"), left)
     for title, marks in (("Regions", summary.regions), ("Wrappers", summary.wrappers)):
         _table(title, ("module", ">count", "kind"), [(m.module or "(root)", m.count, m.kind) for m in marks])
     for title, sites in (("Transport", summary.transport), ("Effects", summary.effects)):
