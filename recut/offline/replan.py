@@ -14,6 +14,7 @@ from recut.dumps.dump import Dump, make_dump
 from recut.dumps.load import DumpError
 from recut.dumps.validate import check_sizes
 from recut.errors import OptionError
+from recut.ir.axes import at_largest
 from recut.ir.graph import Graph
 from recut.ir.hardware import Hardware
 from recut.ir.plan import NOTHING_AGREED
@@ -71,6 +72,9 @@ def replan(dump: Dump, changes: Mapping[str, Any], batch: int | None = None, seq
     if "policy" in changes or "budget" in changes:
         dump = _unmarked(dump)
     options, sizes = _change(dump.options, changes), {**dump.sizes, **resize(dump.graph, batch=batch, seq=seq)}
+    if "largest" in changes:
+        resize(dump.graph, **dict(options.largest))  # refuses a length that is fixed
+        sizes = at_largest(dump.graph, sizes, options.largest)
     try:
         check_sizes(dump.graph, options.imbalance, sizes)
         _check_totals(dump.graph, options, options.hardware or dump.hardware, sizes)
@@ -105,8 +109,10 @@ def _change(options: Options, changes: Mapping[str, Any]) -> Options:
             raise OptionError(f"{name} cannot change once a graph is traced. Set it and make a new dump.")
     if "policy" in given or "budget" in given:
         given = {"policy": None, "blocks": None, "modules": None, "budget": None, **given}
-    kept = {"policy": [policy.value for policy in options.policy], "blocks": options.blocks, "modules": options.modules}
-    parsed = parse_options({**kept, "two_batch_overlap": options.two_batch_overlap, **given})
+    kept: dict[str, Any] = {"policy": [policy.value for policy in options.policy]}
+    kept |= {"blocks": options.blocks, "modules": options.modules}
+    kept |= {"budget": options.budget, "two_batch_overlap": options.two_batch_overlap}
+    parsed = parse_options({**kept, **given})
     if "structure" in given and parsed.structure.transport != options.structure.transport:
         raise OptionError("transport ops cannot change once a graph is traced. Name them and make a new dump.")
     return dataclasses.replace(options, **{name: getattr(parsed, name) for name in given})

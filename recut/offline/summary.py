@@ -19,6 +19,7 @@ from recut.options import REWRITES
 from recut.partitioner.check import measure
 
 UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB")  # those that a budget may have
+NO_BUDGET = "there is no budget"
 MADE_WITHOUT = "this dump was made without it; make a new one under a budget"
 
 _LARGEST = 8
@@ -201,8 +202,8 @@ def rewrite_groups(dump: Dump) -> list[RewriteGroup]:
 
 def _ruled_out(dump: Dump, rewrite: str) -> str | None:
     if dump.options.rewrites == "auto":
-        return "there is no budget" if dump.options.budget is None else None
-    return None if rewrite in dump.options.rewrites else "the rewrites option leaves it out"
+        return NO_BUDGET if dump.options.budget is None else None
+    return None if rewrite in dump.options.allowed_rewrites else "the rewrites option leaves it out"
 
 
 def _why_not_taken(dump: Dump, index: int, replaced: Mapping[int, str]) -> str:
@@ -213,6 +214,8 @@ def _why_not_taken(dump: Dump, index: int, replaced: Mapping[int, str]) -> str:
         return f"{rival} rewrites the same ops"
     if dump.agreed.alternatives is not None and dump.graph.changes_collectives(index):
         return "it changes a collective, and the ranks agreed to go without it"
+    if dump.options.rewrites == "free":
+        return "it would repeat work, and this graph has no budget of its own to weigh that against"
     return "the plan is better without it"
 
 

@@ -10,7 +10,7 @@ from recut.dumps.dump import Dump
 from recut.errors import show_bytes
 from recut.ir.sizes import evaluate
 from recut.offline import replan
-from recut.offline.summary import Summary, show_peak
+from recut.offline.summary import MADE_WITHOUT, NO_BUDGET, Summary, show_peak
 from recut.offline.views.choices import Choices, OtherPlan, spell
 from recut.offline.views.text import show_share
 from recut.options import REWRITES
@@ -124,9 +124,9 @@ def _missing_rewrites(dump: Dump, summary: Summary) -> Iterator[Advice]:
     if dump.graph.blocks is not None:
         return
     effect = "Rewrites such as a tiled loss can give a lower peak and a faster step than any on this page."
-    if dump.options.rewrites != "auto" and set(dump.options.rewrites) != set(REWRITES):
+    if isinstance(dump.options.rewrites, tuple) and set(dump.options.rewrites) != set(REWRITES):
         yield Advice("Allow every rewrite", effect, spell({"rewrites": "auto"}))
-    elif any(group.status == "not looked for" for group in summary.rewrites):
+    elif any(group.detail in (MADE_WITHOUT, NO_BUDGET) and not group.count for group in summary.rewrites):
         yield Advice("Make a new dump under a budget", f"This one holds no rewrites. {effect}")
 
 

@@ -30,6 +30,7 @@ def render(dump: Dump, name: str, progress: replan.Progress) -> str:
     licences = sorted(file.name for file in vendor.iterdir() if file.name.endswith(".LICENSE"))
     return _template().render(
         name=text.printable(name),
+        options=dump.options,
         summary=summary,
         verdict=advice.verdict(summary, choices),
         cause=advice.main_cause(summary),

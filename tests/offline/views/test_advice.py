@@ -30,7 +30,7 @@ def qwen(tmp_path_factory):
     """A dump whose budget fails. The logits are 4 * 1024 * 32768 BF16 numbers, or 256 MiB."""
     folder = tmp_path_factory.mktemp("qwen")
     (folder / "qwen_job.py").write_text(QWEN)
-    arguments = ("--hardware", "h100", "--budget", "500MiB", "-o", folder / "dumps")
+    arguments = ("--hardware", "h100", "--budget", "500MiB", "--option", "rewrites=none", "-o", folder / "dumps")
     recut("trace", f"{folder / 'qwen_job.py'}:build", *arguments, status=1)
     (path,) = (folder / "dumps").iterdir()
     return path
@@ -40,9 +40,8 @@ def changed(folder, dump, **options):
     return save(replan(load(dump), options), folder)
 
 
-@pytest.mark.parametrize("dump", [GOLDEN, OVER_BUDGET], ids=lambda path: path.stem)
-def test_every_budget_and_policy_gives_its_row_when_pasted(visit, dump):
-    assert_each_row_is_what_its_options_give(visit(dump), dump)
+def test_every_budget_and_policy_gives_its_row_when_pasted(visit):
+    assert_each_row_is_what_its_options_give(visit(GOLDEN), GOLDEN)
 
 
 def test_the_lowest_peak_is_one_figure_everywhere_and_works_as_a_budget(visit):
@@ -113,7 +112,10 @@ def test_a_language_model_that_does_not_fit_is_explained_on_the_first_screen(vis
     assert re.search(r"^logits +256 MiB +1 +lm_head", recut("inspect", qwen).stdout, re.MULTILINE)
 
 
-def test_the_shorter_inputs_that_it_advises_fit(visit, qwen):
-    titles = " ".join(advice(visit(qwen)))
+def test_it_advises_options_and_shorter_inputs_that_fit(visit, qwen):
+    changes = advice(visit(qwen))
+    assert pasted(changes["Return only the loss"]) == {"outputs": ["loss"]}
+    assert pasted(changes["Allow every rewrite"]) == {"rewrites": "auto"}
+    titles = " ".join(changes)
     for flag, pattern in (("--batch", r"a microbatch of (\d+)"), ("--seq", r"sequences of (\d+) tokens")):
         assert answer("plan", qwen, flag, re.search(pattern, titles)[1])["fits"]

@@ -125,7 +125,7 @@ def test_everything_works_by_keyboard(visit):
                 return page.locator(":focus")
         pytest.fail(f"Tab never reaches {selector}")
 
-    tab_to("#advice .copy").press("Enter")
+    tab_to("#advice .copy[aria-label*=budget]").press("Enter")
     page.get_by_text("Copied").wait_for()
     assert page.evaluate("navigator.clipboard.readText()") == 'budget="64.51KiB"'
     frontier = tab_to("#frontier")
