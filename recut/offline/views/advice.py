@@ -154,7 +154,8 @@ def _other_budgets(summary: Summary, choices: Choices) -> Iterator[Advice]:
         if lowest.peak_bytes < 0.99 * own.peak_bytes:
             yield Advice("Use the least memory that a budget can", _outcome(lowest), spell(lowest.options))
     knee = _knee(choices.budgets)
-    if knee not in (lowest, fastest) and not (summary.fits and knee.peak_bytes >= own.peak_bytes):
+    is_a_gain = knee.peak_bytes < 0.99 * own.peak_bytes or knee.added_time < own.added_time - _NOTABLE_TIME
+    if knee not in (lowest, fastest) and is_a_gain:
         yield Advice("Balance memory and time", _outcome(knee), spell(knee.options))
     if summary.fits and fastest is not lowest and fastest.added_time < own.added_time - _NOTABLE_TIME:
         yield Advice("Run fastest, if the memory is there", _outcome(fastest), spell(fastest.options))
