@@ -72,8 +72,9 @@ class Hardware:
 
 
 def arithmetic_dtype(work: Work, operands: Iterable[str], result: str) -> str:
-    """The dtype in which an op computes, given those of its tensors. A product of FP8 operands gives a wider result."""
-    return next((dtype for dtype in operands if work in PRODUCTS and dtype.startswith("float8")), result)
+    """The dtype in which an op computes, given those of its tensors. A product may give a wider result."""
+    narrow = [dtype for dtype in operands if work in PRODUCTS and dtype.startswith(("float8", "float16", "bfloat16"))]
+    return max(narrow, key=lambda dtype: dtype.startswith("float8"), default=result)
 
 
 def _gpu(

@@ -18,7 +18,6 @@ from recut.offline.timeline import Timeline, timeline_of
 from recut.options import REWRITES
 from recut.partitioner.check import measure
 
-UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB")  # those that a budget may have
 NO_BUDGET = "there is no budget"
 MADE_WITHOUT = "this dump was made without it; make a new one under a budget"
 
@@ -169,15 +168,6 @@ def summarise(dump: Dump, timeline: Timeline | None = None) -> Summary:
         effects=_sites(graph, plan, effects),
         rewrites=rewrite_groups(dump),
     )
-
-
-def show_peak(count: int, round_up: bool = True) -> str:
-    """A peak or a budget. It is rounded up, so that a plan fits in the figure that is shown for it."""
-    power = min(max(0, count.bit_length() - 1) // 10, len(UNITS) - 1)
-    hundredths, rest = divmod(100 * count, 1024**power)
-    if rest and round_up:
-        hundredths += 1
-    return f"{hundredths // 100}.{hundredths % 100:02}".removesuffix(".00") + f" {UNITS[power]}"
 
 
 def rewrite_groups(dump: Dump) -> list[RewriteGroup]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from recut.errors import BudgetError, show_bytes
+from recut.errors import BudgetError, show_bytes, show_peak
 from recut.ir.graph import PRODUCTS, Graph, Op, Owner, Work
 from recut.ir.plan import Plan, PlannedTensor, Schedule
 from recut.ir.sizes import evaluate
@@ -152,7 +152,7 @@ def budget_error(lowest: Plan, budget: int, notes: Sequence[str] = (), remedies:
     """The error for a budget that even the plan with the lowest peak exceeds. `notes` are whole sentences."""
     holders = ", ".join(f"{show_bytes(size)} of {what}" for what, size in lowest.held_at_peak if size)
     lines = [
-        f"no plan fits in {show_bytes(budget)}; the lowest peak is {show_bytes(lowest.peak_bytes)} "
+        f"no plan fits in {show_bytes(budget)}; the lowest peak is {show_peak(lowest.peak_bytes)} "
         f"({lowest.peak_bytes} bytes), in {lowest.peak_place}.",
         " ".join([f"It holds {holders}.", *notes] if holders else notes),
         ", or ".join(["Raise the budget", "use a smaller microbatch", *remedies]) + ".",

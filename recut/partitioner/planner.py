@@ -14,7 +14,7 @@ from recut.partitioner.describe import advice_on_outputs, budget_error, describe
 from recut.partitioner.frontier import Frontier
 from recut.partitioner.prepare import PreparedGraph
 from recut.partitioner.problem import Choice, Problem
-from recut.partitioner.rewrites import Attempt, choose_alternatives, price_of
+from recut.partitioner.rewrites import Attempt, choose_alternatives, price_of, replayed_in_tiles
 from recut.partitioner.schedule import Candidate, evaluate_choice
 from recut.partitioner.search.mincut import MinCut
 from recut.partitioner.search.wrappers import as_chunk
@@ -42,7 +42,8 @@ def make_plan(
     plan = describe(best.prepared, best.candidate, *price_of(graph, best.alternatives, symbols, best.prepared.hardware))
     if not best.fits:
         raise _over_budget(best.prepared, best.candidate, plan)
-    plan = replace(plan, schedule=replace(plan.schedule, alternatives=best.alternatives))
+    replayed = (*plan.replayed, *replayed_in_tiles(graph, best.alternatives, symbols))
+    plan = replace(plan, replayed=replayed, schedule=replace(plan.schedule, alternatives=best.alternatives))
     check(graph, plan, best.prepared.exact)
     return plan
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from recut.ir.graph import PRODUCTS, Graph, Op, Work
 from recut.ir.hardware import Hardware
-from recut.ir.plan import Agreement
+from recut.ir.plan import Agreement, PlannedTensor
 from recut.ir.sizes import evaluate
 from recut.options import TILE_ROWS, Options, ReplayTransport
 from recut.partitioner.prepare import PreparedGraph
@@ -188,6 +188,21 @@ def price_of(graph: Graph, chosen: Chosen, symbols: Mapping[str, int], hardware:
 
     (old_ns, old_flops), (new_ns, new_flops) = cost(graph), cost(graph.with_alternatives(chosen))
     return new_ns - old_ns, new_flops - old_flops
+
+
+def replayed_in_tiles(graph: Graph, chosen: Chosen, symbols: Mapping[str, int]) -> tuple[PlannedTensor, ...]:
+    """The results of forward's products that the loops of some alternatives compute again in backward."""
+    found = []
+    for alternative in (graph.alternatives[index] for index in chosen):
+        ops = [op for _, some in alternative.replacements for op in some]
+        written = {value for op in ops for value in op.outputs}
+        reason = f"{alternative.rewrite} computes it again, a tile at a time"
+        for op in (graph.ops[at] for at in alternative.span if any(it.backward and it.inner_kernels for it in ops)):
+            if op.work in PRODUCTS and not op.backward and written.isdisjoint(op.outputs):
+                value = graph.values[op.outputs[0]]
+                size = evaluate(value.bytes, symbols)
+                found.append(PlannedTensor(value.name, op.target, size, graph.path(op), op.source, reason))
+    return tuple(found)
 
 
 def _ops_of(graph: Graph, index: int) -> Iterator[Op]:

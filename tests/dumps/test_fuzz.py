@@ -20,7 +20,7 @@ from recut.errors import OptionError
 from recut.ir.graph import Work
 from recut.ir.hardware import load_hardware
 from recut.ir.sizes import evaluate
-from recut.options import parse_options
+from recut.options import DeviceShare, parse_options
 from tests.offline.support import GOLDEN, PROFILE, recut_survives
 
 SECONDS, BYTES = 10, 2 << 30  # for each input; and of address space, for the whole process
@@ -89,7 +89,7 @@ def try_size(_, draw):
 
 def try_budget(_, draw):
     budget = parse_options({"budget": "".join(draw.choices(WORDS, k=draw.randint(1, 3)))}).budget
-    assert budget == "min" or budget >= 1
+    assert budget == "min" or isinstance(budget, DeviceShare) or budget >= 1
 
 
 def fuzz(count):

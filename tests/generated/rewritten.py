@@ -97,6 +97,8 @@ def check(seed, compiler="eager", device="cpu"):
         tokens, labels = torch.randint(VOCAB, (2, 10, length)).to(device).unbind()
         inputs, scale = (tokens.clone(), labels.masked_fill(tokens % 7 == 0, -100)), draw.choice([1, -0.3])
         got, expected = call(*inputs), reference(*inputs)
+        if not expected.isfinite():
+            return {"no finite loss"}
         torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
         torch.autograd.backward([scale * got, scale * expected])
     largest = max(it.grad.norm() for it in reference.parameters() if it.grad is not None)

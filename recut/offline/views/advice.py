@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from recut.dumps.dump import Dump
-from recut.errors import show_bytes
+from recut.errors import show_bytes, show_peak
 from recut.ir.sizes import evaluate
 from recut.offline import replan
-from recut.offline.summary import MADE_WITHOUT, NO_BUDGET, Summary, show_peak
+from recut.offline.summary import MADE_WITHOUT, NO_BUDGET, Summary
 from recut.offline.views.choices import Choices, OtherPlan, spell
 from recut.offline.views.text import show_share
 from recut.options import REWRITES

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from recut.dumps.dump import Dump
-from recut.offline.summary import UNITS, show_peak
+from recut.errors import BYTE_UNITS, show_peak
 from recut.offline.timeline import Timeline
 from recut.offline.views.choices import Choices, OtherPlan, spell
 from recut.offline.views.text import show_share
@@ -78,5 +78,5 @@ def _budget_line(dump: Dump, unit: int, least: int, most: int) -> dict[str, Any]
 
 
 def _unit(most: int) -> tuple[int, str]:
-    power = min(max(0, most.bit_length() - 2) // 10, len(UNITS) - 1)
-    return 1024**power, UNITS[power]
+    power = min(max(0, most.bit_length() - 2) // 10, len(BYTE_UNITS) - 1)
+    return 1024**power, BYTE_UNITS[power]

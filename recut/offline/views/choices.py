@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from recut.dumps.dump import Dump
+from recut.errors import show_peak
 from recut.offline import replan
-from recut.offline.summary import show_peak
 from recut.options import ReplayTransport, parse_options
 
 _BUDGETS, _RECORDED_BUDGETS = 14, 6  # a recorded step is planned from the start for each

@@ -8,9 +8,9 @@ from typing import Any
 import jinja2
 
 from recut.dumps.dump import Dump
-from recut.errors import show_bytes
+from recut.errors import show_bytes, show_peak
 from recut.offline import replan
-from recut.offline.summary import show_peak, summarise
+from recut.offline.summary import summarise
 from recut.offline.tensors import tensor_rows
 from recut.offline.timeline import Timeline, timeline_of
 from recut.offline.views import advice, charts, dataflow, text

@@ -13,9 +13,9 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from recut.dumps.load import DumpListing
-from recut.errors import show_bytes
+from recut.errors import show_bytes, show_peak
 from recut.offline.diff import Difference
-from recut.offline.summary import MADE_WITHOUT, Holder, OpGroup, RewriteGroup, Summary, show_peak
+from recut.offline.summary import MADE_WITHOUT, Holder, OpGroup, RewriteGroup, Summary
 from recut.offline.tensors import HeldTensor, TensorRow
 from recut.save_methods import SAVE_METHODS
 

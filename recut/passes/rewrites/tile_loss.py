@@ -89,7 +89,7 @@ def _scaled_afterwards(
     inside = {*region.descendants(False), *region.descendants(True, across=True, stop=scale)}
     forward = region.draft_for(results, is_backward=False)
     forward.substitutes[scale] = forward.full(shape_of_node(scale), 1, fake(scale))
-    made = Loop(region, [*results, *gradients], inside, may_decide=True).add_to(forward, is_compiled)
+    made = Loop(region, [*results, *gradients], inside, is_forwards=True).add_to(forward, is_compiled)
     drafts = [forward]
     for old in results:
         forward.replace(old, made[old])

@@ -97,14 +97,14 @@ class Body:
     """A loop's body as it is built.
 
     It computes the nodes in `inside`, and any other tensor that is as wide as `least_width` if it can. The rest are
-    its inputs.
+    its inputs. Unless `is_forwards`, the loop runs in backward, and so replays any forward node that it computes.
     """
 
-    def __init__(self, step: JointStep, inside: Collection[fx.Node], least_width: int, may_decide: bool) -> None:
+    def __init__(self, step: JointStep, inside: Collection[fx.Node], least_width: int, is_forwards: bool) -> None:
         self.graph = fx.Graph()
         self.inputs: dict[fx.Node, BodyInput] = {}
         self.computed: set[fx.Node] = set()  # the joint nodes that it computes
-        self._step, self._inside, self._least_width, self._may_decide = step, inside, least_width, may_decide
+        self._step, self._inside, self._least_width, self._is_forwards = step, inside, least_width, is_forwards
         self._rows = self.graph.placeholder("rows")
         self._tiles: dict[Hashable, fx.Node] = {}
 
@@ -203,8 +203,8 @@ class Body:
     def _compute(self, node: fx.Node, layout: RowLayout) -> fx.Node:
         maker = node.all_input_nodes[0] if node.target is operator.getitem else node
         op = self._step.op_of(maker)
-        decides = op is not None and op.pin is Pin.ROUTE and not op.backward and not self._may_decide
-        if op is not None and (op.is_random or op.pin is Pin.EFFECT or decides or binds_sizes(maker)):
+        is_replayed = op is not None and op.pin is not None and not op.backward and not self._is_forwards
+        if op is not None and (op.is_random or op.pin is Pin.EFFECT or is_replayed or binds_sizes(maker)):
             raise NotApplicable(f"{op.target} would run again, but {(op.pin or Pin.RANDOM).reason}")
         if maker is node:
             tile = self._translate(node, layout)

@@ -120,7 +120,7 @@ class WideRegion:
         members.update([node.all_input_nodes[0] for node in members if node.target is operator.getitem])
         for is_backward in (True, False):
             for node in reversed(self.descendants(is_backward)):
-                if members.issuperset(self.step.users(node)):
+                if (users := self.step.users(node)) and members.issuperset(users):  # an effect has no users
                     members.add(node)
         return members
 
@@ -184,10 +184,10 @@ class Loop:
     """One loop that gives some of a region's exits, and computes the nodes in `inside` on the way."""
 
     def __init__(
-        self, region: WideRegion, exits: Sequence[fx.Node], inside: Collection[fx.Node], may_decide: bool
+        self, region: WideRegion, exits: Sequence[fx.Node], inside: Collection[fx.Node], is_forwards: bool
     ) -> None:
         self._region, self._exits = region, exits
-        self._body = body = Body(region.step, inside, region.least_width, may_decide)
+        self._body = body = Body(region.step, inside, region.least_width, is_forwards)
         outputs = [self._output(node, region.exits[node]) for node in exits]
         self._kinds = [kind for kind, _ in outputs]
         body.graph.output(tuple(part for _, parts in outputs for part in parts))
@@ -265,7 +265,7 @@ def replaying_loops(region: WideRegion, is_compiled: bool) -> list[Draft]:
         if exits := region.needed_exits(is_backward):
             inside = {*region.wide, *region.descendants(is_backward), *private}
             drafts.append(draft := region.draft_for(exits, is_backward))
-            for old, new in Loop(region, exits, inside, may_decide=not is_backward).add_to(draft, is_compiled).items():
+            for old, new in Loop(region, exits, inside, is_forwards=not is_backward).add_to(draft, is_compiled).items():
                 draft.replace(old, new)
     if not drafts:
         raise NotApplicable("the model returns it, and computes nothing from it")

@@ -6,8 +6,9 @@ import pytest
 
 from recut.dumps.load import load
 from recut.dumps.write import save
+from recut.errors import show_peak
 from recut.offline.replan import BudgetSweep, replan
-from recut.offline.summary import show_peak, summarise
+from recut.offline.summary import summarise
 from recut.offline.views.advice import advise
 from recut.offline.views.choices import Choices, OtherPlan, budget_for
 from recut.options import ReplayTransport, parse_options

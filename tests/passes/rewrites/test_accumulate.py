@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 import recut
 from benchmarks import meter
 from tests.distributed.ranks import assert_passes
-from tests.passes.rewrites.heads import Language, batch, cross_entropy, forms
+from tests.passes.rewrites.heads import VOCAB, Language, batch, cross_entropy, forms
 from tests.runtime.paths import compile_blocks
 from tests.support import TINY, Residual, Stack, assert_matches, compiled, one_step, routed, worst_error
 
@@ -30,6 +30,12 @@ def test_three_microbatches_add_up(head, compiler):
     model = Language(head=head)
     assert_matches(model, microbatches, ACCUMULATE | {"budget": "min"}, compiler)
     assert forms(model, "accumulate")
+
+
+def test_a_tiled_heads_gradient_comes_from_its_loop():
+    compiled(model := Language(), ACCUMULATE | {"rewrites": "tile_loss"})(*batch(256)).backward()
+    plan = recut.plans(model)[-1]
+    assert plan.replay_flops == 0 and plan.peak_bytes < 2 * batch(256)[0].numel() * VOCAB * 4
 
 
 @pytest.mark.parametrize(

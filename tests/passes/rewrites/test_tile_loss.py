@@ -129,3 +129,13 @@ def test_a_budget_takes_no_more_tiles_than_it_needs():
     assert tiles_under({"policy": "per_block"})[1] == []
     with pytest.raises(recut.BudgetError):
         tiles_under({"budget": whole.peak_bytes // 6, "rewrites": "none"})
+
+
+def test_a_loop_in_bf16_is_priced_in_bf16():
+    def added_ns(dtype):
+        torch.compiler.reset()
+        model = Language(LOSSES["preference"][0]).to(dtype)
+        compiled(model, TILED | {"hardware": "cpu"})(*batch(2048)).backward()
+        return recut.plans(model)[0].replay_ns
+
+    assert added_ns(torch.bfloat16) < added_ns(torch.float32)
