@@ -2,32 +2,43 @@
 
 from __future__ import annotations
 
+import bisect
+import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from recut.dumps.dump import Dump, make_dump
 from recut.dumps.load import DumpError
 from recut.dumps.validate import check_sizes
 from recut.errors import OptionError
+from recut.ir.axes import at_largest
 from recut.ir.graph import Graph
 from recut.ir.hardware import Hardware
 from recut.ir.plan import NOTHING_AGREED
-from recut.offline.axes import resize
+from recut.offline.axes import length, resize
 from recut.offline.timeline import timeline_of
-from recut.options import Options, Policy, parse_options
+from recut.options import Options, Policy, ReplayTransport, parse_options
 from recut.partitioner.analysis.blocks import find_blocks
+from recut.partitioner.check import PlanError, measure
 from recut.partitioner.frontier import Frontier
 from recut.partitioner.prepare import PreparedGraph
 from recut.partitioner.problem import costs_of
+from recut.partitioner.rewrites import Attempt, choose_alternatives
 
 Progress = Callable[[str], None]
 
-_TRACED_WITH = ("compiler", "inductor", "mode", "dump")
+_TRACED_WITH = ("compiler", "inductor", "mode", "dump", "outputs", "accumulate")
 _MAX_BATCH = 1 << 20
 _MAX_TOTAL = 1 << 56  # the planner adds bytes and nanoseconds in 64 bits, and may replay an op many times
-_FRONTIER_POINTS = 32
+# Whether the planner's first try, and then its second, may replay collectives.
+_TRANSPORT_ORDER = {
+    ReplayTransport.NEVER: (False,),
+    ReplayTransport.IF_NEEDED: (False, True),
+    ReplayTransport.IF_CHEAPER: (True,),
+}
 
 
 def _quiet(what: str) -> None:
@@ -47,11 +58,23 @@ class ComparedPlan:
     replayed_transport: int
 
 
+@dataclass(frozen=True)
+class BudgetPlan:
+    """What one budget comes to."""
+
+    peak_bytes: int
+    step_ns: int
+    rewrites: tuple[tuple[str, str, str], ...]  # as in a `Plan`
+
+
 def replan(dump: Dump, changes: Mapping[str, Any], batch: int | None = None, seq: int | None = None) -> Dump:
     """The dump that these options, spelled as for the backend, and these sizes would have given."""
     if "policy" in changes or "budget" in changes:
         dump = _unmarked(dump)
     options, sizes = _change(dump.options, changes), {**dump.sizes, **resize(dump.graph, batch=batch, seq=seq)}
+    if "largest" in changes:
+        resize(dump.graph, **dict(options.largest))  # refuses a length that is fixed
+        sizes = at_largest(dump.graph, sizes, options.largest)
     try:
         check_sizes(dump.graph, options.imbalance, sizes)
         _check_totals(dump.graph, options, options.hardware or dump.hardware, sizes)
@@ -86,8 +109,10 @@ def _change(options: Options, changes: Mapping[str, Any]) -> Options:
             raise OptionError(f"{name} cannot change once a graph is traced. Set it and make a new dump.")
     if "policy" in given or "budget" in given:
         given = {"policy": None, "blocks": None, "modules": None, "budget": None, **given}
-    kept = {"policy": [policy.value for policy in options.policy], "blocks": options.blocks, "modules": options.modules}
-    parsed = parse_options({**kept, "two_batch_overlap": options.two_batch_overlap, **given})
+    kept: dict[str, Any] = {"policy": [policy.value for policy in options.policy]}
+    kept |= {"blocks": options.blocks, "modules": options.modules}
+    kept |= {"budget": options.budget, "two_batch_overlap": options.two_batch_overlap}
+    parsed = parse_options({**kept, **given})
     if "structure" in given and parsed.structure.transport != options.structure.transport:
         raise OptionError("transport ops cannot change once a graph is traced. Name them and make a new dump.")
     return dataclasses.replace(options, **{name: getattr(parsed, name) for name in given})
@@ -113,12 +138,21 @@ def largest_batch(
     return fits, answers[max(1, fits)]
 
 
+def policy_options(dump: Dump) -> dict[str, dict[str, Any]]:
+    """For each policy, the options that ask for it. With no `blocks` in the dump, half of them are selected."""
+    paths = [dump.graph.calls[call].path for call in find_blocks(dump.graph.calls, dump.options.structure.blocks)]
+    half: list[int | str] = [*paths[: (len(paths) + 1) // 2]]
+    if [path.rpartition(".")[2] for path in paths] == [str(key) for key in range(len(paths))]:
+        half = [*range(len(half))]
+    questions: dict[str, dict[str, Any]] = {policy.value: {"policy": policy.value} for policy in Policy}
+    questions[Policy.SELECTED_BLOCKS.value]["blocks"] = list(dump.options.blocks) or half
+    questions[Policy.MODULES.value]["modules"] = list(dump.options.modules)
+    return questions
+
+
 def compare(dump: Dump, progress: Progress = _quiet, lowest: bool = True) -> list[ComparedPlan]:
     """Each policy that applies to the model, the lowest budget, and last the dump's own plan."""
-    paths = [dump.graph.calls[call].path for call in find_blocks(dump.graph.calls, dump.options.structure.blocks)]
-    questions: dict[str, dict[str, Any]] = {policy.value: {"policy": policy.value} for policy in Policy}
-    questions[Policy.SELECTED_BLOCKS.value]["blocks"] = dump.options.blocks or paths[: (len(paths) + 1) // 2]
-    questions[Policy.MODULES.value]["modules"] = dump.options.modules
+    questions = policy_options(dump)
     if lowest:
         questions["budget=min"] = {"budget": "min"}
     rows: list[ComparedPlan] = []
@@ -140,26 +174,74 @@ def _compared(name: str, dump: Dump, earlier: list[ComparedPlan]) -> ComparedPla
     )
 
 
-def frontiers(dump: Dump, progress: Progress = _quiet) -> dict[str, list[tuple[int, int]]]:
-    """The peak and step time of the plans that budgets reach, lowest first, without replayed transport and with."""
-    dump = _unmarked(dump)
-    prepared = PreparedGraph(dump.graph, _change(dump.options, {"budget": "min"}), dump.sizes)
-    if not prepared.problem.forward or not prepared.problem.backward:
-        return {}
-    saving = prepared.keeping(prepared.payloads)
-    problems = {"budgets": saving}
-    if saving.kept != prepared.problem.kept:
-        problems = {"budgets, transport saved": saving, "budgets, transport replayed": prepared.problem}
-    curves = {}
-    for name, problem in problems.items():
-        progress(f"planning {name}")
-        frontier = Frontier(prepared, problem, nest=dump.graph.blocks is None)
-        spread = {point * (len(frontier) - 1) // _FRONTIER_POINTS for point in range(_FRONTIER_POINTS + 1)}
-        curve: list[tuple[int, int]] = []
-        for peak, time in sorted(
-            (frontier.peak_bytes(p), frontier.candidate(p).time_ns) for p in {frontier.floor, *spread}
-        ):
-            if not curve or time < curve[-1][1]:
-                curve.append((peak, time))
-        curves[name] = curve
-    return curves
+def fitting_length(dump: Dump, axis: str, progress: Progress = _quiet) -> tuple[int, Dump] | None:
+    """A smaller batch or sequence length at which a failed budget holds, and its plan.
+
+    It is about the largest at which the dump's own schedule fits, which takes no search to find.
+    """
+    budget, present = dump.options.budget, length(dump, axis)
+    if not isinstance(budget, int) or present is None:
+        return None
+
+    def peak_at(size: int) -> int:
+        sizes = {**dump.sizes, **resize(dump.graph, **{axis: size})}
+        return measure(dump.graph, dump.plan, dump.graph.bind(dump.options.imbalance, sizes).items())
+
+    try:
+        if not (size := bisect.bisect_right(range(1, present), budget, key=peak_at)):
+            return None
+        size -= size % (1 << max(0, size.bit_length() - 4))  # a round number, such as 3328
+        progress(f"planning a {axis} of {size}")
+        answer = replan(dump, {}, **{axis: size})
+    except (DumpError, PlanError, ValueError):  # batch and seq share a symbol, or the graph cannot have this size
+        return None
+    return None if answer.error else (size, answer)
+
+
+class BudgetSweep:
+    """Gives what `make_plan` would under each of many budgets, in place of a dump's policy and budget.
+
+    It makes the planner's choices in the planner's order, but searches each frontier once and not once a budget.
+    """
+
+    def __init__(self, dump: Dump, progress: Progress = _quiet) -> None:
+        self._dump, self._progress = _unmarked(dump), progress
+        self._options = _change(self._dump.options, {"budget": "min"})
+        self._prepared = functools.cache(self._prepare)
+        self._frontier = functools.cache(self._search)
+
+    @functools.cached_property
+    def has_transport(self) -> bool:
+        """Whether `replay_transport` can change a plan."""
+        prepared = self._prepared(())
+        return prepared.keeping(prepared.payloads).kept != prepared.problem.kept
+
+    def plan(self, budget: int | Literal["min"], transport: ReplayTransport) -> BudgetPlan:
+        """The plan for a budget, or the lowest if none fits."""
+        graph, plain = self._dump.graph, self._prepared(())
+        if graph.blocks is not None or not plain.problem.forward or not plain.problem.backward:
+            answer = replan(self._dump, {"budget": budget, "replay_transport": transport.value})
+            return BudgetPlan(answer.plan.peak_bytes, timeline_of(answer).step_ns, answer.plan.rewrites)
+        options = dataclasses.replace(self._options, budget=budget, replay_transport=transport)
+        attempt = functools.partial(self._attempt, options)
+        _, prepared, candidate = choose_alternatives(graph, options, plain.symbols, NOTHING_AGREED, attempt)
+        return BudgetPlan(prepared.peak_bytes(candidate), candidate.time_ns, prepared.graph.applied)
+
+    def _attempt(self, options: Options, alternatives: tuple[int, ...]) -> Attempt:
+        prepared, floors = copy.copy(self._prepared(alternatives)), []
+        prepared.options = options  # its analysis is the same under every budget
+        for replays_transport in _TRANSPORT_ORDER[options.replay_transport] if self.has_transport else (False,):
+            frontier = self._frontier(alternatives, replays_transport)
+            if isinstance(options.budget, int) and (candidate := frontier.fitting(options.budget)):
+                return Attempt(alternatives, prepared, candidate)
+            floors.append(frontier.candidate(frontier.floor))
+        return Attempt(alternatives, prepared, min(floors, key=prepared.peak_bytes))
+
+    def _prepare(self, alternatives: tuple[int, ...]) -> PreparedGraph:
+        return PreparedGraph(self._dump.graph.with_alternatives(alternatives), self._options, self._dump.sizes)
+
+    def _search(self, alternatives: tuple[int, ...], replays_transport: bool) -> Frontier:
+        prepared = self._prepared(alternatives)
+        taken = dict.fromkeys(f"{name} ({description})" for name, _, description in prepared.graph.applied)
+        self._progress(f"planning budgets with {', '.join(taken) or 'no rewrite'}")
+        return Frontier(prepared, prepared.problem if replays_transport else prepared.keeping(prepared.payloads))

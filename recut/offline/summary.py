@@ -6,20 +6,27 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from recut.dumps.dump import Dump
 from recut.ir.graph import Graph, Pin, Work
 from recut.ir.plan import Plan
 from recut.ir.sizes import evaluate
 from recut.offline.axes import length
+from recut.offline.tensors import HeldTensor, held_tensors
 from recut.offline.timeline import Timeline, timeline_of
+from recut.options import REWRITES
 from recut.partitioner.check import measure
+
+NO_BUDGET = "there is no budget"
+MADE_WITHOUT = "this dump was made without it; make a new one under a budget"
 
 _LARGEST = 8
 _INDEX = re.compile(r"(?<![^.])\d{1,9}(?![^.])")  # the first whole step of a path that is a number
 _BOOKKEEPING = re.compile("_assert|sym_constrain|wait_tensor")  # pinned as effects, but the user wrote none of them
 _Fact = TypeVar("_Fact", bound=Hashable)
+
+RewriteStatus = Literal["taken", "not taken", "limited", "does not apply", "not looked for"]
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,18 @@ class TensorAtPeak:
     module: str
     bytes: int
     role: str
+
+
+@dataclass(frozen=True)
+class Holder:
+    """A share of the peak: the tensors of one kind that one module made, or the same module of numbered blocks."""
+
+    kind: str  # such as "logits" or "weight gradients"
+    module: str
+    module_class: str
+    tensors: int
+    bytes: int
+    largest: list[HeldTensor]
 
 
 @dataclass(frozen=True)
@@ -67,6 +86,17 @@ class OpGroup:
 
 
 @dataclass(frozen=True)
+class RewriteGroup:
+    """One rewrite at `count` places. `detail` says what it does if it is taken, and otherwise why it is not."""
+
+    module: str
+    count: int
+    rewrite: str
+    status: RewriteStatus
+    detail: str
+
+
+@dataclass(frozen=True)
 class Summary:
     """Every figure is predicted. If `fits` is false, they are those of the plan with the lowest peak."""
 
@@ -92,11 +122,13 @@ class Summary:
     replayed_transport: int
     held_at_peak: dict[str, int]
     largest_at_peak: list[TensorAtPeak]
+    holders: list[Holder]
     modules: list[ModuleGroup]
     regions: list[RegionGroup]
     wrappers: list[RegionGroup]
     transport: list[OpGroup]
     effects: list[OpGroup]
+    rewrites: list[RewriteGroup]
 
 
 def summarise(dump: Dump, timeline: Timeline | None = None) -> Summary:
@@ -128,12 +160,53 @@ def summarise(dump: Dump, timeline: Timeline | None = None) -> Summary:
         replayed_transport=plan.replayed_transport,
         held_at_peak=dict(plan.held_at_peak),
         largest_at_peak=_largest(timeline.graph, plan, timeline.at_peak),
+        holders=_holders(dump, timeline),
         modules=[ModuleGroup(path, count, *totals) for path, count, totals in fold(module_totals(plan).items())],
         regions=[RegionGroup(*folded) for folded in fold((path, kind) for kind, path in plan.regions)],
         wrappers=[RegionGroup(*folded) for folded in fold((path, kind) for kind, path in dump.wrappers)],
         transport=_sites(graph, plan, [index for index in forward if graph.ops[index].work is Work.TRANSPORT]),
         effects=_sites(graph, plan, effects),
+        rewrites=rewrite_groups(dump),
     )
+
+
+def rewrite_groups(dump: Dump) -> list[RewriteGroup]:
+    """What became of every rewrite, at each place where it was looked for. Those that the plan takes come first."""
+    graph, chosen = dump.graph, dump.plan.schedule.alternatives
+    facts: list[tuple[str, tuple[str, RewriteStatus, str]]] = []
+    facts += [(path, (name, "taken", description)) for name, path, description in dump.plan.rewrites]
+    taken = {(name, path) for name, path, _ in dump.plan.rewrites}
+    replaced = {at: graph.alternatives[index].rewrite for index in chosen for at in graph.alternatives[index].span}
+    offered = {(it.rewrite, it.path): index for index, it in enumerate(graph.alternatives)}
+    for (name, path), index in offered.items():
+        if (name, path) not in taken:
+            facts.append((path, (name, "not taken", _why_not_taken(dump, index, replaced))))
+    for name, path, reason in graph.declined:  # one form of a rewrite may be ruled out where another is not
+        is_limited = (name, path) in offered or (name, path) in taken
+        facts.append((path, (name, "limited" if is_limited else "does not apply", reason)))
+    groups = [RewriteGroup(path, count, *fact) for path, count, fact in fold(facts)]
+    cause = MADE_WITHOUT if graph.blocks is None else "this step was recorded as it ran, and is not one graph"
+    unseen = [name for name in REWRITES if all(group.rewrite != name for group in groups)]
+    return groups + [RewriteGroup("", 0, name, "not looked for", _ruled_out(dump, name) or cause) for name in unseen]
+
+
+def _ruled_out(dump: Dump, rewrite: str) -> str | None:
+    if dump.options.rewrites == "auto":
+        return NO_BUDGET if dump.options.budget is None else None
+    return None if rewrite in dump.options.allowed_rewrites else "the rewrites option leaves it out"
+
+
+def _why_not_taken(dump: Dump, index: int, replaced: Mapping[int, str]) -> str:
+    alternative = dump.graph.alternatives[index]
+    if cause := _ruled_out(dump, alternative.rewrite):
+        return cause
+    if rival := next((replaced[at] for at in alternative.span if at in replaced), None):
+        return f"{rival} rewrites the same ops"
+    if dump.agreed.alternatives is not None and dump.graph.changes_collectives(index):
+        return "it changes a collective, and the ranks agreed to go without it"
+    if dump.options.rewrites == "free":
+        return "it would repeat work, and this graph has no budget of its own to weigh that against"
+    return "the plan is better without it"
 
 
 def _stored_bytes(plan: Plan) -> dict[str, int]:
@@ -197,6 +270,29 @@ def _largest(graph: Graph, plan: Plan, at_peak: Mapping[int, str]) -> list[Tenso
         target, module = (op.target, graph.path(op)) if op else ("input", "")
         held.append(TensorAtPeak(value.name, target, module, known[value.bytes], at_peak[index]))
     return held
+
+
+def _holders(dump: Dump, timeline: Timeline) -> list[Holder]:
+    """The peak by what holds it, largest first. The shares add up to it."""
+    groups: dict[tuple[str, str], list[HeldTensor]] = defaultdict(list)
+    for tensor in held_tensors(dump, timeline):
+        groups[tensor.kind, _INDEX.sub("0", tensor.module, count=1)].append(tensor)
+    holders = []
+    for (kind, _), some in groups.items():
+        path, _, _ = fold((tensor.module, None) for tensor in some)[0]
+        holders.append(
+            Holder(kind, path, some[0].module_class, len(some), sum(it.bytes for it in some), some[:_LARGEST])
+        )
+    if timeline.moments:
+        op = timeline.graph.ops[max(timeline.moments, key=lambda it: (it.bytes, it.backward)).op]
+        if size := evaluate(op.scratch_bytes, dict(dump.plan.sizes)):
+            holders.append(Holder("a kernel's scratch memory", timeline.graph.path(op), "", 0, size, []))
+    others = dict(dump.plan.held_at_peak).get("other microbatches", 0)
+    rest = dump.plan.peak_bytes - others - sum(holder.bytes for holder in holders)
+    for kind, size in (("other microbatches in flight", others), ("allocator rounding and other overheads", rest)):
+        if size > 0:
+            holders.append(Holder(kind, "", "", 0, size, []))
+    return sorted(holders, key=lambda holder: -holder.bytes)
 
 
 def _sites(graph: Graph, plan: Plan, ops: list[int]) -> list[OpGroup]:

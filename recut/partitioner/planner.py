@@ -22,7 +22,7 @@ from recut.partitioner.offload import (
 from recut.partitioner.overlap import overlap_replays
 from recut.partitioner.prepare import PreparedGraph
 from recut.partitioner.problem import Choice, Problem
-from recut.partitioner.rewrites import Attempt, choose_alternatives, price_of
+from recut.partitioner.rewrites import Attempt, choose_alternatives, price_of, replayed_in_tiles
 from recut.partitioner.schedule import Candidate, evaluate_choice
 from recut.partitioner.search.mincut import MinCut
 from recut.partitioner.search.wrappers import as_chunk
@@ -54,7 +54,8 @@ def make_plan(
     plan = describe(best.timed, *price_of(graph, best.alternatives, symbols, best.prepared.hardware))
     if not best.fits:
         raise _over_budget(best.prepared, plan)
-    plan = replace(plan, schedule=replace(plan.schedule, alternatives=best.alternatives))
+    replayed = (*plan.replayed, *replayed_in_tiles(graph, best.alternatives, symbols))
+    plan = replace(plan, replayed=replayed, schedule=replace(plan.schedule, alternatives=best.alternatives))
     check(graph, plan, best.prepared.exact)
     return plan
 

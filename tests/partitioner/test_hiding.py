@@ -21,10 +21,9 @@ H100 = PROFILES["h100"]
 
 def on_gpu(blocks=8, transport=False):
     graph = residual_stack(blocks, transport=transport)
-    ops = (
-        dataclasses.replace(op, target="_c10d_functional::all_to_all_single") if op.work is Work.TRANSPORT else op
-        for op in graph.ops
-    )
+    sending = {f"{op.name}{suffix}" for op in graph.ops if op.work is Work.TRANSPORT for suffix in ("", "_grad")}
+    collective = {"target": "_c10d_functional::all_to_all_single", "work": Work.TRANSPORT, "group": "0"}
+    ops = (dataclasses.replace(op, **collective) if op.name in sending else op for op in graph.ops)
     values = (dataclasses.replace(it, is_dense=True, shape=(it.bytes,)) for it in graph.values)
     return dataclasses.replace(graph, ops=tuple(ops), values=tuple(values), device="cuda")
 
