@@ -57,14 +57,12 @@ def test_the_checker_refuses_a_read_before_the_wait():
 
 
 def with_link(rate, **options):
-    return plan_at(
-        on_gpu(), 0.6, hardware=dataclasses.replace(H100, host_bytes_per_s=rate, matmul_fp32_flops=1e11), **options
-    )
+    return plan_at(on_gpu(), 0.6, hardware=dataclasses.replace(H100, host_bytes_per_s=rate), **options)
 
 
 def test_offload_is_taken_as_far_as_the_link_and_the_host_allow():
     plain, fast, slow = with_link(1e15), with_link(1e15, offload=1 << 40), with_link(1e3, offload=1 << 40)
-    assert fast.replay_flops < plain.replay_flops / 2 and fast.peak_bytes <= fast.budget_bytes
+    assert plain.replay_flops > 0 == fast.replay_flops and fast.peak_bytes <= fast.budget_bytes
     assert (slow.host_bytes, slow.replay_flops) == (0, plain.replay_flops)
     for in_flight in (1, 2):
         little = with_link(1e15, offload=4 * UNIT, in_flight=in_flight)

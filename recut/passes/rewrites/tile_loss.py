@@ -8,7 +8,6 @@ have no such number, so a second loop, in backward, computes each tile's logits 
 from __future__ import annotations
 
 import functools
-import itertools
 import operator
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
@@ -24,12 +23,10 @@ from recut.passes.alternatives import Offer, Site, declined_site
 from recut.passes.drafts import Draft, JointStep, NotApplicable, fake, gives_tensor, shape_of_node
 from recut.passes.nodes import name_of_node, tensors
 from recut.passes.tiling.body import constant_of
-from recut.passes.tiling.region import FoundRegion, Loop, LoopSettings, WideRegion, replaying_loops
+from recut.passes.tiling.region import FoundRegion, Loop, WideRegion, replaying_loops
 from recut.passes.tiling.rows import CASTS, IDENTITIES, RESHAPES, TRANSPOSES
 
-_TILE_COUNTS = (2, 4, 8, 16, 32, 64, 128)
-# With this few, a sum in BF16 rounds about as much as BF16 terms that are summed in FP32, and it takes half the memory.
-_FEW_TILES = (2, 4)
+TILE_COUNTS = (2, 4, 8, 16, 32, 64, 128)
 IN_FORWARD, REPLAYED = "makes the head's gradients in forward", "computes the logits again in backward"
 _aten = torch.ops.aten
 # With compiler="eager" these stay whole, and each sums over all rows as it picks from them.
@@ -54,28 +51,22 @@ _LINEAR_IN_ALL = names(
 
 
 def loss_sites(step: JointStep, regions: Iterable[FoundRegion], is_compiled: bool) -> Iterator[Site]:
-    """For each head, a site for each form and each precision of the weight's gradient."""
+    """Two sites for each head: one for each form."""
     for seed, region in regions:
         path = step.path_of(seed)
         if isinstance(region, NotApplicable):
             yield declined_site(TILE_LOSS, path, str(region))
-            continue
-        few = _FEW_TILES if fake(seed).dtype is torch.bfloat16 else ()
-        many = [count for count in _TILE_COUNTS if count not in few]
-        precisions = [(counts, widens) for counts, widens in ((few, False), (many, True)) if region.tile_counts(counts)]
-        for form, (counts, widens) in itertools.product((_in_forward, _replayed), precisions):
-            settings = LoopSettings(is_compiled, widens)
-            yield Site(TILE_LOSS, path, functools.partial(form, region, settings, region.tile_counts(counts)))
-        if not precisions:
-            yield declined_site(TILE_LOSS, path, f"it has only {region.rows} rows")
+        else:
+            yield Site(TILE_LOSS, path, functools.partial(_in_forward, region, is_compiled))
+            yield Site(TILE_LOSS, path, functools.partial(_replayed, region, is_compiled))
 
 
-def _replayed(region: WideRegion, settings: LoopSettings, tiles: Sequence[int]) -> Offer:
-    return Offer(REPLAYED, replaying_loops(region, settings), tiles)
+def _replayed(region: WideRegion, is_compiled: bool) -> Offer:
+    return Offer(REPLAYED, replaying_loops(region, is_compiled), region.tile_counts(TILE_COUNTS))
 
 
-def _in_forward(region: WideRegion, settings: LoopSettings, tiles: Sequence[int]) -> Offer:
-    gradients = region.needed_exits(is_backward=True)
+def _in_forward(region: WideRegion, is_compiled: bool) -> Offer:
+    tiles, gradients = region.tile_counts(TILE_COUNTS), region.needed_exits(is_backward=True)
     reason = "its results are not summed into one loss"
     if region.is_returned:
         reason = 'the model returns the logits; if a training step does not read them, set outputs=["loss"]'
@@ -84,21 +75,21 @@ def _in_forward(region: WideRegion, settings: LoopSettings, tiles: Sequence[int]
     elif gradients:
         for scale in _scales(region, gradients):
             try:
-                return Offer(IN_FORWARD, _scaled_afterwards(region, gradients, scale, settings), tiles)
+                return Offer(IN_FORWARD, _scaled_afterwards(region, gradients, scale, is_compiled), tiles)
             except NotApplicable as error:
                 reason = str(error)
     raise NotApplicable(f"the gradients cannot be made in forward: {reason}")
 
 
 def _scaled_afterwards(
-    region: WideRegion, gradients: Sequence[fx.Node], scale: fx.Node, settings: LoopSettings
+    region: WideRegion, gradients: Sequence[fx.Node], scale: fx.Node, is_compiled: bool
 ) -> list[Draft]:
     """One loop in forward, for which `scale` is one, and a product with `scale` in the place of each gradient."""
     step, results = region.step, region.needed_exits(is_backward=False)
     inside = {*region.descendants(False), *region.descendants(True, across=True, stop=scale)}
     forward = region.draft_for(results, is_backward=False)
     forward.substitutes[scale] = forward.full(shape_of_node(scale), 1, fake(scale))
-    made = Loop(region, [*results, *gradients], inside, is_forwards=True).add_to(forward, settings)
+    made = Loop(region, [*results, *gradients], inside, is_forwards=True).add_to(forward, is_compiled)
     drafts = [forward]
     for old in results:
         forward.replace(old, made[old])

@@ -15,7 +15,7 @@ from recut.ir.sizes import evaluate
 from recut.options import TILE_ROWS, Options
 from recut.passes.alternatives import Offer, Site
 from recut.passes.drafts import JointStep, NotApplicable
-from recut.passes.tiling.region import FoundRegion, LoopSettings, WideRegion, replaying_loops
+from recut.passes.tiling.region import FoundRegion, WideRegion, replaying_loops
 
 _TILE_COUNTS = (4, 16)
 
@@ -44,7 +44,5 @@ def layer_sites(step: JointStep, regions: Iterable[FoundRegion], is_compiled: bo
 def _offer(region: WideRegion, is_grouped: bool, is_compiled: bool) -> Offer:
     if region.is_returned:
         raise NotApplicable("the model returns its hidden rows")
-    if not (tiles := region.tile_counts(_TILE_COUNTS)):
-        raise NotApplicable(f"it has only {region.rows} rows")
     form = f"replays and differentiates {'the experts' if is_grouped else 'a dense MLP'}"
-    return Offer(form, replaying_loops(region, LoopSettings(is_compiled)), tiles)
+    return Offer(form, replaying_loops(region, is_compiled), region.tile_counts(_TILE_COUNTS))

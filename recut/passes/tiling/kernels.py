@@ -76,8 +76,7 @@ def _with_outputs_and_cost(program: Program, kinds: Sequence[OutputKind], inputs
     for kind in kinds:
         part = next(parts)
         shape = (part.shape[1], next(parts).shape[1]) if kind is OutputKind.PRODUCT else tuple(part.shape)
-        widens = kind is OutputKind.SUM or (kind is OutputKind.PRODUCT and program.widens_products)
-        dtype = torch.promote_types(part.dtype, torch.float32) if widens else part.dtype
+        dtype = part.dtype if kind is OutputKind.ROWS else torch.promote_types(part.dtype, torch.float32)
         outputs.append(LoopOutput(kind, shape[1:] if kind is OutputKind.ROWS else shape, dtype_name(dtype)))
         if kind is not OutputKind.ROWS:
             moved_bytes += 2 * math.prod(shape) * (dtype.itemsize + (part.itemsize if part.dtype != dtype else 0))

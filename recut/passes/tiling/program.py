@@ -45,7 +45,7 @@ class LoopInput(msgspec.Struct, frozen=True):
 class LoopOutput(msgspec.Struct, frozen=True):
     kind: OutputKind
     shape: tuple[int, ...]  # without its rows
-    dtype: str  # a sum's may be wider than its terms'
+    dtype: str  # a sum's is at least FP32
 
 
 class TileCost(msgspec.Struct, frozen=True):
@@ -66,7 +66,6 @@ class Program(msgspec.Struct, frozen=True):
     outputs: tuple[LoopOutput, ...]
     body: str
     is_compiled: bool  # Inductor generates the body's kernels
-    widens_products: bool = True  # products in a narrow float are summed in FP32
     cost: TileCost = TileCost()
 
 

@@ -156,7 +156,10 @@ class WideRegion:
 
     def tile_counts(self, wanted: Sequence[int]) -> list[int]:
         """Those that leave a tile enough rows. If the number of rows may grow, that is all of them."""
-        return [it for it in wanted if not isinstance(self.rows, int) or self.rows >= it * ROW_MULTIPLE]
+        counts = [it for it in wanted if not isinstance(self.rows, int) or self.rows >= it * ROW_MULTIPLE]
+        if not counts:
+            raise NotApplicable(f"it has only {self.rows} rows")
+        return counts
 
 
 def _summing_kind(node: fx.Node, source: fx.Node, layout: RowLayout) -> ExitKind | None:
@@ -175,13 +178,6 @@ def _summing_kind(node: fx.Node, source: fx.Node, layout: RowLayout) -> ExitKind
         if name == "aten::sum" and len(dimensions) == count - 1 and layout.axis not in dimensions:
             return ExitKind.COLUMNS
     return None
-
-
-class LoopSettings(NamedTuple):
-    """As the fields of a `Program`."""
-
-    is_compiled: bool
-    widens_products: bool = True
 
 
 class Loop:
@@ -227,7 +223,7 @@ class Loop:
         transposed = body.call(_aten.permute.default, left, [1, 0])
         return OutputKind.SUM, [body.call(node.target, transposed, right, body.offsets(product.offsets))]
 
-    def add_to(self, draft: Draft, settings: LoopSettings) -> dict[fx.Node, fx.Node]:
+    def add_to(self, draft: Draft, is_compiled: bool) -> dict[fx.Node, fx.Node]:
         """Adds the loop, and returns a node with the elements of each exit, perhaps in a wider float."""
         kinds = [self._body.inputs[it].kind for it in self._inputs]
         given = [self._body.inputs[it].prepare(draft) for it in self._inputs]
@@ -237,7 +233,7 @@ class Loop:
             )
             for kind, it in zip(kinds, given, strict=True)
         )
-        program = Program(inputs, (), encode_body(self._body.graph), *settings)
+        program = Program(inputs, (), encode_body(self._body.graph), is_compiled)
         text = complete_program(program, self._kinds, tensors(given))
         loop = draft.call(TILED, given, text, 1)
         results = [draft.call(operator.getitem, loop, at) for at in range(len(self._exits))]
@@ -261,7 +257,7 @@ class Loop:
         return draft.move_dim(draft.reshape(result, [*shape[:axis], *shape[axis + 1 :], shape[axis]]), -1, axis)
 
 
-def replaying_loops(region: WideRegion, settings: LoopSettings) -> list[Draft]:
+def replaying_loops(region: WideRegion, is_compiled: bool) -> list[Draft]:
     """A loop in forward, and one in backward that computes each tile's wide rows again."""
     private = {node for node in region.members if region.members.issuperset(region.step.users(node))}
     drafts = []
@@ -269,7 +265,7 @@ def replaying_loops(region: WideRegion, settings: LoopSettings) -> list[Draft]:
         if exits := region.needed_exits(is_backward):
             inside = {*region.wide, *region.descendants(is_backward), *private}
             drafts.append(draft := region.draft_for(exits, is_backward))
-            for old, new in Loop(region, exits, inside, is_forwards=not is_backward).add_to(draft, settings).items():
+            for old, new in Loop(region, exits, inside, is_forwards=not is_backward).add_to(draft, is_compiled).items():
                 draft.replace(old, new)
     if not drafts:
         raise NotApplicable("the model returns it, and computes nothing from it")
