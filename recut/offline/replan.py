@@ -24,8 +24,9 @@ from recut.options import Options, Policy, ReplayTransport, parse_options
 from recut.partitioner.analysis.blocks import find_blocks
 from recut.partitioner.check import PlanError, measure
 from recut.partitioner.frontier import Frontier
+from recut.partitioner.planner import schedule_for_budget
 from recut.partitioner.prepare import PreparedGraph
-from recut.partitioner.problem import costs_of
+from recut.partitioner.problem import Problem, costs_of
 from recut.partitioner.rewrites import Attempt, choose_alternatives
 
 Progress = Callable[[str], None]
@@ -33,12 +34,6 @@ Progress = Callable[[str], None]
 _TRACED_WITH = ("compiler", "inductor", "mode", "dump", "outputs", "accumulate")
 _MAX_BATCH = 1 << 20
 _MAX_TOTAL = 1 << 56  # the planner adds bytes and nanoseconds in 64 bits, and may replay an op many times
-# Whether the planner's first try, and then its second, may replay collectives.
-_TRANSPORT_ORDER = {
-    ReplayTransport.NEVER: (False,),
-    ReplayTransport.IF_NEEDED: (False, True),
-    ReplayTransport.IF_CHEAPER: (True,),
-}
 
 
 def _quiet(what: str) -> None:
@@ -201,14 +196,14 @@ def fitting_length(dump: Dump, axis: str, progress: Progress = _quiet) -> tuple[
 class BudgetSweep:
     """Gives what `make_plan` would under each of many budgets, in place of a dump's policy and budget.
 
-    It makes the planner's choices in the planner's order, but searches each frontier once and not once a budget.
+    It searches each frontier once, and not once a budget.
     """
 
     def __init__(self, dump: Dump, progress: Progress = _quiet) -> None:
         self._dump, self._progress = _unmarked(dump), progress
         self._options = _change(self._dump.options, {"budget": "min"})
         self._prepared = functools.cache(self._prepare)
-        self._frontier = functools.cache(self._search)
+        self._frontiers: dict[tuple[tuple[int, ...], frozenset[int]], Frontier] = {}
 
     @functools.cached_property
     def has_transport(self) -> bool:
@@ -224,24 +219,20 @@ class BudgetSweep:
             return BudgetPlan(answer.plan.peak_bytes, timeline_of(answer).step_ns, answer.plan.rewrites)
         options = dataclasses.replace(self._options, budget=budget, replay_transport=transport)
         attempt = functools.partial(self._attempt, options)
-        _, prepared, candidate = choose_alternatives(graph, options, plain.symbols, NOTHING_AGREED, attempt)
-        return BudgetPlan(prepared.peak_bytes(candidate), candidate.time_ns, prepared.graph.applied)
+        best = choose_alternatives(graph, options, plain.symbols, NOTHING_AGREED, attempt)
+        return BudgetPlan(best.timed.peak_bytes, best.timed.time_ns, best.prepared.graph.applied)
 
     def _attempt(self, options: Options, alternatives: tuple[int, ...]) -> Attempt:
-        prepared, floors = copy.copy(self._prepared(alternatives)), []
+        prepared = copy.copy(self._prepared(alternatives))
         prepared.options = options  # its analysis is the same under every budget
-        for replays_transport in _TRANSPORT_ORDER[options.replay_transport] if self.has_transport else (False,):
-            frontier = self._frontier(alternatives, replays_transport)
-            if isinstance(options.budget, int) and (candidate := frontier.fitting(options.budget)):
-                return Attempt(alternatives, prepared, candidate)
-            floors.append(frontier.candidate(frontier.floor))
-        return Attempt(alternatives, prepared, min(floors, key=prepared.peak_bytes))
+        return Attempt(alternatives, schedule_for_budget(prepared, None, functools.partial(self._search, alternatives)))
 
     def _prepare(self, alternatives: tuple[int, ...]) -> PreparedGraph:
         return PreparedGraph(self._dump.graph.with_alternatives(alternatives), self._options, self._dump.sizes)
 
-    def _search(self, alternatives: tuple[int, ...], replays_transport: bool) -> Frontier:
-        prepared = self._prepared(alternatives)
-        taken = dict.fromkeys(f"{name} ({description})" for name, _, description in prepared.graph.applied)
-        self._progress(f"planning budgets with {', '.join(taken) or 'no rewrite'}")
-        return Frontier(prepared, prepared.problem if replays_transport else prepared.keeping(prepared.payloads))
+    def _search(self, alternatives: tuple[int, ...], prepared: PreparedGraph, problem: Problem, nest: bool) -> Frontier:
+        if (key := (alternatives, problem.kept)) not in self._frontiers:
+            taken = dict.fromkeys(f"{name} ({description})" for name, _, description in prepared.graph.applied)
+            self._progress(f"planning budgets with {', '.join(taken) or 'no rewrite'}")
+            self._frontiers[key] = Frontier(prepared, problem, nest)
+        return self._frontiers[key]

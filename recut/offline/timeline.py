@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from recut.dumps.dump import Dump
 from recut.ir.graph import Graph
+from recut.partitioner.clocks import Clocks, run_clocks
 from recut.partitioner.problem import costs_of
 from recut.partitioner.simulate import simulate
 from recut.partitioner.stand_ins import expand_schedule
@@ -30,12 +31,13 @@ class Timeline:
     step_ns: int
     at_peak: dict[int, str]  # the values that the peak's kernel finds or writes, each with what it is there as
     overwritten: frozenset[int] = frozenset()  # those of them whose storage one of its results takes
+    clocks: Clocks = field(default_factory=Clocks)
 
 
 def timeline_of(dump: Dump) -> Timeline:
     """The timeline of a dump's own plan."""
     plan = dump.plan
-    graph, forward, backward_steps, saves, _ = expand_schedule(dump.graph, plan.schedule)
+    graph, forward, backward_steps, saves, _ = expanded = expand_schedule(dump.graph, plan.schedule)
     costs = costs_of(graph, dict(plan.sizes), dump.hardware)
     passes = [
         (forward, [*saves, *graph.outputs]),
@@ -53,6 +55,8 @@ def timeline_of(dump: Dump) -> Timeline:
     if not kernels:
         return Timeline(graph, [], 0, {})
 
+    clocks = run_clocks(expanded, costs, dump.hardware)
+    step_ns = clocks.step_ns if plan.schedule.waits else step_ns
     backward, start, end, highest = max(kernels, key=lambda kernel: (kernel[3], kernel[0]))
     steps, results = passes[1 if backward else 0]
     live = simulate(costs, steps[start:], results).live_in | simulate(costs, steps[end:], results).live_in
@@ -69,4 +73,4 @@ def timeline_of(dump: Dump) -> Timeline:
         ops = passes[1 if backward else 0][0][start:end]
         replays = backward and not all(graph.ops[op].backward for op in ops)
         moments.append(KernelMemory(ops[0], backward, replays, size + throughout))
-    return Timeline(graph, moments, step_ns, at_peak, overwritten)
+    return Timeline(graph, moments, step_ns, at_peak, overwritten, clocks)

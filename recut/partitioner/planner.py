@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from recut.errors import BudgetError, OptionError, show_bytes
@@ -28,6 +28,7 @@ from recut.partitioner.search.mincut import MinCut
 from recut.partitioner.search.wrappers import as_chunk
 from recut.partitioner.timed import TimedSchedule, timed_candidate
 
+Search = Callable[[PreparedGraph, Problem, bool], Frontier]
 _TIE_PRICE = 32  # ns a MiB: over the cut's 1 ns for each replayed op, and under any device's time to move a MiB
 
 
@@ -45,9 +46,7 @@ def make_plan(
         prepared = PreparedGraph(graph.with_alternatives(alternatives), options, sizes)
         if options.budget is None:
             return Attempt(alternatives, offloading_for_free(prepared, _by_policy(prepared, agreed.replayed)))
-        timed = _by_budget(prepared, agreed.replayed)
-        limit_bytes = max(timed.peak_bytes, options.budget if isinstance(options.budget, int) else 0)
-        return Attempt(alternatives, overlap_replays(timed, limit_bytes))
+        return Attempt(alternatives, schedule_for_budget(prepared, agreed.replayed))
 
     symbols = graph.bind(options.imbalance, sizes)
     best = choose_alternatives(graph, options, symbols, agreed, attempt)
@@ -105,8 +104,15 @@ def _problems(prepared: PreparedGraph, transport: Collection[int] | None) -> lis
     )
 
 
-def _by_budget(prepared: PreparedGraph, transport: Collection[int] | None) -> TimedSchedule:
-    """The fastest schedule within the budget, or else the one with the lowest peak."""
+def schedule_for_budget(
+    prepared: PreparedGraph, transport: Collection[int] | None = None, search: Search = Frontier
+) -> TimedSchedule:
+    """The fastest schedule within the budget, or else the one with the lowest peak. `search` may be a cache."""
+    timed, budget = _by_budget(prepared, transport, search), prepared.options.budget
+    return overlap_replays(timed, max(timed.peak_bytes, budget if isinstance(budget, int) else 0))
+
+
+def _by_budget(prepared: PreparedGraph, transport: Collection[int] | None, search: Search) -> TimedSchedule:
     budget = prepared.options.budget
     if prepared.graph.blocks is not None and prepared.problem.backward:
         return _by_budget_with_wrappers(prepared, prepared.graph.blocks)
@@ -117,7 +123,7 @@ def _by_budget(prepared: PreparedGraph, transport: Collection[int] | None) -> Ti
     else:
         floors = []
     for problem in _problems(prepared, transport) if prepared.problem.forward and prepared.problem.backward else []:
-        frontier = Frontier(prepared, problem, nest=transport is None)
+        frontier = search(prepared, problem, transport is None)
         if isinstance(budget, int) and (found := _fastest(prepared, frontier, frontier.fitting(budget), budget)):
             return found
         floors += _floors(prepared, frontier)

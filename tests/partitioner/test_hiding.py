@@ -57,16 +57,18 @@ def test_the_checker_refuses_a_read_before_the_wait():
 
 
 def with_link(rate, **options):
-    return plan_at(on_gpu(), 0.6, hardware=dataclasses.replace(H100, host_bytes_per_s=rate), **options)
+    return plan_at(
+        on_gpu(), 0.6, hardware=dataclasses.replace(H100, host_bytes_per_s=rate, matmul_fp32_flops=1e11), **options
+    )
 
 
 def test_offload_is_taken_as_far_as_the_link_and_the_host_allow():
     plain, fast, slow = with_link(1e15), with_link(1e15, offload=1 << 40), with_link(1e3, offload=1 << 40)
-    assert plain.replay_flops > 0 == fast.replay_flops and fast.peak_bytes <= fast.budget_bytes
+    assert fast.replay_flops < plain.replay_flops / 2 and fast.peak_bytes <= fast.budget_bytes
     assert (slow.host_bytes, slow.replay_flops) == (0, plain.replay_flops)
     for in_flight in (1, 2):
-        little = with_link(1e15, offload=4 * UNIT, in_flight=in_flight)
-        assert 0 < little.host_bytes <= 4 * UNIT
+        little = with_link(1e15, offload=16 * UNIT, in_flight=in_flight)
+        assert 0 < little.host_bytes <= 16 * UNIT
 
 
 def test_offload_lowers_the_floor_and_its_stalls_are_priced():

@@ -1,4 +1,4 @@
-"""The data of the page's two charts. Every figure is worded here, so that the page rounds each in one way."""
+"""The data of the page's charts. Every figure is worded here, so that the page rounds each in one way."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from recut.dumps.dump import Dump
 from recut.errors import BYTE_UNITS, show_peak
 from recut.offline.timeline import Timeline
 from recut.offline.views.choices import Choices, OtherPlan, spell
-from recut.offline.views.text import show_share
+from recut.offline.views.text import show_share, show_time
+from recut.partitioner.clocks import COMPUTE, HOST_LINK, INTERCONNECT, Clocks
 
 _MAX_COLUMNS = 240
 
@@ -33,6 +34,24 @@ def memory_chart(dump: Dump, timeline: Timeline) -> dict[str, Any]:
         "peakLabel": f"peak {show_peak(peak)}",
         "budget": _budget_line(dump, unit, 0, 2 * peak),
     }
+
+
+def clock_chart(clocks: Clocks) -> dict[str, Any]:
+    """When each resource is busy, and what one microbatch holds on the host, against milliseconds."""
+    lanes = []
+    for name in (COMPUTE, INTERCONNECT, HOST_LINK):
+        spans = clocks.busy.get(name, [])
+        busy = f"{name}: busy for {show_time(sum(stop - start for start, stop in spans))}"
+        bars = [
+            {"x": [start / 1e6, stop / 1e6], "y": name, "tip": [f"{show_time(stop - start)} of {name}"]}
+            for start, stop in spans
+        ]
+        lanes.append({"name": name, "summary": busy, "bars": bars})
+    most = max((held for _, held in clocks.host_bytes), default=0)
+    unit, unit_name = _unit(most)
+    changes = [(0, 0), *clocks.host_bytes, (clocks.step_ns, 0)] if most else []
+    host = [{"x": at / 1e6, "y": held / unit, "tip": [f"{show_peak(held)} on the host"]} for at, held in changes]
+    return {"end": clocks.step_ns / 1e6, "lanes": lanes, "unit": unit_name, "host": host}
 
 
 def frontier_chart(dump: Dump, choices: Choices) -> dict[str, Any]:

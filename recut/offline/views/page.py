@@ -26,6 +26,7 @@ def render(dump: Dump, name: str, progress: replan.Progress) -> str:
     changes = advice.advise(dump, summary, choices, progress)
     progress("drawing")
     data = {"memory": charts.memory_chart(dump, timeline), "frontier": charts.frontier_chart(dump, choices)}
+    data["clocks"] = charts.clock_chart(timeline.clocks)
     vendor = importlib.resources.files(__package__) / "vendor"
     licences = sorted(file.name for file in vendor.iterdir() if file.name.endswith(".LICENSE"))
     return _template().render(

@@ -1,5 +1,6 @@
 """The page in a real browser, and the DOT export in Graphviz. Each is skipped where its program is not on PATH."""
 
+import dataclasses
 import hashlib
 import itertools
 import json
@@ -9,12 +10,18 @@ from xml.etree import ElementTree
 
 import pytest
 
+from recut.dumps.dump import make_dump
 from recut.dumps.load import load
+from recut.dumps.write import save
+from recut.errors import show_peak
+from recut.ir.hardware import PROFILES
 from recut.offline.tensors import tensor_rows
 from recut.offline.views.dataflow import COLOURS
 from recut.offline.views.text import printable
+from recut.options import Options
 from tests.offline.support import GOLDEN, MARKUP, answer, edited, mark_up, recut, refusal
-from tests.offline.views.support import OVER_BUDGET, RELEASED, program
+from tests.offline.views.support import OVER_BUDGET, RELEASED, assert_each_row_is_what_its_options_give, program
+from tests.partitioner.test_hiding import on_gpu
 from tests.support import ROOT
 
 SAVED = {tensor["name"] for tensor in json.loads(GOLDEN.read_text())["plan"]["saved"]}
@@ -194,3 +201,17 @@ def test_an_output_of_no_known_format_is_left_alone(tmp_path):
     path = edited(tmp_path, lambda document: None)
     assert "names no format" in refusal("report", path, "-o", path)
     assert load(path) == load(GOLDEN)
+
+
+def test_the_clocks_show_when_each_link_is_busy_and_what_the_host_holds(visit, tmp_path):
+    hardware = dataclasses.replace(PROFILES["h100"], matmul_fp32_flops=1e12)
+    dump = make_dump(on_gpu(4, transport=True), Options(budget=30 << 20, hardware=hardware, offload=1 << 30))
+    assert dump.plan.host_bytes
+    page = visit(save(dump, tmp_path))
+    lanes = dict(drawn(page, "clocks"))
+    assert list(lanes) == ["host memory", "compute", "interconnect", "host link"]
+    highest = min(lanes["host memory"], key=lambda point: point["top"])
+    assert highest["tip"] == [f"{show_peak(dump.plan.host_bytes)} on the host"]
+    copying_ms = sum(stop - start for start, stop in (bar["x"] for bar in lanes["host link"]))
+    assert copying_ms == pytest.approx(2e3 * dump.plan.host_bytes / hardware.host_bytes_per_s, rel=0.01)
+    assert_each_row_is_what_its_options_give(page, save(dump, tmp_path))

@@ -94,10 +94,11 @@ def test_the_plan_states_the_flops_that_it_adds(name, heads):
 
 
 @pytest.mark.parametrize("compiler", ["eager", "inductor"])
-def test_bf16_is_no_further_from_fp32_than_it_was(compiler):
+@pytest.mark.parametrize("length", [16, 256], ids=["4 tiles", "8 tiles"])
+def test_bf16_is_no_further_from_fp32_than_it_was(compiler, length):
     exact = Language(head="biased").bfloat16().float()
     stock, model = copy.deepcopy(exact).bfloat16(), copy.deepcopy(exact).bfloat16()
-    inputs = batch(256)
+    inputs = batch(length)
     for call in (exact, stock, compiled(model, TILED, compiler)):
         call(*inputs).backward()
     assert forms(model, "tile_loss") == [IN_FORWARD]

@@ -1,4 +1,4 @@
-// The two charts, drawn by Chart.js from what charts.py wrote. Each point carries its own words, as `tip`.
+// The charts, drawn by Chart.js from what charts.py wrote. Each point carries its own words, as `tip`.
 const [INK, BLUE, ORANGE, SLATE, RED] = ["#1b2230", "#2f6fc4", "#e8890c", "#9fb0c7", "#c0392b"];
 Chart.register(ChartDataLabels);
 Chart.defaults.color = "#4d5768";
@@ -91,6 +91,28 @@ function drawMemory({ unit, columns, peak, peakLabel, budget }) {
   stepByKeyboard(chart, (point) => point.x === peak);
 }
 
+// One lane for each resource. Host memory is a line over them, on an axis of its own.
+function drawClocks({ end, lanes, unit, host }) {
+  const bars = lanes.map(({ name, bars }, at) => ({
+    label: name,
+    data: bars,
+    backgroundColor: [BLUE, ORANGE, SLATE][at],
+    pointStyle: "rect",
+    indexAxis: "y",
+    grouped: false,
+    order: 1,
+  }));
+  const held = { type: "line", label: "host memory", data: host, yAxisID: "host", stepped: true, borderColor: RED, pointRadius: 0, pointStyle: "line" };
+  drawChart("clocks", "bar", host.length ? [...bars, held] : bars, {
+    interaction: { mode: "nearest", intersect: false },
+    scales: {
+      x: { type: "linear", offset: false, min: 0, max: end, ticks: { includeBounds: false }, title: { display: true, text: "modelled time, ms" } },
+      y: { type: "category", labels: lanes.map((lane) => lane.name), offset: true },
+      host: { axis: "y", type: "linear", position: "right", display: host.length > 0, beginAtZero: true, grid: { display: false }, title: { display: true, text: `on the host, ${unit}` } },
+    },
+  });
+}
+
 // Points that fall together share a label. It goes to their right, unless the edge or another point is there.
 function pointLabels() {
   const pixels = ({ scales }, point) => [scales.x.getPixelForValue(point.x), scales.y.getPixelForValue(point.y)];
@@ -151,4 +173,5 @@ function drawFrontier({ unit, curves, policies, own, budget }) {
 }
 
 drawMemory(data.memory);
+drawClocks(data.clocks);
 drawFrontier(data.frontier);
