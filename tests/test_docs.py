@@ -40,6 +40,7 @@ GUIDE_SECTIONS = {
     for section in GUIDE.read_text().split("\n## ")
     if (blocks := [block for block in re.findall(r"```(\w*)\n(.*?)```", section, re.DOTALL) if block[0] != "text"])
 }
+AUTO = '"auto", device_memory="24GiB"'  # a CPU has to be told its size
 TRAINER, FSDP = "With transformers' Trainer", "With FSDP2"
 
 
@@ -71,7 +72,7 @@ def test_a_python_example_leaves_a_model_that_trains_alike(code, group):
 def run_guide_section(title, names, budget="24GiB"):
     for language, code in GUIDE_SECTIONS[title]:
         if language == "python":
-            exec(code.replace("24GiB", budget), names)
+            exec(code.replace('"auto"', AUTO if budget == "24GiB" else '"24GiB"').replace("24GiB", budget), names)
         else:
             assert language == "sh"
             for line in code.splitlines():
