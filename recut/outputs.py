@@ -42,8 +42,9 @@ def keep_outputs(result: Any, keys: Sequence[int | str]) -> Any:
             kept[name] = None
         return kept
     if hasattr(result, "__dataclass_fields__"):
-        fields = [field.name for field in dataclasses.fields(result)]
-        return dataclasses.replace(result, **dict.fromkeys(_unread(fields, keys, kind)))
+        for name in _unread([field.name for field in dataclasses.fields(result)], keys, kind):
+            object.__setattr__(result, name, None)  # it may be frozen, and a copy would run __post_init__ again
+        return result
     if hasattr(result, "__dict__") and not hasattr(result, "grad_fn"):
         for name in _unread(list(vars(result)), keys, kind):
             setattr(result, name, None)

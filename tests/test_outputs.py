@@ -23,6 +23,15 @@ class Fields:
     logits: torch.Tensor
 
 
+@dataclasses.dataclass(frozen=True)
+class Checked:
+    loss: torch.Tensor
+    logits: torch.Tensor
+
+    def __post_init__(self):
+        assert self.logits.dim() == 3
+
+
 class Plain:
     def __init__(self, loss, logits):
         self.loss, self.logits = loss, logits
@@ -35,6 +44,7 @@ KINDS = {
     "dict": (dict, "loss", lambda it: tuple(it.values())),
     "namedtuple": (Named, "loss", tuple),
     "dataclass": (Fields, "loss", lambda it: (it.loss, it.logits)),
+    "frozen dataclass": (Checked, "loss", lambda it: (it.loss, it.logits)),
     "object": (Plain, "loss", lambda it: (it.loss, it.logits)),
     "transformers": (transformers.modeling_outputs.CausalLMOutput, "loss", lambda it: (it[0], it.logits)),
 }

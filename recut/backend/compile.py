@@ -333,6 +333,10 @@ def inductor_settings(options: Options) -> dict[str, Any]:
         raise OptionError("accumulate=True writes to .grad, whose address a CUDA graph would fix. Drop one of them.")
     if options.offload and settings.get("triton.cudagraphs"):
         raise OptionError("offload takes other host memory at each step, which a CUDA graph cannot. Drop one of them.")
+    if options.offload and settings.get("allow_buffer_reuse"):
+        raise OptionError(
+            "with allow_buffer_reuse, Inductor could overwrite a tensor that is being offloaded. Drop it."
+        )
     return settings
 
 

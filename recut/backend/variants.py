@@ -17,6 +17,7 @@ from recut.distributed.imbalance import GraphSizeWatch, warn_over_budget
 from recut.errors import BudgetError, GraphBreakError
 from recut.ir.graph import Graph
 from recut.ir.plan import NOTHING_AGREED, Agreement, Plan, Schedule
+from recut.ir.sizes import evaluate
 from recut.ops import tensors_in
 from recut.ops.custom.accumulate import give_weights
 from recut.options import Options
@@ -193,6 +194,11 @@ class CompiledGraph:
             self._chosen[key] = variant
         return self._chosen[key]
 
+    def _fits_host(self, graph: Graph, plan: Plan, sizes: dict[str, int]) -> bool:
+        graph, symbols = graph.with_alternatives(plan.schedule.alternatives), graph.bind(self._options.imbalance, sizes)
+        held = (graph.block_bytes(evaluate(graph.values[it].bytes, symbols)) for it, _, _ in plan.schedule.offloads)
+        return plan.in_flight * sum(held) <= (self._options.offload or 0)
+
     def _serves(self, variant: Variant, sizes: dict[str, int]) -> bool:
         if not isinstance(variant.plan, Plan) or variant.agreed != self._agreed or not variant.accepts(sizes):
             return False
@@ -200,6 +206,8 @@ class CompiledGraph:
         if (budget or 0) > (variant.plan.budget_bytes or 0) and variant.plan.replay_flops:  # there is more room now
             return False
         plan = dataclasses.replace(variant.plan, in_flight=self._in_flight, budget_bytes=budget)
+        if plan.schedule.offloads and not self._fits_host(variant.graph, plan, sizes):
+            return False
         if plan.budget_bytes is None or (sizes.items() <= dict(plan.sizes).items() and plan == variant.plan):
             return True
         bound = variant.graph.bind(self._options.imbalance, sizes)

@@ -133,9 +133,3 @@ def computing_fakes(beside: fx.Node) -> Iterator[None]:
     """A context in which operators compute the fake values of new nodes for the graph that holds a node."""
     with fake_mode_of(beside), torch.no_grad(), enable_python_dispatcher(), torch._C._DisableAutocast():
         yield
-
-
-def require_traced_layouts(*ops: OpOverload) -> None:
-    """Makes Inductor give these operators their arguments with the strides that they have in the graph."""
-    for op in ops:
-        lowering.add_layout_constraint(op, lowering.constrain_to_fx_strides)

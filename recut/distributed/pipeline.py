@@ -37,7 +37,7 @@ def in_flight(schedule: Any, /) -> dict[int, int]:
 
 
 def stage_options(schedule: Any, models: Sequence[nn.Module], options: Options) -> list[Options]:
-    """The options for each of this rank's stages: its own `in_flight`, and its share of the budget."""
+    """The options for each of this rank's stages: its own `in_flight`, and its share of the budget and host."""
     if options.in_flight != 1:
         raise OptionError("the schedule gives each stage its own in_flight. Drop that option.")
     by_stage = in_flight(schedule)
@@ -52,7 +52,9 @@ def stage_options(schedule: Any, models: Sequence[nn.Module], options: Options) 
             # With several in flight, a plan counts the accumulated gradients itself.
             earlier = _gradient_bytes(model) if accumulates and count == 1 else 0
             budget = max(1, budget * (count + 1) // shares - earlier)
-        found.append(dataclasses.replace(options, budget=budget, in_flight=count))
+        # Equal limits would share one pool, so each stage's is a byte lower than the last.
+        offload = options.offload and max(1, options.offload * count // sum(counts) - len(found))
+        found.append(dataclasses.replace(options, budget=budget, offload=offload, in_flight=count))
     return found
 
 

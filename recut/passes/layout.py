@@ -16,7 +16,7 @@ from recut.ir.sizes import Size, product
 from recut.passes.nodes import name_of_node, tensors
 from recut.passes.symbols import size_of
 
-_SAMPLE = 64  # stands for every symbol, to tell strides apart
+_SAMPLE = 1 << 20  # stands for every symbol, to tell strides apart, even of a size such as s // 256
 
 
 def storage_bytes(result: Tensor, pads: bool) -> Size:

@@ -35,7 +35,7 @@ class DeviceBudget:
         assert isinstance(options.budget, DeviceShare)
         self._options, self._share = options, options.budget
         self._optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
-        self._searches = 0
+        self._searches = self._first_bytes = 0
         self._rooms: deque[int] = deque(maxlen=_REMEMBERED)
         self._account = ""
         self._has_announced = False
@@ -46,8 +46,16 @@ class DeviceBudget:
         """The budget for a call, given the model's tensors and the inputs. No other forward may be in flight."""
         weights = [it for it in tensors if isinstance(it, nn.Parameter)]
         device = next((it.device for it in (*weights, *tensors) if not it.is_cpu), torch.device("cpu"))
+        if any(it.is_cuda and it.device != device for it in weights):
+            raise OptionError(
+                f'budget="{self._share}" is a share of one device, but the model is on several. Give it in bytes.'
+            )
         size = self._device_bytes(device)
-        found = measure_residents(device, tensors, self._optimizers_of(weights))
+        found = measure_residents(device, tensors, optimizers := self._optimizers_of(weights))
+        if not optimizers:  # what has been added since the first call is taken for the state that was expected
+            self._first_bytes = self._first_bytes or found.tensors - found.gradients
+            added = max(0, found.tensors - found.gradients - self._first_bytes)
+            found = found._replace(coming_state=max(0, found.coming_state - added))
         self.accumulates |= found.gradients > 0
         trained = storage_bytes_on(device, (it for it in weights if it.requires_grad))
         coming = found.coming_state + (max(0, trained - found.gradients) if self.accumulates else 0)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from recut.ir.graph import Value
+from recut.ir.sizes import product
 from recut.save_methods.base import Layout, SaveMethod, StoreCost
 
 if TYPE_CHECKING:
@@ -24,7 +26,12 @@ class Offload(SaveMethod):
         self.host_bytes = host_bytes
 
     def accepts(self, value: Value) -> bool:
-        return value.dtype != "object" and bool(value.shape)
+        if value.dtype == "object" or not value.shape:
+            return False
+        # Inductor would give the operator a dense copy of a buffer that it has padded, and both would be held.
+        count, bits = product(*value.shape), re.search(r"\d+", value.dtype)
+        dense_bytes = product(count, max(1, int(bits[0]) // 8) if bits else 1)
+        return not (isinstance(value.bytes, int) and isinstance(dense_bytes, int) and value.bytes > dense_bytes)
 
     def stand_in(self, value: Value) -> Value:
         return Value(f"{value.name}_on_host", 0, "object")

@@ -104,3 +104,14 @@ def test_changing_sizes_grow_neither_the_host_nor_the_device():
         call(x[:rows].clone()).backward()
         seen.add((pool.pinned_bytes, pool.free_bytes(), torch.cuda.memory_allocated()))
     assert len(seen) == 1 and pool.pinned_bytes
+
+
+@pytest.mark.parametrize("way", ["eager", "apply"])
+def test_microbatches_before_the_plan_and_longer_inputs_stay_within_the_host(way):
+    model, x = Stack(lambda: Residual(16), 6).cuda(), torch.randn(256, 16).cuda()
+    reference, options = copy.deepcopy(model), {"budget": "min", "offload": 20_000, "in_flight": 2}
+    call = compiled(model, options, dynamic=True) if way == "eager" else recut.apply(model, **options)
+    for each in (call, reference):
+        for rows in (64, 64, 256) if way == "eager" else (64, 64):
+            (each(x[:rows].clone()) + each(x[-rows:].clone())).backward()
+    assert worst_error(model, reference) <= 1e-4

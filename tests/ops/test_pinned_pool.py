@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import recut
+from recut.ops.host.copies import HostCopy
 from recut.ops.host.pool import PinnedPool
+from tests.ops.copy_double import late_copies
 
 LIMIT = 300 * 512
 
@@ -36,3 +38,17 @@ def test_a_host_that_cannot_pin_gives_a_clear_error_and_loses_nothing():
     ):
         pool.take(1024)
     assert pool.free_bytes() == LIMIT and pool.take(LIMIT)
+
+
+LAYOUTS = [(24, 4, 1), (4, 12, 1), (1, 3, 18), (64, 8, 1)]  # the last leaves gaps
+
+
+@pytest.mark.parametrize("before", LAYOUTS)
+@pytest.mark.parametrize("after", LAYOUTS)
+def test_a_tensor_comes_back_whatever_the_two_layouts(before, after):
+    tensor, back = torch.empty_strided((3, 6, 4), before).normal_(), torch.empty_strided((3, 6, 4), after)
+    with late_copies():
+        (copy := HostCopy(tensor, LIMIT)).wait()
+        copy.fetch_into(back)
+        copy.wait()
+    assert torch.equal(back, tensor)

@@ -13,7 +13,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from recut.compat.operators import require_traced_layouts
 from recut.compat.tensors import storage_key
 from recut.errors import PoolError
 from recut.ops.host.copies import HostCopy
@@ -58,5 +57,3 @@ def _wait_copy(tensor: Tensor, ticket: Tensor) -> None:
 
 _offload.register_fake(_new_ticket)
 _reload.register_fake(_new_tensor)
-# Inductor must pass the very buffers, in the layouts that were traced: a copy would not be the one in transfer.
-require_traced_layouts(torch.ops.recut.offload.default, torch.ops.recut.wait_copy.default)

@@ -42,15 +42,22 @@ def copy_stream(device: torch.device) -> CopyStream:
     return CopyStream(device)
 
 
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
+
+
 def _bytes_of(tensor: Tensor) -> Tensor:
     """A dense tensor's memory."""
     return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 class HostCopy:
-    """A dense tensor's bytes in a pool. Making one starts its transfer, and the bytes go back when it is dropped."""
+    """A tensor's bytes in a pool. Making one starts its transfer, and the bytes go back when it is dropped."""
 
     def __init__(self, tensor: Tensor, limit_bytes: int) -> None:
+        if not _is_dense(tensor):
+            tensor = tensor.contiguous()
+        self._strides = tensor.stride()
         self._pool, self._stream = pool_for(limit_bytes, tensor.device), copy_stream(tensor.device)
         self._extents = self._pool.take(tensor.nbytes)
         self._pending: list[tuple[Any, Tensor]] = []  # each transfer's event and its device tensor
@@ -58,8 +65,13 @@ class HostCopy:
         self._start(tensor, is_to_host=True)
 
     def fetch_into(self, tensor: Tensor) -> None:
-        """Starts the transfer back, to a new tensor with the first one's layout."""
-        self._start(tensor, is_to_host=False)
+        """Starts the transfer back, to a new tensor. If that has another layout than the first one, it also waits."""
+        if all(size < 2 or a == b for size, a, b in zip(tensor.shape, tensor.stride(), self._strides, strict=True)):
+            self._start(tensor, is_to_host=False)
+        else:
+            self._start(staged := tensor.new_empty_strided(tensor.shape, self._strides), is_to_host=False)
+            self.wait()
+            tensor.copy_(staged)
 
     def wait(self) -> None:
         """Makes compute wait for its transfers, and lets go of their device tensors."""

@@ -5,22 +5,36 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from recut.compat.aliases import tree_leaves, tree_map_only
+from recut.compat.autograd import pending_gradient_hooks
 from recut.compat.deferring import tensor_version
+from recut.compat.tensors import running_backward
 from recut.errors import ReplayError
 from recut.ops import tensors_in
 
 
-class LateTensor(NamedTuple):
-    """The result of a call that was made real only after a loss had been computed from its record."""
+class LateTensor:
+    """The result of a call, made real. A loss that was computed from the call's record does not pass through it."""
 
-    tensor: weakref.ref[Tensor]
-    hooks: dict[int, Any]  # those on its gradient
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.hooks = weakref.ref(tensor), pending_gradient_hooks(tensor)
+        self._reached_in: int | None = None  # the latest backward that gave it a gradient
+        if tensor.grad_fn is not None:
+            tensor.grad_fn.register_prehook(lambda _: self.note_gradient())
+
+    def note_gradient(self) -> None:
+        """Raises if its gradient comes in parts, because a hook must get their sum."""
+        if self.hooks and self._reached_in == running_backward():
+            raise ReplayError(
+                "a hook on the logits needs their whole gradient, but recut computes that of each loss by itself. "
+                'Register the hook before the first loss is computed, or set rewrites="none".'
+            )
+        self._reached_in = running_backward()
 
     @property
     def is_watched(self) -> bool:
@@ -106,6 +120,9 @@ class RecordedCall:
     def gradients(self, leaves: Sequence[Tensor], tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
         """In backward: the leaves' gradients, by running the chain whole. They have a graph if backward makes one."""
         creates_graph = torch.is_grad_enabled()
+        for call in self.chain():
+            if call.late is not None:
+                call.late.note_gradient()
         with torch.enable_grad():
             own = [it.view_as(it) for it in leaves]  # one leaf may come from another, as with tied weights
             pairs = zip(tree_leaves(self.run(own, is_watched=True)), tangents, strict=True)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from recut import scope
 from recut.compat.aliases import tree_leaves, tree_map_only
-from recut.compat.autograd import current_saved_tensors_hooks, pending_gradient_hooks
+from recut.compat.autograd import current_saved_tensors_hooks
 from recut.compat.deferring import (
     new_fake_mode,
     unobserved,
@@ -24,7 +25,7 @@ from recut.compat.tensors import PLAIN_TYPES
 from recut.errors import ReplayError
 from recut.ops import tensors_in
 from recut.runtime.deferred.calls import LateTensor, RecordedCall
-from recut.runtime.deferred.tiled import TiledChain, TiledLoss, tile_chain
+from recut.runtime.deferred.tiled import TiledChain, run_tiled, tile_chain
 
 # The functions that are recorded, by name. They draw nothing and write nothing, and most work row by row.
 _ROW_WISE = (
@@ -75,14 +76,14 @@ class Logits:
         for member in members:
             self.reason = reason
             member.call.check_unchanged()
-            # A checkpoint that is running now will not compute them again, so it must not see this.
-            with torch.enable_grad(), without_saved_tensor_hooks() if scope.current.region is None else unobserved():
+            with _with_history():
                 for call in member.call.chain():
                     if id(call) not in values:
                         values[id(call)] = call.apply(lambda it: values.get(id(it), it))
             member.made = made = values[id(member.call)]
-            if self.tiled and made.requires_grad:
-                member.call.late = LateTensor(weakref.ref(made), pending_gradient_hooks(made))
+            member.made_node = made.grad_fn
+            if made.requires_grad:
+                member.call.late = LateTensor(made)
 
     def call(self, function: Any, args: Any, kwargs: Any, device: torch.device) -> Any:
         """Records a call or runs it in tiles. If it can do neither, it makes the logits and gives NotImplemented."""
@@ -96,15 +97,29 @@ class Logits:
             if sum(it.numel() for it in results) * _NARROWER > self.count:
                 if isinstance(fake, Tensor) and torch.is_grad_enabled():
                     return self.defer(call, fake)
-            elif _name(function) != "__getitem__" or len(tensors_in(args)) > 2:  # a view can be written
+            elif not _may_be_view(function, args):  # a write to a view has to reach the logits
                 if isinstance(tiled := tile_chain(call), TiledChain):
                     call.check_unchanged()
                     self.tiled.append(tiled)
-                    made = TiledLoss.apply(call, tiled, *call.leaves())
+                    made = run_tiled(call, tiled, [it.requires_grad for it in results])
                     return made[0] if isinstance(fake, Tensor) else type(fake)(made)
                 reason = tiled
         self.make_real(reason)
         return NotImplemented
+
+
+@contextlib.contextmanager
+def _with_history() -> Iterator[None]:
+    """Lets recorded calls run as they would have when they were made, whatever the call that now needs them."""
+    # A checkpoint that is running now will not compute them again, so it must not see them.
+    unseen = without_saved_tensor_hooks() if scope.current.region is None else unobserved()
+    with torch.inference_mode(False), torch.enable_grad(), unseen:
+        yield
+
+
+def _may_be_view(function: Any, args: Any) -> bool:
+    """Indexing may be, unless it picks one element of each row with two index tensors."""
+    return _name(function) == "__getitem__" and len(tensors_in(args[1:])) < 2
 
 
 def _name(function: Any) -> str:
@@ -119,8 +134,9 @@ class DeferredTensor(Tensor):
     logits: Logits
     call: RecordedCall
     fake: Tensor
-    node: Any  # its first `grad_fn`
+    node: Any  # the `grad_fn` that recut gave it
     made: Tensor | None = None
+    made_node: Any = None  # the `grad_fn` of `made` that `node` stands for
 
     def computed(self, reason: str) -> Tensor:
         """The real tensor."""
@@ -132,7 +148,16 @@ class DeferredTensor(Tensor):
                 )
             self.logits.make_real(reason)
         assert self.made is not None
+        if self.made.grad_fn is not self.made_node and self.node is not None:
+            self.node.is_stale = True  # it was written through another tensor, and a Function may be reading it now
         return self.made
+
+    def follow_write(self) -> None:
+        """After a write in place, sends this tensor's gradient to the real one, whose history has the write."""
+        if self.made is not None and self.made.grad_fn is not self.made_node and torch.is_grad_enabled():
+            with without_torch_function():
+                _Following.apply(self, self.made)
+                self.node, self.made_node = self.grad_fn, self.made.grad_fn
 
     @classmethod
     @never_compiled
@@ -152,18 +177,23 @@ class DeferredTensor(Tensor):
                     result = own[0].logits.call(func, args, kwargs, own[0].device)
                     if result is not NotImplemented:
                         return result
-        return _call_on_real(func, args, kwargs)
+        args, kwargs = _real_arguments(func, args, kwargs)
+        result = func(*args, **kwargs)
+        for tensor in own:
+            tensor.follow_write()
+        return result
 
     @classmethod
     @never_compiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return _call_on_real(func, args, kwargs or {})
+        with torch.overrides.enable_reentrant_dispatch():  # autograd is off here, and the real tensors need it
+            args, kwargs = _real_arguments(func, args, kwargs or {})
+        return func(*args, **kwargs)
 
 
-def _call_on_real(function: Any, args: Any, kwargs: Any) -> Any:
+def _real_arguments(function: Any, args: Any, kwargs: Any) -> Any:
     reason = f"{_name(function)} is not known to work row by row"
-    args, kwargs = tree_map_only(DeferredTensor, lambda it: it.computed(reason), (args, kwargs))
-    return function(*args, **kwargs)
+    return tree_map_only(DeferredTensor, lambda it: it.computed(reason), (args, kwargs))
 
 
 def may_defer(arguments: Iterable[Any]) -> bool:
@@ -177,10 +207,39 @@ class _Deferring(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: RecordedCall, fake: Tensor, *leaves: Tensor) -> Tensor:
-        ctx.call = call
+        ctx.call, ctx.is_stale = call, False
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*leaves)
         return without_storage(DeferredTensor, fake)
 
     @staticmethod
-    def backward(ctx: Any, tangent: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, tangent: Tensor | None) -> tuple[Tensor | None, ...]:
+        if tangent is None:
+            return (None,) * len(ctx.needs_input_grad)
+        _check_current(ctx)
         return None, None, *ctx.call.gradients(ctx.saved_tensors, [tangent])
+
+
+class _Following(torch.autograd.Function):
+    """Gives a deferred tensor the history of its real one."""
+
+    @staticmethod
+    def forward(ctx: Any, deferred: Tensor, made: Tensor) -> Tensor:
+        ctx.is_stale = False
+        ctx.set_materialize_grads(False)
+        ctx.mark_dirty(deferred)
+        return deferred
+
+    @staticmethod
+    def backward(ctx: Any, tangent: Tensor | None) -> tuple[None, Tensor | None]:
+        if tangent is not None:
+            _check_current(ctx)
+        return None, tangent
+
+
+def _check_current(ctx: Any) -> None:
+    if ctx.is_stale:
+        raise ReplayError(
+            "the logits were written in place through a view, and also given to an autograd Function. "
+            'Give it logits.clone(), or set rewrites="none".'
+        )

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,7 +69,7 @@ def _rewrite(tile_bytes: int, joint: fx.GraphModule, count: int) -> TiledChain |
     graph = offered.graph
     if not graph.alternatives:
         return graph.declined[-1][2]
-    levels = [
+    levels = [  # of the form that is offered first, which is the cheaper
         at
         for at, it in enumerate(graph.alternatives)
         if it.form == graph.alternatives[0].form and it.tiles <= _MOST_TILES
@@ -84,22 +86,38 @@ def _rewrite(tile_bytes: int, joint: fx.GraphModule, count: int) -> TiledChain |
     return TiledChain(*halves, count, graph.alternatives[chosen].description, whole_bytes)
 
 
-class TiledLoss(torch.autograd.Function):
-    """Takes a chain's last call, its tiled form and its leaves, and gives the call's results as a tuple."""
+def run_tiled(call: RecordedCall, tiled: TiledChain, differentiable: Sequence[bool]) -> tuple[Tensor, ...]:
+    """The results of a chain's last call. `differentiable` says which of them need a gradient."""
+    hidden, *head = tensors_in(call.chain()[0].arguments)
 
+    def own(leaf: Tensor) -> Tensor:
+        """Autograd would not have saved a constant such as a prior, so the model may update it after the loss."""
+        is_small = leaf.dim() == 1 or leaf.numel() <= hidden.numel()
+        is_constant = not leaf.requires_grad and all(leaf is not it for it in (hidden, *head))
+        return leaf.clone() if is_small and is_constant else leaf
+
+    made: tuple[Tensor, ...] = _TiledLoss.apply(call, tiled, differentiable, *map(own, call.leaves()))
+    return made
+
+
+class _TiledLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: RecordedCall, tiled: TiledChain, *leaves: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, call: RecordedCall, tiled: TiledChain, differentiable: Sequence[bool], *leaves: Tensor
+    ) -> tuple[Tensor, ...]:
         with torch.autocast(leaves[0].device.type, enabled=False):  # the graph has its own casts
             made = tiled.forward(*leaves)
-        ctx.call, ctx.tiled, ctx.leaf_count = call, tiled, len(leaves)
+        ctx.call, ctx.tiled, ctx.differentiable, ctx.leaf_count = call, tiled, differentiable, len(leaves)
         ctx.save_for_backward(*leaves, *made[tiled.result_count :])
-        return tuple(it.detach() for it in made[: tiled.result_count])  # a view could not be written in place
+        results = tuple(it.detach() for it in made[: tiled.result_count])  # a view could not be written in place
+        ctx.mark_non_differentiable(*(it for it, needs in zip(results, differentiable, strict=True) if not needs))
+        return results
 
     @staticmethod
     def backward(ctx: Any, *tangents: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         if torch.is_grad_enabled() or ctx.call.is_watched:  # tiles have no graph, and no whole gradient of the logits
-            return None, None, *ctx.call.gradients(saved[: ctx.leaf_count], tangents)
-        given = [it.contiguous() for it in tangents if it is not None and it.is_floating_point()]
+            return None, None, None, *ctx.call.gradients(saved[: ctx.leaf_count], tangents)
+        given = [it.contiguous() for it in itertools.compress(tangents, ctx.differentiable)]
         with torch.autocast(saved[0].device.type, enabled=False):
-            return None, None, *ctx.tiled.backward(*saved[ctx.leaf_count :], *given)
+            return None, None, None, *ctx.tiled.backward(*saved[ctx.leaf_count :], *given)

@@ -87,7 +87,7 @@ class BudgetedCall:
         self.monitor = StepMonitor(weakref.proxy(self), options.structure.transport, recorder)
         self.intake: Counter[str] = Counter()  # the elements that each block was given
         self.in_one_graph = False  # a graph was the model's whole call, and held the budget itself
-        self.tiles_heads = True
+        self.has_plan, self.tiles_heads = bool(plans), True
         self.heads: list[Heads] = []  # one for each call of the model's forward
         self.is_stale = False  # it ran other code than its plan knows
         self._options, self._transports, self._plans = options, transports, plans
@@ -107,7 +107,9 @@ class BudgetedCall:
         self._calls[name] += 1
         plan = self._plans.get(self.monitor.place, BlockPlan())
         self._block, self._is_wrapped = region, self._must_wrap(name, plan)
-        selection = _Selection(name, plan if plan.is_wrapped else BlockPlan(), self.agreement, self.profiler)
+        if self.has_plan and not (plan.is_wrapped and self.monitor.place in self._plans):
+            plan = BlockPlan(offloaded_inputs=frozenset())  # the plan has left no host memory for it
+        selection = _Selection(name, plan, self.agreement, self.profiler)
         wrapped = dataclasses.replace(region, selection=selection, chained=self.agreement.is_chunk)
         try:
             yield wrapped if self._is_wrapped else None

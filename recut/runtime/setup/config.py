@@ -131,6 +131,7 @@ class ModuleConfig:
                 run = functools.partial(self._as_model, run, model_call, dynamo)
             owner = root or (self.budget_of if self.region is None and scope.current.budget is None else None)
             if owner is not None and owner.budget is not None and not owner.budget.is_running:
+                run = run if root else functools.partial(_offloading, owner.options, run)
                 return owner.budget.run(run, module, dynamo, (args, kwargs))
             result = run()
             if root is not None and model_call is not None and dynamo.callback is None:
@@ -141,9 +142,7 @@ class ModuleConfig:
         """Runs the root's forward for a training step: with its head deferred, and returning only what is read."""
         keys, budget = call.options.outputs, scope.current.budget
         read = run if keys is None else lambda: keep_outputs(run(), keys)
-        if call.options.offload is not None:
-            offloads = Offloads(call.options.offload, is_planned=budget is not None and budget.profiler is None)
-            read = functools.partial(_offloading, offloads, read)
+        read = functools.partial(_offloading, call.options, read)
         widening = least_widening(call.options)
         if widening is None or dynamo.callback is not None or self.region or (budget and not budget.tiles_heads):
             return read()
@@ -219,7 +218,11 @@ class ModuleConfig:
         return result
 
 
-def _offloading(offloads: Offloads, run: Callable[[], Any]) -> Any:
+def _offloading(options: Options, run: Callable[[], Any]) -> Any:
+    if options.offload is None:
+        return run()
+    budget = scope.current.budget
+    offloads = Offloads(options.offload, is_planned=budget is not None and budget.has_plan)
     with scope.entered(offloads=offloads):
         try:
             return run()

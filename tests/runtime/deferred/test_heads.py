@@ -68,7 +68,48 @@ def divided_in_place(logits, labels):
     return loss
 
 
+def written_before_a_function(logits, labels):
+    logits.div_(0.5)
+    logits[..., 0] = -3
+    return cross_entropy(Clip.apply(logits), labels) + checkpoint(cross_entropy, logits, labels, use_reentrant=True)
+
+
+def hooked_before_a_function(logits, labels):
+    logits.register_hook(lambda gradient: gradient * 2)
+    return cross_entropy(Clip.apply(logits), labels)
+
+
+def measured_in_inference_mode(logits, labels):
+    with torch.inference_mode():
+        confidence = logits.softmax(-1).max().item() + logits.sum().item()
+    return cross_entropy(logits, labels) * (1 + confidence / 1e4)
+
+
+def squared_partition(x):
+    return x.logsumexp(-1).square().mean()
+
+
+def weighted_by_confidence(logits, labels):
+    weights = logits.detach().softmax(-1).amax(-1)
+    assert not weights.requires_grad
+    return (cross_entropy(logits, labels, reduction="none") * weights.flatten()).mean()
+
+
+def prior_updated_afterwards(logits, labels):
+    prior = torch.linspace(0, 3, logits.shape[-1])
+    loss = cross_entropy(logits + prior, labels, reduction="none").square().mean()
+    prior.mul_(0.5)
+    prior.data.neg_()
+    return loss
+
+
 USES = {
+    "written before a Function": written_before_a_function,
+    "hooked before a Function": hooked_before_a_function,
+    "measured in inference mode": measured_in_inference_mode,
+    "scripted": lambda x, y: torch.jit.script(squared_partition)(x) + cross_entropy(x, y),
+    "weighted by confidence": weighted_by_confidence,
+    "prior updated afterwards": prior_updated_afterwards,
     "written through a view": written_through_a_view,
     "hooked": hooked,
     "measured first": measured_first,
@@ -116,6 +157,24 @@ def test_a_caller_that_watches_the_returned_logits_gets_their_gradient():
     kept = []
     assert assert_matches(Language(lambda x, y: (cross_entropy(x, y), x)), train) == 1
     torch.testing.assert_close(kept[-1], kept[-2])
+
+
+@pytest.mark.parametrize("second", ["in the model", "by the caller"])
+def test_a_hook_whose_gradient_would_come_in_parts_is_an_error(second):
+    inside = LOSSES["z-loss" if second == "in the model" else "plain"][0]
+    loss, logits = recut.apply(Language(lambda x, y: (inside(x, y), x)), budget="min")(*batch())
+    logits.register_hook(lambda gradient: gradient.clamp(-1e-4, 1e-4))
+    with pytest.raises(recut.ReplayError, match="whole gradient"):
+        (loss if second == "in the model" else loss + logits.square().mean()).backward()
+
+
+def test_a_write_through_a_view_before_a_function_is_an_error():
+    def loss(logits, labels):
+        logits.narrow(-1, 0, 9).mul_(2)
+        return cross_entropy(Clip.apply(logits), labels)
+
+    with pytest.raises(recut.ReplayError, match=r"logits\.clone"):
+        recut.apply(Language(loss), budget="min")(*batch()).backward()
 
 
 def test_a_hook_on_the_head_sees_a_plain_tensor():
