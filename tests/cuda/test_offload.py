@@ -59,7 +59,7 @@ def test_a_removed_wait_is_caught_by_the_checker_and_shows_under_late_copies():
         torch.compiler.reset()
         with mock.patch.object(graphs, "check_transfers"):
             for call in (reference, compiled(model, options)):
-                call(*inputs).backward()
+                call(*inputs).backward(retain_graph=True)  # a ticket that is dropped would wait by itself
     assert not worst_error(model, reference) <= 1e-2
 
 

@@ -20,7 +20,7 @@ from torch import fx
 
 from recut.compat.nodes import sympy_expression
 from recut.ir.graph import PRODUCTS, Work
-from recut.ops import is_built_in, is_view
+from recut.ops import aten, is_built_in, is_view
 from recut.options import EXPERT_GRADIENT
 from recut.passes.alternatives import Offer, Site, declined_site
 from recut.passes.drafts import Draft, JointStep, NotApplicable, fake, gives_tensor, shape_of_node
@@ -61,7 +61,8 @@ def expert_sites(step: JointStep) -> Iterator[Site]:
 
 def _is_read_twice(step: JointStep, rows: fx.Node) -> bool:
     readers = step.readers[step.lowered.reads[rows][0]]
-    return sum(not step.graph.ops[at].backward for at in readers) > 1
+    nodes = (step.lowered.op_nodes[at] for at in readers if not step.graph.ops[at].backward)
+    return sum(name_of_node(it) not in aten.FILLS and name_of_node(it) not in aten.ALLOCATIONS for it in nodes) > 1
 
 
 def _weighting(step: JointStep, node: fx.Node) -> _Weighting | None:
@@ -96,8 +97,8 @@ def _batched_weighting(step: JointStep, node: fx.Node) -> _Weighting | None:
     if step.is_backward(view_chain(rows)[-1]) or not _is_same_matrix(transposed, rows, transposed=True):
         return None
     for scaled in step.users(gradient):
-        weights = scaled.all_input_nodes[0]
-        is_product = name_of_node(scaled) == "aten::bmm" and scaled.args[1] is gradient
+        weights = scaled.all_input_nodes[0]  # Inductor may have decomposed this outer product
+        is_product = name_of_node(scaled) in ("aten::bmm", "aten::mul") and scaled.args[1] is gradient
         if (
             is_product
             and shape_of_node(weights) == row_shape(rows, -1)
