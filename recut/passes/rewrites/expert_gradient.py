@@ -62,7 +62,7 @@ def expert_sites(step: JointStep) -> Iterator[Site]:
 def _is_read_twice(step: JointStep, rows: fx.Node) -> bool:
     readers = step.readers[step.lowered.reads[rows][0]]
     nodes = (step.lowered.op_nodes[at] for at in readers if not step.graph.ops[at].backward)
-    return sum(name_of_node(it) not in aten.FILLS and name_of_node(it) not in aten.ALLOCATIONS for it in nodes) > 1
+    return sum(name_of_node(it) not in aten.SHAPED_LIKE for it in nodes) > 1
 
 
 def _weighting(step: JointStep, node: fx.Node) -> _Weighting | None:

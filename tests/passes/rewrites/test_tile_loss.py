@@ -45,7 +45,8 @@ def test_one_graph_serves_every_length(name, compiler):
             call(*batch(length)).backward()
 
     model = Language(LOSSES[name][0], "biased")
-    assert_matches(model, train, TILED, compiler, dynamic=True)
+    # The preference loss subtracts two sums of about 700, so their order of summation alone gives 2e-5.
+    assert_matches(model, train, TILED, compiler, 1e-4 if name == "preference" else 1e-5, dynamic=True)
     assert (len(recut.plans(model)), forms(model, "tile_loss")) == (1, [LOSSES[name][1]])
 
 
