@@ -20,7 +20,7 @@ from benchmarks.launch import rank_environment
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH, LENGTH, STEPS = 6, 256, 20
-DEVICE_BYTES = 2560 * 2**20  # weights, gradients and AdamW's state take 2,052 MiB of it
+DEVICE_BYTES = 2480 * 2**20  # weights, gradients and AdamW's state take 2,052 MiB of it
 
 
 class MeasuringTrainer(transformers.Trainer):

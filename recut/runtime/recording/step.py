@@ -117,6 +117,8 @@ class RecordedStep:
         builder.run(self._nodes, held, self._at_return, self._shard)
         if sharding := sharding_bytes(recorder.blocks) + self._root_weight_bytes:
             others.append(tables.add_bytes(sharding // 3 if is_least else sharding, Owner.TANGENT))
+        if not is_least:  # `backward()` holds a loss's own gradient until it returns
+            others += [tables.add_bytes(it.bytes, Owner.TANGENT) for it in self._roots[: self._scalar_count]]
         routed, ops = tables.routed, []
         for op in tables.ops:
             delivery = next((routed[value] for value in op.outputs if value in routed), None)
