@@ -12,18 +12,22 @@ from typing import Any
 
 import torch
 import torch._dynamo.exc
+import torch._dynamo.pgo
 import torch._inductor
 import torch.distributed as dist
-from torch import fx
+from torch import fx, nn
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
+    FakeTensor,
     FakeTensorMode,
     is_fake,
 )
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from recut.compat.modules import MODULE_INTERNALS
 
 _MAX_REAL_ELEMENTS = 1 << 17  # enough for a mesh of the most ranks that a trace may simulate
 
@@ -102,6 +106,49 @@ class _Building(TorchFunctionMode):
         if isinstance(target, str | torch.device) and torch.device(target).type != "cpu":
             return self._device
         return self._device if isinstance(target, int) else target
+
+
+class FakeCopies:
+    """Makes fake copies of tensors on one device. A tensor that is met twice, such as a tied weight, gets one copy."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._mode = device, FakeTensorMode(allow_non_fake_inputs=True)
+        self._copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # holding the original keeps its id its own
+
+    def of(self, tree: Any) -> Any:
+        """A tensor's copy, or plain containers with a copy in place of each tensor."""
+        return tree_map_only(torch.Tensor, self._copy, tree)
+
+    @contextlib.contextmanager
+    def inside(self, model: object) -> Iterator[None]:
+        """Puts copies in place of a model's parameters, buffers and tensor attributes, for a while."""
+        modules = model.modules() if isinstance(model, nn.Module) else ()
+        tables = [table for it in modules for table in (vars(it), it._parameters, it._buffers)]
+        held = [(table, name, it) for table in tables for name, it in table.items() if name not in MODULE_INTERNALS]
+        replaced = [entry for entry in held if any(map(torch.is_tensor, tree_leaves(entry[2])))]
+        try:
+            for table, name, original in replaced:
+                table[name] = self.of(original)
+            yield
+        finally:
+            for table, name, original in replaced:
+                table[name] = original
+
+    def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) not in self._copies:
+            if is_traceable_wrapper_subclass(tensor):
+                raise TypeError(f"a {type(tensor).__name__} cannot be moved to a fake device")
+            blank = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+            copy = FakeTensor(self._mode, blank.requires_grad_(tensor.requires_grad), self._device)
+            copy._is_param = isinstance(tensor, nn.Parameter)  # type: ignore[attr-defined]
+            self._copies[id(tensor)] = tensor, copy
+        return self._copies[id(tensor)][1]
+
+
+def forget_traces(function: types.FunctionType) -> Callable[..., Any]:
+    """A copy of a function of which Dynamo knows nothing, so that no earlier call makes a size symbolic."""
+    torch._dynamo.pgo.reset_code_state()
+    return types.FunctionType(function.__code__.replace(), function.__globals__)
 
 
 def make_symbolic(tensor: torch.Tensor, dimension: int) -> None:

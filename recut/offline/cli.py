@@ -21,6 +21,18 @@ from recut.dumps.write import save, write_file
 from recut.errors import OptionError
 from recut.ir.hardware import PROFILES, encode_hardware
 from recut.offline.diff import differences
+from recut.offline.fit.job import (
+    AttentionKernel,
+    Job,
+    Optimizer,
+    Precision,
+    Sharding,
+    parse_card,
+    parse_choice,
+    parse_count,
+    parse_share,
+)
+from recut.offline.fit.printing import print_fit
 from recut.offline.summary import summarise
 from recut.offline.tensors import find
 from recut.offline.views import text
@@ -28,7 +40,7 @@ from recut.options import Policy, ReplayTransport, parse_options
 
 app = typer.Typer(
     help="See, question and replan a training step's recompute, with no GPU. Every figure is predicted.",
-    epilog="Exit status: 0 on success, 1 if no plan fits or two dumps differ, 2 for bad input.",
+    epilog="Exit status: 0 on success, 1 if a job or a plan does not fit or two dumps differ, 2 for bad input.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -64,6 +76,63 @@ def _before_any_command() -> None:
 
 
 @app.command()
+def fit(
+    model: Annotated[
+        str, Argument(metavar="MODEL", help="A transformers folder, config or hub name; or module:function.")
+    ],
+    gpu: Annotated[str | None, Option(metavar="NAME", help="Such as h100, a100-40gb or 4090.")] = None,
+    seq: Annotated[str | None, Option(metavar="N", help="Tokens in a sequence, such as 8k. [default: 2k]")] = None,
+    batch: Annotated[str | None, Option(metavar="N", help="Sequences in one GPU's microbatch. [default: 1]")] = None,
+    precision: Annotated[str, Option("--precision", "--dtype", metavar="NAME", help=_one_of(Precision))] = "bf16",
+    optimizer: Annotated[str, Option(metavar="NAME", help=_one_of(Optimizer))] = "adamw",
+    lora: Annotated[str | None, Option(metavar="RANK", help="Train only LoRA adapters of this rank.")] = None,
+    lora_targets: Annotated[str, Option(metavar="NAMES", help="Such as q_proj,v_proj.")] = "all-linear",
+    gpus: Annotated[str, Option(metavar="N", help="How many GPUs train together.")] = "1",
+    sharding: Annotated[str, Option(metavar="NAME", help=f"How they do: {_one_of(Sharding)}")] = "fsdp",
+    grad_accum: Annotated[str, Option(metavar="N", help="Microbatches in one step of the optimizer.")] = "1",
+    attention: Annotated[str, Option(metavar="NAME", help=_one_of(AttentionKernel))] = "auto",
+    compile: Annotated[bool, Option(help="The model is compiled whole, with recut's backend.")] = False,
+    memory: Annotated[
+        str | None, Option("--memory", "--device-memory", metavar="SIZE", help="One GPU's size, if not the card's own.")
+    ] = None,
+    budget: Annotated[str, Option(metavar="SHARE", help="How much of it tensors may take, such as 85%.")] = "auto",
+    hardware: Profile = None,
+    others: Others = None,
+    as_json: Json = False,
+) -> None:
+    """Say whether a training job fits on a GPU, with which options, and if not, what would.
+
+    It needs no GPU and downloads no weights.
+    """
+    with _refusing(), text.progress() as progress:
+        job = Job(
+            card=parse_card(gpu, memory),
+            batch=None if batch is None else parse_count("--batch", batch),
+            seq=None if seq is None else parse_count("--seq", seq),
+            precision=parse_choice(Precision, "precision", precision),
+            optimizer=parse_choice(Optimizer, "optimizer", optimizer),
+            lora=None if lora is None else parse_count("--lora", lora),
+            lora_targets=tuple(name for name in _words([lora_targets]) if name != "all-linear"),
+            gpus=parse_count("--gpus", gpus, _MAX_RANKS),
+            sharding=parse_choice(Sharding, "sharding", sharding),
+            grad_accum=parse_count("--grad-accum", grad_accum),
+            attention=parse_choice(AttentionKernel, "attention", attention),
+            compile=compile,
+            share=parse_share(budget),
+            options=_options(others, None, None, hardware=hardware),
+        )
+        progress("importing PyTorch and the model")
+        from recut.offline.fit.command import fit_job
+
+        job, answer, suggestions = fit_job(model, job, progress)
+    if as_json:
+        _print_json(answer, suggestions=suggestions)
+    else:
+        print_fit(job, answer, suggestions)
+    raise typer.Exit(0 if answer.fits else _NO)
+
+
+@app.command()
 def trace(
     target: Annotated[
         str, Argument(metavar="MODULE:FUNCTION", help="Or FILE.py:FUNCTION. It returns (model, inputs).")
@@ -90,10 +159,8 @@ def trace(
         from recut.offline import trace as tracing
 
         machine = tracing.Machine(device, world_size, rank)
-        dump = tracing.trace(tracing.find_function(target), options, machine, not static, progress)
+        dump = tracing.trace(tracing.find_function(target), options, machine, not static, progress, text.note)
         written = save(dump, output)
-    if machine.is_absent:
-        text.note("This machine has no GPU, so CPU tensors stood in. Code that tests the device took its CPU path.")
     text.print_answer(summarise(dump), None, None, str(written))
     raise typer.Exit(_NO if dump.error else 0)
 
@@ -268,6 +335,11 @@ def _options(
         options["blocks"] = [_literal(key) for keys in blocks for key in keys.split(",")]
         options.setdefault("policy", Policy.SELECTED_BLOCKS.value)
     return options | {name: value for name, value in flags.items() if value is not None}
+
+
+def _words(given: list[str]) -> list[str]:
+    """The words of a flag that may be repeated, or may list them with commas."""
+    return [word for words in given for word in words.replace(",", " ").split()]
 
 
 def _literal(word: str) -> Any:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import gc
 import importlib
 import os
 import re
 import runpy
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, cast
+from typing import Any, NamedTuple, NoReturn, cast
 
 import torch
 from torch import fx
@@ -25,21 +27,30 @@ from recut.compat import faking
 from recut.compat.aliases import tree_leaves
 from recut.compat.compilers import without_graph_cache
 from recut.compat.dynamo import original_module
+from recut.compat.fake_gpu import can_fake_gpu, fake_gpu
 from recut.compat.joint import is_nested_region
+from recut.compat.meta import CHECKPOINT_ID
 from recut.dumps.dump import Dump, make_dump
 from recut.dumps.load import DumpError
 from recut.errors import OptionError
 from recut.ir.graph import Graph
+from recut.offline.fit.cards import Card, card_for_profile
+from recut.offline.fit.layers import LastResult, find_repeats, skipping
+from recut.offline.fit.repeat import Repeats, with_skipped_layers
 from recut.options import Options
 from recut.passes.marks import tag_checkpoints
 from recut.passes.origins import record_origins
 from recut.passes.rewrites.expose_sizes import expose_sizes
 
 Build = Callable[[], Any]
+Progress = Callable[[str], None]
 
 _RETURN = "Return the model and its inputs: a tensor, a tuple of arguments or a dict of keywords."
 _NO_DATA = "Large tensors hold no data: build from a configuration, load no weights and read no values."
 _ONE_GRAPH = "Make it compile with fullgraph=True and take devices from its inputs, or run it with dump=."
+_STOOD_IN = (
+    "Fake CUDA tensors did not work here, so CPU tensors stood in. Code that tests the device took its CPU path."
+)
 _NOT_THE_USERS = re.compile(r"^<|[\\/](torch|importlib|recut[\\/](compat|offline))[\\/]")
 
 
@@ -50,6 +61,7 @@ class Machine:
     device: str = "cuda"
     world_size: int = 1
     rank: int = 0
+    card: Card | None = None  # with none, the GPU that is here, or else the one that the hardware profile names
 
     def __post_init__(self) -> None:
         if self.device not in ("cpu", "cuda"):
@@ -59,7 +71,7 @@ class Machine:
 
     @property
     def is_absent(self) -> bool:
-        """Autograd cannot trace for a GPU that is not there, so CPU tensors stand in. Both fuse attention."""
+        """Whether the step is for a GPU, and this machine has none."""
         return self.device == "cuda" and not torch.cuda.is_available()
 
 
@@ -70,39 +82,130 @@ def find_function(target: str) -> Build:
         raise DumpError(f"{target!r} names no function. Write it as module:function or file.py:function.")
     is_file = place.endswith(".py")
     sys.path.insert(0, os.path.dirname(os.path.abspath(place)) if is_file else os.getcwd())
-    with _blaming(f"cannot import {place}", "Give a module that Python finds from this folder, or a file's path."):
+    with blaming(f"cannot import {place}", "Give a module that Python finds from this folder, or a file's path."):
         names = runpy.run_path(place) if is_file else vars(importlib.import_module(place))
     if not callable(function := names.get(name)):
         raise DumpError(f"{place} has no function {name!r}. Add one that takes no arguments. {_RETURN}")
     return cast("Build", function)
 
 
-def trace(build: Build, options: Options, machine: Machine, symbolic: bool, progress: Callable[[str], None]) -> Dump:
+class ModelStep(NamedTuple):
+    """A model, and one call of it."""
+
+    model: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    autocast: torch.dtype | None = None
+    loss: bool = False
+
+
+class Traced(NamedTuple):
+    """A step as the planner takes it."""
+
+    graph: Graph
+    options: Options  # once those of `apply` and the decorator have joined them
+    note: str | None = None  # how the graph differs from the one that the device would give
+
+
+@dataclass(frozen=True)
+class Tracer:
+    """Traces steps for one machine."""
+
+    options: Options
+    machine: Machine
+    symbolic: bool = False  # dimensions 0 and 1 of the inputs stay symbols
+    merges: bool = True  # equal ops become one, as in compiled code
+
+    def run(self, step: ModelStep) -> Traced:
+        """The graph that compiling the step with `fullgraph=True` gives."""
+        machine, failure = self.machine, None
+        with blaming("cannot trace the model as one graph", _ONE_GRAPH), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Dynamo detected a call to a `functools.lru_cache`")
+            if machine.device == "cpu" or not (machine.is_absent or machine.card):
+                return self._on(torch.device(machine.device), step, moves=machine.card is not None)
+            if can_fake_gpu():
+                card = machine.card or card_for_profile(self.options.hardware)
+                try:
+                    with fake_gpu(card.profile, card.capability, card.memory_bytes):
+                        return self._on(torch.device("cuda", 0), step)
+                except Exception as error:  # such as for a CPU tensor that the model holds out of reach
+                    if isinstance(faking.backend_error(error), DumpError | OptionError):
+                        raise
+                    failure = error
+            try:
+                graph, options, _ = self._on(torch.device("cpu"), step, moves=machine.card is not None)
+            except Exception as error:
+                raise failure or error from None
+        graph = dataclasses.replace(graph, device=machine.device, caching_allocator=True, splits_runs=True)
+        return Traced(graph, options, _STOOD_IN)
+
+    def _on(self, device: torch.device, step: ModelStep, moves: bool = True) -> Traced:
+        """With `moves`, the step's tensors are not on the device yet."""
+        copies = faking.FakeCopies(device)
+        with copies.inside(step.model if moves else None):
+            if moves:
+                step = step._replace(args=copies.of(step.args), kwargs=copies.of(dict(step.kwargs)))
+            for tensor in tree_leaves((step.args, step.kwargs)) if self.symbolic else ():
+                for dimension in range(min(2, tensor.dim())) if isinstance(tensor, torch.Tensor) else ():
+                    faking.make_symbolic(tensor, dimension)
+            for repeats in find_repeats(step.model):
+                try:
+                    part = self._capture(device, step, repeats)
+                except Exception:  # if the skipped layers are not the cause, the whole model will show it too
+                    break
+                if (graph := with_skipped_layers(part.graph, repeats)) is not None:
+                    return part._replace(graph=graph)
+            return self._capture(device, step, None)
+
+    def _capture(self, device: torch.device, step: ModelStep, repeats: Repeats | None) -> Traced:
+        @functools.wraps(backend)  # so that regions leave their marks
+        def stopping(module: fx.GraphModule, inputs: Sequence[Any]) -> NoReturn:
+            if device.type != self.machine.device:
+                _check_stand_in(module)
+            _lower(module, inputs, self.options, self.merges)
+
+        call = torch.compile(faking.forget_traces(_call), backend=stopping, fullgraph=True)
+        casting = torch.autocast(device.type, step.autocast) if step.autocast else contextlib.nullcontext()
+        try:
+            with _without_collector(), torch.enable_grad(), casting, skipping(step.model, repeats) as last:
+                call(step.model, step.args, step.kwargs, last, step.loss)
+        except Exception as error:
+            if not isinstance(captured := faking.backend_error(error), _Captured):
+                raise
+            if captured.args:
+                return Traced(*captured.args)
+        raise DumpError("the model has no backward: none of its outputs needs a gradient.")
+
+
+def build_step(build: Build, device: str) -> ModelStep:
+    """Calls a user's function, on fake tensors."""
+    with blaming("cannot build the model on fake tensors", _NO_DATA), faking.fake_tensors(torch.device(device)):
+        built = build()
+    return _unpack(built)
+
+
+def trace(
+    build: Build, options: Options, machine: Machine, symbolic: bool, progress: Progress, note: Progress = print
+) -> Dump:
     """The dump that compiling the model with `fullgraph=True` gives. Batch and sequence length may stay symbols."""
-    device = torch.device("cpu" if machine.is_absent else machine.device)
     with faking.fake_ranks(machine.world_size, machine.rank):
         progress("building the model")
-        with _blaming("cannot build the model on fake tensors", _NO_DATA), faking.fake_tensors(device):
-            built = build()
-        model, args, kwargs = _unpack(built)
-        for tensor in tree_leaves((args, kwargs)) if symbolic else ():
-            for dimension in range(min(2, tensor.dim())) if isinstance(tensor, torch.Tensor) else ():
-                faking.make_symbolic(tensor, dimension)
+        step = build_step(build, "cpu" if machine.is_absent else machine.device)
         progress("tracing forward and backward")
-        with _blaming("cannot trace the model as one graph", _ONE_GRAPH):
-            graph, options = _capture(model, args, kwargs, options, machine)
+        traced = Tracer(options, machine, symbolic).run(step)
     progress("planning")
-    if machine.is_absent:
-        graph = dataclasses.replace(graph, device=machine.device, caching_allocator=True, splits_runs=True)
-    return dataclasses.replace(make_dump(graph, options), rank=machine.rank)
+    dump = dataclasses.replace(make_dump(traced.graph, traced.options), rank=machine.rank)
+    if traced.note:
+        note(traced.note)
+    return dump
 
 
-def _unpack(built: Any) -> tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]:
+def _unpack(built: Any) -> ModelStep:
     match built:
         case (model, Mapping() as kwargs) if callable(model):
-            return original_module(model), (), kwargs
+            return ModelStep(original_module(model), (), kwargs)
         case (model, tuple() | list() | torch.Tensor() as args) if callable(model):
-            return original_module(model), [args] if isinstance(args, torch.Tensor) else args, {}
+            return ModelStep(original_module(model), [args] if isinstance(args, torch.Tensor) else args, {})
     raise DumpError(f"the function returned a {type(built).__name__} that is not (model, inputs). {_RETURN}")
 
 
@@ -110,33 +213,27 @@ class _Captured(Exception):
     """Ends a compile before any code is generated or run. It holds the graph and its options, or nothing."""
 
 
-def _capture(
-    model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], options: Options, machine: Machine
-) -> tuple[Graph, Options]:
-    """The planner's graph, and the options once those of `apply` and the decorator have joined them."""
-
-    @functools.wraps(backend)  # so that regions leave their marks
-    def stopping(module: fx.GraphModule, inputs: Sequence[Any]) -> NoReturn:
-        if machine.is_absent:
-            _check_stand_in(module)
-        _lower(module, inputs, options)
-
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """Tracing makes many objects that all stay alive, and collecting would take a sixth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
     try:
-        with torch.enable_grad():
-            torch.compile(_call, backend=stopping, fullgraph=True)(model, args, kwargs)
-    except Exception as error:
-        if not isinstance(captured := faking.backend_error(error), _Captured):
-            raise
-        if captured.args:
-            return captured.args
-    raise DumpError("the model has no backward: none of its outputs needs a gradient.")
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
-def _call(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    return model(*args, **kwargs)
+def _call(
+    model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], last: LastResult, loss: bool
+) -> Any:
+    result = model(*args, **kwargs)
+    last.value = None
+    return result.loss if loss else result
 
 
-def _lower(module: fx.GraphModule, inputs: Sequence[Any], own: Options) -> NoReturn:
+def _lower(module: fx.GraphModule, inputs: Sequence[Any], own: Options, merges: bool) -> NoReturn:
     site = locate_call_site(module)
     origins = record_origins(module, inputs, site.modules)
     setting = resolve_settings(module, site, origins, own)
@@ -149,6 +246,8 @@ def _lower(module: fx.GraphModule, inputs: Sequence[Any], own: Options) -> NoRet
     def partition(joint: fx.GraphModule, joint_inputs: Any, *, num_fwd_outputs: int, **more: Any) -> Any:
         if is_nested_region(joint_inputs):
             return partition_nested(joint, num_fwd_outputs, origins, setting)
+        for number, node in enumerate(() if merges else joint.graph.nodes):
+            node.meta.setdefault(CHECKPOINT_ID, -1 - number)  # this marks no region, and only nodes of one region merge
         static = more.get("static_lifetime_input_indices")
         raise _Captured(lower_joint(joint, num_fwd_outputs, static, origins, options).graph, options)
 
@@ -174,7 +273,7 @@ def _check_stand_in(module: fx.GraphModule) -> None:
 
 
 @contextlib.contextmanager
-def _blaming(what: str, advice: str) -> Iterator[None]:
+def blaming(what: str, advice: str) -> Iterator[None]:
     """Turns a failure in the user's code into a line with its cause and place."""
     try:
         yield

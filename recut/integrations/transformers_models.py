@@ -1,0 +1,228 @@
+"""Builds a transformers model from its config alone, with no weights, and adds PEFT's LoRA adapters to a model.
+
+A config is only data here: the keys through which it could name code to download are removed before it is used.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import json
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from recut.errors import OptionError, unknown
+
+_CONFIG = "config.json"
+_MAX_CONFIG_BYTES = 1 << 24
+_MAX_LAYERS = 1 << 10
+_HUB_NAME = re.compile(r"(?:https://huggingface\.co/)?(\w[\w.-]*(?:/\w[\w.-]*)?)/?")
+_NAMES_CODE = re.compile(r"auto_map|custom_pipelines|trust_remote_code|_?(attn|experts)_implementation\w*")
+_OWN_FUNCTION = "Build the model in a function of your own, and give that as module:function."
+_FUSED = "recut_fused"  # transformers would look for a package behind any name with "flash" in it
+# A head's suffix in class names, with its table of models and the dimensions of its labels. A config that names none of
+# them gets the first language-model head that it has.
+_HEADS = {
+    "ForMaskedLM": ("MODEL_FOR_MASKED_LM_MAPPING", 2),
+    "ForCausalLM": ("MODEL_FOR_CAUSAL_LM_MAPPING", 2),
+    "ForConditionalGeneration": ("MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING", 2),
+    "ForTokenClassification": ("MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING", 2),
+    "ForSequenceClassification": ("MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING", 1),
+}
+_SEQ2SEQ = "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING"
+
+
+def _library(name: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise OptionError(f"{purpose} needs {name}, which cannot be imported: {error}. Install it.") from None
+
+
+def read_config(target: str) -> dict[str, Any]:
+    """The config in a folder, in a file or on the hub."""
+    path = Path(target).expanduser()
+    try:
+        path = (path / _CONFIG if path.is_dir() else path) if path.exists() else _download(target)
+        if not path.is_file():
+            adapters = " It holds adapters: give their base model, and --lora." * any(path.parent.glob("adapter_c*"))
+            raise OptionError(f"{path.parent} has no {path.name}.{adapters}")
+        if path.stat().st_size > _MAX_CONFIG_BYTES:
+            raise OptionError(f"{path} is too large for a config. Give the model's {_CONFIG}, or its folder.")
+        document = json.loads(path.read_bytes())
+    except OptionError:
+        raise
+    except (OSError, ValueError, RecursionError) as error:
+        raise OptionError(f"cannot read {path} as JSON: {error}. Give the model's {_CONFIG}, or its folder.") from None
+    if not isinstance(document, dict) or not isinstance(document.get("model_type"), str):
+        raise OptionError(f'{path} is not a transformers config: it has no "model_type".')
+    return document
+
+
+def _download(target: str) -> Path:
+    name = _HUB_NAME.fullmatch(target)
+    if name is None or target.lower().endswith(".json") or ("/" in name[1] and Path(name[1]).parent.is_dir()):
+        raise OptionError(
+            f"there is no config at {target!r}. Give a folder, a {_CONFIG}, a hub name or module:function."
+        )
+    hub = _library("huggingface_hub", "a hub name")
+    try:
+        return Path(hub.hf_hub_download(name[1], _CONFIG))
+    except Exception as error:  # each release of the client has its own classes for HTTP's errors
+        cause = next(iter(str(error).strip().splitlines()), "").rstrip(".")
+        raise OptionError(
+            f"{target!r} is no file or folder here, and the hub gave no {_CONFIG} for it: {cause}. "
+            "Check the name. For a gated model, run `hf auth login`."
+        ) from None
+
+
+def _without_code(document: Any) -> Any:
+    if not isinstance(document, dict):
+        return document
+    for key, value in document.items():
+        if (
+            re.fullmatch(r"(n|num|encoder|decoder)_(\w+_)?layers?", key)
+            and type(value) is int
+            and not 0 <= value <= _MAX_LAYERS
+        ):
+            raise OptionError(f"the config's {key} is {value:,}. It must be from 0 to {_MAX_LAYERS:,}.")
+    return {key: _without_code(value) for key, value in document.items() if not _NAMES_CODE.fullmatch(key)}
+
+
+def build_model(document: dict[str, Any], dtype: torch.dtype, attention: str) -> nn.Module:
+    """The model with its training head, on the meta device. `attention` is auto, sdpa, flash or eager."""
+    transformers, kind = _library("transformers", "a config"), document["model_type"]
+    if kind not in transformers.CONFIG_MAPPING and "auto_map" in document:
+        raise OptionError(f"model type {kind!r} needs remote code, which recut never runs. {_OWN_FUNCTION}")
+    if kind not in transformers.CONFIG_MAPPING:
+        error = unknown("model type", kind, transformers.CONFIG_MAPPING.keys())
+        raise OptionError(f"{error} A newer transformers than {transformers.__version__} may have it.")
+    plain = _without_code({key: value for key, value in document.items() if key != "quantization_config"})
+    config = transformers.CONFIG_MAPPING[kind].from_dict(plain)
+    config.use_cache = config.get_text_config().use_cache = False
+    model_class = _model_class(transformers, config)
+    chosen = {"attn_implementation": attention} if attention in ("sdpa", "eager") else {}
+    with torch.device("meta"):
+        model = model_class._from_config(config, dtype=dtype, **chosen)
+    if attention == "flash":
+        _use_fused_attention(transformers, model)
+    if getattr(model, "loss_type", None) is None:  # or it logs its default, which Dynamo cannot trace
+        model.loss_type = "ForCausalLM"
+    trained: nn.Module = model.train()
+    return trained
+
+
+def _model_class(transformers: Any, config: Any) -> Any:
+    named = str((config.architectures or [""])[0])
+    tables = [table for suffix, (table, _) in _HEADS.items() if named.endswith(suffix)]
+    tables += (
+        [_SEQ2SEQ] if getattr(config, "is_encoder_decoder", False) else [table for table, _ in _HEADS.values()][:3]
+    )
+    for table in (getattr(transformers, name) for name in tables):
+        if type(config) in table and table[type(config)].main_input_name == "input_ids":
+            return table[type(config)]
+    raise OptionError(f"a {config.model_type} model is not trained on tokens and their labels. {_OWN_FUNCTION}")
+
+
+def _use_fused_attention(transformers: Any, model: Any) -> None:
+    if not model._supports_flash_attn:
+        raise OptionError(f"transformers has no flash attention for {type(model).__name__}. Drop --attention.")
+    transformers.AttentionInterface.register(_FUSED, _fused_attention)
+    model.config._attn_implementation = _FUSED
+
+
+def _fused_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, dropout: float = 0.0, **kwargs: Any
+) -> tuple[Tensor, None]:
+    """Holds the tensors that flash attention does. A window, a soft cap or sinks would add none of any size."""
+    width, is_causal = value.shape[-1], getattr(module, "is_causal", True)
+    if width < query.shape[-1]:
+        value = F.pad(value, (0, query.shape[-1] - width))
+    result = F.scaled_dot_product_attention(query, key, value, None, dropout, is_causal, enable_gqa=True)
+    return result[..., :width].transpose(1, 2), None
+
+
+def example_inputs(model: Any, batch: int, seq: int) -> dict[str, Tensor]:
+    """The keywords of a training call with no padding, on the meta device."""
+    name = type(model).__name__
+    rank = next((rank for suffix, (_, rank) in _HEADS.items() if name.endswith(suffix)), 2)
+    shapes = {"input_ids": (batch, seq), "labels": (batch, seq)[:rank]}
+    return {key: torch.empty(shape, dtype=torch.long, device="meta") for key, shape in shapes.items()}
+
+
+def longest_sequence(model: Any) -> int | None:
+    """The number of positions that the config gives, if it gives one."""
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return positions if isinstance(positions, int) and positions > 0 else None
+
+
+def has_unfused_attention(model: Any) -> bool:
+    """Whether a model writes out its attention scores, and could use flash attention instead."""
+    return bool(model.config._attn_implementation == "eager" and model._supports_flash_attn)
+
+
+def is_quantized(document: dict[str, Any]) -> bool:
+    """Whether a config describes a quantized checkpoint."""
+    return bool(document.get("quantization_config"))
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Holds back what transformers and the libraries that it imports would log about a model that is never run."""
+    level = logging.root.manager.disable
+    logging.disable(max(level, logging.WARNING))
+    try:
+        yield
+    finally:
+        logging.disable(level)
+
+
+@contextlib.contextmanager
+def as_uncompiled() -> Iterator[None]:
+    """Traced code cannot see that a row holds one sequence, and so builds a mask where uncompiled code needs none."""
+    masking = _library("transformers.masking_utils", "a config")
+    with mock.patch.object(masking, "find_packed_sequence_indices", lambda positions: None, create=True):
+        yield
+
+
+def add_lora(model: nn.Module, rank: int, targets: Sequence[str]) -> nn.Module:
+    """The model as `get_peft_model` leaves it: frozen, with FP32 adapters on `targets` or on every linear layer."""
+    peft = _library("peft", "--lora")
+    config = peft.LoraConfig(r=rank, target_modules=list(targets) or "all-linear")
+    try:
+        adapted: nn.Module = peft.get_peft_model(model, config).get_base_model()
+    except ValueError as error:
+        raise OptionError(f"PEFT cannot add these adapters: {' '.join(str(error).split())}") from None
+    return adapted
+
+
+def make_lora_traceable(model: nn.Module) -> None:
+    """PEFT adapts stacked experts by parametrizing their weights in every call, which Dynamo cannot trace."""
+    wrappers = [module for module in model.modules() if type(module).__name__ == "ParamWrapper"]
+    traceable = {
+        kind: type(kind.__name__, (kind,), {"forward": _call_with_adapted_weight}) for kind in set(map(type, wrappers))
+    }
+    for wrapper in wrappers:
+        wrapper.__class__ = traceable[type(wrapper)]
+
+
+def _call_with_adapted_weight(self: Any, *args: Any, **kwargs: Any) -> Any:
+    weights, name, (adapter,) = self.get_base_layer()._parameters, self.parameter_name, self.active_adapters
+    weight = weights[name]
+    if weight.dim() == 3 and hasattr(self, "get_delta_factors"):
+        left, right, scale = self.get_delta_factors(adapter)
+        with torch.autocast(weight.device.type, enabled=False):
+            weights[name] = torch.baddbmm(weight, left, right, alpha=scale)
+    else:
+        weights[name] = weight + self.get_delta_weight(adapter)
+    result = self.base_layer(*args, **kwargs)
+    weights[name] = weight
+    return result

@@ -1,0 +1,147 @@
+"""Adds up one GPU's memory for a job, with the best plan for the room that is left."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from recut.dumps.dump import Dump, make_dump
+from recut.dumps.load import DumpError
+from recut.errors import BudgetError, show_bytes
+from recut.ir.graph import Graph
+from recut.ir.hardware import PROFILES
+from recut.ir.sizes import evaluate
+from recut.offline.fit.job import Job, Optimizer, Precision
+from recut.offline.fit.memory import TrainingState, training_state, usable_bytes
+from recut.offline.fit.models import TracedJob
+from recut.offline.fit.uncompiled import as_recorded
+from recut.offline.timeline import timeline_of
+from recut.partitioner.planner import make_plan
+from recut.partitioner.problem import costs_of
+from recut.partitioner.simulate import simulate
+
+_MAX_TOTAL = 1 << 56  # the planner adds bytes and nanoseconds in 64 bits
+
+
+@dataclass(frozen=True)
+class FitAnswer:
+    """The JSON of `recut fit`, so a key is never taken away. docs/fit.md describes each. Every figure is predicted."""
+
+    fits: bool
+    weight_bytes: int
+    gradient_bytes: int
+    optimizer_bytes: int
+    activation_bytes: int
+    peak_bytes: int
+    device_bytes: int
+    usable_bytes: int
+    budget_bytes: int
+    step_peak_bytes: int
+    peak_place: str
+    added_time: float
+    options: dict[str, Any]
+    parameters: int
+    trained_parameters: int
+    gpu: str
+    gpus: int
+    batch: int | None
+    seq: int | None
+    notes: list[str]
+
+
+class Estimate:
+    """One job's memory."""
+
+    def __init__(self, job: Job, traced: TracedJob) -> None:
+        self._job, self._traced, graph = job, traced, traced.graph
+        self._options = dataclasses.replace(
+            traced.options, hardware=traced.options.hardware or PROFILES[job.card.profile]
+        )
+        sizes = graph.bind(1.0)
+        reached_bytes = sum(evaluate(graph.values[value].bytes, sizes) for value in graph.gradients)
+        self.state: TrainingState = training_state(job, traced.weights, traced.buffer_bytes, reached_bytes)
+        held = self.state.weight_bytes + self.state.optimizer_bytes + self.state.bucket_bytes + traced.input_bytes
+        self._state_bytes = held + self.state.gradient_bytes
+        self._resident_bytes = self._state_bytes if job.grad_accum > 1 else held
+        self.budget_bytes, self._budget = _rounded(usable_bytes(job) - self._resident_bytes)
+
+    @property
+    def has_room(self) -> bool:
+        """Whether the job would fit if it had no activations."""
+        return self._state_bytes < usable_bytes(self._job)
+
+    def spare_bytes(self) -> int:
+        """What the plan with the lowest peak leaves of the budget. It is negative if the job does not fit."""
+        return self.budget_bytes - make_plan(self._graph(), self._options).peak_bytes
+
+    def answer(self) -> FitAnswer:
+        job, state, graph = self._job, self.state, self._graph()
+        dump = self._plan(graph)
+        fits = self.has_room and dump.plan.peak_bytes <= self.budget_bytes
+        peak_bytes = max(self._state_bytes, self._resident_bytes + dump.plan.peak_bytes)
+        gradient_bytes = state.gradient_bytes + state.bucket_bytes
+        return FitAnswer(
+            fits=fits,
+            weight_bytes=state.weight_bytes,
+            gradient_bytes=gradient_bytes,
+            optimizer_bytes=state.optimizer_bytes,
+            activation_bytes=peak_bytes - state.weight_bytes - gradient_bytes - state.optimizer_bytes,
+            peak_bytes=peak_bytes,
+            device_bytes=job.card.memory_bytes,
+            usable_bytes=usable_bytes(job),
+            budget_bytes=self.budget_bytes,
+            step_peak_bytes=dump.plan.peak_bytes,
+            peak_place=dump.plan.peak_place,
+            added_time=_added_time(dump),
+            options={"budget": self._budget if fits else "min", **job.options},
+            parameters=sum(weight.elements for weight in self._traced.weights),
+            trained_parameters=sum(weight.elements for weight in self._traced.weights if weight.is_trained),
+            gpu=job.card.name,
+            gpus=job.gpus,
+            batch=job.batch,
+            seq=job.seq,
+            notes=[*self._traced.notes, *self._notes(fits)],
+        )
+
+    def _graph(self) -> Graph:
+        job, graph, options = self._job, self._traced.graph, self._options
+        assert options.hardware is not None
+        costs = costs_of(graph, graph.bind(options.imbalance), options.hardware)
+        if max(sum(costs.bytes), sum(costs.time_ns)) >= _MAX_TOTAL:
+            raise DumpError("the step's memory or time is out of range with these sizes. Change them.")
+        return graph if job.compile else as_recorded(graph, options.structure.blocks, self._traced.weights, job.shards)
+
+    def _plan(self, graph: Graph) -> Dump:
+        """The fastest plan within the budget, or else the one with the lowest peak."""
+        options = self._options
+        if self.has_room:
+            within = dataclasses.replace(options, budget=max(1, self.budget_bytes))
+            try:
+                return make_dump(graph, within, plan=make_plan(graph, within))
+            except BudgetError:
+                pass
+        return make_dump(graph, options)
+
+    def _notes(self, fits: bool) -> Iterator[str]:
+        job, extra_bytes = self._job, self.state.gradient_bytes
+        if fits and job.optimizer is Optimizer.ADAMW and self._state_bytes + extra_bytes > usable_bytes(job):
+            yield f"Give AdamW fused=True. Its default form takes {show_bytes(extra_bytes)} more, which would not fit."
+        if job.precision is Precision.BF16 and job.is_before_ampere:
+            yield f"A {job.card.name} has no BF16 arithmetic, so its attention is not fused. Use --precision fp16 or mixed."
+
+
+def _rounded(size: int) -> tuple[int, str]:
+    """A size rounded down to a hundredth of its unit, and the text that means just that many bytes."""
+    power, unit = next(((power, unit) for power, unit in ((30, "GiB"), (20, "MiB")) if size >= 1 << power), (10, "KiB"))
+    hundredths = max(0, size) * 100 >> power
+    return (hundredths << power) // 100, f"{hundredths // 100}.{hundredths % 100:02}{unit}"
+
+
+def _added_time(dump: Dump) -> float:
+    """As a share of the time of forward and backward with no recompute and no rewrite."""
+    graph = dump.graph
+    costs = costs_of(graph, dict(dump.plan.sizes), dump.hardware)
+    plain_ns = simulate(costs, range(len(graph.ops)), graph.backward_results()).time_ns
+    return max(0.0, timeline_of(dump).step_ns / max(1, plain_ns) - 1)

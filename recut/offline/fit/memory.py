@@ -1,0 +1,71 @@
+"""What one GPU holds besides the step's activations: weights, gradients, optimizer state and a reserve."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from recut.offline.fit.job import Job, Optimizer, Sharding
+
+_CONTEXT_BYTES = 1 << 30  # for the CUDA context and library workspaces, and as much again for NCCL
+_FRAGMENTATION = 0.05  # of the card
+_SMALLEST_8BIT = 4096  # bitsandbytes keeps FP32 state for a tensor with fewer elements
+_BLOCK_8BIT = 256  # elements that share one FP32 scale
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One parameter."""
+
+    path: str
+    elements: int
+    element_bytes: int
+    is_trained: bool
+
+    @property
+    def bytes(self) -> int:
+        return self.elements * self.element_bytes
+
+
+@dataclass(frozen=True)
+class TrainingState:
+    """One GPU's share of what lasts from step to step."""
+
+    weight_bytes: int  # with the model's buffers
+    gradient_bytes: int
+    optimizer_bytes: int
+    bucket_bytes: int  # DDP's copy of the gradients
+
+
+def training_state(job: Job, weights: Sequence[Weight], buffer_bytes: int, reached_bytes: int | None) -> TrainingState:
+    """`reached_bytes` is the size of the gradients that backward makes. A weight that gets none has no state either."""
+    trained = [weight for weight in weights if weight.is_trained]
+    gradient_bytes = sum(weight.bytes for weight in trained)
+    reached = 1.0 if reached_bytes is None else min(1.0, reached_bytes / max(1, gradient_bytes))
+    optimizer_bytes = sum(_state_bytes(job.optimizer, weight) for weight in trained)
+    return TrainingState(
+        weight_bytes=math.ceil(sum(weight.bytes for weight in weights) / job.shards) + buffer_bytes,
+        gradient_bytes=math.ceil(gradient_bytes * reached / job.shards),
+        optimizer_bytes=math.ceil(optimizer_bytes * reached / job.shards),
+        bucket_bytes=gradient_bytes if job.gpus > 1 and job.sharding is Sharding.DDP else 0,
+    )
+
+
+def _state_bytes(optimizer: Optimizer, weight: Weight) -> int:
+    if optimizer is not Optimizer.ADAMW_8BIT:
+        return weight.bytes * {Optimizer.ADAMW: 2, Optimizer.SGD_MOMENTUM: 1, Optimizer.SGD: 0}[optimizer]
+    if weight.elements < _SMALLEST_8BIT:
+        return 2 * 4 * weight.elements
+    return 2 * (weight.elements + 4 * math.ceil(weight.elements / _BLOCK_8BIT))
+
+
+def usable_bytes(job: Job) -> int:
+    """How much of the card tensors may take. The reserve is an allowance, and was not measured."""
+    memory_bytes = job.card.memory_bytes
+    if job.share is not None:
+        return int(memory_bytes * job.share)
+    if job.card.device == "cpu":
+        return memory_bytes
+    fragmented_bytes = int(memory_bytes * _FRAGMENTATION)
+    return memory_bytes - fragmented_bytes - min(_CONTEXT_BYTES, fragmented_bytes) * (2 if job.gpus > 1 else 1)
