@@ -28,6 +28,9 @@ from torch.distributed.fsdp import fully_shard
 import recut
 from benchmarks import launch, meter
 from recut.offline.cli import app
+from recut.offline.fit.estimate import Estimate
+from recut.offline.fit.job import Job, Optimizer, Precision, Sharding, parse_card
+from recut.offline.fit.models import open_model
 
 
 def _sizes(kind: str, vocab: int, width: int, hidden: int, layers: int, heads: int, key_heads: int) -> dict[str, Any]:
@@ -86,34 +89,42 @@ class Case:
     def flags(self) -> list[str]:
         names = "lora", "precision", "optimizer", "grad_accum", "sharding", "batch", "seq"
         flags = [f"--{name.replace('_', '-')}={getattr(self, name)}" for name in names if getattr(self, name)]
-        return [*flags, f"--gpus={dist.get_world_size()}", "--compile" if self.compile else "--no-compile"]
+        return [*flags, f"--gpus={_ranks()}", "--compile" if self.compile else "--no-compile"]
 
 
-def predict(case: Case, device: str = "cpu") -> dict[str, Any]:
+def predict(case: Case, gpu: str = "cpu") -> dict[str, Any]:
     """The JSON of `recut fit`."""
-
-    def ask(config: Path, memory: str) -> dict[str, Any]:
-        arguments = ["fit", str(config), f"--gpu={device}", f"--memory={memory}", "--budget=100%", "--json"]
-        with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as errors:
-            status = app([*arguments, *case.flags()], standalone_mode=False)
-        if status == 2:
-            raise RuntimeError(errors.getvalue())
-        return json.loads(out.getvalue())
-
     with tempfile.TemporaryDirectory() as folder:
-        (config := Path(folder, "config.json")).write_text(json.dumps(SMALL[case.model]))
-        loose = ask(config, "64GiB")
-        if not case.is_tight:
-            return loose
-        return ask(config, str((2 * ask(config, "1KiB")["peak_bytes"] + loose["peak_bytes"]) // 3))
+        Path(folder, "config.json").write_text(json.dumps(SMALL[case.model]))
+        memory = _tight_bytes(case, folder, gpu) if case.is_tight else 64 << 30
+        arguments = ["fit", folder, f"--gpu={gpu}", f"--memory={memory}", "--budget=100%", "--json", *case.flags()]
+        with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as errors:
+            if app(arguments, standalone_mode=False):
+                raise RuntimeError(errors.getvalue())
+    return json.loads(out.getvalue())
 
 
-def measure(case: Case, options: dict[str, Any], device: str = "cpu") -> int:
+def _tight_bytes(case: Case, folder: str, gpu: str) -> int:
+    choices = {"precision": Precision(case.precision), "optimizer": Optimizer(case.optimizer)}
+    choices |= {"sharding": Sharding(case.sharding), "gpus": _ranks(), "compile": case.compile}
+    source, peaks = open_model(folder, lambda what: None), []
+    for memory in ("1KiB", "64GiB"):
+        job = Job(parse_card(gpu, memory), case.batch, case.seq, lora=case.lora, grad_accum=case.grad_accum, **choices)
+        job = source.complete(job)
+        peaks.append(Estimate(job, source.traced(job)).answer().peak_bytes)
+    return (2 * peaks[0] + peaks[1]) // 3
+
+
+def _ranks() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def measure(case: Case, answer: dict[str, Any], device: str = "cpu") -> int:
     """The peak of all tensors, from building the model to the end of the third step, with the options pasted in."""
-    return meter.peak_of(lambda: _train(case, options, device), on_gpu=device == "cuda")
+    return meter.peak_of(lambda: _train(case, answer, device), on_gpu=device == "cuda")
 
 
-def _train(case: Case, options: dict[str, Any], device: str) -> None:
+def _train(case: Case, answer: dict[str, Any], device: str) -> None:
     torch.compiler.reset()
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**SMALL[case.model], use_cache=False)
@@ -123,14 +134,14 @@ def _train(case: Case, options: dict[str, Any], device: str) -> None:
     if case.lora:
         import peft
 
-        model = peft.get_peft_model(model, peft.LoraConfig(r=case.lora, target_modules="all-linear"))
-    recut.apply(model, **options)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=case.lora, target_modules=answer["lora_targets"]))
+    recut.apply(model, **answer["options"])
     if case.compile:
         model.compile(backend="recut", fullgraph=True)
-    if dist.get_world_size() > 1 and case.sharding == "fsdp":
+    if _ranks() > 1 and case.sharding == "fsdp":
         for module in (*layers, model):
             fully_shard(module)
-    elif dist.get_world_size() > 1:
+    elif _ranks() > 1:
         model = torch.nn.parallel.DistributedDataParallel(model)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trained, fused=True) if case.optimizer == "adamw" else torch.optim.SGD(trained)
@@ -162,7 +173,7 @@ def accuracy(only: Sequence[str]) -> None:
         label = " ".join([case.model, "tight" if case.is_tight else "loose", *_changed(case)])
         if all(word in label for word in only):
             answer = predict(case)
-            measured = max(meter.across_ranks(measure(case, answer["options"])))
+            measured = max(meter.across_ranks(measure(case, answer)))
             figures = f"{answer['peak_bytes'] / meter.MIB:7.1f} MiB predicted {measured / meter.MIB:7.1f} MiB measured"
             used = f"{measured / answer['device_bytes']:.0%} of the device" if case.is_tight else ""
             if dist.get_rank() == 0:

@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 
+_KINDS: Any = torch._C._autograd.DeviceType
 _ROOT = Path(torch.__file__).parent
 _GUARDS = "_ZN3c104impl26device_guard_impl_registryE"  # c10::impl::device_guard_impl_registry, by device type
 _GET_HOOKS = "_ZN2at6detail12getCUDAHooksEv"  # at::detail::getCUDAHooks()
@@ -35,7 +36,7 @@ def is_supported() -> bool:
         return False
     try:
         header = (_ROOT / "include/ATen/detail/AcceleratorHooksInterface.h").read_text()
-        is_free = _hooks() and not _guards()[int(torch._C._autograd.DeviceType.PrivateUse1)]
+        is_free = _hooks() and not _guards()[int(_KINDS.PrivateUse1)]
     except (OSError, ValueError, AttributeError):
         return False
     return bool(is_free) and re.findall(r"\bvirtual [^(]*?([~\w]+)\(", header)[: len(_METHODS)] == _METHODS
@@ -46,7 +47,7 @@ def installed() -> Iterator[None]:
     """CUDA is the accelerator, with one device and one stream. `is_supported` must hold."""
     with torch.enable_grad():  # the first backward starts a thread for each device, and this one must get none
         torch.zeros((), device="cpu", requires_grad=True).backward()
-    guards, cuda, hooks = _guards(), int(torch._C._autograd.DeviceType.CUDA), _hooks()
+    guards, cuda, hooks = _guards(), int(_KINDS.CUDA), _hooks()
     real_guard, real_methods = guards[cuda], hooks.value
     word = ctypes.sizeof(ctypes.c_void_p)
     methods = (ctypes.c_void_p * (_PREFIX + _SLOTS))()
@@ -62,17 +63,17 @@ def installed() -> Iterator[None]:
 @functools.cache
 def _idle_guard() -> tuple[int, object]:
     """The address of a CUDA device guard that does nothing, and the object that owns it."""
-    kinds, backend = torch._C._autograd.DeviceType, torch._C._acc
-    guard = type("IdleGuard", (backend.DeviceGuard,), {"type_": lambda self: kinds.CUDA})()
+    backend = torch._C._acc
+    guard = type("IdleGuard", (backend.DeviceGuard,), {"type_": lambda self: _KINDS.CUDA})()
     backend.register_python_privateuseone_device_guard(guard)
-    guards, custom = _guards(), int(kinds.PrivateUse1)
+    guards, custom = _guards(), int(_KINDS.PrivateUse1)
     address: int = guards[custom]
     guards[custom] = None
     return address, guard
 
 
 def _guards() -> Any:
-    count = int(torch._C._autograd.DeviceType.PrivateUse1) + 1
+    count = int(_KINDS.PrivateUse1) + 1
     return (ctypes.c_void_p * count).in_dll(_library("c10"), _GUARDS)
 
 

@@ -123,7 +123,7 @@ class FakeCopies:
     def inside(self, model: object) -> Iterator[None]:
         """Puts copies in place of a model's parameters, buffers and tensor attributes, for a while."""
         modules = model.modules() if isinstance(model, nn.Module) else ()
-        tables = [table for it in modules for table in (vars(it), it._parameters, it._buffers)]
+        tables: list[dict[str, Any]] = [table for it in modules for table in (vars(it), it._parameters, it._buffers)]
         held = [(table, name, it) for table in tables for name, it in table.items() if name not in MODULE_INTERNALS]
         replaced = [entry for entry in held if any(map(torch.is_tensor, tree_leaves(entry[2])))]
         try:
@@ -140,12 +140,12 @@ class FakeCopies:
                 raise TypeError(f"a {type(tensor).__name__} cannot be moved to a fake device")
             blank = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
             copy = FakeTensor(self._mode, blank.requires_grad_(tensor.requires_grad), self._device)
-            copy._is_param = isinstance(tensor, nn.Parameter)  # type: ignore[attr-defined]
+            copy._is_param = isinstance(tensor, nn.Parameter)
             self._copies[id(tensor)] = tensor, copy
         return self._copies[id(tensor)][1]
 
 
-def forget_traces(function: types.FunctionType) -> Callable[..., Any]:
+def forget_traces(function: Any) -> Callable[..., Any]:
     """A copy of a function of which Dynamo knows nothing, so that no earlier call makes a size symbolic."""
     torch._dynamo.pgo.reset_code_state()
     return types.FunctionType(function.__code__.replace(), function.__globals__)

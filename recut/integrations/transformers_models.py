@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from recut.errors import OptionError, unknown
 
+_ALL_LINEAR = "all-linear"
 _CONFIG = "config.json"
 _MAX_CONFIG_BYTES = 1 << 24
 _MAX_LAYERS = 1 << 10
@@ -193,36 +194,25 @@ def as_uncompiled() -> Iterator[None]:
         yield
 
 
-def add_lora(model: nn.Module, rank: int, targets: Sequence[str]) -> nn.Module:
-    """The model as `get_peft_model` leaves it: frozen, with FP32 adapters on `targets` or on every linear layer."""
-    peft = _library("peft", "--lora")
-    config = peft.LoraConfig(r=rank, target_modules=list(targets) or "all-linear")
+def _default_lora_targets(model: nn.Module) -> tuple[str, ...]:
+    """Every linear layer; or, where PEFT would take stacked experts for linear layers too, those of attention."""
+    if not any(weight.dim() == 3 and "expert" in path for path, weight in model.named_parameters()):
+        return (_ALL_LINEAR,)
+    paths = (path.rpartition(".") for path, module in model.named_modules() if isinstance(module, nn.Linear))
+    return tuple(dict.fromkeys(name for parent, _, name in paths if re.search("attn|attention", parent))) or (_ALL_LINEAR,)
+
+
+def add_lora(model: nn.Module, rank: int, targets: Sequence[str]) -> tuple[nn.Module, str | list[str]]:
+    """The model as `get_peft_model` leaves it, frozen and with FP32 adapters; and the `target_modules` that it took."""
+    peft, targets = _library("peft", "--lora"), targets or _default_lora_targets(model)
+    target_modules = _ALL_LINEAR if _ALL_LINEAR in targets else list(targets)
     try:
-        adapted: nn.Module = peft.get_peft_model(model, config).get_base_model()
+        adapted = peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules=target_modules)).get_base_model()
     except ValueError as error:
         raise OptionError(f"PEFT cannot add these adapters: {' '.join(str(error).split())}") from None
-    return adapted
-
-
-def make_lora_traceable(model: nn.Module) -> None:
-    """PEFT adapts stacked experts by parametrizing their weights in every call, which Dynamo cannot trace."""
-    wrappers = [module for module in model.modules() if type(module).__name__ == "ParamWrapper"]
-    traceable = {
-        kind: type(kind.__name__, (kind,), {"forward": _call_with_adapted_weight}) for kind in set(map(type, wrappers))
-    }
-    for wrapper in wrappers:
-        wrapper.__class__ = traceable[type(wrapper)]
-
-
-def _call_with_adapted_weight(self: Any, *args: Any, **kwargs: Any) -> Any:
-    weights, name, (adapter,) = self.get_base_layer()._parameters, self.parameter_name, self.active_adapters
-    weight = weights[name]
-    if weight.dim() == 3 and hasattr(self, "get_delta_factors"):
-        left, right, scale = self.get_delta_factors(adapter)
-        with torch.autocast(weight.device.type, enabled=False):
-            weights[name] = torch.baddbmm(weight, left, right, alpha=scale)
-    else:
-        weights[name] = weight + self.get_delta_weight(adapter)
-    result = self.base_layer(*args, **kwargs)
-    weights[name] = weight
-    return result
+    if any(type(module).__name__ == "ParamWrapper" for module in adapted.modules()):
+        raise OptionError(
+            "with these targets PEFT rewrites the experts' weights in every call, which recut can neither trace nor "
+            "replay. Give --lora-targets the layers of attention alone, or drop it."
+        )
+    return adapted, target_modules

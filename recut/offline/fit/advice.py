@@ -71,7 +71,7 @@ class _Advisor:
         if self._job.lora is None:
             lora = {"lora": _LORA_RANK}
             yield (
-                self._offer("LoRA on every linear layer", **lora)
+                self._offer("LoRA", **lora)
                 or self._largest_inputs("LoRA, at ", self._estimate(**lora).spare_bytes(), **lora)
                 or self._fewest_gpus("LoRA, on ", **lora)
             )

@@ -30,7 +30,7 @@ def _card(name: str, memory_mib: int, profile: str, major: int, minor: int) -> C
     return Card(name, memory_mib * _MIB, profile, (major, minor))
 
 
-# Memory is the total that nvidia-smi shows, with ECC as the card is shipped. Of several sizes, the first is the default.
+# Memory is the total that nvidia-smi shows, with ECC as the card is shipped. A name alone means its first size.
 CARDS = (
     _card("t4-16gb", 15_360, "l4", 7, 5),
     _card("v100-32gb", 32_768, "a10", 7, 0),

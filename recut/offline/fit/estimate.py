@@ -42,6 +42,7 @@ class FitAnswer:
     peak_place: str
     added_time: float
     options: dict[str, Any]
+    lora_targets: str | list[str] | None
     parameters: int
     trained_parameters: int
     gpu: str
@@ -96,6 +97,7 @@ class Estimate:
             peak_place=dump.plan.peak_place,
             added_time=_added_time(dump),
             options={"budget": self._budget if fits else "min", **job.options},
+            lora_targets=self._traced.lora_targets,
             parameters=sum(weight.elements for weight in self._traced.weights),
             trained_parameters=sum(weight.elements for weight in self._traced.weights if weight.is_trained),
             gpu=job.card.name,
@@ -129,7 +131,7 @@ class Estimate:
         if fits and job.optimizer is Optimizer.ADAMW and self._state_bytes + extra_bytes > usable_bytes(job):
             yield f"Give AdamW fused=True. Its default form takes {show_bytes(extra_bytes)} more, which would not fit."
         if job.precision is Precision.BF16 and job.is_before_ampere:
-            yield f"A {job.card.name} has no BF16 arithmetic, so its attention is not fused. Use --precision fp16 or mixed."
+            yield f"A {job.card.name} has no BF16 arithmetic, so attention is not fused. Use --precision mixed."
 
 
 def _rounded(size: int) -> tuple[int, str]:

@@ -79,7 +79,7 @@ class Job:
     precision: Precision = Precision.BF16
     optimizer: Optimizer = Optimizer.ADAMW
     lora: int | None = None  # the adapters' rank
-    lora_targets: tuple[str, ...] = ()  # with none, every linear layer but the head
+    lora_targets: tuple[str, ...] = ()  # with none, those that suit the model
     gpus: int = 1
     sharding: Sharding = Sharding.FSDP
     grad_accum: int = 1  # microbatches in one step of the optimizer

@@ -41,7 +41,7 @@ def _settings_by_layer(owner: nn.Module, count: int) -> list[Sequence[Any]]:
     return [it for it in lists if len(it) == count]
 
 
-def _kind(layer: nn.Module, index: int) -> Hashable:
+def _kind(layer: nn.Module, index: int) -> object:
     """What equal layers share. A layer may know its own index, and a rate may differ as long as it is not zero."""
     tensors = (*layer.named_parameters(), *layer.named_buffers())
     settings = tuple(
@@ -59,7 +59,7 @@ def _setting(name: str, value: object, index: int) -> Hashable:
     return bool(value) if isinstance(value, float) else repr(value)
 
 
-def _longest_run(names: Sequence[str], kinds: Sequence[Hashable], has_margins: bool) -> Repeats | None:
+def _longest_run(names: Sequence[str], kinds: Sequence[object], has_margins: bool) -> Repeats | None:
     best: Repeats | None = None
     for period in range(1, _LONGEST_PERIOD + 1):
         first, last = (period, len(kinds) - period) if has_margins else (1, len(kinds))

@@ -10,7 +10,7 @@ import re
 import warnings
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -38,6 +38,7 @@ class TracedJob:
     weights: tuple[Weight, ...]
     buffer_bytes: int
     input_bytes: int
+    lora_targets: str | list[str] | None
     notes: tuple[str, ...]
 
 
@@ -45,6 +46,7 @@ class ModelSource(abc.ABC):
     """Builds and traces a model for any job. Each distinct model is built once, and each distinct step traced once."""
 
     def __init__(self, progress: Progress) -> None:
+        self._lora_targets: str | list[str] | None = None  # PEFT's `target_modules`, once there are adapters
         self._progress = progress
         self._models: dict[Hashable, ModelStep] = {}
         self._traces: dict[Hashable, TracedJob] = {}
@@ -74,15 +76,19 @@ class ModelSource(abc.ABC):
         ):
             yield "The model returns no scalar, so the memory of its loss is not counted."
 
+    def _with_lora(self, model: nn.Module, job: Job) -> nn.Module:
+        if job.lora:
+            with transformers_models.quietly():
+                model, self._lora_targets = transformers_models.add_lora(model, job.lora, job.lora_targets)
+        return model
+
     def built(self, job: Job) -> ModelStep:
-        key = job.precision, job.lora, job.lora_targets, job.attention, job.lora and job.compile
+        key = job.precision, job.lora, job.lora_targets, job.attention
         if key not in self._models:
             self._progress("building the model" + (" with LoRA" if job.lora else ""))
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # they concern weights, and there are none
-                self._models[key] = step = self._build(job)
-            if job.lora and not job.compile:
-                transformers_models.make_lora_traceable(cast("nn.Module", step.model))
+                self._models[key] = self._build(job)
         return self._models[key]
 
     def traced(self, job: Job) -> TracedJob:
@@ -116,8 +122,9 @@ class ModelSource(abc.ABC):
         weights = (
             Weight(path, it.numel(), it.itemsize, it.requires_grad) for path, it in step.model.named_parameters()
         )
+        targets = self._lora_targets if job.lora else None
         notes = (*self._notes(job, graph), *filter(None, [note]))
-        return TracedJob(graph, options, tuple(weights), _bytes(step.model.buffers()), _bytes(inputs), notes)
+        return TracedJob(graph, options, tuple(weights), _bytes(step.model.buffers()), _bytes(inputs), targets, notes)
 
 
 def _bytes(tensors: Any) -> int:
@@ -148,9 +155,8 @@ class _FromConfig(ModelSource):
         dtype = _DTYPES.get(job.precision, torch.float32)
         with blaming("cannot build a model from this config", "Check its values."), transformers_models.quietly():
             model = transformers_models.build_model(self._config, dtype, job.attention.value)
-            if job.lora:
-                with torch.device("meta"):
-                    model = transformers_models.add_lora(model, job.lora, job.lora_targets)
+            with torch.device("meta"):
+                model = self._with_lora(model, job)
         return ModelStep(model, (), {})
 
     def _with_inputs(self, step: ModelStep, job: Job) -> ModelStep:
@@ -197,9 +203,7 @@ class _FromFunction(ModelSource):
                     model.to(dtype)
                     inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
                     inputs = tree_map_only(Tensor, lambda it: it.to(dtype) if it.is_floating_point() else it, inputs)
-                    return transformers_models.add_lora(
-                        model, job.lora, job.lora_targets
-                    ) if job.lora else model, inputs
+                    return self._with_lora(model, job), inputs
             return built
 
         step = build_step(build, "cpu")

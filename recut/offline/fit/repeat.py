@@ -192,7 +192,7 @@ class _Expansion:
                 self._values.add([a, *range(start, len(values) + len(self._copies)), b])
 
     def _stray_twins(self, twins: _Twins) -> _Twins:
-        """The ops elsewhere that act on a group's buffers. AOTAutograd moves each write to one to the end of its pass."""
+        """The other ops on a group's buffers. AOTAutograd moves each write to one to the end of its pass."""
         graph, inside = self._graph, set(itertools.chain(*twins))
         others = [at for at in range(len(graph.ops)) if at not in inside]
         owned = (self._values.first, self._values.last)
@@ -296,14 +296,14 @@ class _Expansion:
         twin_of, lasts = dict(self._twins), {last for _, last in self._twins}
         in_last = defaultdict(list)
         for it in self._graph.alternatives:
-            in_last[it.rewrite, *it.span].append(it)
+            in_last[it.rewrite, tuple(it.span)].append(it)
         for it in self._graph.alternatives:
             if lasts.issuperset(it.span):
                 continue
             if lasts.isdisjoint(it.span) and twin_of.keys().isdisjoint(it.span):
                 moved = ((positions[at, -1], tuple(map(self._shifted, ops))) for at, ops in it.replacements)
                 yield dataclasses.replace(it, replacements=tuple(moved))
-            elif twins := in_last[it.rewrite, *(twin_of.get(at, -1) for at in it.span)]:
+            elif twins := in_last[it.rewrite, tuple(twin_of.get(at, -1) for at in it.span)]:
                 yield from self._repeat_alternative(it, twins.pop(0), positions)
             else:
                 raise _Irregular
