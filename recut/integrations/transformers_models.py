@@ -199,7 +199,9 @@ def _default_lora_targets(model: nn.Module) -> tuple[str, ...]:
     if not any(weight.dim() == 3 and "expert" in path for path, weight in model.named_parameters()):
         return (_ALL_LINEAR,)
     paths = (path.rpartition(".") for path, module in model.named_modules() if isinstance(module, nn.Linear))
-    return tuple(dict.fromkeys(name for parent, _, name in paths if re.search("attn|attention", parent))) or (_ALL_LINEAR,)
+    return tuple(dict.fromkeys(name for parent, _, name in paths if re.search("attn|attention", parent))) or (
+        _ALL_LINEAR,
+    )
 
 
 def add_lora(model: nn.Module, rank: int, targets: Sequence[str]) -> tuple[nn.Module, str | list[str]]:

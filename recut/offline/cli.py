@@ -36,7 +36,7 @@ from recut.offline.fit.printing import print_fit
 from recut.offline.summary import summarise
 from recut.offline.tensors import find
 from recut.offline.views import text
-from recut.options import Policy, ReplayTransport, parse_options
+from recut.options import REWRITES, Policy, ReplayTransport, parse_options
 
 app = typer.Typer(
     help="See, question and replan a training step's recompute, with no GPU. Every figure is predicted.",
@@ -63,6 +63,13 @@ Policies = Annotated[list[str] | None, Option(metavar="NAME", help=f"One of {_on
 Blocks = Annotated[list[str] | None, Option(metavar="KEY", help="An index, name or glob for selected_blocks. Repeat.")]
 Budget = Annotated[str | None, Option(metavar="SIZE", help="A bound on the peak, such as 24GiB, or min.")]
 Profile = Annotated[str | None, Option(metavar="NAME", help=f"One of {_one_of(PROFILES)}, or a profile file.")]
+Rewrites = Annotated[
+    list[str] | None, Option(metavar="NAME", help=f"auto, none, or any of {_one_of(REWRITES)}. Repeat to combine.")
+]
+Outputs = Annotated[
+    list[str] | None, Option(metavar="KEY", help="An output that a training step reads, such as loss. Repeat.")
+]
+Accumulate = Annotated[bool, Option("--accumulate", help="Add each weight's gradient to .grad as soon as it exists.")]
 Others = Annotated[
     list[str] | None,
     Option("--option", metavar="NAME=VALUE", help="Any other option of the backend; the value is JSON or a word."),
@@ -97,6 +104,8 @@ def fit(
     ] = None,
     budget: Annotated[str, Option(metavar="SHARE", help="How much of it tensors may take, such as 85%.")] = "auto",
     hardware: Profile = None,
+    rewrites: Rewrites = None,
+    outputs: Outputs = None,
     others: Others = None,
     as_json: Json = False,
 ) -> None:
@@ -119,7 +128,7 @@ def fit(
             attention=parse_choice(AttentionKernel, "attention", attention),
             compile=compile,
             share=parse_share(budget),
-            options=_options(others, None, None, hardware=hardware),
+            options=_options(others, None, None, hardware=hardware, **_rewriting(rewrites, outputs)),
         )
         progress("importing PyTorch and the model")
         from recut.offline.fit.command import fit_job
@@ -146,6 +155,9 @@ def trace(
     blocks: Blocks = None,
     budget: Budget = None,
     hardware: Profile = None,
+    rewrites: Rewrites = None,
+    outputs: Outputs = None,
+    accumulate: Accumulate = False,
     others: Others = None,
 ) -> None:
     """Make a dump from a model built on fake tensors, which take no memory.
@@ -154,7 +166,8 @@ def trace(
     are a tensor, a tuple of arguments or a dict of keywords, with the batch first and the sequence second.
     """
     with _refusing(), text.progress() as progress:
-        options = parse_options(_options(others, policy, blocks, budget=budget, hardware=hardware))
+        rewriting = _rewriting(rewrites, outputs, accumulate)
+        options = parse_options(_options(others, policy, blocks, budget=budget, hardware=hardware, **rewriting))
         progress("importing PyTorch and the model")
         from recut.offline import trace as tracing
 
@@ -200,6 +213,7 @@ def plan(
     in_flight: Annotated[int | None, Option(metavar="N", help="Microbatches held at once.")] = None,
     imbalance: Annotated[float | None, Option(metavar="RATIO", help="Rows received over rows sent.")] = None,
     replay_transport: Annotated[str | None, Option(metavar="WHEN", help=f"One of {_one_of(ReplayTransport)}.")] = None,
+    rewrites: Rewrites = None,
     others: Others = None,
     batch: Annotated[int | None, Option(min=1, metavar="N", help="Sequences in a microbatch.")] = None,
     seq: Annotated[int | None, Option(min=1, metavar="N", help="Tokens in a sequence.")] = None,
@@ -220,7 +234,7 @@ def plan(
     with _refusing(), text.progress() as progress:
         if largest_batch and batch:
             raise OptionError("--largest-batch chooses the batch. Drop --batch.")
-        costs = {"hardware": hardware, "in_flight": in_flight, "imbalance": imbalance}
+        costs = {"hardware": hardware, "in_flight": in_flight, "imbalance": imbalance, **_rewriting(rewrites)}
         changes = _options(others, policy, blocks, budget=budget, replay_transport=replay_transport, **costs)
         dump, largest = _open(path, rank)[2], None
         if largest_batch:
@@ -259,6 +273,7 @@ def report(
         "plan.html"
     ),
     rank: Rank = None,
+    rewrites: Rewrites = None,
 ) -> None:
     """Write one self-contained page about a plan, or its forward graph for Graphviz.
 
@@ -271,6 +286,11 @@ def report(
         if (kind := output.suffix.lower()) not in (".html", ".htm", ".dot", ".gv"):
             raise OptionError(f"{output} names no format. End it in .html for a page, or .dot for Graphviz.")
         _, entry, dump = _open(path, rank)
+        if rewrites:
+            from recut.offline.replan import replan
+
+            progress("planning")
+            dump = replan(dump, {"rewrites": rewrites})
         content = dot.render(dump) if kind in (".dot", ".gv") else page.render(dump, entry.path.name, progress)
         write_file(output, content.encode())
     text.say(f"Wrote {output}")
@@ -335,6 +355,14 @@ def _options(
         options["blocks"] = [_literal(key) for keys in blocks for key in keys.split(",")]
         options.setdefault("policy", Policy.SELECTED_BLOCKS.value)
     return options | {name: value for name, value in flags.items() if value is not None}
+
+
+def _rewriting(
+    rewrites: list[str] | None, outputs: list[str] | None = None, accumulate: bool = False
+) -> dict[str, Any]:
+    """The flags for rewrites, as options. One that was not given is None."""
+    keys = [_literal(key) for key in _words(outputs or [])]
+    return {"rewrites": _words(rewrites or []) or None, "outputs": keys or None, "accumulate": accumulate or None}
 
 
 def _words(given: list[str]) -> list[str]:

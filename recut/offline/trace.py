@@ -22,7 +22,7 @@ from torch import fx
 from recut.backend import backend
 from recut.backend.call_site import locate_call_site
 from recut.backend.compile import lower_joint, partition_nested, run_compiler
-from recut.backend.settings import resolve_settings
+from recut.backend.settings import drop_outputs, resolve_settings
 from recut.compat import faking
 from recut.compat.aliases import tree_leaves
 from recut.compat.compilers import without_graph_cache
@@ -33,6 +33,7 @@ from recut.compat.meta import CHECKPOINT_ID
 from recut.dumps.dump import Dump, make_dump
 from recut.dumps.load import DumpError
 from recut.errors import OptionError
+from recut.ir.axes import at_largest
 from recut.ir.graph import Graph
 from recut.offline.fit.cards import Card, card_for_profile
 from recut.offline.fit.layers import LastResult, find_repeats, skipping
@@ -96,7 +97,6 @@ class ModelStep(NamedTuple):
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     autocast: torch.dtype | None = None
-    loss: bool = False
 
 
 class Traced(NamedTuple):
@@ -129,7 +129,7 @@ class Tracer:
                     with fake_gpu(card.profile, card.capability, card.memory_bytes):
                         return self._on(torch.device("cuda", 0), step)
                 except Exception as error:  # such as for a CPU tensor that the model holds out of reach
-                    if isinstance(faking.backend_error(error), DumpError | OptionError):
+                    if _is_refusal(error):
                         raise
                     failure = error
             try:
@@ -151,7 +151,9 @@ class Tracer:
             for repeats in find_repeats(step.model):
                 try:
                     part = self._capture(device, step, repeats)
-                except Exception:  # if the skipped layers are not the cause, the whole model will show it too
+                except Exception as error:  # if the skipped layers are not the cause, the whole model will show it too
+                    if _is_refusal(error):
+                        raise
                     break
                 if (graph := with_skipped_layers(part.graph, repeats)) is not None:
                     return part._replace(graph=graph)
@@ -168,7 +170,7 @@ class Tracer:
         casting = torch.autocast(device.type, step.autocast) if step.autocast else contextlib.nullcontext()
         try:
             with _without_collector(), torch.enable_grad(), casting, skipping(step.model, repeats) as last:
-                call(step.model, step.args, step.kwargs, last, step.loss)
+                call(step.model, step.args, step.kwargs, last)
         except Exception as error:
             if not isinstance(captured := faking.backend_error(error), _Captured):
                 raise
@@ -192,11 +194,12 @@ def trace(
         progress("building the model")
         step = build_step(build, "cpu" if machine.is_absent else machine.device)
         progress("tracing forward and backward")
-        traced = Tracer(options, machine, symbolic).run(step)
+        for_a_dump = dataclasses.replace(options, dump="")  # which holds the rewrites for any later budget
+        graph, options, difference = Tracer(for_a_dump, machine, symbolic).run(step)
     progress("planning")
-    dump = dataclasses.replace(make_dump(traced.graph, traced.options), rank=machine.rank)
-    if traced.note:
-        note(traced.note)
+    dump = dataclasses.replace(make_dump(graph, options, at_largest(graph, {}, options.largest)), rank=machine.rank)
+    if difference:
+        note(difference)
     return dump
 
 
@@ -213,6 +216,10 @@ class _Captured(Exception):
     """Ends a compile before any code is generated or run. It holds the graph and its options, or nothing."""
 
 
+def _is_refusal(error: Exception) -> bool:
+    return isinstance(faking.backend_error(error), DumpError | OptionError)
+
+
 @contextlib.contextmanager
 def _without_collector() -> Iterator[None]:
     """Tracing makes many objects that all stay alive, and collecting would take a sixth of its time."""
@@ -225,12 +232,10 @@ def _without_collector() -> Iterator[None]:
             gc.enable()
 
 
-def _call(
-    model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], last: LastResult, loss: bool
-) -> Any:
+def _call(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], last: LastResult) -> Any:
     result = model(*args, **kwargs)
     last.value = None
-    return result.loss if loss else result
+    return result
 
 
 def _lower(module: fx.GraphModule, inputs: Sequence[Any], own: Options, merges: bool) -> NoReturn:
@@ -241,7 +246,8 @@ def _lower(module: fx.GraphModule, inputs: Sequence[Any], own: Options, merges: 
         raise DumpError(setting.refusal[1])
     options = setting.options
     tag_checkpoints(module, setting.checkpoints)
-    expose_sizes(module, observe=isinstance(options.budget, int))
+    drop_outputs(module, setting.unread)
+    expose_sizes(module, observe=options.limits_bytes)
 
     def partition(joint: fx.GraphModule, joint_inputs: Any, *, num_fwd_outputs: int, **more: Any) -> Any:
         if is_nested_region(joint_inputs):

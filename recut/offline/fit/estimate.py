@@ -16,7 +16,7 @@ from recut.ir.sizes import evaluate
 from recut.offline.fit.job import Job, Optimizer, Precision
 from recut.offline.fit.memory import TrainingState, training_state, usable_bytes
 from recut.offline.fit.models import TracedJob
-from recut.offline.fit.uncompiled import as_recorded
+from recut.offline.fit.uncompiled import as_recorded, with_tiled_head
 from recut.offline.timeline import timeline_of
 from recut.partitioner.planner import make_plan
 from recut.partitioner.problem import costs_of
@@ -42,6 +42,7 @@ class FitAnswer:
     peak_place: str
     added_time: float
     options: dict[str, Any]
+    rewrites: list[str]
     lora_targets: str | list[str] | None
     parameters: int
     trained_parameters: int
@@ -62,10 +63,12 @@ class Estimate:
         )
         sizes = graph.bind(1.0)
         reached_bytes = sum(evaluate(graph.values[value].bytes, sizes) for value in graph.gradients)
-        self.state: TrainingState = training_state(job, traced.weights, traced.buffer_bytes, reached_bytes)
+        self.state: TrainingState = training_state(
+            job, traced.weights, traced.buffer_bytes, None if self._options.accumulate else reached_bytes
+        )
         held = self.state.weight_bytes + self.state.optimizer_bytes + self.state.bucket_bytes + traced.input_bytes
         self._state_bytes = held + self.state.gradient_bytes
-        self._resident_bytes = self._state_bytes if job.grad_accum > 1 else held
+        self._resident_bytes = self._state_bytes if job.accumulates else held
         self.budget_bytes, self._budget = _rounded(usable_bytes(job) - self._resident_bytes)
 
     @property
@@ -75,11 +78,13 @@ class Estimate:
 
     def spare_bytes(self) -> int:
         """What the plan with the lowest peak leaves of the budget. It is negative if the job does not fit."""
-        return self.budget_bytes - make_plan(self._graph(), self._options).peak_bytes
+        return self.budget_bytes - make_plan(self._graph()[0], self._options).peak_bytes
 
     def answer(self) -> FitAnswer:
-        job, state, graph = self._job, self.state, self._graph()
+        job, state, (graph, whole_head_bytes) = self._job, self.state, self._graph()
         dump = self._plan(graph)
+        if whole_head_bytes and dump.plan.peak_bytes + whole_head_bytes <= self.budget_bytes:
+            dump = self._plan(self._recorded(self._traced.graph))  # with that much room, uncompiled code takes no tiles
         fits = self.has_room and dump.plan.peak_bytes <= self.budget_bytes
         peak_bytes = max(self._state_bytes, self._resident_bytes + dump.plan.peak_bytes)
         gradient_bytes = state.gradient_bytes + state.bucket_bytes
@@ -95,8 +100,13 @@ class Estimate:
             budget_bytes=self.budget_bytes,
             step_peak_bytes=dump.plan.peak_bytes,
             peak_place=dump.plan.peak_place,
-            added_time=_added_time(dump),
-            options={"budget": self._budget if fits else "min", **job.options},
+            added_time=_added_time(dump, self._traced.graph),
+            options={
+                "budget": self._budget if fits else "min",
+                **job.options,
+                **({"accumulate": True} if job.accumulates else {}),
+            },
+            rewrites=sorted({name for name, _, _ in dump.plan.rewrites}),
             lora_targets=self._traced.lora_targets,
             parameters=sum(weight.elements for weight in self._traced.weights),
             trained_parameters=sum(weight.elements for weight in self._traced.weights if weight.is_trained),
@@ -107,13 +117,20 @@ class Estimate:
             notes=[*self._traced.notes, *self._notes(fits)],
         )
 
-    def _graph(self) -> Graph:
+    def _graph(self) -> tuple[Graph, int]:
+        """The graph to plan, and the most that an uncompiled head would take without its tiles."""
         job, graph, options = self._job, self._traced.graph, self._options
         assert options.hardware is not None
         costs = costs_of(graph, graph.bind(options.imbalance), options.hardware)
         if max(sum(costs.bytes), sum(costs.time_ns)) >= _MAX_TOTAL:
             raise DumpError("the step's memory or time is out of range with these sizes. Change them.")
-        return graph if job.compile else as_recorded(graph, options.structure.blocks, self._traced.weights, job.shards)
+        if job.compile:
+            return graph, 0
+        tiled, whole_head_bytes = with_tiled_head(graph, job)
+        return self._recorded(tiled), whole_head_bytes
+
+    def _recorded(self, graph: Graph) -> Graph:
+        return as_recorded(graph, self._options.structure.blocks, self._traced.weights, self._job)
 
     def _plan(self, graph: Graph) -> Dump:
         """The fastest plan within the budget, or else the one with the lowest peak."""
@@ -141,9 +158,8 @@ def _rounded(size: int) -> tuple[int, str]:
     return (hundredths << power) // 100, f"{hundredths // 100}.{hundredths % 100:02}{unit}"
 
 
-def _added_time(dump: Dump) -> float:
+def _added_time(dump: Dump, graph: Graph) -> float:
     """As a share of the time of forward and backward with no recompute and no rewrite."""
-    graph = dump.graph
     costs = costs_of(graph, dict(dump.plan.sizes), dump.hardware)
     plain_ns = simulate(costs, range(len(graph.ops)), graph.backward_results()).time_ns
     return max(0.0, timeline_of(dump).step_ns / max(1, plain_ns) - 1)

@@ -12,10 +12,11 @@ from typing import Any, TypeVar
 
 from recut.errors import OptionError, unknown
 from recut.offline.fit.cards import Card, find_card
-from recut.options import parse_options
+from recut.options import DeviceShare, parse_options
 
 _Choice = TypeVar("_Choice", bound=enum.Enum)
-_CHOSEN = {"budget", "policy", "blocks", "modules", "compiler", "dump"}
+_CHOSEN = {"budget", "policy", "blocks", "modules", "device_memory", "largest", "compiler", "dump"}
+_AUTO = DeviceShare()
 _MAX_COUNT = 1 << 24
 _MAX_MEMORY_BYTES = 1 << 50
 
@@ -85,7 +86,7 @@ class Job:
     grad_accum: int = 1  # microbatches in one step of the optimizer
     attention: AttentionKernel = AttentionKernel.AUTO
     compile: bool = False
-    share: Fraction | None = None  # of the card, for tensors; with none, all but a reserve
+    share: DeviceShare = _AUTO  # of the card, for the whole process
     options: Mapping[str, Any] = field(default_factory=dict)  # recut's own, but for the budget
 
     def __post_init__(self) -> None:
@@ -100,6 +101,11 @@ class Job:
             raise OptionError("flash attention does not compute in FP32. Drop it, or use --precision mixed.")
         if self.attention is AttentionKernel.FLASH and self.is_before_ampere:
             raise OptionError(f"flash attention does not run on a {self.card.name}. Use --attention sdpa.")
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether gradients are resident, and outside the budget."""
+        return self.grad_accum > 1 or bool(self.options.get("accumulate"))
 
     @property
     def shards(self) -> int:
@@ -130,17 +136,14 @@ def parse_count(flag: str, text: str, most: int = _MAX_COUNT) -> int:
     return int(count)
 
 
-def parse_share(text: str) -> Fraction | None:
-    """A share of the card, such as "85%". None for "auto"."""
-    if text.strip().lower() == "auto":
-        return None
-    match = re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?) ?%", text.strip())
-    if match is None or not 0 < Fraction(match[1]) <= 100:
+def parse_share(text: str) -> DeviceShare:
+    """A share of the card, as the budget option spells one."""
+    share = parse_options({"budget": text}).budget if text.strip().lower().endswith(("%", "auto")) else None
+    if not isinstance(share, DeviceShare):
         raise OptionError(
-            f"--budget {text!r} is not valid: give auto, or a share of the card above 0% and up to 100%, such as 85%. "
-            "For a size, use --memory."
+            f"--budget {text!r} is not valid: give auto or a share, such as 85%. For a size, use --memory."
         )
-    return Fraction(match[1]) / 100
+    return share
 
 
 def parse_card(gpu: str | None, memory: str | None) -> Card:

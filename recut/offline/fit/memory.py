@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from recut.offline.fit.job import Job, Optimizer, Sharding
 
-_CONTEXT_BYTES = 1 << 30  # for the CUDA context and library workspaces, and as much again for NCCL
-_FRAGMENTATION = 0.05  # of the card
+_AUTO_PERCENT = {"cuda": 90, "cpu": 95}  # as for budget="auto"; the rest is for fragmentation and workspaces
+_CONTEXT_BYTES = 3 << 28  # for the CUDA context and its kernels, and as much again for NCCL
+_LARGEST_CONTEXT = 16  # one part in this many of the card, which only a scaled-down size reaches
 _SMALLEST_8BIT = 4096  # bitsandbytes keeps FP32 state for a tensor with fewer elements
 _BLOCK_8BIT = 256  # elements that share one FP32 scale
 
@@ -61,11 +62,8 @@ def _state_bytes(optimizer: Optimizer, weight: Weight) -> int:
 
 
 def usable_bytes(job: Job) -> int:
-    """How much of the card tensors may take. The reserve is an allowance, and was not measured."""
-    memory_bytes = job.card.memory_bytes
-    if job.share is not None:
-        return int(memory_bytes * job.share)
-    if job.card.device == "cpu":
-        return memory_bytes
-    fragmented_bytes = int(memory_bytes * _FRAGMENTATION)
-    return memory_bytes - fragmented_bytes - min(_CONTEXT_BYTES, fragmented_bytes) * (2 if job.gpus > 1 else 1)
+    """How much of the card tensors may take. The context's size is an allowance, and was not measured."""
+    card = job.card
+    context_bytes = min(_CONTEXT_BYTES, card.memory_bytes // _LARGEST_CONTEXT) * (2 if job.gpus > 1 else 1)
+    share_bytes = int(card.memory_bytes * (job.share.percent or _AUTO_PERCENT[card.device]) / 100)
+    return max(0, share_bytes - (context_bytes if card.device == "cuda" else 0))

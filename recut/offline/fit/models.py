@@ -23,10 +23,11 @@ from recut.ir.graph import Graph
 from recut.offline.fit.job import AttentionKernel, Job, Precision
 from recut.offline.fit.memory import Weight
 from recut.offline.trace import Machine, ModelStep, Progress, Tracer, blaming, build_step, find_function
-from recut.options import Options, parse_options
+from recut.options import TILE_LOSS, Compiler, Options, parse_options
 
 _DTYPES = {Precision.BF16: torch.bfloat16, Precision.FP16: torch.float16}
 _DEFAULT_SEQ = 2048
+_LOSS_ALONE = {"outputs": ["loss"]}
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,7 @@ class ModelSource(abc.ABC):
         return contextlib.nullcontext()
 
     def _notes(self, job: Job, graph: Graph) -> Iterator[str]:
-        if any(graph.values[value].shape for value in graph.outputs) and all(
-            graph.values[it].shape for it in graph.outputs
-        ):
+        if all(graph.values[value].shape for value in graph.outputs):
             yield "The model returns no scalar, so the memory of its loss is not counted."
 
     def _with_lora(self, model: nn.Module, job: Job) -> nn.Module:
@@ -83,7 +82,7 @@ class ModelSource(abc.ABC):
         return model
 
     def built(self, job: Job) -> ModelStep:
-        key = job.precision, job.lora, job.lora_targets, job.attention
+        key = _model_key(job)
         if key not in self._models:
             self._progress("building the model" + (" with LoRA" if job.lora else ""))
             with warnings.catch_warnings():
@@ -92,27 +91,17 @@ class ModelSource(abc.ABC):
         return self._models[key]
 
     def traced(self, job: Job) -> TracedJob:
-        key = (
-            job.precision,
-            job.lora,
-            job.lora_targets,
-            job.attention,
-            job.batch,
-            job.seq,
-            job.compile,
-            job.is_before_ampere,
-        )
+        options = _options_to_trace(job)
+        key = _model_key(job), job.batch, job.seq, job.is_before_ampere, options
         if key not in self._traces:
-            self._traces[key] = self._trace(job)
+            self._traces[key] = self._trace(job, options)
         return self._traces[key]
 
-    def _trace(self, job: Job) -> TracedJob:
+    def _trace(self, job: Job, options: Options) -> TracedJob:
         step = self._with_inputs(self.built(job), job)
         if job.precision is Precision.MIXED:
             step = step._replace(autocast=torch.float16 if job.is_before_ampere else torch.bfloat16)
         self._progress(f"tracing a batch of {job.batch}" + (f" by {job.seq:,}" if job.seq else ""))
-        given = {**job.options, "budget": "min"}
-        options = parse_options(given if job.compile else {**given, "compiler": "eager"})
         with self._tracing(job):
             graph, options, note = Tracer(options, Machine(job.card.device, card=job.card), merges=job.compile).run(
                 step
@@ -125,6 +114,19 @@ class ModelSource(abc.ABC):
         targets = self._lora_targets if job.lora else None
         notes = (*self._notes(job, graph), *filter(None, [note]))
         return TracedJob(graph, options, tuple(weights), _bytes(step.model.buffers()), _bytes(inputs), targets, notes)
+
+
+def _model_key(job: Job) -> Hashable:
+    return job.precision, job.lora, job.lora_targets, job.attention
+
+
+def _options_to_trace(job: Job) -> Options:
+    """Uncompiled code has only the tiled loss among the rewrites, and autograd itself accumulates its gradients."""
+    options = parse_options({**job.options, "budget": "min", "accumulate": job.accumulates and job.compile})
+    if job.compile:
+        return options
+    rewrites = tuple(name for name in options.allowed_rewrites if name == TILE_LOSS)
+    return dataclasses.replace(options, compiler=Compiler.EAGER, rewrites=rewrites)
 
 
 def _bytes(tensors: Any) -> int:
@@ -146,7 +148,7 @@ class _FromConfig(ModelSource):
     def complete(self, job: Job) -> Job:
         longest = transformers_models.longest_sequence(self.built(job).model) or _DEFAULT_SEQ
         seq = job.seq or min(_DEFAULT_SEQ, longest)
-        return dataclasses.replace(job, batch=job.batch or 1, seq=seq, options=job.options)
+        return dataclasses.replace(job, batch=job.batch or 1, seq=seq, options=_LOSS_ALONE | dict(job.options))
 
     def may_use_flash(self, job: Job) -> bool:
         return transformers_models.has_unfused_attention(self.built(job).model)
@@ -161,7 +163,7 @@ class _FromConfig(ModelSource):
 
     def _with_inputs(self, step: ModelStep, job: Job) -> ModelStep:
         assert job.batch and job.seq
-        return step._replace(kwargs=transformers_models.example_inputs(step.model, job.batch, job.seq), loss=True)
+        return step._replace(kwargs=transformers_models.example_inputs(step.model, job.batch, job.seq))
 
     @contextlib.contextmanager
     def _tracing(self, job: Job) -> Iterator[None]:
@@ -192,7 +194,12 @@ class _FromFunction(ModelSource):
         batch, seq = _sizes(self.built(job))
         if job.seq and seq is None:
             raise OptionError("--seq does not apply: the function's first input has no sequence dimension.")
-        return dataclasses.replace(job, batch=job.batch or batch, seq=job.seq or seq)
+        job = dataclasses.replace(job, batch=job.batch or batch, seq=job.seq or seq)
+        if "outputs" not in job.options and len(self.traced(job).graph.outputs) > 1:
+            with contextlib.suppress(DumpError):  # none of its results is called "loss"
+                self.traced(narrowed := dataclasses.replace(job, options=_LOSS_ALONE | dict(job.options)))
+                return narrowed
+        return job
 
     def _build(self, job: Job) -> ModelStep:
         dtype = _DTYPES.get(job.precision, torch.float32)

@@ -79,9 +79,13 @@ def _print_memory(job: Job, answer: FitAnswer) -> None:
 
 def _print_options(job: Job, answer: FitAnswer) -> None:
     options = ", ".join(f"{name}={_literal(value)}" for name, value in answer.options.items())
+    if answer.rewrites:
+        say(f"The plan uses {' and '.join(answer.rewrites)}.")
     say("Add this before training:")
     if job.lora:
-        say(f"  model = get_peft_model(model, LoraConfig(r={job.lora}, target_modules={_literal(answer.lora_targets)}))")
+        say(
+            f"  model = get_peft_model(model, LoraConfig(r={job.lora}, target_modules={_literal(answer.lora_targets)}))"
+        )
     say(f"  recut.apply(model, {options})")
     if job.compile:
         say('  model.compile(backend="recut", fullgraph=True)')

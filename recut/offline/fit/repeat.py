@@ -14,13 +14,15 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from recut.ir.graph import PRODUCTS, Alternative, Graph, ModuleCall, Op, Owner, Symbol, Value
 from recut.ir.sizes import Size, evaluate
+from recut.ops.custom.accumulate import ACCUMULATE
 from recut.partitioner.analysis.blocks import enclosing
 
 _SYMBOL = re.compile(r"[A-Za-z_]\w*")
+_SIZES_OF_AN_OP = ("flops", "scratch_bytes", "inner_bytes")
 _Twins = Sequence[tuple[int, int]]  # positions of ops: one of the first group, and its twin in the last
 _Key = TypeVar("_Key", int, str)
 
@@ -35,6 +37,11 @@ class Repeats:
     def skipped(self) -> list[str]:
         """The layers of every group but the first and the last."""
         return [path for group in self.groups[1:-1] for path in group]
+
+    def moved(self, path: str, group: int) -> str | None:
+        """For a module of the last group, the path of its like in another."""
+        pairs = zip(self.groups[-1], self.groups[group], strict=True)
+        return next((new + path[len(old) :] for old, new in pairs if f"{path}.".startswith(f"{old}.")), None)
 
 
 class _Irregular(Exception):
@@ -53,7 +60,7 @@ def with_skipped_layers(graph: Graph, repeats: Repeats) -> Graph | None:
         return None
     for forward, backward in itertools.product(*passes):
         try:
-            return _Expansion(graph, calls, [*forward, *backward]).graph()
+            return _Expansion(graph, repeats, calls, [*forward, *backward]).graph()
         except _Irregular:
             continue
     return None
@@ -99,10 +106,8 @@ def _with_calls(graph: Graph, repeats: Repeats) -> tuple[Graph, _Series[int]]:
     traced = [dataclasses.replace(call, parent=moved(call.parent)) for call in graph.calls]
 
     def copy(call: ModuleCall, group: int) -> ModuleCall:
-        pairs = zip(repeats.groups[-1], repeats.groups[group], strict=True)
-        paths = (new + call.path[len(old) :] for old, new in pairs if f"{call.path}.".startswith(f"{old}."))
         parent = calls.last[call.parent][group] if call.parent in calls.last else call.parent
-        return ModuleCall(next(paths, call.path), call.kind, parent)
+        return ModuleCall(repeats.moved(call.path, group) or call.path, call.kind, parent)
 
     def with_moved_calls(ops: Iterable[Op]) -> tuple[Op, ...]:
         return tuple(dataclasses.replace(op, call=moved(op.call)) for op in ops)
@@ -154,8 +159,8 @@ def _candidate_twins(graph: Graph, calls: _Series[int], keys: Sequence[Hashable]
 class _Expansion:
     """Builds the whole graph from one choice of twins, or raises `_Irregular`."""
 
-    def __init__(self, graph: Graph, calls: _Series[int], twins: _Twins) -> None:
-        self._graph, self._calls, self._count = graph, calls, calls.count
+    def __init__(self, graph: Graph, repeats: Repeats, calls: _Series[int], twins: _Twins) -> None:
+        self._graph, self._repeats, self._calls, self._count = graph, repeats, calls, calls.count
         self._values, self._symbols = _Series[int](calls.count), _Series[str](calls.count)
         self._copies: list[tuple[int, int]] = []  # for each new value: the last group's, and its own group
         for first, last in twins:
@@ -175,6 +180,8 @@ class _Expansion:
             outputs=self._results(graph.outputs),
             gradients=self._results(graph.gradients),
             symbols=(*graph.symbols, *self._new_symbols()),
+            applied=tuple(self._applied()),
+            declined=(*graph.declined, *self._new_reasons()),
             alternatives=tuple(self._alternatives({place: at for at, (place, _) in enumerate(placed)})),
         )
 
@@ -235,6 +242,21 @@ class _Expansion:
             name = self._symbols.last[symbol.name][group]
             yield dataclasses.replace(symbol, name=name, size=self._size(symbol.size, group))
 
+    def _applied(self) -> Iterator[tuple[str, str, str]]:
+        """The line for `accumulate` counts weights, and the skipped layers have their own."""
+        ops = self._graph.ops
+        added = len({ops[last].arguments for _, last in self._twins if ops[last].target == ACCUMULATE}) * (
+            self._count - 2
+        )
+        for name, path, line in self._graph.applied:
+            is_count = name == "accumulate"
+            yield name, path, re.sub(r"\d+", lambda count: str(int(count[0]) + added), line) if is_count else line
+
+    def _new_reasons(self) -> Iterator[tuple[str, str, str]]:
+        for group, (rewrite, path, reason) in itertools.product(range(1, self._count - 1), self._graph.declined):
+            if moved := self._repeats.moved(path, group):
+                yield rewrite, moved, reason
+
     def _size(self, size: Size, group: int) -> Size:
         """One of the last group's sizes, in another group's symbols."""
         rows = self._symbols.last
@@ -259,10 +281,8 @@ class _Expansion:
             call = self._calls.last[last.call][group] if group and last.call in self._calls.last else model.call
         if group in (0, self._count - 1):
             return dataclasses.replace(op, call=call)
-        flops, scratch_bytes = self._size(op.flops, group), self._size(op.scratch_bytes, group)
-        return dataclasses.replace(
-            op, name=f"{op.name}_group{group}", call=call, flops=flops, scratch_bytes=scratch_bytes
-        )
+        sizes: dict[str, Any] = {name: self._size(getattr(op, name), group) for name in _SIZES_OF_AN_OP}
+        return dataclasses.replace(op, name=f"{op.name}_group{group}", call=call, **sizes)
 
     def _value_at(self, group: int, first: int, last: int) -> int:
         is_alternatives_own = first == last >= len(self._graph.values)
@@ -296,14 +316,14 @@ class _Expansion:
         twin_of, lasts = dict(self._twins), {last for _, last in self._twins}
         in_last = defaultdict(list)
         for it in self._graph.alternatives:
-            in_last[it.rewrite, tuple(it.span)].append(it)
+            in_last[it.rewrite, it.description, tuple(it.span)].append(it)
         for it in self._graph.alternatives:
             if lasts.issuperset(it.span):
                 continue
             if lasts.isdisjoint(it.span) and twin_of.keys().isdisjoint(it.span):
                 moved = ((positions[at, -1], tuple(map(self._shifted, ops))) for at, ops in it.replacements)
                 yield dataclasses.replace(it, replacements=tuple(moved))
-            elif twins := in_last[it.rewrite, tuple(twin_of.get(at, -1) for at in it.span)]:
+            elif twins := in_last[it.rewrite, it.description, tuple(twin_of.get(at, -1) for at in it.span)]:
                 yield from self._repeat_alternative(it, twins.pop(0), positions)
             else:
                 raise _Irregular
@@ -323,4 +343,5 @@ class _Expansion:
             copy = functools.partial(self._copy_op, group=group)
             replacements = tuple((positions[at, group], tuple(map(copy, a, b))) for at, a, b in pairs)
             values = tuple(self._copy_value(value, group) for value in last.values)
-            yield dataclasses.replace(last, replacements=replacements, values=values)
+            path = self._repeats.moved(last.path, group) or last.path
+            yield dataclasses.replace(last, replacements=replacements, values=values, path=path)

@@ -11,30 +11,62 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from recut.ir.graph import PRODUCTS, Graph, Op, Owner, RecordedBlock, Value
+from recut.ir.graph import PRODUCTS, Graph, Op, Owner, RecordedBlock, Value, Work
 from recut.ir.sizes import evaluate
+from recut.offline.fit.job import Job, Precision
 from recut.offline.fit.memory import Weight
+from recut.options import parse_options
 from recut.partitioner.analysis.blocks import enclosing, find_blocks
+from recut.runtime.deferred.heads import least_widening
 
+_INPUT_COPIES, _MOST_TILES = 8, 32  # the limits on a tile in runtime/deferred/tiled.py
 _GATHERED_BLOCKS = 3  # FSDP holds a block's weights, the next block's gather, and the last block's reduction
 
 
-def as_recorded(graph: Graph, globs: Sequence[str], weights: Sequence[Weight], shards: int) -> Graph:
-    """`globs` name the blocks, if the user did. With several `shards`, each block and the root are units of FSDP."""
+def with_tiled_head(graph: Graph, job: Job) -> tuple[Graph, int]:
+    """The graph with its loss in the tiles that uncompiled code takes, and the most that the head takes without them."""
+    widening, sizes = least_widening(parse_options({**job.options, "budget": "min"})), graph.bind(1.0)
+    levels = [
+        at
+        for at, it in enumerate(graph.alternatives)
+        if it.form == graph.alternatives[0].form and it.tiles <= _MOST_TILES
+    ]
+    if not levels or widening is None:
+        return graph, 0
+    span = [graph.ops[at] for at in graph.alternatives[levels[0]].span]
+    head = next(op for op in span if op.work is Work.MATMUL)
+    rows, columns = (evaluate(size, sizes) for size in graph.values[head.outputs[0]].shape[-2:])
+    width = evaluate(head.flops, sizes) // (2 * rows * columns)
+    if columns < widening * width:
+        return graph, 0
+    element_bytes = 4 if job.precision in (Precision.FP32, Precision.MIXED) else 2
+    tile_bytes = element_bytes * width * max(_INPUT_COPIES * rows, columns)
+
+    def scratch_bytes(level: int) -> int:
+        return max(evaluate(op.scratch_bytes, sizes) for _, ops in graph.alternatives[level].replacements for op in ops)
+
+    chosen = next((level for level in levels if scratch_bytes(level) <= tile_bytes), levels[-1])
+    whole_bytes = sum(evaluate(graph.values[value].bytes, sizes) for op in span for value in op.outputs)
+    return graph.with_alternatives([chosen]), whole_bytes
+
+
+def as_recorded(graph: Graph, globs: Sequence[str], weights: Sequence[Weight], job: Job) -> Graph:
+    """`globs` name the blocks, if the user did. Under FSDP, each block and the root are its units."""
+    graph = dataclasses.replace(graph, alternatives=())
     calls = find_blocks(graph.calls, globs)
     owner = enclosing(graph.calls, calls)
     spans: dict[tuple[int, bool], list[int]] = defaultdict(list)
     for at, op in enumerate(graph.ops):
         spans[owner[op.call], op.backward].append(at)
     calls = [call for call in calls if spans[call, False] and spans[call, True]]
-    recorder = _BlockMarker(graph, shards)
+    recorder = _BlockMarker(graph, job)
     block_bytes = {call: _bytes_under(graph.calls[call].path, weights) for call in calls}
     for call, following in zip(calls, [*calls[1:], None], strict=False):
         # Backward runs the blocks in reverse. An op on the border of two may be credited to either.
         start = spans[call, True][0] if following is None else max(spans[call, True][0], spans[following, True][-1] + 1)
         forward = range(spans[call, False][0], spans[call, False][-1] + 1)
         recorder.mark(call, forward, range(start, max(start, spans[call, True][-1]) + 1), block_bytes[call])
-    if shards > 1:
+    if job.shards > 1:
         in_blocks = sum({graph.calls[call].path: size for call, size in block_bytes.items()}.values())
         root_bytes = sum(weight.bytes for weight in weights) - in_blocks
         recorder.hold(_GATHERED_BLOCKS * max(block_bytes.values(), default=0) + root_bytes)
@@ -48,14 +80,13 @@ def _bytes_under(path: str, weights: Sequence[Weight]) -> int:
 class _BlockMarker:
     """Collects the ops that a recording has around each block, and then inserts them."""
 
-    def __init__(self, graph: Graph, shards: int) -> None:
-        self._graph, self._shards, self._sizes = graph, shards, graph.bind(1.0)
+    def __init__(self, graph: Graph, job: Job) -> None:
+        self._graph, self._sizes, self._shards, self._accumulates = graph, graph.bind(1.0), job.shards, job.accumulates
         self._values, self._gradients = list(graph.values), dict.fromkeys(graph.gradients)
         self._producers = graph.producers()
         self._before: dict[int, list[Op]] = defaultdict(list)  # by position in the traced graph
         self._after: dict[int, list[Op]] = defaultdict(list)
         self._blocks: list[RecordedBlock] = []  # by those positions too
-        self._inside: set[int] = set()
 
     def _add_value(self, name: str, size: int, owner: Owner = Owner.STEP) -> int:
         self._values.append(Value(f"{name}_{len(self._values)}", size, "uint8", (size,), owner))
@@ -79,7 +110,6 @@ class _BlockMarker:
         self._blocks.append(
             RecordedBlock(path, forward.start, forward.stop, replay_stop, tuple(sorted(saves)), keepable)
         )
-        self._inside.update(forward)
 
     def _reduce(self, call: int, backward: range, weight_bytes: int) -> None:
         """FSDP replaces a block's gradients with this rank's shards of them."""
@@ -95,11 +125,10 @@ class _BlockMarker:
         self._add_value("gathered_weights", size, Owner.TANGENT)
 
     def graph(self) -> Graph:
-        traced, added = self._graph, len(self._values) - len(self._graph.values)
-        ops, starts, positions = list[Op](), [], []
+        """If gradients are resident, each fresh one is freed at once, but for those of FSDP's root unit."""
+        traced, ops, starts = self._graph, list[Op](), []
         for at, op in enumerate(traced.ops):
             starts.append(len(ops))
-            positions.append(len(ops) + len(self._before[at]))
             ops += [*self._before[at], op, *self._after[at]]
         blocks = tuple(
             dataclasses.replace(
@@ -110,24 +139,7 @@ class _BlockMarker:
             )
             for it in self._blocks
         )
-
-        def shifted(op: Op) -> Op:
-            return op.renumbered({it: it + added for it in (*op.inputs, *op.outputs) if it >= len(traced.values)})
-
-        # Uncompiled code can be rewritten only after its blocks, at the head.
-        last = max(self._inside, default=-1)
-        alternatives = tuple(
-            dataclasses.replace(
-                it, replacements=tuple((positions[at], tuple(map(shifted, new))) for at, new in it.replacements)
-            )
-            for it in traced.alternatives
-            if last < min(it.span) and not traced.ops[min(it.span)].backward
+        kept = tuple(
+            it for it in self._gradients if not self._accumulates or (self._shards > 1 and it in traced.gradients)
         )
-        return dataclasses.replace(
-            traced,
-            values=tuple(self._values),
-            ops=tuple(ops),
-            gradients=tuple(self._gradients),
-            alternatives=alternatives,
-            blocks=blocks,
-        )
+        return dataclasses.replace(traced, values=tuple(self._values), ops=tuple(ops), gradients=kept, blocks=blocks)
