@@ -29,7 +29,8 @@ import recut
 from benchmarks import launch, meter
 from recut.offline.cli import app
 from recut.offline.fit.estimate import Estimate
-from recut.offline.fit.job import Job, Optimizer, Precision, Sharding, parse_card
+from recut.offline.fit.job import Job, Optimizer, Precision, Sharding, parse_card, parse_share
+from recut.offline.fit.memory import usable_bytes
 from recut.offline.fit.models import open_model
 
 
@@ -71,13 +72,17 @@ SMALL = {
 }
 
 
+# The device's size, from the job's lowest peak (0) to its peak with no recompute (1).
+ROOM = {"tight": 1 / 3, "lowest": 0.005}
+
+
 @dataclass(frozen=True)
 class Case:
-    """A scaled-down job. A tight one gets a device a third of the way from its lowest peak to that of no recompute."""
+    """A scaled-down job."""
 
     model: str
     lora: int | None = None
-    is_tight: bool = False
+    room: str = "loose"  # or a key of ROOM
     precision: str = "bf16"
     optimizer: str = "adamw"
     grad_accum: int = 1
@@ -96,7 +101,7 @@ def predict(case: Case, gpu: str = "cpu") -> dict[str, Any]:
     """The JSON of `recut fit`."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(SMALL[case.model]))
-        memory = _tight_bytes(case, folder, gpu) if case.is_tight else 64 << 30
+        memory = 64 << 30 if case.room == "loose" else _device_bytes(case, folder, gpu)
         arguments = ["fit", folder, f"--gpu={gpu}", f"--memory={memory}", "--budget=100%", "--json", *case.flags()]
         with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as errors:
             if app(arguments, standalone_mode=False):
@@ -104,15 +109,21 @@ def predict(case: Case, gpu: str = "cpu") -> dict[str, Any]:
     return json.loads(out.getvalue())
 
 
-def _tight_bytes(case: Case, folder: str, gpu: str) -> int:
+def _device_bytes(case: Case, folder: str, gpu: str) -> int:
     choices = {"precision": Precision(case.precision), "optimizer": Optimizer(case.optimizer)}
-    choices |= {"sharding": Sharding(case.sharding), "gpus": _ranks(), "compile": case.compile}
+    choices |= {
+        "sharding": Sharding(case.sharding),
+        "share": parse_share("100%"),
+        "gpus": _ranks(),
+        "compile": case.compile,
+    }
     source, peaks = open_model(folder, lambda what: None), []
-    for memory in ("1KiB", "64GiB"):
+    for memory in ("1KiB", "1GiB"):
         job = Job(parse_card(gpu, memory), case.batch, case.seq, lora=case.lora, grad_accum=case.grad_accum, **choices)
         job = source.complete(job)
         peaks.append(Estimate(job, source.traced(job)).answer().peak_bytes)
-    return (2 * peaks[0] + peaks[1]) // 3
+    usable_share = usable_bytes(job) / job.card.memory_bytes
+    return int((peaks[0] + ROOM[case.room] * (peaks[1] - peaks[0])) / usable_share)
 
 
 def _ranks() -> int:
@@ -159,23 +170,23 @@ def accuracy_cases(ranks: int) -> list[Case]:
     """Every model with and without LoRA and recompute, and then each other choice on one of them."""
     if ranks > 1:
         ways = [("fsdp", None), ("fsdp", 16), ("ddp", None)]
-        return [Case("llama", lora, tight, sharding=way) for way, lora in ways for tight in (False, True)]
-    cases = [Case(model, lora, tight) for model in SMALL for lora in (None, 16) for tight in (False, True)]
+        return [Case("llama", lora, room, sharding=way) for way, lora in ways for room in ("loose", "tight")]
+    cases = [Case(model, lora, room) for model in SMALL for lora in (None, 16) for room in ("loose", *ROOM)]
     others = [{"precision": "fp32"}, {"precision": "mixed"}, {"optimizer": "sgd"}, {"grad_accum": 2}, {"compile": True}]
     others += [{"precision": "mixed", "lora": 16}, {"compile": True, "lora": 16}]
-    return cases + [Case("llama", is_tight=tight, **other) for other in others for tight in (False, True)]
+    return cases + [Case("llama", room=room, **other) for other in others for room in ("loose", "tight")]
 
 
 def accuracy(only: Sequence[str]) -> None:
     """Prints each case's predicted and measured totals."""
     launch.join()
     for case in accuracy_cases(dist.get_world_size()):
-        label = " ".join([case.model, "tight" if case.is_tight else "loose", *_changed(case)])
+        label = " ".join([case.model, case.room, *_changed(case)])
         if all(word in label for word in only):
             answer = predict(case)
             measured = max(meter.across_ranks(measure(case, answer)))
             figures = f"{answer['peak_bytes'] / meter.MIB:7.1f} MiB predicted {measured / meter.MIB:7.1f} MiB measured"
-            used = f"{measured / answer['device_bytes']:.0%} of the device" if case.is_tight else ""
+            used = f"{measured / answer['usable_bytes']:.1%} of the device" if case.room in ROOM else ""
             if dist.get_rank() == 0:
                 print(f"{label:52} {figures} {answer['peak_bytes'] / measured - 1:+7.1%}  {used}", flush=True)
     dist.destroy_process_group()

@@ -24,6 +24,7 @@ from recut.errors import OptionError, unknown
 _ALL_LINEAR = "all-linear"
 _CONFIG = "config.json"
 _MAX_CONFIG_BYTES = 1 << 24
+_LAYER_COUNTS = {"num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers", "decoder_layers"}
 _MAX_LAYERS = 1 << 10
 _HUB_NAME = re.compile(r"(?:https://huggingface\.co/)?(\w[\w.-]*(?:/\w[\w.-]*)?)/?")
 _NAMES_CODE = re.compile(r"auto_map|custom_pipelines|trust_remote_code|_?(attn|experts)_implementation\w*")
@@ -88,13 +89,9 @@ def _download(target: str) -> Path:
 def _without_code(document: Any) -> Any:
     if not isinstance(document, dict):
         return document
-    for key, value in document.items():
-        if (
-            re.fullmatch(r"(n|num|encoder|decoder)_(\w+_)?layers?", key)
-            and type(value) is int
-            and not 0 <= value <= _MAX_LAYERS
-        ):
-            raise OptionError(f"the config's {key} is {value:,}. It must be from 0 to {_MAX_LAYERS:,}.")
+    for key in document.keys() & _LAYER_COUNTS:
+        if type(count := document[key]) is int and not 1 <= count <= _MAX_LAYERS:
+            raise OptionError(f"the config's {key} is {count:,}. It must be from 1 to {_MAX_LAYERS:,}.")
     return {key: _without_code(value) for key, value in document.items() if not _NAMES_CODE.fullmatch(key)}
 
 

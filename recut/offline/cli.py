@@ -236,6 +236,8 @@ def plan(
             raise OptionError("--largest-batch chooses the batch. Drop --batch.")
         costs = {"hardware": hardware, "in_flight": in_flight, "imbalance": imbalance, **_rewriting(rewrites)}
         changes = _options(others, policy, blocks, budget=budget, replay_transport=replay_transport, **costs)
+        for name in changes.keys() & {"outputs", "accumulate"}:
+            raise OptionError(f"{name} cannot change once a graph is traced. Set it and make a new dump.")
         dump, largest = _open(path, rank)[2], None
         if largest_batch:
             largest, dump = replan.largest_batch(dump, changes, seq, progress)

@@ -114,7 +114,7 @@ class Tracer:
     options: Options
     machine: Machine
     symbolic: bool = False  # dimensions 0 and 1 of the inputs stay symbols
-    merges: bool = True  # equal ops become one, as in compiled code
+    is_compiled: bool = True  # otherwise the graph keeps to the tensors that uncompiled code makes
 
     def run(self, step: ModelStep) -> Traced:
         """The graph that compiling the step with `fullgraph=True` gives."""
@@ -164,7 +164,7 @@ class Tracer:
         def stopping(module: fx.GraphModule, inputs: Sequence[Any]) -> NoReturn:
             if device.type != self.machine.device:
                 _check_stand_in(module)
-            _lower(module, inputs, self.options, self.merges)
+            _lower(module, inputs, self.options, self.is_compiled)
 
         call = torch.compile(faking.forget_traces(_call), backend=stopping, fullgraph=True)
         casting = torch.autocast(device.type, step.autocast) if step.autocast else contextlib.nullcontext()
@@ -238,8 +238,11 @@ def _call(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, A
     return result
 
 
-def _lower(module: fx.GraphModule, inputs: Sequence[Any], own: Options, merges: bool) -> NoReturn:
+def _lower(module: fx.GraphModule, inputs: Sequence[Any], own: Options, is_compiled: bool) -> NoReturn:
     site = locate_call_site(module)
+    if not is_compiled:
+        _bypass_idle_dropout(module.graph)
+        module.recompile()
     origins = record_origins(module, inputs, site.modules)
     setting = resolve_settings(module, site, origins, own)
     if setting.refusal is not None:
@@ -252,7 +255,7 @@ def _lower(module: fx.GraphModule, inputs: Sequence[Any], own: Options, merges: 
     def partition(joint: fx.GraphModule, joint_inputs: Any, *, num_fwd_outputs: int, **more: Any) -> Any:
         if is_nested_region(joint_inputs):
             return partition_nested(joint, num_fwd_outputs, origins, setting)
-        for number, node in enumerate(() if merges else joint.graph.nodes):
+        for number, node in enumerate(() if is_compiled else joint.graph.nodes):
             node.meta.setdefault(CHECKPOINT_ID, -1 - number)  # this marks no region, and only nodes of one region merge
         static = more.get("static_lifetime_input_indices")
         raise _Captured(lower_joint(joint, num_fwd_outputs, static, origins, options).graph, options)
@@ -260,6 +263,14 @@ def _lower(module: fx.GraphModule, inputs: Sequence[Any], own: Options, merges: 
     with without_graph_cache():
         run_compiler(module, inputs, partition, setting, key="trace")
     raise _Captured
+
+
+def _bypass_idle_dropout(graph: fx.Graph) -> None:
+    """Dropout that drops nothing returns its input, but is traced as a copy of it."""
+    for node in graph.find_nodes(op="call_function", target=torch.nn.functional.dropout):
+        given = dict(zip(("input", "p", "training"), node.args, strict=False)) | dict(node.kwargs)
+        if given.get("p") == 0 or given.get("training") is False:
+            node.replace_all_uses_with(given["input"])
 
 
 def _check_stand_in(module: fx.GraphModule) -> None:

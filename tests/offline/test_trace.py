@@ -154,14 +154,70 @@ def model_alone():
         ("{}:dense --static --policy attention --option compiler=eager", ["matches nothing"]),
         ("{}:dense --device h100", ["--hardware names the GPU"]),
         ("{}:dense --rank 2", ["has no rank 2"]),
-        pytest.param("{}:autocasting", ['autocast("cuda")'], marks=without_gpu),
-        pytest.param("{}:dropping", ["attention with dropout"], marks=without_gpu),
     ],
 )
 def test_what_cannot_be_traced_is_refused_with_its_cause(tmp_path, arguments, causes):
     line = refusal("trace", *arguments.format(__name__).split(), "-o", tmp_path)
     assert all(cause in line for cause in causes), line
     assert not list(tmp_path.iterdir()) and not dist.is_initialized()
+
+
+def on_the_gpu(x):
+    with torch.autocast("cuda", torch.bfloat16):
+        x = (x @ torch.ones(4, 64, device="cuda")).softmax(-1) if x.is_cuda and torch.cuda.is_available() else x.tanh()
+        masked = nn.functional.scaled_dot_product_attention(x, x, x[..., :32], dropout_p=0.1)
+        return nn.functional.scaled_dot_product_attention(masked, masked, masked, dropout_p=0.1, is_causal=True)
+
+
+@without_gpu
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+def test_autocast_attention_and_tests_of_the_device_are_traced_as_on_a_gpu(compiler):
+    notes = []
+    graph = trace(
+        calling(on_the_gpu), parse_options({"compiler": compiler}), Machine(), False, print, notes.append
+    ).graph
+    forward = {op.target.removeprefix("aten::"): op for op in graph.ops if not op.backward}
+    assert {"_scaled_dot_product_efficient_attention", "_scaled_dot_product_flash_attention"} <= forward.keys()
+    assert "tanh" not in forward and graph.values[forward["mm"].outputs[0]].dtype == "bfloat16"
+    assert graph.caching_allocator and any(op.scratch_bytes for op in graph.ops) and not notes
+    assert not torch.cuda.is_available() and not torch.accelerator.is_available()
+    assert (torch.accelerator.current_accelerator() is not None) == torch.backends.cuda.is_built()
+
+
+def out_of_reach():
+    offset = torch.ones(4)
+    return calling(lambda x: x + offset)()
+
+
+@without_gpu
+def test_cpu_tensors_stand_in_where_fake_cuda_tensors_cannot(tmp_path, monkeypatch):
+    assert "CPU tensors stood in" in recut("trace", f"{__name__}:out_of_reach", *EAGER, "-o", tmp_path).stderr
+    monkeypatch.setattr("recut.offline.trace.can_fake_gpu", lambda: False)
+    for build, cause in (("autocasting", 'autocast("cuda")'), ("dropping", "attention with dropout")):
+        assert cause in refusal("trace", f"{__name__}:{build}", "-o", tmp_path)
+
+
+class Head(nn.Linear):
+    def forward(self, x, labels):
+        logits = super().forward(x).flatten(0, 1)
+        return {"loss": nn.functional.cross_entropy(logits, labels.flatten()), "logits": logits}
+
+
+def head():
+    return Head(16, 4096), (torch.randn(2, 512, 16), torch.zeros(2, 512, dtype=torch.long))
+
+
+def test_the_flags_for_rewrites(tmp_path):
+    flags = "--static --outputs loss --accumulate --rewrites tile_loss --budget min".split()
+    recut("trace", f"{__name__}:head", *flags, *EAGER, "-o", tmp_path / "dumps")
+    assert {name for name, _, _ in only_dump(tmp_path / "dumps").plan.rewrites} == {"tile_loss", "accumulate"}
+    tiled, whole = (answer("plan", tmp_path / "dumps", "--rewrites", name)["peak_bytes"] for name in ("auto", "none"))
+    assert tiled < 1024 * 4096 * 4 < whole
+    for name in ("auto", "none"):
+        recut("report", tmp_path / "dumps", "--rewrites", name, "-o", tmp_path / f"{name}.dot")
+    assert (tmp_path / "auto.dot").read_text() != (tmp_path / "none.dot").read_text()
+    assert "outputs names 'los'" in refusal("trace", f"{__name__}:head", "--outputs", "los", "-o", tmp_path)
+    assert "cannot change once" in refusal("plan", tmp_path / "dumps", "--option", "accumulate=false")
 
 
 def one_rank(folder):

@@ -88,8 +88,9 @@ def find_card(name: str) -> Card:
     model, gigabytes = _SIZE.sub("", text).replace(" ", ""), size[1] if size else ""
     if model == CPU.name:
         return CPU
-    if model + gigabytes in _OTHER_NAMES or model in _OTHER_NAMES:
-        return find_card(_OTHER_NAMES.get(model + gigabytes) or _OTHER_NAMES[model])
+    names = {card.name.replace("-", ""): card.name for card in CARDS if not size} | _OTHER_NAMES
+    if other := names.get(model + gigabytes) or names.get(model):
+        return next(card for card in CARDS if card.name == other)
     family = [card for card in CARDS if _model(card) in (model, f"rtx{model}")]
     if sized := [card for card in family if not size or card.name.endswith(f"-{gigabytes}gb")]:
         return sized[0]

@@ -103,9 +103,9 @@ class ModelSource(abc.ABC):
             step = step._replace(autocast=torch.float16 if job.is_before_ampere else torch.bfloat16)
         self._progress(f"tracing a batch of {job.batch}" + (f" by {job.seq:,}" if job.seq else ""))
         with self._tracing(job):
-            graph, options, note = Tracer(options, Machine(job.card.device, card=job.card), merges=job.compile).run(
-                step
-            )
+            graph, options, note = Tracer(
+                options, Machine(job.card.device, card=job.card), is_compiled=job.compile
+            ).run(step)
         assert isinstance(step.model, nn.Module)
         inputs = [leaf for leaf in tree_leaves((step.args, step.kwargs)) if isinstance(leaf, Tensor)]
         weights = (

@@ -20,11 +20,11 @@ from recut.partitioner.analysis.blocks import enclosing, find_blocks
 from recut.runtime.deferred.heads import least_widening
 
 _INPUT_COPIES, _MOST_TILES = 8, 32  # the limits on a tile in runtime/deferred/tiled.py
-_GATHERED_BLOCKS = 3  # FSDP holds a block's weights, the next block's gather, and the last block's reduction
+_GATHERED_BLOCKS = 3  # FSDP holds one block, the next one as it is gathered, and the last one as it is reduced
 
 
 def with_tiled_head(graph: Graph, job: Job) -> tuple[Graph, int]:
-    """The graph with its loss in the tiles that uncompiled code takes, and the most that the head takes without them."""
+    """The graph with its loss in the tiles that uncompiled code takes, and the head's bytes with no tiles."""
     widening, sizes = least_widening(parse_options({**job.options, "budget": "min"})), graph.bind(1.0)
     levels = [
         at
