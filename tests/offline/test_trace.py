@@ -208,7 +208,7 @@ def head():
 
 
 def test_the_flags_for_rewrites(tmp_path):
-    flags = "--static --outputs loss --accumulate --rewrites tile_loss --budget min".split()
+    flags = ["--static", "--outputs", "loss", "--accumulate", "--rewrites", "tile_loss", "--budget", "min"]
     recut("trace", f"{__name__}:head", *flags, *EAGER, "-o", tmp_path / "dumps")
     assert {name for name, _, _ in only_dump(tmp_path / "dumps").plan.rewrites} == {"tile_loss", "accumulate"}
     tiled, whole = (answer("plan", tmp_path / "dumps", "--rewrites", name)["peak_bytes"] for name in ("auto", "none"))

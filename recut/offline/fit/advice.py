@@ -22,7 +22,8 @@ from recut.offline.trace import Progress
 _LORA_RANK = 16
 _GPU_COUNTS = [1 << power for power in range(1, 11)]
 _LENGTHS = [eighths << power for power in range(2, 22) for eighths in range(8, 16)]  # from 32, eight to each doubling
-_INTERPOLATIONS = 4  # after which a search bisects
+_GUESSES = 4  # after which a search bisects
+_MOST_COMPILED_GAIN = 3  # compiling is slow to trace, and is tried only if the peak is within this many budgets
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Suggestion:
 
 
 def suggest(source: ModelSource, job: Job, answer: FitAnswer, progress: Progress) -> list[Suggestion]:
-    """Single changes that make a job fit. Where LoRA or flash attention is not enough, it is joined with another."""
+    """Single changes that make a job fit. Where LoRA is not enough, it is joined with another."""
     advisor = _Advisor(source, job, progress)
     found: list[Suggestion | None] = []
     for find in (advisor.smaller_inputs, advisor.cheaper_state, advisor.other_kernels, advisor.lora, advisor.hardware):
@@ -51,7 +52,7 @@ class _Advisor:
         self._source, self._job, self._progress = source, job, progress
 
     def smaller_inputs(self, answer: FitAnswer) -> Iterator[Suggestion | None]:
-        yield self._largest_inputs("", answer.budget_bytes - answer.step_peak_bytes)
+        yield self._largest_inputs("", answer.step_peak_bytes)
 
     def cheaper_state(self, answer: FitAnswer) -> Iterator[Suggestion | None]:
         if self._job.optimizer is Optimizer.ADAMW:
@@ -62,7 +63,8 @@ class _Advisor:
     def other_kernels(self, answer: FitAnswer) -> Iterator[Suggestion | None]:
         if not self._estimate().has_room:
             return
-        if self._job.gpus == 1 and not self._job.compile:
+        is_near = answer.step_peak_bytes <= _MOST_COMPILED_GAIN * answer.budget_bytes
+        if is_near and self._job.gpus == 1 and not self._job.compile:
             yield self._offer("one compiled graph", compile=True)
         if self._source.may_use_flash(self._job):
             yield self._offer("flash attention", attention=AttentionKernel.FLASH)
@@ -72,7 +74,7 @@ class _Advisor:
             lora = {"lora": _LORA_RANK}
             yield (
                 self._offer("LoRA", **lora)
-                or self._largest_inputs("LoRA, at ", self._estimate(**lora).spare_bytes(), **lora)
+                or self._largest_inputs("LoRA, at ", self._estimate(**lora).lowest_peak_bytes(), **lora)
                 or self._fewest_gpus("LoRA, on ", **lora)
             )
 
@@ -98,23 +100,27 @@ class _Advisor:
         answer = estimate.answer()
         return Suggestion(flags, reason, answer.peak_bytes, answer.added_time) if answer.fits else None
 
-    def _largest_inputs(self, prefix: str, spare_bytes: int, **changes: Any) -> Suggestion | None:
+    def _largest_inputs(self, prefix: str, peak_bytes: int, **changes: Any) -> Suggestion | None:
         """The largest batch; or, if not even one sequence fits, the greatest length for one."""
         batch, seq, estimate = self._job.batch or 1, self._job.seq, self._estimate(**changes)
         if not estimate.has_room:
             return None
 
-        @functools.cache
-        def spare_at(at_batch: int, at_seq: int | None) -> int:
-            if (at_batch, at_seq) == (batch, seq):
-                return spare_bytes
-            return self._estimate(**changes, batch=at_batch, seq=at_seq).spare_bytes()
+        room_bytes = estimate.budget_bytes
 
-        if largest := _largest(range(1, batch), batch, estimate.budget_bytes, lambda it: spare_at(it, seq)):
+        def peak_at(at_batch: int, at_seq: int | None) -> int:
+            return self._estimate(**changes, batch=at_batch, seq=at_seq).lowest_peak_bytes()
+
+        # One sequence needs at least its share of the batch's peak.
+        batches = range(1, batch) if peak_bytes // batch <= room_bytes else ()
+        if largest := _largest(batches, (batch, peak_bytes), room_bytes, lambda it: peak_at(it, seq), is_exact=True):
             return self._offer(f"{prefix}the largest batch", **changes, batch=largest)
-        lengths = [length for length in _LENGTHS if length < (seq or 0)]
-        if seq and (longest := _largest(lengths, seq, estimate.budget_bytes, functools.partial(spare_at, 1))):
-            return self._offer(f"{prefix}the longest sequence", **changes, batch=1, seq=longest)
+        lengths, failed = (
+            [it for it in _LENGTHS if it < (seq or 0)],
+            (seq or 1, max(room_bytes + 1, peak_bytes // batch)),
+        )
+        if longest := _largest(lengths, failed, room_bytes, functools.partial(peak_at, 1), is_exact=False):
+            return self._offer(f"{prefix}about the longest sequence", **changes, batch=1, seq=longest)
         return None
 
     def _fewest_gpus(self, prefix: str, **changes: Any) -> Suggestion | None:
@@ -124,26 +130,39 @@ class _Advisor:
         for tried, count in enumerate(counts):
             if found := self._offer(f"{prefix}the fewest GPUs, with FSDP", **changes, gpus=count):
                 return found
-            if not tried and self._estimate(**changes, gpus=counts[-1]).spare_bytes() < 0:
+            if not tried and not self._estimate(**changes, gpus=counts[-1]).fits():
                 break
         return None
 
 
-def _largest(sizes: Sequence[int], failed: int, room_bytes: int, spare_at: Callable[[int], int]) -> int | None:
-    """The last of some ascending sizes that leaves bytes to spare. `failed` leaves none, and a size of 0 leaves all.
+def _largest(
+    sizes: Sequence[int], failed: tuple[int, int], room_bytes: int, peak_at: Callable[[int], int], is_exact: bool
+) -> int | None:
+    """The last of some ascending sizes whose peak is within the room. `failed` is a size that is not, with its peak.
 
-    Memory is nearly linear in a size, so the line through the last two trials usually lands beside the answer.
+    Each trial takes a trace, so the next is guessed from the last two. Unless `is_exact`, a guess may end the search.
     """
-    trials, low, high = [(0, room_bytes), (failed, spare_at(failed))], -1, len(sizes)
+    trials, low, high = [failed], -1, len(sizes)
     while high - low > 1:
-        (before, spare_before), (last, spare) = trials[-2:]
         at = (low + high) // 2
-        if len(trials) < 2 + _INTERPOLATIONS and spare != spare_before:
-            guess = last - spare * (last - before) / (spare - spare_before)
-            at = min(max(bisect.bisect_right(sizes, guess) - 1, low + 1), high - 1)
-        trials.append((sizes[at], spare_at(sizes[at])))
-        low, high = (at, high) if trials[-1][1] >= 0 else (low, at)
+        if len(trials) <= _GUESSES:
+            guess = bisect.bisect_right(sizes, room_bytes, low + 1, high, key=_peak_curve(trials[-2:])) - 1
+            if guess == low >= 0 and len(trials) > 2 and not is_exact:
+                break
+            at = max(guess, low + 1)
+        trials.append((sizes[at], peak_at(sizes[at])))
+        low, high = (at, high) if trials[-1][1] <= room_bytes else (low, at)
     return sizes[low] if low >= 0 else None
+
+
+def _peak_curve(trials: Sequence[tuple[int, int]]) -> Callable[[int], float]:
+    """The peak at any size. It is a parabola if it grows faster than the size, as with attention, and else a line."""
+    (first, first_peak), (last, last_peak) = trials[0], trials[-1]
+    if first == last:
+        return lambda size: last_peak * size / last
+    if (bend := (last_peak / last - first_peak / first) / (last - first)) > 0:
+        return lambda size: size * (last_peak / last + bend * (size - last))
+    return lambda size: last_peak + (last_peak - first_peak) * (size - last) / (last - first)
 
 
 def _flag(name: str, value: Any) -> str:

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from recut.dumps.dump import Dump, make_dump
 from recut.dumps.load import DumpError
 from recut.errors import BudgetError, show_bytes
 from recut.ir.graph import Graph
 from recut.ir.hardware import PROFILES
+from recut.ir.plan import Plan
 from recut.ir.sizes import evaluate
 from recut.offline.fit.job import Job, Optimizer, Precision
 from recut.offline.fit.memory import TrainingState, training_state, usable_bytes
 from recut.offline.fit.models import TracedJob
 from recut.offline.fit.uncompiled import as_recorded, with_tiled_head
-from recut.offline.timeline import timeline_of
 from recut.partitioner.planner import make_plan
 from recut.partitioner.problem import costs_of
 from recut.partitioner.simulate import simulate
@@ -76,17 +76,21 @@ class Estimate:
         """Whether the job would fit if it had no activations."""
         return self._state_bytes < usable_bytes(self._job)
 
-    def spare_bytes(self) -> int:
-        """What the plan with the lowest peak leaves of the budget. It is negative if the job does not fit."""
-        return self.budget_bytes - make_plan(self._graph()[0], self._options).peak_bytes
+    def lowest_peak_bytes(self) -> int:
+        """The least that forward and backward can take of the budget."""
+        return make_plan(self._as_run(self._with_head()[0]), self._options).peak_bytes
+
+    def fits(self) -> bool:
+        return self.has_room and self.lowest_peak_bytes() <= self.budget_bytes
 
     def answer(self) -> FitAnswer:
-        job, state, (graph, whole_head_bytes) = self._job, self.state, self._graph()
-        dump = self._plan(graph)
-        if whole_head_bytes and dump.plan.peak_bytes + whole_head_bytes <= self.budget_bytes:
-            dump = self._plan(self._recorded(self._traced.graph))  # with that much room, uncompiled code takes no tiles
-        fits = self.has_room and dump.plan.peak_bytes <= self.budget_bytes
-        peak_bytes = max(self._state_bytes, self._resident_bytes + dump.plan.peak_bytes)
+        job, state, (graph, whole_head_bytes) = self._job, self.state, self._with_head()
+        plan = self._plan(graph)
+        if whole_head_bytes and plan.peak_bytes + whole_head_bytes <= self.budget_bytes:
+            plan = self._plan(graph := self._traced.graph)  # with that much room, uncompiled code takes no tiles
+        plain_ns = self._time_ns(self._traced.graph)
+        fits = self.has_room and plan.peak_bytes <= self.budget_bytes
+        peak_bytes = max(self._state_bytes, self._resident_bytes + plan.peak_bytes)
         gradient_bytes = state.gradient_bytes + state.bucket_bytes
         return FitAnswer(
             fits=fits,
@@ -98,15 +102,15 @@ class Estimate:
             device_bytes=job.card.memory_bytes,
             usable_bytes=usable_bytes(job),
             budget_bytes=self.budget_bytes,
-            step_peak_bytes=dump.plan.peak_bytes,
-            peak_place=dump.plan.peak_place,
-            added_time=_added_time(dump, self._traced.graph),
+            step_peak_bytes=plan.peak_bytes,
+            peak_place=plan.peak_place,
+            added_time=max(0, plan.replay_ns + self._time_ns(graph) - plain_ns) / max(1, plain_ns),
             options={
                 "budget": self._budget if fits else "min",
                 **job.options,
                 **({"accumulate": True} if job.accumulates else {}),
             },
-            rewrites=sorted({name for name, _, _ in dump.plan.rewrites}),
+            rewrites=sorted({name for name, _, _ in plan.rewrites}),
             lora_targets=self._traced.lora_targets,
             parameters=sum(weight.elements for weight in self._traced.weights),
             trained_parameters=sum(weight.elements for weight in self._traced.weights if weight.is_trained),
@@ -117,31 +121,30 @@ class Estimate:
             notes=[*self._traced.notes, *self._notes(fits)],
         )
 
-    def _graph(self) -> tuple[Graph, int]:
-        """The graph to plan, and the most that an uncompiled head would take without its tiles."""
-        job, graph, options = self._job, self._traced.graph, self._options
-        assert options.hardware is not None
-        costs = costs_of(graph, graph.bind(options.imbalance), options.hardware)
-        if max(sum(costs.bytes), sum(costs.time_ns)) >= _MAX_TOTAL:
+    def _with_head(self) -> tuple[Graph, int]:
+        """The graph with the head that uncompiled code would tile, and that head's bytes with no tiles."""
+        graph = self._traced.graph
+        if self._time_ns(graph) >= _MAX_TOTAL or self._state_bytes >= _MAX_TOTAL:
             raise DumpError("the step's memory or time is out of range with these sizes. Change them.")
-        if job.compile:
-            return graph, 0
-        tiled, whole_head_bytes = with_tiled_head(graph, job)
-        return self._recorded(tiled), whole_head_bytes
+        return (graph, 0) if self._job.compile else with_tiled_head(graph, self._job)
 
-    def _recorded(self, graph: Graph) -> Graph:
-        return as_recorded(graph, self._options.structure.blocks, self._traced.weights, self._job)
+    def _as_run(self, graph: Graph) -> Graph:
+        job = self._job
+        return graph if job.compile else as_recorded(graph, self._options.structure.blocks, self._traced.weights, job)
 
-    def _plan(self, graph: Graph) -> Dump:
+    def _plan(self, graph: Graph) -> Plan:
         """The fastest plan within the budget, or else the one with the lowest peak."""
-        options = self._options
+        graph = self._as_run(graph)
         if self.has_room:
-            within = dataclasses.replace(options, budget=max(1, self.budget_bytes))
-            try:
-                return make_dump(graph, within, plan=make_plan(graph, within))
-            except BudgetError:
-                pass
-        return make_dump(graph, options)
+            with contextlib.suppress(BudgetError):
+                return make_plan(graph, dataclasses.replace(self._options, budget=max(1, self.budget_bytes)))
+        return make_plan(graph, self._options)
+
+    def _time_ns(self, graph: Graph) -> int:
+        """Forward and backward with no recompute."""
+        assert self._options.hardware is not None
+        costs = costs_of(graph, graph.bind(self._options.imbalance), self._options.hardware)
+        return simulate(costs, range(len(graph.ops)), graph.backward_results()).time_ns
 
     def _notes(self, fits: bool) -> Iterator[str]:
         job, extra_bytes = self._job, self.state.gradient_bytes
@@ -156,10 +159,3 @@ def _rounded(size: int) -> tuple[int, str]:
     power, unit = next(((power, unit) for power, unit in ((30, "GiB"), (20, "MiB")) if size >= 1 << power), (10, "KiB"))
     hundredths = max(0, size) * 100 >> power
     return (hundredths << power) // 100, f"{hundredths // 100}.{hundredths % 100:02}{unit}"
-
-
-def _added_time(dump: Dump, graph: Graph) -> float:
-    """As a share of the time of forward and backward with no recompute and no rewrite."""
-    costs = costs_of(graph, dict(dump.plan.sizes), dump.hardware)
-    plain_ns = simulate(costs, range(len(graph.ops)), graph.backward_results()).time_ns
-    return max(0.0, timeline_of(dump).step_ns / max(1, plain_ns) - 1)

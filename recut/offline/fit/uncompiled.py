@@ -100,6 +100,7 @@ class _BlockMarker:
         inputs = {value for at in forward for value in ops[at].inputs if 0 <= producers[value] < forward.start}
         saves = {value for at in backward for value in ops[at].inputs if producers[value] in forward}
         self._before[forward.start].append(Op("enter", "enter", (), (marker,), call=call))
+        self._after[forward[-1]].append(Op("exit", "exit", (), (), call=call))
         self._before[backward.start].append(Op("enter", "enter", (marker,), (), backward=True, call=call))
         self._after[backward[-1]].append(Op("leave", "leave", tuple(sorted(inputs)), (), backward=True, call=call))
         if self._shards > 1:
@@ -135,7 +136,7 @@ class _BlockMarker:
                 it,
                 start=starts[it.start],
                 stop=starts[it.stop],
-                replay_stop=max(starts[it.start] + 1, starts[it.replay_stop]),
+                replay_stop=max(starts[it.start] + 1, min(starts[it.replay_stop], starts[it.stop] - 1)),
             )
             for it in self._blocks
         )

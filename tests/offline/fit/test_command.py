@@ -89,10 +89,12 @@ def deep():
     return Stack(lambda: Residual(4096), 24), torch.randn(1, 16, 4096)
 
 
-@pytest.mark.parametrize("spare_at", [lambda n: 1000 - 7 * n, lambda n: 1000 - n * n, lambda n: min(5, 900 - 40 * n)])
-def test_the_search_finds_what_trying_every_size_does(spare_at):
+@pytest.mark.parametrize("peak_at", [lambda n: 7 * n, lambda n: n * n + 3 * n, lambda n: max(995, 100 + 40 * n)])
+def test_the_search_finds_what_trying_every_size_does(peak_at):
     sizes = range(1, 500)
-    assert _largest(sizes, 500, 1000, spare_at) == max(size for size in sizes if spare_at(size) >= 0)
+    expected = max(size for size in sizes if peak_at(size) <= 1000)
+    assert _largest(sizes, (500, peak_at(500)), 1000, peak_at, is_exact=True) == expected
+    assert 0.8 * expected <= _largest(sizes, (500, peak_at(500)), 1000, peak_at, is_exact=False) <= expected
 
 
 class Reporting(nn.Linear):
