@@ -146,7 +146,7 @@ def _largest(
     while high - low > 1:
         at = (low + high) // 2
         if len(trials) <= _GUESSES:
-            guess = bisect.bisect_right(sizes, room_bytes, low + 1, high, key=_peak_curve(trials[-2:])) - 1
+            guess = bisect.bisect_right(sizes, float(room_bytes), low + 1, high, key=_peak_curve(trials[-2:])) - 1
             if guess == low >= 0 and len(trials) > 2 and not is_exact:
                 break
             at = max(guess, low + 1)

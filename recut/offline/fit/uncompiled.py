@@ -9,9 +9,9 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from recut.ir.graph import PRODUCTS, Graph, Op, Owner, RecordedBlock, Value, Work
+from recut.ir.graph import PRODUCTS, Alternative, Graph, Op, Owner, RecordedBlock, Value, Work
 from recut.ir.sizes import evaluate
 from recut.offline.fit.job import Job, Precision
 from recut.offline.fit.memory import Weight
@@ -47,14 +47,29 @@ def with_tiled_head(graph: Graph, job: Job) -> tuple[Graph, int]:
 
     chosen = next((level for level in levels if scratch_bytes(level) <= tile_bytes), levels[-1])
     whole_bytes = sum(evaluate(graph.values[value].bytes, sizes) for op in span for value in op.outputs)
-    return graph.with_alternatives([chosen]), whole_bytes
+    return dataclasses.replace(graph, alternatives=(_as_one_node(graph.alternatives[chosen]),)).with_alternatives(
+        [0]
+    ), whole_bytes
+
+
+def _as_one_node(tiled: Alternative) -> Alternative:
+    """In uncompiled code the tiled loss is one autograd node, which holds its saves until its backward ends."""
+    ops = [op for _, some in tiled.replacements for op in some]
+    made = {value for op in ops if not op.backward for value in op.outputs}
+    saves = made.intersection(value for op in ops if op.backward for value in op.inputs)
+    last = max((at for at, some in tiled.replacements if some and some[-1].backward), default=None)
+    leave = Op("leave", "leave", tuple(sorted(saves)), (), backward=True)
+    replacements = tuple((at, (*some, leave) if at == last else some) for at, some in tiled.replacements)
+    return dataclasses.replace(tiled, replacements=replacements)
 
 
 def as_recorded(graph: Graph, globs: Sequence[str], weights: Sequence[Weight], job: Job) -> Graph:
     """`globs` name the blocks, if the user did. Under FSDP, each block and the root are its units."""
-    graph = dataclasses.replace(graph, alternatives=())
-    calls = find_blocks(graph.calls, globs)
+    calls, sizes = find_blocks(graph.calls, globs), graph.bind(1.0)
     owner = enclosing(graph.calls, calls)
+    is_tiled = bool(graph.applied)  # a whole head's largest kernels take no scratch
+    ops = (_with_scratch(graph, op, sizes) if is_tiled or owner[op.call] >= 0 else op for op in graph.ops)
+    graph = dataclasses.replace(graph, ops=tuple(ops), alternatives=())
     spans: dict[tuple[int, bool], list[int]] = defaultdict(list)
     for at, op in enumerate(graph.ops):
         spans[owner[op.call], op.backward].append(at)
@@ -71,6 +86,16 @@ def as_recorded(graph: Graph, globs: Sequence[str], weights: Sequence[Weight], j
         root_bytes = sum(weight.bytes for weight in weights) - in_blocks
         recorder.hold(_GATHERED_BLOCKS * max(block_bytes.values(), default=0) + root_bytes)
     return recorder.graph()
+
+
+def _with_scratch(graph: Graph, op: Op, sizes: Mapping[str, int]) -> Op:
+    """A recording leaves a kernel room for a copy of its result, and a CPU's 16-bit product for one in FP32."""
+    results = [graph.values[value] for value in op.outputs]
+    result_bytes = max((evaluate(it.bytes, sizes) for it in results), default=0)
+    if op.work in PRODUCTS and results:
+        is_widened = graph.device == "cpu" and op.work is Work.MATMUL and "16" in results[0].dtype
+        result_bytes = 2 * result_bytes if is_widened else 0
+    return dataclasses.replace(op, scratch_bytes=max(result_bytes, evaluate(op.scratch_bytes, sizes)))
 
 
 def _bytes_under(path: str, weights: Sequence[Weight]) -> int:
@@ -93,6 +118,9 @@ class _BlockMarker:
         self._producers.append(-1)
         return len(self._values) - 1
 
+    def _largest_bytes(self, values: Iterable[int]) -> int:
+        return max((evaluate(self._values[value].bytes, self._sizes) for value in values), default=0)
+
     def mark(self, call: int, forward: range, backward: range, weight_bytes: int) -> None:
         """Adds a block, given its ops in each pass."""
         ops, producers = self._graph.ops, self._producers
@@ -101,8 +129,10 @@ class _BlockMarker:
         saves = {value for at in backward for value in ops[at].inputs if producers[value] in forward}
         self._before[forward.start].append(Op("enter", "enter", (), (marker,), call=call))
         self._after[forward[-1]].append(Op("exit", "exit", (), (), call=call))
-        self._before[backward.start].append(Op("enter", "enter", (marker,), (), backward=True, call=call))
-        self._after[backward[-1]].append(Op("leave", "leave", tuple(sorted(inputs)), (), backward=True, call=call))
+        # An autograd node frees its gradient and its saves only as it ends, which is later than their last reader.
+        late = self._add_value("freed_late", self._largest_bytes(saves) + self._largest_bytes(inputs))
+        self._before[backward.start].append(Op("enter", "enter", (marker,), (late,), backward=True, call=call))
+        self._after[backward[-1]].append(Op("leave", "leave", (*sorted(inputs), late), (), backward=True, call=call))
         if self._shards > 1:
             self._reduce(call, backward, weight_bytes)
         keepable = tuple(value for at in forward if ops[at].work in PRODUCTS for value in ops[at].outputs)
