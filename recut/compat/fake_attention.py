@@ -19,6 +19,7 @@ from torch import Tensor
 _aten = torch.ops.aten
 _HALVES = (torch.float16, torch.bfloat16)
 _AMPERE = (8, 0)
+_EFFICIENT_SHARES_KEYS = torch.__version__ >= "2.14"  # whether efficient attention is known to take grouped queries
 _WIDEST_FLASH_HEAD = 256
 _ALIGNMENT = 8  # in elements: of a head for flash attention, and of a mask's rows for efficient attention
 
@@ -60,7 +61,7 @@ def _attend(
         padded = [F.pad(it, (0, -width % _ALIGNMENT)) if width % _ALIGNMENT else it for it in operands]
         result = _aten._scaled_dot_product_flash_attention(*padded, dropout_p, is_causal, scale=scale)[0]
         return result[..., :width] if width % _ALIGNMENT else result
-    if is_dense and not is_grouped and _suits_efficient(capability, operands):
+    if is_dense and (not is_grouped or (enable_gqa and _EFFICIENT_SHARES_KEYS)) and _suits_efficient(capability, operands):
         bias = None if mask is None else _aligned(mask).expand(*query.shape[:3], key.shape[2])
         trains = torch.is_grad_enabled() and any(it.requires_grad for it in operands)
         efficient = _aten._scaled_dot_product_efficient_attention

@@ -63,6 +63,8 @@ Policies = Annotated[list[str] | None, Option(metavar="NAME", help=f"One of {_on
 Blocks = Annotated[list[str] | None, Option(metavar="KEY", help="An index, name or glob for selected_blocks. Repeat.")]
 Budget = Annotated[str | None, Option(metavar="SIZE", help="A bound on the peak, such as 24GiB, or min.")]
 Profile = Annotated[str | None, Option(metavar="NAME", help=f"One of {_one_of(PROFILES)}, or a profile file.")]
+Model = Annotated[str, Argument(metavar="MODEL", help="A transformers folder, config or hub name; or module:function.")]
+Memory = Annotated[str | None, Option("--memory", "--device-memory", metavar="SIZE", help="One GPU's size.")]
 Rewrites = Annotated[
     list[str] | None, Option(metavar="NAME", help=f"auto, none, or any of {_one_of(REWRITES)}. Repeat to combine.")
 ]
@@ -84,9 +86,7 @@ def _before_any_command() -> None:
 
 @app.command()
 def fit(
-    model: Annotated[
-        str, Argument(metavar="MODEL", help="A transformers folder, config or hub name; or module:function.")
-    ],
+    model: Model,
     gpu: Annotated[str | None, Option(metavar="NAME", help="Such as h100, a100-40gb or 4090.")] = None,
     seq: Annotated[str | None, Option(metavar="N", help="Tokens in a sequence, such as 8k. [default: 2k]")] = None,
     batch: Annotated[str | None, Option(metavar="N", help="Sequences in one GPU's microbatch. [default: 1]")] = None,
@@ -99,9 +99,7 @@ def fit(
     grad_accum: Annotated[str, Option(metavar="N", help="Microbatches in one step of the optimizer.")] = "1",
     attention: Annotated[str, Option(metavar="NAME", help=_one_of(AttentionKernel))] = "auto",
     compile: Annotated[bool, Option(help="The model is compiled whole, with recut's backend.")] = False,
-    memory: Annotated[
-        str | None, Option("--memory", "--device-memory", metavar="SIZE", help="One GPU's size, if not the card's own.")
-    ] = None,
+    memory: Memory = None,
     budget: Annotated[str, Option(metavar="SHARE", help="How much of it tensors may take, such as 85%.")] = "auto",
     hardware: Profile = None,
     rewrites: Rewrites = None,
@@ -109,10 +107,7 @@ def fit(
     others: Others = None,
     as_json: Json = False,
 ) -> None:
-    """Say whether a training job fits on a GPU, with which options, and if not, what would.
-
-    It needs no GPU and downloads no weights.
-    """
+    """Say whether a training job fits on a GPU, and if not, what would. It needs no GPU and no weights."""
     with _refusing(), text.progress() as progress:
         job = Job(
             card=parse_card(gpu, memory),
@@ -236,8 +231,6 @@ def plan(
             raise OptionError("--largest-batch chooses the batch. Drop --batch.")
         costs = {"hardware": hardware, "in_flight": in_flight, "imbalance": imbalance, **_rewriting(rewrites)}
         changes = _options(others, policy, blocks, budget=budget, replay_transport=replay_transport, **costs)
-        for name in changes.keys() & {"outputs", "accumulate"}:
-            raise OptionError(f"{name} cannot change once a graph is traced. Set it and make a new dump.")
         dump, largest = _open(path, rank)[2], None
         if largest_batch:
             largest, dump = replan.largest_batch(dump, changes, seq, progress)
