@@ -99,7 +99,7 @@ class ModelStep(NamedTuple):
     autocast: torch.dtype | None = None
 
 
-class Traced(NamedTuple):
+class TracedStep(NamedTuple):
     """A step as the planner takes it."""
 
     graph: Graph
@@ -116,7 +116,7 @@ class Tracer:
     symbolic: bool = False  # dimensions 0 and 1 of the inputs stay symbols
     is_compiled: bool = True  # otherwise the graph keeps to the tensors that uncompiled code makes
 
-    def run(self, step: ModelStep) -> Traced:
+    def run(self, step: ModelStep) -> TracedStep:
         """The graph that compiling the step with `fullgraph=True` gives."""
         machine, failure = self.machine, None
         with blaming("cannot trace the model as one graph", _ONE_GRAPH), warnings.catch_warnings():
@@ -137,9 +137,9 @@ class Tracer:
             except Exception as error:
                 raise failure or error from None
         graph = dataclasses.replace(graph, device=machine.device, caching_allocator=True, splits_runs=True)
-        return Traced(graph, options, _STOOD_IN)
+        return TracedStep(graph, options, _STOOD_IN)
 
-    def _on(self, device: torch.device, step: ModelStep, moves: bool = True) -> Traced:
+    def _on(self, device: torch.device, step: ModelStep, moves: bool = True) -> TracedStep:
         """With `moves`, the step's tensors are not on the device yet."""
         copies = faking.FakeCopies(device)
         with copies.inside(step.model if moves else None):
@@ -159,7 +159,7 @@ class Tracer:
                     return part._replace(graph=graph)
             return self._capture(device, step, None)
 
-    def _capture(self, device: torch.device, step: ModelStep, repeats: Repeats | None) -> Traced:
+    def _capture(self, device: torch.device, step: ModelStep, repeats: Repeats | None) -> TracedStep:
         @functools.wraps(backend)  # so that regions leave their marks
         def stopping(module: fx.GraphModule, inputs: Sequence[Any]) -> NoReturn:
             if device.type != self.machine.device:
@@ -175,7 +175,7 @@ class Tracer:
             if not isinstance(captured := faking.backend_error(error), _Captured):
                 raise
             if captured.args:
-                return Traced(*captured.args)
+                return TracedStep(*captured.args)
         raise DumpError("the model has no backward: none of its outputs needs a gradient.")
 
 

@@ -18,7 +18,7 @@ from recut.offline.fit.job import Job, Optimizer, Precision
 from recut.offline.fit.memory import TrainingState, training_state, usable_bytes
 from recut.offline.fit.models import TracedJob
 from recut.offline.fit.uncompiled import as_recorded, with_tiled_head
-from recut.partitioner.planner import make_plan
+from recut.partitioner.planner import make_plan, peak_with_every_wrapper
 from recut.partitioner.problem import costs_of
 from recut.partitioner.simulate import simulate
 
@@ -135,9 +135,12 @@ class Estimate:
     def _plan(self, graph: Graph) -> Plan:
         """The fastest plan within the budget, or else the one with the lowest peak."""
         graph = self._as_run(graph)
-        if self.has_room:
+        # Uncompiled code records its first step with a wrapper around every block, and that step must fit too.
+        first_bytes = 0 if self._job.compile else peak_with_every_wrapper(graph, self._options, {})
+        if self.has_room and first_bytes <= self.budget_bytes:
             with contextlib.suppress(BudgetError):
-                return make_plan(graph, dataclasses.replace(self._options, budget=max(1, self.budget_bytes)))
+                plan = make_plan(graph, dataclasses.replace(self._options, budget=max(1, self.budget_bytes)))
+                return dataclasses.replace(plan, peak_bytes=max(plan.peak_bytes, first_bytes))
         return make_plan(graph, self._options)
 
     def _time_ns(self, graph: Graph) -> int:
