@@ -106,10 +106,13 @@ class _Advisor:
         if not estimate.has_room:
             return None
 
-        room_bytes = estimate.budget_bytes
+        # The inputs grow too, so here they count with the step.
+        input_bytes = self._source.traced(self._with(**changes)).input_bytes
+        room_bytes, peak_bytes = estimate.budget_bytes + input_bytes, peak_bytes + input_bytes
 
         def peak_at(at_batch: int, at_seq: int | None) -> int:
-            return self._estimate(**changes, batch=at_batch, seq=at_seq).lowest_peak_bytes()
+            smaller = self._estimate(**changes, batch=at_batch, seq=at_seq)
+            return smaller.lowest_peak_bytes() + room_bytes - smaller.budget_bytes
 
         # One sequence needs at least its share of the batch's peak.
         batches = range(1, batch) if peak_bytes // batch <= room_bytes else ()
