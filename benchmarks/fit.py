@@ -197,7 +197,7 @@ def _changed(case: Case) -> list[str]:
 
 
 def speed(flags: Sequence[str]) -> None:
-    """Runs the command in a new process for each public config, and prints its times and its first line."""
+    """Runs the command in a new process for each public config, and prints its times and its answer."""
     command = [sys.executable, "-c", "from recut.offline.cli import app; app()", "fit"]
     for name, config in PUBLIC.items():
         with tempfile.TemporaryDirectory() as folder:
@@ -205,7 +205,7 @@ def speed(flags: Sequence[str]) -> None:
             start, cpu_start = time.perf_counter(), _child_seconds()
             done = subprocess.run([*command, folder, "--gpu=h100", "--seq=8k", *flags], capture_output=True, text=True)
         seconds = f"{time.perf_counter() - start:5.1f} s wall {_child_seconds() - cpu_start:5.1f} s CPU"
-        print(f"{name:18} {seconds}  {(done.stdout.splitlines() or done.stderr.splitlines()[-1:])[0]}", flush=True)
+        print(f"{name:18} {seconds}\n{done.stdout or done.stderr}", flush=True)
 
 
 def _child_seconds() -> float:

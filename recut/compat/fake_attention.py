@@ -61,7 +61,11 @@ def _attend(
         padded = [F.pad(it, (0, -width % _ALIGNMENT)) if width % _ALIGNMENT else it for it in operands]
         result = _aten._scaled_dot_product_flash_attention(*padded, dropout_p, is_causal, scale=scale)[0]
         return result[..., :width] if width % _ALIGNMENT else result
-    if is_dense and (not is_grouped or (enable_gqa and _EFFICIENT_SHARES_KEYS)) and _suits_efficient(capability, operands):
+    if (
+        is_dense
+        and (not is_grouped or (enable_gqa and _EFFICIENT_SHARES_KEYS))
+        and _suits_efficient(capability, operands)
+    ):
         bias = None if mask is None else _aligned(mask).expand(*query.shape[:3], key.shape[2])
         trains = torch.is_grad_enabled() and any(it.requires_grad for it in operands)
         efficient = _aten._scaled_dot_product_efficient_attention
