@@ -47,6 +47,7 @@ class Profiling(Protocol):
 class UnderBudget(Protocol):
     """The forward of a model whose wrappers keep it within a budget."""
 
+    has_plan: bool
     tiles_heads: bool
     heads: list[Any]
 

@@ -44,7 +44,7 @@ def stage_options(schedule: Any, models: Sequence[nn.Module], options: Options) 
     counts = [by_stage[stage.stage_index] for stage in local_stages(schedule)]
     accumulates = schedule_actions(schedule).count((0, "F")) > 1
     shares = sum(counts) + len(counts)  # one more each, for its working tensors
-    found = []
+    found: list[Options] = []
     for count, model in zip(counts, models, strict=True):
         if isinstance(options.budget, DeviceShare) and len(models) > 1:
             raise OptionError("a share of the device cannot be divided among several stages. Give the budget in bytes.")

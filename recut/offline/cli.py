@@ -37,6 +37,7 @@ from recut.offline.summary import summarise
 from recut.offline.tensors import find
 from recut.offline.views import text
 from recut.options import REWRITES, Policy, ReplayTransport, parse_options
+from recut.partitioner.check import PlanError
 
 app = typer.Typer(
     help="See, question and replan a training step's recompute, with no GPU. Every figure is predicted.",
@@ -272,8 +273,7 @@ def report(
 ) -> None:
     """Write one self-contained page about a plan, or its forward graph for Graphviz.
 
-    The page has the memory timeline, time against peak for every policy and budget, each distinct block's graph, and a
-    searchable table of tensors.
+    The page says what holds the peak and what to change, with budgets to paste, charts, block graphs and every tensor.
     """
     from recut.offline.views import dot, page
 
@@ -321,7 +321,7 @@ def _refusing() -> Iterator[None]:
     """Turns bad input into one line."""
     try:
         yield
-    except (DumpError, OptionError) as error:
+    except (DumpError, OptionError, PlanError) as error:  # only a damaged dump gives a plan that is not valid
         text.note(f"recut: {error}")
         raise typer.Exit(_BAD_INPUT) from None
 

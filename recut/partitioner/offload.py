@@ -31,7 +31,7 @@ _LINK_MULTIPLES = (1, 2, math.inf)
 _SMALL = 64  # a save this many times smaller than the largest is not worth its launches
 
 
-class _Copy(NamedTuple):
+class _PlannedCopy(NamedTuple):
     """One way to offload a save."""
 
     value: int
@@ -55,7 +55,7 @@ class Offloading:
         self._prepared, self._schedule = prepared, schedule_of(prepared, candidate)
         self._copies = _possible_copies(prepared, self._schedule)
 
-    def chosen(self, multiple: float) -> list[_Copy]:
+    def chosen(self, multiple: float) -> list[_PlannedCopy]:
         """As many as the host and that multiple of the link allow, the earliest first."""
         prepared, taken = self._prepared, []
         host_room = (prepared.options.offload or 0) // prepared.options.in_flight
@@ -68,7 +68,7 @@ class Offloading:
                 taken.append(copy)
         return taken
 
-    def timed(self, copies: Sequence[_Copy]) -> TimedSchedule:
+    def timed(self, copies: Sequence[_PlannedCopy]) -> TimedSchedule:
         schedule = self._schedule
         loads = sorted([*schedule.loads, *((it.load, it.value) for it in copies)], key=lambda pair: pair[0])
         return TimedSchedule(
@@ -91,7 +91,7 @@ class Offloading:
         return self.timed(copies[:count])
 
 
-def _possible_copies(prepared: PreparedGraph, schedule: Schedule) -> list[_Copy]:
+def _possible_copies(prepared: PreparedGraph, schedule: Schedule) -> list[_PlannedCopy]:
     """By segment, and within one the largest first and then in the order that backward reads them."""
     graph, costs, segment = prepared.graph, prepared.costs, prepared.segment
     windows = _windows(prepared, schedule)
@@ -120,7 +120,7 @@ def _possible_copies(prepared: PreparedGraph, schedule: Schedule) -> list[_Copy]
         during, ahead = (bisect.bisect_right(beats, number) for number in (own, windows[first_read]))
         if max(during, ahead) < len(beats):
             times = last_op[own], last_op[beats[during]], opens[beats[ahead]], first_read
-            copies.append(_Copy(value, costs.bytes[value], *times, beats[during]))
+            copies.append(_PlannedCopy(value, costs.bytes[value], *times, beats[during]))
     return sorted(copies, key=lambda it: (it.segment, -it.bytes, it.first_read))
 
 

@@ -141,7 +141,7 @@ class DeferredTensor(Tensor):
     def computed(self, reason: str) -> Tensor:
         """The real tensor."""
         with without_torch_function():
-            if self.grad_fn is not self.node:
+            if id(self.grad_fn) != id(self.node):
                 raise ReplayError(
                     "an autograd Function has marked the logits as written in place before recut had computed them. "
                     'Give it logits.clone(), or set rewrites="none".'
