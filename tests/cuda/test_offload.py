@@ -51,7 +51,8 @@ def test_a_removed_wait_is_caught_by_the_checker_and_shows_under_late_copies():
         is_reload = tensor.target is torch.ops.recut.reload.default
         return tensor if is_reload else wait_for_copy(tensor, ticket)
 
-    (model, reference, inputs), wait_for_copy = pair(), graphs.wait_for_copy
+    model, inputs = Stack(lambda: Residual(16), 4).cuda(), [torch.randn(64, 16).cuda()]
+    reference, wait_for_copy = copy.deepcopy(model), graphs.wait_for_copy
     options = {"policy": "per_block", "offload": HOST}
     with mock.patch.object(graphs, "wait_for_copy", without_reload_waits), late_copies():
         with pytest.raises(Exception, match="before the wait for reload"):

@@ -42,7 +42,7 @@ def test_a_dump_or_a_profile_saved_again_gives_the_same_answer(tmp_path, save):
         (TEXT.encode("utf-16"), "save it as UTF-8"),
         (
             b'{"format": "recut-dump", "version": 3, "graph": "unlike ours"}',
-            "format version 3; this recut reads up to 2",
+            "format version 4; this recut reads up to 3",
         ),
         (b'{"format": "recut-dump", "version": true}', "its version"),
         (b'{"format": "recut-dump", "version": 1}', "missing required field"),
