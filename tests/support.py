@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import re
 from pathlib import Path
 
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 from benchmarks.model import LanguageModel, Shape
 from recut.compat.modes import ObserverMode
 from recut.compat.nodes import op_name
+from recut.passes.tiling.program import OutputKind, decode_program
 
 ROOT = Path(__file__).parent.parent
 TINY = Shape(blocks=3, width=32, heads=2, experts=4, top_k=2, vocab=64, batch=2, seq=32)
@@ -60,15 +62,21 @@ class Count(ObserverMode):
 
     def __init__(self):
         super().__init__()
-        self.ops = collections.Counter()
+        self.ops, self._looped = collections.Counter(), 0
 
     def handle(self, op, args, kwargs):
         self.ops[op_name(op).partition("::")[2]] += 1
+        if op_name(op) == "recut::tiled":  # each of a loop's products counts once, however many tiles there are
+            loop = decode_program(args[1])
+            self._looped += len(re.findall(r"mm\b", loop.body)) + sum(
+                it.kind is OutputKind.PRODUCT for it in loop.outputs
+            )
         return op(*args, **kwargs)
 
     @property
     def matmuls(self):
-        return sum(count for name, count in self.ops.items() if name.endswith("mm") or "grouped_mm" in name)
+        plain = sum(count for name, count in self.ops.items() if name.endswith("mm") or "grouped_mm" in name)
+        return plain + self._looped
 
 
 def compiled(model, options=None, compiler="eager", **settings):
