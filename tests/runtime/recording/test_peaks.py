@@ -104,8 +104,10 @@ def more_positions_have_labels():
     model, x, labels = Language(), torch.randn(1024, WIDTH), torch.randint(4096, (1024,))
     few, many = (functools.partial(model, x, labels.masked_fill(torch.rand(1024) > it, -100)) for it in (0.1, 0.2))
     budget = int(0.85 * peak(model, many))
-    recut.apply(model, budget=budget)
+    recut.apply(model, budget=budget, rewrites="none")
     assert outcomes(model, budget, [few, few, many, many, many, few]) == ["fits"] * 2 + ["warned"] + ["fits"] * 3
+    recut.apply(model, budget=budget)  # tiled logits hardly grow
+    assert outcomes(model, budget, [few, few, many, many, many, few]) == ["fits"] * 6
 
 
 def longer_documents_are_packed_into_the_same_rows():
