@@ -142,7 +142,7 @@ class Options:
         """Under a budget, the rewrites that a plan may take. With none, those that it takes wherever they apply."""
         if self.rewrites == "auto":
             return () if self.budget is None else REWRITES
-        return (TILE_LOSS, EXPERT_GRADIENT) if self.rewrites == "free" else self.rewrites
+        return (TILE_LOSS,) if self.rewrites == "free" else self.rewrites
 
     @property
     def offered_rewrites(self) -> tuple[str, ...]:
