@@ -114,7 +114,7 @@ class Options:
     save_exact: tuple[str, ...] = ()
     save_packed: tuple[str, ...] = ()
     # Empty for "none". One piece of a step under a budget has "free", which no user gives: no plan weighs its
-    # rewrites, so it takes those that repeat no FLOPs and change no collective.
+    # rewrites, so it takes only a `tile_loss` that repeats no FLOPs.
     rewrites: tuple[str, ...] | Literal["auto", "free"] = "auto"
     outputs: tuple[int | str, ...] | None = None
     accumulate: bool = False
