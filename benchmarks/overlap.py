@@ -52,7 +52,8 @@ def measure(args: argparse.Namespace) -> None:
     slow = dataclasses.replace(PROFILES["cpu"], link_bytes_per_s=row_bytes / args.delay_ms * 1e3, overlap_share=1.0)
     with tempfile.NamedTemporaryFile(suffix=".json") as profile:
         Path(profile.name).write_bytes(encode_hardware(slow))
-        options = {"budget": args.budget, "hardware": profile.name, "rewrites": "expert_gradient", "imbalance": 1.15}
+        # With rewrites to choose among, overlap could change the choice, and the two plans would differ.
+        options = {"budget": args.budget, "hardware": profile.name, "rewrites": "none", "imbalance": 1.15}
         steps = {}
         for name in ("overlapped", "serial"):
             torch.manual_seed(0)
