@@ -91,6 +91,10 @@ class DeviceShare:
 
     percent: float | None = None  # None for "auto"
 
+    def percent_of(self, device_type: str) -> float:
+        """On CUDA, "auto" leaves room for fragmentation, and for workspaces that libraries allocate at first use."""
+        return self.percent or (90.0 if device_type == "cuda" else 95.0)
+
     def __str__(self) -> str:
         return "auto" if self.percent is None else f"{self.percent:g}%"
 

@@ -18,10 +18,6 @@ from recut.ir.sizes import evaluate
 from recut.options import DeviceShare, Options
 from recut.runtime.residents import find_optimizers, measure_residents, storage_bytes_on
 
-# The share for "auto". On CUDA the rest is for the allocator's fragmentation, and for workspaces that libraries
-# allocate at their first call.
-_AUTO_PERCENT = {"cuda": 90.0}
-_AUTO_PERCENT_ELSEWHERE = 95.0
 _STEPS = 200  # a budget is a whole number of these parts of the device, so that small changes leave it alone
 _WORTH_RAISING = 10  # such parts
 _REMEMBERED = 16  # calls, whose least room is the budget
@@ -59,7 +55,7 @@ class DeviceBudget:
         self.accumulates |= found.gradients > 0
         trained = storage_bytes_on(device, (it for it in weights if it.requires_grad))
         coming = found.coming_state + (max(0, trained - found.gradients) if self.accumulates else 0)
-        percent = self._share.percent or _AUTO_PERCENT.get(device.type, _AUTO_PERCENT_ELSEWHERE)
+        percent = self._share.percent_of(device.type)
         part = max(1, size // _STEPS)
         self._rooms.append((int(size * percent / 100) - found.tensors - coming - found.outside) // part * part)
         room = max(1, min(self._rooms))

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from recut.offline.fit.job import Job, Optimizer, Sharding
 
-_AUTO_PERCENT = {"cuda": 90, "cpu": 95}  # as for budget="auto"; the rest is for fragmentation and workspaces
 _CONTEXT_BYTES = 3 << 28  # for the CUDA context and its kernels, and as much again for NCCL
 _LARGEST_CONTEXT = 16  # one part in this many of the card, which only a scaled-down size reaches
 _SMALLEST_8BIT = 4096  # bitsandbytes keeps FP32 state for a tensor with fewer elements
@@ -65,5 +64,5 @@ def usable_bytes(job: Job) -> int:
     """How much of the card tensors may take. The context's size is an allowance, and was not measured."""
     card = job.card
     context_bytes = min(_CONTEXT_BYTES, card.memory_bytes // _LARGEST_CONTEXT) * (2 if job.gpus > 1 else 1)
-    share_bytes = int(card.memory_bytes * (job.share.percent or _AUTO_PERCENT[card.device]) / 100)
+    share_bytes = int(card.memory_bytes * job.share.percent_of(card.device) / 100)
     return max(0, share_bytes - (context_bytes if card.device == "cuda" else 0))
