@@ -28,7 +28,7 @@ from recut.passes.tiling.program import InputKind, LoopInput, OutputKind, Progra
 from recut.passes.tiling.rows import RowLayout, dimensions_of, is_elementwise, layout_after, layout_of, width_of
 
 _aten = torch.ops.aten
-_NARROWER = 4  # what takes a row to at most one part in this many of its columns, such as a gather, is an exit
+NARROWER = 4  # what takes a row to at most one part in this many of its columns, such as a gather, is an exit
 
 
 class ExitKind(enum.Enum):
@@ -92,7 +92,7 @@ class WideRegion:
         after, wide = layout if product else layout_after(node, source, layout), []
         for result in [node] if gives_tensor(node) else self.step.users(node):
             own = layout_of(result, *after)
-            if width_of(result, own) * _NARROWER <= self.width and not is_view(node.target):
+            if width_of(result, own) * NARROWER <= self.width and not is_view(node.target):
                 self.exits[result] = Exit(ExitKind.ROWS, own)
             elif own.axis is None:
                 raise NotApplicable("it takes a view of a single column")
