@@ -18,38 +18,26 @@ from recut.offline.fit.memory import Weight
 from recut.options import parse_options
 from recut.partitioner.analysis.blocks import enclosing, find_blocks
 from recut.runtime.deferred.heads import least_widening
-
-_INPUT_COPIES, _MOST_TILES = 8, 32  # the limits on a tile in runtime/deferred/tiled.py
-_GATHERED_BLOCKS = 3  # FSDP holds one block, the next one as it is gathered, and the last one as it is reduced
+from recut.runtime.deferred.tiled import choose_tiles, tile_limit_bytes
+from recut.runtime.recording.backward import SHARDED_COPIES
 
 
 def with_tiled_head(graph: Graph, job: Job) -> tuple[Graph, int]:
     """The graph with its loss in the tiles that uncompiled code takes, and the head's bytes with no tiles."""
     widening, sizes = least_widening(parse_options({**job.options, "budget": "min"})), graph.bind(1.0)
-    levels = [
-        at
-        for at, it in enumerate(graph.alternatives)
-        if it.form == graph.alternatives[0].form and it.tiles <= _MOST_TILES
-    ]
-    if not levels or widening is None:
+    if not graph.alternatives or widening is None:
         return graph, 0
-    span = [graph.ops[at] for at in graph.alternatives[levels[0]].span]
+    span = [graph.ops[at] for at in graph.alternatives[0].span]
     head = next(op for op in span if op.work is Work.MATMUL)
     rows, columns = (evaluate(size, sizes) for size in graph.values[head.outputs[0]].shape[-2:])
     width = evaluate(head.flops, sizes) // (2 * rows * columns)
     if columns < widening * width:
         return graph, 0
     element_bytes = 4 if job.precision in (Precision.FP32, Precision.MIXED) else 2
-    tile_bytes = element_bytes * width * max(_INPUT_COPIES * rows, columns)
-
-    def scratch_bytes(level: int) -> int:
-        return max(evaluate(op.scratch_bytes, sizes) for _, ops in graph.alternatives[level].replacements for op in ops)
-
-    chosen = next((level for level in levels if scratch_bytes(level) <= tile_bytes), levels[-1])
+    tile_bytes = tile_limit_bytes(element_bytes * width * rows, element_bytes * width * columns)
+    tiled = _as_one_node(graph.alternatives[choose_tiles(graph, tile_bytes, sizes)])
     whole_bytes = sum(evaluate(graph.values[value].bytes, sizes) for op in span for value in op.outputs)
-    return dataclasses.replace(graph, alternatives=(_as_one_node(graph.alternatives[chosen]),)).with_alternatives(
-        [0]
-    ), whole_bytes
+    return dataclasses.replace(graph, alternatives=(tiled,)).with_alternatives([0]), whole_bytes
 
 
 def _as_one_node(tiled: Alternative) -> Alternative:
@@ -84,7 +72,7 @@ def as_recorded(graph: Graph, globs: Sequence[str], weights: Sequence[Weight], j
     if job.shards > 1:
         in_blocks = sum({graph.calls[call].path: size for call, size in block_bytes.items()}.values())
         root_bytes = sum(weight.bytes for weight in weights) - in_blocks
-        recorder.hold(_GATHERED_BLOCKS * max(block_bytes.values(), default=0) + root_bytes)
+        recorder.hold(SHARDED_COPIES * max(block_bytes.values(), default=0) + root_bytes)
     return recorder.graph()
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch import Tensor, fx
 from recut.compat.aliases import tree_leaves
 from recut.compat.deferring import with_joint_graph
 from recut.compat.joint import decompositions_of
-from recut.ir.graph import Owner
+from recut.ir.graph import Graph, Owner
 from recut.ir.sizes import evaluate
 from recut.ops import tensors_in
 from recut.options import TILE_LOSS, Compiler, Options
@@ -53,7 +53,7 @@ def tile_chain(call: RecordedCall) -> TiledChain | str:
     """The tiled form of the chain that ends in a call, or the reason why it has none."""
     if (key := call.signature()) not in _CHAINS:
         hidden, weight = tensors_in(call.chain()[0].arguments)[:2]
-        rewrite = functools.partial(_rewrite, max(_INPUT_COPIES * hidden.nbytes, weight.nbytes))
+        rewrite = functools.partial(_rewrite, tile_limit_bytes(hidden.nbytes, weight.nbytes))
         leaves = [it.detach().requires_grad_(it.requires_grad) for it in call.leaves()]
         _CHAINS[key] = with_joint_graph(
             lambda *some: tree_leaves(call.run(some)), leaves, decompositions_of(LOSS_OPS), rewrite
@@ -63,12 +63,13 @@ def tile_chain(call: RecordedCall) -> TiledChain | str:
     return _CHAINS[key]
 
 
-def _rewrite(tile_bytes: int, joint: fx.GraphModule, count: int) -> TiledChain | str:
-    origins = Origins((), (), frozenset())
-    offered = offer_rewrites(joint.graph, lower(joint, count, (), origins, _OPTIONS, False), origins, _OPTIONS)
-    graph = offered.graph
-    if not graph.alternatives:
-        return graph.declined[-1][2]
+def tile_limit_bytes(input_bytes: int, weight_bytes: int) -> int:
+    """The most that the temporaries of one tile should take, given the sizes of a head's operands."""
+    return max(_INPUT_COPIES * input_bytes, weight_bytes)
+
+
+def choose_tiles(graph: Graph, tile_bytes: int, sizes: Mapping[str, int]) -> int:
+    """The alternative with the fewest tiles that each fit in `tile_bytes`, or else the one with the most."""
     levels = [  # of the form that is offered first, which is the cheaper
         at
         for at, it in enumerate(graph.alternatives)
@@ -76,9 +77,18 @@ def _rewrite(tile_bytes: int, joint: fx.GraphModule, count: int) -> TiledChain |
     ]
 
     def scratch_bytes(index: int) -> int:
-        return max(evaluate(op.scratch_bytes, {}) for _, ops in graph.alternatives[index].replacements for op in ops)
+        return max(evaluate(op.scratch_bytes, sizes) for _, ops in graph.alternatives[index].replacements for op in ops)
 
-    chosen = next((index for index in levels if scratch_bytes(index) <= tile_bytes), levels[-1])
+    return next((index for index in levels if scratch_bytes(index) <= tile_bytes), levels[-1])
+
+
+def _rewrite(tile_bytes: int, joint: fx.GraphModule, count: int) -> TiledChain | str:
+    origins = Origins((), (), frozenset())
+    offered = offer_rewrites(joint.graph, lower(joint, count, (), origins, _OPTIONS, False), origins, _OPTIONS)
+    graph = offered.graph
+    if not graph.alternatives:
+        return graph.declined[-1][2]
+    chosen = choose_tiles(graph, tile_bytes, {})
     lowered = offered.take([chosen])
     schedule = make_plan(lowered.graph, _OPTIONS).schedule
     whole_bytes = sum(evaluate(it.bytes, {}) for it in graph.values if it.owner is Owner.STEP)

@@ -15,7 +15,7 @@ from recut.runtime.recording.splice import Spliced
 from recut.runtime.recording.tables import GraphTables
 
 # In units of a block's weights: FSDP holds those, the next block's gather, and the last block's reduction.
-_SHARDED_COPIES = 3
+SHARDED_COPIES = 3
 
 
 class RecordedBackward:
@@ -178,4 +178,4 @@ class RecordedBackward:
 
 def sharding_bytes(blocks: Sequence[BlockRecord]) -> int:
     """What FSDP holds throughout a step."""
-    return _SHARDED_COPIES * max((block.weight_bytes for block in blocks), default=0)
+    return SHARDED_COPIES * max((block.weight_bytes for block in blocks), default=0)
