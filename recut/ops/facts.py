@@ -29,7 +29,7 @@ class RngUse(enum.Enum):
     """Whether an operator draws from a random generator."""
 
     NEVER = "never"
-    SEEDED = "seeded"  # it does, unless its `dropout_p` is zero
+    SEEDED = "seeded"  # it does, unless it is attention with no dropout
     MAYBE = "maybe"  # it is unknown, and a custom operator seldom carries the tag that would say
 
 

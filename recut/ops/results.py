@@ -12,14 +12,19 @@ from recut.ops.call import OpCall, element_count, is_discrete
 from recut.ops.declared import ResultKind
 from recut.ops.facts import OpFacts, RngUse
 from recut.ops.routes import decides, routes_of_unknown, transport_decides
+from recut.ops.schema import is_built_in
 
 # A tensor up to this size is cheaper to keep or to copy than to reason about.
 SMALL_BYTES = 1 << 18
 
 
 def draws(call: OpCall, facts: OpFacts) -> bool:
-    """Whether a call is known to draw. Attention kernels carry the seeded tag even when they draw nothing."""
-    dropout = call.argument("dropout_p") if facts.draws is RngUse.SEEDED else 0
+    """Whether a call is known to draw."""
+    if facts.draws is not RngUse.SEEDED:
+        return False
+    # Attention kernels carry the seeded tag even with no dropout. Another custom operator may draw for other ends.
+    is_for_dropout = (facts.work is Work.ATTENTION or is_built_in(call.op)) and ResultKind.RANDOM not in facts.results
+    dropout = call.argument("dropout_p") if is_for_dropout else None
     return not (isinstance(dropout, int | float) and dropout == 0)
 
 

@@ -86,6 +86,21 @@ def test_a_draw_from_a_private_generator_can_be_declared(way):
 
 
 @every_way
+@pytest.mark.parametrize("how", ["declared", "tagged"])
+def test_a_zero_dropout_rate_does_not_hide_an_operators_other_draws(how, way):
+    tags = [torch.Tag.nondeterministic_seeded] if how == "tagged" else []
+
+    @torch.library.custom_op(next(names), mutates_args=(), tags=tags)
+    def jitter(x: Tensor, dropout_p: float) -> tuple[Tensor, Tensor]:
+        return torch.rand(x.shape, generator=None if tags else state["generator"]), x.cos()
+
+    jitter.register_fake(lambda x, dropout_p: (torch.empty_like(x), torch.empty_like(x)))
+    if how == "declared":
+        recut.declare_op(jitter, results="random")
+    assert_right(stack(lambda x: x * torch.mul(*jitter(x.detach(), 0.0))), way)
+
+
+@every_way
 def test_a_draw_from_registered_state_is_kept_or_rewound(way):
     noise = like_its_input(lambda x: torch.rand(x.shape, generator=state["generator"]))
     with recut.register_replay_state(
