@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -84,10 +85,15 @@ def declarations_key() -> str:
 
 
 def _formula_key(formula: Formula | None) -> object:
-    code = getattr(formula, "__code__", None)
-    if code is None:
+    """A function's code, and the data that it reads besides its arguments. Any other callable stands for itself."""
+    if inspect.ismethod(formula):
+        return _formula_key(formula.__func__), formula.__self__
+    if not inspect.isfunction(formula):
         return formula
-    return code.co_code, code.co_consts, code.co_names, [cell.cell_contents for cell in formula.__closure__ or ()]  # type: ignore[union-attr]
+    code, outer = formula.__code__, inspect.getclosurevars(formula)
+    global_data = sorted((name, value) for name, value in outer.globals.items() if not callable(value))
+    defaults = formula.__defaults__, formula.__kwdefaults__
+    return code.co_code, code.co_consts, code.co_names, defaults, outer.nonlocals, global_data
 
 
 def _resolve(op: Any) -> Any:

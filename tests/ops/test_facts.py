@@ -62,6 +62,24 @@ def test_a_bad_declaration_names_its_fix(op, keywords, message):
         recut.declare_op(op, **keywords)
 
 
+BYTES_PER_ROW = 8
+
+
+def test_the_cache_key_follows_the_numbers_that_a_formula_reads(monkeypatch):
+    def key(formula):
+        recut.declare_op(sort_rows, scratch_bytes=formula)
+        return ops.declarations_key()
+
+    def from_global(x, counts):
+        return BYTES_PER_ROW * len(x)
+
+    first, second, again = (key(lambda x, counts, size=size: size * len(x)) for size in (8, 16, 8))
+    assert first == again != second
+    before = key(from_global)
+    monkeypatch.setitem(globals(), "BYTES_PER_ROW", 16)
+    assert key(from_global) != before
+
+
 def meta(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
