@@ -33,7 +33,7 @@ Progress = Callable[[str], None]
 
 _TRACED_WITH = ("compiler", "inductor", "mode", "dump", "outputs", "accumulate")
 _MAX_BATCH = 1 << 20
-_MAX_TOTAL = 1 << 56  # the planner adds bytes and nanoseconds in 64 bits, and may replay an op many times
+MAX_TOTAL = 1 << 56  # the planner adds bytes and nanoseconds in 64 bits, and may replay an op many times
 
 
 def _quiet(what: str) -> None:
@@ -92,7 +92,7 @@ def _unmarked(dump: Dump) -> Dump:
 def _check_totals(graph: Graph, options: Options, hardware: Hardware, sizes: Mapping[str, int]) -> None:
     costs = costs_of(graph, graph.bind(options.imbalance, sizes), hardware)
     total_bytes = sum(costs.bytes) + sum(costs.scratch_bytes)
-    if max(options.in_flight * max(1, total_bytes), sum(costs.time_ns), costs.move_ns(total_bytes)) >= _MAX_TOTAL:
+    if max(options.in_flight * max(1, total_bytes), sum(costs.time_ns), costs.move_ns(total_bytes)) >= MAX_TOTAL:
         raise ValueError("the step's memory or time is out of range")
 
 
@@ -107,6 +107,7 @@ def _change(options: Options, changes: Mapping[str, Any]) -> Options:
     kept: dict[str, Any] = {"policy": [policy.value for policy in options.policy]}
     kept |= {"blocks": options.blocks, "modules": options.modules}
     kept |= {"budget": options.budget, "two_batch_overlap": options.two_batch_overlap}
+    kept |= {"save_format": options.save_format}
     parsed = parse_options({**kept, **given})
     if "structure" in given and parsed.structure.transport != options.structure.transport:
         raise OptionError("transport ops cannot change once a graph is traced. Name them and make a new dump.")
