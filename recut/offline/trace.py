@@ -38,13 +38,13 @@ from recut.ir.graph import Graph
 from recut.offline.fit.cards import Card, card_for_profile
 from recut.offline.fit.layers import LastResult, find_repeats, skipping
 from recut.offline.fit.repeat import Repeats, with_skipped_layers
+from recut.offline.replan import Progress
 from recut.options import Options
 from recut.passes.marks import tag_checkpoints
 from recut.passes.origins import record_origins
 from recut.passes.rewrites.expose_sizes import expose_sizes
 
 Build = Callable[[], Any]
-Progress = Callable[[str], None]
 
 _RETURN = "Return the model and its inputs: a tensor, a tuple of arguments or a dict of keywords."
 _NO_DATA = "Large tensors hold no data: build from a configuration, load no weights and read no values."

@@ -17,7 +17,7 @@ from recut.offline.fit.estimate import Estimate, FitAnswer
 from recut.offline.fit.job import AttentionKernel, Job, Optimizer, Precision, Sharding
 from recut.offline.fit.memory import usable_bytes
 from recut.offline.fit.models import ModelSource
-from recut.offline.trace import Progress
+from recut.offline.replan import Progress
 
 _LORA_RANK = 16
 _GPU_COUNTS = [1 << power for power in range(1, 11)]
@@ -57,7 +57,7 @@ class _Advisor:
     def cheaper_state(self, answer: FitAnswer) -> Iterator[Suggestion | None]:
         if self._job.optimizer is Optimizer.ADAMW:
             yield self._offer("8-bit optimizer state", optimizer=Optimizer.ADAMW_8BIT)
-        if self._job.precision in (Precision.FP32, Precision.MIXED) and not self._job.is_before_ampere:
+        if self._job.precision in (Precision.FP32, Precision.MIXED) and not self._job.card.is_before_ampere:
             yield self._offer("BF16 weights", precision=Precision.BF16)
 
     def other_kernels(self, answer: FitAnswer) -> Iterator[Suggestion | None]:
@@ -81,7 +81,8 @@ class _Advisor:
     def hardware(self, answer: FitAnswer) -> Iterator[Suggestion | None]:
         yield self._fewest_gpus("")
         if self._job.card.device == "cuda":
-            large = (card for card in CARDS if usable_bytes(self._with(card=card)) > answer.peak_bytes)
+            able = (card for card in CARDS if self._job.card.is_before_ampere or not card.is_before_ampere)
+            large = (card for card in able if usable_bytes(self._with(card=card)) > answer.peak_bytes)
             if card := min(large, key=lambda it: it.memory_bytes, default=None):
                 yield self._offer("the smallest card that holds it", card=card)
 
@@ -94,6 +95,8 @@ class _Advisor:
 
     def _offer(self, reason: str, **changes: Any) -> Suggestion | None:
         flags = " ".join(_flag(name, value) for name, value in changes.items() if value != getattr(self._job, name))
+        if "card" in changes and self._job.card not in CARDS:  # the command has a --memory, which outranks any --gpu
+            flags += f" --memory {changes['card'].memory_bytes >> 20}MiB"
         if not (estimate := self._estimate(**changes)).has_room:
             return None
         self._progress(f"planning with {flags}")

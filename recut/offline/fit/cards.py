@@ -25,6 +25,11 @@ class Card:
     def device(self) -> str:
         return "cpu" if self.profile == "cpu" else "cuda"
 
+    @property
+    def is_before_ampere(self) -> bool:
+        """Whether it lacks BF16 arithmetic and flash attention."""
+        return self.device == "cuda" and self.capability < (8, 0)
+
 
 def _card(name: str, memory_mib: int, profile: str, major: int, minor: int) -> Card:
     return Card(name, memory_mib * _MIB, profile, (major, minor))

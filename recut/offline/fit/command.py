@@ -11,7 +11,7 @@ from recut.offline.fit.advice import Suggestion, suggest
 from recut.offline.fit.estimate import Estimate, FitAnswer
 from recut.offline.fit.job import Job
 from recut.offline.fit.models import open_model
-from recut.offline.trace import Progress
+from recut.offline.replan import Progress
 
 
 def fit_job(target: str, job: Job, progress: Progress) -> tuple[Job, FitAnswer, list[Suggestion]]:

@@ -18,11 +18,10 @@ from recut.offline.fit.job import Job, Optimizer, Precision
 from recut.offline.fit.memory import TrainingState, training_state, usable_bytes
 from recut.offline.fit.models import TracedJob
 from recut.offline.fit.uncompiled import as_recorded, with_tiled_head
+from recut.offline.replan import MAX_TOTAL
 from recut.partitioner.planner import make_plan, peak_with_every_wrapper
 from recut.partitioner.problem import costs_of
 from recut.partitioner.simulate import simulate
-
-_MAX_TOTAL = 1 << 56  # the planner adds bytes and nanoseconds in 64 bits
 
 
 @dataclass(frozen=True)
@@ -124,7 +123,7 @@ class Estimate:
     def _with_head(self) -> tuple[Graph, int]:
         """The graph with the head that uncompiled code would tile, and that head's bytes with no tiles."""
         graph = self._traced.graph
-        if self._time_ns(graph) >= _MAX_TOTAL or self._state_bytes >= _MAX_TOTAL:
+        if self._time_ns(graph) >= MAX_TOTAL or self._state_bytes >= MAX_TOTAL:
             raise DumpError("the step's memory or time is out of range with these sizes. Change them.")
         return (graph, 0) if self._job.compile else with_tiled_head(graph, self._job)
 
@@ -153,7 +152,7 @@ class Estimate:
         job, extra_bytes = self._job, self.state.gradient_bytes
         if fits and job.optimizer is Optimizer.ADAMW and self._state_bytes + extra_bytes > usable_bytes(job):
             yield f"Give AdamW fused=True. Its default form takes {show_bytes(extra_bytes)} more, which would not fit."
-        if job.precision is Precision.BF16 and job.is_before_ampere:
+        if job.precision is Precision.BF16 and job.card.is_before_ampere:
             yield f"A {job.card.name} has no BF16 arithmetic, so attention is not fused. Use --precision mixed."
 
 

@@ -99,7 +99,7 @@ class Job:
             raise OptionError("--compile predicts one whole graph, which FSDP and DDP would split. Drop it.")
         if self.attention is AttentionKernel.FLASH and self.precision is Precision.FP32:
             raise OptionError("flash attention does not compute in FP32. Drop it, or use --precision mixed.")
-        if self.attention is AttentionKernel.FLASH and self.is_before_ampere:
+        if self.attention is AttentionKernel.FLASH and self.card.is_before_ampere:
             raise OptionError(f"flash attention does not run on a {self.card.name}. Use --attention sdpa.")
 
     @property
@@ -111,11 +111,6 @@ class Job:
     def shards(self) -> int:
         """Among how many GPUs each weight, its gradient and its optimizer state are divided."""
         return self.gpus if self.sharding is Sharding.FSDP else 1
-
-    @property
-    def is_before_ampere(self) -> bool:
-        """Whether the card lacks BF16 arithmetic and flash attention."""
-        return self.card.device == "cuda" and self.card.capability < (8, 0)
 
 
 def parse_choice(kind: type[_Choice], flag: str, text: str) -> _Choice:

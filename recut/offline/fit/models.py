@@ -22,7 +22,8 @@ from recut.integrations import transformers_models
 from recut.ir.graph import Graph
 from recut.offline.fit.job import AttentionKernel, Job, Precision
 from recut.offline.fit.memory import Weight
-from recut.offline.trace import Machine, ModelStep, Progress, Tracer, blaming, build_step, find_function
+from recut.offline.replan import Progress
+from recut.offline.trace import Machine, ModelStep, Tracer, blaming, build_step, find_function
 from recut.options import TILE_LOSS, Compiler, Options, parse_options
 
 _DTYPES = {Precision.BF16: torch.bfloat16, Precision.FP16: torch.float16}
@@ -92,7 +93,7 @@ class ModelSource(abc.ABC):
 
     def traced(self, job: Job) -> TracedJob:
         options = _options_to_trace(job)
-        key = _model_key(job), job.batch, job.seq, job.is_before_ampere, options
+        key = _model_key(job), job.batch, job.seq, job.card.is_before_ampere, options
         if key not in self._traces:
             self._traces[key] = self._trace(job, options)
         return self._traces[key]
@@ -100,7 +101,7 @@ class ModelSource(abc.ABC):
     def _trace(self, job: Job, options: Options) -> TracedJob:
         step = self._with_inputs(self.built(job), job)
         if job.precision is Precision.MIXED:
-            step = step._replace(autocast=torch.float16 if job.is_before_ampere else torch.bfloat16)
+            step = step._replace(autocast=torch.float16 if job.card.is_before_ampere else torch.bfloat16)
         self._progress(f"tracing a batch of {job.batch}" + (f" by {job.seq:,}" if job.seq else ""))
         with self._tracing(job):
             graph, options, note = Tracer(

@@ -245,9 +245,8 @@ class _Expansion:
     def _applied(self) -> Iterator[tuple[str, str, str]]:
         """The line for `accumulate` counts weights, and the skipped layers have their own."""
         ops = self._graph.ops
-        added = len({ops[last].arguments for _, last in self._twins if ops[last].target == ACCUMULATE}) * (
-            self._count - 2
-        )
+        weights_in_group = {ops[last].arguments for _, last in self._twins if ops[last].target == ACCUMULATE}
+        added = len(weights_in_group) * (self._count - 2)
         for name, path, line in self._graph.applied:
             is_count = name == "accumulate"
             yield name, path, re.sub(r"\d+", lambda count: str(int(count[0]) + added), line) if is_count else line
@@ -295,11 +294,10 @@ class _Expansion:
         for is_last, run in itertools.groupby(range(len(ops)), key=lasts.__contains__):
             if not is_last:
                 for at in run:
-                    yield (
-                        ((firsts[at], 0), self._copy_op(ops[at], ops[firsts[at]], 0))
-                        if at in firsts
-                        else ((at, -1), ops[at])
-                    )
+                    if at in firsts:
+                        yield (firsts[at], 0), self._copy_op(ops[at], ops[firsts[at]], 0)
+                    else:
+                        yield (at, -1), ops[at]
                 continue
             for follows, part in itertools.groupby(run, key=lambda at: lasts[at] < at):
                 groups = range(1, self._count)

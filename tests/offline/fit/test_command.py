@@ -10,6 +10,7 @@ from torch import nn
 import recut as package
 from benchmarks.fit import SMALL
 from recut.offline.fit.advice import _largest
+from recut.offline.fit.cards import find_card
 from tests.offline.support import answer, recut, refusal
 from tests.support import Residual, Stack
 
@@ -82,6 +83,13 @@ def test_state_that_does_not_fit_needs_less_state_or_more_gpus():
     assert shown.startswith("It does not fit on one rtx4090-24gb")
     flags = [line.split("  ")[1] for line in shown.splitlines() if line.startswith("  --")]
     assert flags == ["--optimizer adamw-8bit", "--lora 16", "--gpus 2", "--gpu rtx5090-32gb"]
+
+
+def test_a_larger_card_can_run_the_job_and_replaces_the_size_that_was_given():
+    """The job takes 12 GiB. A T4 is the smallest card with that much to use, but it has no BF16."""
+    command = ("fit", f"{__name__}:deep", "--gpu", "h100", "--memory", "8GiB", "--optimizer", "sgd")
+    flags = answer(*command, status=1)["suggestions"][-1]["flags"].split()
+    assert answer(*command, *flags)["fits"] and not find_card(flags[1]).is_before_ampere
 
 
 def deep():
