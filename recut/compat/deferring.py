@@ -36,6 +36,7 @@ def tensor_version(tensor: Tensor) -> int:
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
+    """Whether a module has hooks of its own that see its result."""
     return bool(module._forward_hooks)
 
 

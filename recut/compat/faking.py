@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import traceback
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -28,6 +27,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from recut.compat.modules import MODULE_INTERNALS
+from recut.compat.recompiling import OWN_RECOMPILE_LIMIT
 
 _MAX_REAL_ELEMENTS = 1 << 17  # enough for a mesh of the most ranks that a trace may simulate
 
@@ -148,6 +148,10 @@ class FakeCopies:
 def forget_traces(function: Any) -> Callable[..., Any]:
     """A copy of a function of which Dynamo knows nothing, so that no earlier call makes a size symbolic."""
     torch._dynamo.pgo.reset_code_state()
+    return _with_own_code(function)
+
+
+def _with_own_code(function: Any) -> Callable[..., Any]:
     return types.FunctionType(function.__code__.replace(), function.__globals__)
 
 
@@ -179,8 +183,5 @@ def is_tracing_failure(error: BaseException) -> bool:
 def compile_apart(function: Callable[..., Any], backend: Callable[..., Any], fullgraph: bool) -> Callable[..., Any]:
     """torch.compile at fixed sizes, without using up the recompiles that Dynamo allows the user's code."""
     # Dynamo counts against a function's code. Only later releases can isolate the frames beneath it too.
-    fresh = types.FunctionType(function.__code__.replace(), function.__globals__)
-    isolate: Any = {
-        name: True for name in ["isolate_recompiles"] if name in inspect.signature(torch.compile).parameters
-    }
-    return torch.compile(fresh, backend=backend, fullgraph=fullgraph, dynamic=False, **isolate)
+    fresh = _with_own_code(function)
+    return torch.compile(fresh, backend=backend, fullgraph=fullgraph, dynamic=False, **OWN_RECOMPILE_LIMIT)

@@ -21,7 +21,7 @@ from recut.compat.nodes import NUMBER_TYPES
 
 
 def pass_tag(node: fx.Node) -> str | None:
-    """ "forward" or "backward" if AOTAutograd says in which pass it traced a node."""
+    """The pass, "forward" or "backward", in which AOTAutograd says that it traced a node; None if it does not say."""
     tag = node.meta.get("partitioner_tag")
     return tag and str(tag).rpartition("_")[2]
 

@@ -23,6 +23,10 @@ from recut.compat.dynamo import is_compile_entry
 from recut.compat.frames import calling_frames
 
 _CALL = "_compiled_call_impl"  # what `module.compile()` sets, and a deep copy leaves out
+# The keywords, where PyTorch has them, with which a torch.compile counts its recompiles apart from every other's.
+OWN_RECOMPILE_LIMIT: dict[str, Any] = (
+    {"isolate_recompiles": True} if "isolate_recompiles" in inspect.signature(torch.compile).parameters else {}
+)
 
 
 @dataclass(frozen=True)
@@ -55,8 +59,9 @@ def compile_call(value: object) -> CompileCall | None:
 
 def compiler_apart(backend: Callable[..., Any], fullgraph: bool, dynamic: bool) -> Callable[[Any], Any]:
     """Like torch.compile. What it compiles shares graphs and, where PyTorch allows, its own recompile limit."""
-    isolate: Any = dict.fromkeys({"isolate_recompiles"} & inspect.signature(torch.compile).parameters.keys(), True)
-    compiled: Any = torch.compile(nn.Identity(), backend=backend, fullgraph=fullgraph, dynamic=dynamic, **isolate)
+    compiled: Any = torch.compile(
+        nn.Identity(), backend=backend, fullgraph=fullgraph, dynamic=dynamic, **OWN_RECOMPILE_LIMIT
+    )
     return getattr(compiled, "dynamo_ctx", lambda target: target)
 
 

@@ -94,9 +94,8 @@ def may_be_symmetric(tensor: Tensor) -> bool:
 
 def may_step_in_backward(weight: Tensor) -> bool:
     """Whether a hook runs when a weight's gradient arrives, as that of an optimizer that steps in backward does."""
-    return bool(weight._post_accumulate_grad_hooks or weight._backward_hooks) or "_in_backward_optimizers" in vars(
-        weight
-    )
+    has_hooks = bool(weight._post_accumulate_grad_hooks or weight._backward_hooks)
+    return has_hooks or "_in_backward_optimizers" in vars(weight)
 
 
 def running_backward() -> int:

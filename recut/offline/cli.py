@@ -101,7 +101,7 @@ def fit(
     attention: Annotated[str, Option(metavar="NAME", help=_one_of(AttentionKernel))] = "auto",
     compile: Annotated[bool, Option(help="The model is compiled whole, with recut's backend.")] = False,
     memory: Memory = None,
-    budget: Annotated[str, Option(metavar="SHARE", help="How much of it tensors may take, such as 85%.")] = "auto",
+    budget: Annotated[str, Option(metavar="SHARE", help="The process's share of one GPU, such as 85%.")] = "auto",
     hardware: Profile = None,
     rewrites: Rewrites = None,
     outputs: Outputs = None,
@@ -285,7 +285,7 @@ def report(
             from recut.offline.replan import replan
 
             progress("planning")
-            dump = replan(dump, {"rewrites": rewrites})
+            dump = replan(dump, {"rewrites": _words(rewrites)})
         content = dot.render(dump) if kind in (".dot", ".gv") else page.render(dump, entry.path.name, progress)
         write_file(output, content.encode())
     text.say(f"Wrote {output}")

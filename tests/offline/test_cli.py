@@ -154,7 +154,7 @@ assert "torch" not in sys.modules
     subprocess.run([sys.executable, "-c", f"import sys; sys.path[0] = {str(ROOT)!r}{script}"], check=True, cwd=tmp_path)
 
 
-@pytest.mark.parametrize("command", ["trace", "inspect", "plan", "diff", "report", "calibrate"])
+@pytest.mark.parametrize("command", ["fit", "trace", "inspect", "plan", "diff", "report", "calibrate"])
 def test_help_lists_and_explains_every_command(command):
     assert f"  {command}  " in recut("--help").stdout
     assert "Options:" in recut(command, "-h").stdout

@@ -56,10 +56,8 @@ def main_cause(summary: Summary) -> str:
 
 def advise(dump: Dump, summary: Summary, choices: Choices, progress: replan.Progress) -> list[Advice]:
     """For a budget that failed, the ways to fit. Otherwise the ways to a faster step or a lower peak."""
-    holders, budgets = (
-        _other_memory(dump, summary),
-        [*_other_budgets(summary, choices), *_lower_than_any_budget(choices)],
-    )
+    holders = _other_memory(dump, summary)
+    budgets = [*_other_budgets(summary, choices), *_lower_than_any_budget(choices)]
     if summary.fits:
         found = [*budgets, *holders]
     else:
