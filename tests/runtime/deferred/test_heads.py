@@ -130,6 +130,8 @@ USES = {
 @pytest.mark.parametrize("name", USES)
 @pytest.mark.parametrize("head", ["linear", "functional"])
 def test_any_other_use_gets_the_real_logits(name, head):
+    if name == "scripted" and not hasattr(torch.jit, "script"):
+        pytest.skip("this release of PyTorch has no torch.jit.script")
     assert_matches(Language(USES[name], head))
 
 
