@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from torch._inductor import config
 from torch._inductor.choices import InductorChoices
-from torch._inductor.dependencies import StarDep, WeakDep
+from torch._inductor.dependencies import MemoryDep, StarDep, WeakDep
 from torch._inductor.scheduler import SchedulerNode
 from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
@@ -28,7 +29,20 @@ class FuseWithinRuns(InductorChoices):
                     _keep_dependencies(node)
         runs = self._runs[scheduler]
         together = runs.get(node1.min_order) == runs.get(node2.min_order) or _only_stores(scheduler, node1, node2)
-        return together and InductorChoices.can_fuse(scheduler, node1, node2, shared_data_score)
+        return together and InductorChoices.can_fuse(scheduler, node1, node2, _score(node1, node2, shared_data_score))
+
+    def can_fuse_horizontal(self, scheduler: Any, node1: Any, node2: Any, shared_data_score: int) -> bool:  # type: ignore[override]
+        return InductorChoices.can_fuse_horizontal(scheduler, node1, node2, _score(node1, node2, shared_data_score))
+
+
+def _score(node1: Any, node2: Any, shared_bytes: int) -> int:
+    """The bytes that two nodes share, for which Inductor counts none of a tensor whose size depends on data.
+
+    It would then run each loop over routed rows by itself, and read those rows again in each.
+    """
+    first, second = (node.read_writes.reads | node.read_writes.writes for node in (node1, node2))
+    shares_rows = any(isinstance(it, MemoryDep) and it.has_unbacked_symbols() for it in first & second)
+    return max(shared_bytes, config.score_fusion_memory_threshold) if shares_rows else shared_bytes
 
 
 def _only_stores(scheduler: Any, node1: Any, node2: Any) -> bool:

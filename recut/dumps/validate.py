@@ -171,7 +171,8 @@ def _evaluate_all(graph: Graph, symbols: Mapping[str, int]) -> None:
     values = [*graph.values, *(value for it in graph.alternatives for value in it.values)]
     ops = [*graph.ops, *(op for it in graph.alternatives for _, some in it.replacements for op in some)]
     sizes = {size for value in values for size in (value.bytes, *value.shape)}
-    for size in sizes | {size for op in ops for size in (op.flops, op.scratch_bytes, op.inner_bytes, op.inner_kernels)}:
+    sizes.update(*((op.flops, op.scratch_bytes, op.inner_bytes, op.inner_kernels, op.streamed_bytes) for op in ops))
+    for size in sizes:
         _evaluate(size, symbols)
 
 

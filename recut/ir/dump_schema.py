@@ -54,6 +54,7 @@ class OpJson(msgspec.Struct, gc=False):
     arguments: tuple[tuple[str, _Constant | tuple[_Constant, ...]], ...] = ()
     inner_bytes: _Size = 0
     inner_kernels: int = 0
+    streamed_bytes: _Size = 0
 
 
 class CallJson(msgspec.Struct):

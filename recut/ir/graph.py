@@ -133,7 +133,8 @@ class Op:
     aligned_inputs: tuple[int, ...] = ()  # the inputs that it reads only at the offset that it writes
     arguments: tuple[tuple[str, Argument], ...] = ()  # those that are no tensors, by their names in the schema
     inner_bytes: Size = 0  # for a loop over tiles: the memory traffic of its kernels other than products
-    inner_kernels: int = 0  # and the kernels that it launches
+    inner_kernels: int = 0  # the kernels that it launches
+    streamed_bytes: Size = 0  # and the traffic of its products, which read their weights again for each tile
 
     @property
     def is_random(self) -> bool:

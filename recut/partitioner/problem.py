@@ -135,7 +135,7 @@ class Choice(NamedTuple):
 
 def costs_of(graph: Graph, symbols: Mapping[str, int], hardware: Hardware) -> Costs:
     """Sizes every value and times every op."""
-    sizes = {size for op in graph.ops for size in (op.flops, op.scratch_bytes, op.inner_bytes)}
+    sizes = {size for op in graph.ops for size in (op.flops, op.scratch_bytes, op.inner_bytes, op.streamed_bytes)}
     sizes.update(value.bytes for value in graph.values)
     known = {size: evaluate(size, symbols) for size in sizes}
     storage = [known[value.bytes] for value in graph.values]
@@ -172,6 +172,7 @@ def _times_ns(graph: Graph, storage: list[int], known: Mapping[Size, int], hardw
             times.append(hardware.compute_ns(op.work, known[op.flops], dtype))
             continue
         read, written = sum([storage[value] for value in op.inputs]), sum([storage[value] for value in op.outputs])
+        read += known[op.streamed_bytes]
         own_ns = hardware.kernel_ns(op.target, op.work, known[op.flops], dtype, read, written) if op.outputs else 0
         times.append(own_ns + (hardware.loop_ns(op.inner_kernels, known[op.inner_bytes]) if op.inner_kernels else 0))
     return tuple(times)

@@ -108,6 +108,11 @@ def _grouped_mm(a, b, offs=None, bias=None, out_dtype=None):
     return result
 
 
+def _addmm_dtype(total, left, right, out_dtype, *, out, **scales):
+    assert total.dtype == out.dtype == out_dtype == torch.float32 and left.dtype == right.dtype
+    return torch.addmm(total, left.float(), right.float(), out=out, **scales)
+
+
 def _histc(x, *args, **kwargs):
     return aten.histc(x if x.is_floating_point() else x.double(), *args, **kwargs).to(x.dtype)
 
@@ -131,5 +136,6 @@ ON_CPU = {
         for op in (aten._softmax_backward_data.default, aten._log_softmax_backward_data.default)
     },
     aten._grouped_mm.default: _grouped_mm,
+    aten.addmm.dtype_out: _addmm_dtype,
     aten.histc.default: _histc,
 }

@@ -22,7 +22,7 @@ from recut.ops.custom.accumulate import ACCUMULATE
 from recut.partitioner.analysis.blocks import enclosing
 
 _SYMBOL = re.compile(r"[A-Za-z_]\w*")
-_SIZES_OF_AN_OP = ("flops", "scratch_bytes", "inner_bytes")
+_SIZES_OF_AN_OP = ("flops", "scratch_bytes", "inner_bytes", "streamed_bytes")
 _Twins = Sequence[tuple[int, int]]  # positions of ops: one of the first group, and its twin in the last
 _Key = TypeVar("_Key", int, str)
 

@@ -220,17 +220,18 @@ def _offer(step: JointStep, weighting: _Weighting, moves: Sequence[RowMove], sou
     total = functools.reduce(functools.partial(draft.call, _aten.add.Tensor), terms, dot(unscaled, hidden))
     draft.replace(found.hidden, times(unscaled, weights))
     # An exchange would part these sums from the activation's derivative, which reads the same rows. So it comes later.
-    later = _just_before_readers(step, ds, draft) if any(move.kind == "exchange" for move in moves) else draft
+    later = _just_before_readers(step, ds, draft, old) if any(it.kind == "exchange" for it in moves) else draft
     later.replace(ds, move_rows(later, total, moves))
     return Offer(_FORM, list(dict.fromkeys([draft, later])))
 
 
-def _just_before_readers(step: JointStep, node: fx.Node, draft: Draft) -> Draft:
-    """A draft that runs after another, and as late as the readers of a node and the next collective allow."""
-    here, ops = step.position[draft.anchor], step.graph.ops
+def _just_before_readers(step: JointStep, node: fx.Node, draft: Draft, replaced: Sequence[fx.Node]) -> Draft:
+    """A draft that runs after another, and as late as a node's readers and the next product or collective allow."""
+    here, ops, nodes = step.position[draft.anchor], step.graph.ops, step.lowered.op_nodes
     limit = min(step.readers[step.lowered.reads[node][0]], default=len(ops))
-    limit = next((at for at in range(here + 1, limit) if ops[at].work in (*PRODUCTS, Work.TRANSPORT)), limit)
-    return draft if limit <= here + 1 else Draft(step, step.lowered.op_nodes[limit - 1], node)
+    heavy = (at for at in range(here + 1, limit) if ops[at].work in (*PRODUCTS, Work.TRANSPORT))
+    limit = next((at for at in heavy if nodes[at] not in replaced), limit)
+    return draft if limit <= here + 1 else Draft(step, nodes[limit - 1], node)
 
 
 def _with_operands(draft: Draft, node: fx.Node, changed: Mapping[fx.Node, fx.Node]) -> fx.Node:

@@ -35,6 +35,7 @@ from recut.passes.tiling.rows import (
     RowSlice,
     are_equal,
     axis_after_reshape,
+    counts_up,
     dimensions_of,
     is_elementwise,
     layout_of,
@@ -46,6 +47,7 @@ from recut.passes.tiling.rows import (
 )
 
 _aten = torch.ops.aten
+_EXACT_IN_FP32 = 2**24
 _CONSTANTS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
 
 
@@ -229,6 +231,8 @@ class Body:
             return self._transposed(node, layout)
         if name == "aten::expand":
             return self.call(node.target, self._operand(source, node, layout), [self._rows, width_of(node, layout)])
+        if name == "aten::eq" and axis is not None and (columns := _numbered_columns(node, axis)):
+            return self._one_hot(node, columns, layout)
         if is_elementwise(node):
             args, kwargs = fx.map_arg((node.args, dict(node.kwargs)), lambda it: self._operand(it, node, layout))
             return self.call(node.target, *args, **kwargs)
@@ -244,6 +248,16 @@ class Body:
         tile = self._along_axis(node, slices)
         self._check_axis(node, node, layout)
         return tile
+
+    def _one_hot(self, node: fx.Node, columns: fx.Node, layout: RowLayout) -> fx.Node:
+        """Compares labels with column numbers as floats. In int64, that takes a CPU longer than the softmax does."""
+
+        def prepare(draft: Draft) -> fx.Node:
+            return draft.cast(draft.reshape(draft.early(columns), [1, width_of(node, layout)]), torch.float32)
+
+        (labels,) = (self._operand(it, node, layout) for it in node.all_input_nodes if it is not columns)
+        labels = self.call(torch.ops.prims.convert_element_type.default, labels, torch.float32)
+        return self.call(node.target, labels, self._input(InputKind.WHOLE, prepare))
 
     def _transposed(self, node: fx.Node, layout: RowLayout) -> fx.Node:
         order, rows = permutation_of(node), row_shape(node, layout.axis)
@@ -313,6 +327,22 @@ class Body:
         axis = None if name_of_node(maker) in REDUCING else dimensions_of(maker)[0]
         if layout_of(result, axis, layout.slices) != layout:
             raise NotApplicable(f"{name_of_node(maker)} works across rows")
+
+
+def _numbered_columns(node: fx.Node, axis: int) -> fx.Node | None:
+    """Of two integer tensors that a node compares, one that holds 0, 1, 2 and so on along the axis, all exact in FP32.
+
+    An integer that FP32 would round is larger than any of those, before and after.
+    """
+    operands = node.all_input_nodes
+    if len(operands) != 2 or not all(gives_tensor(it) and fake(it).dtype is torch.int64 for it in operands):
+        return None
+    for operand in operands:
+        width = width_of(operand, layout_of(operand, axis, ()))
+        is_one_row = all(size == 1 for size in row_shape(operand, axis)) and 1 < width <= _EXACT_IN_FP32
+        if is_one_row and counts_up(base := view_chain(operand)[-1]) and shape_of_node(base) == (width,):
+            return operand
+    return None
 
 
 def positional_arguments(op: Any, named: dict[str, Any]) -> list[Any]:

@@ -41,7 +41,8 @@ from recut.passes.tiling.program import (
 
 ROW_MULTIPLE = 16  # of a tile, so that each begins at an address, and each group at a row, that kernels accept
 _SAMPLE_ROWS = 4093 * ROW_MULTIPLE  # the rows at which a body is costed; no width is likely to equal it
-_PRODUCT_PARTS = 8  # a product that is added to a wider float is made in this many parts
+_MIXED_PRODUCTS = (8, 0)  # the compute capability from which cuBLAS adds a BF16 product to an FP32 matrix
+_PRODUCT_PARTS = 8  # elsewhere, a product that is added to a wider float is made in this many parts
 _COMPLETED: dict[Hashable, str] = {}
 
 
@@ -72,33 +73,45 @@ def _with_outputs_and_cost(program: Program, kinds: Sequence[OutputKind], inputs
         fakes = [given.new_empty_strided(*shape) for given, shape in zip(inputs, shapes, strict=True)]
         module, lowered = trace_body(program, [_SAMPLE_ROWS, *fakes])
     parts = iter(tensors(module.graph.output_node().args))
-    outputs, flops, extra_bytes, moved_bytes = [], 0, 0, 0
+    outputs, sums = [], []
     for kind in kinds:
         part = next(parts)
         shape = (part.shape[1], next(parts).shape[1]) if kind is OutputKind.PRODUCT else tuple(part.shape)
         dtype = part.dtype if kind is OutputKind.ROWS else torch.promote_types(part.dtype, torch.float32)
         outputs.append(LoopOutput(kind, shape[1:] if kind is OutputKind.ROWS else shape, dtype_name(dtype)))
         if kind is not OutputKind.ROWS:
-            moved_bytes += 2 * math.prod(shape) * (dtype.itemsize + (part.itemsize if part.dtype != dtype else 0))
-        if kind is OutputKind.PRODUCT:
-            flops += 2 * math.prod(shape)
-        if kind is not OutputKind.ROWS and part.dtype != dtype:  # on the CPU, a term is cast before it is added
-            count = _part_rows(shape[0]) * shape[1] if kind is OutputKind.PRODUCT else math.prod(shape)
-            made = part.itemsize if kind is OutputKind.PRODUCT else 0
-            extra_bytes = max(extra_bytes, count * (made + (dtype.itemsize if part.is_cpu else 0)))
+            sums.append(_sum_cost(kind, shape, dtype, part))
+    body = _body_cost(lowered.graph)
+    products = sum(op.work in PRODUCTS for op in lowered.graph.ops) + kinds.count(OutputKind.PRODUCT)
     weights = (given for it, given in zip(program.inputs, inputs, strict=True) if it.kind is InputKind.WHOLE)
-    cost = _cost(lowered.graph)
+    streamed = [*(it.numel() * it.itemsize for it in weights), *(it.streamed_bytes for it in sums)]
     cost = msgspec.structs.replace(
-        cost,
-        row_flops=cost.row_flops + flops,
-        fixed_bytes=cost.fixed_bytes + extra_bytes,
-        fixed_moved_bytes=moved_bytes + sum(it.numel() * it.itemsize for it in weights),
-        kernels=cost.kernels + len(outputs),
+        body,
+        row_flops=body.row_flops + sum(it.row_flops for it in sums),
+        fixed_bytes=body.fixed_bytes + max((it.fixed_bytes for it in sums), default=0),
+        fixed_moved_bytes=sum(it.fixed_moved_bytes for it in sums),
+        streamed_bytes=products * max(streamed, default=0),  # so that one product's arithmetic hides no other's traffic
+        kernels=body.kernels + len(outputs),
     )
     return msgspec.structs.replace(program, outputs=tuple(outputs), cost=cost)
 
 
-def _cost(graph: Graph) -> TileCost:
+def _sum_cost(kind: OutputKind, shape: tuple[int, ...], dtype: torch.dtype, part: Tensor) -> TileCost:
+    """What it takes to add one tile's term to a sum. `part` is the term, or the first of its two factors."""
+    count, is_product = math.prod(shape), kind is OutputKind.PRODUCT
+    row_flops, sum_bytes = 2 * count if is_product else 0, 2 * count * dtype.itemsize
+    if is_product and (part.dtype == dtype or part.is_cuda):
+        return TileCost(row_flops=row_flops, streamed_bytes=sum_bytes)
+    held = _part_rows(shape[0]) * shape[1] if is_product else count
+    cast_bytes = dtype.itemsize if part.dtype != dtype and part.is_cpu else 0  # a CPU casts a term before it adds it
+    return TileCost(
+        row_flops=row_flops,
+        fixed_bytes=held * (cast_bytes + (part.itemsize if is_product else 0)),
+        fixed_moved_bytes=sum_bytes + 2 * count * part.itemsize,
+    )
+
+
+def _body_cost(graph: Graph) -> TileCost:
     """From a body's graph at `_SAMPLE_ROWS`. What has no rows is taken to live throughout."""
     costs = costs_of(graph, {}, FALLBACK)
     has_rows = [_SAMPLE_ROWS in value.shape for value in graph.values]
@@ -127,10 +140,12 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Adds the transpose of `left` times `right` to a sum, which may be in a wider float."""
     if total.dtype == left.dtype:
         total.addmm_(left.T, right)
-        return
-    step = _part_rows(len(total))
-    for part, columns in zip(total.split(step), left.split(step, dim=1), strict=True):
-        part += columns.T @ right
+    elif total.is_cuda and torch.cuda.get_device_capability(total.device) >= _MIXED_PRODUCTS:
+        torch.addmm(total, left.T, right, out_dtype=total.dtype, out=total)
+    else:
+        step = _part_rows(len(total))
+        for part, columns in zip(total.split(step), left.split(step, dim=1), strict=True):
+            part += columns.T @ right
 
 
 class TileFunction:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -35,7 +36,7 @@ def _empty_results(inputs: Sequence[Tensor], program: Program) -> list[Tensor]:
     ]
 
 
-def tile_rows(rows: Any, tiles: int) -> Any:
+def _rows_per_tile(rows: Any, tiles: int) -> Any:
     """The rows of each tile but the last."""
     return (rows + tiles * ROW_MULTIPLE - 1) // (tiles * ROW_MULTIPLE) * ROW_MULTIPLE
 
@@ -52,7 +53,7 @@ def _tiled(inputs: list[Tensor], program: str, tiles: int) -> list[Tensor]:
     for result, output in zip(results, loop.outputs, strict=True):
         if output.kind is not OutputKind.ROWS:
             result.zero_()
-    step = max(1, tile_rows(count, tiles))
+    step = max(1, _rows_per_tile(count, tiles))
     with torch.autocast(inputs[0].device.type, enabled=False):  # the body has its own casts
         for start in range(0, count, step):
             _run_tile(program, inputs, results, start, min(start + step, count))
@@ -79,7 +80,7 @@ def _run_tile(program: str, inputs: Sequence[Tensor], results: Sequence[Tensor],
 
 def _scratch_bytes(inputs: Sequence[Tensor], program: str, tiles: int) -> Any:
     cost = decode_program(program).cost
-    return cost.fixed_bytes + cost.row_bytes * tile_rows(inputs[0].shape[0], tiles)
+    return cost.fixed_bytes + cost.row_bytes * _rows_per_tile(inputs[0].shape[0], tiles)
 
 
 _tiled.register_fake(lambda inputs, program, tiles: _empty_results(inputs, decode_program(program)))
@@ -103,11 +104,14 @@ def set_tiles(loop: fx.Node, tiles: int) -> None:
 def with_loop_costs(op: Op, loop: fx.Node, tiles: int) -> Op:
     """The planner's op for a loop with that many tiles. One that gives integers has decided them, so it is pinned."""
     inputs, text = tensors(loop.args[0]), cast("str", loop.args[1])
-    cost, rows = decode_program(text).cost, size_of(inputs[0].shape[0])
+    program, rows = decode_program(text), size_of(inputs[0].shape[0])
+    sums = (it for it in program.outputs if it.kind is not OutputKind.ROWS)
+    cost, zeroed_bytes = program.cost, sum(math.prod(it.shape) * getattr(torch, it.dtype).itemsize for it in sums)
     return dataclasses.replace(
         op,
         scratch_bytes=size_of(_scratch_bytes(inputs, text, tiles)),
-        inner_bytes=total(product(cost.row_moved_bytes, rows), cost.fixed_moved_bytes * tiles),
+        inner_bytes=total(product(cost.row_moved_bytes, rows), cost.fixed_moved_bytes * tiles + zeroed_bytes),
+        streamed_bytes=cost.streamed_bytes * tiles,
         inner_kernels=cost.kernels * tiles,
         pin=Pin.ROUTE if any(map(is_discrete, tensors(loop))) else op.pin,
         arguments=(("tiles", tiles),),

@@ -55,7 +55,8 @@ class TileCost(msgspec.Struct, frozen=True):
     row_bytes: int = 0  # held at its peak
     fixed_bytes: int = 0
     row_moved_bytes: int = 0  # read and written, other than by products
-    fixed_moved_bytes: int = 0  # that too, and the weights that its products read
+    fixed_moved_bytes: int = 0
+    streamed_bytes: int = 0  # the weights and sums that its products read and write, whatever its rows
     kernels: int = 0
 
 
