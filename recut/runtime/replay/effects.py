@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +47,35 @@ class _Skipped(torch.autograd.Function):
         )
 
 
+@dataclass(frozen=True)
+class _Change:
+    """What an effect did to one container. The rest of its content is the replay's own, which may have a graph."""
+
+    container: Any
+    added: Any  # a dict's new or changed entries, or the items that follow `kept`
+    kept: int = 0  # how many of a sequence's first items stay
+    removed: Set[Any] = frozenset()  # the keys that a dict lost
+
+    @staticmethod
+    def between(container: Any, old: Any, new: Any, keep: Callable[[Tensor], Any]) -> _Change:
+        """`old` and `new` are its content before and after. `keep` gives what to record for a tensor."""
+        if isinstance(new, dict):
+            added = {key: value for key, value in new.items() if key not in old or old[key] is not value}
+            return _Change(container, containers.substitute(added, Tensor, keep), removed=old.keys() - new.keys())
+        # A set that has been rewound may list its items in another order.
+        kept = 0 if isinstance(container, set) else [*map(operator.is_, old, new), False].index(False)
+        return _Change(container, containers.substitute(new[kept:], Tensor, keep), kept)
+
+    def repeat(self, give: Callable[[Any], Any]) -> None:
+        """`give` is the inverse of `keep`."""
+        now, added = containers.read_content(self.container), containers.substitute(self.added, (InputRef, _Copy), give)
+        if isinstance(added, dict):
+            content = {key: value for key, value in now.items() if key not in self.removed} | added
+        else:
+            content = now[: self.kept] + added
+        containers.write_content(self.container, content)
+
+
 class RecordedEffect:
     """One call of a function that `recut.effect` marks.
 
@@ -84,7 +113,9 @@ class RecordedEffect:
         self._result, self._repeat_draws = tree_map_only(Tensor, keep, result), state.rng_and_modes.advance()
         after = ((container, old, containers.read_content(container)) for container, old in self._before)
         self._changes = [
-            (box, _change(old, new, keep)) for box, old, new in after if not containers.same_content(old, new)
+            _Change.between(container, old, new, keep)
+            for container, old, new in after
+            if not containers.same_content(old, new)
         ]
         self._before.clear()
 
@@ -100,22 +131,11 @@ class RecordedEffect:
         for target, value in self._writes:
             with torch.set_grad_enabled(value.has_graph and torch.is_grad_enabled()):
                 give(target).copy_(give(value))
-        for container, (kept, change) in self._changes:
-            now, change = containers.read_content(container), containers.substitute(change, (InputRef, _Copy), give)
-            containers.write_content(container, now | change if isinstance(change, dict) else now[:kept] + change)
+        for change in self._changes:
+            change.repeat(give)
         self._repeat_draws()
         return tree_map_only((InputRef, _Copy), give, self._result)
 
 
 def _copy(tensor: Tensor) -> _Copy:
     return _Copy(tensor.detach().clone(), tensor.grad_fn is not None)
-
-
-def _change(old: Any, new: Any, keep: Callable[[Tensor], Any]) -> tuple[int, Any]:
-    """A dict's changed entries; or how many of a sequence's items stay, and those that follow them."""
-    if isinstance(new, dict):
-        kept, change = 0, {key: value for key, value in new.items() if key not in old or old[key] is not value}
-    else:
-        kept = [*map(operator.is_, old, new), False].index(False)
-        change = new[kept:]
-    return kept, containers.substitute(change, Tensor, keep)

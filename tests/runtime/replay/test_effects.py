@@ -36,6 +36,25 @@ def extends_a_list(block, hidden, x):
     return block.history[-2] * block.history[-1]
 
 
+def deletes_an_attribute(block, hidden, x):
+    block.level = torch.full([64], 3.0)
+    effect(delattr)(block, "level")
+    return hidden * getattr(block, "level", torch.ones(64))
+
+
+def shrinks(container, remove):
+    """The region fills a container that it can reach, and an effect takes some of that out again."""
+
+    def function(block, hidden, x):
+        held = getattr(block, container)
+        held.clear()
+        (held.extend if isinstance(held, list) else held.update)(dict.fromkeys([1, 9, 17]))
+        effect(lambda: remove(held))()
+        return hidden * torch.tensor(sum(held) / 9)
+
+    return function
+
+
 ALWAYS_RIGHT = {
     "returns its argument": lambda block, hidden, x: effect(lambda it: it)(hidden),
     "returns a weight": lambda block, hidden, x: hidden * effect(lambda: block.up.bias)(),
@@ -43,6 +62,11 @@ ALWAYS_RIGHT = {
     "keeps an unused graph": lambda block, hidden, x: effect(lambda: keep(block, "mean", hidden.mean()))() or hidden,
     **{it.__name__: it for it in (overwrites_a_result, overwrites_an_attribute, has_its_argument_written)},
     "extends a list": extends_a_list,
+    "deletes an attribute": deletes_an_attribute,
+    "pops from a dict": shrinks("table", lambda it: it.pop(9)),
+    "clears a dict": shrinks("table", dict.clear),
+    "pops from a list": shrinks("history", lambda it: it.pop(1)),
+    "discards from a set": shrinks("members", lambda it: it.discard(9)),
 }
 DIFFERENTIABLE = {
     "result": lambda block, hidden, x: effect(torch.sin)(hidden) * hidden,
@@ -59,7 +83,7 @@ def test_a_replay_has_what_an_effect_did(path, function):
         loss.backward(retain_graph=True)
         loss.backward()
 
-    assert_matches(around(function, history=[]), train, path)
+    assert_matches(around(function, history=[], table={}, members=set()), train, path)
 
 
 @pytest.mark.parametrize("function", DIFFERENTIABLE.values(), ids=DIFFERENTIABLE)
