@@ -211,7 +211,7 @@ def add_lora(model: nn.Module, rank: int, targets: Sequence[str]) -> tuple[nn.Mo
         raise OptionError(f"PEFT cannot add these adapters: {' '.join(str(error).split())}") from None
     if any(type(module).__name__ == "ParamWrapper" for module in adapted.modules()):
         raise OptionError(
-            "with these targets PEFT rewrites the experts' weights in every call, which recut can neither trace nor "
-            "replay. Give --lora-targets the layers of attention alone, or drop it."
+            "with these targets PEFT rewrites the experts' weights in every call, which recut fit cannot trace. "
+            "Give --lora-targets the layers of attention alone, or drop it."
         )
     return adapted, target_modules

@@ -37,11 +37,12 @@ from recut.runtime.replay.outside_reads import OutsideReads
 from recut.runtime.replay.recorded_results import RecordedResult, ResultKey, ResultSelection, StoredResult
 from recut.runtime.replay.routes import routes_among, with_targets
 from recut.runtime.replay.row_order import RowOrder, is_opaque_op
+from recut.runtime.snapshot.resident import keep_version
 from recut.runtime.snapshot.state import RegionState
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
-_LIFT = torch.ops.aten.lift_fresh.default
+_LIFT, _SET = torch.ops.aten.lift_fresh.default, torch.ops.aten.set_.source_Tensor
 _VIEW = ReplayAction.VIEW  # a lookup on an enum is slow
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 _GAVE_UP = (
@@ -141,6 +142,8 @@ class RegionPass(ObserverMode):
         if handling.action is _VIEW or scope.current.region is not self:
             if op is _LIFT:
                 self._lifted.add(storage_key(args[0]))
+            elif op is _SET and args[0] is args[1] and scope.current.region is self:
+                keep_version(args[0])
             return op(*args, **kwargs)
         if (
             handling.is_simple

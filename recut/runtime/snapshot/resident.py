@@ -33,6 +33,12 @@ from recut.runtime.snapshot import device_flags
 from recut.runtime.snapshot.storage import Extent, StorageSnapshot, extent_of
 from recut.runtime.snapshot.symmetric import SymmetricUse
 
+_VERSION_MODULUS = 1 << 32  # a version counter is a uint32_t, and wraps around
+_PARAMETRIZED = (
+    " Registering a parametrization counts as a write too, and PEFT does that in each call of stacked experts that have"
+    " adapters. Do not call them without gradients between a forward and its backward."
+)
+
 # For each storage that has been copied, the latest forward or replay to do so.
 _LAST_USER: weakref.WeakKeyDictionary[UntypedStorage, object] = weakref.WeakKeyDictionary()
 
@@ -234,6 +240,7 @@ class ResidentTensors:
             raise ReplayError(
                 f"{self._region} read a {entry} that was modified in place before backward, so the replay cannot see "
                 "what forward saw. Write to a copy (`x = x + y`, not `x += y`), or write after backward."
+                + (_PARAMETRIZED if isinstance(entry.counter(), torch.nn.Parameter) else "")
             )
         return False
 
@@ -318,6 +325,16 @@ class ResidentTensors:
             f"{self._region} is reentrant, and both its forward and its backward write one {entry}, so the replay's "
             "write cannot be undone alone. Give each pass a tensor of its own."
         )
+
+
+def keep_version(tensor: Tensor) -> None:
+    """Called from a dispatch mode for `x.set_(x)`, which changes nothing, so that it does not count as a write.
+
+    `register_parametrization` makes that call on the weight, and PEFT registers one in each forward of stacked experts.
+    PyTorch adds one to the version when the mode returns, so this takes one away first.
+    """
+    if tensor.is_leaf and not tensor.is_inference():
+        set_version_counter(tensor, (version_of(tensor) - 1) % _VERSION_MODULUS)
 
 
 def _version(entry: _StorageRecord) -> int:

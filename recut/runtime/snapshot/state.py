@@ -39,6 +39,7 @@ class RegionState:
             self.rng_and_modes = RngAndModes(reach.generators, {tensor.device for tensor in reach.tensors}, hooks)
         self.variables = variables
         self.leaves = LeafState(reach.tensors)
+        self._modules, self._classes = reach.modules, list(map(type, reach.modules))
         numbers = {id(tensor): InputRef(index) for index, tensor in enumerate(inputs_of(reach))}
         self._empty_dicts, self._contents = reach.empty_dicts, []
         for container, content in reach.copies:
@@ -51,7 +52,7 @@ class RegionState:
     @contextlib.contextmanager
     def restored(self, inputs: Sequence[Tensor], region: str, later: contextlib.ExitStack | None) -> Iterator[None]:
         """Rewinds everything, with `inputs` in place of the tensors that had a graph, and then undoes that."""
-        present, rewinds = [], []
+        present, rewinds, classes = [], [], list(map(type, self._modules))
         for filled in filter(None, self._empty_dicts):
             present.append((filled, containers.read_content(filled)))
             rewinds.append((filled, self._with_handles(filled, {}, filled)))
@@ -64,6 +65,7 @@ class RegionState:
                 present.append((container, now := containers.read_content(container)))
                 rewinds.append((container, self._with_handles(container, content, now)))
         try:
+            self._set_classes(self._classes)
             for container, content in rewinds:
                 containers.write_content(container, content)
             with (
@@ -76,6 +78,13 @@ class RegionState:
             for filled in filter(None, self._empty_dicts):
                 filled.clear()
             containers.put_back(present)
+            self._set_classes(classes)
+
+    def _set_classes(self, classes: list[type]) -> None:
+        """A parametrization changes its module's class, and a replay may stop before forward changed it back."""
+        for module, kind in zip(self._modules, classes, strict=True):
+            if type(module) is not kind:
+                module.__class__ = kind
 
     def _with_handles(self, container: Any, content: Any, now: Any) -> Any:
         """What forward made on first use stays, if the replay must not make another.
