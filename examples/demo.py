@@ -105,4 +105,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main() if is_rank() else launch("examples.demo", [], RANKS)
+    if is_rank():
+        main()
+    else:
+        launch("examples.demo", [], RANKS)

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, overload
 
 import torch
+import torch.utils.checkpoint
 from torch import nn
 
 from recut import pickling as pickling  # it tells pickle and deepcopy how to copy a set-up
@@ -37,6 +38,8 @@ Params = ParamSpec("Params")
 _BLOCK = Marker(Policy.PER_BLOCK)
 _WRAPPED = Marker(Policy.PER_BLOCK, needs_wrapper=True)
 _STOCK_SETTINGS = ("preserve_rng_state", "determinism_check", "debug", "early_stop")
+# With none of these, `apply` does nothing.
+_OPTIONS_THAT_ACT = ("policy", "budget", "save_format", "rewrites", "outputs", "accumulate", "offload")
 
 
 def apply(model: Model, /, **options: Any) -> Model:
@@ -49,10 +52,7 @@ def apply(model: Model, /, **options: Any) -> Model:
         for integration in INTEGRATIONS:
             options |= integration.inherited_options(roots)
     parsed = parse_options(options)
-    if not any(
-        options.get(name)
-        for name in ("policy", "budget", "save_format", "rewrites", "outputs", "accumulate", "offload")
-    ):
+    if not any(map(options.get, _OPTIONS_THAT_ACT)):
         message = 'recut.apply has no effect with no policy and no budget. Add one, or say policy="none".'
         warnings.warn(message, stacklevel=2)
     assigned = configure_stages(model, roots, parsed) if is_schedule(model) else [configure_modules(roots[0], parsed)]

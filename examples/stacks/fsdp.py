@@ -19,7 +19,10 @@ def train(prepare: Prepare, shard_first: bool = False) -> History:
             fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
         return model
 
-    prepare(shard(model)) if shard_first else shard(prepare(model))
+    if shard_first:
+        prepare(shard(model))
+    else:
+        shard(prepare(model))
     return fit(model, lambda index: model(*batch(index, dist.get_rank())).backward())
 
 

@@ -54,8 +54,8 @@ def build(name: str, shape: Shape) -> tuple[Any, nn.ModuleList, Callable[[int], 
 
     def step(index: int) -> None:
         tokens, targets = batch(index, shape=dataclasses.replace(shape, batch=MICROBATCHES * shape.batch))
-        inputs, target = [tokens] * (0 in indices), targets if count - 1 in indices else None
-        schedule.step(*inputs, target=target, return_outputs=False)
+        inputs = [tokens] if 0 in indices else []
+        schedule.step(*inputs, target=targets if count - 1 in indices else None, return_outputs=False)
 
     return schedule, modules, step
 

@@ -55,8 +55,9 @@ def read_config(target: str) -> dict[str, Any]:
     try:
         path = (path / _CONFIG if path.is_dir() else path) if path.exists() else _download(target)
         if not path.is_file():
-            adapters = " It holds adapters: give their base model, and --lora." * any(path.parent.glob("adapter_c*"))
-            raise OptionError(f"{path.parent} has no {path.name}.{adapters}")
+            has_adapters = any(path.parent.glob("adapter_c*"))
+            advice = " It holds adapters: give their base model, and --lora." if has_adapters else ""
+            raise OptionError(f"{path.parent} has no {path.name}.{advice}")
         if path.stat().st_size > _MAX_CONFIG_BYTES:
             raise OptionError(f"{path} is too large for a config. Give the model's {_CONFIG}, or its folder.")
         document = json.loads(path.read_bytes())
@@ -121,9 +122,8 @@ def build_model(document: dict[str, Any], dtype: torch.dtype, attention: str) ->
 def _model_class(transformers: Any, config: Any) -> Any:
     named = str((config.architectures or [""])[0])
     tables = [table for suffix, (table, _) in _HEADS.items() if named.endswith(suffix)]
-    tables += (
-        [_SEQ2SEQ] if getattr(config, "is_encoder_decoder", False) else [table for table, _ in _HEADS.values()][:3]
-    )
+    language_models = [table for table, _ in _HEADS.values()][:3]
+    tables += [_SEQ2SEQ] if getattr(config, "is_encoder_decoder", False) else language_models
     for table in (getattr(transformers, name) for name in tables):
         if type(config) in table and table[type(config)].main_input_name == "input_ids":
             return table[type(config)]
@@ -196,9 +196,8 @@ def _default_lora_targets(model: nn.Module) -> tuple[str, ...]:
     if not any(weight.dim() == 3 and "expert" in path for path, weight in model.named_parameters()):
         return (_ALL_LINEAR,)
     paths = (path.rpartition(".") for path, module in model.named_modules() if isinstance(module, nn.Linear))
-    return tuple(dict.fromkeys(name for parent, _, name in paths if re.search("attn|attention", parent))) or (
-        _ALL_LINEAR,
-    )
+    in_attention = dict.fromkeys(name for parent, _, name in paths if re.search("attn|attention", parent))
+    return tuple(in_attention) or (_ALL_LINEAR,)
 
 
 def add_lora(model: nn.Module, rank: int, targets: Sequence[str]) -> tuple[nn.Module, str | list[str]]:

@@ -120,7 +120,7 @@ def _restore(tensor: Tensor, values: Tensor) -> bool:
 
 @contextlib.contextmanager
 def _gradients_set_aside(model: nn.Module, in_place: bool) -> Iterator[None]:
-    """A closure is not copied, so through one a copy can reach the original. That must neither last nor pass."""
+    """A closure is not copied, so through one a copy can reach the original. That is undone, and raises an error."""
     gradients = {parameter: parameter.grad for parameter in model.parameters()}
     buffers = {} if in_place else {name: (buffer, buffer.clone()) for name, buffer in model.named_buffers()}
     for parameter in gradients:

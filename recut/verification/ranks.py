@@ -21,14 +21,12 @@ from recut.compat.modes import ObserverMode
 from recut.errors import RankError
 from recut.ops.aten import GROUP_NAMESPACES
 
+_ORIGIN = "raised on rank"
 _CHECK_INS: weakref.WeakKeyDictionary[dist.ProcessGroup, Iterator[int]] = weakref.WeakKeyDictionary()
 
 
 class RankMonitor(ObserverMode):
-    """Checks in with the other ranks before each collective.
-
-    They are those of the groups that a model holds or uses.
-    """
+    """Checks in before each collective with the other ranks of the groups that a model holds or uses."""
 
     def __init__(self, held: Iterable[dist.ProcessGroup]) -> None:
         super().__init__()
@@ -61,7 +59,7 @@ class RankMonitor(ObserverMode):
             raise
 
     def largest(self, number: float) -> float:
-        """Waits for every rank to end its step. One group after another covers a whole device mesh."""
+        """Waits for every rank, and returns the largest of their numbers. Group by group, that covers a device mesh."""
         for group in sorted(self._groups, key=lambda group: (len(group.group_name), group.group_name)):
             number = max(self._check_in(group, number))
         return number
@@ -102,6 +100,3 @@ def _portable(error: Exception) -> Exception:
         twin.args = (message, *twin.args[1:])
         return pickle.loads(pickle.dumps(twin))  # type: ignore[no-any-return]
     return RuntimeError(f"{type(error).__name__}: {message}")
-
-
-_ORIGIN = "raised on rank"

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from recut.compat.modules import is_framework_state
 
-_PLUMBING = frozenset(vars(nn.Module()))
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType)
 # The relative error that another fusion or order of sums may cause, by the narrowest float that a step computes in.
 _TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-# Causes come before their effects: a changed route or draw changes all the rest.
+# Causes come before their consequences: a changed route or draw changes all the rest.
 _KINDS = ("routes", "random", "outputs", "buffers", "gradients")
 _NOISE = 1e-3  # a gradient this far below the largest may be all rounding, like that of attention's key bias
 
@@ -52,7 +52,9 @@ def contents(root: Any, name: str) -> Iterator[tuple[str, Any]]:
             seen.add(id(item))
         if isinstance(item, nn.Module):
             members = [*item.named_buffers(recurse=False), *item.named_children()]
-            members += [(key, value) for key, value in vars(item).items() if key not in _PLUMBING and not _is_ours(key)]
+            members += [
+                (key, value) for key, value in vars(item).items() if key not in _MODULE_INTERNALS and not _is_ours(key)
+            ]
             worklist += [(f"{path}.{key}".lstrip("."), value) for key, value in reversed(members)]
         elif isinstance(item, Mapping | list | tuple):
             pairs = item.items() if isinstance(item, Mapping) else enumerate(item)

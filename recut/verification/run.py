@@ -77,11 +77,11 @@ def verify(model: nn.Module, inputs: Any, **options: Any) -> Verified:
     ranks = RankMonitor(leaf for _, leaf in contents(root, "") if isinstance(leaf, dist.ProcessGroup))
     with ranks.together():
         # Recompute goes first, so that an impossible budget is not found out by running with none.
-        path, got = _run_as_training(model, inputs, options)
+        config, got = _run_as_training(model, inputs, options)
         ranks.largest(0)
-        expected = _run(root, inputs, path, got)
+        expected = _run(root, inputs, config, got)
         if ranks.largest(_masks_may_differ(got, expected)):
-            got, expected = _run_with_like_masks(root, inputs, path)
+            got, expected = _run_with_same_masks(root, inputs, config)
         worst = ranks.largest(compare(got, expected))
     gradients = sum(gradient is not None for gradient in expected.gradients.values())
     buffers = sum(name.startswith("the buffer") for name in expected.buffers)
@@ -89,6 +89,7 @@ def verify(model: nn.Module, inputs: Any, **options: Any) -> Verified:
 
 
 def _run_as_training(model: nn.Module, inputs: Any, options: Mapping[str, Any]) -> tuple[_RunConfig, StepResults]:
+    """The step with recompute, and how it was run: as the model is set up or compiled, or else as one graph."""
     parsed, root = parse_options(options), original_module(model)
     calls, own = isolation.compile_calls(model), applied_options(root)
     uses_backend = any(call.backend is backend for call in calls)
@@ -97,21 +98,21 @@ def _run_as_training(model: nn.Module, inputs: Any, options: Mapping[str, Any]) 
         outer = recompiling.compile_call(model)
         inner = {name: options[name] for name in _COMPILER_OPTIONS if name in options}
         if outer is not None and outer.backend is backend and parsed.reentrant is not True:
-            path = _RunConfig(_with_options(outer, options), inner)
+            config = _RunConfig(_with_options(outer, options), inner)
         else:
-            path = _RunConfig(outer and _with_options(outer, inner), inner, applied)
-        got = _run(root, inputs, path)
+            config = _RunConfig(outer and _with_options(outer, inner), inner, applied)
+        got = _run(root, inputs, config)
         if uses_backend or own or got.has_wrappers:  # `recut.checkpoint` and the decorator show only when they run
-            return path, got
-    path = _RunConfig(CompileCall(backend, {"options": options}, fullgraph=True, dynamic=False), None)
+            return config, got
+    config = _RunConfig(CompileCall(backend, {"options": options}, fullgraph=True, dynamic=False), None)
     if not (applied and parsed.reentrant is True):  # only a wrapper can be reentrant
         try:
-            return path, _run(root, inputs, path)
+            return config, _run(root, inputs, config)
         except Exception as error:
             if not faking.is_tracing_failure(error):
                 raise
-    path = _RunConfig(CompileCall(backend, {"options": options}, fullgraph=False, dynamic=False), None, applied)
-    return path, _run(root, inputs, path)
+    config = _RunConfig(CompileCall(backend, {"options": options}, fullgraph=False, dynamic=False), None, applied)
+    return config, _run(root, inputs, config)
 
 
 def _with_options(call: CompileCall, options: Mapping[str, Any]) -> CompileCall:
@@ -131,29 +132,29 @@ def _masks_may_differ(got: StepResults, expected: StepResults) -> bool:
     return True
 
 
-def _run_with_like_masks(model: nn.Module, inputs: Any, path: _RunConfig) -> tuple[StepResults, StepResults]:
-    """Both steps again, with draws that fusion cannot change. That would hide a replayed mask, so those are sought."""
+def _run_with_same_masks(model: nn.Module, inputs: Any, config: _RunConfig) -> tuple[StepResults, StepResults]:
+    """Both steps again, with draws that fusion cannot change. That would hide a mask drawn again, so it checks."""
     with recompiling.draws_independent_of_fusion() as draws:
-        got = _run(model, inputs, path)
+        got = _run(model, inputs, config)
         if draws.in_backward and len(draws.algorithms) > 1:
             raise AssertionError(
                 "a random mask differs with recompute: backward draws it again, and Inductor's kernels for this "
                 'model derive different numbers from one seed. Compile with backend="recut", which saves the mask.'
             )
-        return got, _run(model, inputs, path, got)
+        return got, _run(model, inputs, config, got)
 
 
-def _run(original: nn.Module, given: Any, path: _RunConfig, reference_for: StepResults | None = None) -> StepResults:
-    """One step, which leaves no trace."""
+def _run(original: nn.Module, given: Any, config: _RunConfig, reference_for: StepResults | None = None) -> StepResults:
+    """One step, which leaves no trace. With `reference_for`, it has no recompute."""
     is_reference = reference_for is not None
-    if path.applied and isolation.is_sharded(original) and applied_options(original):
+    if config.applied and isolation.is_sharded(original) and applied_options(original):
         raise TypeError("verify cannot copy a sharded model to replace its set-up. Drop the options.")
-    compilers, inner = _Compilers(is_reference), path.inner
+    compilers, inner = _Compilers(is_reference), config.inner
     again = None if inner is None else lambda call: compilers.get(_with_options(call, inner))
     with isolation.isolated(original, given, again) as (model, inputs), contextlib.ExitStack() as context:
         compilers.models.append(model)
-        if path.applied:
-            apply(model, **path.applied)
+        if config.applied:
+            apply(model, **config.applied)
         if is_reference:
             # It keeps the set-up, idle, since the graphs must break alike for Inductor's draws to agree.
             context.enter_context(scope.entered(region=NoRecompute(), rederiver=NoRecompute()))
@@ -161,16 +162,16 @@ def _run(original: nn.Module, given: Any, path: _RunConfig, reference_for: StepR
             for integration in INTEGRATIONS:
                 integration.prepare_without_recompute(model)
         call: Callable[..., Any] = model
-        if path.outer is not None and inner is not None:
-            call = compilers.get(path.outer)(model)
-        elif path.outer is not None:
-            compiled = faking.compile_apart(_call, compilers.backend_for(path.outer), path.outer.fullgraph)
+        if config.outer is not None and inner is not None:
+            call = compilers.get(config.outer)(model)
+        elif config.outer is not None:
+            compiled = faking.compile_apart(_call, compilers.backend_for(config.outer), config.outer.fullgraph)
             call = lambda *args, **kwargs: compiled(model, args, kwargs)  # noqa: E731
-        # Under a budget, wrappers learn from their first call, and the second is the first to follow the plan.
-        learns = inner is not None and any(options.budget for options in applied_options(model))
+        # Under a budget, wrappers record their first call, and the second is the first to follow the plan.
+        has_budget = inner is not None and any(options.budget for options in applied_options(model))
         compilers.outcome.unread = reference_for.unread if reference_for else ()
-        _train(call, model, inputs, compilers.outcome, calls=2 if learns else 1)
-        outer = path.outer or recompiling.in_place_call(original)
+        _train(call, model, inputs, compilers.outcome, calls=2 if has_budget else 1)
+        outer = config.outer or recompiling.in_place_call(original)
         compilers.outcome.one_graph = not compilers.outcome.has_wrappers and compilers.is_whole(outer)
     return compilers.outcome
 
@@ -241,7 +242,7 @@ class _Compilers:
         self._graphs = 0
 
     def get(self, call: CompileCall) -> Callable[[Any], Any]:
-        """Like calls share a compiler, and so like blocks share their graphs."""
+        """Equal calls share a compiler, so that identical blocks share their graphs."""
         if all(known != call for known, _ in self._made):
             self._made.append((call, recompiling.compiler_apart(self.backend_for(call), call.fullgraph, call.dynamic)))
         return next(compiler for known, compiler in self._made if known == call)

@@ -24,11 +24,11 @@ ContextFn = Callable[[], tuple[contextlib.AbstractContextManager[Any], contextli
 
 @dataclass(frozen=True)
 class _Recorded:
-    """What one call of an operator added to the record."""
+    """What one call of an operator added to the record: how many entries of each kind, and its draws."""
 
-    steps: int
+    op_signatures: int
     collectives: int
-    results: dict[Any, int]  # how many, by site
+    results: dict[Any, int]  # by site
     advance_generators: Callable[[], None] | None
 
 
@@ -74,7 +74,7 @@ class SkippingReplay(ReplayPass):
 
     def skip(self, call: _Recorded) -> None:
         """Moves on as if a call had run."""
-        _drop(self._op_signatures, call.steps)
+        _drop(self._op_signatures, call.op_signatures)
         for site, count in call.results.items():
             _drop(self._next[site], count)
         self.collectives += call.collectives
@@ -87,6 +87,8 @@ def _drop(items: Iterator[Any], count: int) -> None:
 
 
 class _Recorder(ObserverMode):
+    """In forward, notes what each call adds to the record, in case the replay skips that call."""
+
     sees_subclasses = True
 
     def __init__(self, record: ForwardRecord, recorded: dict[Any, list[_Recorded]]) -> None:
@@ -95,13 +97,13 @@ class _Recorder(ObserverMode):
 
     def handle(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
         record = self._record
-        steps, collectives, before = len(record.op_signatures), record.collectives, self._result_counts()
+        ops, collectives, before = len(record.op_signatures), record.collectives, self._result_counts()
         result = op(*args, **kwargs)
         results = dict(self._result_counts() - before)
         with without_dispatch_modes():
             advance = record.state.rng_and_modes.advance() if results else None
         self._recorded[op].append(
-            _Recorded(len(record.op_signatures) - steps, record.collectives - collectives, results, advance)
+            _Recorded(len(record.op_signatures) - ops, record.collectives - collectives, results, advance)
         )
         return result
 

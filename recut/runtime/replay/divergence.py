@@ -21,7 +21,7 @@ from recut.passes.marks import call_nodes
 
 OpSignature = tuple[Any, list[Any]]  # an operator, and the Python numbers that it was given
 _NUMBERS = frozenset({int, float})
-# A number that Python computed from a tensor's values may differ in its last bits, as they may.
+# A number that Python computed from a tensor's values may differ in its last bits, as those values may.
 _RELATIVE, _ABSOLUTE = 1e-4, 1e-5
 
 
@@ -39,11 +39,12 @@ def _close(one: float, other: float) -> bool:
     return math.isclose(one, other, rel_tol=_RELATIVE, abs_tol=_ABSOLUTE) or (math.isnan(one) and math.isnan(other))
 
 
-def show_op(step: OpSignature | None) -> str:
+def show_op(signature: OpSignature | None) -> str:
     """A call, for a message."""
-    if step is None:
+    if signature is None:
         return "nothing more"
-    return f"{step[0]} with {', '.join(map(str, step[1]))}" if step[1] else str(step[0])
+    op, numbers = signature
+    return f"{op} with {', '.join(map(str, numbers))}" if numbers else str(op)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,21 +55,21 @@ class GraphSignature:
     """
 
     code: Any
-    steps: tuple[OpSignature, ...]
+    ops: tuple[OpSignature, ...]
 
     def difference(self, other: GraphSignature) -> tuple[OpSignature | None, OpSignature | None] | None:
-        """The first steps at which two graphs disagree, if they do."""
-        pairs = itertools.zip_longest(self.steps, other.steps)
+        """The first ops at which two graphs disagree, if they do."""
+        pairs = itertools.zip_longest(self.ops, other.ops)
         return next((pair for pair in pairs if None in pair or not same_op(*pair)), None)
 
 
 def graph_signature(graph: fx.GraphModule) -> GraphSignature:
     """The signature of the graph that Dynamo is compiling."""
-    steps = []
+    ops = []
     for node in call_nodes(graph.graph):
         value = node.meta.get(EXAMPLE_VALUE)
         if isinstance(value, torch.Tensor) and value.requires_grad:
             constants = [it for it in (*node.args, *node.kwargs.values()) if type(it) is float]
-            steps.append((getattr(node.target, "__name__", node.target), constants))
+            ops.append((getattr(node.target, "__name__", node.target), constants))
     traced = traced_frame()
-    return GraphSignature(traced and traced[0], tuple(steps))
+    return GraphSignature(traced and traced[0], tuple(ops))

@@ -1,4 +1,7 @@
-"""A wrapper's first pass, which records its routes, its effects and the resident tensors that it touches."""
+"""A wrapper's first pass, which records its routes, its effects and the resident tensors that it touches.
+
+A kernel is *out of sight* if it bypasses PyTorch's dispatcher, as Triton, pybind and Inductor's fused kernels do.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +44,7 @@ class ForwardPass(RegionPass):
 
     def __init__(self, record: ForwardRecord) -> None:
         super().__init__(record)
-        self.unseen = False  # some kernel ran out of sight
+        self.unseen = False  # autograd saved a tensor that no operator was seen to make
         self.unknown_ops: set[Any] = set()  # their kernels are code that the region's own does not name
         self._pending: dict[int, RecordedResult] = {}  # saved functional collectives, until their waits
         self._arriving: list[Tensor] = []  # in the records of saved receives: aliases, until they are copied
@@ -248,9 +251,9 @@ class ForwardPass(RegionPass):
         self.record.results[site_of(None)].append(effect)
         return result
 
-    def _note_op(self, step: OpSignature) -> None:
+    def _note_op(self, signature: OpSignature) -> None:
         if self._effect is None:
-            self.record.op_signatures.append(step)
+            self.record.op_signatures.append(signature)
 
     def _note_graph(self, signature: GraphSignature) -> None:
         self.record.graphs[signature.code][signature] = None

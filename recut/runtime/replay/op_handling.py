@@ -29,8 +29,8 @@ from recut.ops import (
 from recut.ops.declared import declaration_of
 from recut.ops.routes import always_decides
 
-# One pass may run these alone: autocast caches its casts, and a logger may take a mean now and then.
-_ASIDES = ("aten::_to_copy", "aten::clone", "aten::sum", "aten::mean")
+# These may run in one pass only: autocast caches its casts, and a logger may take a mean now and then.
+_NOT_COMPARED = ("aten::_to_copy", "aten::clone", "aten::sum", "aten::mean")
 
 
 class ReplayAction(enum.Enum):
@@ -80,7 +80,7 @@ def handling_of(op: Any, transport: tuple[str, ...] = ()) -> OpHandling:
     action, allocates = _action(op, name, facts), name in aten.ALLOCATIONS
     is_compared = (
         action in (ReplayAction.PLAIN, ReplayAction.MAY_DECIDE, ReplayAction.ROUTE)
-        and name not in _ASIDES
+        and name not in _NOT_COMPARED
         and name not in aten.SHAPED_LIKE
     )
     is_costly = facts.work in PRODUCTS and action in (ReplayAction.PLAIN, ReplayAction.MAY_DECIDE)

@@ -92,6 +92,8 @@ def _is_cast(node: Any) -> bool:
 
 
 class _Reenter(torch.autograd.Function):
+    """The node that stands for a region's graph. Its backward replays the region, and differentiates that."""
+
     @staticmethod
     def forward(ctx: Any, record: tuple[RegionCall, list[int], list[Tensor], list[Tensor]], *sources: Tensor) -> Any:
         ctx.call, ctx.read, ctx.weights, escapes = record

@@ -119,9 +119,11 @@ class RegionCall:
     """One call of a wrapped region. The slots in its autograd graph keep it alive."""
 
     def __init__(self, region: RegionConfig, dynamo: DynamoContext, function: Any, args: Any, kwargs: Any) -> None:
-        self.region, self.dynamo, self._step = region, dynamo, scope.current.model_call
+        self.region, self.dynamo, self._model_call = region, dynamo, scope.current.model_call
         self.contexts = Contexts(region.context_fn) if region.context_fn is not None else None
         self._hooks, variables = state_hooks(), contextvars.copy_context()
+        # The snapshot records this list too, so in a replay it holds the replay's inputs. The first four entries are
+        # read by position.
         self.roots: list[Any] = [args, dict(kwargs), function, read_states(self._hooks), tuple(variables.values())]
         self.roots.append(GLOBAL_HOOKS)
         reach = region.reach().add(self.roots[:2])
@@ -131,7 +133,9 @@ class RegionCall:
         reach.add(self.roots[-1])
         self._code: CodeSurvey | None = CodeSurvey(named.names, reach.services)
         owner = getattr(function, "__self__", None)
-        model = self._step.model if self._step is not None else getattr(function, "__code__", type(function))
+        model = (
+            self._model_call.model if self._model_call is not None else getattr(function, "__code__", type(function))
+        )
         warn_of_bulk(model, region.name, reach, (*args, *kwargs.values()), named.classes)
         self._checks = list(filter(None, (it.region_check(reach.modules) for it in INTEGRATIONS)))
         shards = any(has_fsdp_hooks(module) for module in reach.modules if module is not owner)
@@ -145,8 +149,9 @@ class RegionCall:
         inputs = inputs_of(reach)
         # Until forward ends: the inputs with the history that they have now, which a write in place would extend.
         self.live_inputs = [_Alias.apply(tensor) for tensor in inputs]
+        # Each input's position, by the edge of the autograd graph that leads to it.
         self.edges = {(it.grad_fn, it.output_nr): index for index, it in enumerate(inputs)}
-        self.began = next_sequence_number()
+        self.began = next_sequence_number()  # autograd nodes from this number on are the region's own
         hooks = current_saved_tensors_hooks()
         self._inputs = [self._keep_input(position, tensor, hooks) for position, tensor in enumerate(inputs)]
         self._given = set(map(id, reach.tensors))
@@ -183,7 +188,7 @@ class RegionCall:
         self._seal(first, [it for it in outputs if it.grad_fn and storage_key(it) not in given], result)
         if not self.is_reentrant(first.rows.dispatched):
             for node in {it.grad_fn for it in outputs if it.grad_fn and sequence_number(it.grad_fn) >= self.began}:
-                node.register_prehook(functools.partial(_replay_before_steps, weakref.ref(self)))
+                node.register_prehook(functools.partial(_on_output_gradient, weakref.ref(self)))
         # FSDP gathers a module's parameters only for its own backward, so nothing else may ask for its replay.
         linkable = (self.region.chained or self.region.saves_transport) and not self._is_sharded
         for position, tensor in enumerate(outputs if linkable and not self.is_reentrant(first.rows.dispatched) else ()):
@@ -261,7 +266,7 @@ class RegionCall:
             inputs = [_Alias.apply(leaf) for leaf in leaves]
             rewinding = self.record.state.restored(inputs, self.region.name, later)
             hooks = [pending_gradient_hooks(tensor) for tensor in inputs if later is not None]
-            with rewinding, scope.entered(model_call=self._step, budget=None):
+            with rewinding, scope.entered(model_call=self._model_call, budget=None):
                 try:
                     yield replay
                     for added in hooks:  # forward has put the same on the real inputs
@@ -324,7 +329,7 @@ class RegionCall:
             self._inputs = [HookedTensor(leaf, None, checked=False) for leaf in leaves]
         return outputs or []
 
-    def replay_before_steps(self) -> None:
+    def replay_before_weights_change(self) -> None:
         """Called as backward enters the region. A weight's gradient may arrive before any saved tensor is needed.
 
         If a hook may then step that weight, the replay cannot wait.
@@ -334,8 +339,8 @@ class RegionCall:
             self.fill(self.inputs())
 
     def _outputs(self, result: Any) -> list[Tensor]:
-        tensors, passing = self.region.reach().add([result]).tensors, self.record.state.resident.will_undo
-        return [SavedTensor(tensor).settle(passing).unpack() for tensor in tensors]
+        tensors, will_undo = self.region.reach().add([result]).tensors, self.record.state.resident.will_undo
+        return [SavedTensor(tensor).settle(will_undo).unpack() for tensor in tensors]
 
     @property
     def _is_partial(self) -> bool:
@@ -367,13 +372,13 @@ only_inlined(_unpack)
 
 
 @only_inlined
-def _replay_before_steps(reference: weakref.ref[RegionCall], grads: Any) -> None:
+def _on_output_gradient(reference: weakref.ref[RegionCall], grads: Any) -> None:
     leave_dynamo(_enter_backward, reference())
 
 
 def _enter_backward(_: DynamoContext, call: RegionCall | None) -> None:
     if call is not None:
-        call.replay_before_steps()
+        call.replay_before_weights_change()
 
 
 def _fill(_: DynamoContext, call: RegionCall) -> None:

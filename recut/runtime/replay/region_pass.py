@@ -98,13 +98,13 @@ class ForwardRecord:
 
 
 class RegionPass(ObserverMode):
-    """What a region's forward and its replays share: both must sort each operator call in the same way."""
+    """What a region's forward and its replays share: both must classify each operator call in the same way."""
 
     def __init__(self, record: ForwardRecord) -> None:
         super().__init__()
         self.record, self.rows = record, RowOrder(record.transport_globs, RegionPass.run.__code__)
         self.collectives = 0
-        self._made: set[int] = set()
+        self._made: set[int] = set()  # the storages that this pass has made
         self._lifted: set[int] = set()  # made from Python's data, as by `torch.tensor`, which may derive from anything
         self._costly_calls: collections.Counter[tuple[Any, str, int]] = collections.Counter()
         self._fresh: weakref.WeakSet[Any] = weakref.WeakSet()  # storages that nothing has written since they were made
@@ -157,7 +157,7 @@ class RegionPass(ObserverMode):
         return self._handle_any(op, args, kwargs, handling)
 
     def _handle_simple(self, op: Any, args: Args, kwargs: Kwargs, handling: OpHandling, inputs: list[Tensor]) -> Any:
-        """What `_handle_any` comes to for most calls. It is apart because it sets a wrapper's host time."""
+        """The fast path: what `_handle_any` does for most calls, which make up most of a wrapper's host time."""
         self._read(op, args, inputs)
         result = op(*args, **kwargs)
         is_float = type(result) is Tensor and result.dtype.is_floating_point
@@ -282,7 +282,7 @@ class RegionPass(ObserverMode):
         """For MAY_DECIDE, once the call has run: its result, with forward's routes."""
         raise NotImplementedError
 
-    def _note_op(self, step: OpSignature) -> None:
+    def _note_op(self, signature: OpSignature) -> None:
         """Called after each differentiable op of uncompiled code."""
         raise NotImplementedError
 

@@ -59,29 +59,29 @@ class ReplayPass(RegionPass):
         record = self.record
         if not record.outside.reads or self.is_in_graph or self.rows.dispatched:
             return
-        steps = len(record.op_signatures) - operator.length_hint(self._op_signatures)
+        ops_run = len(record.op_signatures) - operator.length_hint(self._op_signatures)
         for index, tensor in enumerate(inputs):
             is_own = (key := storage_key(tensor)) in self._made or key in self._lifted or key in self._inputs
-            if not is_own and record.outside.is_replaced((steps, op, index), tensor):
+            if not is_own and record.outside.is_replaced((ops_run, op, index), tensor):
                 _, file, line = site_of(None)
                 raise record.diverged(
                     f"near {file}:{line} it read another {tensor.dtype} tensor of shape {tuple(tensor.shape)}"
                 )
 
-    def _note_op(self, step: divergence.OpSignature) -> None:
-        if (expected := next(self._op_signatures, None)) is None or not divergence.same_op(step, expected):
-            self._raise_diverged(step, expected)
+    def _note_op(self, signature: divergence.OpSignature) -> None:
+        if (expected := next(self._op_signatures, None)) is None or not divergence.same_op(signature, expected):
+            self._raise_diverged(signature, expected)
 
     def _note_graph(self, signature: divergence.GraphSignature) -> None:
-        """Dynamo may compile again for a replay, which is harmless if it comes to the same steps."""
+        """Dynamo may compile again for a replay, which is harmless if it comes to the same ops."""
         known = self.record.graphs.get(signature.code, {})
         if known and signature not in known and all(differences := [signature.difference(it) for it in known]):
             self._raise_diverged(*next(filter(None, differences)))
 
-    def _raise_diverged(self, step: divergence.OpSignature | None, expected: divergence.OpSignature | None) -> NoReturn:
+    def _raise_diverged(self, ran: divergence.OpSignature | None, expected: divergence.OpSignature | None) -> NoReturn:
         _, file, line = site_of(None)
         raise self.record.diverged(
-            f"near {file}:{line} it ran {divergence.show_op(step)}, and forward {divergence.show_op(expected)}"
+            f"near {file}:{line} it ran {divergence.show_op(ran)}, and forward {divergence.show_op(expected)}"
         )
 
     def _call(self, seen: ObservedCall) -> Any:
@@ -161,7 +161,6 @@ class ReplayPass(RegionPass):
 
 
 def _runs_once(args: Args) -> bool:
-    return (handling := wrapped_handling(args)) is not None and handling.action in (
-        ReplayAction.EFFECT,
-        ReplayAction.ROUTE,
-    )
+    """Whether a higher-order operator calls one that a replay skips."""
+    handling = wrapped_handling(args)
+    return handling is not None and handling.action in (ReplayAction.EFFECT, ReplayAction.ROUTE)

@@ -1,6 +1,7 @@
 """Replays each random draw from the state that it had in forward, since another thread may use the same generator.
 
-A generator that the replay spares is not even touched, if the operator takes a private one in its place.
+A generator that is spared, as `generator_states.py` defines it, is not even touched if the operator can take a private
+one in its place.
 """
 
 from __future__ import annotations

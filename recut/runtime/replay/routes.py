@@ -23,11 +23,11 @@ def routes_among(call: OpCall, facts: OpFacts) -> list[int]:
     kinds = results_of(call, facts)
     if ResultKind.RANDOM in kinds and draw_decides(call):
         return list(range(len(kinds)))
-    return [at for at, handling in enumerate(kinds) if handling is ResultKind.ROUTE]
+    return [at for at, kind in enumerate(kinds) if kind is ResultKind.ROUTE]
 
 
 def wrapped_handling(args: Sequence[Any]) -> OpHandling | None:
-    """The kind of operator that a higher-order one calls. A compiled graph calls so an effect, or one that writes."""
+    """The handling of the operator inside a higher-order one, in which a compiled graph wraps effects and writes."""
     inner = next((arg for arg in args if isinstance(arg, OpOverload | HigherOrderOperator)), None)
     return None if inner is None else handling_of(inner)
 

@@ -5,7 +5,7 @@ A second dispatch may deliver the same rows in another order, so no decision abo
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -52,9 +52,8 @@ class RowOrder:
         name = name_of(op) if is_opaque_op(op, self._transport_globs) else None
         if (frame := self._calls.running()) is not None:
             name = frame.f_code.co_name
-            if (
-                transport_direction(name) is TransportKind.DISPATCH
-            ):  # which may fill, out of sight, any tensor that it is given
+            # A dispatch may fill, out of sight, any tensor that it is given.
+            if transport_direction(name) is TransportKind.DISPATCH:
                 self.note(tensors_in(frame.f_locals.values()), True)
         self.dispatched |= name is not None
         self._is_open = self._is_open if name is None else transport_direction(name) is TransportKind.DISPATCH
@@ -74,7 +73,7 @@ class RowOrder:
         return any(self._ordered.get(key) and key not in self._blank for key in map(storage_key, tensors))
 
     def refuse_draw(self, inputs: Sequence[Tensor], region: str) -> None:
-        """Raises for a random draw on such rows: a replay would draw the same numbers, and apply them to other rows."""
+        """Raises for a random draw on dispatched rows, since a replay would apply the same numbers to other rows."""
         is_sorted = any(getattr(buffer, "deterministic", False) for buffer in self.buffers)
         if self._is_open and not is_sorted and self._are_rows(inputs):
             raise ReplayError(
@@ -82,10 +81,10 @@ class RowOrder:
                 'deliver in another order each time. Use policy="moe_expert", or a buffer with deterministic=True.'
             )
 
-    def depends_on_row_order(self, tensors: Sequence[Tensor], known: Any) -> bool:
-        """True if any tensor derives from such rows.
+    def depends_on_row_order(self, tensors: Sequence[Tensor], is_known: Callable[[int], bool]) -> bool:
+        """True if any tensor derives from rows that a dispatch may reorder.
 
-        One that no operator was seen to make may, unless it is `known`.
+        One that no operator was seen to make is assumed to, unless `is_known` is true of its storage.
         """
         keys = map(storage_key, tensors)
-        return any(self._ordered[key] if key in self._ordered else not known(key) for key in keys)
+        return any(self._ordered[key] if key in self._ordered else not is_known(key) for key in keys)

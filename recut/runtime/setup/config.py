@@ -119,9 +119,8 @@ class ModuleConfig:
             is_read_in_part = module.training and getattr(function, "__name__", "") not in STEP_METHODS
             options = root.options if is_read_in_part else root.in_evaluation
             model_call = scope.ModelCall(module, options, entry_code(function), root.wrappers)
-        elif (
-            model_call is not None and model_call.entry is not None
-        ):  # no graph from here down is the model's whole call
+        elif model_call is not None and model_call.entry is not None:
+            # No graph from here down is the model's whole call.
             model_call = dataclasses.replace(model_call, entry=None)
         run = functools.partial(self._enter, dynamo, module, function, args, kwargs)
         with scope.entered(model_call=model_call):

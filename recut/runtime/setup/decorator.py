@@ -24,6 +24,7 @@ from recut.runtime.setup.tracing import trace_call, traced_outputs
 
 
 def decorate(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
+    """The function as a region. If it is a module's `forward`, each instance is set up at its first call."""
     is_region = Policy.PER_BLOCK in options.policy
     # Only a set-up can find the blocks of a chunk or a selection, and that cannot be made while Dynamo traces.
     needs_setup = not {Policy.CHUNK, Policy.SELECTED_BLOCKS, Policy.MODULES}.isdisjoint(options.policy)

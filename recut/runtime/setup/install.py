@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
 from torch import nn
 
 from recut import scope
@@ -21,7 +20,7 @@ from recut.runtime.setup.tracing import trace_call, traced_outputs
 from recut.runtime.snapshot.python_state import Proxy
 
 _INSTALLED = "_recut_forward"
-DECORATED_ATTRIBUTE = "_recut_part"  # where a decorated instance keeps its own configs
+DECORATED_ATTRIBUTE = "_recut_part"  # where a decorated instance keeps its own configs; pickles hold this name
 
 
 class InstalledForward(Proxy):

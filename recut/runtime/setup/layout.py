@@ -40,6 +40,7 @@ def find_layout(model: nn.Module, names: Names) -> ModuleLayout:
     blocks = find_blocks(calls, names.blocks)
 
     def where(globs: Sequence[str], what: str, test: Callable[[ModuleCall, nn.Module], object]) -> list[int]:
+        """The calls that the user's globs name or, with none, those that pass a test."""
         if globs:
             return named_calls(calls, globs, what)
         return [index for index, call in enumerate(calls) if index not in blocks and test(call, modules[index])]

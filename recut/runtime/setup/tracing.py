@@ -27,6 +27,7 @@ from recut.passes import marks
 from recut.runtime.replay.region_call import RegionConfig
 from recut.runtime.replay.wrapper import wrap
 
+# How a traced call becomes a region: by marks on its nodes, as a subgraph that is wrapped, or by a graph break.
 _MARK, _SUBGRAPH, _WRAP = range(3)
 
 
@@ -64,7 +65,10 @@ def _is_ours(backend: Any) -> bool:
 
 @run_while_tracing
 def _begin(key: str) -> tuple[int, int]:
-    """Another backend knows nothing of routes, effects or budgets, so it gets a wrapper wherever it can."""
+    """How the call becomes a region, and the position of its first node.
+
+    Another backend knows nothing of routes, effects or budgets, so it gets a wrapper wherever it can.
+    """
     trace, marker = current_trace(), marks.marker_of(key)
     ours, options = _is_ours(trace.backend), marker.options
     budgeted = marker.budgeted or bool(options and options.budget)

@@ -103,7 +103,8 @@ def write_content(container: Any, content: Any) -> None:
         container[whole] = content[0]
     else:
         container.clear()
-        container.update(content) if isinstance(container, set) else container.extend(content)
+        refill = container.update if isinstance(container, set) else container.extend
+        refill(content)
 
 
 def _write_class(kind: type, content: dict[str, Any]) -> None:

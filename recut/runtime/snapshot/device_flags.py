@@ -17,6 +17,8 @@ from recut.compat.tensors import fail_if, is_capturing
 
 @dataclass(slots=True)
 class _Finding:
+    """The remembered answer to one question."""
+
     asker: object  # the call that asked first. It may ask again, of another tensor that is like the first.
     is_true: bool = False
 

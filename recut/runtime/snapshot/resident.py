@@ -58,10 +58,9 @@ class _ValuesBeforeReplay:
     values: StorageSnapshot
     version: int
     is_shared: bool  # another region has used the storage since this one's forward
-    strays: StorageSnapshot = field(
-        default_factory=StorageSnapshot
-    )  # what the replay overwrote, in case forward wrote elsewhere
-    is_passing: bool | None = None  # what `will_undo` has found
+    # What the replay overwrote, in case forward wrote other elements.
+    overwritten: StorageSnapshot = field(default_factory=StorageSnapshot)
+    is_temporary: bool | None = None  # what `will_undo` has found
 
 
 @dataclass(slots=True)
@@ -151,7 +150,7 @@ class ResidentTensors:
         entry = self._entries.get(storage_key(tensor))
         if entry is not None and entry.present is not None and entry.present.values.whole is None:
             with without_dispatch_modes():
-                entry.present.strays.add(tensor.untyped_storage(), extent_of(tensor, access.op, access.args))
+                entry.present.overwritten.add(tensor.untyped_storage(), extent_of(tensor, access.op, access.args))
 
     def _copy(self, entry: _StorageRecord, storage: UntypedStorage, extent: Extent | None) -> None:
         """What the region has read is copied too, since from here on a version counter cannot guard it."""
@@ -191,7 +190,7 @@ class ResidentTensors:
 
         With `copies_whole`, a kernel may have touched any element of a tensor that the region wrote in part.
         """
-        self._data += [(it, data) for it, data in self._weights if not _lies_alike(it, data)]
+        self._data += [(it, data) for it, data in self._weights if not _same_place(it, data)]
         self._weights.clear()
         self._entries = {key: it for key, it in self._entries.items() if key not in made and it.storage() is not None}
         for entry in self._entries.values():
@@ -251,25 +250,25 @@ class ResidentTensors:
             return False
         if entry.symmetric is not None:  # the next replay may fill it again
             return entry.is_written or storage.nbytes() <= SMALL_BYTES
-        if entry.present is not None and entry.present.is_passing is None:
-            entry.present.is_passing = self._is_passing(entry, entry.present, storage)
-        return entry.present is not None and bool(entry.present.is_passing)
+        if entry.present is not None and entry.present.is_temporary is None:
+            entry.present.is_temporary = self._is_temporary(entry, entry.present, storage)
+        return entry.present is not None and bool(entry.present.is_temporary)
 
-    def _is_passing(self, entry: _StorageRecord, present: _ValuesBeforeReplay, storage: UntypedStorage) -> bool:
-        """Unless it is, backward gets the tensor itself, and so may write to it."""
+    def _is_temporary(self, entry: _StorageRecord, present: _ValuesBeforeReplay, storage: UntypedStorage) -> bool:
+        """Whether backward needs a copy of a saved tensor. If not, it gets the tensor itself, and may write to it."""
         assert entry.copy is not None
         if not _is_surely_written(entry):
             failure = (
                 f"recut: a kernel in {self._region} has begun to write a saved {entry} out of PyTorch's sight, which "
                 "it did not in the first step. Save a clone of that tensor, or take it from a recut.BufferPool."
             )
-            if entry.is_weight or not self._ask("filled", entry, storage, entry.copy, failure):
+            if entry.is_weight or not self._read_flag("filled", entry, storage, entry.copy, failure):
                 return False
         if present.is_shared or present.version != _version(entry):
             return True
-        return self._ask("overwritten", entry, storage, present.values, None)
+        return self._read_flag("overwritten", entry, storage, present.values, None)
 
-    def _ask(
+    def _read_flag(
         self,
         what: str,
         entry: _StorageRecord,
@@ -317,7 +316,9 @@ class ResidentTensors:
         self, entry: _StorageRecord, storage: UntypedStorage, present: _ValuesBeforeReplay, is_filled: Tensor
     ) -> None:
         _restore_where(is_filled, storage, present.values)
-        if _version(entry) != present.version and self._ask("both", entry, storage, is_filled, self._both_write(entry)):
+        if _version(entry) != present.version and self._read_flag(
+            "both", entry, storage, is_filled, self._both_write(entry)
+        ):
             raise ReplayError(self._both_write(entry))
 
     def _both_write(self, entry: _StorageRecord) -> str:
@@ -354,7 +355,7 @@ def _is_surely_written(entry: _StorageRecord) -> bool:
 
 def _restore(storage: UntypedStorage, present: _ValuesBeforeReplay, counter: Tensor | None) -> None:
     with without_dispatch_modes():
-        present.strays.restore(storage)
+        present.overwritten.restore(storage)
         present.values.restore(storage)
     _set_version(counter, present.version)
 
@@ -370,7 +371,7 @@ def _itself(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _lies_alike(tensor: Tensor, data: Tensor) -> bool:
+def _same_place(tensor: Tensor, data: Tensor) -> bool:
     return _place(tensor) == _place(data)
 
 
@@ -379,5 +380,5 @@ def _place(tensor: Tensor) -> tuple[object, ...]:
 
 
 def _rebind(tensor: Tensor, data: Tensor) -> None:
-    if not _lies_alike(tensor, data):
+    if not _same_place(tensor, data):
         tensor.data = data

@@ -40,14 +40,14 @@ class RegionState:
         self.variables = variables
         self.leaves = LeafState(reach.tensors)
         self._modules, self._classes = reach.modules, list(map(type, reach.modules))
-        numbers = {id(tensor): InputRef(index) for index, tensor in enumerate(inputs_of(reach))}
+        references = {id(tensor): InputRef(index) for index, tensor in enumerate(inputs_of(reach))}
         self._empty_dicts, self._contents = reach.empty_dicts, []
         for container, content in reach.copies:
             values = content.values() if isinstance(content, dict) else content
-            attached = bool(numbers) and _includes(values, numbers.keys())
-            if attached:
-                content = containers.substitute(content, Tensor, lambda tensor: numbers.get(id(tensor), tensor))
-            self._contents.append((container, content, attached))
+            has_inputs = bool(references) and _includes(values, references.keys())
+            if has_inputs:
+                content = containers.substitute(content, Tensor, lambda tensor: references.get(id(tensor), tensor))
+            self._contents.append((container, content, has_inputs))
 
     @contextlib.contextmanager
     def restored(self, inputs: Sequence[Tensor], region: str, later: contextlib.ExitStack | None) -> Iterator[None]:
@@ -56,8 +56,8 @@ class RegionState:
         for filled in filter(None, self._empty_dicts):
             present.append((filled, containers.read_content(filled)))
             rewinds.append((filled, self._with_handles(filled, {}, filled)))
-        for container, content, attached in self._contents:
-            if attached:
+        for container, content, has_inputs in self._contents:
+            if has_inputs:
                 content = containers.substitute(content, InputRef, lambda place: inputs[place.index])
             if containers.holds(container, content):
                 present.append((container, content))
