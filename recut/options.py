@@ -118,7 +118,7 @@ class Options:
     save_exact: tuple[str, ...] = ()
     save_packed: tuple[str, ...] = ()
     # Empty for "none". One piece of a step under a budget has "free", which no user gives: no plan weighs its
-    # rewrites, so it takes only a `tile_loss` that repeats no FLOPs.
+    # rewrites, so it takes only those that repeat no FLOPs and change no collective.
     rewrites: tuple[str, ...] | Literal["auto", "free"] = "auto"
     outputs: tuple[int | str, ...] | None = None
     accumulate: bool = False
@@ -146,7 +146,7 @@ class Options:
         """Under a budget, the rewrites that a plan may take. With none, those that it takes wherever they apply."""
         if self.rewrites == "auto":
             return () if self.budget is None else REWRITES
-        return (TILE_LOSS,) if self.rewrites == "free" else self.rewrites
+        return (TILE_LOSS, EXPERT_GRADIENT) if self.rewrites == "free" else self.rewrites
 
     @property
     def offered_rewrites(self) -> tuple[str, ...]:

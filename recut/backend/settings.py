@@ -44,11 +44,13 @@ class GraphSettings:
 
 
 def resolve_settings(graph: fx.GraphModule, site: CallSite, origins: Origins, own: Options) -> GraphSettings:
-    """The setting for a graph, in this thread's present scope."""
+    """The settings for a graph, in this thread's present scope."""
     step, wrapped = scope.current.model_call, scope.current.region is not None
     calls = marked_calls(graph)
     models = [call.marker.options for call in calls if call.marker.options is not None]
-    is_whole = step is not None and site.code is step.entry and not wrapped
+    # A graph that ends at a break has no code, and a call that has entered a block has no entry. Those do not match.
+    is_whole = step is not None and site.code is not None and site.code is step.entry and not wrapped
+    is_piece = wrapped or (step is not None and not is_whole)
     if step is not None:
         calls.append(MarkedCall(Marker(options=step.options), 0, node_count(graph)))
         models.append(step.options if is_whole else step.options.without_budget())
@@ -62,7 +64,7 @@ def resolve_settings(graph: fx.GraphModule, site: CallSite, origins: Origins, ow
     try:
         for module, integration in itertools.product(site.modules[:1], INTEGRATIONS):
             integration.refuse_in_graph(module)
-        if wrapped or (step is not None and not is_whole):
+        if is_piece:
             calls.append(MarkedCall(Marker(options=Options(policy=_added_policies(site, own))), 0, node_count(graph)))
             own = dataclasses.replace(own.without_budget(), policy=(), blocks=(), modules=())
         else:
@@ -79,16 +81,15 @@ def resolve_settings(graph: fx.GraphModule, site: CallSite, origins: Origins, ow
     checkpoints, marks = _marks([] if wrapped else calls, wraps_blocks=options.budget is None)
     if is_whole and step is not None and step.wrappers and not marks and site.split is None and torch.is_grad_enabled():
         warn_of_no_effect(f"no module that its policy names, such as {step.wrappers[0][1]}, was called")
-    may_replay = wrapped or (step is not None and not is_whole)
     if step is not None and step.options.budget is not None and options.budget is None and options.rewrites == "auto":
         options = dataclasses.replace(options, rewrites="free")
-    keys = (step.options.outputs if is_whole and step else None) or (None if may_replay or site.split else own.outputs)
+    keys = (step.options.outputs if is_whole and step else None) or (None if is_piece or site.split else own.outputs)
     try:
         unread = _unread_outputs(site.returned, keys)
     except OptionError as error:
         unread, refusal = (), (OptionError, str(error))
     options = dataclasses.replace(options, marks=marks)
-    return GraphSettings(options, checkpoints, may_replay, holds_budget, refusal, unread)
+    return GraphSettings(options, checkpoints, is_piece, holds_budget, refusal, unread)
 
 
 def _unread_outputs(returned: Returned | None, keys: Sequence[int | str] | None) -> tuple[int, ...]:

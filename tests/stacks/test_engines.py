@@ -89,8 +89,9 @@ def a_budget_holds(stack, way):
     for _ in range(3):
         model.zero_grad()
         assert meter.peak_of(run.step) <= budget
-    plan = recut.plans(model)[-1]
+    *graphs, plan = recut.plans(model)
     assert plan.replayed and len(plan.regions) < 4
+    assert not any(it.budget_bytes for it in graphs)
 
 
 def with_data_parallelism(way):

@@ -63,6 +63,21 @@ def test_in_one_graph_the_planner_holds_the_budget():
     assert any("mm" in tensor.op for tensor in plan.replayed)
 
 
+def test_a_graph_that_ends_at_a_break_does_not_take_the_budget_for_itself():
+    class Growing(Stack):
+        def forward(self, x, times):
+            return super().forward(x) + x.repeat(times, 1).mean()
+
+    model = recut.apply(compile_blocks(Growing(Residual), broken=True), budget="1MiB")
+    for _ in range(2):
+        model(batch(), 1).backward()
+    *graphs, step = recut.plans(model)
+    assert graphs and not step.regions
+    assert [plan.budget_bytes for plan in graphs] == [None] * len(graphs)
+    with pytest.warns(recut.BudgetWarning, match="larger than those that were recorded"):  # it is still watched
+        model(batch(), 100).backward()
+
+
 def test_another_backend_in_one_graph_cannot_hold_a_budget():
     model = recut.apply(Stack(Residual), budget="min")
     with pytest.raises(Exception, match="Compile without fullgraph"):

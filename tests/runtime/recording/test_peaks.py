@@ -1,6 +1,7 @@
 """A budget holds, or says that it does not, however the model is called. Peaks are the allocator's own count."""
 
 import copy
+import dataclasses
 import functools
 import warnings
 
@@ -11,9 +12,10 @@ from torch import nn
 
 import recut
 from benchmarks import meter
+from examples.stacks.common import SHAPE
 from tests.distributed.ranks import assert_passes
-from tests.runtime.paths import compile_blocks
-from tests.support import Residual, Stack, compiled, worst_error
+from tests.runtime.paths import breaks, compile_blocks
+from tests.support import Residual, Stack, compiled, routed, worst_error
 
 MIB = 2**20
 WIDTH = 64
@@ -216,6 +218,24 @@ def the_prediction_is_close_at_every_budget(way):
     assert times[0] > times[1] > times[2], times
 
 
+def a_routed_block_runs_the_graphs_that_were_recorded(way):
+    """The record is made inside wrappers. A block that then has none must save what its graphs saved there."""
+    model, inputs = routed(dataclasses.replace(SHAPE, blocks=4, width=160, batch=8, seq=128))
+    reference, step = copy.deepcopy(model), functools.partial(model, *inputs)
+    ceiling = peak(reference, lambda: reference(*inputs))
+    for block in model.blocks[1:] if way == "several graphs" else ():
+        block.ffn.shared.register_forward_hook(breaks)  # so the experts are in a graph that ends at a break
+    compile_blocks(model, broken=False)
+    for share in (0.6, 0.8, 1.1):
+        recut.apply(model, budget=int(share * ceiling))
+        assert outcomes(model, share * ceiling, [step] * 2) == ["fits"] * 2
+        *graphs, plan = recut.plans(model)
+        assert peak(model, step) <= plan.peak_bytes
+        assert worst_error(model, reference) < 1e-4
+    assert not plan.regions
+    assert {name for it in graphs for name, _, _ in it.rewrites} == {"expert_gradient"}
+
+
 CASES = [
     *(("entered_through", way) for way in ("backbone", "training_step")),
     *(("two_forwards_before_one_backward", way) for way in ("wrappers", "graph")),
@@ -231,6 +251,7 @@ CASES = [
     ("longer_documents_are_packed_into_the_same_rows",),
     *(("a_step_is_accepted_at_a_little_over_its_peak", policy) for policy in ("none", "per_block")),
     *(("the_prediction_is_close_at_every_budget", way) for way in ("uncompiled", "compiled")),
+    *(("a_routed_block_runs_the_graphs_that_were_recorded", way) for way in ("one graph", "several graphs")),
 ]
 
 
