@@ -250,10 +250,10 @@ def _policy(value: object) -> tuple[Policy, ...]:
     return tuple(policy for policy in Policy if policy in named)
 
 
-def _blocks(value: object) -> tuple[int | str, ...]:
+def _keys(name: str, value: object, expected: str, least: int = 0) -> tuple[int | str, ...]:
     keys = _several(value)
-    if not all(isinstance(key, str) or _is_number(key, numbers.Integral) for key in keys):
-        raise _wrong("blocks", value, "indices, names or globs")
+    if len(keys) < least or not all(isinstance(key, str) or _is_number(key, numbers.Integral) for key in keys):
+        raise _wrong(name, value, expected)
     return tuple(sorted({key.strip() if isinstance(key, str) else int(key) for key in keys}, key=repr))
 
 
@@ -345,10 +345,8 @@ def _rewrites(value: object) -> object:
 
 
 def _outputs(value: object) -> tuple[int | str, ...]:
-    keys = _several(value)
-    if not keys or not all(isinstance(key, str) or _is_number(key, numbers.Integral) for key in keys):
-        raise _wrong("outputs", value, 'the keys, attributes or indices that a training step reads, such as ["loss"]')
-    return tuple(sorted({key.strip() if isinstance(key, str) else int(key) for key in keys}, key=repr))
+    expected = 'the keys, attributes or indices that a training step reads, such as ["loss"]'
+    return _keys("outputs", value, expected, least=1)
 
 
 def _reentrant(value: object) -> object:
@@ -368,7 +366,7 @@ def _typed(name: str, kind: Any, expected: str, convert: Callable[[Any], Any]) -
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "policy": _policy,
-    "blocks": _blocks,
+    "blocks": lambda value: _keys("blocks", value, "indices, names or globs"),
     "modules": lambda value: _globs("modules", value),
     "budget": _budget,
     "device_memory": lambda value: _bytes("device_memory", value, _BYTES),

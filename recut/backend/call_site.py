@@ -41,7 +41,7 @@ class CallSite:
 
     modules: tuple[nn.Module, ...]  # those of the running frames, outermost first
     split: str | None  # why the call has other graphs too, if it has
-    # The traced frame's, if this graph is the whole of that frame, and one of recut's entries called it.
+    # The traced frame's code, if this graph is the whole of that frame, and one of recut's entries called it.
     code: Any = None
     returned: Returned | None = None  # if this graph is the whole of its frame, the fields of that frame's result
 
@@ -50,10 +50,8 @@ class WeakCallSite:
     """A site that does not keep its modules alive, as Dynamo's cache would for ever."""
 
     def __init__(self, site: CallSite) -> None:
-        self._modules, self._rest = (
-            [weakref.ref(module) for module in site.modules],
-            dataclasses.replace(site, modules=()),
-        )
+        self._modules = [weakref.ref(module) for module in site.modules]
+        self._rest = dataclasses.replace(site, modules=())
 
     def get(self) -> CallSite:
         modules = (reference() for reference in self._modules)

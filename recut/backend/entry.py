@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import fx
 
@@ -35,6 +35,20 @@ def compiler_options(options: Options) -> Options:
     return Options(compiler=options.compiler, inductor=options.inductor, mode=options.mode)
 
 
+class _Chosen(NamedTuple):
+    """The compile that serves one scope."""
+
+    settings: GraphSettings
+    compiled: CompiledFn
+    options: Options | None  # the set-up's, held so that no other object takes the id in the scope's key
+
+
+def _scope_key() -> object:
+    """All of the present scope that a graph's settings depend on."""
+    call = scope.current.model_call
+    return call and (id(call.options), call.entry), scope.current.region is not None
+
+
 class GraphEntry:
     """The callable that Dynamo holds for one graph.
 
@@ -52,32 +66,26 @@ class GraphEntry:
         self._resolve, self._build = resolve, build
         self._facts = graph_signature(graph), written_inputs(graph.graph)
         self._compiles = [first]
-        self._chosen: dict[Any, tuple[Any, GraphSettings, CompiledFn]] = {}
-        self._chosen[self._scope_key()] = (scope.current.model_call and scope.current.model_call.options, *first)
+        self._chosen: dict[object, _Chosen] = {}
+        self._remember(*first)
         if isinstance(first[1], CompiledGraph):
             first[1].models.update(site.get().modules[:1])
 
-    @staticmethod
-    def _scope_key() -> Any:
-        step = scope.current.model_call
-        return step and (id(step.options), step.entry), scope.current.region is not None
+    def _remember(self, settings: GraphSettings, compiled: CompiledFn) -> _Chosen:
+        call = scope.current.model_call
+        chosen = self._chosen[_scope_key()] = _Chosen(settings, compiled, call.options if call else None)
+        return chosen
 
-    def _choose(self, args: Sequence[Any]) -> tuple[GraphSettings, CompiledFn]:
-        key = self._scope_key()
-        if key not in self._chosen:
-            setting = self._resolve()
-            # The options are kept so that their id stays theirs.
-            self._chosen[key] = (
-                scope.current.model_call and scope.current.model_call.options,
-                setting,
-                self._compiled_for(setting, args),
-            )
-        return self._chosen[key][1:]
+    def _choose(self, args: Sequence[Any]) -> _Chosen:
+        if (chosen := self._chosen.get(_scope_key())) is not None:
+            return chosen
+        settings = self._resolve()
+        return self._remember(settings, self._compiled_for(settings, args))
 
-    def _compiled_for(self, setting: GraphSettings, args: Sequence[Any]) -> CompiledFn:
-        compiled = next((compiled for known, compiled in self._compiles if known == setting), None)
+    def _compiled_for(self, settings: GraphSettings, args: Sequence[Any]) -> CompiledFn:
+        compiled = next((compiled for known, compiled in self._compiles if known == settings), None)
         if compiled is None:
-            self._compiles.append((setting, compiled := self._build(setting, args)))
+            self._compiles.append((settings, compiled := self._build(settings, args)))
         return compiled
 
     def __call__(self, *args: Any) -> Sequence[Any]:
@@ -85,7 +93,7 @@ class GraphEntry:
             return self._compiles[0][1](*args)
         if isinstance(scope.current.region, NoRecompute):
             return self._compiled_for(GraphSettings(compiler_options(self._compiles[0][0].options)), args)(*args)
-        setting, compiled = self._choose(args)
+        settings, compiled, _ = self._choose(args)
         now = scope.current
         if now.model_call is not None and isinstance(compiled, CompiledGraph):
             compiled.models.add(now.model_call.model)
@@ -93,4 +101,4 @@ class GraphEntry:
         if now.budget is None:
             return run(*args)
         piece = compiled if isinstance(compiled, CompiledGraph) else None
-        return now.budget.run_graph(self, run, args, piece, setting.holds_budget)
+        return now.budget.run_graph(self, run, args, piece, settings.holds_budget)

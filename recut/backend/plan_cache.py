@@ -38,18 +38,18 @@ def _source_digest() -> str:
 
 
 def load(key: str) -> CacheEntry | None:
-    """The record under a key. A damaged one counts as missing."""
+    """The entry under a key. A damaged one counts as missing."""
     try:
         return msgspec.json.decode(path.read_bytes(), type=CacheEntry) if (path := _path(key)) else None
     except (OSError, msgspec.MsgspecError):
         return None
 
 
-def store(key: str, record: CacheEntry) -> None:
-    """Writes a record atomically, since ranks share the folder. If it cannot be written, a later run plans again."""
+def store(key: str, entry: CacheEntry) -> None:
+    """Writes an entry atomically, since ranks share the folder. If it cannot be written, a later run plans again."""
     if path := _path(key):
         with contextlib.suppress(OptionError):
-            write_file(path, msgspec.json.encode(record))
+            write_file(path, msgspec.json.encode(entry))
 
 
 def _path(key: str) -> Path | None:

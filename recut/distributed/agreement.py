@@ -72,7 +72,7 @@ def agree(groups: Sequence[str], proposal: Proposal, replan: Callable[[Agreement
 
 def leave_agreement(groups: Sequence[str]) -> None:
     """Takes the place of `agree` on a rank that cannot run its graph, so that the other ranks raise RankError."""
-    _largest(groups, [0, 1, *[0] * 8])
+    _largest(groups, [0, 1, *[0] * 8])  # the message of `_compare`: no error, has left, and a blank proposal
 
 
 def agree_on_levels(groups: Sequence[str], levels: Sequence[int], error: BudgetError | None = None) -> list[int]:
@@ -90,6 +90,7 @@ def agree_on_levels(groups: Sequence[str], levels: Sequence[int], error: BudgetE
 def _compare(groups: Sequence[str], proposal: Proposal) -> tuple[bool, bool]:
     """Whether all ranks take the same alternatives, and whether their backwards' collectives come in one order."""
     own = [len(proposal.alternatives), _digest(proposal.alternatives), len(proposal.replayed), proposal.order]
+    # The largest of the negated numbers gives the smallest, so one reduction shows whether the ranks differ.
     has_left, *extremes = agree_on_levels(groups, [0, *own, *(-number for number in own)], proposal.error)
     if has_left:
         raise RankError(

@@ -15,7 +15,8 @@ from recut.distributed.agreement import agree_on_levels
 from recut.distributed.host_reduce import all_reduce_max
 from recut.errors import BudgetError, RankError
 
-_REPEAT, _CANNOT = 1, 2  # a block's levels above 0; the highest of any rank counts
+# What a rank says of a block's collectives: keep them, repeat them, or too late to repeat them. The highest counts.
+_KEEP, _REPEAT, _CANNOT = 0, 1, 2
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class StepAgreement:
             return
         own = self._wishes
         levels: list[int] = [own.is_recording, own.wants_chunk, own.refuses_chunk]
-        levels += [_CANNOT if name == unwrapped else name in own.repeated for name in self._blocks]
+        levels += [_CANNOT if it == unwrapped else _REPEAT if it in own.repeated else _KEEP for it in self._blocks]
         try:
             is_recording, wants_chunk, refuses_chunk, *agreed = agree_on_levels([group], levels, own.error)
         except BudgetError as error:

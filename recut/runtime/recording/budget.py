@@ -46,7 +46,7 @@ from recut.runtime.in_flight import InFlight, warn_of_more_in_flight, warn_of_re
 from recut.runtime.recording.call import BudgetedCall, Transports
 from recut.runtime.recording.deliveries import Place
 from recut.runtime.recording.largest import largest_shapes
-from recut.runtime.recording.nodes import outside_bytes
+from recut.runtime.recording.nodes import unrecorded_peak
 from recut.runtime.recording.planned import Planned, PlannedStep
 from recut.runtime.recording.recorder import ForwardRecorder
 from recut.runtime.recording.step import RecordedStep
@@ -81,12 +81,12 @@ def _describe_inputs(model: nn.Module, dynamo: DynamoContext, inputs: Any, optio
 
 
 @dataclass(eq=False)
-class _Known:
-    """The calls of one input signature."""
+class _KnownInputs:
+    """What has been learned from the calls of one input signature."""
 
     inputs: _InputSignature
     planned: PlannedStep | None  # None if one graph held the budget itself
-    intake: Counter[str]
+    input_elements: Counter[str]  # by block
     is_outgrown: bool = False  # the next such call is recorded again
     largest: Counter[Place] = field(default_factory=Counter)  # the most that each place has made in any of them
 
@@ -99,7 +99,7 @@ class WrapperBudget:
     def __init__(self, options: Options, blocks: dict[str, bool], wrappers: Sequence[tuple[str, str]]) -> None:
         self._options, self._blocks, self._wrappers = options, list(blocks), wrappers
         self._transports = Transports(indivisible={name: [] for name, is_opaque in blocks.items() if is_opaque})
-        self._known: collections.deque[_Known] = collections.deque(maxlen=_REMEMBERED)
+        self._known: collections.deque[_KnownInputs] = collections.deque(maxlen=_REMEMBERED)
         self._in_flight, self._forwards = options.in_flight, InFlight()
         self._first_nodes: collections.deque[int] = collections.deque(maxlen=_REMEMBERED)  # of the latest calls
         self._device = DeviceBudget(options) if isinstance(options.budget, DeviceShare) else None
@@ -161,7 +161,8 @@ class WrapperBudget:
             raise
         finally:
             del self._running.call
-            self._transports.is_first_call &= not call.intake
+            if call.input_elements:
+                self._transports.is_first_call = False
         if error is not None:
             self._known.remove(known)
         agreement.finish(error)
@@ -175,8 +176,8 @@ class WrapperBudget:
                 known.planned.is_waiting = is_waiting
         return result
 
-    def _serves(self, known: _Known, inputs: _InputSignature) -> bool:
-        """Smaller inputs than those of a step that was refused may yet fit."""
+    def _serves(self, known: _KnownInputs, inputs: _InputSignature) -> bool:
+        """Whether a call needs no record of its own. Smaller inputs than those that were refused may yet fit."""
         if known.is_outgrown or not known.inputs.covers(inputs):
             return False
         step = known.planned
@@ -187,7 +188,8 @@ class WrapperBudget:
             or isinstance(step.plan(self._in_flight), Planned)
         )
 
-    def _wishes(self, known: _Known | None) -> tuple[Wishes, Planned | None]:
+    def _wishes(self, known: _KnownInputs | None) -> tuple[Wishes, Planned | None]:
+        """What this rank will propose to the others, and the plan that it comes from, if there is one yet."""
         everything = () if self._options.replay_transport is ReplayTransport.NEVER else self._blocks
         step = known.planned if known else None
         if step is None or step.is_waiting():  # in the latter case, its backward has yet to be measured
@@ -196,14 +198,19 @@ class WrapperBudget:
             return Wishes(everything, error=copy.copy(planned), groups=step.groups), None
         repeated = {name for (name, _), plan in planned.blocks.items() if plan.is_wrapped and plan.repeats_collectives}
         is_chunk = planned.plan.schedule.chained and len(step.groups) <= 1
-        refuses_chunk = not planned.fits_as_chunk
-        return Wishes(everything if is_chunk else repeated, False, is_chunk, refuses_chunk, None, step.groups), planned
+        wishes = Wishes(
+            repeated=everything if is_chunk else repeated,
+            wants_chunk=is_chunk,
+            refuses_chunk=not planned.fits_as_chunk,
+            groups=step.groups,
+        )
+        return wishes, planned
 
     def _remember(
         self, call: BudgetedCall, inputs: _InputSignature, root: nn.Module, model: nn.Module, outputs: Sequence[Tensor]
-    ) -> _Known:
+    ) -> _KnownInputs:
         assert call.profiler is not None
-        known = _Known(inputs, None, call.intake)
+        known = _KnownInputs(inputs, None, call.input_elements)
         if not call.in_one_graph:
             step = RecordedStep(call.profiler, root, model, outputs, call.heads)
             step.scale = inputs.scale
@@ -212,12 +219,12 @@ class WrapperBudget:
                 known.largest |= earlier.largest
                 self._known.remove(earlier)
             known.planned.reserved_bytes = known.planned.growth_bytes(known.largest)
-            if not call.intake and not step.recorder.blocks and not step.recorder.graph_nodes:
+            if not call.input_elements and not step.recorder.blocks and not step.recorder.graph_nodes:
                 warn_of_no_effect(f"no block of {type(model).__name__} was called, so its budget can replay nothing")
         self._known.append(known)
         return known
 
-    def _compare(self, call: BudgetedCall, known: _Known, planned: Planned | None) -> None:
+    def _compare(self, call: BudgetedCall, known: _KnownInputs, planned: Planned | None) -> None:
         """Warns if a forward has outgrown its plan, and has the next one recorded."""
         step, budget = known.planned, self._options.budget
         known.is_outgrown = call.is_stale or (step is None and not call.in_one_graph)
@@ -229,14 +236,12 @@ class WrapperBudget:
             compiled.update(place for place in call.monitor.made_bytes if not place[0])
         made_bytes = Counter({place: size for place, size in call.monitor.made_bytes.items() if place not in compiled})
         known.largest |= made_bytes
-        grown = [
-            name for name, count in call.intake.items() if count > math.ceil(known.inputs.scale * known.intake[name])
-        ]
-        rows = call.monitor.deliveries.excess(step.step.recorder.deliveries.all, self._options.imbalance)
+        given, recorded = call.input_elements, known.input_elements
+        grown = [name for name, count in given.items() if count > math.ceil(known.inputs.scale * recorded[name])]
+        rows = call.monitor.deliveries.excess(step.recorded.recorder.deliveries.all, self._options.imbalance)
         peak_bytes = planned.plan.peak_bytes + step.growth_bytes(made_bytes)
         causes = [
-            f"{name} was given more than in the call that was planned: "
-            f"{call.intake[name]} values, not {known.intake[name]}."
+            f"{name} was given more than in the call that was planned: {given[name]} values, not {recorded[name]}."
             for name in grown[:1]
         ]
         if rows and not self._has_warned_of_rows:
@@ -254,15 +259,19 @@ class WrapperBudget:
     def _backward_began(
         self, step: PlannedStep, planned: Planned | None, is_recorded: bool, outside: int | None, in_flight: int
     ) -> None:
-        """`outside` is the first autograd node after a call that was not the root's."""
-        before = step.step.outside
+        """Warns of a backward that the plan did not foresee, and has later plans allow for it.
+
+        `outside` is the first autograd node after a call that was not the root's.
+        """
+        recorded, before = step.recorded, step.recorded.outside
         if outside is not None:
             stop = min((number for number in self._first_nodes if number >= outside), default=math.inf)
             later = nodes_since(roots_of_running_backward(), outside, is_own_thread=False)
             nodes = [node for node in later if sequence_number(node) < stop]
-            step.step.outside = max(before, outside_bytes(nodes), key=lambda pair: pair[1])
+            recorded.outside = max(before, unrecorded_peak(nodes), key=lambda it: it.likely_bytes)
         if planned is not None:
-            peak_bytes, budget = planned.plan.peak_bytes + step.step.outside[1] - before[1], self._options.budget
+            peak_bytes = planned.plan.peak_bytes + recorded.outside.likely_bytes - before.likely_bytes
+            budget = self._options.budget
             if isinstance(budget, int) and peak_bytes > budget:
                 warn_over_budget(
                     f"by an estimate, it peaks at {show_bytes(peak_bytes)} of a budget of {show_bytes(budget)}."
@@ -279,7 +288,7 @@ class WrapperBudget:
         step.creates_graph |= torch.is_grad_enabled()
         self._in_flight = max(self._in_flight, in_flight)
         if is_recorded:
-            step.step.backward_began()
+            recorded.backward_began()
             after_backward(functools.partial(self._backward_ended, step, in_flight))
 
     def _backward_ended(self, step: PlannedStep, in_flight: int) -> None:

@@ -73,7 +73,7 @@ class _Selection:
 
 
 class BudgetedCall:
-    """With no `plans`, every block is wrapped and keeps as little as it may."""
+    """One forward under a budget. With no `plans`, every block is wrapped and keeps as little as it may."""
 
     def __init__(
         self,
@@ -85,7 +85,7 @@ class BudgetedCall:
     ) -> None:
         self.profiler, self.agreement = recorder, agreement
         self.monitor = StepMonitor(weakref.proxy(self), options.structure.transport, recorder)
-        self.intake: Counter[str] = Counter()  # the elements that each block was given
+        self.input_elements: Counter[str] = Counter()  # the elements that each block was given
         self.in_one_graph = False  # a graph was the model's whole call, and held the budget itself
         self.has_plan, self.tiles_heads = bool(plans), True
         self.heads: list[Heads] = []  # one for each call of the model's forward
@@ -102,7 +102,7 @@ class BudgetedCall:
             yield None
             return
         name = region.name
-        self.intake[name] += sum(it.numel() for it in tree_leaves(inputs) if torch.is_tensor(it))
+        self.input_elements[name] += sum(it.numel() for it in tree_leaves(inputs) if torch.is_tensor(it))
         self._move_to((name, self._calls[name]))
         self._calls[name] += 1
         plan = self._plans.get(self.monitor.place, BlockPlan())
@@ -144,6 +144,7 @@ class BudgetedCall:
             self.agreement.assume(group, self._transports.is_first_call and self._may_repeat)
         else:
             self.agreement.meet(group, block.name if block and not self._is_wrapped else None)
+        # A region inside the block repeats the collective in its own replay, whatever the block's wrapper would keep.
         regions = sum(frame.f_code is wrap.__code__ for frame in calling_frames(StepMonitor.run.__code__))
         if block is not None and regions > (1 if self._is_wrapped else 0):
             self._found_indivisible(block.name, [group])
@@ -158,7 +159,7 @@ class BudgetedCall:
         if self.profiler is not None:
             self.profiler.note_indivisible()
         if block not in known:
-            known[block], self.is_stale = groups, self.profiler is None
+            known[block], self.is_stale = groups, True
             if groups and not self._transports.is_first_call:
                 self.agreement.require_alike(groups[0], block, self._is_wrapped)
             elif not self._transports.is_first_call:
@@ -199,7 +200,7 @@ class BudgetedCall:
         planned: GraphRun,
         schedule: Schedule,
     ) -> Sequence[Any]:
-        """Dynamo may have chosen another graph for new sizes. That has no plan, so it takes the lowest peak."""
+        """Runs a block's share of the plan. Dynamo may have chosen another graph for new sizes, which is wrapped."""
         if entry is planned.entry and (results := planned.piece.run_schedule(schedule, args)) is not None:
             return results
         self.is_stale = self._is_wrapped = True

@@ -24,19 +24,20 @@ def largest_shapes(tensors: Sequence[Tensor], largest: Iterable[tuple[str, int]]
     """
     shapes, scale = [list(it.shape) for it in tensors], 1.0
     lengths = next((it.shape for it in tensors if it.dim() > 1), None)
-    for axis, length in largest if lengths is not None else ():
-        assert lengths is not None
+    if lengths is None:
+        return shapes, scale
+    for axis, length in largest:
         at = AXES[axis]
         if length > (own := lengths[at]) > 0:
             scale *= length / own
-            for shape, tensor in zip(shapes, tensors, strict=True):
-                dims = range(tensor.dim())[:1] if at == 0 else range(1, tensor.dim())[:1]
-                shape[:] = [length if dim in dims and size == own else size for dim, size in enumerate(shape)]
+            for shape in shapes:
+                if len(shape) > at and shape[at] == own:
+                    shape[at] = length
     return shapes, scale
 
 
 def with_more_tokens(graph: Graph, scale: float, gradients: Collection[int]) -> Graph:
-    """All grows but the weights' gradients, and what forward computes from weights alone."""
+    """A step with `scale` times the tokens. All grows but `gradients`, and what is computed from weights alone."""
     given = (at for at, it in enumerate(graph.values) if it.owner is Owner.INPUT and it.shape)
     from_weights = graph.downstream(graph.weights()) - graph.downstream(given)
     made = {value for op in graph.ops if op.inputs and from_weights.issuperset(op.inputs) for value in op.outputs}

@@ -74,7 +74,7 @@ class NodeRecord(NamedTuple):
         return NodeRecord(sequence_number(node), node.name(), edges, is_compiled_node(node))
 
 
-class Made(NamedTuple):
+class Gradient(NamedTuple):
     """One gradient that a node gave."""
 
     bytes: int
@@ -84,7 +84,7 @@ class Made(NamedTuple):
 class NodeCost(NamedTuple):
     """What a node allocates."""
 
-    outputs: tuple[Made | None, ...]
+    outputs: tuple[Gradient | None, ...]
     scratch_bytes: int
     flops: int = 0
 
@@ -93,7 +93,7 @@ def estimate_cost(node: NodeRecord, incoming: Mapping[int, int], saves: Sequence
     """From the bytes of a node's incoming gradients, by position, and of its saves."""
     operator, largest_in = operator_of_node(node.name), max(incoming.values(), default=0)
     aliases = operator in _ALIASING and 0 in incoming
-    outputs = tuple(it and Made(it.bytes, 0 if aliases and it.bytes == incoming[0] else None) for it in node.edges)
+    outputs = tuple(it and Gradient(it.bytes, 0 if aliases and it.bytes == incoming[0] else None) for it in node.edges)
     temporaries = 0 if aliases else _FEWER.get(operator, _TEMPORARIES)
     made = [it.bytes for it in outputs if it and temporaries == _TEMPORARIES]
     if node.is_compiled:  # another backend's graph may hold a gradient for each of its saves
@@ -101,8 +101,15 @@ def estimate_cost(node: NodeRecord, incoming: Mapping[int, int], saves: Sequence
     return NodeCost(outputs, temporaries * max([largest_in, *made, *(saves if temporaries == _TEMPORARIES else ())]))
 
 
-def outside_bytes(nodes: Iterable[Any]) -> tuple[int, int]:
-    """The least and the likely peak of nodes that nothing recorded, such as those of a loss after the backbone.
+class PeakEstimate(NamedTuple):
+    """A peak that was not measured."""
+
+    least_bytes: int = 0
+    likely_bytes: int = 0
+
+
+def unrecorded_peak(nodes: Iterable[Any]) -> PeakEstimate:
+    """The peak of nodes that nothing recorded, such as those of a loss after the backbone.
 
     Their saves may be gone by now, so they are taken to be as large as the gradients of the same tensors.
     """
@@ -116,7 +123,7 @@ def outside_bytes(nodes: Iterable[Any]) -> tuple[int, int]:
         least, working = max(least, own + sum(saves)), max(working, own + cost.scratch_bytes)
         is_saving_inputs = saved and not saves and operator_of_node(record.name) != "aten::nll_loss"
         held += sum(outputs if is_saving_inputs else saves)
-    return least, max(least, held + working + max(0, least // 3))  # the caller may hold the logits as well
+    return PeakEstimate(least, max(least, held + working + least // 3))  # the caller may hold the logits as well
 
 
 class BackwardMeter(ObserverMode):
@@ -169,11 +176,11 @@ class BackwardMeter(ObserverMode):
         known = {
             storage_key(local): at for at, it in enumerate(incoming) if it is not None for local in local_tensors(it)
         }
-        made, seen_bytes = list[Made | None](), 0
+        made, seen_bytes = list[Gradient | None](), 0
         for position, tensor in enumerate(outputs):
             parts = [] if tensor is None else local_tensors(tensor)
             size = sum(part.untyped_storage().nbytes() for part in parts)
-            made.append(None if tensor is None else Made(size, known.get(storage_key(parts[0])) if parts else None))
+            made.append(None if tensor is None else Gradient(size, known.get(storage_key(parts[0])) if parts else None))
             for key in map(storage_key, parts):
                 known.setdefault(key, -1 - position)
                 seen_bytes += self._live.pop(key, (0, None))[0]

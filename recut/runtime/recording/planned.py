@@ -22,6 +22,7 @@ from recut.partitioner.planner import chunk_fits, make_plan, peak_with_every_wra
 from recut.runtime.progress import noting_if_slow
 from recut.runtime.recording.deliveries import Place
 from recut.runtime.recording.step import BlockPlan, RecordedStep, StepGraph
+from recut.runtime.recording.tables import rows_symbol
 
 log = logging.getLogger("recut")
 
@@ -47,16 +48,16 @@ class PlannedStep:
     """
 
     def __init__(
-        self, step: RecordedStep, options: Options, made_bytes: Mapping[Place, int], groups: Sequence[str]
+        self, recorded: RecordedStep, options: Options, made_bytes: Mapping[Place, int], groups: Sequence[str]
     ) -> None:
-        self.step, self.made_bytes, self.groups = step, made_bytes, groups
+        self.recorded, self.made_bytes, self.groups = recorded, made_bytes, groups
         self.reserved_bytes = 0  # for tensors that have been larger in another call with these inputs
         self.is_retained = False  # a backward has kept its saves, which are then counted as one more forward's
         self.creates_graph = False  # a backward was itself differentiated, which no plan covers
         self.is_waiting: Callable[[], bool] = lambda: False  # for its backward
-        spliced = (block.spliced for block in step.recorder.blocks if block.spliced is not None)
+        spliced = (block.spliced for block in recorded.recorder.blocks if block.spliced is not None)
         compiler = Compiler.INDUCTOR if any(it.run.plan.schedule.fused for it in spliced) else Compiler.EAGER
-        marks = tuple(step.recorder.marks)
+        marks = tuple(recorded.recorder.marks)
         plain = dataclasses.replace(options, policy=(), blocks=(), modules=(), structure=Names(), marks=marks)
         self._options = dataclasses.replace(plain, compiler=compiler, inductor=(), mode=None, device_memory=None)
         self._latest: tuple[object, Planned | BudgetError] | None = None
@@ -65,7 +66,7 @@ class PlannedStep:
     def follow(self, options: Options) -> None:
         """Takes a new budget, and whether gradients are resident."""
         self._options = dataclasses.replace(self._options, budget=options.budget, accumulate=options.accumulate)
-        self.step.accumulates = options.accumulate
+        self.recorded.accumulates = options.accumulate
 
     def early_error(self) -> BudgetError | None:
         """At the end of forward: the error, if it is already certain that no plan fits."""
@@ -89,7 +90,8 @@ class PlannedStep:
 
     def plan(self, in_flight: int) -> Planned | BudgetError:
         """The plan for what is known now."""
-        learned = self.step.has_backward, self.step.measured_nodes, self.step.outside, self.reserved_bytes
+        recorded = self.recorded
+        learned = recorded.has_backward, recorded.measured_nodes, recorded.outside, self.reserved_bytes
         key = in_flight, self._options, learned, self.is_retained, self.creates_graph
         if self._latest is None or self._latest[0] != key:
             with noting_if_slow("planning the recorded step"):
@@ -99,33 +101,35 @@ class PlannedStep:
     def growth_bytes(self, made_bytes: Mapping[Place, int]) -> int:
         """How much higher a forward that made these bytes may peak. Routed rows have their own allowance."""
         allowed = dict.fromkeys(made_bytes, 1.0)
-        for it in self.step.recorder.deliveries.all:
+        for it in self.recorded.recorder.deliveries.all:
             allowed[it.place] = max(
                 allowed.get(it.place, 1.0), it.assumed_rows(self._options.imbalance) / max(1, it.rows)
             )
         grown = (
-            size - self.step.scale * allowed[place] * self.made_bytes.get(place, 0)
+            size - self.recorded.scale * allowed[place] * self.made_bytes.get(place, 0)
             for place, size in made_bytes.items()
         )
         return _GROWTH * int(sum(max(0, size) for size in grown))
 
     def _recorded_peak(self, is_least: bool = False, in_flight: int = 1) -> int:
-        graph = self.step.graph(self._options.imbalance, is_least, as_recorded=True).graph
-        rows = {f"rows{at}": it.rows for at, it in enumerate(self.step.recorder.deliveries.all) if not is_least}
+        graph = self.recorded.graph(self._options.imbalance, is_least, as_recorded=True).graph
+        deliveries = [] if is_least else self.recorded.recorder.deliveries.all
+        rows = {rows_symbol(at): it.rows for at, it in enumerate(deliveries)}
         return peak_with_every_wrapper(graph, dataclasses.replace(self._options, in_flight=in_flight), rows)
 
     def _plan(self, options: Options) -> Planned | BudgetError:
-        step, budget = self.step.graph(options.imbalance), options.budget
-        smaller = max(1, budget - self.reserved_bytes) if isinstance(budget, int) else budget
-        smaller, held = "min" if self.creates_graph else smaller, options.in_flight + self.is_retained
+        step, budget = self.recorded.graph(options.imbalance), options.budget
+        unreserved = max(1, budget - self.reserved_bytes) if isinstance(budget, int) else budget
+        target = "min" if self.creates_graph else unreserved
+        in_flight = options.in_flight + 1 if self.is_retained else options.in_flight
         try:
-            plan = make_plan(step.graph, dataclasses.replace(options, budget=smaller, in_flight=held), step.sizes)
+            plan = make_plan(step.graph, dataclasses.replace(options, budget=target, in_flight=in_flight), step.sizes)
         except BudgetError as error:
             assert isinstance(budget, int)
             lowest = dataclasses.replace(options, budget="min")
             plan = make_plan(step.graph, lowest, step.sizes)
-            least = self.step.graph(options.imbalance, is_least=True)
-            if plan.peak_bytes > budget and self.step.scale > 1 and self.step.has_backward:
+            least = self.recorded.graph(options.imbalance, is_least=True)
+            if plan.peak_bytes > budget and self.recorded.scale > 1 and self.recorded.has_backward:
                 warn_over_budget(
                     f"by an estimate from this smaller input, the largest peaks at {show_bytes(plan.peak_bytes)} of a "
                     f"budget of {show_bytes(budget)}."
@@ -133,19 +137,20 @@ class PlannedStep:
             if plan.peak_bytes > budget and make_plan(least.graph, lowest, least.sizes).peak_bytes > budget:
                 refusal = (
                     self._refusal(step.graph, plan, budget)
-                    if smaller != budget or self.is_retained or plan.peak_bytes < self._recorded_peak()
+                    if target != budget or self.is_retained or plan.peak_bytes < self._recorded_peak()
                     else copy.copy(error)
                 )
                 self._dump(step, options, refusal)
                 return refusal
         plan = dataclasses.replace(plan, budget_bytes=budget if isinstance(budget, int) else None)
         self._dump(step, options, plan)
-        whole_bytes = plan.peak_bytes + held * self.step.whole_head_bytes
-        if has_room := isinstance(smaller, int) and plan.peak_bytes < whole_bytes <= smaller:
+        # The head was recorded in tiles. Later calls stop tiling it if the budget has room for all of it.
+        whole_bytes = plan.peak_bytes + in_flight * self.recorded.whole_head_bytes
+        if has_room := isinstance(target, int) and plan.peak_bytes < whole_bytes <= target:
             plan = dataclasses.replace(plan, peak_bytes=whole_bytes, rewrites=())
         log.info("%s", plan)
         fits_as_chunk = len(self.groups) == 1 and (plan.schedule.chained or chunk_fits(step.graph, options, step.sizes))
-        return Planned(step.graph, plan, self.step.block_plans(step, plan), fits_as_chunk, not has_room)
+        return Planned(step.graph, plan, self.recorded.block_plans(step, plan), fits_as_chunk, not has_room)
 
     def _refusal(self, graph: Graph, lowest: Plan, budget: int) -> BudgetError:
         """A budget must also hold the step that is recorded."""
@@ -155,6 +160,6 @@ class PlannedStep:
         )
 
     def _dump(self, step: StepGraph, options: Options, plan: Plan | BudgetError) -> None:
-        if options.dump is not None and (self.step.has_backward or isinstance(plan, BudgetError)):
+        if options.dump is not None and (self.recorded.has_backward or isinstance(plan, BudgetError)):
             dump = make_dump(step.graph, options, step.sizes, plan=plan)
             save(dataclasses.replace(dump, rank=own_rank()), Path(options.dump))

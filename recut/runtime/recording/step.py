@@ -13,16 +13,16 @@ from torch import Tensor, nn
 
 from recut.compat.autograd import nodes_since, sequence_number
 from recut.compat.tensors import local_tensors
-from recut.ir.graph import Graph, Op, Owner, RecordedBlock, Work
+from recut.ir.graph import Graph, Op, Owner, RecordedBlock, Value, Work
 from recut.ir.plan import Plan, Schedule
 from recut.runtime.deferred.heads import Heads
 from recut.runtime.recording.backward import RecordedBackward, sharding_bytes
-from recut.runtime.recording.deliveries import Place
+from recut.runtime.recording.deliveries import Delivered, Place
 from recut.runtime.recording.largest import with_more_tokens
-from recut.runtime.recording.nodes import BackwardMeter, Edge, NodeRecord, edge_to
+from recut.runtime.recording.nodes import BackwardMeter, Edge, NodeRecord, PeakEstimate, edge_to
 from recut.runtime.recording.recorder import BlockRecord, ForwardRecorder
 from recut.runtime.recording.splice import GraphRun
-from recut.runtime.recording.tables import GraphTables, routed_size, symbols_of
+from recut.runtime.recording.tables import GraphTables, routed_size, rows_symbol, symbols_of
 from recut.runtime.replay.recorded_results import ResultKey
 from recut.save_methods import SAVE_METHODS
 from recut.save_methods.base import SaveMethod
@@ -65,7 +65,7 @@ class RecordedStep:
         self.whole_head_bytes = sum(it.whole_bytes for it in heads)  # the most that its heads could take with no tiles
         self._applied = tuple(line for it in heads for line in it.applied)
         self._declined = tuple(line for it in heads for line in it.not_applied)
-        self.outside = 0, 0  # for a part of the root: the least and the likely bytes of the rest of the step
+        self.outside = PeakEstimate()  # for a part of the root: what the rest of the step takes
         self.has_backward = False
         roots = [it for it in outputs if it.grad_fn is not None and sequence_number(it.grad_fn) >= recorder.first_node]
         nodes = nodes_since(roots, recorder.first_node)
@@ -106,30 +106,23 @@ class RecordedStep:
         outputs, held = self._unsaved(tables, is_least)
         if is_least:
             _forget_late_frees(tables)
-        if not is_least:  # what the caller drops before backward has still lived until here
+        else:  # what the caller drops before backward has still lived until here
             tables.add_op("return", sorted(self._at_return - self._alive))
         builder = RecordedBackward(recorder, tables, self._meter.costs, is_least)
         other_bytes = 0 if self.accumulates else self._other_gradient_bytes
         others = [tables.add_bytes(other_bytes)] if other_bytes else []
-        if scratch_bytes := self.outside[0 if is_least else 1] or len(others):
-            builder.add_op("outside", (), others, scratch_bytes=max(0, scratch_bytes - other_bytes))
+        outside_bytes = self.outside.least_bytes if is_least else self.outside.likely_bytes
+        if outside_bytes or others:
+            builder.add_op("outside", (), others, scratch_bytes=max(0, outside_bytes - other_bytes))
         builder.seed(self._used_roots(is_least))
         builder.run(self._nodes, held, self._at_return, self._shard)
         if sharding := sharding_bytes(recorder.blocks) + self._root_weight_bytes:
             others.append(tables.add_bytes(sharding // 3 if is_least else sharding, Owner.TANGENT))
         if not is_least:  # `backward()` holds a loss's own gradient until it returns
             others += [tables.add_bytes(it.bytes, Owner.TANGENT) for it in self._roots[: self._scalar_count]]
-        routed, ops = tables.routed, []
-        for op in tables.ops:
-            delivery = next((routed[value] for value in op.outputs if value in routed), None)
-            scratch = routed_size(op.scratch_bytes, deliveries, delivery)
-            scratch = 0 if is_least and not op.backward and not self.has_backward else scratch
-            ops.append(dataclasses.replace(op, scratch_bytes=scratch))
-        values = list(tables.values)
-        for value, delivery in routed.items():
-            values[value] = dataclasses.replace(
-                values[value], bytes=routed_size(values[value].bytes, deliveries, delivery)
-            )
+        values, ops = _with_routed_sizes(tables, deliveries)
+        if is_least and not self.has_backward:
+            ops = [op if op.backward else dataclasses.replace(op, scratch_bytes=0) for op in ops]
         graph = Graph(
             values=tuple(values),
             ops=tuple(ops),
@@ -147,7 +140,7 @@ class RecordedStep:
                 for at, block in enumerate(recorder.blocks)
             ),
         )
-        sizes = {f"rows{at}": it.rows for at, it in enumerate(deliveries) if it.rows > imbalance * it.balanced_rows}
+        sizes = {rows_symbol(at): it.rows for at, it in enumerate(deliveries) if it.rows > imbalance * it.balanced_rows}
         if self.scale > 1 and not is_least and not as_recorded:
             graph = with_more_tokens(graph, self.scale, [*builder.gradients.values(), *others])
         return StepGraph(graph, sizes, builder.first_ops)
@@ -197,6 +190,19 @@ class RecordedStep:
                 graph = block.spliced.run, block.spliced.schedule_within(schedule, step.first_backward_ops[at])
             plans[block.place] = BlockPlan(at in schedule.wrapped, kept, repeats, offloaded, graph)
         return plans
+
+
+def _with_routed_sizes(tables: GraphTables, deliveries: Sequence[Delivered]) -> tuple[list[Value], list[Op]]:
+    """The values and ops, with each size that follows a delivery as an expression in that delivery's rows."""
+    routed, ops = tables.routed, []
+    values = [
+        dataclasses.replace(it, bytes=routed_size(it.bytes, deliveries, routed[at])) if at in routed else it
+        for at, it in enumerate(tables.values)
+    ]
+    for op in tables.ops:
+        delivery = next((routed[value] for value in op.outputs if value in routed), None)
+        ops.append(dataclasses.replace(op, scratch_bytes=routed_size(op.scratch_bytes, deliveries, delivery)))
+    return values, ops
 
 
 def _forget_late_frees(tables: GraphTables) -> None:

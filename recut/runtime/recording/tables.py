@@ -104,13 +104,18 @@ def _on_free(live: dict[int, int], freed: list[int], key: int, _: object) -> Non
         freed.append(live.pop(key))
 
 
+def rows_symbol(delivery: int) -> str:
+    """The name of the symbol for a delivery's rows."""
+    return f"rows{delivery}"
+
+
 def symbols_of(deliveries: Sequence[Delivered]) -> tuple[Symbol, ...]:
     """A symbol for each delivery's rows, which `imbalance` scales."""
-    return tuple(Symbol(f"rows{at}", it.balanced_rows, received=True) for at, it in enumerate(deliveries))
+    return tuple(Symbol(rows_symbol(at), it.balanced_rows, received=True) for at, it in enumerate(deliveries))
 
 
 def routed_size(size: Size, deliveries: Sequence[Delivered], delivery: int | None) -> Size:
     """A number that was measured at a delivery's real rows, as an expression in that delivery's symbol."""
     if delivery is None or not deliveries[delivery].rows or not size or not isinstance(size, int):
         return size
-    return f"{size}*rows{delivery}/{deliveries[delivery].rows}"
+    return f"{size}*{rows_symbol(delivery)}/{deliveries[delivery].rows}"
