@@ -67,6 +67,8 @@ def returning(kind):
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("name", KINDS)
 def test_only_a_training_step_loses_its_logits(name, way):
+    if (name, way) == ("object", "inside a compiled step") and torch.__version__ < "2.12":
+        pytest.skip("this release's Dynamo cannot list the attributes of a plain object")
     kind, key, read = KINDS[name]
     reference = copy.deepcopy(model := returning(kind))
     call = WAYS[way](model, {"outputs": [key], "rewrites": "tile_loss"})
