@@ -31,7 +31,7 @@ from recut.compat.compilers import (
     without_graph_cache,
 )
 from recut.compat.dynamo import compile_scope, copy_graph, fake_inputs, guard_count, guards_since, uncounted_on_failure
-from recut.compat.joint import decompositions_of, is_nested_region
+from recut.compat.joint import decompositions_of, is_nested_region, read_sizes_in_forward
 from recut.compat.meta import EXAMPLE_VALUE
 from recut.compat.nodes import size_hint
 from recut.compat.recompiling import copy_backend_options, on_recompile_limit
@@ -282,6 +282,7 @@ def lower_joint(
     copy_small_results(joint.graph, outputs)
     if options.offered_rewrites:
         take_sizes_from_symbols(joint.graph)
+    read_sizes_in_forward(joint.graph)
     if options.accumulate:
         accumulate_gradients(joint.graph, origins, fuses=options.compiler is Compiler.INDUCTOR)
     lowered = lower(joint, outputs, set(static_inputs or ()), origins, options, may_replay)

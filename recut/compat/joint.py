@@ -19,11 +19,29 @@ from torch.utils._pytree import tree_leaves
 
 from recut.compat.nodes import NUMBER_TYPES
 
+_PASS = "partitioner_tag"
+_aten = torch.ops.aten
+_SIZE_READS = _aten.sym_size.int, _aten.sym_stride.int, _aten.sym_numel.default, _aten.sym_storage_offset.default
+
 
 def pass_tag(node: fx.Node) -> str | None:
     """The pass, "forward" or "backward", in which AOTAutograd says that it traced a node; None if it does not say."""
-    tag = node.meta.get("partitioner_tag")
+    tag = node.meta.get(_PASS)
     return tag and str(tag).rpartition("_")[2]
+
+
+def read_sizes_in_forward(graph: fx.Graph) -> None:
+    """Moves each read of a forward tensor's size, stride or offset out of backward, to just after that tensor.
+
+    Tracing adds such a read where its number is first used. On PyTorch 2.16 that is in backward for the number of
+    routed rows, and backward would then hold the rows only to count them.
+    """
+    for target in _SIZE_READS:
+        for node in graph.find_nodes(op="call_function", target=target):
+            source = node.all_input_nodes[0]
+            if pass_tag(source) == "forward" and pass_tag(node) != "forward":
+                source.append(node)
+                node.meta[_PASS] = source.meta[_PASS]
 
 
 def is_nested_region(joint_inputs: Any) -> bool:

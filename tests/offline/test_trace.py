@@ -86,6 +86,13 @@ def test_terabytes_are_traced_for_ranks_and_a_gpu_that_are_not_there(tmp_path):
     assert not any(value.shape[-2:] == (1 << 14, 1 << 14) for value in graph.values)  # attention stayed fused
 
 
+def test_exchanged_rows_are_not_saved_for_their_count():
+    """The model only permutes the rows that arrive, and a permutation's derivative needs only their number."""
+    options, machine = parse_options({"compiler": "eager"}), Machine("cpu", world_size=2)
+    dump = trace(lambda: routed(SMALL, dist.group.WORLD), options, machine, False, print)
+    assert [it for it in dump.plan.saved if "all_to_all" in it.op and it.bytes > 1024] == []
+
+
 def as_training_scripts_build():
     mesh = init_device_mesh("cuda", (2, 4), mesh_dim_names=("dp", "ep"))
     rates = [rate.item() for rate in torch.linspace(0, 0.5, mesh["dp"].size())]
