@@ -77,8 +77,8 @@ def by_hand(subject: Subject) -> None:
 
 
 def linear_cross_entropy(subject: Subject) -> None:
-    """PyTorch's own chunked head and loss."""
-    loss = functools.partial(F.linear_cross_entropy, options=nn.LinearCrossEntropyOptions())
+    """PyTorch's own chunked head and loss. Under torch.compile it forces this option, with a graph break if unset."""
+    loss = functools.partial(F.linear_cross_entropy, options=nn.LinearCrossEntropyOptions(allow_retain_graph=True))
     subject.model.forward = subject.forward_with(loss)
 
 

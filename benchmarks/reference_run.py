@@ -16,10 +16,10 @@ from recut.dumps.dump import Dump, make_dump
 from recut.dumps.load import load
 from recut.dumps.write import save
 from recut.offline.replan import compare, replan
+from recut.offline.timeline import timeline_of
 from recut.offline.trace import Machine, trace
 from recut.offline.views import text
 from recut.options import parse_options
-from recut.partitioner.planner import make_plan
 
 GIB = 2**30
 # The run's description gives every figure here but the heads and the vocabulary.
@@ -42,14 +42,19 @@ def with_resident_gradients(dump: Dump) -> Dump:
     return make_dump(dataclasses.replace(dump.graph, gradients=()), dump.options)
 
 
+def added_time(dump: Dump) -> float:
+    """The modelled time of a whole step, over that of one with no recompute on the same hardware."""
+    plain = make_dump(dump.graph, dataclasses.replace(dump.options, budget=None, offload=None))
+    return timeline_of(dump).step_ns / timeline_of(plain).step_ns - 1
+
+
 def print_budgets(dump: Dump) -> None:
     """With and without the rewrites, for the backend's own `accumulate=True`."""
-    plain = compare(replan(dump, {"budget": None}))[0]
     print("\n| Budget (modelled) | Rewrites | Peak GiB | Added time | Added TFLOP | Replayed collectives |")
     print("|---|---|--:|--:|--:|--:|")
     for budget, rewrites in itertools.product(("14GiB", "min"), ("none", "auto")):
-        plan = replan(dump, {"budget": budget, "rewrites": rewrites}).plan
-        cost = f"{plan.replay_ns / plain.step_ns:.1%} | {plan.replay_flops / 1e12:.1f} | {plan.replayed_transport}"
+        plan = (planned := replan(dump, {"budget": budget, "rewrites": rewrites})).plan
+        cost = f"{added_time(planned):.1%} | {plan.replay_flops / 1e12:.1f} | {plan.replayed_transport}"
         print(f"| {budget} | {rewrites} | {plan.peak_bytes / GIB:.2f} | {cost} |")
         text.note(str(plan))
 
@@ -63,15 +68,12 @@ def print_hiding(dump: Dump) -> None:
             rates = {"link_bytes_per_s": link * link_share, "host_bytes_per_s": HOST_LINK * host_share}
             hardware = dataclasses.replace(dump.hardware, **rates)
             options = dataclasses.replace(dump.options, hardware=hardware)
-            step_ns = compare(make_dump(dump.graph, dataclasses.replace(options, budget=None)))[0].step_ns
-            overlapped = make_plan(dump.graph, options)
-            serial = make_plan(
-                dump.graph, dataclasses.replace(options, hardware=dataclasses.replace(hardware, overlap_share=0))
-            )
-            offloaded = make_plan(dump.graph, dataclasses.replace(options, offload=64 * GIB))
-            shares = " | ".join(f"{it.replay_ns / step_ns:.1%}" for it in (serial, overlapped, offloaded))
+            serial = dataclasses.replace(options, hardware=dataclasses.replace(hardware, overlap_share=0))
+            ways = serial, options, dataclasses.replace(options, offload=64 * GIB)
+            dumps = [make_dump(dump.graph, it) for it in ways]
+            shares = " | ".join(f"{added_time(it):.1%}" for it in dumps)
             links = f"{name}, {rates['link_bytes_per_s'] / 1e9:g} GB/s | {rates['host_bytes_per_s'] / 1e9:g}"
-            print(f"| {links} | {shares} | {offloaded.host_bytes / GIB:.1f} |", flush=True)
+            print(f"| {links} | {shares} | {dumps[-1].plan.host_bytes / GIB:.1f} |", flush=True)
 
 
 def print_table(title: str, dump: Dump) -> None:

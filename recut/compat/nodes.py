@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Collection, Hashable
-from typing import Any
+from typing import Any, TypeGuard
 
 import sympy
 import torch
@@ -17,6 +18,7 @@ from recut.compat.dynamo import current_shape_env
 
 _SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
 NUMBER_TYPES = (*_SYMBOLIC_TYPES, int, float, bool)
+UNBACKED_NAME = re.compile(r"\bu\d+\b")  # of a symbol for an integer that depends on data
 
 
 def sympy_expression(number: Any) -> Any:
@@ -26,6 +28,11 @@ def sympy_expression(number: Any) -> Any:
     if isinstance(number, _SYMBOLIC_TYPES):
         number = number.node.expr
     return int(number) if isinstance(number, sympy.Integer) else number
+
+
+def is_symbolic_tensor(value: object) -> TypeGuard[torch.Tensor]:
+    """Whether a value is a tensor with a symbolic size or stride."""
+    return isinstance(value, torch.Tensor) and value._has_symbolic_sizes_strides
 
 
 def tensor_signature(tensor: torch.Tensor) -> Hashable:
@@ -99,13 +106,19 @@ def is_inductor_fallback(target: OpOverload) -> bool:
     return target in lowering.fallbacks or target not in lowering.lowerings
 
 
+def create_node(graph: fx.Graph, op: str, target: Any, args: Any, kwargs: Any, name: str | None = None) -> fx.Node:
+    """As `graph.create_node`, but faster: it does not search the arguments for symbolic numbers to warn about."""
+    node = graph.create_node(op, target, name=name)
+    node._update_args_kwargs(args, kwargs)
+    return node
+
+
 def copy_node(graph: fx.Graph, node: fx.Node, transform: Callable[[fx.Node], Any]) -> fx.Node:
-    """As `graph.node_copy`, but faster: it does not validate again what the source graph has accepted."""
-    args, kwargs = fx.map_arg((node.args, node.kwargs), transform)
+    """As `graph.node_copy`, but faster."""
     # FX would count up from a taken name's number, past those of every later block.
     name = f"{node.name}_again" if node.name in graph._graph_namespace._used_names else node.name
-    copy = graph.create_node(node.op, node.target, name=name, type_expr=node.type)
-    copy._update_args_kwargs(args, kwargs)
+    copy = create_node(graph, node.op, node.target, *fx.map_arg((node.args, node.kwargs), transform), name=name)
+    copy.type = node.type
     copy.meta.update(node.meta)
     return copy
 

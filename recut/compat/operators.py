@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch._higher_order_ops.auto_functionalize import ViewInfo, get_mutable_arg
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
@@ -120,16 +122,22 @@ def is_surely_contiguous(tensor: Tensor, swap: tuple[int, int] | None = None) ->
     dimensions = list(zip(tensor.shape, tensor.stride(), strict=True))
     if swap:
         dimensions[swap[0]], dimensions[swap[1]] = dimensions[swap[1]], dimensions[swap[0]]
-    expected = 1
+    inner: list[Any] = []
     for size, stride in reversed(dimensions):
-        if not is_surely_equal(size, 1) and not is_surely_equal(stride, expected):
+        if not is_surely_equal(stride, math.prod(inner)) and not is_surely_equal(size, 1):
             return False
-        expected = expected * size
+        inner.append(size)
     return True
 
 
 @contextlib.contextmanager
-def computing_fakes(beside: fx.Node) -> Iterator[None]:
-    """A context in which operators compute the fake values of new nodes for the graph that holds a node."""
-    with fake_mode_of(beside), torch.no_grad(), enable_python_dispatcher(), torch._C._DisableAutocast():
+def computing_fakes(mode: Any) -> Iterator[None]:
+    """A context in which operators compute the fake values of new nodes, given their graph's fake mode."""
+    with mode, torch.no_grad(), enable_python_dispatcher(), torch._C._DisableAutocast():
         yield
+
+
+def fake_without_storage(mode: Any, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A fake tensor over no bytes. It is quick to make, since SymPy is not asked for the size of its storage."""
+    with _disable_current_modes():
+        return FakeTensor(mode, torch.empty(0, dtype=dtype, device="meta").as_strided(shape, strides), device)

@@ -143,8 +143,10 @@ class Op:
 
     def renumbered(self, positions: Mapping[int, int]) -> Op:
         """The same op, with some of its values at other positions."""
+        if positions.keys().isdisjoint(self.inputs + self.outputs):
+            return self
         inputs, outputs, aligned = (
-            tuple(positions.get(value, value) for value in some)
+            tuple([positions.get(value, value) for value in some])
             for some in (self.inputs, self.outputs, self.aligned_inputs)
         )
         return dataclasses.replace(self, inputs=inputs, outputs=outputs, aligned_inputs=aligned)

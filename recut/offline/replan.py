@@ -27,7 +27,8 @@ from recut.partitioner.frontier import Frontier
 from recut.partitioner.planner import schedule_for_budget
 from recut.partitioner.prepare import PreparedGraph
 from recut.partitioner.problem import Problem, costs_of
-from recut.partitioner.rewrites import Attempt, choose_alternatives
+from recut.partitioner.rewrites import Chosen, choose_alternatives
+from recut.partitioner.timed import TimedSchedule
 
 Progress = Callable[[str], None]
 
@@ -203,18 +204,18 @@ class BudgetSweep:
     def __init__(self, dump: Dump, progress: Progress = _quiet) -> None:
         self._dump, self._progress = _unmarked(dump), progress
         self._options = _change(self._dump.options, {"budget": "min"})
-        self._prepared = functools.cache(self._prepare)
-        self._frontiers: dict[tuple[tuple[int, ...], frozenset[int]], Frontier] = {}
+        self._plain = PreparedGraph(self._dump.graph, self._options, self._dump.sizes)
+        self._prepared: dict[Chosen, PreparedGraph] = {(): self._plain}
+        self._frontiers: dict[tuple[Chosen, frozenset[int]], Frontier] = {}
 
     @functools.cached_property
     def has_transport(self) -> bool:
         """Whether `replay_transport` can change a plan."""
-        prepared = self._prepared(())
-        return prepared.keeping(prepared.payloads).kept != prepared.problem.kept
+        return self._plain.keeping(self._plain.payloads).kept != self._plain.problem.kept
 
     def plan(self, budget: int | Literal["min"], transport: ReplayTransport) -> BudgetPlan:
         """The plan for a budget, or the lowest if none fits."""
-        graph, plain = self._dump.graph, self._prepared(())
+        graph, plain = self._dump.graph, self._plain
         if graph.blocks is not None or not plain.problem.forward or not plain.problem.backward:
             answer = replan(self._dump, {"budget": budget, "replay_transport": transport.value})
             return BudgetPlan(answer.plan.peak_bytes, timeline_of(answer).step_ns, answer.plan.rewrites)
@@ -223,15 +224,14 @@ class BudgetSweep:
         best = choose_alternatives(graph, options, plain.symbols, NOTHING_AGREED, attempt)
         return BudgetPlan(best.timed.peak_bytes, best.timed.time_ns, best.prepared.graph.applied)
 
-    def _attempt(self, options: Options, alternatives: tuple[int, ...]) -> Attempt:
-        prepared = copy.copy(self._prepared(alternatives))
+    def _attempt(self, options: Options, alternatives: Chosen, rewritten: Graph) -> TimedSchedule:
+        if alternatives not in self._prepared:
+            self._prepared[alternatives] = PreparedGraph(rewritten, self._options, self._dump.sizes)
+        prepared = copy.copy(self._prepared[alternatives])
         prepared.options = options  # its analysis is the same under every budget
-        return Attempt(alternatives, schedule_for_budget(prepared, None, functools.partial(self._search, alternatives)))
+        return schedule_for_budget(prepared, None, functools.partial(self._search, alternatives))
 
-    def _prepare(self, alternatives: tuple[int, ...]) -> PreparedGraph:
-        return PreparedGraph(self._dump.graph.with_alternatives(alternatives), self._options, self._dump.sizes)
-
-    def _search(self, alternatives: tuple[int, ...], prepared: PreparedGraph, problem: Problem, nest: bool) -> Frontier:
+    def _search(self, alternatives: Chosen, prepared: PreparedGraph, problem: Problem, nest: bool) -> Frontier:
         if (key := (alternatives, problem.kept)) not in self._frontiers:
             taken = dict.fromkeys(f"{name} ({description})" for name, _, description in prepared.graph.applied)
             self._progress(f"planning budgets with {', '.join(taken) or 'no rewrite'}")

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from recut.ir.graph import Graph, Kernel, Owner
 from recut.ir.plan import Plan
 from recut.ir.sizes import evaluate
-from recut.partitioner.stand_ins import AWAIT, expand_schedule
+from recut.partitioner.stand_ins import AWAIT, ExpandedSchedule, expand_schedule
 
 
 class PlanError(RuntimeError):
@@ -24,7 +24,7 @@ def check(graph: Graph, plan: Plan, exact: Collection[int] = ()) -> None:
     spans = [position for index in plan.schedule.alternatives for position in graph.alternatives[index].span]
     if len(set(spans)) < len(spans):
         raise PlanError("the plan takes two alternatives for the same op")
-    whole, forward, steps, saves, stand_ins = expand_schedule(graph, plan.schedule)
+    whole, forward, steps, saves, stand_ins = expanded = expand_schedule(graph, plan.schedule)
     backward = [index for index, op in enumerate(whole.ops) if op.backward]
     if sorted(index for index in steps if whole.ops[index].backward) != backward:
         raise PlanError("the plan does not run each backward op exactly once")
@@ -45,7 +45,7 @@ def check(graph: Graph, plan: Plan, exact: Collection[int] = ()) -> None:
         (lossy.difference_update if lossy.isdisjoint(op.inputs) else lossy.update)(op.outputs)
     if missing := [whole.values[value].name for value in whole.gradients if value not in present]:
         raise PlanError(f"the plan never computes the gradient {missing[0]}")
-    if (peak_bytes := measure(graph, plan)) != plan.peak_bytes:
+    if (peak_bytes := max(_peaks(expanded, plan, dict(plan.sizes)))) != plan.peak_bytes:
         raise PlanError(f"the plan states a peak of {plan.peak_bytes} bytes, but its schedule holds {peak_bytes}")
 
 
@@ -81,8 +81,11 @@ def measure(graph: Graph, plan: Plan, sizes: Iterable[tuple[str, int]] = ()) -> 
 
 def measure_passes(graph: Graph, plan: Plan, sizes: Iterable[tuple[str, int]] = ()) -> tuple[int, int]:
     """The peaks of forward and of backward."""
-    symbols = {**dict(plan.sizes), **dict(sizes)}
-    graph, forward, steps, saves, _ = expand_schedule(graph, plan.schedule)
+    return _peaks(expand_schedule(graph, plan.schedule), plan, {**dict(plan.sizes), **dict(sizes)})
+
+
+def _peaks(expanded: ExpandedSchedule, plan: Plan, symbols: dict[str, int]) -> tuple[int, int]:
+    graph, forward, steps, saves, _ = expanded
     known = {size: graph.block_bytes(evaluate(size, symbols)) for size in {value.bytes for value in graph.values}}
     size = [known[value.bytes] if value.owner in (Owner.STEP, Owner.TANGENT) else 0 for value in graph.values]
     copies = sum(known[graph.values[v].bytes] for v in saves if graph.values[v].owner is Owner.STATE)

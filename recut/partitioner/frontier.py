@@ -20,6 +20,7 @@ _CACHED_MENUS = 32  # a few kinds of segment, for each of a step's problems and 
 _SMALL_GRAPH_OPS = 160  # up to here the whole graph is searched as well, which needs no estimate
 _AS_GOOD = 100  # added times within one part in this many are alike: no cost profile is that accurate
 _FLOOR_POINTS = 4  # the chain's peaks are estimates, so the floor is the lowest of its first few
+_FLOOR_OPS = 48_000  # or of fewer, so that no more ops than this are simulated
 
 
 class Frontier:
@@ -39,7 +40,8 @@ class Frontier:
     @functools.cached_property
     def floor(self) -> int:
         """The point with the lowest peak."""
-        return min(range(min(_FLOOR_POINTS, len(self))), key=lambda point: (self.peak_bytes(point), -point))
+        count = min(_FLOOR_POINTS, len(self), max(1, _FLOOR_OPS // len(self._prepared.graph.ops)))
+        return min(range(count), key=lambda point: (self.peak_bytes(point), -point))
 
     def fastest(self, budget: int) -> Candidate | None:
         """The fastest plan within a budget. It suits a recorded step, whose forwards are watched for growth."""

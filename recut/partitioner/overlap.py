@@ -1,80 +1,92 @@
 """Moves replays to between a collective's launch and its wait, where the peak allows.
 
-Only replays move, and never past another collective, so every rank runs its collectives in the same order as before.
+Only replays move, and never a replayed collective, so every rank runs its collectives in the same order as before.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from recut.ir.graph import Graph, Op, Work
 from recut.ir.plan import Schedule
 from recut.partitioner.problem import Costs, costs_of
-from recut.partitioner.simulate import simulate
+from recut.partitioner.simulate import live_before, simulate
 from recut.partitioner.stand_ins import AWAIT
 from recut.partitioner.timed import TimedSchedule
+
+_REACH = 4  # a collective takes replays from up to this many collectives ahead, which is a routed block's backward
 
 
 def overlap_replays(timed: TimedSchedule, limit_bytes: int) -> TimedSchedule:
     """The schedule with replays under its collectives, and a peak of at most `limit_bytes`."""
-    graph, costs, steps = timed.expanded.graph, timed.costs, timed.expanded.steps
-    marks = [at for at, op in enumerate(steps) if graph.ops[op].work is Work.TRANSPORT]
-    waitable = graph.waitable_collectives()
-    if waitable.isdisjoint(steps):
+    graph, steps = timed.expanded.graph, timed.expanded.steps
+    waitable = sorted(graph.waitable_collectives().intersection(steps))
+    if not waitable:
         return timed
-    # Each collective gets a wait, which follows the graph's other ops.
-    waits = {op: len(graph.ops) + at for at, op in enumerate(sorted(waitable.intersection(steps)))}
-    added = (Op("await", AWAIT, (*graph.ops[op].outputs, *graph.ops[op].inputs), ()) for op in waits)
+    added = (Op("await", AWAIT, (*graph.ops[op].outputs, *graph.ops[op].inputs), ()) for op in waitable)
+    waits = {op: wait for wait, op in enumerate(waitable, len(graph.ops))}
     graph = dataclasses.replace(graph, ops=(*graph.ops, *added))
-    costs = costs_of(graph, timed.prepared.symbols, timed.prepared.hardware)
     room = limit_bytes - (timed.peak_bytes - timed.own_peak_bytes) - timed.copy_bytes
-    live, windows = set(timed.prepared.problem.backward_results), []
-    for start, stop in reversed(list(itertools.pairwise([*marks, len(steps)]))):
-        window = steps[start:stop]
-
-        def fits(trial: Sequence[int], live: set[int] = live) -> bool:
-            return simulate(costs, trial, live, intact=timed.intact).peak_bytes <= room
-
-        if window[0] in waits:
-            window = _fill(costs, window, waits[window[0]], len(timed.prepared.segment), fits)
-        windows.append(window)
-        live = simulate(costs, window, live).live_in
-    reordered = [*steps[: marks[0]], *itertools.chain.from_iterable(reversed(windows))]
+    reordered = _Overlapper(timed, graph, waits, room).reordered(steps)
     overlapped = TimedSchedule(timed.prepared, _with_steps(timed, graph, reordered))
     return overlapped if overlapped.peak_bytes <= limit_bytes else timed
 
 
-def _fill(
-    costs: Costs, window: list[int], wait: int, forward_count: int, fits: Callable[[Sequence[int]], bool]
-) -> list[int]:
-    """One collective and what follows it, with replays moved under it until they take as long as it does."""
-    launch, *rest = window
-    under, best, position = list[int](), window, 0
-    while position < len(rest) and sum(costs.time_ns[op] for op in under) < costs.time_ns[launch]:
-        is_replayed_kernel = rest[position] < forward_count and costs.extern[rest[position]]
-        needed = _needed(costs, rest, position, forward_count, costs.outputs[launch]) if is_replayed_kernel else None
-        if needed is not None:
-            moved, left = [*under, *(rest[at] for at in needed)], _without(costs, rest, needed)
-            if fits(trial := [launch, *moved, wait, *left]):
-                under, rest, best, position = moved, left, trial, 0
+class _Overlapper:
+    """Fills each collective of a backward in turn. `graph` ends in the ops that `waits` gives for them."""
+
+    def __init__(self, timed: TimedSchedule, graph: Graph, waits: Mapping[int, int], room_bytes: int) -> None:
+        self._timed, self._waits, self._room_bytes = timed, waits, room_bytes
+        self._costs = costs_of(graph, timed.prepared.symbols, timed.prepared.hardware)
+        self._collectives = {at for at, op in enumerate(graph.ops) if op.work is Work.TRANSPORT}
+        self._movable = set(timed.prepared.problem.forward) - self._collectives
+
+    def reordered(self, steps: list[int]) -> list[int]:
+        marks = [at for at, op in enumerate(steps) if op in self._collectives]
+        live_at = {len(steps): set(self._timed.prepared.problem.backward_results)}
+        for start, stop in reversed(list(itertools.pairwise([*marks, len(steps)]))):
+            live_at[start] = live_before(self._costs, steps[start:stop], live_at[stop])
+        done, window, reached = steps[: marks[0]], list[int](), marks[0]
+        for stop in [*marks[_REACH:], *[len(steps)] * min(_REACH, len(marks))]:
+            window, reached = window + steps[reached:stop], stop
+            if window[0] in self._waits:
+                window = self._filled(window, live_at[stop])
+            end = next((at for at, op in enumerate(window) if at and op in self._collectives), len(window))
+            done += window[:end]
+            del window[:end]
+        return done
+
+    def _filled(self, window: list[int], live_out: set[int]) -> list[int]:
+        """One collective and what follows it, with replays moved under it until they take as long as it does."""
+        costs, (launch, *rest) = self._costs, window
+        under, best, position = list[int](), window, 0
+        while position < len(rest) and sum(costs.time_ns[op] for op in under) < costs.time_ns[launch]:
+            op, position = rest[position], position + 1
+            if op in self._collectives and costs.time_ns[op] > 2 * costs.time_ns[launch]:
+                break  # that one would hide more of what follows it
+            if op not in self._movable or not costs.extern[op]:
                 continue
-        position += 1
-    return best
+            if (needed := _needed(costs, rest, position - 1, self._movable, costs.outputs[launch])) is not None:
+                moved, left = [*under, *(rest[at] for at in needed)], _without(costs, rest, needed)
+                trial = [launch, *moved, self._waits[launch], *left]
+                if simulate(costs, trial, live_out, intact=self._timed.intact).peak_bytes <= self._room_bytes:
+                    under, rest, best, position = moved, left, trial, 0
+        return best
 
 
 def _needed(
-    costs: Costs, steps: Sequence[int], position: int, forward_count: int, pending: Collection[int]
+    costs: Costs, steps: Sequence[int], position: int, movable: Collection[int], pending: Collection[int]
 ) -> list[int] | None:
     """The positions of a replay and of the steps that it needs. None unless all are replays that can run now."""
     found, wanted = [position], set(costs.inputs[steps[position]])
     for at in reversed(range(position)):
         op = steps[at]
-        if not costs.outputs[op] and op >= forward_count and not wanted.isdisjoint(costs.inputs[op][:1]):
+        if not costs.outputs[op] and op not in movable and not wanted.isdisjoint(costs.inputs[op][:1]):
             return None  # it may be the wait for that value
         if not wanted.isdisjoint(costs.outputs[op]):
-            if op >= forward_count:
+            if op not in movable:
                 return None
             found.append(at)
             wanted = wanted.difference(costs.outputs[op]).union(costs.inputs[op])

@@ -22,7 +22,7 @@ from recut.partitioner.offload import (
 from recut.partitioner.overlap import overlap_replays
 from recut.partitioner.prepare import PreparedGraph
 from recut.partitioner.problem import Choice, Problem
-from recut.partitioner.rewrites import Attempt, choose_alternatives, price_of, replayed_in_tiles
+from recut.partitioner.rewrites import Chosen, choose_alternatives, price_of, replayed_in_tiles
 from recut.partitioner.schedule import Candidate, evaluate_choice
 from recut.partitioner.search.mincut import MinCut
 from recut.partitioner.search.wrappers import as_chunk
@@ -42,15 +42,15 @@ def make_plan(
             "Give a number of bytes, or ask `recut fit`."
         )
 
-    def attempt(alternatives: tuple[int, ...]) -> Attempt:
-        prepared = PreparedGraph(graph.with_alternatives(alternatives), options, sizes)
+    def attempt(_: Chosen, rewritten: Graph) -> TimedSchedule:
+        prepared = PreparedGraph(rewritten, options, sizes)
         if options.budget is None:
-            return Attempt(alternatives, offloading_for_free(prepared, _by_policy(prepared, agreed.replayed)))
-        return Attempt(alternatives, schedule_for_budget(prepared, agreed.replayed))
+            return offloading_for_free(prepared, _by_policy(prepared, agreed.replayed))
+        return schedule_for_budget(prepared, agreed.replayed)
 
     symbols = graph.bind(options.imbalance, sizes)
     best = choose_alternatives(graph, options, symbols, agreed, attempt)
-    plan = describe(best.timed, *price_of(graph, best.alternatives, symbols, best.prepared.hardware))
+    plan = describe(best.timed, *price_of(graph, best.prepared.graph, symbols, best.prepared.hardware))
     if not best.fits:
         raise _over_budget(best.prepared, plan)
     replayed = (*plan.replayed, *replayed_in_tiles(graph, best.alternatives, symbols))

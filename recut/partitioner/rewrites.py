@@ -7,8 +7,7 @@ and then changes one at a time for as long as that gives a better plan.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from recut.ir.graph import PRODUCTS, Graph, Op, Work
@@ -29,6 +28,7 @@ _LOWEST_SHARE = 4  # the lowest peak is guessed to be one part in this many of w
 _USUAL_TILES = 8  # with no budget
 
 Chosen = tuple[int, ...]  # positions among a graph's alternatives, in ascending order
+Planner = Callable[[Chosen, Graph], TimedSchedule]  # plans the graph that has those alternatives in it
 
 
 class Attempt(NamedTuple):
@@ -74,7 +74,7 @@ class _Form(NamedTuple):
 
 
 def choose_alternatives(
-    graph: Graph, options: Options, symbols: Mapping[str, int], agreed: Agreement, plan: Callable[[Chosen], Attempt]
+    graph: Graph, options: Options, symbols: Mapping[str, int], agreed: Agreement, plan: Planner
 ) -> Attempt:
     """The best of the attempts that `plan` is asked to make."""
     forms, fixed = _forms(graph, options, symbols, agreed), agreed.alternatives or ()
@@ -82,9 +82,12 @@ def choose_alternatives(
 
     def attempt(wanted: Iterable[int]) -> bool:
         chosen = graph.without_overlaps([*fixed, *wanted])
-        if chosen in attempts or (chosen and graph.with_alternatives(chosen).missing_value() is not None):
+        if chosen in attempts:
             return False
-        attempts[chosen] = plan(chosen)
+        rewritten = graph.with_alternatives(chosen)
+        if chosen and rewritten.missing_value() is not None:
+            return False
+        attempts[chosen] = Attempt(chosen, plan(chosen, rewritten))
         return True
 
     def best() -> Attempt:
@@ -176,20 +179,17 @@ def _neighbours(best: Attempt, forms: Sequence[_Form]) -> list[_Neighbour]:
     return [*ordered, _Neighbour((-1, None), [])]
 
 
-def price_of(graph: Graph, chosen: Chosen, symbols: Mapping[str, int], hardware: Hardware) -> tuple[int, int]:
+def price_of(graph: Graph, rewritten: Graph, symbols: Mapping[str, int], hardware: Hardware) -> tuple[int, int]:
     """The nanoseconds and the FLOPs that some alternatives add to a step with no recompute."""
-    if not chosen:
+    if rewritten is graph:
         return 0, 0
 
     def cost(whole: Graph) -> tuple[int, int]:
-        spans = {op.name for index in chosen for op in _ops_of(graph, index)}
-        ops = tuple(op for op in whole.ops if op.name in spans)
-        read_elsewhere = {value for op in whole.ops if op.name not in spans for value in op.inputs}
-        costs = costs_of(replace(whole, ops=ops), symbols, hardware)
-        time_ns = simulate(costs, range(len(ops)), read_elsewhere.union(whole.outputs, whole.gradients)).time_ns
-        return time_ns, _product_flops(ops, symbols)
+        """Of the whole step, since a rewrite's fused ops share their kernels with others."""
+        steps, results = range(len(whole.ops)), (*whole.outputs, *whole.gradients)
+        return simulate(costs_of(whole, symbols, hardware), steps, results).time_ns, _product_flops(whole.ops, symbols)
 
-    (old_ns, old_flops), (new_ns, new_flops) = cost(graph), cost(graph.with_alternatives(chosen))
+    (old_ns, old_flops), (new_ns, new_flops) = cost(graph), cost(rewritten)
     return new_ns - old_ns, new_flops - old_flops
 
 
@@ -206,9 +206,3 @@ def replayed_in_tiles(graph: Graph, chosen: Chosen, symbols: Mapping[str, int]) 
                 size = evaluate(value.bytes, symbols)
                 found.append(PlannedTensor(value.name, op.target, size, graph.path(op), op.source, reason))
     return tuple(found)
-
-
-def _ops_of(graph: Graph, index: int) -> Iterator[Op]:
-    """The ops of an alternative's span, and its own."""
-    for position, ops in graph.alternatives[index].replacements:
-        yield from (graph.ops[position], *ops)

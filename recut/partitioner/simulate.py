@@ -90,6 +90,15 @@ def simulate(
     return Simulation(peak, peak_at, time_ns + costs.move_ns(moved), live, tuple(overwrites))
 
 
+def live_before(costs: Costs, steps: Sequence[int], live_out: Iterable[int]) -> set[int]:
+    """The values that must exist before some ops, given those that must exist after them."""
+    live = set(live_out)
+    for op in reversed(steps):
+        live.difference_update(costs.outputs[op])
+        live.update(costs.inputs[op])
+    return live
+
+
 def _kernel_starts(costs: Costs, steps: Sequence[int]) -> list[bool]:
     """For each position, whether its op begins a kernel."""
     extern = [costs.extern[op] for op in steps]

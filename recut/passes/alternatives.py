@@ -19,7 +19,7 @@ from recut.ir.graph import Alternative, Graph, Op, Pin
 from recut.ops import WAIT, is_view
 from recut.options import Options
 from recut.passes.drafts import Draft, JointStep, NotApplicable
-from recut.passes.lower import GraphBuilder, Lowered
+from recut.passes.lower import Descriptions, GraphBuilder, Lowered
 from recut.passes.nodes import name_of_node
 from recut.passes.origins import Origins
 from recut.passes.tiling.loop import is_loop, set_tiles, with_loop_costs
@@ -133,10 +133,11 @@ def _forward_nodes(old: Sequence[fx.Node], drafts: Sequence[Draft], gone: Collec
 def offer_alternatives(step: JointStep, sites: Iterable[Site], origins: Origins, options: Options) -> Offered:
     """The step with the alternatives of each site, and with the reasons why the others have none."""
     alternatives, offers, declined = list[Alternative](), list[_LoweredOffer](), []
+    known = Descriptions()
     for site in sites:
         try:
             offer = site.offer()
-            alternative, nodes = _lower_offer(step, offer, GraphBuilder(origins, options))
+            alternative, nodes = _lower_offer(step, offer, GraphBuilder(origins, options, known))
         except NotApplicable as error:
             declined.append((site.rewrite, site.path, str(error)))
         except DataDependentError:

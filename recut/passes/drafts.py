@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,10 +15,11 @@ from torch import Tensor, fx
 
 from recut.compat.joint import is_tangent
 from recut.compat.meta import CHECKPOINT_ID, CHECKPOINT_POLICY, CUSTOM, FAKE_VALUE, STACK_TRACE
-from recut.compat.nodes import binds_sizes, symbol_bindings, sympy_expression
-from recut.compat.operators import computing_fakes, is_surely_contiguous
+from recut.compat.nodes import binds_sizes, create_node, symbol_bindings, sympy_expression
+from recut.compat.operators import fake_mode_of, is_surely_contiguous
 from recut.ir.graph import Op, Pin, Work
 from recut.ops import aten, is_built_in, is_view
+from recut.passes.fake_results import FakeResults
 from recut.passes.lower import Lowered
 from recut.passes.nodes import name_of_node, tensors, view_chain
 from recut.passes.size_nodes import build_size
@@ -64,6 +65,8 @@ class JointStep:
             for value in op.inputs:
                 self.readers[value].append(at)
         self.symbols = self.graph.bind(1.0)
+        self.output = joint.output_node()
+        self.fake_results = FakeResults(fake_mode_of(self.output))
         self._forward = set(lowered.forward)
 
     @functools.cached_property
@@ -101,24 +104,31 @@ class Draft:
         self.nodes: list[fx.Node] = []
         self.results: dict[fx.Node, fx.Node] = {}  # for each old value, the node that stands for it
         self.substitutes: dict[fx.Node, fx.Node] = {}  # what `early` gives in place of a node
+        self._shared: dict[Hashable, Any] = {}
 
     def call(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        values, named = fx.map_arg((args, kwargs), lambda it: it.meta[FAKE_VALUE])
-        with computing_fakes(self._source):
-            return self._add(op, args, kwargs, op(*values, **named))
+        return self._add(op, args, kwargs)
 
-    def _add(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], value: Any) -> fx.Node:
-        with self.step.joint.inserting_before(self.step.joint.output_node()):
-            node = self.step.joint.call_function(op, args, kwargs)
+    def _add(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], like: fx.Node | None = None) -> fx.Node:
+        results, is_backward = self.step.fake_results, self.step.is_backward(self.anchor)
+        value = results.described(op, args, kwargs, like) if is_backward else results.computed(op, args, kwargs)
+        with self.step.joint.inserting_before(self.step.output):
+            node = create_node(self.step.joint, "call_function", op, args, kwargs)
         node.meta = origin_meta(self._source)
         node.meta[FAKE_VALUE] = value
         self.nodes.append(node)
         return node
 
+    def shared(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """What `make` returns. It is called, and so adds its nodes, only once for each key."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
+
     def repeat(self, node: fx.Node, changed: Mapping[fx.Node, fx.Node]) -> fx.Node:
         """The same call as an old node's, with some other arguments."""
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda it: changed.get(it) or self.early(it))
-        return self.call(node.target, *args, **kwargs)
+        return self._add(node.target, args, dict(kwargs), like=node)
 
     def early(self, node: fx.Node) -> fx.Node:
         """A node's value at the anchor. If it is cheap and computed only later, it is computed here as well."""
@@ -142,8 +152,9 @@ class Draft:
 
     def size(self, number: Any) -> Any:
         """An argument that stands for a number or a SymPy expression."""
+        bindings = self.step.bindings
         try:
-            return build_size(number, lambda symbol: self.early(self.step.bindings[symbol]), self.call)
+            return self.shared(number, lambda: build_size(number, lambda it: self.early(bindings[it]), self.call))
         except KeyError:
             raise NotApplicable(f"it cannot compute the size {number}") from None
 

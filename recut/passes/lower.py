@@ -29,7 +29,7 @@ from recut.passes.layout import all_contiguous_alike, is_pointwise, memory_order
 from recut.passes.nodes import call_of, elements, kernel_op, name_of_node, picks_of, readers_of, result_nodes, tensors
 from recut.passes.origins import Origin, Origins
 from recut.passes.pins import checkpoint_of, pin_of
-from recut.passes.signatures import Signatures
+from recut.passes.signatures import Signatures, renamed
 from recut.passes.symbols import estimate_symbols, size_of
 from recut.save_methods.exactness import MASK_ARGUMENTS
 
@@ -171,10 +171,20 @@ class _CallFacts(NamedTuple):
     is_cuda: bool
 
 
+class Descriptions:
+    """What has been worked out about the nodes of one joint graph, by their signatures."""
+
+    def __init__(self) -> None:
+        self.signatures = Signatures()
+        self.values: dict[Hashable, Value] = {}
+        self.calls: dict[Hashable, tuple[_CallFacts, tuple[str, ...]]] = {}  # each with the symbols that it is in
+        self.alignments: dict[Hashable, bool] = {}
+
+
 class GraphBuilder:
     """Sorts nodes into ops, which allocate or act, and the views and arithmetic that only refer to values."""
 
-    def __init__(self, origins: Origins, options: Options) -> None:
+    def __init__(self, origins: Origins, options: Options, known: Descriptions | None = None) -> None:
         self.values: list[Value] = []
         self.ops: list[Op] = []
         self.value_nodes: list[fx.Node] = []
@@ -184,17 +194,14 @@ class GraphBuilder:
         self.precautions: dict[fx.Node, ReplayNeeds] = {}
         self._origins, self._options = origins, options
         self._latest = Origin()
-        self._signatures = Signatures()
-        self._known_values: dict[Hashable, Value] = {}
-        self._known_calls: dict[Hashable, _CallFacts] = {}
-        self._known_alignments: dict[Hashable, bool] = {}
+        self._known = known or Descriptions()
 
     def add_value(self, node: fx.Node, owner: Owner = Owner.STEP, tensor: Any = None) -> int:
         """`tensor` is for a result that nothing reads, which has no node of its own."""
         if tensor is None:
-            key = self._signatures.of_result(node), owner
-            if (like := self._known_values.get(key)) is None:
-                like = self._known_values[key] = self._describe_value(node.meta.get(FAKE_VALUE), owner)
+            key = self._known.signatures.of_result(node), owner
+            if (like := self._known.values.get(key)) is None:
+                like = self._known.values[key] = self._describe_value(node.meta.get(FAKE_VALUE), owner)
             self.reads[node] = (len(self.values),)
         else:
             like = self._describe_value(tensor, owner)
@@ -236,10 +243,7 @@ class GraphBuilder:
 
     def _add_op(self, node: fx.Node, reads: tuple[int, ...], backward: bool) -> None:
         value, origin = node.meta.get(FAKE_VALUE), self._locate(node)
-        # How Inductor runs a concatenation depends on its readers as well.
-        key = node if name_of_node(node) in ops.aten.CONCATENATIONS else (self._signatures.of_call(node), origin.mask)
-        if (like := self._known_calls.get(key)) is None:
-            like = self._known_calls[key] = self._describe_call(node, origin.mask)
+        like = self._facts_of_call(node, origin.mask)
         for name in MASK_ARGUMENTS if like.work is Work.ATTENTION else ():
             for masking in self.reads.get(node_argument(node, name), ()):
                 self.values[masking] = dataclasses.replace(self.values[masking], is_mask=True)
@@ -274,6 +278,19 @@ class GraphBuilder:
         self.op_nodes.append(node)
         for route in routes:
             self._add_route(route, op)
+
+    def _facts_of_call(self, node: fx.Node, is_users_mask: bool) -> _CallFacts:
+        if name_of_node(node) in ops.aten.CONCATENATIONS:  # how Inductor runs one depends on its readers as well
+            return self._describe_call(node, is_users_mask)
+        key, symbols = self._known.signatures.of_call(node)
+        if (key, is_users_mask) not in self._known.calls:
+            self._known.calls[key, is_users_mask] = self._describe_call(node, is_users_mask), symbols
+        like, first_symbols = self._known.calls[key, is_users_mask]
+        if symbols == first_symbols:
+            return like
+        names = dict(zip(first_symbols, symbols, strict=True))
+        flops, scratch_bytes, arguments = renamed((like.flops, like.scratch_bytes, like.arguments), names)
+        return like._replace(flops=flops, scratch_bytes=scratch_bytes, arguments=arguments)
 
     def _describe_call(self, node: fx.Node, is_users_mask: bool) -> _CallFacts:
         call = call_of(node)
@@ -321,10 +338,10 @@ class GraphBuilder:
         return tuple(dict.fromkeys(value for value, _ in ways if value not in askew))
 
     def _are_aligned(self, nodes: Sequence[fx.Node]) -> bool:
-        key = tuple(map(self._signatures.of_result, nodes))
-        if key not in self._known_alignments:
-            self._known_alignments[key] = all_contiguous_alike(nodes)
-        return self._known_alignments[key]
+        key = tuple(map(self._known.signatures.of_result, nodes))
+        if key not in self._known.alignments:
+            self._known.alignments[key] = all_contiguous_alike(nodes)
+        return self._known.alignments[key]
 
     def _add_precautions(self, node: fx.Node, call: ops.OpCall, facts: ops.OpFacts) -> tuple[int, ...]:
         """What a replay of an unknown operator takes from forward counts as state, which is copied if it is read."""

@@ -1,17 +1,30 @@
-"""Tells which nodes are alike, so that lowering reads the operators and tensors of repeated blocks only once."""
+"""Tells which nodes are alike, so that the operators and tensors of repeated blocks are read only once.
+
+Each routed block has symbols of its own for the rows that it sends and receives. Calls that differ only in the names of
+such symbols are alike too.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch import fx
 
+from recut.compat.aliases import OpOverload
 from recut.compat.meta import CHECKPOINT_POLICY, FAKE_VALUE
-from recut.compat.nodes import NUMBER_TYPES, binds_sizes, sympy_expression, tensor_signature
-from recut.ops import is_built_in
-from recut.passes.nodes import elements, result_nodes
+from recut.compat.nodes import NUMBER_TYPES, UNBACKED_NAME, binds_sizes, sympy_expression, tensor_signature
+from recut.passes.nodes import elements, name_of_node, result_nodes
+from recut.passes.symbols import exact_text
+
+
+class CallSignature(NamedTuple):
+    """What alike calls share, and what they do not."""
+
+    key: Hashable
+    symbols: tuple[str, ...] = ()  # the data-dependent symbols that the key leaves unnamed, in order
 
 
 class Signatures:
@@ -20,27 +33,54 @@ class Signatures:
     def __init__(self) -> None:
         self._results: dict[fx.Node, str] = {}
         self._labels: dict[Hashable, str] = {}
+        self._outlines: dict[Hashable, int] = {}
 
     def of_result(self, node: fx.Node) -> str:
         """A label that nodes share if one operator gives them results of the same dtype, device, sizes and strides."""
         label = self._results.get(node)
         if label is None:
             key = node.target if node.op == "call_function" else None, _of_value(node.meta.get(FAKE_VALUE))
-            label = self._results[node] = self._labels.setdefault(key, f"%{len(self._labels)}")
+            if (label := self._labels.get(key)) is None:
+                sizes: list[str] = []
+                outline = self._outlines.setdefault(_without_symbols(key, sizes), len(self._outlines))
+                label = self._labels[key] = f"%{outline}[{','.join(sizes)}]"
+            self._results[node] = label
         return label
 
-    def of_call(self, node: fx.Node) -> Hashable:
-        """A key that calls share if they have like arguments and results, and so the same cost and the same pin.
+    def of_arguments(self, arguments: Any) -> CallSignature:
+        """The signature of some nodes and constants. Constants count by their text, since 1, 1.0 and True are equal."""
+        text, numbers = repr(fx.map_arg(arguments, self.of_result)), dict[str, str]()
+        key = UNBACKED_NAME.sub(lambda name: numbers.setdefault(name[0], f"#{len(numbers)}"), text)
+        return CallSignature(key, tuple(numbers))
 
-        Only PyTorch's own operators are known to depend on nothing else. A call of any other is its own key.
+    def of_call(self, node: fx.Node) -> CallSignature:
+        """Calls share a key if they have like arguments and results, and so the same cost and the same pin.
+
+        A higher-order operator depends on its body as well, and a collective on its wait. Each call of one is unique.
         """
-        if not is_built_in(node.target) or binds_sizes(node):
-            return node
-        # Constants count by their text, since 1, 1.0 and True are equal.
-        arguments = repr(fx.map_arg((node.args, node.kwargs, node.all_input_nodes), self.of_result))
+        if not isinstance(node.target, OpOverload) or name_of_node(node).startswith("_c10d") or binds_sizes(node):
+            return CallSignature(node)
+        key, symbols = self.of_arguments((node, *node.args, *node.kwargs.items()))
         is_single = isinstance(node.meta.get(FAKE_VALUE), torch.Tensor)
         unread = () if is_single else tuple(result is None for result in result_nodes(node))
-        return self.of_result(node), arguments, unread, node.meta.get(CHECKPOINT_POLICY)
+        return CallSignature((key, len(node.all_input_nodes), unread, node.meta.get(CHECKPOINT_POLICY)), symbols)
+
+
+def renamed(value: Any, names: Mapping[str, str]) -> Any:
+    """A size, a constant or a tuple of them, with other names for its data-dependent symbols."""
+    if isinstance(value, tuple):
+        return tuple([renamed(part, names) for part in value])
+    return UNBACKED_NAME.sub(lambda name: names.get(name[0], name[0]), value) if isinstance(value, str) else value
+
+
+def _without_symbols(key: Any, sizes: list[str]) -> Hashable:
+    """A result's key with a blank for each symbolic size, whose text joins `sizes`."""
+    if isinstance(key, tuple):
+        return tuple([_without_symbols(part, sizes) for part in key])
+    if not isinstance(key, sympy.Basic):
+        return key  # type: ignore[no-any-return]
+    sizes.append(exact_text(key))
+    return ...
 
 
 def _of_value(value: Any) -> Hashable:

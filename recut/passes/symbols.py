@@ -35,6 +35,14 @@ def size_of(number: Any) -> Size:
         return size_hint(number) or f"max(0,{','.join(map(str, symbols_in(number)))})"
 
 
+def exact_text(expression: sympy.Basic) -> str:
+    """Text that no other expression has. It need not be a size's."""
+    try:
+        return _text(expression)
+    except LookupError:
+        return str(expression)
+
+
 @functools.lru_cache(maxsize=1 << 12)
 def _text(expression: sympy.Expr) -> str:
     if expression.is_Symbol:

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from benchmarks.graphs import UNIT, residual_stack
+from benchmarks.graphs import UNIT, Builder, residual_stack
 from recut.dumps.dump import make_dump
 from recut.dumps.load import DumpError, load
 from recut.dumps.write import save
@@ -14,13 +14,19 @@ from recut.ir.graph import Work
 from recut.ir.hardware import PROFILES, encode_hardware, load_hardware
 from recut.options import Options
 from recut.partitioner.check import PlanError, check
+from recut.partitioner.overlap import overlap_replays
 from recut.partitioner.planner import make_plan
+from recut.partitioner.prepare import PreparedGraph
+from recut.partitioner.timed import TimedSchedule
 
 H100 = PROFILES["h100"]
 
 
 def on_gpu(blocks=8, transport=False):
-    graph = residual_stack(blocks, transport=transport)
+    return with_collectives(residual_stack(blocks, transport=transport))
+
+
+def with_collectives(graph):
     sending = {f"{op.name}{suffix}" for op in graph.ops if op.work is Work.TRANSPORT for suffix in ("", "_grad")}
     collective = {"target": "_c10d_functional::all_to_all_single", "work": Work.TRANSPORT, "group": "0"}
     ops = (dataclasses.replace(op, **collective) if op.name in sending else op for op in graph.ops)
@@ -42,6 +48,26 @@ def test_replays_run_under_collectives_within_the_budget_and_in_the_same_order()
     plan, serial = (plan_at(graph, 0.6, hardware=dataclasses.replace(H100, overlap_share=it)) for it in (0.9, 0.0))
     assert plan.peak_bytes <= plan.budget_bytes and collectives(graph, plan) == collectives(graph, serial)
     assert plan.hidden_ns > 0 == serial.hidden_ns and plan.replay_ns < serial.replay_ns
+
+
+def exchanges_before_a_replay(*sizes):
+    """Backward runs exchanges of these sizes, in turn, and only then needs a product that a checkpoint dropped."""
+    builder = Builder()
+    product = builder.op([0], checkpoint=0, flops=10**11)
+    rows = builder.op([product], sizes[-1], checkpoint=0)
+    for size in [*sizes[-2::-1], UNIT]:
+        rows = builder.op([rows], size, needs=(), work=Work.TRANSPORT, group="0")
+    graph = builder.finish()
+    return with_collectives(dataclasses.replace(graph, gradients=()))
+
+
+@pytest.mark.parametrize(("sizes", "chosen"), [((64, 1), 0), ((1, 64), 1), ((64, 1, 1), 0), ((1, 1, 64), 2)])
+def test_a_replay_passes_short_exchanges_to_run_under_the_long_one(sizes, chosen):
+    graph = exchanges_before_a_replay(*(size * UNIT for size in sizes))
+    prepared = PreparedGraph(graph, Options(hardware=H100))
+    timed = overlap_replays(TimedSchedule(prepared, make_plan(graph, prepared.options).schedule), 1 << 40)
+    steps = timed.schedule.steps
+    assert steps[steps.index(0) - 1] == collectives(graph, timed)[chosen] and len(timed.schedule.waits) == 1
 
 
 def test_a_policy_is_left_as_it_is():

@@ -11,14 +11,16 @@ from collections.abc import Sequence
 import torch
 from torch import fx
 
-from recut.compat.nodes import WRITTEN_IF_SHARED, confine_rewrites, force_realize
+from recut.compat.nodes import WRITTEN_IF_SHARED, confine_rewrites, create_node, force_realize
 from recut.compat.operators import lower_as_reading
 from recut.ir.graph import Kernel, Op
 from recut.ops import is_view
 from recut.partitioner.stand_ins import LOAD, STORE
 from recut.passes.nodes import add_call, name_of_node, tensors
 
+_aten = torch.ops.aten
 _MOST_COPIES = 4
+_SIGMOID = (_aten.neg.default,), (_aten.exp.default,), (_aten.add.Tensor, 1), (_aten.reciprocal.default,)
 lower_as_reading(torch.ops.recut.overwrite.default)
 
 
@@ -37,7 +39,9 @@ def fence(graph: fx.Graph, ran: Sequence[tuple[Op, fx.Node]]) -> None:
             while is_view(node.target):  # a load may end in one
                 node = node.all_input_nodes[0]
             force_realize(node)
-    _copy_for_each_reader(graph, {node: op.kernel for op, node in ran}, written)
+    kernels = {node: op.kernel for op, node in ran}
+    _expand_sigmoids(graph, kernels, written)
+    _copy_for_each_reader(graph, kernels, written)
     confine_rewrites(graph, {node for op, node in ran if op.kernel is Kernel.EXTERN})
 
 
@@ -56,6 +60,24 @@ def _crossing_runs(ran: Sequence[tuple[Op, fx.Node]]) -> set[fx.Node]:
         crossing.update(writer[value][1] for value in op.inputs if value in writer and writer[value][0] != run)
         writer.update(dict.fromkeys(op.outputs, (run, node)))
     return crossing
+
+
+def _expand_sigmoids(graph: fx.Graph, kernels: dict[fx.Node, Kernel], written: set[fx.Node]) -> None:
+    """Spells out each inlined FP32 sigmoid on the CPU, as Inductor's own code for it does.
+
+    SiLU is spelled that way already, so a loop that computes it and its derivative then takes one exponential, not two.
+    """
+    for node in graph.find_nodes(op="call_function", target=_aten.sigmoid.default):
+        source, (result,) = node.all_input_nodes[0], tensors(node)
+        is_plain = result.device.type == "cpu" and result.dtype is tensors(source)[0].dtype is torch.float32
+        if is_plain and kernels.get(node) is Kernel.FUSED and node not in written:
+            for op, *numbers in _SIGMOID:
+                with graph.inserting_before(node):
+                    source = create_node(graph, "call_function", op, (source, *numbers), {})
+                source.meta.update(node.meta)
+                kernels[source] = Kernel.FUSED
+            node.replace_all_uses_with(source)
+            graph.erase_node(node)
 
 
 def _copy_for_each_reader(graph: fx.Graph, kernels: dict[fx.Node, Kernel], written: set[fx.Node]) -> None:

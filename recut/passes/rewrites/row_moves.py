@@ -123,12 +123,18 @@ def move_rows(draft: Draft, rows: fx.Node, moves: Sequence[RowMove]) -> fx.Node:
 
 def _scatter(draft: Draft, rows: fx.Node, indices: fx.Node, count: Any) -> fx.Node:
     """Puts rows among `count` rows of zeros. It gathers by the inverse, which a compiler fuses and a scatter not."""
-    given, like = shape_of_node(rows)[0], fake(indices)
-    numbering = {"start": 0, "step": 1, "dtype": like.dtype, "device": like.device, "requires_grad": False}
-    positions = draft.call(torch.ops.prims.iota.default, draft.size(given), **numbering)
-    inverse = draft.call(_aten.index_put.default, draft.full([count], -1, like), [indices], positions)
+    given = shape_of_node(rows)[0]
+    inverse = draft.shared((indices, count), lambda: _inverse(draft, indices, count))
     gathered = draft.call(_aten.index.Tensor, rows, [inverse])
     if count == given:
         return gathered
     is_missing = draft.call(_aten.lt.Scalar, draft.reshape(inverse, [count, 1]), 0)
     return draft.call(_aten.where.self, is_missing, draft.full([], 0, fake(rows)), gathered)
+
+
+def _inverse(draft: Draft, indices: fx.Node, count: Any) -> fx.Node:
+    """For each of `count` rows, its position among some indices, or -1."""
+    like = fake(indices)
+    numbering = {"start": 0, "step": 1, "dtype": like.dtype, "device": like.device, "requires_grad": False}
+    positions = draft.call(torch.ops.prims.iota.default, draft.size(shape_of_node(indices)[0]), **numbering)
+    return draft.call(_aten.index_put.default, draft.full([count], -1, like), [indices], positions)

@@ -47,6 +47,7 @@ from recut.passes.tiling.rows import (
 )
 
 _aten = torch.ops.aten
+_CONVERT = torch.ops.prims.convert_element_type.default
 _EXACT_IN_FP32 = 2**24
 _CONSTANTS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
 
@@ -255,9 +256,11 @@ class Body:
         def prepare(draft: Draft) -> fx.Node:
             return draft.cast(draft.reshape(draft.early(columns), [1, width_of(node, layout)]), torch.float32)
 
-        (labels,) = (self._operand(it, node, layout) for it in node.all_input_nodes if it is not columns)
-        labels = self.call(torch.ops.prims.convert_element_type.default, labels, torch.float32)
-        return self.call(node.target, labels, self._input(InputKind.WHOLE, prepare))
+        (labels,) = (it for it in node.all_input_nodes if it is not columns)
+        labels = labels.all_input_nodes[0] if name_of_node(labels) == "aten::expand" else labels
+        floats = self.call(_CONVERT, self._operand(labels, node, layout), torch.float32)
+        equal = self.call(node.target, floats, self._input(InputKind.WHOLE, prepare))
+        return self.call(_aten.expand.default, equal, [self._rows, width_of(node, layout)])
 
     def _transposed(self, node: fx.Node, layout: RowLayout) -> fx.Node:
         order, rows = permutation_of(node), row_shape(node, layout.axis)

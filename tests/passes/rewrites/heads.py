@@ -40,6 +40,17 @@ class Offset(Clip):
         return 1e-4 - gradient
 
 
+def matching(logits, labels, first):
+    """A loss with a one-hot mask of its own, whose columns are numbered from `first`."""
+    return (logits.log_softmax(-1) * ((labels + first)[..., None] == torch.arange(VOCAB) + first)).sum(-1).mean()
+
+
+def numbered(logits, labels):
+    """Half the labels are out of range by a multiple of 2**32, and must match no column."""
+    far = labels + (labels % 2 << 32)
+    return (logits.log_softmax(-1) * (far[..., None] == torch.arange(VOCAB))).sum(-1).mean()
+
+
 # Each loss, and the form that a graph takes for it.
 LOSSES = {
     "plain": (cross_entropy, IN_FORWARD),
@@ -55,6 +66,8 @@ LOSSES = {
     "padded vocabulary": (lambda x, y: cross_entropy(x[..., :250], y % 250), IN_FORWARD),
     "classes second": (lambda x, y: F.cross_entropy(x.transpose(1, 2), y), IN_FORWARD),
     "indexed": (lambda x, y: -x.flatten(0, 1).log_softmax(-1)[torch.arange(y.numel()), y.flatten()].mean(), IN_FORWARD),
+    "one-hot": (numbered, IN_FORWARD),
+    "one-hot past FP32": (lambda x, y: matching(x, y, 2**30), IN_FORWARD),
     "root of the loss": (lambda x, y: cross_entropy(x, y).sqrt(), IN_FORWARD),
     "with accuracy": (lambda x, y: cross_entropy(x, y) + (x.argmax(-1) == y).float().mean(), IN_FORWARD),
     "entropy": (lambda x, y: (x.softmax(-1) * x.log_softmax(-1)).sum(-1).mean(), IN_FORWARD),
