@@ -118,7 +118,7 @@ class _DynamoGraph:
         graph, options = copy_graph(self.graph), setting.options
         tag_checkpoints(graph, setting.checkpoints)
         drop_outputs(graph, setting.unread)
-        signature = expose_sizes(graph, observe=options.limits_bytes)
+        signature = expose_sizes(graph, observe=setting.observes_sizes)
 
         def recompile(request: Request) -> Variant:
             with self.reenter(), without_graph_cache():

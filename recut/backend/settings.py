@@ -41,6 +41,7 @@ class GraphSettings:
     holds_budget: bool = False  # the graph is the whole of a model's call, and plans that model's budget itself
     refusal: Refusal | None = None
     unread: tuple[int, ...] = ()  # the graph's outputs that a training step does not read
+    observes_sizes: bool = False  # a budget covers it, so it also returns its data-dependent sizes
 
 
 def resolve_settings(graph: fx.GraphModule, site: CallSite, origins: Origins, own: Options) -> GraphSettings:
@@ -81,7 +82,8 @@ def resolve_settings(graph: fx.GraphModule, site: CallSite, origins: Origins, ow
     checkpoints, marks = _marks([] if wrapped else calls, wraps_blocks=options.budget is None)
     if is_whole and step is not None and step.wrappers and not marks and site.split is None and torch.is_grad_enabled():
         warn_of_no_effect(f"no module that its policy names, such as {step.wrappers[0][1]}, was called")
-    if step is not None and step.options.budget is not None and options.budget is None and options.rewrites == "auto":
+    is_budgeted_piece = step is not None and step.options.budget is not None and options.budget is None
+    if is_budgeted_piece and options.rewrites == "auto":
         options = dataclasses.replace(options, rewrites="free")
     keys = (step.options.outputs if is_whole and step else None) or (None if is_piece or site.split else own.outputs)
     try:
@@ -89,7 +91,8 @@ def resolve_settings(graph: fx.GraphModule, site: CallSite, origins: Origins, ow
     except OptionError as error:
         unread, refusal = (), (OptionError, str(error))
     options = dataclasses.replace(options, marks=marks)
-    return GraphSettings(options, checkpoints, is_piece, holds_budget, refusal, unread)
+    observes_sizes = options.limits_bytes or is_budgeted_piece
+    return GraphSettings(options, checkpoints, is_piece, holds_budget, refusal, unread, observes_sizes)
 
 
 def _unread_outputs(returned: Returned | None, keys: Sequence[int | str] | None) -> tuple[int, ...]:

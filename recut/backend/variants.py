@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from recut import scope
 from recut.compat.autograd import is_compiled_node, next_sequence_number, nodes_since
 from recut.compat.compilers import CompiledFn
 from recut.compat.dynamo import current_shape_env, original_module
@@ -92,7 +93,9 @@ class CompiledGraph:
         # Whether ranks meet must not depend on sizes. Regions alone replay a collective on all ranks or on none.
         meets = options.budget is not None or any(first.proposal.replayed)
         self._groups = list(dict.fromkeys(op.group for op in first.graph.ops if op.group and meets))
-        self._watch = GraphSizeWatch(first.graph, options.imbalance) if signature.observed else None
+        # For a piece of a step, the step's own budget watches the routed rows, and plans for those that it sees.
+        watches_rows = options.limits_bytes
+        self._watch = GraphSizeWatch(first.graph, options.imbalance, watches_rows) if signature.observed else None
         register(self)
 
     @property
@@ -131,7 +134,7 @@ class CompiledGraph:
         variant = self._scheduled[schedule]
         if not variant.accepts(dict(sizes)):
             return None
-        return self._signature.users_results(variant.call(args))
+        return self._watched(sizes, variant.call(args))
 
     def refuse_uncompiled(self) -> Exception:
         """The error for a call that Dynamo will not compile. The other ranks are about to wait for this one."""
@@ -151,7 +154,7 @@ class CompiledGraph:
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         if current_shape_env() is not None:  # on fake tensors, no size is known and no rank is met
-            return self._variants[0].run(*args)
+            return self._signature.users_results(self._variants[0].run(*args))
         if self._device is None:
             return self._call(args)
         if self._forwards.is_idle:
@@ -171,8 +174,14 @@ class CompiledGraph:
             self._device.announce(variant.graph, variant.plan)
         if self._options.limits_bytes:
             self._forwards.track(tensors_in(results), functools.partial(self._backward_began, variant))
+        return self._watched(sizes, results)
+
+    def _watched(self, sizes: Sizes, results: Sequence[Any]) -> Sequence[Any]:
+        """Takes the data-dependent sizes off a call's results, and warns once if they are more than was assumed."""
         self.observed = dict(zip(reversed(self._signature.observed), reversed(results), strict=False))
-        if self._watch is not None and (excess := self._watch.excess(dict(sizes), self.observed)):
+        step = scope.current.model_call
+        has_limit = self._options.limits_bytes or (step is not None and step.options.limits_bytes)
+        if has_limit and self._watch is not None and (excess := self._watch.excess(dict(sizes), self.observed)):
             self._watch = None
             warn_over_budget(excess)
         return self._signature.users_results(results)

@@ -40,8 +40,9 @@ def warn_over_budget(cause: str) -> None:
 class GraphSizeWatch:
     """Watches one graph's data-dependent sizes: the rows that each collective delivers, and all bytes that vary."""
 
-    def __init__(self, graph: Graph, imbalance: float) -> None:
+    def __init__(self, graph: Graph, imbalance: float, watches_rows: bool) -> None:
         self._graph, self._imbalance = graph, imbalance
+        self._unwatched = [] if watches_rows else [symbol.name for symbol in graph.symbols if symbol.received]
         self._delivered = {
             graph.values[value].shape[0]: graph.path(op)
             for op in reversed(graph.ops)
@@ -54,6 +55,8 @@ class GraphSizeWatch:
     def excess(self, inputs: Mapping[str, int], observed: Mapping[str, int]) -> str | None:
         """What exceeded the plan's assumption, with both numbers, if anything did."""
         assumed = self._graph.bind(self._imbalance, inputs)
+        if larger := {name: observed[name] for name in self._unwatched if observed.get(name, 0) > assumed[name]}:
+            assumed = self._graph.bind(self._imbalance, {**inputs, **larger})
         real = {**assumed, **observed}
         rows = (Delivery(path, evaluate(size, real), evaluate(size, assumed)) for size, path in self._delivered.items())
         if excess := excess_rows(rows, self._imbalance):

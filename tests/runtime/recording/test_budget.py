@@ -42,6 +42,33 @@ def test_growth_that_the_inputs_do_not_show_is_reported():
     assert recut.plans(model)[-1].saved_bytes > 2 * 15 * batch().nbytes
 
 
+@pytest.mark.parametrize("is_recorded", [False, True])
+def test_a_compiled_block_warns_of_a_size_that_is_more_than_was_assumed(is_recorded):
+    class Repeats(Residual):
+        def forward(self, x):
+            torch._check((count := self.count.sum().item()) > 0)
+            return super().forward(x) + self.up(x[torch.arange(count) % len(x)]).tanh().sum(0)[:16] / 256
+
+    def step(module, count):
+        for block in module.blocks:
+            block.count = torch.tensor([count])
+        module(batch()).backward()
+
+    model = Stack(Repeats)
+    reference, counts = copy.deepcopy(model), [] if is_recorded else [100, 100]
+    for block in recut.apply(model, budget="1GiB").blocks:
+        block.compile(backend="recut", options={"compiler": "eager"}, fullgraph=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", recut.BudgetWarning)
+        for count in counts:
+            step(model, count)
+    with pytest.warns(recut.BudgetWarning, match="data-dependent size took"):
+        step(model, 5000)
+    for count in (*counts, 5000):
+        step(reference, count)
+    assert_same(model, reference)
+
+
 def test_the_plan_counts_the_replayed_work():
     model = recut.apply(Stack(Residual), budget="min")
     model(batch()).backward()
