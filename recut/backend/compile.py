@@ -222,7 +222,8 @@ class _Compilation:
         self.graph = offered.graph
         if self.request.given is not None:
             planned_graph, self.plan = self.request.given
-            assert planned_graph == self.graph, "the same Dynamo graph and settings gave another joint graph"
+            is_same = _dataflow(planned_graph, self.plan) == _dataflow(self.graph, self.plan)
+            assert is_same, "the same Dynamo graph and settings gave another joint graph"
         elif self.cached and self.cached.plan and self.cached.graph == self.graph:
             self.plan = self.cached.plan
         else:
@@ -265,6 +266,12 @@ class _Compilation:
         return plan_cache.cache_key(
             [body.code for body in bodies], marks, layouts, request, context, ops.declarations_key()
         )
+
+
+def _dataflow(graph: Graph, plan: Plan) -> list[tuple[object, ...]]:
+    """What a schedule relies on. Sizes are left out, as each trace may give a scalar input's value a new symbol."""
+    ops = graph.with_alternatives(plan.schedule.alternatives).ops
+    return [(op.name, op.target, op.inputs, op.outputs, op.backward, op.pin) for op in ops]
 
 
 def lower_joint(

@@ -160,6 +160,23 @@ def test_like_blocks_compile_one_variant_for_each_choice():
     assert 0 < counters["aot_autograd"]["total"] - before < 6
 
 
+def test_a_block_that_reads_a_scalar_input_is_compiled_again_for_its_schedule():
+    class Truncates(Residual):
+        length = torch.tensor(100)
+
+        def forward(self, x):
+            torch._check((length := self.length.item()) > 0)
+            return super().forward(x) + self.up(x[torch.arange(length)]).tanh().sum(0)[:16] / 256
+
+    model = Stack(Truncates)
+    reference = copy.deepcopy(model)
+    for block in recut.apply(model, budget="1GiB").blocks:
+        block.compile(backend="recut", options={"compiler": "eager"}, fullgraph=True)
+    for module in (model, model, reference, reference):
+        module(batch()).backward()
+    assert_same(model, reference)
+
+
 @pytest.mark.parametrize("compiles", [False, True])
 def test_packing_is_weighed_against_replay(compiles):
     model, x = Stack(lambda: Residual(256), count=6), torch.randn(2048, 256)
