@@ -36,7 +36,7 @@ class InRegion(Protocol):
     def on_exit(self, callback: Callable[[], None]) -> None: ...
 
 
-class Profiling(Protocol):
+class Recording(Protocol):
     """The record of the memory that a forward holds."""
 
     def wrapping(self, call: Any) -> contextlib.AbstractContextManager[None]: ...
@@ -52,7 +52,7 @@ class UnderBudget(Protocol):
     heads: list[Any]
 
     @property
-    def profiler(self) -> Profiling | None: ...
+    def recorder(self) -> Recording | None: ...
     def block(self, region: Any, inputs: Any) -> contextlib.AbstractContextManager[Any]: ...
     def run_graph(self, entry: Any, run: Any, args: Sequence[Any], piece: Any, holds_budget: bool) -> Sequence[Any]: ...
 
@@ -82,9 +82,9 @@ class _Scope(threading.local):
 current = _Scope()
 
 
-def memory_profiler() -> Profiling | None:
-    """The profiler that is recording this forward, if one is."""
-    return current.budget.profiler if current.budget is not None else None
+def forward_recorder() -> Recording | None:
+    """What is recording this forward, if anything is."""
+    return current.budget.recorder if current.budget is not None else None
 
 
 @contextlib.contextmanager

@@ -209,10 +209,10 @@ class WrapperBudget:
     def _remember(
         self, call: BudgetedCall, inputs: _InputSignature, root: nn.Module, model: nn.Module, outputs: Sequence[Tensor]
     ) -> _KnownInputs:
-        assert call.profiler is not None
+        assert call.recorder is not None
         known = _KnownInputs(inputs, None, call.input_elements)
         if not call.in_one_graph:
-            step = RecordedStep(call.profiler, root, model, outputs, call.heads)
+            step = RecordedStep(call.recorder, root, model, outputs, call.heads)
             step.scale = inputs.scale
             known.planned = PlannedStep(step, self._options, call.monitor.made_bytes, call.agreement.groups)
             for earlier in [it for it in self._known if it.is_outgrown and it.inputs == inputs]:

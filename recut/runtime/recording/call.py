@@ -83,7 +83,7 @@ class BudgetedCall:
         plans: Mapping[Place, BlockPlan],
         recorder: ForwardRecorder | None,
     ) -> None:
-        self.profiler, self.agreement = recorder, agreement
+        self.recorder, self.agreement = recorder, agreement
         self.monitor = StepMonitor(weakref.proxy(self), options.structure.transport, recorder)
         self.input_elements: Counter[str] = Counter()  # the elements that each block was given
         self.in_one_graph = False  # a graph was the model's whole call, and held the budget itself
@@ -109,13 +109,13 @@ class BudgetedCall:
         self._block, self._is_wrapped = region, self._must_wrap(name, plan)
         if self.has_plan and not (plan.is_wrapped and self.monitor.place in self._plans):
             plan = BlockPlan(offloaded_inputs=frozenset())  # the plan has left no host memory for it
-        selection = _Selection(name, plan, self.agreement, self.profiler)
+        selection = _Selection(name, plan, self.agreement, self.recorder)
         wrapped = dataclasses.replace(region, selection=selection, chained=self.agreement.is_chunk)
         try:
             yield wrapped if self._is_wrapped else None
         finally:
-            if self.profiler is not None and self._is_wrapped and self._transports.indivisible.get(name) == []:
-                self.profiler.note_always_wrapped()
+            if self.recorder is not None and self._is_wrapped and self._transports.indivisible.get(name) == []:
+                self.recorder.note_always_wrapped()
             self._block = None
             self._move_to(("", self._calls.total()))
 
@@ -131,8 +131,8 @@ class BudgetedCall:
 
     def _move_to(self, place: Place) -> None:
         self.monitor.place = place
-        if self.profiler is not None:
-            self.profiler.place = place
+        if self.recorder is not None:
+            self.recorder.place = place
 
     def before_collective(self, op: Any, group: str) -> None:
         if not group:
@@ -156,8 +156,8 @@ class BudgetedCall:
 
     def _found_indivisible(self, block: str, groups: list[str]) -> None:
         known = self._transports.indivisible
-        if self.profiler is not None:
-            self.profiler.note_indivisible()
+        if self.recorder is not None:
+            self.recorder.note_indivisible()
         if block not in known:
             known[block], self.is_stale = groups, True
             if groups and not self._transports.is_first_call:
@@ -183,7 +183,7 @@ class BudgetedCall:
         plan = self._plans.get(self.monitor.place)
         if self._block is not None and not self._is_wrapped and plan is not None and plan.graph is not None:
             return self._run_planned(entry, run, args, self._block, *plan.graph)
-        recorder = self.profiler
+        recorder = self.recorder
         if recorder is None or piece is None:
             return run(*args)
         start, results = len(recorder.tables.ops), run(*args)

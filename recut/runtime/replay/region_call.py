@@ -193,8 +193,8 @@ class RegionCall:
         linkable = (self.region.chained or self.region.saves_transport) and not self._is_sharded
         for position, tensor in enumerate(outputs if linkable and not self.is_reentrant(first.rows.dispatched) else ()):
             _OUTPUTS[tensor] = weakref.ref(self), position, version_of(tensor)
-        if (profiler := scope.memory_profiler()) is not None:
-            profiler.returned(self, first, outputs)
+        if (recorder := scope.forward_recorder()) is not None:
+            recorder.returned(self, first, outputs)
         return result, first.rows.dispatched
 
     def _seal(self, first: ForwardPass, made: list[Tensor], result: Any) -> None:
@@ -232,8 +232,8 @@ class RegionCall:
         self._forward.saw(tensor)
         if tensor.is_leaf and tensor.requires_grad and not isinstance(tensor, torch.nn.Parameter):
             self.has_private_graph |= id(tensor) not in self._given
-        if (profiler := scope.memory_profiler()) is not None:
-            profiler.dropped(tensor)
+        if (recorder := scope.forward_recorder()) is not None:
+            recorder.dropped(tensor)
         slot = SavedSlot(self, tensor, running_graph(hook_caller()))
         self._slots.append(weakref.ref(slot))
         return slot

@@ -34,7 +34,7 @@ def wrap(region: RegionConfig, dynamo: DynamoContext, function: Any, args: Any, 
     sweep_if_piling_up(region.name)
     call = RegionCall(region, dynamo, function, args, kwargs)
     with (
-        profiler.wrapping(call) if (profiler := scope.memory_profiler()) else contextlib.nullcontext(),
+        recorder.wrapping(call) if (recorder := scope.forward_recorder()) else contextlib.nullcontext(),
         contextlib.closing(call),
     ):
         result, dispatched = call.forward()
