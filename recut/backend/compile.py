@@ -146,6 +146,9 @@ def _without_collector() -> Iterator[None]:
     try:
         yield
     finally:
+        if was_enabled and not gc.get_freeze_count():  # this makes them old at once, and spares two walks over them
+            gc.freeze()
+            gc.unfreeze()
         if was_enabled:
             gc.enable()
 

@@ -314,8 +314,8 @@ class Graph:
     def producers(self) -> list[int]:
         """For each value, the op that first writes it, or -1."""
         producers = [-1] * len(self.values)
-        for index, op in reversed(list(enumerate(self.ops))):
-            for value in op.outputs:
+        for index in reversed(range(len(self.ops))):
+            for value in self.ops[index].outputs:
                 producers[value] = index
         return producers
 

@@ -39,7 +39,7 @@ class _Overlapper:
 
     def __init__(self, timed: TimedSchedule, graph: Graph, waits: Mapping[int, int], room_bytes: int) -> None:
         self._timed, self._waits, self._room_bytes = timed, waits, room_bytes
-        self._costs = costs_of(graph, timed.prepared.symbols, timed.prepared.hardware)
+        self._costs = costs_of(graph, timed.prepared.symbols, timed.prepared.hardware, timed.costs)
         self._collectives = {at for at, op in enumerate(graph.ops) if op.work is Work.TRANSPORT}
         self._movable = set(timed.prepared.problem.forward) - self._collectives
 

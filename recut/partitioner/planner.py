@@ -50,7 +50,7 @@ def make_plan(
 
     symbols = graph.bind(options.imbalance, sizes)
     best = choose_alternatives(graph, options, symbols, agreed, attempt)
-    plan = describe(best.timed, *price_of(graph, best.prepared.graph, symbols, best.prepared.hardware))
+    plan = describe(best.timed, *price_of(graph, best.prepared))
     if not best.fits:
         raise _over_budget(best.prepared, plan)
     replayed = (*plan.replayed, *replayed_in_tiles(graph, best.alternatives, symbols))

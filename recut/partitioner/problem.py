@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from recut.ir.graph import PRODUCTS, Graph, Kernel, Owner, Work
+from recut.ir.graph import PRODUCTS, Graph, Kernel, Op, Owner, Work
 from recut.ir.hardware import Hardware, arithmetic_dtype
 from recut.ir.sizes import Size, evaluate
 from recut.save_methods.base import SaveMethod
@@ -133,49 +133,52 @@ class Choice(NamedTuple):
     chained: bool = False  # the first of them to be needed replays them all
 
 
-def costs_of(graph: Graph, symbols: Mapping[str, int], hardware: Hardware) -> Costs:
-    """Sizes every value and times every op."""
-    sizes = {size for op in graph.ops for size in (op.flops, op.scratch_bytes, op.inner_bytes, op.streamed_bytes)}
-    sizes.update(value.bytes for value in graph.values)
-    known = {size: evaluate(size, symbols) for size in sizes}
-    storage = [known[value.bytes] for value in graph.values]
-    block_bytes = {size: graph.block_bytes(count) for size, count in known.items()}
-    allocated, times = (Owner.STEP, Owner.TANGENT), _times_ns(graph, storage, known, hardware)
+def costs_of(graph: Graph, symbols: Mapping[str, int], hardware: Hardware, known: Costs | None = None) -> Costs:
+    """Sizes every value and times every op. `known` are the costs of a graph with which this one begins."""
+    ops = graph.ops[len(known.inputs) :] if known else graph.ops
+    size_of = functools.cache(lambda size: evaluate(size, symbols))
+    block_bytes = functools.cache(lambda size: graph.block_bytes(size_of(size)))
+    storage, allocated = [size_of(value.bytes) for value in graph.values], (Owner.STEP, Owner.TANGENT)
+    by_op: dict[str, Any] = {
+        "inputs": [op.inputs for op in ops],
+        "outputs": [op.outputs for op in ops],
+        "extern": [op.kernel is Kernel.EXTERN for op in ops],
+        "fused": [op.kernel is Kernel.FUSED for op in ops],
+        "lingers": map(graph.lingers, ops),
+        "time_ns": _times_ns(graph, ops, storage, size_of, hardware),
+        "scratch_bytes": [block_bytes(op.scratch_bytes) for op in ops],
+        "aligned_inputs": [op.aligned_inputs for op in ops],
+    }
+    by_op = {name: (*getattr(known, name, ()), *added) for name, added in by_op.items()}
     hiding = {at for at in graph.waitable_collectives() if graph.ops[at].backward} if hardware.overlap_share else ()
+    hidden = (int(ns * hardware.overlap_share) if at in hiding else 0 for at, ns in enumerate(by_op["time_ns"]))
     return Costs(
-        inputs=tuple(op.inputs for op in graph.ops),
-        outputs=tuple(op.outputs for op in graph.ops),
-        extern=tuple(op.kernel is Kernel.EXTERN for op in graph.ops),
-        fused=tuple(op.kernel is Kernel.FUSED for op in graph.ops),
-        lingers=tuple(map(graph.lingers, graph.ops)),
-        time_ns=times,
-        hides_ns=tuple(int(ns * hardware.overlap_share) if at in hiding else 0 for at, ns in enumerate(times))
-        if hiding
-        else (),
-        scratch_bytes=tuple([block_bytes[op.scratch_bytes] for op in graph.ops]),
-        bytes=tuple([block_bytes[value.bytes] if value.owner in allocated else 0 for value in graph.values]),
+        **by_op,
+        hides_ns=tuple(hidden) if hiding else (),
+        bytes=tuple([block_bytes(value.bytes) if value.owner in allocated else 0 for value in graph.values]),
         producer=tuple(graph.producers()),
         bytes_per_us=max(1, int(hardware.memory_bytes_per_s / 1e6)),
         splits_runs=graph.splits_runs,
-        aligned_inputs=tuple(op.aligned_inputs for op in graph.ops),
-        storage_kind=_storage_kinds(graph),
+        storage_kind=_storage_kinds(graph) if graph.splits_runs else (0,) * len(graph.values),
     )
 
 
-def _times_ns(graph: Graph, storage: list[int], known: Mapping[Size, int], hardware: Hardware) -> tuple[int, ...]:
+def _times_ns(
+    graph: Graph, ops: Iterable[Op], storage: list[int], size_of: Callable[[Size], int], hardware: Hardware
+) -> list[int]:
     times = []
-    for op in graph.ops:
+    for op in ops:
         dtype = graph.values[op.outputs[0]].dtype if op.outputs else ""
         if op.work in PRODUCTS:
             dtype = arithmetic_dtype(op.work, [graph.values[value].dtype for value in op.inputs], dtype)
         if op.kernel is not Kernel.EXTERN:
-            times.append(hardware.compute_ns(op.work, known[op.flops], dtype))
+            times.append(hardware.compute_ns(op.work, size_of(op.flops), dtype))
             continue
         read, written = sum([storage[value] for value in op.inputs]), sum([storage[value] for value in op.outputs])
-        read += known[op.streamed_bytes]
-        own_ns = hardware.kernel_ns(op.target, op.work, known[op.flops], dtype, read, written) if op.outputs else 0
-        times.append(own_ns + (hardware.loop_ns(op.inner_kernels, known[op.inner_bytes]) if op.inner_kernels else 0))
-    return tuple(times)
+        read += size_of(op.streamed_bytes)
+        own_ns = hardware.kernel_ns(op.target, op.work, size_of(op.flops), dtype, read, written) if op.outputs else 0
+        times.append(own_ns + (hardware.loop_ns(op.inner_kernels, size_of(op.inner_bytes)) if op.inner_kernels else 0))
+    return times
 
 
 def _storage_kinds(graph: Graph) -> tuple[int, ...]:

@@ -11,12 +11,11 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from recut.ir.graph import PRODUCTS, Graph, Op, Work
-from recut.ir.hardware import Hardware
 from recut.ir.plan import Agreement, PlannedTensor
 from recut.ir.sizes import evaluate
 from recut.options import TILE_ROWS, Options, ReplayTransport
 from recut.partitioner.prepare import PreparedGraph
-from recut.partitioner.problem import costs_of
+from recut.partitioner.problem import Costs, costs_of
 from recut.partitioner.simulate import simulate
 from recut.partitioner.timed import TimedSchedule
 
@@ -179,17 +178,18 @@ def _neighbours(best: Attempt, forms: Sequence[_Form]) -> list[_Neighbour]:
     return [*ordered, _Neighbour((-1, None), [])]
 
 
-def price_of(graph: Graph, rewritten: Graph, symbols: Mapping[str, int], hardware: Hardware) -> tuple[int, int]:
+def price_of(graph: Graph, rewritten: PreparedGraph) -> tuple[int, int]:
     """The nanoseconds and the FLOPs that some alternatives add to a step with no recompute."""
-    if rewritten is graph:
+    if rewritten.graph is graph:
         return 0, 0
 
-    def cost(whole: Graph) -> tuple[int, int]:
+    def cost(whole: Graph, costs: Costs) -> tuple[int, int]:
         """Of the whole step, since a rewrite's fused ops share their kernels with others."""
-        steps, results = range(len(whole.ops)), (*whole.outputs, *whole.gradients)
-        return simulate(costs_of(whole, symbols, hardware), steps, results).time_ns, _product_flops(whole.ops, symbols)
+        time_ns = simulate(costs, range(len(whole.ops)), (*whole.outputs, *whole.gradients)).time_ns
+        return time_ns, _product_flops(whole.ops, rewritten.symbols)
 
-    (old_ns, old_flops), (new_ns, new_flops) = cost(graph), cost(rewritten)
+    old_ns, old_flops = cost(graph, costs_of(graph, rewritten.symbols, rewritten.hardware))
+    new_ns, new_flops = cost(rewritten.graph, rewritten.costs)
     return new_ns - old_ns, new_flops - old_flops
 
 

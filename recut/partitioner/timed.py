@@ -43,7 +43,8 @@ class TimedSchedule:
         problem, stored = prepared.problem, {value for value, _ in schedule.stored}
         self.prepared, self.expanded = prepared, expand_schedule(prepared.graph, schedule)
         is_plain = not (schedule.stored or schedule.waits or problem.stand_ins)
-        self.costs = prepared.costs if is_plain else costs_of(self.expanded.graph, prepared.symbols, prepared.hardware)
+        known, whole = None if problem.stand_ins else prepared.costs, self.expanded.graph
+        self.costs = prepared.costs if is_plain else costs_of(whole, prepared.symbols, prepared.hardware, known)
         self.intact = stored if problem.donates_saves else problem.kept.union(schedule.saves)
         self.held = frozenset(self.expanded.saves).difference(problem.copy_bytes)
         self.forward = simulate(self.costs, self.expanded.forward, self.held | problem.forward_results)

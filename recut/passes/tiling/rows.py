@@ -82,6 +82,8 @@ def width_of(node: fx.Node, layout: RowLayout) -> int:
 
 def are_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
     """Whether the products of some sizes are equal, whatever their symbols are."""
+    if tuple(first) == tuple(second):
+        return True
     difference = math.prod(first) - math.prod(second)
     return bool((difference if isinstance(difference, int) else sympy.expand(difference)) == 0)
 
