@@ -124,7 +124,8 @@ class _DynamoGraph:
             with self.reenter(), without_graph_cache():
                 variant = _Compilation(self.origins, setting, request).run(graph, self.fakes)
                 assert isinstance(variant, Variant)
-                return dataclasses.replace(variant, accepts=guards_since(self.guards))
+                variant = dataclasses.replace(variant, accepts=guards_since(self.guards))
+            return variant if request.given else _unless_guards_fail(variant, dict(request.sizes))
 
         device = DeviceBudget(options) if isinstance(options.budget, DeviceShare) else None
         try:
@@ -136,6 +137,18 @@ class _DynamoGraph:
             return (lambda *args: signature.users_results(first(*args))) if signature.observed else first
         variant = dataclasses.replace(first, accepts=guards_since(self.guards)) if late else first
         return CompiledGraph(variant, recompile, signature, options, device)
+
+
+def _unless_guards_fail(variant: Variant, sizes: dict[str, int]) -> Variant:
+    """A variant is compiled at the sizes that Dynamo traced, and its code may assume what is false of larger ones."""
+    if not isinstance(variant.plan, Plan) or variant.accepts(sizes):
+        return variant
+    error = BudgetError(
+        "inputs of this size need another plan, but its compiled code holds only for sizes like those of the first "
+        "call. Give the largest input as `largest`, so that one plan serves all, or call with that input first.",
+        variant.plan.peak_bytes,
+    )
+    return dataclasses.replace(variant, plan=error, run=raising(error))
 
 
 @contextlib.contextmanager

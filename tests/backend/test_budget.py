@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 
 import recut
 from benchmarks import meter
+from recut.passes.emit.graphs import emit
 from tests.distributed.ranks import in_processes
 from tests.support import TINY, Residual, Stack, compiled, routed, worst_error
 
@@ -77,3 +79,27 @@ def assert_holds(rows, compiler):
 )
 def test_on_the_cpu(name, compiler):
     assert_holds(*in_processes(sweep, name, compiler, ranks=1), compiler)
+
+
+@pytest.mark.parametrize(("most_rows", "is_refused"), [(100, True), (1000, False)])
+def test_a_later_plan_runs_only_at_sizes_that_its_compile_allows(most_rows, is_refused):
+    def guarding(joint, *args):
+        """As Inductor does when it chooses 32-bit indices for a buffer that only this plan has."""
+        values = (node.meta["val"] for node in joint.graph.find_nodes(op="placeholder"))
+        assert next(it for it in values if isinstance(it, torch.SymInt)) <= most_rows
+        return emit(joint, *args)
+
+    model, small, large = Stack(lambda: Residual(32), count=8), torch.randn(64, 32), torch.randn(256, 32)
+    reference = copy.deepcopy(model)
+    compiled(model)(large)
+    call = compiled(model, {"budget": recut.plans(model)[-1].peak_bytes * 3 // 4})
+    torch._dynamo.mark_dynamic(small, 0)
+    call(small)
+    with mock.patch("recut.backend.compile.emit", guarding):
+        if is_refused:
+            with pytest.raises(recut.BudgetError, match="holds only for sizes like those of the first call"):
+                call(large)
+            return
+        call(large).backward()
+    reference(large).backward()
+    assert worst_error(model, reference) < 1e-5 and recut.plans(model)[-1].replayed
