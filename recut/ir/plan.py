@@ -31,9 +31,8 @@ class Schedule:
     stored: tuple[tuple[int, str], ...] = ()  # the saves that are kept as stand-ins, each with its save method
     loads: tuple[tuple[int, int], ...] = ()  # a position in `steps`, and the value that is loaded just before it
     fused: bool = True  # Inductor compiles the store and load ops
-    overwrites: tuple[
-        tuple[int, int], ...
-    ] = ()  # a step, counting loads and waits, and the value whose storage its result takes
+    # A step, counting loads and waits, and the value whose storage its result takes.
+    overwrites: tuple[tuple[int, int], ...] = ()
     alternatives: tuple[int, ...] = ()
     wrapped: tuple[int, ...] = ()  # of a recorded step's blocks, those that have a wrapper
     chained: bool = False  # they are replayed together, as a chunk

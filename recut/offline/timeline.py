@@ -9,7 +9,7 @@ from recut.dumps.dump import Dump
 from recut.ir.graph import Graph
 from recut.partitioner.clocks import Clocks, run_clocks
 from recut.partitioner.problem import costs_of
-from recut.partitioner.simulate import simulate
+from recut.partitioner.simulate import live_before, simulate
 from recut.partitioner.stand_ins import expand_schedule
 
 
@@ -59,7 +59,7 @@ def timeline_of(dump: Dump) -> Timeline:
     step_ns = clocks.step_ns if plan.schedule.waits else step_ns
     backward, start, end, highest = max(kernels, key=lambda kernel: (kernel[3], kernel[0]))
     steps, results = passes[1 if backward else 0]
-    live = simulate(costs, steps[start:], results).live_in | simulate(costs, steps[end:], results).live_in
+    live = live_before(costs, steps[start:], results) | live_before(costs, steps[end:], results)
     live.update(value for op in steps[start:end] if not costs.fused[op] for value in costs.outputs[op])
     replayed = {value for op in steps[:end] if backward and not graph.ops[op].backward for value in costs.outputs[op]}
     roles = dict.fromkeys(saves, "saved") | dict.fromkeys(replayed, "replayed")

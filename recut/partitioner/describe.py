@@ -12,7 +12,7 @@ from recut.ir.sizes import evaluate
 from recut.options import Options
 from recut.partitioner.check import measure, without_overheads
 from recut.partitioner.prepare import PreparedGraph
-from recut.partitioner.simulate import simulate
+from recut.partitioner.simulate import live_before, simulate
 from recut.partitioner.timed import TimedSchedule
 
 _NO_OP = Op("", "input", (), ())
@@ -114,7 +114,7 @@ def _at_peak(timed: TimedSchedule) -> tuple[str, tuple[tuple[str, int], ...]]:
         steps, at, results = timed.expanded.forward, timed.forward.peak_at, timed.held | problem.forward_results
     else:
         steps, at, results = timed.expanded.steps, timed.backward.peak_at, problem.backward_results
-    live = simulate(timed.costs, steps[at:], results).live_in
+    live = live_before(timed.costs, steps[at:], results)
     replayed = set() if in_forward else {value for op in steps[:at] for value in timed.costs.outputs[op]}
     saves = (live & timed.held) - replayed - problem.forward_results
     held = {

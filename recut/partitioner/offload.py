@@ -105,10 +105,9 @@ def _possible_copies(prepared: PreparedGraph, schedule: Schedule) -> list[_Plann
     saves = set(schedule.saves).difference(dict(schedule.stored), graph.outputs, prepared.problem.copy_bytes)
     least = max(1, max((costs.bytes[value] for value in saves), default=0) // _SMALL)
     held_by = _held_by_wrappers(prepared, schedule)
-    # A wrapper's copies keep time by the blocks, and pass over whatever lies between them.
-    beats = sorted(
-        set(opens) if graph.blocks is None else set(opens).intersection(segment[it.start] for it in graph.blocks)
-    )
+    # The segments during which copies run. A wrapper starts and waits for its copies only where a block does.
+    blocks = opens if graph.blocks is None else [segment[it.start] for it in graph.blocks]
+    carriers = sorted(set(opens).intersection(blocks))
     copies = []
     for value in sorted(saves):
         if costs.bytes[value] < least or not reads[value] or not Offload().suits(graph.values[value]):
@@ -117,10 +116,10 @@ def _possible_copies(prepared: PreparedGraph, schedule: Schedule) -> list[_Plann
         own = segment[last_use[value]] if held_by is None else held_by.get(value)
         if own is None or (held_by is not None and {windows[at] for at in reads[value]} != {own}):
             continue
-        during, ahead = (bisect.bisect_right(beats, number) for number in (own, windows[first_read]))
-        if max(during, ahead) < len(beats):
-            times = last_op[own], last_op[beats[during]], opens[beats[ahead]], first_read
-            copies.append(_PlannedCopy(value, costs.bytes[value], *times, beats[during]))
+        during, ahead = (bisect.bisect_right(carriers, number) for number in (own, windows[first_read]))
+        if max(during, ahead) < len(carriers):
+            times = last_op[own], last_op[carriers[during]], opens[carriers[ahead]], first_read
+            copies.append(_PlannedCopy(value, costs.bytes[value], *times, carriers[during]))
     return sorted(copies, key=lambda it: (it.segment, -it.bytes, it.first_read))
 
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from recut.partitioner.problem import Choice, Problem
 from recut.partitioner.schedule import Candidate, evaluate_choice
 from recut.partitioner.search.mincut import PRICE_UNIT, MinCut
-from recut.partitioner.simulate import simulate
+from recut.partitioner.simulate import live_before
 
 Score = Callable[[Candidate], tuple[int, ...]]
 
@@ -112,11 +112,11 @@ class _Search:
     def descend(self, candidate: Candidate) -> None:
         """Follows the best eviction again and again. Kernels can tie for the peak, so a step may gain nothing."""
         for _ in range(_DESCENT_STEPS):
-            steps = [self.attempt(choice) for choice in self.evictions(candidate)[:_DESCENT_WIDTH]]
-            prepared = min(steps, key=lambda prepared: (prepared.backward.peak_bytes, prepared.time_ns), default=None)
-            if prepared is None or prepared.backward.peak_bytes > candidate.backward.peak_bytes:
+            evicting = [self.attempt(choice) for choice in self.evictions(candidate)[:_DESCENT_WIDTH]]
+            lowest = min(evicting, key=lambda it: (it.backward.peak_bytes, it.time_ns), default=None)
+            if lowest is None or lowest.backward.peak_bytes > candidate.backward.peak_bytes:
                 return
-            candidate = prepared
+            candidate = lowest
 
     def evictions(self, candidate: Candidate) -> list[Choice]:
         """One choice for each large value that the peak's kernel holds and does not read, largest first."""
@@ -125,7 +125,7 @@ class _Search:
         if kernel < 0:
             return []
         later = candidate.starts[kernel + 1] if kernel + 1 < len(candidate.starts) else len(candidate.steps)
-        idle = self.large & simulate(problem.costs, candidate.steps[later:], ()).live_in
+        idle = self.large & live_before(problem.costs, candidate.steps[later:], ())
         idle -= problem.once
         choices = []
         for value in sorted(idle, key=lambda value: (-problem.costs.bytes[value], value)):

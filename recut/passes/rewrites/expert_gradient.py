@@ -75,9 +75,7 @@ def _weighting(step: JointStep, node: fx.Node) -> _Weighting | None:
     if name_of_node(inner) != "aten::mul" or len(inner.all_input_nodes) != 2 or not all(map(gives_tensor, inner.args)):
         return None
     rows, gradient = sorted(inner.all_input_nodes, key=lambda it: step.is_backward(view_chain(it)[-1]))
-    if step.is_backward(view_chain(rows)[-1]) or not shape_of_node(rows) == shape_of_node(gradient) == shape_of_node(
-        inner
-    ):
+    if step.is_backward(view_chain(rows)[-1]) or len(set(map(shape_of_node, (rows, gradient, inner)))) > 1:
         return None
     for scaled in step.users(gradient):
         others = [it for it in scaled.all_input_nodes if it is not gradient]
@@ -186,11 +184,8 @@ def _offer(step: JointStep, weighting: _Weighting, moves: Sequence[RowMove], sou
     forward = product_of(product) if product else None
     assert product is not None and forward is not None
     found = _derivatives(step, chain[-1], product)
-    biases = [
-        it
-        for it in (forward.bias, *(source.all_input_nodes if source is not product else ()))
-        if it and it is not product
-    ]
+    added = source.all_input_nodes if source is not product else []
+    biases = [it for it in (forward.bias, *added) if it and it is not product]
     old = [found.hidden, *filter(None, [found.weight]), *found.others]
     ds = weighting.weights_gradient
     draft = Draft(step, step.last_before_readers([ds, *old], [ds, *old]), found.hidden)

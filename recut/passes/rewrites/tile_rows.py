@@ -1,5 +1,4 @@
-"""The `tile_rows` rewrite: runs an MLP or the experts a few rows at a time, so that their hidden rows never exist
-whole.
+"""The `tile_rows` rewrite: runs an MLP or the experts a few rows at a time, so their hidden rows never exist whole.
 
 Backward computes each tile's hidden rows again, and each tile costs a pass over the weights and their gradients. So it
 is slower than a plain replay, and serves where one layer's hidden rows set the peak, as at long context.
@@ -18,8 +17,7 @@ from recut.passes.drafts import JointStep, NotApplicable
 from recut.passes.tiling.region import FoundRegion, WideRegion, replaying_loops
 
 _TILE_COUNTS = (4, 16)
-
-_SHARE_OF_GRADIENTS = 32
+_SHARE_OF_GRADIENTS = 32  # hidden rows of under one part in this many of the gradients are not worth a loop
 
 
 def least_hidden_bytes(step: JointStep, options: Options) -> int:
