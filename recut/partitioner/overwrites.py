@@ -1,6 +1,6 @@
 """Finds the results of a kernel that take the storage of an input, as the logits' gradient takes the logits'.
 
-Inductor does that when a pointwise result is an input's only remaining reader. `passes/emit/fence.py` sees that it does.
+Inductor does that when a pointwise result is an input's only remaining reader. The emitted code sees to it.
 """
 
 from __future__ import annotations
