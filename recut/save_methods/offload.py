@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -12,6 +11,20 @@ from recut.save_methods.base import Layout, SaveMethod, StoreCost
 
 if TYPE_CHECKING:
     import torch
+
+# Any other dtype is taken to have one byte. If it has more, its values pass for padded, and stay on the device.
+_ITEM_BYTES = {
+    **dict.fromkeys(("float16", "bfloat16", "int16", "uint16"), 2),
+    **dict.fromkeys(("float32", "complex32", "int32", "uint32"), 4),
+    **dict.fromkeys(("float64", "complex64", "int64", "uint64"), 8),
+    "complex128": 16,
+}
+
+
+def _is_padded(value: Value) -> bool:
+    """Whether a value's storage is more than its elements take. Inductor pads only a static shape."""
+    element_bytes = product(_ITEM_BYTES.get(value.dtype, 1), *value.shape)
+    return isinstance(value.bytes, int) and isinstance(element_bytes, int) and value.bytes > element_bytes
 
 
 class Offload(SaveMethod):
@@ -26,12 +39,8 @@ class Offload(SaveMethod):
         self.host_bytes = host_bytes
 
     def accepts(self, value: Value) -> bool:
-        if value.dtype == "object" or not value.shape:
-            return False
         # Inductor would give the operator a dense copy of a buffer that it has padded, and both would be held.
-        count, bits = product(*value.shape), re.search(r"\d+", value.dtype)
-        dense_bytes = product(count, max(1, int(bits[0]) // 8) if bits else 1)
-        return not (isinstance(value.bytes, int) and isinstance(dense_bytes, int) and value.bytes > dense_bytes)
+        return value.dtype != "object" and bool(value.shape) and not _is_padded(value)
 
     def stand_in(self, value: Value) -> Value:
         return Value(f"{value.name}_on_host", 0, "object")
