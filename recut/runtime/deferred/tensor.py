@@ -24,6 +24,7 @@ from recut.compat.frames import never_compiled
 from recut.compat.tensors import PLAIN_TYPES
 from recut.errors import ReplayError
 from recut.ops import tensors_in
+from recut.passes.tiling.region import NARROWER
 from recut.runtime.deferred.calls import LateTensor, RecordedCall
 from recut.runtime.deferred.tiled import TiledChain, run_tiled, tile_chain
 
@@ -38,7 +39,6 @@ _METADATA = (
     "shape size dim ndim numel dtype device is_cuda is_cpu layout requires_grad is_floating_point is_contiguous "
     "stride element_size is_sparse is_nested __len__"
 )
-_NARROWER = 4  # a result with at most one part in this many of the logits' elements is computed at once
 _CONSTANTS = (int, float, str, slice, type(None), type(...), torch.dtype, torch.device, torch.Size, torch.memory_format)
 
 
@@ -94,7 +94,7 @@ class Logits:
         results = tree_leaves(fake)
         reason = f"{_name(function)} needs them whole"
         if call is not None and all(isinstance(it, Tensor) and it.device == device for it in results):
-            if sum(it.numel() for it in results) * _NARROWER > self.count:
+            if sum(it.numel() for it in results) * NARROWER > self.count:
                 if isinstance(fake, Tensor) and torch.is_grad_enabled():
                     return self.defer(call, fake)
             elif not _may_be_view(function, args):  # a write to a view has to reach the logits
