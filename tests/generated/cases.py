@@ -6,7 +6,9 @@ a line for each and a count.
 
 import contextlib
 import dataclasses
+import functools
 import random
+import sys
 
 import torch
 from torch._functorch.partitioners import default_partition
@@ -14,7 +16,7 @@ from torch._inductor.custom_graph_pass import CustomPartitionerFn
 
 import recut
 from recut.compat.recompiling import draws_independent_of_fusion
-from tests.generated import models
+from tests.generated import crossing, models
 from tests.generated.models import BEYOND_A_SUBGRAPH, BREAKING, DRAWS, DYNAMIC, MOVES, WIDTH, Block, Model, Recipe
 
 OPTIONS = [
@@ -40,6 +42,7 @@ WAYS = [
     *(("apply", compiled, backend) for compiled in ("one graph", "blocks") for backend in ("eager", "aot_eager")),
 ]
 USES = ["once", "two in flight", "two shapes", "autograd.grad", "retain_graph", "no backward first"]
+LOSS_KEYS = {"tuple": 0, "dict": "loss"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +53,10 @@ class Case:
     use: str = "once"
     compiler: str = "eager"
     device: str = "cpu"
+
+    @property
+    def summary(self):
+        return f"{', '.join(self.way)}; {self.options}; {self.use}"
 
 
 def _moves_for(way, options):
@@ -91,6 +98,31 @@ def generate(seed, compiler=None, device="cpu"):
     return Case(recipe, options, way, draw.choice(USES), compiler, device)
 
 
+def cross(case, seed):
+    """A case with more options, and a model and a use on which they have an effect.
+
+    It draws apart from `generate`, so that the seeds which tests name keep their programs.
+    """
+    draw, recipe, options = random.Random(f"cross {seed}"), case.recipe, case.options
+    if options.get("policy") in (None, "selected_blocks") and draw.random() < 0.3:
+        called = ["*.linear", "blocks.1", *(["Routed", "*.experts"] if recipe.uses(["route"]) else [])]
+        called += ["*.attention"] if recipe.uses(["attention"]) else []
+        options = options | {"policy": "modules", "blocks": None, "modules": draw.sample(called, draw.randint(1, 2))}
+    if case.way[1] != "one graph" and "budget" not in options and not recipe.uses(["nested"]) and draw.random() < 0.2:
+        options = options | {"budget": draw.choice(["min", 0.1, 0.5])}
+    options = crossing.more_options(draw, options, case.device, largest={"batch": 64})
+    recipe = dataclasses.replace(recipe, has_logits=draw.random() < 0.5)
+    if draw.random() < 0.3:
+        recipe = dataclasses.replace(recipe, result=draw.choice(list(LOSS_KEYS)))
+        options |= {"outputs": [LOSS_KEYS[recipe.result]]} if draw.random() < 0.8 else {}
+    if case.device == "cpu" and draw.random() < (0.7 if "replay_transport" in options else 0.15):
+        recipe = dataclasses.replace(recipe, blocks=tuple((*moves, ("exchange", 0, 0)) for moves in recipe.blocks))
+    # Wrappers follow a plan only from their second step on. `accumulate` refuses `autograd.grad`.
+    is_refused = case.use == "autograd.grad" and "accumulate" in options
+    use = "three steps" if is_refused or draw.random() < (0.5 if "budget" in options else 0.1) else case.use
+    return dataclasses.replace(case, recipe=recipe, options=options, use=use)
+
+
 class SavingEverything(CustomPartitionerFn):
     def __call__(self, joint, inputs, *, num_fwd_outputs, **_):
         return default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs)
@@ -106,7 +138,7 @@ def _build(case, options):
     if options is not None and entry == "decorator":
         if options.get("policy") in (None, "per_block"):
             kind = recut.recompute(type("Decorated", (Block,), {}))
-        if "budget" in options or kind is Block:
+        if options.keys() - {"policy"} or kind is Block:
             stack = recut.recompute(**options)(type("DecoratedModel", (Model,), {}))
     torch.manual_seed(0)
     model = stack(case.recipe, kind).to(case.device, torch.float64)
@@ -130,14 +162,27 @@ def _build(case, options):
     return model
 
 
+def _loss(model, x, case):
+    result = model(x)
+    loss = result if case.recipe.result == "tensor" else result[LOSS_KEYS[case.recipe.result]]
+    return loss + sum(it.auxiliary for it in model.blocks if it.auxiliary is not None)
+
+
 def _train(model, case):
     """Everything that a use leaves behind."""
     torch.manual_seed(1)
     models.calls.update(noisy=0, logged=0)
     sizes = {"two in flight": (24, 24), "two shapes": (24, 18), "no backward first": (24, 24)}.get(case.use, (24,))
+    earlier = 2 if case.use == "three steps" else 0
+    sizes = [2 * rows if case.recipe.has_logits else rows for rows in (*[24] * earlier, *sizes)]  # for two tiles
     inputs = [torch.randn(rows, WIDTH, dtype=torch.float64).to(case.device) for rows in sizes]
     inputs = [x.requires_grad_(not case.recipe.frozen) for x in inputs]
-    losses = [model(x) + sum(it.auxiliary for it in model.blocks if it.auxiliary is not None) for x in inputs]
+    for x in inputs if "largest" in case.options else ():
+        torch._dynamo.maybe_mark_dynamic(x, 0)
+    for step, x in enumerate(inputs[:earlier], start=1):
+        _loss(model, x, case).backward()
+        models.calls["noisy"] = 1000 * step  # replays have moved it on, and it decides the next routes
+    losses = [_loss(model, x, case) for x in inputs[earlier:]]
     leaves = {**dict(model.named_parameters()), **{f"input {index}": x for index, x in enumerate(inputs)}}
     leaves = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
     after_forward = {name: buffer.clone() for name, buffer in model.named_buffers()}
@@ -150,6 +195,7 @@ def _train(model, case):
         for loss in losses[case.use == "no backward first" :]:
             loss.backward()
         gradients = [leaf.grad for leaf in leaves.values()]
+    crossing.note_plans(model)
     return {
         "losses": [loss.detach() for loss in losses],
         "state after forward": after_forward,
@@ -179,13 +225,7 @@ def _run(case, options):
 
 def _with_budget(case):
     """The case's options, with a share turned into bytes."""
-    if not isinstance(share := case.options.get("budget"), float):
-        return case.options
-    try:
-        _run(case, case.options | {"budget": 1})
-    except recut.BudgetError as error:
-        return case.options | {"budget": int(error.minimum_bytes * (1 + share))}
-    raise AssertionError("a budget of one byte was accepted")
+    return crossing.in_bytes(case.options, functools.partial(_run, case), Model(case.recipe).double(), case.device)
 
 
 def _assert_close(got, expected):
@@ -201,6 +241,11 @@ def _is_close(got, expected):
 
 def check(case):
     """Raises unless the case matches its reference. Returns "matched", or what it took."""
+    with crossing.surroundings(case.recipe.uses(models.COLLECTIVE)):
+        return _check(case)
+
+
+def _check(case):
     expected, _ = _run(case, None)
     with torch._dynamo.config.patch(recompile_limit=64):
         got, refused = _run(case, _with_budget(case))
@@ -251,38 +296,21 @@ def _check_with_like_masks(case):
     return "matched uncompiled code and no options, where stock Inductor's forward differs"
 
 
-def _smaller(case):
+def smaller(case):
+    """The cases that lack one thing which this one has."""
     blocks = case.recipe.blocks
-    recipes = [{"again": False}, {"frozen": False}]
+    recipes = [{"again": False}, {"frozen": False}, {"has_logits": False}]
     recipes += [{"blocks": blocks[:at] + blocks[at + 1 :]} for at in range(len(blocks)) if len(blocks) > 1]
     for at, moves in enumerate(blocks):
         fewer = (moves[:index] + moves[index + 1 :] for index in range(len(moves)))
         recipes += [{"blocks": (*blocks[:at], some, *blocks[at + 1 :])} for some in fewer]
     candidates = [dataclasses.replace(case, use="once"), dataclasses.replace(case, compiler="eager")]
     candidates += [dataclasses.replace(case, recipe=dataclasses.replace(case.recipe, **change)) for change in recipes]
+    candidates += [dataclasses.replace(case, options=options) for options in crossing.fewer_options(case.options)]
     return [candidate for candidate in candidates if candidate != case]
-
-
-def _failure(case):
-    try:
-        check(case)
-    except Exception as error:
-        return error
-    return None
-
-
-def _kind(error):
-    return type(error), str(error)[:25]
-
-
-def shrink(case, error):
-    """A case that fails in the same way, and from which nothing more can be taken."""
-    while smaller := next((it for it in _smaller(case) if _kind(_failure(it)) == _kind(error)), None):
-        case = smaller
-    return case
 
 
 if __name__ == "__main__":
     from tests.generated.runner import main
 
-    main()
+    main(sys.modules[__name__])

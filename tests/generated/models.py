@@ -12,8 +12,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import register_flop_formula
 
 import recut
+from tests.generated.crossing import exchange
 
-WIDTH, EXPERTS = 8, 4
+WIDTH, EXPERTS, VOCAB = 8, 4, 80
 calls = {"noisy": 0, "logged": 0}
 
 
@@ -158,7 +159,8 @@ def stash(m, a, b):
     return a.sin()
 
 
-ALL = MOVES | DYNAMIC | BREAKING
+COLLECTIVE = {"exchange": lambda m, a, b: exchange(m.linear(exchange(a.sin()))).tanh()}
+ALL = MOVES | DYNAMIC | BREAKING | COLLECTIVE
 # With fullgraph=True and backend="eager", PyTorch refuses these in a region, since they set an attribute.
 BEYOND_A_SUBGRAPH = ("rebind", "count", "stash", "route")
 DRAWS = ("dropout", "noise", "shuffle", "rrelu", "sample", "region")
@@ -231,6 +233,8 @@ class Recipe:
     blocks: tuple
     again: bool = False
     frozen: bool = False
+    has_logits: bool = False  # the head is wide enough to be tiled
+    result: str = "tensor"  # or a "tuple" or a "dict", of the loss and the head's result
 
     def uses(self, names):
         return any(name in names for moves in self.blocks for name, _, _ in moves)
@@ -239,10 +243,10 @@ class Recipe:
 class Model(nn.Module):
     def __init__(self, recipe, kind=Block):
         super().__init__()
-        shared, self.again = nn.Linear(WIDTH, WIDTH), recipe.again
+        shared, self.again, self.result = nn.Linear(WIDTH, WIDTH), recipe.again, recipe.result
         self.blocks = nn.ModuleList(kind(moves, shared) for moves in recipe.blocks)
         self.blocks[0].linear.requires_grad_(not recipe.frozen)
-        self.head = nn.Linear(WIDTH, WIDTH)
+        self.head = nn.Linear(WIDTH, VOCAB if recipe.has_logits else WIDTH)
 
     def forward(self, x):
         skip = x
@@ -250,4 +254,6 @@ class Model(nn.Module):
             x, skip = block(x, skip=skip)
         if self.again:
             x, skip = self.blocks[0](x, skip=skip)
-        return self.head(x).sin().mean() + skip.cos().mean()
+        logits = self.head(x)
+        loss = (logits.logsumexp(-1) if logits.shape[-1] == VOCAB else logits.sin()).mean() + skip.cos().mean()
+        return {"tensor": loss, "tuple": (loss, logits), "dict": {"logits": logits, "loss": loss}}[self.result]

@@ -1,22 +1,25 @@
 """Generates heads and expert layers, with near misses among them, and holds each against plain autograd.
 
-`python -m tests.generated.rewritten FIRST LAST [COMPILER]` runs those seeds, and counts the rewrites that were taken.
+`python -m tests.generated.rewritten FIRST LAST` runs those seeds, and takes the same flags as `cases`.
 """
 
-import collections
-import copy
+import dataclasses
+import functools
 import random
 import sys
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
 import recut
+from benchmarks.model import MoE, Shape
+from recut.save_methods.mxfp8 import Mxfp8
+from tests.generated import crossing
 from tests.passes.rewrites.experts import COMBINES, Routed
 from tests.passes.rewrites.heads import LOSSES, VOCAB, WIDTH, Clip
 from tests.passes.rewrites.test_tile_rows import ACTIVATIONS, Mlp
-from tests.support import compiled
 
 # What may happen to the logits and the labels before a loss. Each gives the same ranks and the same vocabulary.
 ROW_WISE = {
@@ -54,21 +57,56 @@ OPTIONS = [
     {"budget": "min", "accumulate": True, "in_flight": 2},
 ]
 
+# The way in, and what is compiled. "dynamic" is the whole model, with symbolic shapes.
+WAYS = [("backend", "model"), ("backend", "model"), ("backend", "dynamic"), ("apply", "nothing")]
+MORE_WAYS = [(entry, compiled) for entry in ("apply", "decorator") for compiled in ("nothing", "model", "blocks")]
+PARALLEL = "expert parallel"
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    seed: int  # of the weights and the tokens
+    layers: tuple  # each one's name, and whether its experts have a bias
+    steps: tuple
+    losses: tuple
+    head: tuple  # whether it has a bias, and whether it is tied
+    options: dict
+    way: tuple
+    calls: tuple  # each one's sequence length, and the scale of its loss
+    compiler: str = "eager"
+    device: str = "cpu"
+    returns_logits: bool = False
+
+    @property
+    def summary(self):
+        return f"{', '.join(self.way)}; {self.options}"
+
+
+class Parallel(nn.Module):
+    """The reference model's routed layer, whose rows go through all-to-alls with sizes that depend on data."""
+
+    def __init__(self):
+        super().__init__()
+        self.moe = MoE(Shape(width=WIDTH, experts=4, top_k=2), dist.group.WORLD)
+
+    def forward(self, x):
+        return x + self.moe(x[None])[0]
+
+
+def _layer(name, has_bias):
+    if name in COMBINES:
+        return Routed(COMBINES[name][0], has_bias)
+    return Parallel() if name == PARALLEL else Mlp(ACTIVATIONS[name][0])
+
 
 class Generated(nn.Module):
-    def __init__(self, draw):
+    def __init__(self, case):
         super().__init__()
-        self.steps = draw.choices(list(ROW_WISE), k=draw.randint(0, 3))
-        if draw.random() < 0.25:
-            self.steps.insert(draw.randint(0, len(self.steps)), draw.choice(list(ACROSS_ROWS)))
-        self.losses = draw.choices(list(LOSSES), k=draw.randint(1, 2))
-        self.layers = draw.choices([*COMBINES, *ACTIVATIONS], k=2)
-        self.embed, self.head = nn.Embedding(VOCAB, WIDTH), nn.Linear(WIDTH, VOCAB, bias=draw.random() < 0.5)
-        self.blocks = nn.ModuleList(
-            Routed(COMBINES[it][0], draw.random() < 0.3) if it in COMBINES else Mlp(ACTIVATIONS[it][0])
-            for it in self.layers
-        )
-        if draw.random() < 0.3:
+        self.steps, self.losses, self.returns_logits = case.steps, case.losses, case.returns_logits
+        has_bias, is_tied = case.head
+        self.embed, self.head = nn.Embedding(VOCAB, WIDTH), nn.Linear(WIDTH, VOCAB, bias=has_bias)
+        self.blocks = nn.ModuleList(_layer(*layer) for layer in case.layers)
+        if is_tied:
             self.head.weight = self.embed.weight
 
     def forward(self, tokens, labels):
@@ -78,43 +116,112 @@ class Generated(nn.Module):
         logits = self.head(F.rms_norm(x, (WIDTH,)).unflatten(0, tokens.shape) / 4)
         for name in self.steps:
             logits, labels = STEPS[name](logits, labels)
-        return sum(LOSSES[name][0](logits, labels) for name in self.losses) + 0.01 * x.square().mean()
+        loss = sum(LOSSES[name][0](logits, labels) for name in self.losses) + 0.01 * x.square().mean()
+        return {"loss": loss, "logits": logits} if self.returns_logits else loss
 
 
-def check(seed, compiler="eager", device="cpu"):
-    """Raises unless a seed's model matches plain autograd. Returns the rewrites of its last plan."""
+def _suiting(ways, compiler):
+    return [way for way in ways if compiler is None or (way[1] == "nothing") == (compiler == "none")]
+
+
+def generate(seed, compiler=None, device="cpu"):
+    """With a compiler, or "none", the case takes a way that uses just that."""
     draw = random.Random(seed)
-    torch.manual_seed(seed)
-    torch.compiler.reset()
-    reference = copy.deepcopy(model := Generated(draw).to(device))
-    options, way = draw.choice(OPTIONS), draw.choice(["static", "static", "dynamic", "apply"])
-    call = (
+    steps = draw.choices(list(ROW_WISE), k=draw.randint(0, 3))
+    if draw.random() < 0.25:
+        steps.insert(draw.randint(0, len(steps)), draw.choice(list(ACROSS_ROWS)))
+    names = [name for name in LOSSES if device == "cpu" or name != "class weights"]  # which are on the CPU
+    losses = draw.choices(names, k=draw.randint(1, 2))
+    kinds, has_bias = draw.choices([*COMBINES, *ACTIVATIONS], k=2), draw.random() < 0.5
+    layers = tuple((name, name in COMBINES and draw.random() < 0.3) for name in kinds)
+    head, options, way = (has_bias, draw.random() < 0.3), draw.choice(OPTIONS), draw.choice(_suiting(WAYS, compiler))
+    calls = tuple((length, draw.choice([1, -0.3])) for length in (24, 24 if way[1] == "model" else 40))
+    compiler = "inductor" if compiler == "inductor" else "eager"
+    return Case(seed, layers, tuple(steps), tuple(losses), head, options, way, calls, compiler, device)
+
+
+def cross(case, seed):
+    """A case with more options and ways in. It draws apart from `generate`, whose seeds so keep their programs."""
+    draw, layers, options = random.Random(f"cross {seed}"), case.layers, dict(case.options)
+    ways = _suiting(MORE_WAYS, "none" if case.way[1] == "nothing" else case.compiler)
+    way = draw.choice(ways) if draw.random() < 0.5 else case.way
+    if draw.random() < 0.4:
+        options["budget"] = draw.choice([0.1, 0.5, 2.0])
+    if draw.random() < 0.5:
+        options.pop("rewrites", None)
+    if case.device == "cpu" and draw.random() < 0.3:
+        layers = (layers[0], (PARALLEL, False))
+    policies = [{"policy": "per_block"}, {"policy": "chunk"}, {"policy": "selected_blocks", "blocks": [1]}]
+    policies += [{"policy": "modules", "modules": ["blocks.0"]}]
+    policies += [{"policy": name} for name in ("moe_expert", "unpermute") if layers[1][0] == PARALLEL]
+    options |= draw.choice(policies) if draw.random() < 0.3 else {}
+    options = crossing.more_options(draw, options, case.device, largest={"seq": 48})
+    if returns_logits := draw.random() < 0.4:
+        options |= {"outputs": ["loss"]} if draw.random() < 0.7 else {}
+    # The first call gives the floor, so no later one is longer than was said. Wrappers follow a plan from the second.
+    lengths = (24, 40) if "largest" in options else (40, 24) if way[1] in ("nothing", "dynamic") else (24, 24)
+    calls = tuple((length, draw.choice([1, -0.3])) for length in (*lengths, lengths[0]))
+    changes = {"layers": layers, "options": options, "way": way, "calls": calls, "returns_logits": returns_logits}
+    return dataclasses.replace(case, **changes)
+
+
+def _build(case, options):
+    """With no options, the reference."""
+    entry, compiled = case.way if options is not None else ("", "nothing")
+    kind = recut.recompute(**options)(type("Decorated", (Generated,), {})) if entry == "decorator" else Generated
+    torch.manual_seed(case.seed)
+    model = kind(case).to(case.device)
+    if entry == "apply":
         recut.apply(model, **options)
-        if way == "apply"
-        else compiled(model, options, compiler, dynamic=way == "dynamic")
-    )
-    for length in (24, 24 if way == "static" else 40):
-        tokens, labels = torch.randint(VOCAB, (2, 10, length)).to(device).unbind()
-        inputs, scale = (tokens.clone(), labels.masked_fill(tokens % 7 == 0, -100)), draw.choice([1, -0.3])
-        got, expected = call(*inputs), reference(*inputs)
-        if not expected.isfinite():
-            return {"no finite loss"}
-        torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
-        torch.autograd.backward([scale * got, scale * expected])
-    largest = max(it.grad.norm() for it in reference.parameters() if it.grad is not None)
-    for (name, weight), other in zip(model.named_parameters(), reference.parameters(), strict=True):
-        got, expected = (torch.zeros_like(it) if it.grad is None else it.grad for it in (weight, other))
-        close = (got - expected).norm() <= 1e-4 * expected.norm() + 1e-6 * largest
-        assert close, (name, way, options, model.layers, model.steps, model.losses)
-    return {name for plan in recut.plans(model)[-1:] for name, _, _ in plan.rewrites}
+    for module in {"nothing": [], "blocks": model.blocks}.get(compiled, [model]):
+        own = {"compiler": case.compiler, **(options if entry == "backend" else {})}
+        is_dynamic = compiled == "dynamic" or "largest" in case.options
+        module.compile(backend="recut", options=own, fullgraph=compiled != "blocks", dynamic=is_dynamic)
+    return model
+
+
+def _train(case, options):
+    """Each call's loss, and each weight's gradient."""
+    torch.compiler.reset()
+    model, losses = _build(case, options), []
+    for length, scale in case.calls:
+        tokens, labels = torch.randint(VOCAB, (2, 10, length)).to(case.device).unbind()
+        result = model(tokens.clone(), labels.masked_fill(tokens % 7 == 0, -100))
+        if options is not None and "outputs" in options:
+            assert result["logits"] is None
+        loss = result["loss"] if case.returns_logits else result
+        (scale * loss).backward()
+        losses.append(loss.detach())
+    crossing.note_plans(model)
+    return losses, {name: torch.zeros_like(it) if it.grad is None else it.grad for name, it in model.named_parameters()}
+
+
+def check(case):
+    """Raises unless the case matches plain autograd. Packing may change a gradient by its tolerance, but no loss."""
+    with crossing.surroundings((PARALLEL, False) in case.layers):
+        expected_losses, expected = _train(case, None)
+        if not torch.stack(expected_losses).isfinite().all():
+            return "no finite loss"
+        options = crossing.in_bytes(case.options, functools.partial(_train, case), Generated(case), case.device)
+        losses, got = _train(case, options)
+    torch.testing.assert_close(losses, expected_losses, rtol=1e-4, atol=1e-4)
+    tolerance, largest = Mxfp8.tolerance if "save_format" in options else 1e-4, max(map(torch.norm, expected.values()))
+    for name, gradient in expected.items():
+        error = (got[name] - gradient).norm()
+        assert error <= tolerance * (gradient.norm() + largest / 100), f"a wrong gradient: {name} is off by {error}"
+    return "matched"
+
+
+def smaller(case):
+    """The cases that lack one thing which this one has."""
+    changes = [{"compiler": "eager"}, {"head": (False, False)}, {"losses": ("plain",)}, {"calls": case.calls[:1]}]
+    changes += [{"steps": case.steps[:at] + case.steps[at + 1 :]} for at in range(len(case.steps))]
+    changes += [{"layers": (*case.layers[:at], ("gelu", False), *case.layers[at + 1 :])} for at in range(2)]
+    changes += [{"options": options} for options in crossing.fewer_options(case.options)]
+    return [less for change in changes if (less := dataclasses.replace(case, **change)) != case]
 
 
 if __name__ == "__main__":
-    counts = collections.Counter()
-    for seed in range(int(sys.argv[1]), int(sys.argv[2])):
-        try:
-            counts.update(["matched", *check(seed, *sys.argv[3:])])
-        except Exception as error:
-            counts["failed"] += 1
-            print(seed, type(error).__name__, str(error)[:400], flush=True)
-    print(dict(counts))
+    from tests.generated.runner import main
+
+    main(sys.modules[__name__])

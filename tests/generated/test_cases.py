@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import recut
-from tests.generated.cases import Case, check, generate
+from tests.generated.cases import Case, check, cross, generate
 from tests.generated.models import Recipe
 from tests.runtime.paths import assert_same, compile_blocks
 from tests.support import Stack
@@ -36,6 +36,11 @@ FOUND = {
 @pytest.mark.parametrize("seed", range(36))
 def test_a_generated_case(seed):
     assert check(generate(seed)) == "matched"
+
+
+@pytest.mark.parametrize("seed", [1, 4, 8, 19, 25, 30])
+def test_a_generated_case_with_more_options(seed):
+    assert check(cross(generate(seed, "none"), seed)) == "matched"
 
 
 @pytest.mark.parametrize("case", FOUND.values(), ids=FOUND)

@@ -1,8 +1,11 @@
 """A seeded slice of the generated heads and expert layers."""
 
-from tests.generated.rewritten import check
+from tests.generated.crossing import exercised
+from tests.generated.rewritten import check, generate
 
 
 def test_generated_heads_and_expert_layers_match_and_take_every_rewrite():
-    taken = set().union(*map(check, range(16)))
-    assert taken >= {"tile_loss", "tile_rows", "expert_gradient", "accumulate"}
+    exercised.clear()
+    for seed in range(16):
+        check(generate(seed))
+    assert exercised >= {"tile_loss", "tile_rows", "expert_gradient", "accumulate"}
