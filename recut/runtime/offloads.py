@@ -57,6 +57,8 @@ class OffloadedTensor:
             with without_dispatch_modes():
                 self._tensor = torch.empty_strided(shape, stride, dtype=dtype, device=device)
             self._copy.fetch_into(self._tensor)
+            # The wrapper checks its inputs by version, so one that never left the device must keep its own.
+            set_version_counter(self._tensor, self._version)
 
     def unpack(self) -> Tensor:
         if self._is_spoiled:
@@ -66,7 +68,6 @@ class OffloadedTensor:
         if self._copy is not None:
             self._copy.wait()
             self._copy = None
-            set_version_counter(self._tensor, self._version)
         return self._tensor.detach()
 
 
