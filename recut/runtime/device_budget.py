@@ -31,9 +31,10 @@ class DeviceBudget:
         assert isinstance(options.budget, DeviceShare)
         self._options, self._share = options, options.budget
         self._optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
-        self._searches = self._first_bytes = 0
+        self._searches = 0
+        self._first_bytes = 0  # what was resident, but for gradients, at the first call that found no optimizer
         self._rooms: deque[int] = deque(maxlen=_REMEMBERED)
-        self._account = ""
+        self._account = ""  # how the budget came about, for messages
         self._has_announced = False
         self.bytes = 0
         self.accumulates = options.accumulate  # a call has found gradients there already, so later ones may too

@@ -2,10 +2,14 @@
 
 import copy
 import dataclasses
+import gc
+from collections import OrderedDict
 from unittest import mock
 
 import pytest
 import torch
+from torch import nn
+from torch.distributed.pipelining import PipelineStage, ScheduleLoopedBFS
 
 import recut
 from benchmarks import cuda
@@ -13,6 +17,7 @@ from recut.ops.host.pool import pool_for
 from recut.passes.emit import graphs
 from tests import rig
 from tests.cuda.test_peaks import SIZES
+from tests.generated.crossing import one_rank
 from tests.ops.copy_double import late_copies
 from tests.rig import observe
 from tests.support import TINY, Residual, Stack, compiled, routed, worst_error
@@ -116,3 +121,86 @@ def test_microbatches_before_the_plan_and_longer_inputs_stay_within_the_host(way
         for rows in (64, 64, 256) if way == "eager" else (64, 64):
             (each(x[:rows].clone()) + each(x[-rows:].clone())).backward()
     assert worst_error(model, reference) <= 1e-4
+
+
+class Mixture(nn.Module):
+    """Each token goes to one expert, which is given just its own rows."""
+
+    def __init__(self):
+        super().__init__()
+        self.router, self.experts = nn.Linear(16, 3, bias=False), nn.ModuleList(Residual(16) for _ in range(3))
+
+    def forward(self, x):
+        weights, routes = self.router(x).softmax(-1).max(-1, keepdim=True)
+        mixed = torch.zeros_like(x)
+        for number, expert in enumerate(self.experts):
+            tokens = (routes[:, 0] == number).nonzero()[:, 0]
+            mixed = mixed.index_add(0, tokens, expert(x[tokens]))
+        return x + weights * mixed
+
+
+@pytest.mark.parametrize("way", ["eager", "apply"])
+def test_200_steps_with_changing_routes_grow_neither_the_host_nor_the_device(way):
+    model, limit = Stack(Mixture, 2).cuda(), HOST + 1024
+    reference, pool = copy.deepcopy(model), pool_for(limit, torch.device("cuda", 0))
+    regions = {"policy": "modules", "modules": Residual} if way == "apply" else {}
+    call, held = WAYS[way](model, regions | {"offload": limit}), []
+    gc.collect()  # or the tensors of earlier tests would be freed partway
+    with late_copies() as stream:
+        for _ in range(200):
+            x = (torch.randn(256, 16) + 2 * torch.randn(16)).cuda()  # the shift can leave an expert with no rows
+            model.zero_grad()
+            call(x).backward()
+            held.append((pool.pinned_bytes, torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))
+            assert pool.free_bytes() == limit
+    assert len(stream.sizes) > 100
+    # The pool reaches its size once it has seen a few steps' routes.
+    assert len(set(held[10:])) == 1 and pool.pinned_bytes
+    reference(x).backward()
+    assert worst_error(model, reference) <= 1e-4
+
+
+def test_a_call_of_the_backbone_offloads_as_its_plan_says():
+    model, x = nn.Sequential(OrderedDict(backbone=Stack(Residual, 6))).cuda(), torch.randn(256, 16).cuda()
+    reference = copy.deepcopy(model)
+    recut.apply(model, budget="min", offload=HOST, structure={"blocks": Residual})
+    for _ in range(2):
+        with late_copies() as stream:
+            for each in (model, reference):
+                each.backbone(x).backward()
+    assert recut.plans(model)[-1].host_bytes and stream.started
+    assert worst_error(model, reference) <= 1e-4
+
+
+def test_a_ranks_pipeline_stages_each_get_their_share_of_the_host():
+    x, models = torch.randn(64, 16).cuda(), [Stack(Residual, 6).cuda() for _ in range(2)]
+    with one_rank():
+        stages = [PipelineStage(model, index, 2, x.device) for index, model in enumerate(models)]
+        recut.apply(ScheduleLoopedBFS(stages, 2), policy="per_block", offload=9 * x.nbytes)
+    losses, started = [], []
+    with late_copies() as stream:
+        for model in models:
+            losses += [model(x), model(x)]
+            started.append(stream.started)
+        sum(losses).backward()
+    assert started == [4, 8]
+
+
+class Rewriting(nn.Module):
+    """It writes to a block's input, and differentiates the block, while that input's copy is under way."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([Residual(), Residual()])
+
+    def forward(self, x):
+        result = self.blocks[0](hidden := x.sin())
+        hidden.mul_(2)
+        return torch.autograd.grad(result.sum(), x)
+
+
+@pytest.mark.parametrize("offload", [None, HOST])
+def test_a_write_to_an_input_is_noticed_by_a_backward_inside_forward(offload):
+    model = recut.apply(Rewriting().cuda(), policy="per_block", offload=offload)
+    with pytest.raises(RuntimeError, match=r"in.?place"):
+        model(torch.randn(64, 16).cuda().requires_grad_())

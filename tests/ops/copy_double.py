@@ -13,6 +13,7 @@ class LateCopyStream:
 
     def __init__(self):
         self.queue, self.done, self.started = [], 0, 0
+        self.sizes = set()  # of the transfers, in bytes
 
     def start(self, pairs):
         for target, _ in pairs:
@@ -21,6 +22,7 @@ class LateCopyStream:
         # It holds addresses and not tensors, as a real stream does, so it keeps no memory allocated.
         self.queue.append([tuple(map(_unowned, pair)) for pair in pairs])
         self.started += 1
+        self.sizes.add(sum(target.nbytes for target, _ in pairs))
         return self.started
 
     def wait(self, event):

@@ -6,10 +6,14 @@ import pickle
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch._subclasses import FakeTensorMode
 
 import recut
 from benchmarks import meter
+from recut.options import parse_options
 from recut.runtime import progress
+from recut.runtime.device_budget import DeviceBudget
 from tests.distributed.ranks import assert_passes
 from tests.support import Residual, Stack, compiled, routed, worst_error
 
@@ -130,6 +134,13 @@ def test_a_refusal_says_where_the_budget_came_from(way):
 def test_wrong_options_say_what_to_change(options, message, way):
     with pytest.raises(ValueError, match=message):
         WAYS[way](stack(), options)(torch.randn(8, 128))
+
+
+def test_a_share_is_refused_for_a_model_on_several_gpus():
+    with FakeTensorMode():
+        weights = [nn.Parameter(torch.empty(8, device=f"cuda:{index}"), requires_grad=False) for index in range(2)]
+    with pytest.raises(ValueError, match="the model is on several"):
+        DeviceBudget(parse_options({"budget": "auto", "device_memory": "1GiB"})).update(weights)
 
 
 def test_the_options_survive_pickling():
