@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from recut.ir.graph import Graph, Work
@@ -79,13 +79,13 @@ def run_clocks(expanded: ExpandedSchedule, costs: Costs, hardware: Hardware) -> 
 
 
 def _transfers(
-    graph: Graph, costs: Costs, steps: Sequence[int], results: Iterable[int], copies: Collection[int]
+    graph: Graph, costs: Costs, steps: Sequence[int], results: Iterable[int], copies: Mapping[int, int]
 ) -> list[tuple[int | None, bool, int]]:
     """Each op that starts or waits for a transfer, with whether it has a wait, and the compute since the last.
 
-    None stands for the end of the pass.
+    None stands for the end of the pass. `copies` gives the value of each op that offloads or reloads one.
     """
-    found, live, awaited = [], set(results), set[int]()
+    found, live, awaited, offloaded = [], set(results), set[int](), set(copies.values())
     marks = [
         at
         for at, op in enumerate(steps)
@@ -98,7 +98,9 @@ def _transfers(
         is_collective = op is not None and op.work is Work.TRANSPORT
         own_ns = costs.time_ns[steps[stop]] if is_collective else 0
         found.append((index, op is not None and not awaited.isdisjoint(op.outputs), run.time_ns - own_ns))
-        if op is not None:
-            awaited = (awaited | {op.inputs[0]}) if op.target == AWAIT else awaited.difference(op.outputs)
+        if op is not None and op.target != AWAIT:
+            awaited.difference_update(op.outputs)
+        elif op is not None and op.inputs[0] not in offloaded:  # that is a copy's wait, and not its collective's
+            awaited.add(op.inputs[0])
         live = run.live_in
     return found[::-1]

@@ -137,7 +137,9 @@ def _fastest(
     found = [timed_candidate(prepared, fitting)] if fitting else []
     if can_offload(prepared) and frontier.peak_bytes(len(frontier) - 1) > budget:
         found += filter(None, [fastest_offloading(prepared, frontier, budget)])
-    return min(found, key=lambda it: it.time_ns, default=None)
+    if len(found) < 2:
+        return next(iter(found), None)
+    return min(found, key=lambda it: overlap_replays(it, budget).time_ns)  # a replay that is hidden beats a copy
 
 
 def _floors(prepared: PreparedGraph, frontier: Frontier) -> list[Candidate]:

@@ -12,6 +12,7 @@ from recut.dumps.write import save
 from recut.errors import BudgetError
 from recut.ir.graph import Work
 from recut.ir.hardware import PROFILES, encode_hardware, load_hardware
+from recut.offline.timeline import timeline_of
 from recut.options import Options
 from recut.partitioner.check import PlanError, check
 from recut.partitioner.overlap import overlap_replays
@@ -106,6 +107,23 @@ def test_offload_lowers_the_floor_and_its_stalls_are_priced():
     assert plan.replay_ns == pytest.approx(2 * plan.host_bytes * 1e9 / 1e6, rel=0.1)
 
 
+def test_offloading_a_collectives_result_does_not_hide_the_collective():
+    graph, links = on_gpu(transport=True), dataclasses.replace(H100, host_bytes_per_s=1e15, link_bytes_per_s=1e9)
+    plain, offloading = (make_dump(graph, Options(hardware=links, offload=it)) for it in (None, 1 << 40))
+    payloads = {value for op in graph.ops if op.work is Work.TRANSPORT for value in op.outputs}
+    assert payloads.intersection(value for value, _, _ in offloading.plan.schedule.offloads)
+    assert timeline_of(offloading).step_ns >= timeline_of(plain).step_ns and offloading.plan.hidden_ns == 0
+
+
+@pytest.mark.parametrize("link", [1e8, 1e10, 1e12])
+def test_allowing_offload_never_gives_a_slower_step(link):
+    graph = on_gpu(transport=True)
+    links = dataclasses.replace(H100, host_bytes_per_s=1e15, link_bytes_per_s=link, matmul_fp32_flops=1e12)
+    options = Options(budget=make_plan(graph, Options()).peak_bytes * 3 // 5, hardware=links)
+    plain, allowed = (make_dump(graph, dataclasses.replace(options, offload=it)) for it in (None, 1 << 40))
+    assert timeline_of(allowed).step_ns <= timeline_of(plain).step_ns
+
+
 def test_on_a_cpu_it_does_nothing_and_the_plan_says_so():
     graph = dataclasses.replace(on_gpu(), device="cpu")
     plan = plan_at(graph, 0.6, offload=1 << 40)
@@ -116,7 +134,12 @@ def test_a_dump_holds_the_waits_and_a_damaged_one_is_refused(tmp_path):
     graph = on_gpu(transport=True)
     budget = make_plan(graph, Options(hardware=H100)).peak_bytes // 2
     dump = make_dump(
-        graph, Options(budget=budget, offload=1 << 40, hardware=dataclasses.replace(H100, host_bytes_per_s=1e15))
+        graph,
+        Options(
+            budget=budget,
+            offload=1 << 40,
+            hardware=dataclasses.replace(H100, host_bytes_per_s=1e15, matmul_fp32_flops=1e11),
+        ),
     )
     path = save(dump, tmp_path)
     document = json.loads(path.read_text())

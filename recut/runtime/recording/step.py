@@ -16,7 +16,7 @@ from recut.compat.tensors import local_tensors
 from recut.ir.graph import Graph, Op, Owner, RecordedBlock, Value, Work
 from recut.ir.plan import Plan, Schedule
 from recut.runtime.deferred.heads import Heads
-from recut.runtime.recording.backward import RecordedBackward, sharding_bytes
+from recut.runtime.recording.backward import SHARDED_COPIES, RecordedBackward, sharding_bytes
 from recut.runtime.recording.deliveries import Delivered, Place
 from recut.runtime.recording.largest import with_more_tokens
 from recut.runtime.recording.nodes import BackwardMeter, Edge, NodeRecord, PeakEstimate, edge_to
@@ -117,7 +117,7 @@ class RecordedStep:
         builder.seed(self._used_roots(is_least))
         builder.run(self._nodes, held, self._at_return, self._shard)
         if sharding := sharding_bytes(recorder.blocks) + self._root_weight_bytes:
-            others.append(tables.add_bytes(sharding // 3 if is_least else sharding, Owner.TANGENT))
+            others.append(tables.add_bytes(sharding // SHARDED_COPIES if is_least else sharding, Owner.TANGENT))
         if not is_least:  # `backward()` holds a loss's own gradient until it returns
             others += [tables.add_bytes(it.bytes, Owner.TANGENT) for it in self._roots[: self._scalar_count]]
         values, ops = _with_routed_sizes(tables, deliveries)
