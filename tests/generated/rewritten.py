@@ -156,6 +156,8 @@ def cross(case, seed):
     policies += [{"policy": name} for name in ("moe_expert", "unpermute") if layers[1][0] == PARALLEL]
     options |= draw.choice(policies) if draw.random() < 0.3 else {}
     options = crossing.more_options(draw, options, case.device, largest={"seq": 48})
+    if ("interleaved", False) in layers:  # its clamp's derivative is a step, which packing can round a value across
+        options.pop("save_format", None)
     if returns_logits := draw.random() < 0.4:
         options |= {"outputs": ["loss"]} if draw.random() < 0.7 else {}
     # The first call gives the floor, so no later one is longer than was said. Wrappers follow a plan from the second.
