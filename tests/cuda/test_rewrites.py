@@ -9,9 +9,10 @@ import torch
 import recut
 from benchmarks import cuda
 from tests.cuda.test_peaks import SIZES
+from tests.passes.rewrites.experts import Routed
 from tests.passes.rewrites.heads import LOSSES, Language, batch, forms
 from tests.rig import observe
-from tests.support import TINY, compiled, routed, worst_error
+from tests.support import TINY, Stack, compiled, routed, worst_error
 
 
 @pytest.mark.parametrize(("name", "dynamic"), [("plain", False), ("z-loss", True), ("preference", False)])
@@ -43,6 +44,25 @@ def test_the_experts_rewrites_match(rewrite, dtype, tolerance):
     for call in (torch.compile(reference, fullgraph=True), compiled(model, {"rewrites": rewrite}, "inductor")):
         call(*inputs).backward()
     assert worst_error(model, reference) <= tolerance and forms(model, rewrite)
+
+
+class SomeTokens(Routed):
+    """Only the tokens that pass a test are routed, so the number of rows depends on data."""
+
+    def forward(self, x):
+        chosen = (x[:, 0] > 0).nonzero()[:, 0]
+        torch._check(chosen.shape[0] >= 2)
+        return x.index_add(0, chosen, super().forward(x[chosen]))
+
+
+def test_kernels_that_fuse_over_a_number_of_rows_that_depends_on_data_match_and_compile():
+    reference = copy.deepcopy(model := Stack(SomeTokens, count=1).cuda())
+    x, call = torch.randn(80, 16).cuda(), compiled(model, {"rewrites": "expert_gradient"}, "inductor")
+    with observe.launched_kernels() as kernels:
+        for each in (reference, call):
+            each(x).backward()
+    assert worst_error(model, reference) <= 1e-4 and forms(model, "expert_gradient")
+    assert all(cubin.startswith(b"\x7fELF") for cubin in observe.compile_kernels(kernels, 90))
 
 
 @pytest.mark.parametrize(

@@ -137,5 +137,6 @@ ON_CPU = {
     },
     aten._grouped_mm.default: _grouped_mm,
     aten.addmm.dtype_out: _addmm_dtype,
+    aten.remainder.Tensor: torch.remainder,
     aten.histc.default: _histc,
 }
