@@ -144,8 +144,8 @@ def _unless_guards_fail(variant: Variant, sizes: dict[str, int]) -> Variant:
     if not isinstance(variant.plan, Plan) or variant.accepts(sizes):
         return variant
     error = BudgetError(
-        "inputs of this size need another plan, but its compiled code holds only for sizes like those of the first "
-        "call. Give the largest input as `largest`, so that one plan serves all, or call with that input first.",
+        "inputs of this size need the graph compiled again, but that code holds only for sizes like those of the first "
+        "call. Call with this input first, or under a budget give the largest input as `largest`.",
         variant.plan.peak_bytes,
     )
     return dataclasses.replace(variant, plan=error, run=raising(error))
@@ -159,9 +159,6 @@ def _without_collector() -> Iterator[None]:
     try:
         yield
     finally:
-        if was_enabled and not gc.get_freeze_count():  # this makes them old at once, and spares two walks over them
-            gc.freeze()
-            gc.unfreeze()
         if was_enabled:
             gc.enable()
 

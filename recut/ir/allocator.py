@@ -6,6 +6,9 @@ depends on all that ran before and counts as fragmentation.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 _MIB = 1 << 20
 _UNIT = 512  # every block is a multiple of this
 _SMALL = _MIB  # requests up to this size share small segments; a remainder of up to this size is not split off
@@ -22,6 +25,11 @@ def allocated_bytes(requested: int) -> int:
     segment = _SHARED_SEGMENT if size < _OWN_SEGMENT else _round_up(size, _SEGMENT_UNIT)
     count, remainder = divmod(segment, size)
     return size + -(-remainder // count) if remainder <= _SMALL else size
+
+
+def most_rounding_bytes(total_bytes: Any, count: int, minimum: Callable[[Any, Any], Any]) -> Any:
+    """The most that `allocated_bytes` adds to some large storages, given their sum, which `minimum` must accept."""
+    return minimum(count * _SMALL, total_bytes // (_OWN_SEGMENT // _SMALL))
 
 
 def _round_up(size: int, unit: int) -> int:

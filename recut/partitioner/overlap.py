@@ -17,6 +17,7 @@ from recut.partitioner.stand_ins import AWAIT
 from recut.partitioner.timed import TimedSchedule
 
 _REACH = 4  # a collective takes replays from up to this many collectives ahead, which is a routed block's backward
+_LONGER = 2  # but from none past a collective that takes this many times as long
 
 
 def overlap_replays(timed: TimedSchedule, limit_bytes: int) -> TimedSchedule:
@@ -49,7 +50,8 @@ class _Overlapper:
         for start, stop in reversed(list(itertools.pairwise([*marks, len(steps)]))):
             live_at[start] = live_before(self._costs, steps[start:stop], live_at[stop])
         done, window, reached = steps[: marks[0]], list[int](), marks[0]
-        for stop in [*marks[_REACH:], *[len(steps)] * min(_REACH, len(marks))]:
+        for ahead in range(_REACH, _REACH + len(marks)):
+            stop = marks[ahead] if ahead < len(marks) else len(steps)
             window, reached = window + steps[reached:stop], stop
             if window[0] in self._waits:
                 window = self._filled(window, live_at[stop])
@@ -64,11 +66,15 @@ class _Overlapper:
         under, best, position = list[int](), window, 0
         while position < len(rest) and sum(costs.time_ns[op] for op in under) < costs.time_ns[launch]:
             op, position = rest[position], position + 1
-            if op in self._collectives and costs.time_ns[op] > 2 * costs.time_ns[launch]:
+            if op in self._collectives and costs.time_ns[op] > _LONGER * costs.time_ns[launch]:
                 break  # that one would hide more of what follows it
             if op not in self._movable or not costs.extern[op]:
                 continue
-            if (needed := _needed(costs, rest, position - 1, self._movable, costs.outputs[launch])) is not None:
+            needed = _needed(costs, rest, position - 1, self._movable, costs.outputs[launch])
+            # A value that is written again while it is being sent would exist twice, and be counted once.
+            if needed is not None and all(
+                set(costs.inputs[launch]).isdisjoint(costs.outputs[rest[at]]) for at in needed
+            ):
                 moved, left = [*under, *(rest[at] for at in needed)], _without(costs, rest, needed)
                 trial = [launch, *moved, self._waits[launch], *left]
                 if simulate(costs, trial, live_out, intact=self._timed.intact).peak_bytes <= self._room_bytes:

@@ -57,7 +57,7 @@ def evaluate_choice(problem: Problem, choice: Choice) -> Candidate:
 
 
 def _hidden_ns(problem: Problem, steps: list[int]) -> int:
-    """An estimate of what `overlap.py` will do, which takes no account of the peak."""
+    """An estimate of what `overlap.py` will do. It ignores the peak, and the replays past the next collective."""
     costs, count = problem.costs, len(problem.forward)
     hidden_ns = room_ns = 0
     for op in steps if costs.hides_ns else ():

@@ -46,7 +46,7 @@ class FakeResults:
             return op(*values, **named)
 
     def described(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], like: fx.Node | None = None) -> Any:
-        """A result that is right in all but its storage, and that other nodes may share.
+        """A result that is right in all but its storage and its offset there, and that other nodes may share.
 
         `like` is a node whose result has some of the same sizes, which the arguments may only add up to.
         """
@@ -63,11 +63,13 @@ class FakeResults:
 
 
 def _symbolic_sizes(arguments: Any) -> list[torch.SymInt]:
+    """Those that a signature counts as symbolic too, which leaves out one that has been specialised to a number."""
     nodes: list[fx.Node] = []
     fx.map_arg(arguments, nodes.append)
     values = (node.meta[FAKE_VALUE] for node in nodes)
     numbers = ((*it.shape, *it.stride()) if is_symbolic_tensor(it) else (it,) for it in values)
-    return [number for some in numbers for number in some if isinstance(number, torch.SymInt)]
+    symbolic = (number for some in numbers for number in some if isinstance(number, torch.SymInt))
+    return [number for number in symbolic if not isinstance(sympy_expression(number), int)]
 
 
 def _layout_of(result: Any, sizes: Sequence[torch.SymInt]) -> _Layout | None:

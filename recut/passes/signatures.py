@@ -17,7 +17,7 @@ from recut.compat.aliases import OpOverload
 from recut.compat.meta import CHECKPOINT_POLICY, FAKE_VALUE
 from recut.compat.nodes import NUMBER_TYPES, UNBACKED_NAME, binds_sizes, sympy_expression, tensor_signature
 from recut.passes.nodes import elements, name_of_node, result_nodes
-from recut.passes.symbols import exact_text
+from recut.passes.symbols import expression_text
 
 
 class CallSignature(NamedTuple):
@@ -79,7 +79,7 @@ def _without_symbols(key: Any, sizes: list[str]) -> Hashable:
         return tuple([_without_symbols(part, sizes) for part in key])
     if not isinstance(key, sympy.Basic):
         return key  # type: ignore[no-any-return]
-    sizes.append(exact_text(key))
+    sizes.append(expression_text(key))
     return ...
 
 

@@ -35,8 +35,8 @@ def size_of(number: Any) -> Size:
         return size_hint(number) or f"max(0,{','.join(map(str, symbols_in(number)))})"
 
 
-def exact_text(expression: sympy.Basic) -> str:
-    """Text that no other expression has. It need not be a size's."""
+def expression_text(expression: sympy.Basic) -> str:
+    """An expression as text that keeps all its symbols, even if it is outside the grammar of sizes."""
     try:
         return _text(expression)
     except LookupError:

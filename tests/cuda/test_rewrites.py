@@ -27,10 +27,11 @@ def test_a_tiled_loss_matches_and_its_kernels_compile(name, dynamic):
     assert all(cubin.startswith(b"\x7fELF") for cubin in observe.compile_kernels(kernels, 90))
 
 
-def test_an_uncompiled_tiled_loss_matches_under_autocast():
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_an_uncompiled_tiled_loss_matches_under_autocast(dtype):
     reference = copy.deepcopy(model := Language(head="biased").cuda())
     for each in (reference, recut.apply(model, budget="min")):
-        with torch.autocast("cuda", torch.bfloat16):
+        with torch.autocast("cuda", dtype):
             loss = each(*(tensor.cuda() for tensor in batch()))
         loss.backward()
     assert worst_error(model, reference) <= 1e-2 and forms(model, "tile_loss")

@@ -12,6 +12,7 @@ from recut.dumps.write import save
 from recut.errors import BudgetError
 from recut.ir.graph import Work
 from recut.ir.hardware import PROFILES, encode_hardware, load_hardware
+from recut.ir.plan import Schedule
 from recut.offline.timeline import timeline_of
 from recut.options import Options
 from recut.partitioner.check import PlanError, check
@@ -69,6 +70,17 @@ def test_a_replay_passes_short_exchanges_to_run_under_the_long_one(sizes, chosen
     timed = overlap_replays(TimedSchedule(prepared, make_plan(graph, prepared.options).schedule), 1 << 40)
     steps = timed.schedule.steps
     assert steps[steps.index(0) - 1] == collectives(graph, timed)[chosen] and len(timed.schedule.waits) == 1
+
+
+def test_no_replay_writes_a_value_again_while_it_is_being_sent():
+    builder = Builder()
+    sent = builder.op([0], needs=())
+    builder.op([builder.op([sent], needs=(), work=Work.TRANSPORT, group="0"), builder.op([sent], needs=[-1])])
+    graph = with_collectives(builder.finish())
+    backward = [at for at, op in enumerate(graph.ops) if op.backward]
+    timed = TimedSchedule(PreparedGraph(graph, Options(hardware=H100)), Schedule((), (0, 1, 0, 2, *backward)))
+    schedule = overlap_replays(timed, 1 << 40).schedule
+    assert schedule.steps[:4] == (0, 1, 0, 2) and all(position > 4 for position, _ in schedule.waits)
 
 
 def test_a_policy_is_left_as_it_is():

@@ -109,7 +109,7 @@ def _grouped_mm(a, b, offs=None, bias=None, out_dtype=None):
 
 
 def _addmm_dtype(total, left, right, out_dtype, *, out, **scales):
-    assert total.dtype == out.dtype == out_dtype == torch.float32 and left.dtype == right.dtype
+    assert total.dtype == out.dtype == out_dtype == torch.float32 and left.dtype == right.dtype == torch.bfloat16
     return torch.addmm(total, left.float(), right.float(), out=out, **scales)
 
 

@@ -335,7 +335,7 @@ class Body:
 def _numbered_columns(node: fx.Node, axis: int) -> fx.Node | None:
     """Of two integer tensors that a node compares, one that holds 0, 1, 2 and so on along the axis, all exact in FP32.
 
-    An integer that FP32 would round is larger than any of those, before and after.
+    A label that FP32 rounds is beyond all of those, and still is once it has been rounded.
     """
     operands = node.all_input_nodes
     if len(operands) != 2 or not all(gives_tensor(it) and fake(it).dtype is torch.int64 for it in operands):

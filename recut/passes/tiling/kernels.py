@@ -41,8 +41,9 @@ from recut.passes.tiling.program import (
 
 ROW_MULTIPLE = 16  # of a tile, so that each begins at an address, and each group at a row, that kernels accept
 _SAMPLE_ROWS = 4093 * ROW_MULTIPLE  # the rows at which a body is costed; no width is likely to equal it
-_MIXED_PRODUCTS = (8, 0)  # the compute capability from which cuBLAS adds a BF16 product to an FP32 matrix
-_PRODUCT_PARTS = 8  # elsewhere, a product that is added to a wider float is made in this many parts
+_WIDE_SHARE = 64  # a buffer is wide if it has at least one part in this many of the widest one's bytes
+_BF16_CAPABILITY = (8, 0)  # of the first cards with BF16 products
+_PRODUCT_PARTS = 8  # a product that no kernel adds to a wider float is made in this many parts
 _COMPLETED: dict[Hashable, str] = {}
 
 
@@ -100,7 +101,7 @@ def _sum_cost(kind: OutputKind, shape: tuple[int, ...], dtype: torch.dtype, part
     """What it takes to add one tile's term to a sum. `part` is the term, or the first of its two factors."""
     count, is_product = math.prod(shape), kind is OutputKind.PRODUCT
     row_flops, sum_bytes = 2 * count if is_product else 0, 2 * count * dtype.itemsize
-    if is_product and (part.dtype == dtype or part.is_cuda):
+    if is_product and (part.dtype == dtype or _adds_to_fp32(part)):
         return TileCost(row_flops=row_flops, streamed_bytes=sum_bytes)
     held = _part_rows(shape[0]) * shape[1] if is_product else count
     cast_bytes = dtype.itemsize if part.dtype != dtype and part.is_cpu else 0  # a CPU casts a term before it adds it
@@ -123,9 +124,14 @@ def _body_cost(graph: Graph) -> TileCost:
     kernels: list[tuple[int, int]] = []
     by_rows = dataclasses.replace(costs, bytes=sizes, time_ns=times, bytes_per_us=1000)
     run = simulate(by_rows, range(len(graph.ops)), graph.outputs, kernels)
+    # With one byte for each wide value, the simulated peak counts them.
+    ones = tuple(1 if size * _WIDE_SHARE >= max(sizes) else 0 for size in sizes)
+    counting = dataclasses.replace(costs, bytes=ones, scratch_bytes=(0,) * len(graph.ops))
+    buffers = simulate(counting, range(len(graph.ops)), graph.outputs).peak_bytes
     return TileCost(
         row_flops=sum(evaluate(op.flops, {}) for op in graph.ops if op.work in PRODUCTS) // _SAMPLE_ROWS,
         row_bytes=-(-run.peak_bytes // _SAMPLE_ROWS),
+        rounded_buffers=buffers if graph.caching_allocator else 0,
         fixed_bytes=fixed_bytes,
         row_moved_bytes=run.time_ns // _SAMPLE_ROWS,
         kernels=len(kernels),
@@ -136,11 +142,18 @@ def _part_rows(count: int) -> int:
     return -(-count // (_PRODUCT_PARTS * ROW_MULTIPLE)) * ROW_MULTIPLE
 
 
+def _adds_to_fp32(factor: Tensor) -> bool:
+    """Whether cuBLAS adds a product to an FP32 matrix. It refuses one in FP16 if `allow_fp16_accumulation` is on."""
+    if factor.device.type != "cuda" or factor.dtype is not torch.bfloat16:
+        return False
+    return not torch.cuda.is_available() or torch.cuda.get_device_capability(factor.device) >= _BF16_CAPABILITY
+
+
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Adds the transpose of `left` times `right` to a sum, which may be in a wider float."""
     if total.dtype == left.dtype:
         total.addmm_(left.T, right)
-    elif total.is_cuda and torch.cuda.get_device_capability(total.device) >= _MIXED_PRODUCTS:
+    elif _adds_to_fp32(left):
         torch.addmm(total, left.T, right, out_dtype=total.dtype, out=total)
     else:
         step = _part_rows(len(total))

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils.flop_counter import register_flop_formula
 
+from recut.ir.allocator import most_rounding_bytes
 from recut.ir.graph import Op, Pin
 from recut.ir.sizes import product, total
 from recut.ops import is_discrete
@@ -80,7 +81,9 @@ def _run_tile(program: str, inputs: Sequence[Tensor], results: Sequence[Tensor],
 
 def _scratch_bytes(inputs: Sequence[Tensor], program: str, tiles: int) -> Any:
     cost = decode_program(program).cost
-    return cost.fixed_bytes + cost.row_bytes * _rows_per_tile(inputs[0].shape[0], tiles)
+    row_bytes = cost.row_bytes * _rows_per_tile(inputs[0].shape[0], tiles)
+    rounding_bytes = most_rounding_bytes(row_bytes, cost.rounded_buffers, torch.sym_min) if cost.rounded_buffers else 0
+    return cost.fixed_bytes + row_bytes + rounding_bytes
 
 
 _tiled.register_fake(lambda inputs, program, tiles: _empty_results(inputs, decode_program(program)))

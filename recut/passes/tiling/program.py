@@ -53,6 +53,7 @@ class TileCost(msgspec.Struct, frozen=True):
 
     row_flops: int = 0  # of products, for each row
     row_bytes: int = 0  # held at its peak
+    rounded_buffers: int = 0  # how many wide buffers hold those, if CUDA's allocator rounds each up
     fixed_bytes: int = 0
     row_moved_bytes: int = 0  # read and written, other than by products
     fixed_moved_bytes: int = 0

@@ -36,6 +36,17 @@ def test_with_a_bias_and_changing_sizes(name, compiler):
     assert len(forms(model, "expert_gradient")) == 1
 
 
+@pytest.mark.parametrize("rewrite", ["expert_gradient", "tile_rows"])
+def test_equal_blocks_with_symbolic_sizes_share_their_drafts(rewrite):
+    def train(call, module):
+        for count in (70, 93):
+            call(torch.randn(count, 16)).backward()
+
+    model = Stack(lambda: Routed(COMBINES["gathered"][0], bias=True), count=3)
+    assert_matches(model, train, {"rewrites": rewrite}, dynamic=True)
+    assert len(forms(model, rewrite)) == 3
+
+
 def test_frozen_experts_need_no_weight_gradient():
     model = Stack(Routed, count=2)
     for block in model.blocks:
