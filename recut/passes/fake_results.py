@@ -24,7 +24,7 @@ class _Given(NamedTuple):
     position: int
 
 
-class _Layout(NamedTuple):
+class _ResultLayout(NamedTuple):
     shape: tuple[int | _Given, ...]
     strides: tuple[int | _Given, ...]
     dtype: torch.dtype
@@ -36,7 +36,7 @@ class FakeResults:
 
     def __init__(self, mode: Any) -> None:
         self._mode, self._signatures = mode, Signatures()
-        self._layouts: dict[Hashable, _Layout | None] = {}
+        self._layouts: dict[Hashable, _ResultLayout | None] = {}
         self._tensors: dict[Hashable, Tensor] = {}
 
     def computed(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -72,7 +72,7 @@ def _symbolic_sizes(arguments: Any) -> list[torch.SymInt]:
     return [number for number in symbolic if not isinstance(sympy_expression(number), int)]
 
 
-def _layout_of(result: Any, sizes: Sequence[torch.SymInt]) -> _Layout | None:
+def _layout_of(result: Any, sizes: Sequence[torch.SymInt]) -> _ResultLayout | None:
     """None unless the result is one tensor that starts its storage, and whose symbolic sizes are all among `sizes`."""
     if not isinstance(result, Tensor) or sympy_expression(result.storage_offset()) != 0:
         return None
@@ -81,4 +81,4 @@ def _layout_of(result: Any, sizes: Sequence[torch.SymInt]) -> _Layout | None:
     if not all(isinstance(it, int) or it in given for it in (*shape, *strides)):
         return None
     shape, strides = (tuple(it if isinstance(it, int) else given[it] for it in some) for some in (shape, strides))
-    return _Layout(shape, strides, result.dtype, result.device)
+    return _ResultLayout(shape, strides, result.dtype, result.device)
