@@ -231,7 +231,8 @@ class RegionCall:
             self._before_dispatch = len(self._slots)
         self._forward.saw(tensor)
         if tensor.is_leaf and tensor.requires_grad and not isinstance(tensor, torch.nn.Parameter):
-            self.has_private_graph |= id(tensor) not in self._given
+            # PyTorch 2.11's checkpoint saves an empty vector, only so that it has an autograd node.
+            self.has_private_graph |= id(tensor) not in self._given and tensor.shape != (0,)
         if (recorder := scope.forward_recorder()) is not None:
             recorder.dropped(tensor)
         slot = SavedSlot(self, tensor, running_graph(hook_caller()))
