@@ -282,9 +282,9 @@ class _Compilation:
 
 
 def _dataflow(graph: Graph, plan: Plan) -> list[tuple[object, ...]]:
-    """What a schedule relies on. Sizes are left out, as each trace may give a scalar input's value a new symbol."""
+    """What a schedule relies on. Names and sizes are left out, as each trace may number nodes and symbols anew."""
     ops = graph.with_alternatives(plan.schedule.alternatives).ops
-    return [(op.name, op.target, op.inputs, op.outputs, op.backward, op.pin) for op in ops]
+    return [(op.target, op.inputs, op.outputs, op.backward, op.pin) for op in ops]
 
 
 def lower_joint(

@@ -165,3 +165,12 @@ def pop_mode_for_node() -> None:
 def running_node() -> Any:
     """The autograd node that this thread is running."""
     return torch._C._current_autograd_node()
+
+
+def bypass_saved_tensors_hooks(context: Any) -> None:
+    """Makes a selective checkpoint's forward context keep its results itself, as it does before PyTorch 2.16.
+
+    From that release it would take a wrapper's own hooks for the user's, and refuse to run.
+    """
+    if getattr(context, "respect_saved_tensors_hooks", False) is None:
+        context.respect_saved_tensors_hooks = False

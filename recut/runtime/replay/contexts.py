@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from recut.compat.autograd import bypass_saved_tensors_hooks
 from recut.compat.frames import DynamoContext
 from recut.compat.modes import ObserverMode, dispatch_mode_count, without_dispatch_modes
 from recut.errors import OptionError
@@ -40,6 +41,7 @@ class Contexts:
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise OptionError(f"context_fn must return two context managers, for forward and replay, not {pair!r}.")
         self.forward, self.replay = pair
+        bypass_saved_tensors_hooks(self.forward)
         self.has_modes = False  # whether forward's context put a dispatch mode in force
         self._recorded: dict[Any, list[_Recorded]] = collections.defaultdict(list)
 

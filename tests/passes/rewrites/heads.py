@@ -42,13 +42,17 @@ class Offset(Clip):
 
 def matching(logits, labels, first):
     """A loss with a one-hot mask of its own, whose columns are numbered from `first`."""
-    return (logits.log_softmax(-1) * ((labels + first)[..., None] == torch.arange(VOCAB) + first)).sum(-1).mean()
+    return (
+        (logits.log_softmax(-1) * ((labels + first)[..., None] == torch.arange(VOCAB, device=labels.device) + first))
+        .sum(-1)
+        .mean()
+    )
 
 
 def numbered(logits, labels):
     """Half the labels are out of range by a multiple of 2**32, and must match no column."""
     far = labels + (labels % 2 << 32)
-    return (logits.log_softmax(-1) * (far[..., None] == torch.arange(VOCAB))).sum(-1).mean()
+    return (logits.log_softmax(-1) * (far[..., None] == torch.arange(VOCAB, device=labels.device))).sum(-1).mean()
 
 
 # Each loss, and the form that a graph takes for it.

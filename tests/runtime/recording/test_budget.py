@@ -14,6 +14,7 @@ from recut.dumps.load import load, survey
 from tests.backend.test_faults import batch
 from tests.offline.support import answer
 from tests.offline.support import recut as command
+from tests.passes.rewrites.experts import COMBINES, Routed
 from tests.runtime.paths import assert_same, compile_blocks, held_bytes
 from tests.support import Count, Residual, Stack, compiled, worst_error
 
@@ -158,6 +159,16 @@ def test_like_blocks_compile_one_variant_for_each_choice():
     step = recut.plans(model)[-1]
     assert step.replayed and not step.regions
     assert 0 < counters["aot_autograd"]["total"] - before < 6
+
+
+def test_a_block_with_symbolic_sizes_is_compiled_again_for_its_schedule():
+    """A later trace has fewer checks on sizes, and so numbers its nodes differently."""
+    reference = copy.deepcopy(model := Stack(lambda: Routed(COMBINES["squashed"][0]), count=2))
+    for block in recut.apply(model, budget="1GiB", rewrites="none").blocks:
+        block.compile(backend="recut", options={"compiler": "inductor"}, fullgraph=True, dynamic=True)
+    for x in (torch.randn(400, 16) for _ in range(3)):
+        torch.autograd.backward([model(x), reference(x)])
+    assert worst_error(model, reference) < 1e-4
 
 
 def test_a_block_that_reads_a_scalar_input_is_compiled_again_for_its_schedule():
