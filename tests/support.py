@@ -127,11 +127,11 @@ def saved_bytes(call, *inputs, skip=(), **keywords):
         if torch.is_tensor(tensor)
     }
     result = call(*inputs, **keywords)
-    todo, seen, storages = [getattr(result, "loss", result).grad_fn], set(), {}
-    while todo:
-        if (node := todo.pop()) is not None and node not in seen:
+    worklist, seen, storages = [getattr(result, "loss", result).grad_fn], set(), {}
+    while worklist:
+        if (node := worklist.pop()) is not None and node not in seen:
             seen.add(node)
-            todo += [following for following, _ in node.next_functions]
+            worklist += [following for following, _ in node.next_functions]
             for tensor in getattr(node, "saved_tensors", ()):
                 storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
     return sum(size for address, size in storages.items() if address not in resident), result

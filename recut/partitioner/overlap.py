@@ -70,11 +70,7 @@ class _Overlapper:
                 break  # that one would hide more of what follows it
             if op not in self._movable or not costs.extern[op]:
                 continue
-            needed = _needed(costs, rest, position - 1, self._movable, costs.outputs[launch])
-            # A value that is written again while it is being sent would exist twice, and be counted once.
-            if needed is not None and all(
-                set(costs.inputs[launch]).isdisjoint(costs.outputs[rest[at]]) for at in needed
-            ):
+            if (needed := _needed(costs, rest, position - 1, self._movable, launch)) is not None:
                 moved, left = [*under, *(rest[at] for at in needed)], _without(costs, rest, needed)
                 trial = [launch, *moved, self._waits[launch], *left]
                 if simulate(costs, trial, live_out, intact=self._timed.intact).peak_bytes <= self._room_bytes:
@@ -83,9 +79,9 @@ class _Overlapper:
 
 
 def _needed(
-    costs: Costs, steps: Sequence[int], position: int, movable: Collection[int], pending: Collection[int]
+    costs: Costs, steps: Sequence[int], position: int, movable: Collection[int], launch: int
 ) -> list[int] | None:
-    """The positions of a replay and of the steps that it needs. None unless all are replays that can run now."""
+    """The positions of a replay and of the steps that it needs. None unless all may run under `launch`."""
     found, wanted = [position], set(costs.inputs[steps[position]])
     for at in reversed(range(position)):
         op = steps[at]
@@ -96,7 +92,10 @@ def _needed(
                 return None
             found.append(at)
             wanted = wanted.difference(costs.outputs[op]).union(costs.inputs[op])
-    return found[::-1] if wanted.isdisjoint(pending) else None
+    # A value that is written again while it is being sent would exist twice, and be counted once.
+    written = {value for at in found for value in costs.outputs[steps[at]]}
+    is_independent = wanted.isdisjoint(costs.outputs[launch]) and written.isdisjoint(costs.inputs[launch])
+    return found[::-1] if is_independent else None
 
 
 def _without(costs: Costs, steps: Sequence[int], moved: Collection[int]) -> list[int]:

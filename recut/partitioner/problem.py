@@ -136,16 +136,16 @@ class Choice(NamedTuple):
 def costs_of(graph: Graph, symbols: Mapping[str, int], hardware: Hardware, known: Costs | None = None) -> Costs:
     """Sizes every value and times every op. `known` are the costs of a graph with which this one begins."""
     ops = graph.ops[len(known.inputs) :] if known else graph.ops
-    size_of = functools.cache(lambda size: evaluate(size, symbols))
-    block_bytes = functools.cache(lambda size: graph.block_bytes(size_of(size)))
-    storage, allocated = [size_of(value.bytes) for value in graph.values], (Owner.STEP, Owner.TANGENT)
+    evaluated = functools.cache(lambda size: evaluate(size, symbols))
+    block_bytes = functools.cache(lambda size: graph.block_bytes(evaluated(size)))
+    storage, allocated = [evaluated(value.bytes) for value in graph.values], (Owner.STEP, Owner.TANGENT)
     by_op: dict[str, Any] = {
         "inputs": [op.inputs for op in ops],
         "outputs": [op.outputs for op in ops],
         "extern": [op.kernel is Kernel.EXTERN for op in ops],
         "fused": [op.kernel is Kernel.FUSED for op in ops],
         "lingers": map(graph.lingers, ops),
-        "time_ns": _times_ns(graph, ops, storage, size_of, hardware),
+        "time_ns": _times_ns(graph, ops, storage, evaluated, hardware),
         "scratch_bytes": [block_bytes(op.scratch_bytes) for op in ops],
         "aligned_inputs": [op.aligned_inputs for op in ops],
     }
@@ -164,7 +164,7 @@ def costs_of(graph: Graph, symbols: Mapping[str, int], hardware: Hardware, known
 
 
 def _times_ns(
-    graph: Graph, ops: Iterable[Op], storage: list[int], size_of: Callable[[Size], int], hardware: Hardware
+    graph: Graph, ops: Iterable[Op], storage: list[int], evaluated: Callable[[Size], int], hardware: Hardware
 ) -> list[int]:
     times = []
     for op in ops:
@@ -172,12 +172,14 @@ def _times_ns(
         if op.work in PRODUCTS:
             dtype = arithmetic_dtype(op.work, [graph.values[value].dtype for value in op.inputs], dtype)
         if op.kernel is not Kernel.EXTERN:
-            times.append(hardware.compute_ns(op.work, size_of(op.flops), dtype))
+            times.append(hardware.compute_ns(op.work, evaluated(op.flops), dtype))
             continue
         read, written = sum([storage[value] for value in op.inputs]), sum([storage[value] for value in op.outputs])
-        read += size_of(op.streamed_bytes)
-        own_ns = hardware.kernel_ns(op.target, op.work, size_of(op.flops), dtype, read, written) if op.outputs else 0
-        times.append(own_ns + (hardware.loop_ns(op.inner_kernels, size_of(op.inner_bytes)) if op.inner_kernels else 0))
+        read += evaluated(op.streamed_bytes)
+        own_ns = hardware.kernel_ns(op.target, op.work, evaluated(op.flops), dtype, read, written) if op.outputs else 0
+        times.append(
+            own_ns + (hardware.loop_ns(op.inner_kernels, evaluated(op.inner_bytes)) if op.inner_kernels else 0)
+        )
     return times
 
 

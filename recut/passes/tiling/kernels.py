@@ -125,7 +125,8 @@ def _body_cost(graph: Graph) -> TileCost:
     by_rows = dataclasses.replace(costs, bytes=sizes, time_ns=times, bytes_per_us=1000)
     run = simulate(by_rows, range(len(graph.ops)), graph.outputs, kernels)
     # With one byte for each wide value, the simulated peak counts them.
-    ones = tuple(1 if size * _WIDE_SHARE >= max(sizes) else 0 for size in sizes)
+    widest = max(sizes)
+    ones = tuple(1 if size * _WIDE_SHARE >= widest else 0 for size in sizes)
     counting = dataclasses.replace(costs, bytes=ones, scratch_bytes=(0,) * len(graph.ops))
     buffers = simulate(counting, range(len(graph.ops)), graph.outputs).peak_bytes
     return TileCost(

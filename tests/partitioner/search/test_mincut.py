@@ -48,10 +48,10 @@ def test_the_saves_minimise_replay_time_plus_priced_bytes(ns_per_mib):
         needed = {value for op in graph.ops if op.backward for value in op.inputs if value in producer}
 
         def cost(saves, graph=graph, step=step, producer=producer, needed=needed):
-            replayed, todo = set(), list(needed - saves)
-            while todo:
-                replayed.add(index := producer[todo.pop()])
-                todo += [value for value in graph.ops[index].inputs if value in producer and value not in saves]
+            replayed, worklist = set(), list(needed - saves)
+            while worklist:
+                replayed.add(index := producer[worklist.pop()])
+                worklist += [value for value in graph.ops[index].inputs if value in producer and value not in saves]
             if any(graph.ops[index].pin for index in replayed):
                 return float("inf")
             held = sum(graph.values[value].bytes for value in saves - set(graph.outputs))
