@@ -56,6 +56,11 @@ def _cpu_meter() -> ctypes.CDLL:
     return process
 
 
+def live_bytes() -> int:
+    """What PyTorch's CPU allocator holds now."""
+    return int(_cpu_meter().meter_live())
+
+
 def peak_of(work: Callable[[], object], on_gpu: bool = False) -> int:
     """The most bytes that one call holds above what was there before."""
     gc.collect()  # earlier garbage, freed in mid-step, would hide part of the peak
@@ -65,7 +70,7 @@ def peak_of(work: Callable[[], object], on_gpu: bool = False) -> int:
         torch.cuda.reset_peak_memory_stats()
         work()
         return torch.cuda.max_memory_allocated() - resident
-    resident = _cpu_meter().meter_live()
+    resident = live_bytes()
     _cpu_meter().meter_reset()
     work()
     return _cpu_meter().meter_peak() - resident

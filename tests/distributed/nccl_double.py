@@ -1,12 +1,15 @@
-"""A test double that gives gloo on a CPU two habits of NCCL on a GPU.
+"""A test double that gives gloo on a CPU three habits of NCCL on a GPU.
 
-A collective with `async_op=False` returns a null Work, and backward runs on another thread. It shows how recut treats
-those, and nothing about NCCL's streams or kernels.
+A collective with `async_op=False` returns a null Work, backward runs on another thread, and a synchronous or functional
+collective holds no tensor once it has been waited for. It shows how recut treats those, and nothing about NCCL's streams
+or kernels.
 """
 
 import contextlib
 import functools
 import threading
+import time
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -21,6 +24,27 @@ def synchronous_collectives():
     return [op for op in operators if any(formal.name == "async_op" for formal in op._schema.arguments)]
 
 
+def _is_busy_gloo_worker(thread):
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # the thread has ended
+        name, _, fields = (thread / "stat").read_text().rpartition(") ")
+        return name.endswith("(pt_gloo_runloop") and not fields.startswith("S")
+    return False
+
+
+def _wait_for_idle_workers():
+    """A gloo worker wakes the caller and only then drops its collective's tensors, which on a busy machine is late."""
+    while any(map(_is_busy_gloo_worker, Path("/proc/self/task").iterdir())):
+        time.sleep(1e-4)
+
+
+def _wait_tensor(keys, tensor):
+    result = torch.ops._c10d_functional.wait_tensor.default.redispatch(
+        keys.remove(torch.DispatchKey.BackendSelect), tensor
+    )
+    _wait_for_idle_workers()
+    return result
+
+
 def _with_null_work(op, position, keys, *args):
     """A BackendSelect kernel, which runs below every dispatch mode and just above gloo."""
     result = op.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *args)
@@ -28,6 +52,7 @@ def _with_null_work(op, position, keys, *args):
         return result
     *tensors, work = result if isinstance(result, tuple) else [result]
     work.wait()
+    _wait_for_idle_workers()
     null = dist.Work.boxed(None)
     return (*tensors, null) if tensors else null
 
@@ -84,8 +109,12 @@ class _EngineOnAnotherThread:
 
 @contextlib.contextmanager
 def like_nccl():
-    """Puts both habits in force, for one thread that calls backward."""
-    with torch.library._scoped_library("c10d", "IMPL") as library:
+    """Puts the habits in force, for one thread that calls backward."""
+    with (
+        torch.library._scoped_library("c10d", "IMPL") as library,
+        torch.library._scoped_library("_c10d_functional", "IMPL") as functional,
+    ):
+        functional.impl("wait_tensor", _wait_tensor, "BackendSelect", with_keyset=True)
         for op in synchronous_collectives():
             position = [formal.name for formal in op._schema.arguments].index("async_op")
             library.impl(op, functools.partial(_with_null_work, op, position), "BackendSelect", with_keyset=True)

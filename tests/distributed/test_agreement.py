@@ -174,7 +174,7 @@ def asynchronous():
             live.append(sum(thing.nbytes for thing in gc.get_objects() if type(thing) is torch.Tensor))
         gc.enable()
         unawaited = torch._C._distributed_c10d._get_work_registry_size()
-        steady = min(live[:3]) == min(live[-3:])  # gloo's threads can let go of a payload a moment late
+        steady = len(set(live)) == 1
         results.append((worst_error(model, reference) < 1e-5, steady, unawaited))
     return results
 

@@ -2,6 +2,8 @@
 
 import contextvars
 import copy
+import functools
+import gc
 import threading
 import warnings
 from unittest import mock
@@ -9,8 +11,10 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as collectives
 
 import recut
+from benchmarks import meter
 from recut.compat.aliases import tree_leaves
 from recut.compat.modes import ObserverMode
 from recut.distributed import host_reduce
@@ -132,6 +136,23 @@ def null_works_of(collective, async_op):
     return found
 
 
+def the_double_holds_no_tensor_after_a_wait():
+    """The meter also sees the copies that gloo makes for itself."""
+    functional = [
+        lambda x: collectives.all_to_all_single(x, None, None, dist.group.WORLD),
+        lambda x: collectives.all_reduce(x, "sum", dist.group.WORLD),
+    ]
+    calls = [
+        *(functools.partial(launch, async_op=False) for launch in COLLECTIVES.values()),
+        *(lambda x, launch=launch: launch(x).wait() for launch in functional),
+    ]
+    gc.collect()
+    before = meter.live_bytes()
+    for call in 50 * calls:
+        call(torch.ones(1024))
+        assert meter.live_bytes() == before, call
+
+
 def the_double_runs_backward_on_another_thread():
     local, variable, seen = threading.local(), contextvars.ContextVar("variable", default=False), []
     local.is_set, x = variable.set(True), torch.ones(2, requires_grad=True)
@@ -185,6 +206,7 @@ def ranks_that_cannot_connect_warn_and_use_the_device():
 
 CASES = [
     ("the_double_gives_null_works",),
+    ("the_double_holds_no_tensor_after_a_wait",),
     ("the_double_runs_backward_on_another_thread",),
     *(("gradients_match", name) for name in COLLECTIVES),
     ("ranks_meet_over_gloo_after_the_first_step",),
