@@ -1,8 +1,8 @@
 """A test double that gives gloo on a CPU three habits of NCCL on a GPU.
 
 A collective with `async_op=False` returns a null Work, backward runs on another thread, and a synchronous or functional
-collective holds no tensor once it has been waited for. It shows how recut treats those, and nothing about NCCL's streams
-or kernels.
+collective holds no tensor once it has been waited for. It shows how recut treats those, and nothing about NCCL's
+streams or kernels.
 """
 
 import contextlib
