@@ -12,10 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from recut import scope
 from recut.compat.aliases import tree_leaves
 from recut.compat.deferring import with_joint_graph
 from recut.compat.joint import decompositions_of
 from recut.ir.graph import Graph, Owner
+from recut.ir.plan import Schedule
 from recut.ir.sizes import evaluate
 from recut.ops import tensors_in
 from recut.options import TILE_LOSS, Compiler, Options
@@ -44,6 +46,7 @@ class TiledChain:
     result_count: int
     description: str
     whole_bytes: int  # the most that the chain could take with no tiles
+    backward_scratch_bytes: int  # the most that its backward allocates, besides the gradients that it gives
 
 
 _CHAINS: OrderedDict[str, TiledChain | str] = OrderedDict()
@@ -93,7 +96,16 @@ def _rewrite(tile_bytes: int, joint: fx.GraphModule, count: int) -> TiledChain |
     schedule = make_plan(lowered.graph, _OPTIONS).schedule
     whole_bytes = sum(evaluate(it.bytes, {}) for it in graph.values if it.owner is Owner.STEP)
     halves = emit(joint, lowered, schedule, count, _OPTIONS)
-    return TiledChain(*halves, count, graph.alternatives[chosen].description, whole_bytes)
+    scratch_bytes = _backward_scratch_bytes(lowered.graph, schedule)
+    return TiledChain(*halves, count, graph.alternatives[chosen].description, whole_bytes, scratch_bytes)
+
+
+def _backward_scratch_bytes(graph: Graph, schedule: Schedule) -> int:
+    """The temporaries of a tile, and every value on the way to the gradients."""
+    ops = [graph.ops[index] for index in schedule.steps]
+    between = {value for op in ops for value in op.outputs}.difference(graph.gradients)
+    tile_bytes = max((evaluate(op.scratch_bytes, {}) for op in ops), default=0)
+    return tile_bytes + sum(evaluate(graph.values[value].bytes, {}) for value in between)
 
 
 def run_tiled(call: RecordedCall, tiled: TiledChain, differentiable: Sequence[bool]) -> tuple[Tensor, ...]:
@@ -107,6 +119,8 @@ def run_tiled(call: RecordedCall, tiled: TiledChain, differentiable: Sequence[bo
         return leaf.clone() if is_small and is_constant else leaf
 
     made: tuple[Tensor, ...] = _TiledLoss.apply(call, tiled, differentiable, *map(own, call.leaves()))
+    if (recorder := scope.forward_recorder()) is not None:
+        recorder.note_backward_scratch(made, tiled.backward_scratch_bytes)
     return made
 
 

@@ -219,6 +219,10 @@ class ForwardRecorder:
             self._block.graphs.append(run._replace(stop=len(tables.ops)))
             self._block.replay_stop = len(tables.ops)
 
+    def note_backward_scratch(self, results: Sequence[Tensor], scratch_bytes: int) -> None:
+        """Notes what the node behind some results is known to allocate, besides the gradients that it gives."""
+        self.node_scratch |= {sequence_number(it.grad_fn): scratch_bytes for it in results if it.grad_fn is not None}
+
     def note_saves(self, nodes: Iterable[Any]) -> None:
         """At the end of forward: notes what the nodes outside every wrapper have saved."""
         for node in nodes:

@@ -1,6 +1,7 @@
 """Uncompiled, the logits are deferred, and every program computes what it did without that."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -215,6 +216,18 @@ def test_under_autocast():
 def test_a_budget_with_room_for_the_logits_stops_tiling():
     model = Language(LOSSES["preference"][0])
     assert assert_matches(model, budget="1GiB") == 0 and recut.plans(model)[-1].rewrites == ()
+
+
+@pytest.mark.parametrize("name", ["plain", "z-loss", "entropy", "preference", "ratio of sums"])
+@pytest.mark.parametrize("head", ["biased", "frozen"])
+def test_the_minimum_that_is_given_before_any_backward_holds(name, head):
+    model = Language(LOSSES[name][0], head)
+    with pytest.raises(recut.BudgetError) as refusal:
+        recut.apply(copy.deepcopy(model), budget=1)(*batch())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", recut.BudgetWarning)
+        assert assert_matches(model, budget=refusal.value.minimum_bytes) > 0
+    assert recut.plans(model)[-1].peak_bytes > 0.8 * refusal.value.minimum_bytes
 
 
 def test_an_input_that_is_written_before_the_loss_is_an_error_and_not_a_wrong_loss():
