@@ -73,3 +73,8 @@ def show_peak(count: int, round_up: bool = True) -> str:
     if rest and round_up:
         hundredths += 1
     return f"{hundredths // 100}.{hundredths % 100:02}".removesuffix(".00") + f" {BYTE_UNITS[power]}"
+
+
+def still_lazy(name: str) -> OptionError:
+    """The error for a parameter or a buffer of a lazy module that has never been called."""
+    return OptionError(f"{name} is lazy, and has no shape yet. Call the model once before you set it up.")

@@ -42,11 +42,15 @@ class ObserverMode(TorchDispatchMode):
         if _dispatch_mode(_FAKE) is not None:
             return func(*args, **(kwargs or {}))
         if types and not self.sees_subclasses and not _PLAIN.issuperset(types):
+            self.before_subclass(args)
             return NotImplemented  # a subclass, such as DTensor, first lowers the call to its local tensors
         return self.handle(func, args, kwargs or {})
 
     def handle(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
+
+    def before_subclass(self, args: tuple[Any, ...]) -> None:
+        """Sees the arguments of a call that is about to be left to a tensor subclass."""
 
 
 def without_dispatch_modes() -> Any:

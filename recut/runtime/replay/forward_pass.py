@@ -11,11 +11,13 @@ from typing import Any
 
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
+from torch.nn.parameter import is_lazy
 
 from recut.compat.distributed import completed_work, is_null_work, wait_for_collective
 from recut.compat.frames import calling_frames
 from recut.compat.modes import is_checkpoint_code, named_arguments, without_dispatch_modes
 from recut.compat.tensors import may_be_symmetric, storage_key
+from recut.errors import still_lazy
 from recut.ops import OpCall
 from recut.ops.call import tensors_in
 from recut.runtime.replay.divergence import GraphSignature, OpSignature
@@ -57,6 +59,11 @@ class ForwardPass(RegionPass):
         """Notes a tensor that autograd saves."""
         key = storage_key(tensor)
         self.unseen = self.unseen or not (self._is_known(key) or key in self._lifted)
+
+    def before_subclass(self, args: Args) -> None:
+        """Refuses a lazy module as it begins to make its weights. One that the region never calls does no harm."""
+        if args and is_lazy(args[0]):
+            raise still_lazy(self.record.state.name_of(args[0]) or "a module's weight")
 
     def _touch(self, op: Any, inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
         if op is not None:

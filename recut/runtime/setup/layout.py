@@ -10,7 +10,7 @@ from torch import nn
 
 from recut.compat.dynamo import original_module
 from recut.compat.modules import children_by_name
-from recut.errors import OptionError
+from recut.errors import still_lazy
 from recut.ir.graph import ModuleCall
 from recut.options import Names
 from recut.partitioner.analysis.blocks import enclosing, find_blocks, is_named_attention, named_calls
@@ -35,7 +35,7 @@ class ModuleLayout:
 def find_layout(model: nn.Module, names: Names) -> ModuleLayout:
     """The layout of a model; what `names` gives is taken instead of discovered."""
     if lazy := next((name for name, weight in model.named_parameters() if nn.parameter.is_lazy(weight)), None):
-        raise OptionError(f"{lazy} is lazy, and has no shape yet. Call the model once before you set it up.")
+        raise still_lazy(lazy)
     calls, modules = _calls(model)
     blocks = find_blocks(calls, names.blocks)
 

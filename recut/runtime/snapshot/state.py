@@ -102,6 +102,11 @@ class RegionState:
             or (is_shared and content.get(key) is None and _is_handle(value))
         }
 
+    def name_of(self, tensor: Tensor) -> str | None:
+        """The path of a parameter or a buffer, from the first module within reach that holds it."""
+        named = (pair for it in self._modules for pair in (*it.named_parameters(), *it.named_buffers()))
+        return next((name for name, held in named if held is tensor), None)
+
     def containers(self) -> list[Any]:
         """All that hold the state: dicts of attributes, lists, closures' cells and the like."""
         return [*(container for container, _, _ in self._contents), *self._empty_dicts]

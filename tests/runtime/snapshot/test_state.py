@@ -263,6 +263,31 @@ def test_a_lazy_module_is_refused():
         set_up(Stack(lambda: nn.LazyLinear(16)), "eager")
 
 
+LAZY = {"weight": lambda: nn.LazyLinear(16), "running_mean": lambda: nn.LazyBatchNorm1d(affine=False)}
+REGIONS = {
+    "module": recut.checkpoint,
+    "closure": lambda module, x: recut.checkpoint(lambda it: module(it), x),
+    "reentrant": lambda module, x: recut.checkpoint(module, x, use_reentrant=True),
+    "decorator": lambda module, x: recut.recompute(lambda it: module(it))(x),
+}
+
+
+@pytest.mark.parametrize("name", LAZY)
+@pytest.mark.parametrize("region", REGIONS)
+def test_a_region_refuses_a_lazy_module_until_it_has_been_called(name, region):
+    module, x = nn.Sequential(nn.Tanh(), LAZY[name]()), batch().requires_grad_()
+    with pytest.raises(ValueError, match=rf"^1\.{name} is lazy.* Call the model once"):
+        REGIONS[region](module, x)
+    expected = torch.autograd.grad(module(x).sin().sum(), x)
+    torch.testing.assert_close(torch.autograd.grad(REGIONS[region](module, x).sin().sum(), x), expected)
+
+
+def test_a_region_may_reach_a_lazy_module_that_it_does_not_call():
+    model, x = nn.Sequential(nn.Linear(16, 16), nn.LazyLinear(4)), batch().requires_grad_()
+    got = torch.autograd.grad(recut.checkpoint(lambda it: model[0](it).sin(), x).sum(), x)
+    torch.testing.assert_close(got, torch.autograd.grad(model[0](x).sin().sum(), x))
+
+
 def halving(module, args, result):
     return result * 0.5 if type(module) is nn.Linear else result
 
