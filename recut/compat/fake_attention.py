@@ -16,9 +16,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from recut.ir.hardware import AMPERE
+
 _aten = torch.ops.aten
 _HALVES = (torch.float16, torch.bfloat16)
-_AMPERE = (8, 0)
 _EFFICIENT_SHARES_KEYS = torch.__version__ >= "2.14"  # whether efficient attention is known to take grouped queries
 _WIDEST_FLASH_HEAD = 256
 _ALIGNMENT = 8  # in elements: of a head for flash attention, and of a mask's rows for efficient attention
@@ -76,7 +77,7 @@ def _attend(
 
 def _suits_flash(capability: tuple[int, int], operands: tuple[Tensor, Tensor, Tensor], is_causal: bool) -> bool:
     query, key, value = operands
-    if not torch.backends.cuda.flash_sdp_enabled() or capability < _AMPERE or query.dtype not in _HALVES:
+    if not torch.backends.cuda.flash_sdp_enabled() or capability < AMPERE or query.dtype not in _HALVES:
         return False
     has_one_width = query.shape[-1] == key.shape[-1] == value.shape[-1] <= _WIDEST_FLASH_HEAD
     return bool(has_one_width and (not is_causal or query.shape[2] == key.shape[2]))
@@ -84,7 +85,7 @@ def _suits_flash(capability: tuple[int, int], operands: tuple[Tensor, Tensor, Te
 
 def _suits_efficient(capability: tuple[int, int], operands: tuple[Tensor, Tensor, Tensor]) -> bool:
     dtype = operands[0].dtype
-    dtypes = (torch.float32, *(_HALVES if capability >= _AMPERE else [torch.float16]))
+    dtypes = (torch.float32, *(_HALVES if capability >= AMPERE else [torch.float16]))
     is_aligned = all(it.shape[-1] * dtype.itemsize % 16 == 0 for it in operands)
     return torch.backends.cuda.mem_efficient_sdp_enabled() and dtype in dtypes and is_aligned
 

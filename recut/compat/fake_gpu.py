@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from recut.compat import fake_driver
 from recut.compat.fake_attention import attention_as_on
+from recut.ir.hardware import AMPERE
 
 # An H100's, for any card. Libraries read them to choose among kernels.
 _OTHER_PROPERTIES = {
@@ -49,7 +50,7 @@ def fake_gpu(name: str, capability: tuple[int, int], memory_bytes: int) -> Itera
     properties = types.SimpleNamespace(
         name=name, major=capability[0], minor=capability[1], total_memory=memory_bytes, **_OTHER_PROPERTIES
     )
-    answers: dict[str, object] = {"get_device_properties": properties, "is_bf16_supported": capability >= (8, 0)}
+    answers: dict[str, object] = {"get_device_properties": properties, "is_bf16_supported": capability >= AMPERE}
     if is_absent := not torch.cuda.is_available():
         answers |= {"is_available": True, "device_count": 1, "current_device": 0, "is_current_stream_capturing": False}
         answers |= {"_lazy_init": None, "set_rng_state": None, "get_rng_state": torch.zeros(16, dtype=torch.uint8)}

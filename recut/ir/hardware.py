@@ -19,6 +19,7 @@ from recut.ir.graph import PRODUCTS, Work
 FORMAT = "recut-hardware"
 VERSION = 1
 MAX_FILE_BYTES = 1 << 16
+AMPERE = (8, 0)  # the compute capability of the first cards with BF16 arithmetic and flash attention
 
 # These read only the rows that they return.
 _LOOKUPS = ("aten::embedding", "aten::_embedding_bag", "aten::embedding_dense_backward")

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 
 from recut.errors import OptionError
-from recut.ir.hardware import Hardware
+from recut.ir.hardware import AMPERE, Hardware
 
 _MIB = 1 << 20
 
@@ -28,7 +28,7 @@ class Card:
     @property
     def is_before_ampere(self) -> bool:
         """Whether it lacks BF16 arithmetic and flash attention."""
-        return self.device == "cuda" and self.capability < (8, 0)
+        return self.device == "cuda" and self.capability < AMPERE
 
 
 def _card(name: str, memory_mib: int, profile: str, major: int, minor: int) -> Card:

@@ -19,7 +19,7 @@ from recut.compat.aliases import tree_leaves
 from recut.compat.compilers import CompiledFn
 from recut.compat.inference import compile_inference, fake_tensors_of, symbolic_rows, trace_plainly
 from recut.ir.graph import PRODUCTS, Graph, Kernel
-from recut.ir.hardware import FALLBACK
+from recut.ir.hardware import AMPERE, FALLBACK
 from recut.ir.sizes import evaluate
 from recut.options import Compiler, Options
 from recut.partitioner.problem import costs_of
@@ -42,7 +42,6 @@ from recut.passes.tiling.program import (
 ROW_MULTIPLE = 16  # of a tile, so that each begins at an address, and each group at a row, that kernels accept
 _SAMPLE_ROWS = 4093 * ROW_MULTIPLE  # the rows at which a body is costed; no width is likely to equal it
 _WIDE_SHARE = 64  # a buffer is wide if it has at least one part in this many of the widest one's bytes
-_BF16_CAPABILITY = (8, 0)  # of the first cards with BF16 products
 _PRODUCT_PARTS = 8  # a product that no kernel adds to a wider float is made in this many parts
 _COMPLETED: dict[Hashable, str] = {}
 
@@ -147,7 +146,7 @@ def _adds_to_fp32(factor: Tensor) -> bool:
     """Whether cuBLAS adds a product to an FP32 matrix. It refuses one in FP16 if `allow_fp16_accumulation` is on."""
     if factor.device.type != "cuda" or factor.dtype is not torch.bfloat16:
         return False
-    return not torch.cuda.is_available() or torch.cuda.get_device_capability(factor.device) >= _BF16_CAPABILITY
+    return not torch.cuda.is_available() or torch.cuda.get_device_capability(factor.device) >= AMPERE
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
