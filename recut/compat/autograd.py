@@ -32,6 +32,11 @@ def gradient_bytes(node: Any, position: int) -> int:
     return 0 if meta.is_nested_tensor else int(torch.Size(meta.shape).numel() * meta.dtype.itemsize)
 
 
+def is_checkpoint_dummy(leaf: Tensor) -> bool:
+    """Whether a saved leaf may be the empty vector that gives PyTorch 2.11's checkpoint an autograd node."""
+    return leaf.shape == (0,)
+
+
 def saved_tensors_of(node: Any) -> list[tuple[Tensor, Any]]:
     """The tensors that an autograd node holds itself, and not through hooks, each with a handle to set hooks on."""
     kind: type = type(node)

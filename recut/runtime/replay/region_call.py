@@ -22,6 +22,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from recut import scope
 from recut.compat.autograd import (
     current_saved_tensors_hooks,
+    is_checkpoint_dummy,
     next_sequence_number,
     pending_gradient_hooks,
     retains_graph,
@@ -231,8 +232,7 @@ class RegionCall:
             self._before_dispatch = len(self._slots)
         self._forward.saw(tensor)
         if tensor.is_leaf and tensor.requires_grad and not isinstance(tensor, torch.nn.Parameter):
-            # PyTorch 2.11's checkpoint saves an empty vector, only so that it has an autograd node.
-            self.has_private_graph |= id(tensor) not in self._given and tensor.shape != (0,)
+            self.has_private_graph |= id(tensor) not in self._given and not is_checkpoint_dummy(tensor)
         if (recorder := scope.forward_recorder()) is not None:
             recorder.dropped(tensor)
         slot = SavedSlot(self, tensor, running_graph(hook_caller()))
