@@ -332,7 +332,11 @@ def keep_version(tensor: Tensor) -> None:
     """Called from a dispatch mode for `x.set_(x)`, which changes nothing, so that it does not count as a write.
 
     `register_parametrization` makes that call on the weight, and PEFT registers one in each forward of stacked experts.
-    PyTorch adds one to the version when the mode returns, so this takes one away first.
+    PyTorch adds one to the version when the mode returns, so this takes one away first. Setting it back
+    later would be too late, since autograd notes the version of a save before a mode sees the next operator.
+
+    From version 0 the counter passes through its largest value. It is an unsigned atomic, for which C++ defines that
+    wrap, and the tests start from 0 too. A wider counter would look like a write: an error, and no wrong gradient.
     """
     if tensor.is_leaf and not tensor.is_inference():
         set_version_counter(tensor, (version_of(tensor) - 1) % _VERSION_MODULUS)
