@@ -33,7 +33,7 @@ from recut.compat.compilers import (
 from recut.compat.dynamo import compile_scope, copy_graph, fake_inputs, guard_count, guards_since, uncounted_on_failure
 from recut.compat.joint import decompositions_of, is_nested_region, read_sizes_in_forward
 from recut.compat.meta import EXAMPLE_VALUE
-from recut.compat.nodes import size_hint
+from recut.compat.nodes import bind_sizes_read_from_inputs, size_hint
 from recut.compat.recompiling import copy_backend_options, on_recompile_limit
 from recut.compat.returned import guarded_training_flag
 from recut.distributed.agreement import own_rank
@@ -74,6 +74,7 @@ _Halves = tuple[fx.GraphModule, fx.GraphModule]
 
 def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any], options: Options) -> CompiledFn:
     """Compiles one Dynamo graph. Dynamo will run it under any set-up that its guards allow, each with its own plan."""
+    bind_sizes_read_from_inputs(graph.graph)
     site = locate_call_site(graph)
     step = scope.current.model_call
     if options.outputs is not None and not all(map(guarded_training_flag, site.modules[:1])):

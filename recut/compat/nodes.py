@@ -15,6 +15,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx.experimental import symbolic_shapes
 
 from recut.compat.dynamo import current_shape_env
+from recut.compat.meta import EXAMPLE_VALUE, UNBACKED_BINDINGS
 
 _SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
 NUMBER_TYPES = (*_SYMBOLIC_TYPES, int, float, bool)
@@ -76,6 +77,23 @@ def symbol_bindings(graph: fx.Graph) -> dict[sympy.Symbol, fx.Node]:
 def binds_sizes(node: fx.Node) -> bool:
     """Whether a node's result has a size, or is a number, that depends on data."""
     return bool(node.meta.get("unbacked_bindings"))
+
+
+def bind_sizes_read_from_inputs(graph: fx.Graph) -> None:
+    """In a Dynamo graph, makes each `.item()` of an integer input with no dimensions a size that depends on data.
+
+    Dynamo gives it the symbol of an input, but AOTAutograd traces it again and gets a new data-dependent one. With a
+    binding, that new symbol takes a name which the Dynamo graph knows, as that of any other `.item()` does.
+    """
+    seen = set()  # every read of one tensor gives the same symbol
+    for node in graph.find_nodes(op="call_method", target="item"):
+        value, tensor = node.meta.get(EXAMPLE_VALUE), node.all_input_nodes[0].meta.get(EXAMPLE_VALUE)
+        if isinstance(value, torch.SymInt) and size_hint(value) is not None and id(tensor) not in seen:
+            seen.add(id(tensor))
+            symbols = value.node.shape_env
+            with symbols.ignore_fresh_unbacked_symbols():
+                size = symbols.create_unbacked_symint()
+            node.meta |= {EXAMPLE_VALUE: size, UNBACKED_BINDINGS: {sympy_expression(size): ()}}
 
 
 def op_name(target: Any) -> str:

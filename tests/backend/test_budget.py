@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import warnings
 from unittest import mock
 
 import pytest
@@ -103,3 +104,51 @@ def test_a_later_plan_runs_only_at_sizes_that_its_compile_allows(most_rows, is_r
         call(large).backward()
     reference(large).backward()
     assert worst_error(model, reference) < 1e-5 and recut.plans(model)[-1].replayed
+
+
+READS = {
+    "item": lambda count: count.item(),
+    "int": int,
+    "tolist": lambda count: count.tolist(),
+    "twice": lambda count: count.item() + count.item(),
+    "computed": lambda count: (count + 1).item(),
+}
+
+
+class Counted(Stack):
+    """It works on as many rows as an input with no dimensions says."""
+
+    def __init__(self, read, limit=None):
+        super().__init__(Residual, count=1)
+        self.read, self.limit = read, limit
+
+    def forward(self, x, count):
+        torch._check((rows := self.read(count)) > 0)
+        if self.limit is not None:
+            torch._check(rows <= self.limit)
+        return super().forward(x[torch.arange(rows) % len(x)])
+
+
+@pytest.mark.parametrize(("read", "compiler"), [*((read, "eager") for read in READS), ("item", "inductor")])
+def test_a_size_that_is_read_from_a_scalar_input_is_watched(read, compiler):
+    reference, x = copy.deepcopy(model := Counted(READS[read])), torch.randn(64, 16)
+    step = torch.compile(model, backend="recut", options={"budget": "1MiB", "compiler": compiler}, fullgraph=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", recut.BudgetWarning)
+        for count in (10, 20):
+            step(x, torch.tensor(count)).backward()
+    with pytest.warns(recut.BudgetWarning, match="data-dependent size took"):
+        step(x, torch.tensor(5000)).backward()
+    for count in (10, 20, 5000):
+        reference(x, torch.tensor(count)).backward()
+    assert worst_error(model, reference) < 1e-4
+
+
+def test_a_size_that_is_read_from_a_scalar_input_is_planned_at_its_bound():
+    model = Counted(READS["item"], limit=500)
+    step = torch.compile(model, backend="recut", options={"budget": "1MiB", "compiler": "eager"}, fullgraph=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", recut.BudgetWarning)
+        for count in (10, 500):
+            step(torch.randn(64, 16), torch.tensor(count)).backward()
+    assert [size for _, size in recut.plans(model)[-1].sizes] == [500]
