@@ -112,15 +112,35 @@ def test_a_call_without_gradients_before_backward_is_refused_with_its_cause():
         loss.backward()
 
 
-@pytest.mark.parametrize("options", [{"policy": "per_block"}, {"policy": "moe_expert"}, {"budget": "min"}], ids=str)
-def test_lora_on_every_linear_layer_of_a_model_with_stacked_experts(options):
+def lora_on_stacked_experts():
+    """Two copies of a model with an adapter on every linear layer."""
     peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
     sizes = {"vocab_size": 32, "hidden_size": 16, "moe_intermediate_size": 16, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "num_experts": 4, "num_experts_per_tok": 2}
     base = transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**sizes, use_cache=False))
     model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
-    reference, tokens = copy.deepcopy(model), torch.arange(32).view(2, 16)
-    for module in (reference, recut.apply(model, **options)):
+    return copy.deepcopy(model), model
+
+
+def assert_trains_alike(model, reference):
+    tokens = torch.arange(32).view(2, 16)
+    for module in (reference, model):
         for _ in range(3):
             module(input_ids=tokens, labels=tokens).loss.backward()
     assert_same(model, reference)
+
+
+@pytest.mark.parametrize("options", [{"policy": "per_block"}, {"policy": "moe_expert"}, {"budget": "min"}], ids=str)
+def test_lora_on_every_linear_layer_of_a_model_with_stacked_experts(options):
+    reference, model = lora_on_stacked_experts()
+    assert_trains_alike(recut.apply(model, **options), reference)
+
+
+def test_a_compiled_block_is_replayed_if_the_code_that_parametrizes_is_left_uncompiled():
+    reference, model = lora_on_stacked_experts()
+    for module in model.modules():
+        if type(module).__name__ == "ParamWrapper":
+            module.forward = torch.compiler.disable(module.forward)
+    for layer in recut.apply(model, policy="per_block").get_base_model().model.layers:
+        layer.compile(backend="recut", options={"compiler": "eager"})
+    assert_trains_alike(model, reference)
