@@ -99,7 +99,7 @@ def fuzz(count):
         for attempt, times in ((try_dump, 1), (try_profile, 10), (try_size, 50), (try_budget, 50)):
             accepted = 0
             for seed in range(count * times):
-                signal.alarm(SECONDS)
+                signal.setitimer(signal.ITIMER_PROF, SECONDS)  # of CPU time, so a busy machine cannot fail it
                 try:
                     with contextlib.suppress(DumpError, OptionError):
                         attempt(Path(folder, "input.json"), random.Random(seed))
