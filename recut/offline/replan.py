@@ -27,7 +27,7 @@ from recut.partitioner.frontier import Frontier
 from recut.partitioner.planner import schedule_for_budget
 from recut.partitioner.prepare import PreparedGraph
 from recut.partitioner.problem import Problem, costs_of
-from recut.partitioner.rewrites import Chosen, choose_alternatives
+from recut.partitioner.rewrites import Chosen, choose_alternatives, prepare_rewritten
 from recut.partitioner.timed import TimedSchedule
 
 Progress = Callable[[str], None]
@@ -205,7 +205,7 @@ class BudgetSweep:
         self._dump, self._progress = _unmarked(dump), progress
         self._options = _change(self._dump.options, {"budget": "min"})
         self._plain = PreparedGraph(self._dump.graph, self._options, self._dump.sizes)
-        self._prepared: dict[Chosen, PreparedGraph] = {(): self._plain}
+        self._prepared: dict[Chosen, PreparedGraph | None] = {(): self._plain}
         self._frontiers: dict[tuple[Chosen, frozenset[int]], Frontier] = {}
 
     @functools.cached_property
@@ -224,10 +224,12 @@ class BudgetSweep:
         best = choose_alternatives(graph, options, plain.symbols, NOTHING_AGREED, attempt)
         return BudgetPlan(best.timed.peak_bytes, best.timed.time_ns, best.prepared.graph.applied)
 
-    def _attempt(self, options: Options, alternatives: Chosen, rewritten: Graph) -> TimedSchedule:
+    def _attempt(self, options: Options, alternatives: Chosen) -> TimedSchedule | None:
         if alternatives not in self._prepared:
-            self._prepared[alternatives] = PreparedGraph(rewritten, self._options, self._dump.sizes)
-        prepared = copy.copy(self._prepared[alternatives])
+            graph, sizes = self._dump.graph, self._dump.sizes
+            self._prepared[alternatives] = prepare_rewritten(graph, alternatives, self._options, sizes)
+        if (prepared := copy.copy(self._prepared[alternatives])) is None:
+            return None
         prepared.options = options  # its analysis is the same under every budget
         return schedule_for_budget(prepared, None, functools.partial(self._search, alternatives))
 

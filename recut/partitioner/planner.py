@@ -22,7 +22,7 @@ from recut.partitioner.offload import (
 from recut.partitioner.overlap import overlap_replays
 from recut.partitioner.prepare import PreparedGraph
 from recut.partitioner.problem import Choice, Problem
-from recut.partitioner.rewrites import Chosen, choose_alternatives, price_of, replayed_in_tiles
+from recut.partitioner.rewrites import Chosen, choose_alternatives, prepare_rewritten, price_of, replayed_in_tiles
 from recut.partitioner.schedule import Candidate, evaluate_choice
 from recut.partitioner.search.mincut import MinCut
 from recut.partitioner.search.wrappers import as_chunk
@@ -42,8 +42,9 @@ def make_plan(
             "Give a number of bytes, or ask `recut fit`."
         )
 
-    def attempt(_: Chosen, rewritten: Graph) -> TimedSchedule:
-        prepared = PreparedGraph(rewritten, options, sizes)
+    def attempt(chosen: Chosen) -> TimedSchedule | None:
+        if (prepared := prepare_rewritten(graph, chosen, options, sizes)) is None:
+            return None
         if options.budget is None:
             return offloading_for_free(prepared, _by_policy(prepared, agreed.replayed))
         return schedule_for_budget(prepared, agreed.replayed)
@@ -108,18 +109,13 @@ def schedule_for_budget(
     prepared: PreparedGraph, transport: Collection[int] | None = None, search: Search = Frontier
 ) -> TimedSchedule:
     """The fastest schedule within the budget, or else the one with the lowest peak. `search` may be a cache."""
-    timed, budget = _by_budget(prepared, transport, search), prepared.options.budget
-    return overlap_replays(timed, max(timed.peak_bytes, budget if isinstance(budget, int) else 0))
-
-
-def _by_budget(prepared: PreparedGraph, transport: Collection[int] | None, search: Search) -> TimedSchedule:
     budget = prepared.options.budget
     if prepared.graph.blocks is not None and prepared.problem.backward:
         return _by_budget_with_wrappers(prepared, prepared.graph.blocks)
     if not prepared.problem.forward or not prepared.problem.backward or prepared.spanning():
         floors = [_by_policy(prepared, transport)]
         if isinstance(budget, int) and prepared.peak_bytes(floors[0]) <= budget:
-            return timed_candidate(prepared, floors[0])
+            return _overlapped(timed_candidate(prepared, floors[0]))
     else:
         floors = []
     for problem in _problems(prepared, transport) if prepared.problem.forward and prepared.problem.backward else []:
@@ -127,19 +123,23 @@ def _by_budget(prepared: PreparedGraph, transport: Collection[int] | None, searc
         if isinstance(budget, int) and (found := _fastest(prepared, frontier, frontier.fitting(budget), budget)):
             return found
         floors += _floors(prepared, frontier)
-    return _lowest(prepared, floors)
+    return _overlapped(_lowest(prepared, floors))
+
+
+def _overlapped(timed: TimedSchedule) -> TimedSchedule:
+    """A schedule with replays under its collectives, as far as the budget or else its own peak allows."""
+    budget = timed.prepared.options.budget
+    return overlap_replays(timed, max(timed.peak_bytes, budget if isinstance(budget, int) else 0))
 
 
 def _fastest(
     prepared: PreparedGraph, frontier: Frontier, fitting: Candidate | None, budget: int
 ) -> TimedSchedule | None:
-    """The faster of a frontier's plan for a budget and its best plan that offloads."""
+    """The faster of a frontier's plan for a budget and its best plan that offloads, each with its overlap."""
     found = [timed_candidate(prepared, fitting)] if fitting else []
     if can_offload(prepared) and frontier.peak_bytes(len(frontier) - 1) > budget:
         found += filter(None, [fastest_offloading(prepared, frontier, budget)])
-    if len(found) < 2:
-        return next(iter(found), None)
-    return min(found, key=lambda it: overlap_replays(it, budget).time_ns)  # a replay that is hidden beats a copy
+    return min(map(_overlapped, found), key=lambda it: it.time_ns, default=None)  # a hidden replay beats a copy
 
 
 def _floors(prepared: PreparedGraph, frontier: Frontier) -> list[Candidate]:
@@ -154,7 +154,7 @@ def _lowest(prepared: PreparedGraph, candidates: Sequence[Candidate]) -> TimedSc
 
 
 def _by_budget_with_wrappers(prepared: PreparedGraph, blocks: Sequence[RecordedBlock]) -> TimedSchedule:
-    """As `_by_budget`, for a recorded step. A wrapper cannot nest, so a chunk stands for the tightest plans."""
+    """The schedule for a recorded step. A wrapper cannot nest, so a chunk stands for the tightest plans."""
     budget, floors = prepared.options.budget, []
     problems = _problems(prepared, None)
     may_chain = problems[-1].kept == prepared.problem.kept or any(block.must_chain for block in blocks)

@@ -27,7 +27,7 @@ _LOWEST_SHARE = 4  # the lowest peak is guessed to be one part in this many of w
 _USUAL_TILES = 8  # with no budget
 
 Chosen = tuple[int, ...]  # positions among a graph's alternatives, in ascending order
-Planner = Callable[[Chosen, Graph], TimedSchedule]  # plans the graph that has those alternatives in it
+Planner = Callable[[Chosen], TimedSchedule | None]  # plans with those alternatives; None if they do not go together
 
 
 class Attempt(NamedTuple):
@@ -81,12 +81,9 @@ def choose_alternatives(
 
     def attempt(wanted: Iterable[int]) -> bool:
         chosen = graph.without_overlaps([*fixed, *wanted])
-        if chosen in attempts:
+        if chosen in attempts or (timed := plan(chosen)) is None:
             return False
-        rewritten = graph.with_alternatives(chosen)
-        if chosen and rewritten.missing_value() is not None:
-            return False
-        attempts[chosen] = Attempt(chosen, plan(chosen, rewritten))
+        attempts[chosen] = Attempt(chosen, timed)
         return True
 
     def best() -> Attempt:
@@ -111,6 +108,14 @@ def choose_alternatives(
         tried.add((neighbour.change, peak))
         attempt(neighbour.wanted)
     return best()
+
+
+def prepare_rewritten(
+    graph: Graph, chosen: Chosen, options: Options, sizes: Mapping[str, int] | None
+) -> PreparedGraph | None:
+    """The graph with some alternatives in it, or None if one of them removes what another reads."""
+    rewritten = graph.with_alternatives(chosen)
+    return None if chosen and rewritten.missing_value() is not None else PreparedGraph(rewritten, options, sizes)
 
 
 def _forms(graph: Graph, options: Options, symbols: Mapping[str, int], agreed: Agreement) -> list[_Form]:
