@@ -122,10 +122,11 @@ def _peak(
         op = graph.ops[steps[position]]
         if op.scratch_bytes:
             spans.append([kernel, kernel, graph.block_bytes(evaluate(op.scratch_bytes, symbols)), True])
+        read_until = kernel + 1 if graph.lingers(op) else kernel
         for value in op.inputs:
             if value not in current:
                 spans.append(current.setdefault(value, [0, 0, size[value], True]))
-            current[value][1] = kernel + 1 if graph.lingers(op) else kernel
+            current[value][1] = read_until
         if position in overwrites:
             overwritten.append((current.get(overwrites[position], [0, -1]), kernel))
         for value in op.outputs:

@@ -93,7 +93,9 @@ def _transfers(
     ]
     for start, stop in reversed(list(itertools.pairwise([-1, *marks, len(steps)]))):
         index = steps[stop] if stop < len(steps) else None
-        run = simulate(costs, steps[start + 1 : stop + 1], live)
+        stretch = steps[start + 1 : stop + 1]
+        touched = live & costs.touched_by(stretch)  # no other value bears on its time
+        run = simulate(costs, stretch, touched)
         op = None if index is None else graph.ops[index]
         is_collective = op is not None and op.work is Work.TRANSPORT
         own_ns = costs.time_ns[steps[stop]] if is_collective else 0
@@ -102,5 +104,6 @@ def _transfers(
             awaited.difference_update(op.outputs)
         elif op is not None and op.inputs[0] not in offloaded:  # that is a copy's wait, and not its collective's
             awaited.add(op.inputs[0])
-        live = run.live_in
+        live -= touched
+        live |= run.live_in
     return found[::-1]

@@ -11,7 +11,6 @@ from recut.partitioner.problem import Choice, Problem
 from recut.partitioner.schedule import Candidate, evaluate_choice
 from recut.partitioner.search.chain import Chain
 from recut.partitioner.search.menu import build_menu
-from recut.partitioner.search.segments import split_into_segments
 from recut.partitioner.search.wrappers import recorded_menu
 
 _SEARCH_OPS = 120_000  # simulated ops for all of a step's menus: a count, not a time, so that plans repeat
@@ -28,8 +27,8 @@ class Frontier:
 
     def __init__(self, prepared: PreparedGraph, problem: Problem, nest: bool = True) -> None:
         self._prepared = prepared
-        self._choices = _candidates(prepared, problem, nest)
-        self.candidate = functools.cache(lambda point: evaluate_choice(problem, self._choices[point]))
+        self._choices = choices = _candidates(prepared, problem, nest)
+        self.candidate = functools.cache(lambda point: evaluate_choice(problem, choices[point]))
 
     def __len__(self) -> int:
         return len(self._choices)
@@ -106,7 +105,7 @@ def _menus(problems: Sequence[Problem]) -> list[list[Candidate]]:
 
 
 def _candidates(prepared: PreparedGraph, problem: Problem, nest: bool) -> Chain | Sequence[Choice]:
-    segments = split_into_segments(problem, prepared.segment, prepared.spanning())
+    segments = prepared.segments_of(problem)
     menus = _menus([segment.problem for segment in segments])
     chain = Chain(problem, segments, menus, prepared.options.in_flight, nest)
     if len(problem.costs.inputs) > _SMALL_GRAPH_OPS or not nest:

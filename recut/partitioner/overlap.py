@@ -6,8 +6,8 @@ Only replays move, and never a replayed collective, so every rank runs its colle
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from recut.ir.graph import Graph, Op, Work
 from recut.ir.plan import Schedule
@@ -35,6 +35,13 @@ def overlap_replays(timed: TimedSchedule, limit_bytes: int) -> TimedSchedule:
     return overlapped if overlapped.peak_bytes <= limit_bytes else timed
 
 
+class _WindowEnd(NamedTuple):
+    """What is live after a window of steps."""
+
+    touched: set[int]  # the values that the window reads or writes
+    other_bytes: int  # the rest, which is live all through it
+
+
 class _Overlapper:
     """Fills each collective of a backward in turn. `graph` ends in the ops that `waits` gives for them."""
 
@@ -46,35 +53,48 @@ class _Overlapper:
 
     def reordered(self, steps: list[int]) -> list[int]:
         marks = [at for at, op in enumerate(steps) if op in self._collectives]
-        live_at = {len(steps): set(self._timed.prepared.problem.backward_results)}
-        for start, stop in reversed(list(itertools.pairwise([*marks, len(steps)]))):
-            live_at[start] = live_before(self._costs, steps[start:stop], live_at[stop])
+        ends = self._window_ends(steps, [*marks, len(steps)])
         done, window, reached = steps[: marks[0]], list[int](), marks[0]
         for ahead in range(_REACH, _REACH + len(marks)):
             stop = marks[ahead] if ahead < len(marks) else len(steps)
             window, reached = window + steps[reached:stop], stop
             if window[0] in self._waits:
-                window = self._filled(window, live_at[stop])
+                window = self._filled(window, ends[stop])
             end = next((at for at, op in enumerate(window) if at and op in self._collectives), len(window))
             done += window[:end]
             del window[:end]
         return done
 
-    def _filled(self, window: list[int], live_out: set[int]) -> list[int]:
+    def _window_ends(self, steps: list[int], marks: list[int]) -> dict[int, _WindowEnd]:
+        """By position, the end of the window that stops at each mark but the first."""
+        costs, live = self._costs, set(self._timed.prepared.problem.backward_results)
+        ends, live_bytes = {}, costs.bytes_of(live)
+        for at in reversed(range(1, len(marks))):
+            touched = live & costs.touched_by(steps[marks[max(0, at - _REACH)] : marks[at]])
+            end = ends[marks[at]] = _WindowEnd(touched, live_bytes - costs.bytes_of(touched))
+            earlier = live_before(costs, steps[marks[at - 1] : marks[at]], touched)
+            live -= touched
+            live |= earlier
+            live_bytes = end.other_bytes + costs.bytes_of(earlier)
+        return ends
+
+    def _filled(self, window: list[int], end: _WindowEnd) -> list[int]:
         """One collective and what follows it, with replays moved under it until they take as long as it does."""
         costs, (launch, *rest) = self._costs, window
-        under, best, position = list[int](), window, 0
-        while position < len(rest) and sum(costs.time_ns[op] for op in under) < costs.time_ns[launch]:
+        under, best, position, under_ns = list[int](), window, 0, 0
+        while position < len(rest) and under_ns < costs.time_ns[launch]:
             op, position = rest[position], position + 1
             if op in self._collectives and costs.time_ns[op] > _LONGER * costs.time_ns[launch]:
                 break  # that one would hide more of what follows it
             if op not in self._movable or not costs.extern[op]:
                 continue
             if (needed := _needed(costs, rest, position - 1, self._movable, launch)) is not None:
-                moved, left = [*under, *(rest[at] for at in needed)], _without(costs, rest, needed)
+                moved, left = [*under, *(rest[at] for at in needed)], _without(costs, rest, set(needed))
                 trial = [launch, *moved, self._waits[launch], *left]
-                if simulate(costs, trial, live_out, intact=self._timed.intact).peak_bytes <= self._room_bytes:
+                run = simulate(costs, trial, end.touched, intact=self._timed.intact)
+                if run.peak_bytes + end.other_bytes <= self._room_bytes:
                     under, rest, best, position = moved, left, trial, 0
+                    under_ns = sum([costs.time_ns[op] for op in under])
         return best
 
 
@@ -104,7 +124,8 @@ def _without(costs: Costs, steps: Sequence[int], moved: Collection[int]) -> list
     for at, op in reversed(list(enumerate(steps))):
         if at not in moved or (costs.fused[op] and not read.isdisjoint(costs.outputs[op])):
             left.append(op)
-            read = read.difference(costs.outputs[op]).union(costs.inputs[op])
+            read.difference_update(costs.outputs[op])
+            read.update(costs.inputs[op])
     return left[::-1]
 
 

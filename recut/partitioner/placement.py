@@ -93,11 +93,12 @@ class _Placement:
         for op, passed in blockers.items():
             for other in passed:
                 neighbours[other].append(op)
-        seeds = [op for op in blockers if any(target in self._slots_of(value) for value in self._values_of([op]))]
+        touched = self._costs.touched
+        seeds = [op for op in blockers if any(target in self._slots_of(value) for value in touched[op])]
         yield from {_reach(seed, edges) for seed in seeds for edges in (blockers, neighbours)}
 
     def _gain(self, group: frozenset[int], source: int, target: int) -> int:
-        values = self._values_of(group)
+        values = self._costs.touched_by(group)
         gaps = min(source, target) + 1, max(source, target) - 1  # the first and last kernels between the runs
         traffic, held = self._traffic(values), [self._held(values, gap) for gap in gaps]
         self._move(group, source, target)
@@ -129,9 +130,6 @@ class _Placement:
         self._members[source].difference_update(group)
         self._members[target].update(group)
         self.slot.update(dict.fromkeys(group, target))
-
-    def _values_of(self, ops: Collection[int]) -> set[int]:
-        return {value for op in ops for value in self._costs.touched[op]}
 
     def _slots_of(self, value: int) -> list[int]:
         return [self.slot[op] for op in (self._costs.producer[value], *self._readers.get(value, ())) if op in self.slot]

@@ -18,7 +18,13 @@ from recut.partitioner.analysis.structure import find_structure
 from recut.partitioner.order import order_backward
 from recut.partitioner.problem import BackwardKernel, Costs, Problem, costs_of
 from recut.partitioner.schedule import Candidate
-from recut.partitioner.search.segments import group_backward, number_recorded_segments, number_segments
+from recut.partitioner.search.segments import (
+    Segment,
+    group_backward,
+    number_recorded_segments,
+    number_segments,
+    split_into_segments,
+)
 from recut.partitioner.search.wrappers import wrappers_of
 from recut.partitioner.stand_ins import add_stand_ins
 
@@ -121,6 +127,16 @@ class PreparedGraph:
             kept=problem.kept | self.payloads.difference(replayed),
             dropped=(problem.dropped - self.payloads).union(replayed),
         )
+
+    def segments_of(self, problem: Problem) -> list[Segment]:
+        """A problem's chain of segments. The problems that `keeping` gives are all split as one."""
+        if problem.kept >= self.problem.kept and dataclasses.replace(problem, kept=self.problem.kept) == self.problem:
+            return [segment.keeping(problem.kept) for segment in self._segments]
+        return split_into_segments(problem, self.segment, self.spanning())
+
+    @functools.cached_property
+    def _segments(self) -> list[Segment]:
+        return split_into_segments(self.problem, self.segment, self.spanning())
 
     def spanning(self) -> frozenset[int]:
         """The values of the regions that span several segments, as a chunk does."""

@@ -41,6 +41,13 @@ class Costs:
         """The values that each op reads or writes."""
         return list(map(operator.add, self.inputs, self.outputs))
 
+    def touched_by(self, ops: Iterable[int]) -> set[int]:
+        """The values that any of some ops reads or writes."""
+        return set().union(*map(self.touched.__getitem__, ops))
+
+    def bytes_of(self, values: Iterable[int]) -> int:
+        return sum([self.bytes[value] for value in values])
+
     def move_ns(self, count: int) -> int:
         """The time to read or write that many bytes."""
         return count * 1000 // self.bytes_per_us

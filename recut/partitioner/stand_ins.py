@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import operator
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from recut.save_methods import SAVE_METHODS
 from recut.save_methods.base import SaveMethod
 
 STORE, LOAD, AWAIT = "store", "load", "await"  # the targets of those ops, and of a wait that a plan places
+_PLACE = operator.itemgetter(0, 1)  # of a position, a rank among the ops at that position, and an op
 
 
 class ExpandedSchedule(NamedTuple):
@@ -89,5 +91,5 @@ def expand_schedule(graph: Graph, schedule: Schedule) -> ExpandedSchedule:
     steps += [(position, 0 if value in starts else 2, by_value[value].load) for position, value in schedule.loads]
     steps += [(position, 1, wait(value)) for position, value in schedule.waits]
     saves = [by_value[value].stand_in if value in by_value else value for value in schedule.saves]
-    forward, backward = ([index for *_, index in sorted(some, key=lambda it: it[:2])] for some in (placed, steps))
+    forward, backward = ([index for _, _, index in sorted(some, key=_PLACE)] for some in (placed, steps))
     return ExpandedSchedule(dataclasses.replace(whole, ops=tuple(ops)), forward, backward, saves, stand_ins)

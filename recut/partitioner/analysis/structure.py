@@ -62,20 +62,20 @@ class _Dataflow:
         owners = enclosing(graph.calls, blocks)
         self.block = [position.get(owners[op.call], -1) for op in self.ops]
         # A weight stays one through casts and gathers; an activation is any other float that the inputs reach.
-        self.weight = [value.owner is Owner.WEIGHT for value in graph.values]
-        self.activation = [value.owner is Owner.INPUT and value.is_float for value in graph.values]
-        given = [not value.is_float for value in graph.values]  # token ids and positions, unlike routes
+        floats = {index for index, value in enumerate(graph.values) if value.is_float}
+        self.weights = graph.weights()
+        self.activations = {value for value in floats if graph.values[value].owner is Owner.INPUT}
+        given = set(range(len(graph.values))) - floats  # token ids and positions, unlike routes
         for op in self.ops:
-            weighted = any(self.weight[value] for value in op.inputs)
-            embeds = weighted and any(given[value] and "int" in graph.values[value].dtype for value in op.inputs)
-            active = embeds or any(self.activation[value] for value in op.inputs)
-            for value in op.outputs:
-                given[value] &= op.pin is None and all(given[read] for read in op.inputs)
-                self.activation[value] = active and graph.values[value].is_float
-                self.weight[value] = weighted and not active
-        self.projects = [
-            op.work in MAY_APPLY_WEIGHTS and any(self.weight[value] for value in op.inputs) for op in self.ops
-        ]
+            weighted = not self.weights.isdisjoint(op.inputs)
+            embeds = weighted and any(value in given and "int" in graph.values[value].dtype for value in op.inputs)
+            if op.pin is not None or not given.issuperset(op.inputs):
+                given.difference_update(op.outputs)
+            if embeds or not self.activations.isdisjoint(op.inputs):
+                self.activations.update(floats.intersection(op.outputs))
+            elif weighted:
+                self.weights.update(op.outputs)
+        self.projects = [op.work in MAY_APPLY_WEIGHTS and not self.weights.isdisjoint(op.inputs) for op in self.ops]
 
     def decides(self, index: int) -> bool:
         """Whether an op picks or draws indices."""
@@ -116,7 +116,7 @@ def _routers(flow: _Dataflow) -> list[int]:
     """Each decision over floats, back to the product that scores it, and that product's widening casts."""
     found: set[int] = set()
     for index, op in enumerate(flow.ops):
-        if op.pin is Pin.ROUTE and flow.decides(index) and any(flow.activation[value] for value in op.inputs):
+        if op.pin is Pin.ROUTE and flow.decides(index) and not flow.activations.isdisjoint(op.inputs):
             found |= flow.to_projections(index, flow.before)
     casts = {cast for index in found if flow.projects[index] for cast in flow.before(index) if flow.ops[cast].widens}
     return sorted(found | casts)
@@ -127,7 +127,7 @@ def _is_attention_core(flow: _Dataflow, index: int) -> bool:
 
     def mixes(candidate: int) -> bool:
         op = flow.ops[candidate]
-        return op.work is Work.MATMUL and sum(flow.activation[value] for value in op.inputs) > 1
+        return op.work is Work.MATMUL and sum(value in flow.activations for value in op.inputs) > 1
 
     if not mixes(index):
         return flow.ops[index].work is Work.ATTENTION
@@ -177,8 +177,8 @@ def _trace_rows(flow: _Dataflow, router: set[int], attention: set[int], seeds: s
     for index, op in enumerate(flow.ops):
         local = [value for value in op.inputs if flow.block[flow.producer[value]] == flow.block[index]]
         reached = max((stage[value] for value in local), default=_RoutingStage.TOKENS)
-        tokens = any(flow.activation[value] and (value not in local or not stage[value]) for value in op.inputs)
-        if reached is _RoutingStage.ROUTES and (tokens or any(flow.weight[value] for value in op.inputs)):
+        tokens = any(value in flow.activations and (value not in local or not stage[value]) for value in op.inputs)
+        if reached is _RoutingStage.ROUTES and (tokens or not flow.weights.isdisjoint(op.inputs)):
             reached, tokens = _RoutingStage.PERMUTED, False
         left = reached is _RoutingStage.COMPUTED and layer >= 0 and layer not in flow.stack(index)
         if flow.decides(index) and op.target not in _SEEDS and index not in attention:
@@ -223,7 +223,7 @@ def _routed_parts(flow: _Dataflow, router: list[int], attention: set[int], names
                 parts[index] = BlockPart.EXPERTS
             else:
                 parts[index] = BlockPart.COMBINE if transport else BlockPart.UNPERMUTE
-        elif following == {BlockPart.EXPERTS} and all(flow.weight[value] for value in flow.ops[index].outputs):
+        elif following == {BlockPart.EXPERTS} and flow.weights.issuperset(flow.ops[index].outputs):
             parts[index] = BlockPart.EXPERTS
         elif stages[index] is _RoutingStage.PERMUTED and transport:
             parts[index] = BlockPart.DISPATCH

@@ -9,7 +9,7 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from recut.ir.graph import RecordedBlock
 from recut.partitioner.problem import BackwardKernel, Costs, Problem, StandIn, Wrapper, number_kinds
@@ -38,6 +38,13 @@ class Segment:
     boundaries: tuple[Boundary, ...]
     forward_offset_bytes: int  # what the rest of the step holds during its forward, besides other segments' own saves
     backward_offset_bytes: int  # and during its backward
+
+    def keeping(self, kept: Collection[int]) -> Segment:
+        """The same segment of a step that never replays these values either."""
+        local = self.problem
+        own = (value for op in local.forward for value in local.costs.outputs[op])
+        more = [value for value in own if self.values[value] in kept]
+        return replace(self, problem=replace(local, kept=local.kept.union(more)))
 
 
 def number_segments(costs: Costs, block: Sequence[int]) -> list[int]:
