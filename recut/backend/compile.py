@@ -154,13 +154,20 @@ def _unless_guards_fail(variant: Variant, sizes: dict[str, int]) -> Variant:
 
 @contextlib.contextmanager
 def _without_collector() -> Iterator[None]:
-    """Planning makes many objects and few cycles, and each collection would walk the whole joint graph."""
+    """Planning makes many objects and few cycles, and each collection would walk the whole joint graph.
+
+    What is left at the end is mostly the two halves, which outlive the compile. Freezing and unfreezing makes them old
+    at once, so that no collection of young objects walks them. It would also undo a freeze of the user's.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
         if was_enabled:
+            if not gc.get_freeze_count():
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()
 
 
