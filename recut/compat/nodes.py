@@ -19,7 +19,7 @@ from recut.compat.meta import EXAMPLE_VALUE, UNBACKED_BINDINGS
 
 _SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
 NUMBER_TYPES = (*_SYMBOLIC_TYPES, int, float, bool)
-UNBACKED_NAME = re.compile(r"\bu\d+\b")  # of a symbol for an integer that depends on data
+UNBACKED_NAME = re.compile(r"\b(u\d+)\b")  # of a symbol for an integer that depends on data
 
 
 def sympy_expression(number: Any) -> Any:
@@ -38,10 +38,11 @@ def is_symbolic_tensor(value: object) -> TypeGuard[torch.Tensor]:
 
 def tensor_signature(tensor: torch.Tensor) -> Hashable:
     """All that describes a fake tensor, in a form that can be compared without adding a guard."""
-    sizes: Any = (*tensor.shape, *(tensor.stride() if tensor.layout is torch.strided else ()))
+    layout = tensor.layout
+    sizes: Any = (*tensor.shape, *(tensor.stride() if layout is torch.strided else ()))
     if tensor._has_symbolic_sizes_strides:
         sizes = tuple(map(sympy_expression, sizes))
-    return tensor.dtype, tensor.device, tensor.layout, sizes
+    return tensor.dtype, tensor.device, layout, sizes
 
 
 def size_hint(number: Any) -> int | None:
@@ -65,7 +66,7 @@ def upper_bound(symbol: sympy.Symbol) -> int | None:
 
 def symbols_in(value: Any) -> list[sympy.Symbol]:
     """The symbols in a value's sizes and strides."""
-    sized = isinstance(value, (torch.Tensor, *NUMBER_TYPES))
+    sized = is_symbolic_tensor(value) or isinstance(value, _SYMBOLIC_TYPES)
     return sorted(symbolic_shapes.free_symbols(value), key=lambda symbol: symbol.name) if sized else []
 
 
@@ -105,10 +106,16 @@ def op_name(target: Any) -> str:
 
 def node_argument(node: fx.Node, name: str) -> Any:
     """A call's argument by its name in the schema; None if there is none."""
-    for position, formal in enumerate(node.target._schema.arguments if isinstance(node.target, OpOverload) else ()):
-        if formal.name == name:
-            return node.args[position] if position < len(node.args) else node.kwargs.get(name, formal.default_value)
-    return None
+    if not isinstance(node.target, OpOverload) or name not in (formals := _formals(node.target)):
+        return None
+    position, formal = formals[name]
+    return node.args[position] if position < len(node.args) else node.kwargs.get(name, formal.default_value)
+
+
+@functools.cache
+def _formals(op: OpOverload) -> dict[str, tuple[int, Any]]:
+    """The arguments of an operator's schema with their positions, by name."""
+    return {formal.name: (position, formal) for position, formal in enumerate(op._schema.arguments)}
 
 
 def is_mutating(target: Any) -> bool:
@@ -136,7 +143,8 @@ def copy_node(graph: fx.Graph, node: fx.Node, transform: Callable[[fx.Node], Any
     # FX would count up from a taken name's number, past those of every later block.
     name = f"{node.name}_again" if node.name in graph._graph_namespace._used_names else node.name
     copy = create_node(graph, node.op, node.target, *fx.map_arg((node.args, node.kwargs), transform), name=name)
-    copy.type = node.type
+    if node.type is not None:  # FX files a node anew whenever any of its attributes is set
+        copy.type = node.type
     copy.meta.update(node.meta)
     return copy
 

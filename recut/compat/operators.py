@@ -137,6 +137,12 @@ def computing_fakes(mode: Any) -> Iterator[None]:
         yield
 
 
+def another_fake(like: FakeTensor) -> Tensor:
+    """A contiguous fake tensor with a storage of its own. It is quicker to make than by an operator."""
+    with _disable_current_modes():
+        return FakeTensor(like.fake_mode, torch.empty(like.shape, dtype=like.dtype, device="meta"), like.device)
+
+
 def fake_without_storage(mode: Any, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A fake tensor over no bytes. It is quick to make, since SymPy is not asked for the size of its storage."""
     with _disable_current_modes():

@@ -68,6 +68,7 @@ def product(*sizes: Size) -> Size:
     return "*".join([str(constant), *symbolic]) if symbolic and constant else constant
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def total(*sizes: Size) -> Size:
     """The sum, as a number where every term is one."""
     constant = sum(size for size in sizes if isinstance(size, int))

@@ -19,7 +19,7 @@ from recut.ir.graph import Alternative, Graph, Op, Pin
 from recut.ops import WAIT, is_view
 from recut.options import Options
 from recut.passes.drafts import Draft, JointStep, NotApplicable
-from recut.passes.lower import Descriptions, GraphBuilder, Lowered
+from recut.passes.lower import GraphBuilder, Lowered
 from recut.passes.nodes import name_of_node
 from recut.passes.origins import Origins
 from recut.passes.tiling.loop import is_loop, set_tiles, with_loop_costs
@@ -133,11 +133,13 @@ def _forward_nodes(old: Sequence[fx.Node], drafts: Sequence[Draft], gone: Collec
 def offer_alternatives(step: JointStep, sites: Iterable[Site], origins: Origins, options: Options) -> Offered:
     """The step with the alternatives of each site, and with the reasons why the others have none."""
     alternatives, offers, declined = list[Alternative](), list[_LoweredOffer](), []
-    known = Descriptions()
+    builder = GraphBuilder(origins, options, step.descriptions)
+    builder.values += step.graph.values
+    builder.value_nodes += step.lowered.value_nodes
     for site in sites:
         try:
             offer = site.offer()
-            alternative, nodes = _lower_offer(step, offer, GraphBuilder(origins, options, known))
+            alternative, nodes = _lower_offer(step, offer, builder)
         except NotApplicable as error:
             declined.append((site.rewrite, site.path, str(error)))
         except DataDependentError:
@@ -160,8 +162,7 @@ def _with_tiles(alternative: Alternative, nodes: _LoweredOffer, tiles: int) -> A
 
 def _lower_offer(step: JointStep, offer: Offer, builder: GraphBuilder) -> tuple[Alternative, _LoweredOffer]:
     lowered, count = step.lowered, len(step.graph.values)
-    builder.values += step.graph.values
-    builder.value_nodes += lowered.value_nodes
+    builder.restart(count)
     added: dict[int, list[int]] = defaultdict(list)  # the builder's ops, by their anchor
     for draft in offer.drafts:
         first = len(builder.ops)
@@ -195,12 +196,13 @@ def _lower_offer(step: JointStep, offer: Offer, builder: GraphBuilder) -> tuple[
 
 def _dead_ops(step: JointStep, replaced: set[int], still_read: set[int]) -> set[int]:
     """The ops that nothing needs once other ops write some values, and read some others."""
-    ops, needed = step.graph.ops, still_read.union(step.graph.outputs, step.graph.gradients)
+    ops = step.graph.ops
     dead: set[int] = set()
     worklist = sorted({step.producers[value] for value in replaced})
 
     def is_read(value: int) -> bool:
-        return value in needed or any(at not in dead and ops[at].target != WAIT for at in step.readers[value])
+        is_needed = value in still_read or value in step.results
+        return is_needed or any(at not in dead and ops[at].target != WAIT for at in step.readers[value])
 
     while worklist:
         op = ops[at := worklist.pop()]

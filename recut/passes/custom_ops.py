@@ -9,16 +9,18 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx
 
-from recut.compat.operators import keep_in_place
+from recut.compat.meta import FAKE_VALUE
+from recut.compat.operators import another_fake, keep_in_place
 from recut.ir.sizes import Size, product, total
 from recut.ops import OpCall, OpFacts, ResultKind, RngUse, facts_of, name_of, results_of
 from recut.ops.custom.rng_state import RNG_STATE_BYTES
 from recut.ops.generators import device_of
-from recut.passes.nodes import add_call, inner_nodes, kernel_op, picks_of, result_nodes, tensors
+from recut.passes.nodes import add_call, add_call_giving, inner_nodes, kernel_op, picks_of, result_nodes, tensors
 from recut.passes.symbols import size_of
 
 _RECUT = torch.ops.recut
@@ -70,6 +72,7 @@ class ReplayGuards:
     def __init__(self, saved: Callable[[fx.Node], fx.Node]) -> None:
         self._saved = saved
         self._states: dict[fx.Node, tuple[fx.Node, fx.Node]] = {}
+        self._first_results: dict[Any, Any] = {}  # by operator
         self._records: dict[fx.Node, tuple[list[fx.Node], fx.Node]] = {}
 
     def add(self, precautions: ReplayNeeds, forward: fx.Node, replay: fx.Node) -> None:
@@ -78,8 +81,8 @@ class ReplayGuards:
         if device is not None:
             before, after = map(self._saved, self._states_around(forward, device))
             with replay.graph.inserting_before(replay):
-                rewound = add_call(replay, _RECUT.rewind_rng.default, before, after, device)
-            add_call(replay, _RECUT.resume_rng.default, rewound, name)
+                rewound = self._add_rng_call(replay, _RECUT.rewind_rng.default, before, after, device)
+            add_call_giving(None, replay, _RECUT.resume_rng.default, rewound, name)
         if precautions.routes:
             recorded, sums = fx.map_arg(self._record(precautions, forward), self._saved)
             routes, rows = ([_pick(it, replay) for it in some] for some in (precautions.routes, precautions.rows))
@@ -96,10 +99,18 @@ class ReplayGuards:
     def _states_around(self, forward: fx.Node, device: str) -> tuple[fx.Node, fx.Node]:
         if forward not in self._states:
             with forward.graph.inserting_before(forward):
-                before = add_call(forward, _RECUT.rng_state.default, device)
+                before = self._add_rng_call(forward, _RECUT.rng_state.default, device)
             with forward.graph.inserting_after(forward):
-                self._states[forward] = before, add_call(forward, _RECUT.rng_state.default, device)
+                self._states[forward] = before, self._add_rng_call(forward, _RECUT.rng_state.default, device)
         return self._states[forward]
+
+    def _add_rng_call(self, beside: fx.Node, op: Any, *args: Any) -> fx.Node:
+        """Adds a call of an operator whose result has the same size and device whatever its arguments are."""
+        if op in self._first_results:
+            return add_call_giving(another_fake(self._first_results[op]), beside, op, *args)
+        node = add_call(beside, op, *args)
+        self._first_results[op] = node.meta[FAKE_VALUE]
+        return node
 
 
 def _pick(result: fx.Node, call: fx.Node) -> fx.Node:

@@ -20,7 +20,7 @@ from recut.compat.operators import fake_mode_of, is_surely_contiguous
 from recut.ir.graph import Op, Pin, Work
 from recut.ops import aten, is_built_in, is_view
 from recut.passes.fake_results import FakeResults
-from recut.passes.lower import Lowered
+from recut.passes.lower import Descriptions, Lowered
 from recut.passes.nodes import name_of_node, tensors, view_chain
 from recut.passes.size_nodes import build_size
 
@@ -64,9 +64,11 @@ class JointStep:
         for at, op in enumerate(self.graph.ops):
             for value in op.inputs:
                 self.readers[value].append(at)
+        self.results = {*self.graph.outputs, *self.graph.gradients}
         self.symbols = self.graph.bind(1.0)
         self.output = joint.output_node()
-        self.fake_results = FakeResults(fake_mode_of(self.output))
+        self.descriptions = Descriptions()  # of the drafts' nodes
+        self.fake_results = FakeResults(fake_mode_of(self.output), self.descriptions.signatures)
         self._forward = set(lowered.forward)
 
     @functools.cached_property
@@ -114,7 +116,7 @@ class Draft:
         value = results.described(op, args, kwargs, like) if is_backward else results.computed(op, args, kwargs)
         with self.step.joint.inserting_before(self.step.output):
             node = create_node(self.step.joint, "call_function", op, args, kwargs)
-        node.meta = origin_meta(self._source)
+        node.meta.update(origin_meta(self._source))
         node.meta[FAKE_VALUE] = value
         self.nodes.append(node)
         return node

@@ -34,8 +34,8 @@ class _ResultLayout(NamedTuple):
 class FakeResults:
     """The fake results of calls on the nodes of one graph."""
 
-    def __init__(self, mode: Any) -> None:
-        self._mode, self._signatures = mode, Signatures()
+    def __init__(self, mode: Any, signatures: Signatures) -> None:
+        self._mode, self._signatures = mode, signatures
         self._layouts: dict[Hashable, _ResultLayout | None] = {}
         self._tensors: dict[Hashable, Tensor] = {}
 

@@ -72,8 +72,10 @@ def lower(
     results = tree_leaves(joint.graph.output_node().args)
     forward, backward = _split_passes(joint.graph, results[:forward_outputs])
     written = {node.args[0] for node in forward if is_mutating(node.target) and isinstance(node.args[0], fx.Node)}
-    builder = GraphBuilder(origins, options)
-    for position, node in enumerate(joint.graph.find_nodes(op="placeholder")):
+    known = Descriptions()
+    builder = GraphBuilder(origins, options, known)
+    placeholders = joint.graph.find_nodes(op="placeholder")
+    for position, node in enumerate(placeholders):
         builder.add_value(node, _owner(node, position in static_inputs, node in written, origins))
     for nodes, is_backward in ((forward, False), (backward, True)):
         for node in nodes:
@@ -86,8 +88,8 @@ def lower(
     late = set(backward)
     outputs, gradients = behind(results[:forward_outputs], False), behind(results[forward_outputs:], True)
     builder.return_from_backward(gradients, joint.graph.output_node())
-    symbols = estimate_symbols([*joint.graph.find_nodes(op="placeholder"), *forward, *backward])
-    placed = tensors(builder.value_nodes)
+    symbols = estimate_symbols([*placeholders, *forward, *backward], known.signatures.of_layout)
+    placed = tensors(list({known.signatures.of_layout(node): node for node in builder.value_nodes}.values()))
     on_each_device = dict(zip([tensor.device for tensor in placed], placed, strict=True)).values()
     device, is_cuda = ops.device_name(on_each_device), _any_on_cuda(on_each_device)
     parts = tuple(builder.values), tuple(builder.ops), outputs, gradients, origins.calls, symbols
@@ -169,6 +171,8 @@ class _CallFacts(NamedTuple):
     group: str
     arguments: tuple[tuple[str, Argument], ...]
     is_cuda: bool
+    is_built_in: bool
+    has_results: bool  # an operator that writes in place returns only its argument
 
 
 class Descriptions:
@@ -185,21 +189,26 @@ class GraphBuilder:
     """Sorts nodes into ops, which allocate or act, and the views and arithmetic that only refer to values."""
 
     def __init__(self, origins: Origins, options: Options, known: Descriptions | None = None) -> None:
+        self._origins, self._options = origins, options
+        self._known = known or Descriptions()
         self.values: list[Value] = []
-        self.ops: list[Op] = []
         self.value_nodes: list[fx.Node] = []
+        self.restart(0)
+
+    def restart(self, kept_values: int) -> None:
+        """Forgets all that has been added, except that many values from the first."""
+        del self.values[kept_values:], self.value_nodes[kept_values:]
+        self.ops: list[Op] = []
         self.op_nodes: list[fx.Node] = []
         self.reads: dict[fx.Node, tuple[int, ...]] = {}
         self.waits: dict[fx.Node, fx.Node] = {}
         self.precautions: dict[fx.Node, ReplayNeeds] = {}
-        self._origins, self._options = origins, options
         self._latest = Origin()
-        self._known = known or Descriptions()
 
     def add_value(self, node: fx.Node, owner: Owner = Owner.STEP, tensor: Any = None) -> int:
         """`tensor` is for a result that nothing reads, which has no node of its own."""
         if tensor is None:
-            key = self._known.signatures.of_result(node), owner
+            key = self._known.signatures.of_layout(node), owner
             if (like := self._known.values.get(key)) is None:
                 like = self._known.values[key] = self._describe_value(node.meta.get(FAKE_VALUE), owner)
             self.reads[node] = (len(self.values),)
@@ -248,13 +257,12 @@ class GraphBuilder:
             for masking in self.reads.get(node_argument(node, name), ()):
                 self.values[masking] = dataclasses.replace(self.values[masking], is_mask=True)
         routes: list[fx.Node] = []
-        scratch = like.scratch_bytes
-        if not like.pin and not backward and not ops.is_built_in(kernel_op(node)):
+        if not like.pin and not backward and not like.is_built_in:
             facts = ops.facts_of((call := call_of(node)).op, self._options.structure.transport)
             reads += self._add_precautions(node, call, facts)
             kinds = zip(result_nodes(node), ops.results_of(call, facts), strict=True)
             routes = [result for result, kind in kinds if result is not None and kind is ops.ResultKind.ROUTE]
-        outputs = () if is_mutating(node.target) or value is None else tuple(self._add_results(node, value))
+        outputs = tuple(self._add_results(node, value)) if like.has_results else ()
         op = Op(
             name=node.name,
             target=like.target,
@@ -264,7 +272,9 @@ class GraphBuilder:
             kernel=like.kernel,
             work=like.work,
             flops=like.flops,
-            scratch_bytes=total(scratch, self.precautions[node].scratch_bytes if node in self.precautions else 0),
+            scratch_bytes=total(
+                like.scratch_bytes, self.precautions[node].scratch_bytes if node in self.precautions else 0
+            ),
             pin=like.pin,
             widens=like.widens,
             group=like.group,
@@ -283,9 +293,9 @@ class GraphBuilder:
         if name_of_node(node) in ops.aten.CONCATENATIONS:  # how Inductor runs one depends on its readers as well
             return self._describe_call(node, is_users_mask)
         key, symbols = self._known.signatures.of_call(node)
-        if (key, is_users_mask) not in self._known.calls:
-            self._known.calls[key, is_users_mask] = self._describe_call(node, is_users_mask), symbols
-        like, first_symbols = self._known.calls[key, is_users_mask]
+        if (first := self._known.calls.get((key, is_users_mask))) is None:
+            first = self._known.calls[key, is_users_mask] = self._describe_call(node, is_users_mask), symbols
+        like, first_symbols = first
         if symbols == first_symbols:
             return like
         names = dict(zip(first_symbols, symbols, strict=True))
@@ -311,6 +321,8 @@ class GraphBuilder:
             group=group_name_of_node(node) if facts.transport else "",
             arguments=constant_arguments(node),
             is_cuda=is_cuda,
+            is_built_in=ops.is_built_in(kernel_op(node)),
+            has_results=not is_mutating(node.target) and node.meta.get(FAKE_VALUE) is not None,
         )
 
     def _kernel(self, node: fx.Node, call: ops.OpCall, is_cuda: bool) -> Kernel:
@@ -338,7 +350,7 @@ class GraphBuilder:
         return tuple(dict.fromkeys(value for value, _ in ways if value not in askew))
 
     def _are_aligned(self, nodes: Sequence[fx.Node]) -> bool:
-        key = tuple(map(self._known.signatures.of_result, nodes))
+        key = tuple(map(self._known.signatures.of_layout, nodes))
         if key not in self._known.alignments:
             self._known.alignments[key] = all_contiguous_alike(nodes)
         return self._known.alignments[key]

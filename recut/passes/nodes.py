@@ -11,6 +11,7 @@ from torch import fx
 
 from recut.compat.aliases import tree_leaves
 from recut.compat.meta import FAKE_VALUE, MUTATION_REGION, STACK_TRACE
+from recut.compat.nodes import create_node
 from recut.compat.operators import fake_mode_of, functionalized_call, functionalized_writes, triton_outputs
 from recut.ops import OpCall, aten, facts_of, is_view, name_of, tensors_in
 
@@ -114,10 +115,16 @@ def inner_nodes(node: fx.Node) -> list[fx.Node]:
 
 def add_call(beside: fx.Node, op: Any, *args: Any) -> fx.Node:
     """Adds a call at the insertion point of the graph that holds `beside`."""
-    node = beside.graph.call_function(op, args)
-    node.meta = {key: beside.meta[key] for key in (MUTATION_REGION, STACK_TRACE) if key in beside.meta}
     with fake_mode_of(beside):
-        node.meta[FAKE_VALUE] = op(*fx.map_arg(args, lambda source: source.meta[FAKE_VALUE]))
+        result = op(*fx.map_arg(args, lambda source: source.meta[FAKE_VALUE]))
+    return add_call_giving(result, beside, op, *args)
+
+
+def add_call_giving(result: Any, beside: fx.Node, op: Any, *args: Any) -> fx.Node:
+    """As `add_call`, for a call whose fake result is known."""
+    node = create_node(beside.graph, "call_function", op, args, {})
+    node.meta.update({key: beside.meta[key] for key in (MUTATION_REGION, STACK_TRACE) if key in beside.meta})
+    node.meta[FAKE_VALUE] = result
     return node
 
 

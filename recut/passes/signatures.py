@@ -6,6 +6,7 @@ such symbols are alike too.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -32,26 +33,31 @@ class Signatures:
 
     def __init__(self) -> None:
         self._results: dict[fx.Node, str] = {}
-        self._labels: dict[Hashable, str] = {}
+        self._layouts: dict[Hashable, str] = {}
+        self._operators: dict[object, int] = {}
         self._outlines: dict[Hashable, int] = {}
+        self._of_text = functools.cache(_numbering_symbols)
 
     def of_result(self, node: fx.Node) -> str:
         """A label that nodes share if one operator gives them results of the same dtype, device, sizes and strides."""
         label = self._results.get(node)
         if label is None:
-            key = node.target if node.op == "call_function" else None, _of_value(node.meta.get(FAKE_VALUE))
-            if (label := self._labels.get(key)) is None:
+            key = _of_value(node.meta.get(FAKE_VALUE))
+            if (layout := self._layouts.get(key)) is None:
                 sizes: list[str] = []
                 outline = self._outlines.setdefault(_without_symbols(key, sizes), len(self._outlines))
-                label = self._labels[key] = f"%{outline}[{','.join(sizes)}]"
-            self._results[node] = label
+                layout = self._layouts[key] = f"%{outline}[{','.join(sizes)}]"
+            op = self._operators.setdefault(node.target if node.op == "call_function" else None, len(self._operators))
+            label = self._results[node] = f"{layout}@{op}"
         return label
+
+    def of_layout(self, node: fx.Node) -> str:
+        """The part of that label which leaves the operator out."""
+        return self.of_result(node).partition("@")[0]
 
     def of_arguments(self, arguments: Any) -> CallSignature:
         """The signature of some nodes and constants. Constants count by their text, since 1, 1.0 and True are equal."""
-        text, numbers = repr(fx.map_arg(arguments, self.of_result)), dict[str, str]()
-        key = UNBACKED_NAME.sub(lambda name: numbers.setdefault(name[0], f"#{len(numbers)}"), text)
-        return CallSignature(key, tuple(numbers))
+        return self._of_text(repr(fx.map_arg(arguments, self.of_result)))
 
     def of_call(self, node: fx.Node) -> CallSignature:
         """Calls share a key if they have like arguments and results, and so the same cost and the same pin.
@@ -71,6 +77,14 @@ def renamed(value: Any, names: Mapping[str, str]) -> Any:
     if isinstance(value, tuple):
         return tuple([renamed(part, names) for part in value])
     return UNBACKED_NAME.sub(lambda name: names.get(name[0], name[0]), value) if isinstance(value, str) else value
+
+
+def _numbering_symbols(text: str) -> CallSignature:
+    """The signature of some arguments' text, whose data-dependent symbols are numbered as they appear."""
+    parts = UNBACKED_NAME.split(text)
+    between, names = parts[::2], parts[1::2]
+    symbols = tuple(dict.fromkeys(names))
+    return CallSignature(("#".join(between), *map(symbols.index, names)), symbols)
 
 
 def _without_symbols(key: Any, sizes: list[str]) -> Hashable:

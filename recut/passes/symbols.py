@@ -7,7 +7,7 @@ as many. A size with no such relation takes its declared upper bound, or failing
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import sympy
@@ -57,9 +57,9 @@ def _text(expression: sympy.Expr) -> str:
     return f"{_CALLS[kind]}({','.join(parts)})" if kind in _CALLS else f"({_INFIX[kind].join(parts)})"
 
 
-def estimate_symbols(nodes: Sequence[fx.Node]) -> tuple[Symbol, ...]:
-    """Every symbol of a graph, each after those that its estimate uses."""
-    estimates, numbers = _Estimates(), []
+def estimate_symbols(nodes: Sequence[fx.Node], label_of: Callable[[fx.Node], Hashable]) -> tuple[Symbol, ...]:
+    """Every symbol of a graph, each after those that its estimate uses. Nodes with one label have the same sizes."""
+    estimates, numbers, labels = _Estimates(), [], set()
     for node in nodes:
         value, name = node.meta.get(FAKE_VALUE), name_of_node(node)
         if isinstance(value, torch.SymInt):
@@ -73,8 +73,10 @@ def estimate_symbols(nodes: Sequence[fx.Node]) -> tuple[Symbol, ...]:
         elif name == "aten::split_with_sizes":
             rows = tensors(node.args[0])[0].shape[node_argument(node, "dim")]
             estimates.share(rows, node_argument(node, "split_sizes"))
-        for tensor in [value] if isinstance(value, torch.Tensor) else tensors(node):
-            estimates.cover(tensor.shape)
+        if (label := label_of(node)) not in labels:
+            labels.add(label)
+            for tensor in tensors(node):
+                estimates.cover(tensor.shape)
     estimates.cover(numbers)
     return tuple(estimates.symbols.values())
 

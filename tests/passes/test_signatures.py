@@ -18,13 +18,13 @@ from recut.options import Options
 from recut.passes import lower
 from recut.passes.fake_results import FakeResults
 from recut.passes.origins import Origins
-from recut.passes.signatures import CallSignature
+from recut.passes.signatures import CallSignature, Signatures
 
 aten = torch.ops.aten
 
 
 class NeverAlike:
-    def of_result(self, node):
+    def of_layout(self, node):
         return node
 
     def of_call(self, node):
@@ -122,7 +122,7 @@ def test_a_remembered_fake_result_is_what_the_operator_gives():
         lambda a, b: (aten.cat.default, ([a, b],)),
         lambda a, b: (aten.gt.Scalar, (b, 0)),
     ]
-    results = FakeResults(mode)
+    results = FakeResults(mode, Signatures())
     for call, pair in itertools.product(calls, itertools.product(rows, repeat=2)):
         op, args = call(*pair)
         with mode:

@@ -57,8 +57,11 @@ def _crossing_runs(ran: Sequence[tuple[Op, fx.Node]]) -> set[fx.Node]:
     for op, node in ran:
         if op.kernel is Kernel.EXTERN:
             run += 1
-        crossing.update(writer[value][1] for value in op.inputs if value in writer and writer[value][0] != run)
-        writer.update(dict.fromkeys(op.outputs, (run, node)))
+        for value in op.inputs:
+            if value in writer and writer[value][0] != run:
+                crossing.add(writer[value][1])
+        for value in op.outputs:
+            writer[value] = run, node
     return crossing
 
 
@@ -78,6 +81,7 @@ def _expand_sigmoids(graph: fx.Graph, kernels: dict[fx.Node, Kernel], written: s
                 kernels[source] = Kernel.FUSED
             node.replace_all_uses_with(source)
             graph.erase_node(node)
+            del kernels[node]
 
 
 def _copy_for_each_reader(graph: fx.Graph, kernels: dict[fx.Node, Kernel], written: set[fx.Node]) -> None:
@@ -85,12 +89,13 @@ def _copy_for_each_reader(graph: fx.Graph, kernels: dict[fx.Node, Kernel], writt
 
     One that feeds a reduction stays shared: a softmax would compute it twice, and overwrites it in place anyway.
     """
-    costly: dict[fx.Node, None] = {}
-    for node in graph.nodes:
-        inlined = is_view(node.target) or (kernels.get(node) is Kernel.FUSED and node not in written)
-        if inlined and (name_of_node(node) in WRITTEN_IF_SHARED or any(n in costly for n in node.all_input_nodes)):
-            costly[node] = None
-    for node in reversed(costly):
+    inlined = {node for node, kernel in kernels.items() if kernel is Kernel.FUSED} - written
+    costly, worklist = set[fx.Node](), [node for node in inlined if name_of_node(node) in WRITTEN_IF_SHARED]
+    while worklist:
+        if (node := worklist.pop()) not in costly:
+            costly.add(node)
+            worklist += [user for user in node.users if user in inlined or is_view(user.target)]
+    for node in sorted(costly, reverse=True):
         readers = list(node.users)
         reduces = any(kernels.get(reader) is Kernel.REALIZED for reader in readers)
         if len(readers) <= _MOST_COPIES and not reduces and all(it.device.type == "cpu" for it in tensors(node)):

@@ -234,7 +234,8 @@ class _BackwardBuilder:
                 f"{node.name}_copy" if is_copy else node.name
             )
             placeholder.target = placeholder.name
-            placeholder.meta = {key: value for key, value in node.meta.items() if key != UNBACKED_BINDINGS}
+            placeholder.meta.update(node.meta)
+            placeholder.meta.pop(UNBACKED_BINDINGS, None)
         return self._inputs[node, is_copy]
 
     def _copy(self, node: fx.Node, transform: Any) -> fx.Node:

@@ -6,6 +6,7 @@ block. Otherwise blocks share what they all derive, such as the float form of an
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -47,22 +48,24 @@ def _behind_results(graph: fx.Graph) -> set[fx.Node]:
 
 
 def _is_pure(node: fx.Node) -> bool:
-    draws = torch.Tag.nondeterministic_seeded in node.target.tags  # type: ignore[union-attr]
-    tensor = isinstance(node.meta.get(FAKE_VALUE), torch.Tensor)
-    return tensor and not draws and not binds_sizes(node) and name_of(node.target) not in aten.ALLOCATIONS
+    return _is_repeatable(node.target) and isinstance(node.meta.get(FAKE_VALUE), torch.Tensor) and not binds_sizes(node)
+
+
+@functools.cache
+def _is_repeatable(op: Any) -> bool:
+    """Whether an operator gives the same elements whenever it has the same arguments."""
+    return torch.Tag.nondeterministic_seeded not in op.tags and name_of(op) not in aten.ALLOCATIONS
 
 
 def _frozen(argument: Any) -> Hashable:
     """Arguments as a key. It holds each constant's text, since 1, 1.0 and True are equal, and so are 0.0 and -0.0."""
+    if isinstance(argument, fx.Node):
+        return (argument.target, _frozen(argument.args), _frozen(argument.kwargs)) if _is_number(argument) else argument
     if isinstance(argument, dict):
-        return tuple((name, _frozen(value)) for name, value in argument.items())
-    if isinstance(argument, tuple | list):
-        return tuple(map(_frozen, argument))
-    if not isinstance(argument, fx.Node):
-        return repr(argument)
-    return (argument.target, _frozen(argument.args), _frozen(argument.kwargs)) if _is_number(argument) else argument
+        return tuple([(name, _frozen(value)) for name, value in argument.items()])
+    return tuple(map(_frozen, argument)) if isinstance(argument, tuple | list) else repr(argument)
 
 
 def _is_number(node: fx.Node) -> bool:
     """Whether a node is a constant with no dimensions. Those are never merged, since they cost nothing."""
-    return name_of_node(node) in aten.FILLS and not node.all_input_nodes and not tensors(node)[0].dim()
+    return not node.all_input_nodes and name_of_node(node) in aten.FILLS and not tensors(node)[0].dim()
