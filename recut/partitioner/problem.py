@@ -173,17 +173,17 @@ def costs_of(graph: Graph, symbols: Mapping[str, int], hardware: Hardware, known
 def _times_ns(
     graph: Graph, ops: Iterable[Op], storage: list[int], evaluated: Callable[[Size], int], hardware: Hardware
 ) -> list[int]:
-    times = []
+    times, compute_ns, kernel_ns = [], functools.cache(hardware.compute_ns), functools.cache(hardware.kernel_ns)
     for op in ops:
         dtype = graph.values[op.outputs[0]].dtype if op.outputs else ""
         if op.work in PRODUCTS:
             dtype = arithmetic_dtype(op.work, [graph.values[value].dtype for value in op.inputs], dtype)
         if op.kernel is not Kernel.EXTERN:
-            times.append(hardware.compute_ns(op.work, evaluated(op.flops), dtype))
+            times.append(compute_ns(op.work, evaluated(op.flops), dtype))
             continue
         read, written = sum([storage[value] for value in op.inputs]), sum([storage[value] for value in op.outputs])
         read += evaluated(op.streamed_bytes)
-        own_ns = hardware.kernel_ns(op.target, op.work, evaluated(op.flops), dtype, read, written) if op.outputs else 0
+        own_ns = kernel_ns(op.target, op.work, evaluated(op.flops), dtype, read, written) if op.outputs else 0
         times.append(
             own_ns + (hardware.loop_ns(op.inner_kernels, evaluated(op.inner_bytes)) if op.inner_kernels else 0)
         )

@@ -21,7 +21,7 @@ _WITH_EFFECTS = "higher_order::with_effects"
 
 def copy_borrowed(graph: fx.Graph, returned: Collection[object], transport_globs: tuple[str, ...]) -> None:
     """Edits one emitted graph. `returned` holds the nodes that its caller gets."""
-    for node in list(graph.nodes):
+    for node in [it for it in graph.nodes if _is_custom(it)]:
         results = _borrowed_results(node, transport_globs)
         arrivals = {result: arrival for result in results if (arrival := _arrival(node, result))}
         # A result that is only saved is taken to arrive with the others. The caller may wait for one that it gets.
@@ -30,6 +30,10 @@ def copy_borrowed(graph: fx.Graph, returned: Collection[object], transport_globs
             if result in arrivals or not _is_returned(result, returned):
                 with graph.inserting_after(max(arrivals.get(result, latest), result)):
                     _redirect(result, add_call(result, torch.ops.recut.copy.default, result))
+
+
+def _is_custom(node: fx.Node) -> bool:
+    return not is_built_in(node.target) and isinstance(node.target, OpOverload | HigherOrderOperator)
 
 
 def _borrowed_results(node: fx.Node, transport_globs: tuple[str, ...]) -> list[fx.Node]:
@@ -50,7 +54,7 @@ def _arrival(transport: fx.Node, result: fx.Node) -> fx.Node | None:
     last_custom = node = transport
     # A replay ends where backward's own ops begin, and those may use the buffer again.
     while node not in readers and pass_tag(node := node.next) in (None, pass_tag(transport)):
-        if isinstance(node.target, OpOverload | HigherOrderOperator) and not is_built_in(node.target):
+        if _is_custom(node):
             last_custom = node
     return last_custom
 
