@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch._dynamo import eval_frame
 from torch.utils.flop_counter import register_flop_formula
 
 import recut
@@ -105,7 +106,16 @@ def test_an_exception_in_a_replay_leaves_no_trace(way, monkeypatch):
     assert worst_error(model, reference) < 1e-3
 
 
+@pytest.fixture
+def nested_frames_compiled_again():
+    """Two threads in `fullgraph=True` calls can leave PyTorch 2.11 skipping nested frames for the whole process."""
+    yield
+    if torch.__version__ < "2.12":
+        eval_frame.set_eval_frame_override(eval_frame._EvalFrameOverride.NONE)
+
+
 @every_way
+@pytest.mark.usefixtures("nested_frames_compiled_again")
 def test_threads_train_a_model_each_and_may_hand_backward_on(way):
     pairs = [pair(way) for _ in range(2)]
 
