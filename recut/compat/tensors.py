@@ -125,3 +125,8 @@ def fail_if(flag: Tensor, message: str) -> None:
 def is_being_traced(tensor: Tensor) -> bool:
     """Whether a tensor only stands for one, as while an uncompiled `torch.cond` works out its branches."""
     return type(tensor) not in PLAIN_TYPES and is_fake(tensor)
+
+
+def reference_count(tensor: Tensor) -> int:
+    """How many references C++ holds to a tensor. All of Python's count as one."""
+    return int(tensor._use_count())  # type: ignore[attr-defined]

@@ -13,6 +13,7 @@ from recut.ops.cost import kernel_of as kernel_of
 from recut.ops.custom import accumulate as accumulate
 from recut.ops.custom import copies as copies
 from recut.ops.custom import offload as offload
+from recut.ops.custom import release as release
 from recut.ops.custom import replay_check as replay_check
 from recut.ops.custom import rng_state as rng_state
 from recut.ops.declared import ResultKind as ResultKind

@@ -21,6 +21,7 @@ from recut.partitioner.stand_ins import AWAIT, ExpandedSchedule, expand_schedule
 from recut.passes.custom_ops import ReplayGuards
 from recut.passes.emit.check_transfers import check_transfers
 from recut.passes.emit.fence import fence, overwriting
+from recut.passes.emit.releases import wait_for_releases
 from recut.passes.emit.stand_ins import StandInEmitter, wait_for_copy
 from recut.passes.emit.transport_copies import copy_borrowed
 from recut.passes.lower import Lowered
@@ -69,6 +70,8 @@ def emit(
         fence(backward.graph, backward.ran)
     for half, returned in zip(halves, (outputs, gradients), strict=True):
         copy_borrowed(half.graph, returned, options.structure.transport)
+        if options.budget is not None:
+            wait_for_releases(half.graph)
         check_transfers(half.graph)
         half.recompile()
     return halves
