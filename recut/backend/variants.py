@@ -14,6 +14,7 @@ from recut.compat.autograd import is_compiled_node, next_sequence_number, nodes_
 from recut.compat.compilers import CompiledFn
 from recut.compat.dynamo import current_shape_env, original_module
 from recut.distributed.agreement import Proposal, agree, leave_agreement, propose
+from recut.distributed.host_reduce import on_accelerator
 from recut.distributed.imbalance import GraphSizeWatch, warn_over_budget
 from recut.errors import BudgetError, GraphBreakError
 from recut.ir.graph import Graph
@@ -167,7 +168,8 @@ class CompiledGraph:
     def _call(self, args: Sequence[Any]) -> Sequence[Any]:
         sizes = self._sizes(args)
         if self._groups:
-            agree(self._groups, self._choose(sizes).proposal, functools.partial(self._adopt, sizes))
+            with on_accelerator(tensor.device for tensor in tensors_in(args)):
+                agree(self._groups, self._choose(sizes).proposal, functools.partial(self._adopt, sizes))
         variant = self._choose(sizes)
         results = variant.call(args)
         if self._device is not None and isinstance(variant.plan, Plan):

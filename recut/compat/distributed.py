@@ -31,6 +31,15 @@ def control_device(group: dist.ProcessGroup) -> torch.device:
     return torch.device(dist.distributed_c10d._get_object_coll_device(group))
 
 
+def group_timeout(group: dist.ProcessGroup) -> datetime.timedelta:
+    """How long a group's collectives wait for a late rank. It is read anew, since a trainer may change it."""
+    backend = group._get_backend(torch.device(dist.distributed_c10d._get_object_coll_device(group)))
+    try:
+        return backend.options._timeout
+    except (AttributeError, RuntimeError):  # a backend with no options, such as UCC, was made with its store's timeout
+        return group.get_group_store().timeout
+
+
 def gloo_beside(group: dist.ProcessGroup, timeout: datetime.timedelta) -> Any:
     """A gloo backend of a group's ranks. They must all call this, and no other rank need: it is registered nowhere."""
     store = dist.distributed_c10d.PrefixStore("recut", group.get_group_store())

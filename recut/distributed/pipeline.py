@@ -7,11 +7,13 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
 from recut.compat.distributed import is_schedule, local_stages, schedule_actions
 from recut.compat.tensors import local_tensors
+from recut.distributed.host_reduce import on_accelerator
 from recut.errors import OptionError
 from recut.options import DeviceShare, Options
 
@@ -75,9 +77,9 @@ def refuse_together(schedule: Any, options: Options, matching: Sequence[Options]
     """
     stage = local_stages(schedule)[0]
     reports: list[Any] = [None] * stage.group_size
-    dist.all_gather_object(
-        reports, (error, [(own.policy, (*own.blocks, *own.modules)) for own in matching]), stage.group
-    )
+    report = error, [(own.policy, (*own.blocks, *own.modules)) for own in matching]
+    with on_accelerator([torch.device(stage.device)]):
+        dist.all_gather_object(reports, report, stage.group)
     if errors := [error for error, _ in reports if error]:
         raise OptionError(errors[0])
     matched = {name for _, stages in reports for policy, blocks in stages for name in (*policy, *blocks)}

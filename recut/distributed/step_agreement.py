@@ -7,12 +7,14 @@ collective that the ranks have not agreed to repeat is kept, which needs no agre
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from recut import scope
 from recut.compat.distributed import resolve_process_group
 from recut.distributed.agreement import agree_on_levels
-from recut.distributed.host_reduce import all_reduce_max
+from recut.distributed.host_reduce import all_reduce_max, on_accelerator
 from recut.errors import BudgetError, RankError
 
 # What a rank says of a block's collectives: keep them, repeat them, or too late to repeat them. The highest counts.
@@ -63,14 +65,15 @@ class StepAgreement:
         own = self._wishes
         levels: list[int] = [own.is_recording, own.wants_chunk, own.refuses_chunk]
         levels += [_CANNOT if it == unwrapped else _REPEAT if it in own.repeated else _KEEP for it in self._blocks]
-        try:
-            is_recording, wants_chunk, refuses_chunk, *agreed = agree_on_levels([group], levels, own.error)
-        except BudgetError as error:
-            self._repeated[group], self._recording = (), []
-            for other in own.groups:
-                if other not in self._repeated:
-                    all_reduce_max(resolve_process_group(other), [error.minimum_bytes, *levels], wait=False)
-            raise
+        with self._on_models_device():
+            try:
+                is_recording, wants_chunk, refuses_chunk, *agreed = agree_on_levels([group], levels, own.error)
+            except BudgetError as error:
+                self._repeated[group], self._recording = (), []
+                for other in own.groups:
+                    if other not in self._repeated:
+                        all_reduce_max(resolve_process_group(other), [error.minimum_bytes, *levels], wait=False)
+                raise
         self._repeated[group] = {name for name, level in zip(self._blocks, agreed, strict=True) if level == _REPEAT}
         self.is_chunk = bool(wants_chunk and not is_recording)
         if is_recording:
@@ -80,9 +83,14 @@ class StepAgreement:
 
     def require_alike(self, group: str, block: str, is_repeated: bool) -> None:
         """For a collective that a wrapper cannot keep, in a block that was not known to have one."""
-        some_repeat, some_do_not = agree_on_levels([group], [is_repeated, not is_repeated])
+        with self._on_models_device():
+            some_repeat, some_do_not = agree_on_levels([group], [is_repeated, not is_repeated])
         if some_repeat and some_do_not:
             raise unforeseen_transport(block)
+
+    def _on_models_device(self) -> contextlib.AbstractContextManager[object]:
+        call = scope.current.model_call
+        return on_accelerator(weight.device for weight in (call.model.parameters() if call else ()))
 
     def finish(self, error: BudgetError | None) -> None:
         """At the end of forward: raises on every rank if any has no plan."""

@@ -16,7 +16,7 @@ from typing import Any
 import torch.distributed as dist
 
 from recut.compat.aliases import OpOverload
-from recut.compat.distributed import group_name_of_call, is_point_to_point, resolve_process_group
+from recut.compat.distributed import group_name_of_call, group_timeout, is_point_to_point, resolve_process_group
 from recut.compat.modes import ObserverMode
 from recut.errors import RankError
 from recut.ops.aten import GROUP_NAMESPACES
@@ -67,6 +67,7 @@ class RankMonitor(ObserverMode):
     def _check_in(self, group: dist.ProcessGroup, number: float | None) -> list[Any]:
         """Returns every rank's number, which is None before a collective."""
         keys, store = _post(group, number), group.get_group_store()
+        store.wait(keys, group_timeout(group))  # `get` would wait only as long as the store's own timeout
         posts = [pickle.loads(store.get(key)) for key in keys]
         error = next((post for post in posts if isinstance(post, Exception)), None)
         if error is None and len({post is None for post in posts}) > 1:

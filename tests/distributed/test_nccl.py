@@ -1,10 +1,13 @@
 """Wrappers around every kind of collective, on ranks that behave as NCCL's do."""
 
+import contextlib
 import contextvars
 import copy
+import datetime
 import functools
 import gc
 import threading
+import time
 import warnings
 from unittest import mock
 
@@ -18,6 +21,7 @@ from benchmarks import meter
 from recut.compat.aliases import tree_leaves
 from recut.compat.modes import ObserverMode
 from recut.distributed import host_reduce
+from recut.verification.ranks import RankMonitor
 from tests.backend.test_faults import batch
 from tests.distributed import nccl_double
 from tests.distributed.ranks import assert_passes
@@ -168,19 +172,20 @@ def the_double_runs_backward_on_another_thread():
         loss.backward()
 
 
-def without_a_cpu_backend():
-    """`through_device` stands for the reads that wait for the GPU."""
-    real = host_reduce._through_device
-
-    def through_device(group, numbers):
-        with mock.patch.object(host_reduce, "control_device", lambda _: torch.device("cpu")):
-            return real(group, numbers)
-
-    group = dist.new_group()
+@contextlib.contextmanager
+def only_a_device_backend():
+    """Gives a mock whose calls stand for the reads that wait for the GPU."""
     with (
         mock.patch.object(host_reduce, "control_device", lambda _: torch.device("cuda")),
-        mock.patch.object(host_reduce, "_through_device", side_effect=through_device) as reads,
+        mock.patch.object(host_reduce, "_current_device", lambda _: torch.device("cpu")),
+        mock.patch.object(host_reduce, "_through_device", side_effect=host_reduce._through_device) as reads,
     ):
+        yield reads
+
+
+def without_a_cpu_backend():
+    group = dist.new_group()
+    with only_a_device_backend() as reads:
         for step in range(3):
             reads.reset_mock()
             assert host_reduce.all_reduce_max(group, [dist.get_rank(), -dist.get_rank(), step]) == [1, 0, step]
@@ -201,7 +206,31 @@ def ranks_that_cannot_connect_warn_and_use_the_device():
         mock.patch.object(host_reduce, "is_capturing", lambda _: True),
         pytest.raises(recut.RankError, match="CUDA graph"),
     ):
-        host_reduce._through_device(dist.group.WORLD, [0])
+        host_reduce._through_device(dist.group.WORLD, [0], torch.device("cpu"))
+
+
+def ranks_wait_as_long_as_their_group_does(way):
+    """The group's timeout changes after the ranks first meet, as torchtitan's does. The other timeouts are short."""
+    group, short = dist.new_group(), datetime.timedelta(seconds=0.2)
+    store = group.get_group_store()
+    meet = {
+        "agreement": lambda: host_reduce.all_reduce_max(group, [dist.get_rank()])[0],
+        "verify": functools.partial(RankMonitor([group]).largest, dist.get_rank()),
+    }[way]
+    with only_a_device_backend(), contextlib.ExitStack() as stack:
+        assert meet() == 1
+        stack.enter_context(mock.patch.object(dist, "default_pg_timeout", short))
+        stack.callback(store.set_timeout, store.timeout)
+        store.set_timeout(short)
+        time.sleep(2.5 * dist.get_rank())  # a file store counts whole seconds
+        assert meet() == 1
+    if dist.get_rank() == 0:
+        group.set_timeout(short)
+        began = time.monotonic()
+        with only_a_device_backend(), pytest.raises(RuntimeError, match=r"(?i)time"):
+            meet()
+        assert time.monotonic() - began < 30
+    dist.barrier()
 
 
 CASES = [
@@ -211,6 +240,7 @@ CASES = [
     *(("gradients_match", name) for name in COLLECTIVES),
     ("ranks_meet_over_gloo_after_the_first_step",),
     ("ranks_that_cannot_connect_warn_and_use_the_device",),
+    *(("ranks_wait_as_long_as_their_group_does", way) for way in ("agreement", "verify")),
 ]
 
 

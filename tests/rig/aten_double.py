@@ -73,7 +73,7 @@ def _drawing_from(generator, op):
 
 
 def _run_on_host(op, compute, args, kwargs):
-    pairs, generators = {}, [torch.cuda.default_generators[0]]
+    pairs, generators = {}, [torch.cuda.default_generators[torch.cuda.current_device()]]
 
     def to_host(value):
         if isinstance(value, torch.Tensor):
@@ -108,6 +108,14 @@ def _run_on_host(op, compute, args, kwargs):
     return _map(to_device, result)
 
 
+def _device_index(args, kwargs):
+    """The GPU that a real kernel's device guard would make current; -1 leaves the current one."""
+    given = [item for value in (*args, *kwargs.values()) for item in (value if isinstance(value, list) else [value])]
+    devices = (item.device if isinstance(item, torch.Tensor) else item for item in given)
+    indices = (device.index for device in devices if isinstance(device, torch.device) and device.type == "cuda")
+    return next((index for index in indices if index is not None), -1)
+
+
 def _as_kernel(function):
     """Hides a Python kernel from Dynamo, modes, autograd and autocast, none of which sees inside a real one."""
     hidden = torch._C.DispatchKeySet(DispatchKey.AutocastCPU).add(DispatchKey.AutocastCUDA)
@@ -119,6 +127,7 @@ def _as_kernel(function):
             torch._C._DisableTorchDispatch(),
             torch._C._ExcludeDispatchKeyGuard(hidden),
             torch._C._AutoDispatchBelowADInplaceOrView(),
+            torch.cuda.device(_device_index(args, kwargs)),
         ):
             return function(args, kwargs)
 
@@ -137,7 +146,7 @@ def _by_name(name, args, kwargs):
 
 def _with_real_layout(op, real, fill, args, kwargs):
     """CUDA's host code checks the arguments, advances the generator and lays out the results; `fill` computes them."""
-    generator = torch.cuda.default_generators[0]
+    generator = torch.cuda.default_generators[torch.cuda.current_device()]
     philox = generator.initial_seed(), generator.get_offset()
     cuda_double.load().allow_launches(True)
     try:

@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <cstdlib>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -26,6 +27,7 @@ constexpr size_t kSmallBytes = 1 << 20;  // with no arithmetic, larger fills and
 std::atomic<bool> computing{true};
 std::atomic<long> launches{0};
 std::atomic<uintptr_t> handles{0x1000};
+thread_local int current_device = 0;
 thread_local bool launches_allowed = false;
 thread_local cudaError_t last_error = cudaSuccess;
 std::mutex mutex;
@@ -57,6 +59,22 @@ int give(int* result) {
 template <int value>
 int give_second(void*, int* result) {
   return give<value>(result);
+}
+
+int count_devices(int* count) {
+  const char* asked = getenv("RIG_GPUS");
+  *count = asked ? atoi(asked) : 1;
+  return 0;
+}
+
+int get_device(int* device) {
+  *device = current_device;
+  return 0;
+}
+
+int set_device(int device) {
+  current_device = device;
+  return 0;
 }
 
 int allocate(void** address, size_t bytes) {
@@ -188,9 +206,9 @@ const std::map<std::string, Entry> kEntries = {
     {"cudaPeekAtLastError", peek_error},
     {"cudaDriverGetVersion", give<CUDA_VERSION>},
     {"cudaGetDriverEntryPointByVersion", driver_entry_point},
-    {"cudaGetDeviceCount", give<1>},
-    {"cudaGetDevice", give<0>},
-    {"cudaSetDevice", succeed},
+    {"cudaGetDeviceCount", count_devices},
+    {"cudaGetDevice", get_device},
+    {"cudaSetDevice", set_device},
     {"cudaGetDeviceProperties*", properties},
     {"cudaDeviceGetAttribute", attribute},
     {"cudaDeviceGetStreamPriorityRange", priority_range},
@@ -292,7 +310,7 @@ void poison_allocations() {
 
 // The driver calls that PyTorch makes by name: for its context, and for the kernels that it compiles with NVRTC.
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
-CUresult cuDeviceGetCount(int* count) { return CUresult(give<1>(count)); }
+CUresult cuDeviceGetCount(int* count) { return CUresult(count_devices(count)); }
 CUresult cuDevicePrimaryCtxGetState(CUdevice, unsigned*, int* active) { return CUresult(give<1>(active)); }
 CUresult cuCtxGetCurrent(CUcontext* context) { return CUresult(new_handle(reinterpret_cast<uintptr_t*>(context))); }
 CUresult cuModuleLoadData(CUmodule*, const void*) { return CUDA_SUCCESS; }
