@@ -37,7 +37,7 @@ def group_timeout(group: dist.ProcessGroup) -> datetime.timedelta:
     try:
         return backend.options._timeout
     except (AttributeError, RuntimeError):  # a backend with no options, such as UCC, was made with its store's timeout
-        return group.get_group_store().timeout
+        return group.get_group_store().timeout  # type: ignore[attr-defined, no-any-return]
 
 
 def gloo_beside(group: dist.ProcessGroup, timeout: datetime.timedelta) -> Any:
