@@ -18,7 +18,7 @@ from tests.distributed.ranks import assert_passes
 from tests.integrations import test_deepep
 from tests.partitioner import test_planner
 from tests.passes.rewrites import test_extrema
-from tests.runtime.replay import test_divergence, test_wrapper
+from tests.runtime.replay import test_value_check, test_wrapper
 from tests.runtime.snapshot import test_state
 
 REGION = {"policy": "per_block"}
@@ -106,9 +106,9 @@ RULES = {
         ("runtime.snapshot.leaves.LeafState.restored", NOTHING),
         (test_state.test_a_hook_after_accumulation_runs_once, "eager"),
     ),
-    "a wrapper follows forward's trail": (
-        ("runtime.replay.divergence.same_op", returning(True)),
-        (test_divergence.test_a_global_that_changes_before_backward_is_refused, "eager", "number"),
+    "a wrapper checks its replay's values": (
+        ("runtime.replay.value_check.ValueCheck.conclude", returning(None)),
+        (test_value_check.test_a_global_that_changes_before_backward_is_refused, "eager", "number"),
     ),
     "a wrapper skips marked effects": (
         ("runtime.replay.replay_pass.ReplayPass.effect", lambda _, function, args, kwargs: function(*args, **kwargs)),

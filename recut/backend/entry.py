@@ -15,7 +15,6 @@ from recut.backend.variants import CompiledGraph
 from recut.compat.compilers import CompiledFn
 from recut.compat.dynamo import current_shape_env, written_inputs
 from recut.options import Options
-from recut.runtime.replay.divergence import graph_signature
 
 
 class NoRecompute:
@@ -64,7 +63,7 @@ class GraphEntry:
         build: Callable[[GraphSettings, Sequence[Any]], CompiledFn],
     ) -> None:
         self._resolve, self._build = resolve, build
-        self._facts = graph_signature(graph), written_inputs(graph.graph)
+        self._written = written_inputs(graph.graph)
         self._compiles = [first]
         self._chosen: dict[object, _Chosen] = {}
         self._remember(*first)
@@ -97,7 +96,7 @@ class GraphEntry:
         now = scope.current
         if now.model_call is not None and isinstance(compiled, CompiledGraph):
             compiled.models.add(now.model_call.model)
-        run = compiled if now.region is None else functools.partial(now.region.run_graph, compiled, *self._facts)
+        run = compiled if now.region is None else functools.partial(now.region.run_graph, compiled, self._written)
         if now.budget is None:
             return run(*args)
         piece = compiled if isinstance(compiled, CompiledGraph) else None

@@ -29,6 +29,14 @@ def local_tensors(tensor: Tensor) -> list[Tensor]:
     return [tensor] if is_plain and storage_key(tensor) else []
 
 
+def is_readable(tensor: Tensor) -> bool:
+    """Whether a plain tensor has elements that a kernel may read now. A copy to pinned memory may be under way."""
+    if tensor.is_meta or tensor.is_nested or tensor.is_quantized or not tensor.numel():
+        return False
+    is_pinned = tensor.is_cpu and torch.cuda.is_initialized() and tensor.is_pinned()
+    return not is_pinned and tensor.untyped_storage().nbytes() > 0
+
+
 def storage_key(tensor: Tensor) -> int:
     """Names a tensor's storage for as long as that lives; 0 if it has none."""
     try:

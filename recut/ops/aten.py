@@ -17,6 +17,7 @@ RIGHT_OPERAND = dict.fromkeys(names("aten", "mm bmm addmm baddbmm"), -1)
 RIGHT_OPERAND |= dict.fromkeys(names("aten", "_scaled_mm _scaled_mm_v2 _int_mm"), 1)
 # The others use the formula in PyTorch's FLOP registry. With none, they count as one FLOP for each result element.
 MATMULS = names("aten", "addbmm mv addmv dot convolution convolution_backward").union(RIGHT_OPERAND)
+ADDING_MATMULS = names("aten", "addmm baddbmm addbmm addmv")
 GROUPED_MATMULS = names("aten", "_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2")
 
 ASSERTIONS = names(
@@ -47,6 +48,10 @@ ALLOCATIONS = names("aten", "empty empty_like empty_permuted empty_strided new_e
     "prims", "empty empty_permuted empty_strided"
 )
 FILLS = names("aten", "full zeros ones full_like zeros_like ones_like new_full new_zeros new_ones")
+# These write every element of their target, and read none.
+OVERWRITES = names("aten", "copy_ fill_ zero_ bernoulli_ normal_ uniform_ exponential_ random_")
+# These are pointwise, but an element of an input need not reach the result.
+MASKS = names("aten", "where masked_fill masked_fill_ nan_to_num nan_to_num_")
 
 # On contiguous tensors, these write their result and allocate nothing else of its size.
 NO_SCRATCH = names(

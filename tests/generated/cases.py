@@ -131,7 +131,7 @@ class SavingEverything(CustomPartitionerFn):
         return "saving everything"
 
 
-def _build(case, options):
+def build(case, options, dtype=torch.float64):
     """With no options, the reference: uncompiled, unless Inductor's own draws call for stock Inductor."""
     entry, compiled, backend = (*case.way, "recut")[:3]
     kind, stack = Block, Model
@@ -141,7 +141,7 @@ def _build(case, options):
         if options.keys() - {"policy"} or kind is Block:
             stack = recut.recompute(**options)(type("DecoratedModel", (Model,), {}))
     torch.manual_seed(0)
-    model = stack(case.recipe, kind).to(case.device, torch.float64)
+    model = stack(case.recipe, kind).to(case.device, dtype)
     for block in model.blocks:
         block.has_regions = options is not None and entry != "nothing"
     if options is not None and entry in ("apply", "reentrant"):
@@ -214,13 +214,13 @@ def _run(case, options):
     torch.compiler.reset()
     if options is None:  # stock Inductor would refuse `retain_graph`
         with torch._functorch.config.patch(donated_buffer=False):
-            return _train(_build(case, None), case), False
+            return _train(build(case, None), case), False
     try:
-        return _train(_build(case, options), case), False
+        return _train(build(case, options), case), False
     except recut.ReplayError as error:
         if "Dynamo gave up" not in str(error):
             raise
-    return _train(_build(case, options), case), True
+    return _train(build(case, options), case), True
 
 
 def _with_budget(case):

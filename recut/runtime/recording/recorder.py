@@ -162,9 +162,8 @@ class ForwardRecorder:
             yield
         finally:
             self._block = None
-        copies = call.record.state.resident.copied_bytes() + (
-            0 if self.is_cuda else _RNG_STATE_BYTES * (1 + 2 * block.draws)
-        )
+        copies = call.record.state.resident.copied_bytes() + call.record.sample_bytes
+        copies += 0 if self.is_cuda else _RNG_STATE_BYTES * (1 + 2 * block.draws)
         if copies:
             block.inputs.append(state := tables.add_bytes(copies))
             tables.add_op("snapshot", (), [state], pin=Pin.EFFECT, scratch_bytes=copies, call=module_call)

@@ -27,7 +27,6 @@ ContextFn = Callable[[], tuple[contextlib.AbstractContextManager[Any], contextli
 class _Recorded:
     """What one call of an operator added to the record: how many entries of each kind, and its draws."""
 
-    op_signatures: int
     collectives: int
     results: dict[Any, int]  # by site
     advance_generators: Callable[[], None] | None
@@ -76,7 +75,6 @@ class SkippingReplay(ReplayPass):
 
     def skip(self, call: _Recorded) -> None:
         """Moves on as if a call had run."""
-        _drop(self._op_signatures, call.op_signatures)
         for site, count in call.results.items():
             _drop(self._next[site], count)
         self.collectives += call.collectives
@@ -99,14 +97,12 @@ class _Recorder(ObserverMode):
 
     def handle(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
         record = self._record
-        ops, collectives, before = len(record.op_signatures), record.collectives, self._result_counts()
+        collectives, before = record.collectives, self._result_counts()
         result = op(*args, **kwargs)
         results = dict(self._result_counts() - before)
         with without_dispatch_modes():
             advance = record.state.rng_and_modes.advance() if results else None
-        self._recorded[op].append(
-            _Recorded(len(record.op_signatures) - ops, record.collectives - collectives, results, advance)
-        )
+        self._recorded[op].append(_Recorded(record.collectives - collectives, results, advance))
         return result
 
     def _result_counts(self) -> collections.Counter[Any]:

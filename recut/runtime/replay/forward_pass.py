@@ -6,23 +6,23 @@ A kernel is *out of sight* if it bypasses PyTorch's dispatcher, as Triton, pybin
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.parameter import is_lazy
 
 from recut.compat.distributed import completed_work, is_null_work, wait_for_collective
 from recut.compat.frames import calling_frames
 from recut.compat.modes import is_checkpoint_code, named_arguments, without_dispatch_modes
-from recut.compat.tensors import may_be_symmetric, storage_key
+from recut.compat.tensors import local_tensors, may_be_symmetric, storage_key
 from recut.errors import still_lazy
 from recut.ops import OpCall
 from recut.ops.call import tensors_in
-from recut.runtime.replay.divergence import GraphSignature, OpSignature
 from recut.runtime.replay.effects import RecordedEffect
-from recut.runtime.replay.op_handling import ReplayAction
+from recut.runtime.replay.op_handling import OpHandling, ReplayAction
 from recut.runtime.replay.recorded_results import RecordedResult, ResultKey, StoredResult, map_tensors
 from recut.runtime.replay.region_pass import (
     Args,
@@ -36,6 +36,7 @@ from recut.runtime.replay.region_pass import (
 )
 from recut.runtime.replay.rng import RecordedDraw
 from recut.runtime.replay.routes import RecordedRoutes
+from recut.runtime.replay.samples import SAMPLE_BYTES, Sample, data_of
 from recut.runtime.saved_tensors import SavedTensor
 from recut.runtime.snapshot.resident import TensorAccess
 from recut.runtime.snapshot.storage import extent_of
@@ -54,11 +55,42 @@ class ForwardPass(RegionPass):
         self._unfilled: set[int] = set()  # storages that were allocated, and that no operator has been seen to write
         self._has_read_unfilled = False  # so a kernel filled it out of sight
         self._effect: RecordedEffect | None = None
+        self._unexplained: dict[int, weakref.ref[UntypedStorage]] = {}  # read, but neither made nor in reach at first
+        self._latest: dict[int, Sample] = {}  # by storage: the samples of what the next operator has saved
 
     def saw(self, tensor: Tensor) -> None:
         """Notes a tensor that autograd saves."""
         key = storage_key(tensor)
         self.unseen = self.unseen or not (self._is_known(key) or key in self._lifted)
+
+    def sample(self, tensor: Tensor, is_fused: bool = False) -> Sample | None:
+        """For the check by value. `is_fused`: a compiled graph may have made the tensor."""
+        if (data := data_of(tensor)) is None or (sample := Sample.of(data)) is None:
+            return None
+        key = storage_key(data)
+        is_own = key not in self.record.state.resident.reached and key not in self._lifted
+        sample.doubt = self.record.uninitialised.doubt_of(data, is_fused and is_own)
+        self._latest[key] = sample
+        self.record.sample_bytes += SAMPLE_BYTES
+        return sample
+
+    def sample_unless_reordered(self, tensor: Tensor) -> Sample | None:
+        """None for a tensor that derives from rows which an opaque transport may deliver in another order."""
+        is_reordered = self.rows.dispatched and self.rows.depends_on_row_order(local_tensors(tensor), self._is_known)
+        return None if is_reordered else self.sample(tensor)
+
+    def _ran(
+        self, op: Any, args: Args, kwargs: Kwargs, handling: OpHandling, inputs: Sequence[Tensor], result: Any
+    ) -> None:
+        record = self.record
+        if handling.is_costly and self._effect is None and (operand := self._operand(handling, inputs)) is not None:
+            is_wanted = record.may_reenter or self.rows.dispatched
+            record.operands.append(self.sample_unless_reordered(operand) if is_wanted else None)
+        rows = record.uninitialised.follow(op, args, kwargs, handling, inputs, result)
+        sample = None if rows is None else self._latest.get(storage_key(args[0]))
+        if rows is not None and sample is not None and sample.doubt is not None and sample.shape == args[0].shape:
+            sample.keep_rows(rows)
+        self._latest.clear()
 
     def before_subclass(self, args: Args) -> None:
         """Refuses a lazy module as it begins to make its weights. One that the region never calls does no harm."""
@@ -82,9 +114,8 @@ class ForwardPass(RegionPass):
             self._copy_arrived(targets)
         if self.is_in_graph:
             return
-        record, made = self.record, self._made
-        resident = record.state.resident
-        for index, tensor in enumerate(inputs):
+        resident, made = self.record.state.resident, self._made
+        for tensor in inputs:
             # After a dispatch, a tensor of unknown origin may hold its rows, and must stay unknown.
             if (
                 (key := storage_key(tensor)) not in made
@@ -94,7 +125,7 @@ class ForwardPass(RegionPass):
             ):
                 resident.read(tensor, key, access)
                 if key not in resident.reached and key not in self._lifted and self._effect is None:
-                    record.outside.note((len(record.op_signatures), access.op, index), tensor, key)
+                    self._unexplained[key] = weakref.ref(tensor.untyped_storage())
         for tensor in targets:
             if (key := storage_key(tensor)) not in made and key:
                 resident.write(tensor, key, access)
@@ -236,9 +267,14 @@ class ForwardPass(RegionPass):
         made = set(map(storage_key, outputs))
         filled_unseen = self._has_read_unfilled or not self._unfilled.isdisjoint(made)
         hides_kernels, resident = self.unseen or filled_unseen or self.record.is_compiled, self.record.state.resident
-        self.record.outside.seal(resident.is_written, reachable)
         resident.seal(made, self.unseen, hides_kernels)
-        return hides_kernels or self.record.outside.has_unknown_origins
+        return hides_kernels or self._made_any_unseen(reachable)
+
+    def _made_any_unseen(self, reachable: Callable[[], list[Tensor]]) -> bool:
+        """A tensor that no operator was seen to make was the region's own if it has died, or is `reachable` now."""
+        if any(storage() is None for storage in self._unexplained.values()):
+            return True
+        return bool(self._unexplained) and not self._unexplained.keys().isdisjoint(map(storage_key, reachable()))
 
     def effect(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         if self._effect is not None:
@@ -257,13 +293,6 @@ class ForwardPass(RegionPass):
             effect.end(result)
         self.record.results[site_of(None)].append(effect)
         return result
-
-    def _note_op(self, signature: OpSignature) -> None:
-        if self._effect is None:
-            self.record.op_signatures.append(signature)
-
-    def _note_graph(self, signature: GraphSignature) -> None:
-        self.record.graphs[signature.code][signature] = None
 
 
 def _overlap(one: Tensor, other: Tensor) -> bool:

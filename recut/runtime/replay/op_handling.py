@@ -29,9 +29,6 @@ from recut.ops import (
 from recut.ops.declared import declaration_of
 from recut.ops.routes import always_decides
 
-# These may run in one pass only: autocast caches its casts, and a logger may take a mean now and then.
-_NOT_COMPARED = ("aten::_to_copy", "aten::clone", "aten::sum", "aten::mean")
-
 
 class ReplayAction(enum.Enum):
     """What a replay does about an operator."""
@@ -55,10 +52,13 @@ class OpHandling:
     allocates: bool = False  # it reads no tensor's values, so another kernel may be about to fill its result
     is_fresh: bool = False  # its result is uninitialised, or one constant
     draws: bool = False  # it may draw random numbers
-    is_compared: bool = False  # on a tensor that needs a gradient, the divergence check covers it
     is_costly: bool = False  # it is a matmul or attention, so a budget may keep its results
     is_simple: bool = False  # it is PyTorch's own, and only computes new tensors from others
     is_flat: bool = False  # it takes each of its tensors as a positional argument, and none in a list
+    is_pointwise: bool = False  # each element of an input reaches the same element of its result
+    overwrites: bool = False  # it writes all of its target, and reads none of it
+    adds_first: bool = False  # it is a matmul whose first argument is a term to add
+    has_extras: bool = False  # its results after the first may be workspaces, or padded statistics
 
     def targets(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
         """The tensors that a call writes."""
@@ -78,11 +78,6 @@ def handling_of(op: Any, transport: tuple[str, ...] = ()) -> OpHandling:
     if facts.is_bookkeeping or torch.Tag.inplace_view in op.tags:
         return OpHandling(ReplayAction.VIEW, facts)
     action, allocates = _action(op, name, facts), name in aten.ALLOCATIONS
-    is_compared = (
-        action in (ReplayAction.PLAIN, ReplayAction.MAY_DECIDE, ReplayAction.ROUTE)
-        and name not in _NOT_COMPARED
-        and name not in aten.SHAPED_LIKE
-    )
     is_costly = facts.work in PRODUCTS and action in (ReplayAction.PLAIN, ReplayAction.MAY_DECIDE)
     is_fresh = allocates or name in aten.FILLS
     is_simple = (
@@ -93,7 +88,19 @@ def handling_of(op: Any, transport: tuple[str, ...] = ()) -> OpHandling:
     taken = [formal for formal in schema_of(op).arguments if "Tensor" in str(formal.type)]
     is_flat = not any(formal.kwarg_only or "List" in formal.type.annotation_str for formal in taken)
     return OpHandling(
-        action, facts, facts.written, allocates, is_fresh, draws, is_compared, is_costly, is_simple, is_flat
+        action,
+        facts,
+        facts.written,
+        allocates,
+        is_fresh,
+        draws,
+        is_costly,
+        is_simple,
+        is_flat,
+        is_pointwise=(torch.Tag.pointwise in op.tags or name == "aten::_to_copy") and name not in aten.MASKS,
+        overwrites=name in aten.OVERWRITES,
+        adds_first=name in aten.ADDING_MATMULS,
+        has_extras=len(schema_of(op).returns) > 1,
     )
 
 

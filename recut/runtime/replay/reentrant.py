@@ -35,6 +35,7 @@ def reenter(call: RegionCall, result: Any) -> Any:
     reach, escapes = _escapes(call, box, call.began)
     if not escapes:
         return result
+    call.sample_escapes(escapes, result)
     given = call.edges
     edges, leaves = _boundary(escapes, call.began)
     if not given.keys() >= edges:
@@ -134,8 +135,9 @@ def _backward(
         with call.rewound(inputs, later) as replay:
             began = next_sequence_number()
             escapes = _escapes(call, [call.run(replay)], began)[1]
-        if [tensor.shape for tensor in escapes] != shapes:
-            raise call.record.diverged(f"it left tensors of shapes {[x.shape for x in escapes]}, not {shapes}")
+            if [tensor.shape for tensor in escapes] != shapes:
+                raise call.record.diverged(f"it left tensors of shapes {[x.shape for x in escapes]}, not {shapes}")
+            replay.compare_outputs(escapes)
         pairs = [(tensor, grad) for tensor, grad in zip(escapes, grads, strict=True) if grad is not None]
         return _gradients(call.record, pairs, wanted, first)
 

@@ -42,6 +42,7 @@ from recut.runtime.replay.forward_pass import ForwardPass
 from recut.runtime.replay.recorded_results import ResultSelection
 from recut.runtime.replay.region_pass import ForwardRecord, RegionPass, running_graph
 from recut.runtime.replay.replay_pass import ReplayPass
+from recut.runtime.replay.samples import Sample
 from recut.runtime.replay.transport_calls import is_buffer
 from recut.runtime.saved_tensors import HookedTensor, SavedTensor, unpack_hook
 from recut.runtime.snapshot.bulk import warn_of_bulk
@@ -77,10 +78,10 @@ class _EarlyStop(BaseException):
 class SavedSlot:
     """The place of one saved tensor, empty until a replay fills it. `graph` names the compiled code that saved it."""
 
-    __slots__ = ("__weakref__", "call", "graph", "layout", "saved")
+    __slots__ = ("__weakref__", "call", "graph", "layout", "sample", "saved")
 
-    def __init__(self, call: RegionCall, tensor: Tensor, graph: str | None) -> None:
-        self.call, self.layout, self.graph = call, (tensor.shape, tensor.dtype), graph
+    def __init__(self, call: RegionCall, tensor: Tensor, graph: str | None, sample: Sample | None) -> None:
+        self.call, self.layout, self.graph, self.sample = call, (tensor.shape, tensor.dtype), graph, sample
         self.saved: SavedTensor | None = None
 
     def expect(self, tensor: Tensor, graph: str | None) -> None:
@@ -145,7 +146,14 @@ class RegionCall:
         reach.copies.append((self.roots, list(self.roots)))
         state, is_compiled = RegionState(reach, arguments, self._hooks, variables), dynamo.callback is not None
         self.record = ForwardRecord(
-            region.name, state, region.transport_globs, region.saves_transport, shards, is_compiled, region.selection
+            region.name,
+            state,
+            region.transport_globs,
+            region.saves_transport,
+            shards,
+            is_compiled,
+            region.selection,
+            may_reenter=region.reentrant is True or bool(reach.opaque),
         )
         inputs = inputs_of(reach)
         # Until forward ends: the inputs with the history that they have now, which a write in place would extend.
@@ -161,6 +169,8 @@ class RegionCall:
         self._before_dispatch: int | None = None  # how many slots precede an opaque transport
         self._replayed_in: int | None = None  # the backward that last replayed it
         self._forward: ForwardPass | None = ForwardPass(self.record)
+        # A replay gets these back through a hook or from another replay, and so perhaps not bit for bit.
+        self._input_samples = list(map(self._forward.sample, inputs if hooks is not None or region.chained else ()))
 
     def _keep_input(self, position: int, tensor: Tensor, hooks: Any) -> OutputLink | HookedTensor | OffloadedTensor:
         region, offloads = self.region, scope.current.offloads
@@ -190,10 +200,13 @@ class RegionCall:
         if not self.is_reentrant(first.rows.dispatched):
             for node in {it.grad_fn for it in outputs if it.grad_fn and sequence_number(it.grad_fn) >= self.began}:
                 node.register_prehook(functools.partial(_on_output_gradient, weakref.ref(self)))
+        for tensor in () if self.region.saves_transport else outputs:  # experts may return rows that are padding
+            self.record.uninitialised.trust(tensor)
         # FSDP gathers a module's parameters only for its own backward, so nothing else may ask for its replay.
         linkable = (self.region.chained or self.region.saves_transport) and not self._is_sharded
         for position, tensor in enumerate(outputs if linkable and not self.is_reentrant(first.rows.dispatched) else ()):
             _OUTPUTS[tensor] = weakref.ref(self), position, version_of(tensor)
+            self.record.outputs.append(first.sample(tensor, self.record.is_compiled))
         if (recorder := scope.forward_recorder()) is not None:
             recorder.returned(self, first, outputs)
         return result, first.rows.dispatched
@@ -209,6 +222,14 @@ class RegionCall:
         hides_kernels = first.finish(made, lambda: self.region.reach().add([result, *self.roots]).tensors)
         assert self._code is not None
         self.record.state.rng_and_modes.generators.seal(self._code, survey_deeply, hides_kernels)
+
+    def sample_escapes(self, escapes: Sequence[Tensor], result: Any) -> None:
+        """Notes the tensors that leave a reentrant region. What it returns after a combine is in token order."""
+        first, returned = self._forward, set(map(id, self.region.reach().add([result]).tensors))
+        assert first is not None
+        for tensor in escapes:
+            is_ordered = id(tensor) in returned and not first.rows.is_open
+            self.record.outputs.append(first.sample(tensor) if is_ordered else first.sample_unless_reordered(tensor))
 
     def is_reentrant(self, dispatched: bool) -> bool:
         """Which kind of wrapper it gets, once forward has run."""
@@ -235,7 +256,9 @@ class RegionCall:
             self.has_private_graph |= id(tensor) not in self._given and not is_checkpoint_dummy(tensor)
         if (recorder := scope.forward_recorder()) is not None:
             recorder.dropped(tensor)
-        slot = SavedSlot(self, tensor, running_graph(hook_caller()))
+        graph = running_graph(hook_caller())
+        sample = self._forward.sample(tensor, graph is not None) if self._before_dispatch is None else None
+        slot = SavedSlot(self, tensor, graph, sample)
         self._slots.append(weakref.ref(slot))
         return slot
 
@@ -257,10 +280,15 @@ class RegionCall:
 
     @contextlib.contextmanager
     def rewound(self, leaves: Sequence[Tensor], later: contextlib.ExitStack | None = None) -> Iterator[ReplayPass]:
-        """Puts everything as forward saw it. What the replay writes to tensors is undone by `later`, if given."""
+        """Puts everything as forward saw it, and has the replay's values checked.
+
+        A reentrant replay gives `later`, which then undoes what the replay writes to tensors.
+        """
         replay = (ReplayPass if self.contexts is None else SkippingReplay)(
-            self.record, leaves, self._forward is not None
+            self.record, self._forward is not None, is_reentrant=later is not None
         )
+        for sample, leaf in zip(self._input_samples, leaves, strict=False):
+            replay.check.compare(sample, leaf, is_packed=True)
         self._replayed_in = running_backward()
         with abandoned.replaying(self), torch.enable_grad():
             # Autograd lets nothing write to a leaf, and treats its casts under autocast as a weight's.
@@ -274,6 +302,7 @@ class RegionCall:
                         added.clear()
                 finally:
                     replay.finish()
+        replay.check.conclude(is_urgent=self.record.state.leaves.may_step())
 
     def run(self, replay: ReplayPass) -> Any:
         """Calls the rewound region."""
@@ -303,6 +332,7 @@ class RegionCall:
                 return SavedTensor(tensor)
             if len(packed) < len(slots) and (slot := slots[len(packed)]) is not None:
                 slot.expect(tensor, running_graph(hook_caller()))
+                replay.check.compare(slot.sample, tensor)
             packed.append(SavedTensor(tensor))
             # Ranks may save different numbers of tensors, yet each must reach every collective.
             if (
@@ -317,6 +347,7 @@ class RegionCall:
             try:
                 with contextlib.suppress(_EarlyStop), saved_tensors_hooks(pack, unpack_hook):
                     outputs = self._outputs(self.run(replay))
+                    replay.compare_outputs(outputs)
             finally:
                 saves = [saved.settle(self.record.state.resident.will_undo) for saved in packed]
                 packed.clear()  # the replay's graph holds `pack`, and must not hold every save through it

@@ -26,17 +26,18 @@ from recut.compat.modes import ObserverMode, may_save_for_graph
 from recut.compat.modules import is_fsdp_code
 from recut.compat.tensors import is_tensor, local_tensors, storage_key
 from recut.errors import ReplayError
+from recut.ir.graph import Work
 from recut.ops import SMALL_BYTES, OpCall, TransportKind, computes_into, name_of
 from recut.ops.call import is_discrete, tensors_in
 from recut.ops.generators import generators_of
 from recut.ops.routes import holds_decisions
 from recut.ops.transport import transport_direction
-from recut.runtime.replay.divergence import GraphSignature, OpSignature, numbers_in
 from recut.runtime.replay.op_handling import OpHandling, ReplayAction, handling_of, handlings_by_id
-from recut.runtime.replay.outside_reads import OutsideReads
 from recut.runtime.replay.recorded_results import RecordedResult, ResultKey, ResultSelection, StoredResult
 from recut.runtime.replay.routes import routes_among, with_targets
 from recut.runtime.replay.row_order import RowOrder, is_opaque_op
+from recut.runtime.replay.samples import Sample
+from recut.runtime.replay.uninitialised import UninitialisedMemory
 from recut.runtime.snapshot.resident import keep_version
 from recut.runtime.snapshot.state import RegionState
 
@@ -78,23 +79,31 @@ class ForwardRecord:
     shards: bool  # FSDP's hooks run inside the region
     is_compiled: bool
     selection: ResultSelection | None
+    may_reenter: bool  # it is known from the start that the wrapper may be reentrant
     kept: dict[ResultKey, RecordedResult | StoredResult] = field(default_factory=dict)  # what `selection` chose
     # By operator and source line, in the order of the calls.
     results: dict[Any, list[Any]] = field(default_factory=lambda: collections.defaultdict(list))
     collectives: int = 0  # launches and waits that a replay repeats
-    # What uncompiled code computed, for the divergence check.
-    op_signatures: list[OpSignature] = field(default_factory=list)
-    # And the compiled graphs that ran, by the code in which each began.
-    graphs: dict[Any, dict[GraphSignature, None]] = field(default_factory=lambda: collections.defaultdict(dict))
-    outside: OutsideReads = field(default_factory=OutsideReads)
+    # For the check by value, besides the samples in the saved slots. A reentrant replay saves nothing through hooks.
+    operands: list[Sample | None] = field(default_factory=list)  # of each differentiable matmul
+    outputs: list[Sample | None] = field(default_factory=list)
+    uninitialised: UninitialisedMemory = field(default_factory=UninitialisedMemory)
+    sample_bytes: int = 0
 
     def diverged(self, how: str, is_compiled: bool = False) -> ReplayError:
-        """The error for a replay that took another path than its forward."""
-        return ReplayError(
-            f"the replay of {self.region} differs from its forward: {how}. It depends on something that changed and "
-            "that recut cannot rewind, such as a global or an iterator. Keep that value on the module, or mark the "
-            "code that reads or writes it with recut.effect." + (_GAVE_UP if is_compiled or self.is_compiled else "")
-        )
+        """The error for a replay that computed something other than its forward did."""
+        return diverged(self.region, is_compiled or self.is_compiled, how)
+
+
+def diverged(region: str, is_compiled: bool, how: str) -> ReplayError:
+    """`ForwardRecord.diverged`, for a verdict that must not keep the record alive."""
+    return ReplayError(
+        f"the replay of {region} differs from its forward: {how}. Do not use this backward's gradients. The likely "
+        "cause is state that recut cannot rewind and that has changed since forward: an entry of a global container, "
+        "a generator, an iterator or a queue inside one, or a tensor that was written through .data. Keep that state "
+        "on the module, register it with recut.register_replay_state, or mark the code that reads or writes it with "
+        "recut.effect." + (_GAVE_UP if is_compiled else "")
+    )
 
 
 class RegionPass(ObserverMode):
@@ -118,11 +127,8 @@ class RegionPass(ObserverMode):
         with scope.entered(region=self, rederiver=None), oldest_graph_first(), self._exit, self:
             return dynamo.call(function, args, kwargs)
 
-    def run_graph(
-        self, graph: CompiledFn, signature: GraphSignature, written: Sequence[int], *args: Any
-    ) -> Sequence[Any]:
+    def run_graph(self, graph: CompiledFn, written: Sequence[int], *args: Any) -> Sequence[Any]:
         """Calls a graph of our backend, whose fused kernels read and write out of sight."""
-        self._note_graph(signature)
         inputs = [local for tensor in tensors_in(args) for local in local_tensors(tensor)]
         targets = [local for position in written for local in local_tensors(args[position])]
         self._touch(None, inputs, targets)  # its backward may be what writes them
@@ -163,8 +169,7 @@ class RegionPass(ObserverMode):
         is_float = type(result) is Tensor and result.dtype.is_floating_point
         if not is_float and handling.action is ReplayAction.MAY_DECIDE:
             result = self._settle_routes(ObservedCall(op, args, kwargs, handling, inputs, [], False), result)
-        if handling.is_compared and self._is_differentiable(inputs, result, is_float):
-            self._note_op((op, numbers_in((*args, *kwargs.values()) if kwargs else args)))
+        self._ran(op, args, kwargs, handling, inputs, result)
         if is_float:
             self._made.add(storage_key(result))
         else:
@@ -205,23 +210,20 @@ class RegionPass(ObserverMode):
         result = self._call(ObservedCall(op, args, kwargs, handling, inputs, targets, depends))
         if handling.is_fresh and result.layout is torch.strided:
             self._fresh.add(result.untyped_storage())
-        if handling.is_compared and self._is_differentiable(inputs, result):
-            # A custom op's numbers may count its calls.
-            self._note_op((op, numbers_in((*args, *kwargs.values())) if op.namespace == "aten" else []))
+        self._ran(op, args, kwargs, handling, inputs, result)
         if not targets:
             self._note([result] if isinstance(result, Tensor) else tensors_in([result]), depends)
         elif depends:
             self.rows.note(targets, True)
         return result
 
-    def _is_differentiable(self, inputs: Sequence[Tensor], result: Any, is_float: bool = False) -> bool:
-        """Whether autograd records a call of uncompiled code. `is_float`: its result is one float tensor."""
-        if self.record.is_compiled or not torch.is_grad_enabled() or not any(map(_REQUIRES_GRAD, inputs)):
-            return False
-        if is_float:
-            return True
-        first = result[0] if isinstance(result, tuple | list) and result else result
-        return isinstance(first, Tensor) and not is_discrete(first)
+    def _operand(self, handling: OpHandling, inputs: Sequence[Tensor]) -> Tensor | None:
+        """The activation that a matmul reads, if uncompiled code has called it and autograd records it."""
+        if handling.facts.work not in (Work.MATMUL, Work.GROUPED_MATMUL) or self.record.is_compiled:
+            return None
+        if not torch.is_grad_enabled() or not any(map(_REQUIRES_GRAD, inputs)):
+            return None
+        return inputs[1] if handling.adds_first else inputs[0]
 
     def _as_filling(
         self, op: Any, handling: OpHandling, inputs: list[Tensor], targets: list[Tensor]
@@ -272,22 +274,18 @@ class RegionPass(ObserverMode):
 
     def _touch(self, op: Any, inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
         """Called before tensors are read and written. `op` is None for a graph, which may or may not write them."""
-        raise NotImplementedError
 
     def _read(self, op: Any, args: Args, inputs: Sequence[Tensor]) -> None:
         """Called before a simple operator, in place of `_touch` and `_call`."""
-        raise NotImplementedError
 
     def _settle_routes(self, seen: ObservedCall, result: Any) -> Any:
         """For MAY_DECIDE, once the call has run: its result, with forward's routes."""
         raise NotImplementedError
 
-    def _note_op(self, signature: OpSignature) -> None:
-        """Called after each differentiable op of uncompiled code."""
-        raise NotImplementedError
-
-    def _note_graph(self, signature: GraphSignature) -> None:
-        """Called before each graph of our backend."""
+    def _ran(
+        self, op: Any, args: Args, kwargs: Kwargs, handling: OpHandling, inputs: Sequence[Tensor], result: Any
+    ) -> None:
+        """Called after each operator but a view."""
         raise NotImplementedError
 
     def _call(self, seen: ObservedCall) -> Any:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from torch import Tensor
 
@@ -15,8 +14,7 @@ from recut.compat.distributed import wait_for_collective
 from recut.compat.frames import DynamoContext
 from recut.compat.tensors import storage_key
 from recut.ops.call import tensors_in
-from recut.runtime.replay import divergence
-from recut.runtime.replay.op_handling import ReplayAction
+from recut.runtime.replay.op_handling import OpHandling, ReplayAction
 from recut.runtime.replay.recorded_results import RecordedResult, StoredResult
 from recut.runtime.replay.region_pass import (
     Args,
@@ -24,65 +22,40 @@ from recut.runtime.replay.region_pass import (
     Kwargs,
     ObservedCall,
     RegionPass,
+    diverged,
     site_of,
     unrecorded,
     works_in,
 )
 from recut.runtime.replay.rng import DrawSource, RecordedDraw
 from recut.runtime.replay.routes import RecordedRoutes, wrapped_handling
+from recut.runtime.replay.value_check import ValueCheck
 from recut.runtime.snapshot.resident import TensorAccess
 
 
 class ReplayPass(RegionPass):
     """A run of a region during backward."""
 
-    def __init__(self, record: ForwardRecord, inputs: Sequence[Tensor], is_in_forward: bool) -> None:
+    def __init__(self, record: ForwardRecord, is_in_forward: bool, is_reentrant: bool) -> None:
         super().__init__(record)
         self._next: dict[Any, Iterator[Any]] = {site: iter(results) for site, results in record.results.items()}
         self._given: set[int] = set()  # collectives' results that came from the record, and need no wait
         self._launched: dict[int, Callable[[], None]] = {}  # how to wait for each collective that may be running
-        self._op_signatures = iter(record.op_signatures)
-        self._inputs = set(map(storage_key, inputs))
+        self._operands = iter(record.operands if is_reentrant else ())
+        is_lossy = any(isinstance(kept, StoredResult) and kept.method.is_lossy for kept in record.kept.values())
+        error = functools.partial(diverged, record.region, record.is_compiled)
+        self.check = ValueCheck(error, record.uninitialised.is_unpadded, is_lossy)
         # A budget counts each kept result once, so its last replay takes them without a copy.
         self._is_last = record.selection is not None and not retains_graph() and not is_in_forward
 
     def run(self, dynamo: DynamoContext, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        result = self.record.state.variables.copy().run(super().run, dynamo, function, args, kwargs)
-        if (left := next(self._op_signatures, None)) is not None:
-            raise self.record.diverged(f"it ended where forward ran {divergence.show_op(left)}")
-        return result
+        return self.record.state.variables.copy().run(super().run, dynamo, function, args, kwargs)
 
-    def _touch(self, op: Any, inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
-        self._read(op, (), inputs)
-
-    def _read(self, op: Any, args: Args, inputs: Sequence[Tensor]) -> None:
-        record = self.record
-        if not record.outside.reads or self.is_in_graph or self.rows.dispatched:
-            return
-        ops_run = len(record.op_signatures) - operator.length_hint(self._op_signatures)
-        for index, tensor in enumerate(inputs):
-            is_own = (key := storage_key(tensor)) in self._made or key in self._lifted or key in self._inputs
-            if not is_own and record.outside.is_replaced((ops_run, op, index), tensor):
-                _, file, line = site_of(None)
-                raise record.diverged(
-                    f"near {file}:{line} it read another {tensor.dtype} tensor of shape {tuple(tensor.shape)}"
-                )
-
-    def _note_op(self, signature: divergence.OpSignature) -> None:
-        if (expected := next(self._op_signatures, None)) is None or not divergence.same_op(signature, expected):
-            self._raise_diverged(signature, expected)
-
-    def _note_graph(self, signature: divergence.GraphSignature) -> None:
-        """Dynamo may compile again for a replay, which is harmless if it comes to the same ops."""
-        known = self.record.graphs.get(signature.code, {})
-        if known and signature not in known and all(differences := [signature.difference(it) for it in known]):
-            self._raise_diverged(*next(filter(None, differences)))
-
-    def _raise_diverged(self, ran: divergence.OpSignature | None, expected: divergence.OpSignature | None) -> NoReturn:
-        _, file, line = site_of(None)
-        raise self.record.diverged(
-            f"near {file}:{line} it ran {divergence.show_op(ran)}, and forward {divergence.show_op(expected)}"
-        )
+    def _ran(
+        self, op: Any, args: Args, kwargs: Kwargs, handling: OpHandling, inputs: Sequence[Tensor], result: Any
+    ) -> None:
+        if handling.is_costly and (operand := self._operand(handling, inputs)) is not None:
+            self.check.compare(next(self._operands, None), operand)
 
     def _call(self, seen: ObservedCall) -> Any:
         for target in seen.targets:
@@ -148,6 +121,11 @@ class ReplayPass(RegionPass):
         if recorded.shapes != (shapes := [tensor.shape for tensor in inputs]):
             raise self.record.diverged(f"{op} was given shapes {shapes}, and {recorded.shapes} in forward")
         return recorded
+
+    def compare_outputs(self, outputs: Sequence[Tensor]) -> None:
+        """Checks what leaves the region, if anything but forward's own graph will read that."""
+        for sample, tensor in zip(self.record.outputs, outputs, strict=False):
+            self.check.compare(sample, tensor)
 
     def finish(self) -> None:
         """Waits for whatever the replay launched and left running."""

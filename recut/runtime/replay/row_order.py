@@ -44,7 +44,7 @@ class RowOrder:
         self._transport_globs, self._calls = transport_globs, TransportCalls(transport_globs, entry)
         self.buffers = self._calls.buffers
         self._ordered: dict[int, bool] = {}
-        self._is_open = False  # between a dispatch and its combine
+        self.is_open = False  # between a dispatch and its combine
         self._blank: set[int] = set()  # made in the likeness of a tensor in token order
 
     def call_site(self, op: Any) -> str | None:
@@ -56,7 +56,7 @@ class RowOrder:
             if transport_direction(name) is TransportKind.DISPATCH:
                 self.note(tensors_in(frame.f_locals.values()), True)
         self.dispatched |= name is not None
-        self._is_open = self._is_open if name is None else transport_direction(name) is TransportKind.DISPATCH
+        self.is_open = self.is_open if name is None else transport_direction(name) is TransportKind.DISPATCH
         return name
 
     def note(self, results: Sequence[Tensor], ordered: bool) -> None:
@@ -75,7 +75,7 @@ class RowOrder:
     def refuse_draw(self, inputs: Sequence[Tensor], region: str) -> None:
         """Raises for a random draw on dispatched rows, since a replay would apply the same numbers to other rows."""
         is_sorted = any(getattr(buffer, "deterministic", False) for buffer in self.buffers)
-        if self._is_open and not is_sorted and self._are_rows(inputs):
+        if self.is_open and not is_sorted and self._are_rows(inputs):
             raise ReplayError(
                 f"{region} draws random numbers, as dropout does, for rows that DeepEP or another opaque transport may "
                 'deliver in another order each time. Use policy="moe_expert", or a buffer with deterministic=True.'

@@ -165,10 +165,6 @@ class ResidentTensors:
         """The memory that this record holds."""
         return sum(entry.copy.nbytes for entry in self._entries.values() if entry.copy is not None)
 
-    def is_written(self, key: int) -> bool:
-        """Whether forward was seen to write a storage."""
-        return key in self._entries and self._entries[key].is_written
-
     def _reach(self, tensor: Tensor) -> _StorageRecord:
         self.reached.add(key := storage_key(tensor))
         return self._entry(tensor, key)

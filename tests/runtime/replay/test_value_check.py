@@ -1,4 +1,4 @@
-"""What cannot be rewound may send a replay another way. Every save has the right shape, and yet it is refused."""
+"""What cannot be rewound may send a replay another way. Every save has the right shape, and its values differ."""
 
 import itertools
 from unittest import mock
@@ -46,7 +46,7 @@ def test_a_last_step_that_a_reentrant_replay_skips_is_refused():
     region = recut.recompute(lambda x: x.sin() * 2 if SETTINGS["curved"] else x.sin(), reentrant=True)
     with changed():
         loss = region(batch().requires_grad_()).sum()
-    with pytest.raises(recut.ReplayError, match=r"ended where forward ran aten\.mul\.Tensor with 2"):
+    with pytest.raises(recut.ReplayError, match=r"float32 tensor of shape \(256, 16\) is off by 50\.0%"):
         loss.backward()
 
 
@@ -66,7 +66,7 @@ def test_an_iterator_is_refused_and_the_advice_works(path):
             block.scales = iter([1.0, 2.0, 3.0])
         one_step(module)
 
-    with pytest.raises(recut.ReplayError, match=r"test_divergence\.py:\d+ it ran aten\.mul\.Tensor with 2\.0"):
+    with pytest.raises(recut.ReplayError, match=r"blocks\.1 differs from its forward.*an iterator.*recut\.effect"):
         with_iterators(set_up(around(lambda block, hidden, x: hidden * next(block.scales)), path))
     assert_matches(around(lambda block, hidden, x: hidden * recut.effect(next)(block.scales)), with_iterators, path)
 
@@ -112,7 +112,7 @@ def test_a_tensor_that_is_replaced_inside_a_global_is_refused(path, read, replac
     TABLES["scale"] = tables.pop()
     loss = model(batch())
     TABLES["scale"] = tables.pop()
-    with pytest.raises(recut.ReplayError, match=r"read another torch\.float32 tensor"):
+    with pytest.raises(recut.ReplayError, match=r"blocks\.\d differs from its forward: a torch\.float32 tensor"):
         loss.backward()
 
 
