@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
+_Result = TypeVar("_Result")
 _SKIPPED_KEYS = "Python PythonTLSSnapshot AutocastCPU AutocastCUDA AutogradFunctionality AutogradOther ADInplaceOrView"
 _SKIPPED = functools.reduce(
     torch._C.DispatchKeySet.add,
     (getattr(torch._C.DispatchKey, name) for name in _SKIPPED_KEYS.split()),
     torch._C.DispatchKeySet(torch._C.DispatchKey.Undefined),
 )
+_without_functions, _without_keys = torch._C.DisableTorchFunction, torch._C._ExcludeDispatchKeyGuard
+
+# Joins tensors of one dtype into a vector, with no Python for each.
+flatten_together: Callable[[list[Tensor]], Tensor] = torch._C._nn.flatten_dense_tensors
 
 
-class DirectDispatch:
-    """A context in which operators reach no mode, autocast or autograd. It is cheap enough for every saved tensor."""
-
-    __slots__ = ("_dispatch", "_functions")
-
-    def __enter__(self) -> None:
-        self._functions, self._dispatch = torch._C.DisableTorchFunction(), torch._C._ExcludeDispatchKeyGuard(_SKIPPED)
-        self._functions.__enter__()
-        self._dispatch.__enter__()
-
-    def __exit__(self, *error: object) -> None:
-        self._dispatch.__exit__(None, None, None)
-        self._functions.__exit__(None, None, None)
+def call_directly(function: Callable[..., _Result], *args: Any) -> _Result:
+    """Calls a function whose operators reach no mode, autocast or autograd."""
+    with _without_functions(), _without_keys(_SKIPPED):
+        return function(*args)

@@ -31,9 +31,9 @@ def local_tensors(tensor: Tensor) -> list[Tensor]:
 
 def is_readable(tensor: Tensor) -> bool:
     """Whether a plain tensor has elements that a kernel may read now. A copy to pinned memory may be under way."""
-    if tensor.is_meta or tensor.is_nested or tensor.is_quantized or not tensor.numel():
+    if not storage_key(tensor) or tensor.is_meta or tensor.is_nested or tensor.is_quantized or not tensor.numel():
         return False
-    is_pinned = tensor.is_cpu and torch.cuda.is_initialized() and tensor.is_pinned()
+    is_pinned = torch.cuda.is_initialized() and tensor.is_cpu and tensor.is_pinned()
     return not is_pinned and tensor.untyped_storage().nbytes() > 0
 
 

@@ -33,7 +33,8 @@ EFFECTS = names("aten", "_print") | names("higher_order", "with_effects print")
 UNTAGGED_DRAWS = names("higher_order", "run_and_save_rng_state run_with_rng_state graphsafe_run_with_rng_state")
 
 # A tie may fall either way in these, whatever the type of their input.
-ORDERINGS = names("aten", "sort topk argsort argmax argmin kthvalue")
+SORTS = names("aten", "sort topk kthvalue")
+ORDERINGS = SORTS | names("aten", "argsort argmax argmin")
 HOST_READS = names("aten", "_local_scalar_dense equal")
 # Their integer results are a workspace, or say where a maximum lay. The float results are continuous where those flip.
 INCIDENTAL_INTEGERS = names(

@@ -162,7 +162,7 @@ class ForwardRecorder:
             yield
         finally:
             self._block = None
-        copies = call.record.state.resident.copied_bytes() + call.record.sample_bytes
+        copies = call.record.state.resident.copied_bytes() + call.record.samples.nbytes
         copies += 0 if self.is_cuda else _RNG_STATE_BYTES * (1 + 2 * block.draws)
         if copies:
             block.inputs.append(state := tables.add_bytes(copies))

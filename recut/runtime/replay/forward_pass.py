@@ -36,7 +36,6 @@ from recut.runtime.replay.region_pass import (
 )
 from recut.runtime.replay.rng import RecordedDraw
 from recut.runtime.replay.routes import RecordedRoutes
-from recut.runtime.replay.samples import SAMPLE_BYTES, Sample, data_of
 from recut.runtime.saved_tensors import SavedTensor
 from recut.runtime.snapshot.resident import TensorAccess
 from recut.runtime.snapshot.storage import extent_of
@@ -56,41 +55,25 @@ class ForwardPass(RegionPass):
         self._has_read_unfilled = False  # so a kernel filled it out of sight
         self._effect: RecordedEffect | None = None
         self._unexplained: dict[int, weakref.ref[UntypedStorage]] = {}  # read, but neither made nor in reach at first
-        self._latest: dict[int, Sample] = {}  # by storage: the samples of what the next operator has saved
 
     def saw(self, tensor: Tensor) -> None:
         """Notes a tensor that autograd saves."""
         key = storage_key(tensor)
         self.unseen = self.unseen or not (self._is_known(key) or key in self._lifted)
 
-    def sample(self, tensor: Tensor, is_fused: bool = False) -> Sample | None:
-        """For the check by value. `is_fused`: a compiled graph may have made the tensor."""
-        if (data := data_of(tensor)) is None or (sample := Sample.of(data)) is None:
-            return None
-        key = storage_key(data)
-        is_own = key not in self.record.state.resident.reached and key not in self._lifted
-        sample.doubt = self.record.uninitialised.doubt_of(data, is_fused and is_own)
-        self._latest[key] = sample
-        self.record.sample_bytes += SAMPLE_BYTES
-        return sample
-
-    def sample_unless_reordered(self, tensor: Tensor) -> Sample | None:
-        """None for a tensor that derives from rows which an opaque transport may deliver in another order."""
-        is_reordered = self.rows.dispatched and self.rows.depends_on_row_order(local_tensors(tensor), self._is_known)
-        return None if is_reordered else self.sample(tensor)
+    def is_reordered(self, tensor: Tensor) -> bool:
+        """Whether a tensor derives from rows that an opaque transport may deliver in another order."""
+        return self.rows.dispatched and self.rows.depends_on_row_order(local_tensors(tensor), self._is_known)
 
     def _ran(
         self, op: Any, args: Args, kwargs: Kwargs, handling: OpHandling, inputs: Sequence[Tensor], result: Any
     ) -> None:
-        record = self.record
-        if handling.is_costly and self._effect is None and (operand := self._operand(handling, inputs)) is not None:
-            is_wanted = record.may_reenter or self.rows.dispatched
-            record.operands.append(self.sample_unless_reordered(operand) if is_wanted else None)
-        rows = record.uninitialised.follow(op, args, kwargs, handling, inputs, result)
-        sample = None if rows is None else self._latest.get(storage_key(args[0]))
-        if rows is not None and sample is not None and sample.doubt is not None and sample.shape == args[0].shape:
-            sample.keep_rows(rows)
-        self._latest.clear()
+        samples = self.record.samples
+        if (rows := samples.uninitialised.follow(op, args, kwargs, handling, inputs, result)) is not None:
+            samples.keep_rows(args[0], rows)
+        if handling.is_checked and self._effect is None and (operand := self._operand(handling, inputs)) is not None:
+            is_wanted = (self.record.may_reenter or self.rows.dispatched) and not self.is_reordered(operand)
+            samples.operands.append(samples.take(operand) if is_wanted else None)
 
     def before_subclass(self, args: Args) -> None:
         """Refuses a lazy module as it begins to make its weights. One that the region never calls does no harm."""
@@ -264,6 +247,7 @@ class ForwardPass(RegionPass):
             recorded.result = map_tensors(recorded.result, Tensor.clone)
         self._copy_arrived(None)
         self.record.state.leaves.seal()
+        self.record.samples.seal()
         made = set(map(storage_key, outputs))
         filled_unseen = self._has_read_unfilled or not self._unfilled.isdisjoint(made)
         hides_kernels, resident = self.unseen or filled_unseen or self.record.is_compiled, self.record.state.resident

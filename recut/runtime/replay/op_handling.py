@@ -57,6 +57,7 @@ class OpHandling:
     is_flat: bool = False  # it takes each of its tensors as a positional argument, and none in a list
     is_pointwise: bool = False  # each element of an input reaches the same element of its result
     overwrites: bool = False  # it writes all of its target, and reads none of it
+    is_checked: bool = False  # a replay may take its floats from forward, which would hide a change in its input
     adds_first: bool = False  # it is a matmul whose first argument is a term to add
     has_extras: bool = False  # its results after the first may be workspaces, or padded statistics
 
@@ -99,6 +100,7 @@ def handling_of(op: Any, transport: tuple[str, ...] = ()) -> OpHandling:
         is_flat,
         is_pointwise=(torch.Tag.pointwise in op.tags or name == "aten::_to_copy") and name not in aten.MASKS,
         overwrites=name in aten.OVERWRITES,
+        is_checked=is_costly or name in aten.SORTS,
         adds_first=name in aten.ADDING_MATMULS,
         has_extras=len(schema_of(op).returns) > 1,
     )

@@ -42,7 +42,7 @@ from recut.runtime.replay.forward_pass import ForwardPass
 from recut.runtime.replay.recorded_results import ResultSelection
 from recut.runtime.replay.region_pass import ForwardRecord, RegionPass, running_graph
 from recut.runtime.replay.replay_pass import ReplayPass
-from recut.runtime.replay.samples import Sample
+from recut.runtime.replay.slots import SavedSlot, unpack_slot, weight_place
 from recut.runtime.replay.transport_calls import is_buffer
 from recut.runtime.saved_tensors import HookedTensor, SavedTensor, unpack_hook
 from recut.runtime.snapshot.bulk import warn_of_bulk
@@ -73,24 +73,6 @@ class RegionConfig:
 
 class _EarlyStop(BaseException):
     """Ends a replay that has all that backward needs. No `except Exception` in a model catches it."""
-
-
-class SavedSlot:
-    """The place of one saved tensor, empty until a replay fills it. `graph` names the compiled code that saved it."""
-
-    __slots__ = ("__weakref__", "call", "graph", "layout", "sample", "saved")
-
-    def __init__(self, call: RegionCall, tensor: Tensor, graph: str | None, sample: Sample | None) -> None:
-        self.call, self.layout, self.graph, self.sample = call, (tensor.shape, tensor.dtype), graph, sample
-        self.saved: SavedTensor | None = None
-
-    def expect(self, tensor: Tensor, graph: str | None) -> None:
-        """Raises unless a replay's tensor can be the one that forward saved here."""
-        record, layout = self.call.record, (tensor.shape, tensor.dtype)
-        if graph != self.graph:  # two graphs may save unlike values of like shapes
-            raise record.diverged("it ran other compiled code", is_compiled=True)
-        if layout != self.layout:
-            raise record.diverged(f"it saved {layout} in place of {self.layout}")
 
 
 @dataclass(frozen=True)
@@ -169,8 +151,8 @@ class RegionCall:
         self._before_dispatch: int | None = None  # how many slots precede an opaque transport
         self._replayed_in: int | None = None  # the backward that last replayed it
         self._forward: ForwardPass | None = ForwardPass(self.record)
-        # A replay gets these back through a hook or from another replay, and so perhaps not bit for bit.
-        self._input_samples = list(map(self._forward.sample, inputs if hooks is not None or region.chained else ()))
+        if hooks is not None or region.chained:  # a replay then gets them back, but perhaps not bit for bit
+            self.record.samples.inputs = [self.record.samples.take(tensor, is_packed=True) for tensor in inputs]
 
     def _keep_input(self, position: int, tensor: Tensor, hooks: Any) -> OutputLink | HookedTensor | OffloadedTensor:
         region, offloads = self.region, scope.current.offloads
@@ -190,7 +172,7 @@ class RegionCall:
         """Runs the region for the first time. Also says whether it called an opaque transport."""
         assert self._forward is not None
         first = self._forward
-        with saved_tensors_hooks(self._pack, _unpack):
+        with saved_tensors_hooks(self._pack, unpack_slot):
             result = self._run(first)
         for check in self._checks:
             check(self.region.name, self.is_reentrant(first.rows.dispatched), SMALL_BYTES)
@@ -201,12 +183,12 @@ class RegionCall:
             for node in {it.grad_fn for it in outputs if it.grad_fn and sequence_number(it.grad_fn) >= self.began}:
                 node.register_prehook(functools.partial(_on_output_gradient, weakref.ref(self)))
         for tensor in () if self.region.saves_transport else outputs:  # experts may return rows that are padding
-            self.record.uninitialised.trust(tensor)
+            self.record.samples.uninitialised.trust(tensor)
         # FSDP gathers a module's parameters only for its own backward, so nothing else may ask for its replay.
         linkable = (self.region.chained or self.region.saves_transport) and not self._is_sharded
         for position, tensor in enumerate(outputs if linkable and not self.is_reentrant(first.rows.dispatched) else ()):
             _OUTPUTS[tensor] = weakref.ref(self), position, version_of(tensor)
-            self.record.outputs.append(first.sample(tensor, self.record.is_compiled))
+            self.record.samples.outputs.append(self.record.samples.take(tensor, self.record.is_compiled))
         if (recorder := scope.forward_recorder()) is not None:
             recorder.returned(self, first, outputs)
         return result, first.rows.dispatched
@@ -228,8 +210,8 @@ class RegionCall:
         first, returned = self._forward, set(map(id, self.region.reach().add([result]).tensors))
         assert first is not None
         for tensor in escapes:
-            is_ordered = id(tensor) in returned and not first.rows.is_open
-            self.record.outputs.append(first.sample(tensor) if is_ordered else first.sample_unless_reordered(tensor))
+            is_ordered = (id(tensor) in returned and not first.rows.is_open) or not first.is_reordered(tensor)
+            self.record.samples.outputs.append(self.record.samples.take(tensor) if is_ordered else None)
 
     def is_reentrant(self, dispatched: bool) -> bool:
         """Which kind of wrapper it gets, once forward has run."""
@@ -256,9 +238,12 @@ class RegionCall:
             self.has_private_graph |= id(tensor) not in self._given and not is_checkpoint_dummy(tensor)
         if (recorder := scope.forward_recorder()) is not None:
             recorder.dropped(tensor)
-        graph = running_graph(hook_caller())
-        sample = self._forward.sample(tensor, graph is not None) if self._before_dispatch is None else None
-        slot = SavedSlot(self, tensor, graph, sample)
+        slot = SavedSlot(self, tensor, running_graph(hook_caller()))
+        if (weight := weight_place(tensor)) is not None and weight[0] in self._given:
+            slot.weight = weight
+        elif self._before_dispatch is None:  # no replay fills a later slot
+            is_fused = slot.graph is not None and storage_key(tensor) not in self.record.state.resident.reached
+            slot.sample = self.record.samples.take_saved(tensor, is_fused)
         self._slots.append(weakref.ref(slot))
         return slot
 
@@ -287,8 +272,8 @@ class RegionCall:
         replay = (ReplayPass if self.contexts is None else SkippingReplay)(
             self.record, self._forward is not None, is_reentrant=later is not None
         )
-        for sample, leaf in zip(self._input_samples, leaves, strict=False):
-            replay.check.compare(sample, leaf, is_packed=True)
+        for sample, leaf in zip(self.record.samples.inputs, leaves, strict=False):
+            replay.check.compare(sample, leaf)
         self._replayed_in = running_backward()
         with abandoned.replaying(self), torch.enable_grad():
             # Autograd lets nothing write to a leaf, and treats its casts under autocast as a weight's.
@@ -314,6 +299,10 @@ class RegionCall:
         run = within.run if self.contexts is None else functools.partial(self.contexts.run, within)
         return run(self.dynamo, function, args, kwargs)
 
+    def replay(self) -> None:
+        """Fills the slots that backward has yet to read."""
+        self.fill(self.inputs())
+
     def fill(self, leaves: Sequence[Tensor], whole: bool = False) -> list[Tensor]:
         """Replays the region up to the last slot that is still in use; if `whole`, to its end, for its outputs."""
         slots = [reference() for reference in self._slots]
@@ -331,8 +320,7 @@ class RegionCall:
             if is_being_traced(tensor):
                 return SavedTensor(tensor)
             if len(packed) < len(slots) and (slot := slots[len(packed)]) is not None:
-                slot.expect(tensor, running_graph(hook_caller()))
-                replay.check.compare(slot.sample, tensor)
+                slot.expect(tensor, running_graph(hook_caller()), replay.check)
             packed.append(SavedTensor(tensor))
             # Ranks may save different numbers of tensors, yet each must reach every collective.
             if (
@@ -368,7 +356,7 @@ class RegionCall:
         """
         is_due = self._replayed_in != running_backward() and self.record.state.leaves.may_step()
         if is_due and any((slot := reference()) is not None and slot.saved is None for reference in self._slots):
-            self.fill(self.inputs())
+            self.replay()
 
     def _outputs(self, result: Any) -> list[Tensor]:
         tensors, will_undo = self.region.reach().add([result]).tensors, self.record.state.resident.will_undo
@@ -392,17 +380,6 @@ class _Alias(torch.autograd.Function):
         return grad
 
 
-def _unpack(slot: SavedSlot | SavedTensor) -> Tensor:
-    if isinstance(slot, SavedTensor):
-        return slot.unpack()
-    if slot.saved is None:
-        leave_dynamo(_fill, slot.call)
-    return _take(slot)
-
-
-only_inlined(_unpack)
-
-
 @only_inlined
 def _on_output_gradient(reference: weakref.ref[RegionCall], grads: Any) -> None:
     leave_dynamo(_enter_backward, reference())
@@ -411,16 +388,3 @@ def _on_output_gradient(reference: weakref.ref[RegionCall], grads: Any) -> None:
 def _enter_backward(_: DynamoContext, call: RegionCall | None) -> None:
     if call is not None:
         call.replay_before_weights_change()
-
-
-def _fill(_: DynamoContext, call: RegionCall) -> None:
-    call.fill(call.inputs())
-
-
-@never_compiled
-def _take(slot: SavedSlot) -> Tensor:
-    assert slot.saved is not None
-    tensor = slot.saved.unpack()
-    if retains_graph():  # otherwise autograd is about to free the slot
-        slot.saved = None
-    return tensor

@@ -26,18 +26,16 @@ from recut.compat.modes import ObserverMode, may_save_for_graph
 from recut.compat.modules import is_fsdp_code
 from recut.compat.tensors import is_tensor, local_tensors, storage_key
 from recut.errors import ReplayError
-from recut.ir.graph import Work
 from recut.ops import SMALL_BYTES, OpCall, TransportKind, computes_into, name_of
 from recut.ops.call import is_discrete, tensors_in
 from recut.ops.generators import generators_of
 from recut.ops.routes import holds_decisions
 from recut.ops.transport import transport_direction
+from recut.runtime.replay.forward_samples import ForwardSamples
 from recut.runtime.replay.op_handling import OpHandling, ReplayAction, handling_of, handlings_by_id
 from recut.runtime.replay.recorded_results import RecordedResult, ResultKey, ResultSelection, StoredResult
 from recut.runtime.replay.routes import routes_among, with_targets
 from recut.runtime.replay.row_order import RowOrder, is_opaque_op
-from recut.runtime.replay.samples import Sample
-from recut.runtime.replay.uninitialised import UninitialisedMemory
 from recut.runtime.snapshot.resident import keep_version
 from recut.runtime.snapshot.state import RegionState
 
@@ -84,11 +82,7 @@ class ForwardRecord:
     # By operator and source line, in the order of the calls.
     results: dict[Any, list[Any]] = field(default_factory=lambda: collections.defaultdict(list))
     collectives: int = 0  # launches and waits that a replay repeats
-    # For the check by value, besides the samples in the saved slots. A reentrant replay saves nothing through hooks.
-    operands: list[Sample | None] = field(default_factory=list)  # of each differentiable matmul
-    outputs: list[Sample | None] = field(default_factory=list)
-    uninitialised: UninitialisedMemory = field(default_factory=UninitialisedMemory)
-    sample_bytes: int = 0
+    samples: ForwardSamples = field(default_factory=ForwardSamples)
 
     def diverged(self, how: str, is_compiled: bool = False) -> ReplayError:
         """The error for a replay that computed something other than its forward did."""
@@ -218,10 +212,11 @@ class RegionPass(ObserverMode):
         return result
 
     def _operand(self, handling: OpHandling, inputs: Sequence[Tensor]) -> Tensor | None:
-        """The activation that a matmul reads, if uncompiled code has called it and autograd records it."""
-        if handling.facts.work not in (Work.MATMUL, Work.GROUPED_MATMUL) or self.record.is_compiled:
-            return None
-        if not torch.is_grad_enabled() or not any(map(_REQUIRES_GRAD, inputs)):
+        """What a reentrant replay compares of a call that `is_checked`: the activation that it reads.
+
+        Only uncompiled calls that autograd records count, since any other may run in one pass alone.
+        """
+        if self.record.is_compiled or not torch.is_grad_enabled() or not any(map(_REQUIRES_GRAD, inputs)):
             return None
         return inputs[1] if handling.adds_first else inputs[0]
 

@@ -41,10 +41,10 @@ class ReplayPass(RegionPass):
         self._next: dict[Any, Iterator[Any]] = {site: iter(results) for site, results in record.results.items()}
         self._given: set[int] = set()  # collectives' results that came from the record, and need no wait
         self._launched: dict[int, Callable[[], None]] = {}  # how to wait for each collective that may be running
-        self._operands = iter(record.operands if is_reentrant else ())
+        self._operands = iter(record.samples.operands if is_reentrant else ())
         is_lossy = any(isinstance(kept, StoredResult) and kept.method.is_lossy for kept in record.kept.values())
         error = functools.partial(diverged, record.region, record.is_compiled)
-        self.check = ValueCheck(error, record.uninitialised.is_unpadded, is_lossy)
+        self.check = ValueCheck(error, record.samples.uninitialised.is_unpadded, is_lossy)
         # A budget counts each kept result once, so its last replay takes them without a copy.
         self._is_last = record.selection is not None and not retains_graph() and not is_in_forward
 
@@ -54,7 +54,7 @@ class ReplayPass(RegionPass):
     def _ran(
         self, op: Any, args: Args, kwargs: Kwargs, handling: OpHandling, inputs: Sequence[Tensor], result: Any
     ) -> None:
-        if handling.is_costly and (operand := self._operand(handling, inputs)) is not None:
+        if handling.is_checked and (operand := self._operand(handling, inputs)) is not None:
             self.check.compare(next(self._operands, None), operand)
 
     def _call(self, seen: ObservedCall) -> Any:
@@ -124,7 +124,7 @@ class ReplayPass(RegionPass):
 
     def compare_outputs(self, outputs: Sequence[Tensor]) -> None:
         """Checks what leaves the region, if anything but forward's own graph will read that."""
-        for sample, tensor in zip(self.record.outputs, outputs, strict=False):
+        for sample, tensor in zip(self.record.samples.outputs, outputs, strict=False):
             self.check.compare(sample, tensor)
 
     def finish(self) -> None:

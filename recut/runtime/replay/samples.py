@@ -5,72 +5,81 @@ from __future__ import annotations
 import functools
 import itertools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from recut.compat.direct import DirectDispatch
-from recut.compat.tensors import is_readable, local_tensors
+from recut.compat.direct import call_directly
+from recut.compat.tensors import PLAIN_TYPES, is_readable, local_tensors
 from recut.runtime.replay.uninitialised import Doubt
+from recut.runtime.snapshot.storage import INTEGERS
 
 _AXES = 8
 SAMPLE_SIZE = 2**_AXES
-SAMPLE_BYTES = 4 * SAMPLE_SIZE
 _CUBE = (2,) * _AXES
+# Any other type, such as a pair of FP4 numbers, is read as integers.
+_NUMBERS = frozenset(
+    {torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2}
+    | {torch.complex128, torch.complex64, torch.bool, torch.int8, *INTEGERS.values()}
+)
 # Each sample starts at another element, so together they cover more rows and columns than one does.
 _PHASES = itertools.count()
 
 
-@dataclass(slots=True, eq=False)
-class Sample:
-    """Some elements of a tensor as FP32. They are chosen by index, so the tensor's strides do not matter."""
+class Source(NamedTuple):
+    """The tensor that a sample is from."""
 
-    values: Tensor
     shape: torch.Size
     dtype: torch.dtype
+    device: torch.device
+    is_packed: bool = False  # it is a region's input, which a hook or an earlier replay may have rounded since
+
+    def __str__(self) -> str:
+        return f"a {self.dtype} tensor of shape {tuple(self.shape)}"
+
+
+@dataclass(slots=True, eq=False)
+class Sample:
+    """Some elements of a tensor. They are chosen by index, so the tensor's strides do not matter."""
+
+    values: Tensor
+    source: Source
     phase: int
     doubt: Doubt | None = None  # why the tensor may hold uninitialised memory
     defined: Tensor | None = None  # which of the values count despite that, as booleans
 
     @staticmethod
-    def of(tensor: Tensor) -> Sample | None:
-        """None if the tensor has no values that can be read."""
-        if (data := data_of(tensor)) is None:
-            return None
-        phase = next(_PHASES)
-        return Sample(_take(data, phase), data.shape, data.dtype, phase)
+    def of(data: Tensor, is_packed: bool = False) -> Sample:
+        """From a tensor that `data_of` has given."""
+        phase, source = next(_PHASES), Source(data.shape, data.dtype, data.device, is_packed)
+        return Sample(call_directly(_take, data, source, phase), source, phase)
 
-    def retake(self, tensor: Tensor) -> Tensor | None:
-        """The same elements of another tensor, if it has this shape."""
-        data = data_of(tensor)
-        return _take(data, self.phase) if data is not None and data.shape == self.shape else None
+    def retake(self, data: Tensor) -> Tensor | None:
+        """The same elements of another tensor, if it is like the first."""
+        is_like = (data.shape, data.dtype, data.device) == self.source[:3]
+        return call_directly(_take, data, self.source, self.phase) if is_like else None
 
     def keep_rows(self, rows: Tensor) -> None:
         """Lets the values of some rows of a matrix count, whatever its doubt. `rows` has a boolean for each."""
-        with DirectDispatch():
-            self.defined = _take(rows[:, None].expand(self.shape), self.phase).bool()
+        source = self.source._replace(dtype=rows.dtype)
+        self.defined = call_directly(lambda: _take(rows[:, None].expand(source.shape), source, self.phase))
 
 
 def data_of(tensor: Tensor) -> Tensor | None:
     """The plain tensor that a sample is taken from. A subclass lists its data first, before any scales or offsets."""
-    parts = local_tensors(tensor)
-    return parts[0] if parts and is_readable(parts[0]) else None
+    data = tensor if type(tensor) in PLAIN_TYPES else next(iter(local_tensors(tensor)), None)
+    return data if data is not None and is_readable(data) else None
 
 
-def _take(tensor: Tensor, phase: int) -> Tensor:
-    with DirectDispatch():
-        strides, slack = _lattice(tensor.shape, tensor.stride())
-        offset = tensor.storage_offset() + sum([phase % count * stride for count, stride in slack])
-        picked = tensor.as_strided(_CUBE, strides, offset)
-        if picked.is_complex():
-            picked = picked.real + picked.imag
-        elif picked.itemsize == 1 and picked.dtype not in _CONVERTIBLE:
-            picked = picked.view(torch.uint8)
-        return picked.to(torch.float32, copy=True, memory_format=torch.contiguous_format).view(-1)
-
-
-# Any other type of one byte, such as a pair of FP4 numbers, has no cast to FP32.
-_CONVERTIBLE = frozenset({torch.bool, torch.int8, torch.float8_e4m3fn, torch.float8_e5m2})
+def _take(data: Tensor, source: Source, phase: int) -> Tensor:
+    strides, slack = _lattice(source.shape, data.stride())
+    offset = data.storage_offset()
+    for count, stride in slack:
+        offset += phase % count * stride
+    if source.dtype not in _NUMBERS:
+        data = data.view(INTEGERS[data.itemsize])
+    return torch.as_strided_copy(data, _CUBE, strides, offset)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from recut.compat.aliases import OpOverload
-from recut.compat.direct import DirectDispatch
+from recut.compat.direct import call_directly
 from recut.compat.modes import named_arguments
 from recut.compat.tensors import storage_key
 from recut.ir.graph import Work
@@ -34,7 +34,7 @@ class Doubt:
 
 # For a result that means nothing as it stands, though what an operator computes from it does: a kernel's workspace or
 # statistics, and the target of a collective that may still be running.
-_NOT_A_VALUE = Doubt()
+NOT_A_VALUE = Doubt()
 
 
 class UninitialisedMemory:
@@ -48,7 +48,7 @@ class UninitialisedMemory:
     def doubt_of(self, tensor: Tensor, is_fused: bool = False) -> Doubt | None:
         """`is_fused`: a compiled graph made the tensor, from tensors that recut cannot name."""
         doubt = self._doubts.get(storage_key(tensor))
-        if is_fused and self._by_rows and doubt is not _NOT_A_VALUE:
+        if is_fused and self._by_rows and doubt is not NOT_A_VALUE:
             counts = (math.prod(tensor.shape[:stop]) for stop in range(1, tensor.dim() + 1))
             doubt = next((self._by_rows[rows] for rows in counts if rows in self._by_rows), doubt)
         return None if doubt is None or doubt.is_cleared else doubt
@@ -56,7 +56,7 @@ class UninitialisedMemory:
     def trust(self, tensor: Tensor) -> None:
         """Notes a tensor that must be initialised throughout, or the step would be wrong with no recompute too."""
         doubt = self.doubt_of(tensor)
-        if doubt is not None and doubt is not _NOT_A_VALUE and not doubt.is_padding and _is_whole(tensor):
+        if doubt is not None and doubt is not NOT_A_VALUE and not doubt.is_padding and _is_whole(tensor):
             doubt.is_cleared = True
 
     def follow(
@@ -64,12 +64,14 @@ class UninitialisedMemory:
     ) -> Tensor | None:
         """Notes a call that has just run. For a grouped matmul, it returns which rows of the first operand count."""
         facts, rows = handling.facts, None
-        if handling.is_simple and not (self._doubts or handling.is_costly) and type(result) is Tensor:
+        is_plain = handling.is_simple and not handling.is_costly and type(result) is Tensor
+        if is_plain and self._doubts.keys().isdisjoint(map(storage_key, inputs)):  # the fast path
+            self._doubts.pop(storage_key(result), None)
             return None
         targets = handling.targets(args, kwargs) if handling.written else []
         results, doubt = targets or tensors_in([result]), None
         if handling.action in (ReplayAction.TRANSPORT, ReplayAction.WAIT) or not isinstance(op, OpOverload):
-            self._set([*tensors_in([result]), *targets], _NOT_A_VALUE)
+            self._set([*tensors_in([result]), *targets], NOT_A_VALUE)
             return None
         if facts.work is Work.GROUPED_MATMUL and (rows := self._computed_rows(op, args, kwargs)) is not None:
             doubt = Doubt(is_padding=True)
@@ -85,14 +87,14 @@ class UninitialisedMemory:
             self._by_rows.update({_rows_of(tensor): doubt for tensor in results})
         self._set(results, doubt)
         if handling.has_extras and doubt is None:
-            self._set(results[1:], _NOT_A_VALUE)
+            self._set(results[1:], NOT_A_VALUE)
         return rows
 
     def _derived(self, inputs: Iterable[Tensor], is_pointwise: bool) -> Doubt | None:
         doubtful = [
             (tensor, doubt)
             for tensor in inputs
-            if (doubt := self._doubts.get(storage_key(tensor))) and doubt is not _NOT_A_VALUE and not doubt.is_cleared
+            if (doubt := self._doubts.get(storage_key(tensor))) and doubt is not NOT_A_VALUE and not doubt.is_cleared
         ]
         if not doubtful:
             return None
@@ -112,9 +114,11 @@ class UninitialisedMemory:
         offsets = named_arguments(op, args, kwargs).get("offs") if op.namespace == "aten" else None
         if offsets is None or args[0].dim() != 2 or args[1].dim() != 3 or not (offsets.numel() and len(args[0])):
             return None
-        with DirectDispatch():
-            rows: Tensor = torch.arange(len(args[0]), device=offsets.device, dtype=offsets.dtype) < offsets[-1]
-            self.is_unpadded = rows[-1].clone() if self.is_unpadded is None else rows[-1] & self.is_unpadded
+        return call_directly(self._note_padding, len(args[0]), offsets)
+
+    def _note_padding(self, count: int, offsets: Tensor) -> Tensor:
+        rows = torch.arange(count, device=offsets.device, dtype=offsets.dtype) < offsets[-1]
+        self.is_unpadded = rows[-1].clone() if self.is_unpadded is None else rows[-1] & self.is_unpadded
         return rows
 
     def _set(self, tensors: Iterable[Tensor], doubt: Doubt | None) -> None:

@@ -1,162 +1,137 @@
 """The check by value: compares samples of a replay's tensors with forward's, and raises if they differ.
 
-No list of the places where Python keeps state is complete, but any change that matters shows in the values. The
-comparison runs on the device, and the host reads all of a backward's verdicts at once, when that backward ends.
+No list of the places where Python keeps state is complete, but any change that matters shows in the values. Each
+replay starts a copy of its samples to the host, which waits for all of them once, as backward ends. A step that is
+being captured as a CUDA graph cannot wait, so there the device compares them.
 """
 
 from __future__ import annotations
 
+import array
 import collections
-import enum
+import contextlib
 import functools
-import itertools
-import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from recut.compat.autograd import after_backward, is_in_backward
-from recut.compat.direct import DirectDispatch
-from recut.compat.tensors import fail_if, is_capturing, running_backward
+from recut.compat.direct import call_directly, flatten_together
+from recut.compat.tensors import fail_if, host_bytes, is_capturing, running_backward, storage_key
 from recut.errors import ReplayError
-from recut.runtime.replay.samples import SAMPLE_SIZE, Sample
+from recut.runtime.replay.samples import SAMPLE_SIZE, Sample, Source, data_of
+from recut.runtime.replay.tolerance import errors_over_limit, kind_of
 
-# An error is the norm of a sample's difference over the norm of the sample, and a limit on it is in units of the
-# epsilon of the region's coarsest float. One wrong last bit in every element is about 0.7 units.
-_ROUNDING = 6
-# Once one tensor differs, later ones may differ by this many times as much: a softmax multiplies a relative error by
-# the size of its scores.
-_GROWTH = 32
-_GROSS = 0.5  # no rounding explains this much, not even that of a lossy format
-# FP32 counts as coarser than it is, for long sums that cancel and, on an accelerator, for TF32.
-_FINEST_ON_CPU, _FINEST = 2**-14, 2**-12
-_NEGLIGIBLE = 4e-6 * math.sqrt(SAMPLE_SIZE)  # what is left when FP32 terms of about one cancel
-_HUGE = 1e15  # anything larger is a mask or an overflow, and would swamp a norm
-_FEW = 16  # so few numbers may all lie near zero by chance, where a relative error means nothing
-
-
-class _Kind(enum.IntEnum):
-    """How a sample is judged."""
-
-    COARSE = 0  # it may be rounded heavily: an input that a hook has packed, or a tensor of one byte an element
-    FLOATS = 1
-    FEW_FLOATS = 2
-    DISCRETE = 3
+Wording = Callable[[str], ReplayError]  # makes the error, given how a replay differs
 
 
 class _Pair(NamedTuple):
-    kind: _Kind
-    sample: Sample
+    """The same elements from both passes."""
+
+    source: Source
+    recorded: Tensor
     replayed: Tensor
-    defined: Tensor | None
-    stream: torch.Stream | None
+    defined: Tensor | None  # which of them count, if not all
+    stream: torch.Stream | None = None  # the one that took them, on an accelerator
 
 
 class ValueCheck:
     """Collects what one replay computed, beside forward's samples."""
 
-    def __init__(self, error: Callable[[str], ReplayError], is_unpadded: Tensor | None, is_lossy: bool) -> None:
-        """`error` words a difference. With `is_lossy`, the replay starts from quantized results."""
+    def __init__(self, error: Wording, is_unpadded: Tensor | None = None, is_lossy: bool = False) -> None:
+        """With `is_lossy`, the replay starts from quantized results."""
         self._error, self._is_unpadded, self._is_lossy = error, is_unpadded, is_lossy
-        self._pairs: dict[torch.device, list[_Pair]] = collections.defaultdict(list)
+        self._pairs: dict[Hashable, _Pair] = {}
 
-    def compare(self, sample: Sample | None, tensor: Tensor, is_packed: bool = False) -> None:
-        """Adds the replay's counterpart of a sample. `is_packed`: it is an input that may have been rounded since."""
+    def compare(self, sample: Sample | None, tensor: Tensor) -> None:
+        """Adds the replay's counterpart of a sample."""
         if sample is None:
             return
         defined = None
         if sample.doubt is not None and not sample.doubt.is_cleared:
             defined = self._is_unpadded if sample.defined is None and sample.doubt.is_padding else sample.defined
-            if defined is None or defined.device != sample.values.device:
+            if defined is None:
                 return
-        if (replayed := sample.retake(tensor)) is not None and (device := replayed.device) == sample.values.device:
-            stream = None if replayed.is_cpu else torch.accelerator.current_stream(device)
-            kind = _Kind.COARSE if is_packed else _kind_of(sample)
-            self._pairs[device].append(_Pair(kind, sample, replayed, defined, stream))
+        key = sample, storage_key(tensor), tensor.storage_offset()
+        if key in self._pairs or (data := data_of(tensor)) is None:
+            return
+        if (replayed := sample.retake(data)) is not None:
+            stream = None if data.is_cpu else torch.accelerator.current_stream(data.device)
+            self._pairs[key] = _Pair(sample.source, sample.values, replayed, defined, stream)
 
     def conclude(self, is_urgent: bool = False) -> None:
         """Raises if anything differs: at once if it `is_urgent`, and otherwise as the running backward ends."""
-        verdicts = _Verdicts() if is_urgent or not is_in_backward() else _Verdicts.of_running_backward()
-        while self._pairs:
-            device, pairs = self._pairs.popitem()
-            pairs.sort(key=lambda pair: pair.kind)
-            with DirectDispatch():
-                excess = _errors_over_limit(pairs, self._is_lossy)
-                if is_capturing(device):
-                    fail_if(excess.any(), f"recut: {self._error('it computed other values')}")
-                    continue
-            verdicts.add(excess, [(pair.sample.dtype, pair.sample.shape) for pair in pairs], self._error)
-        if not verdicts.is_queued:
-            verdicts.read()
+        pairs, self._pairs = list(self._pairs.values()), {}
+        devices = {pair.source.device for pair in pairs}
+        if captured := set(filter(is_capturing, devices)):
+            call_directly(self._assert_on_device, [pair for pair in pairs if pair.source.device in captured])
+        elif pairs:
+            verdicts = _Verdicts() if is_urgent or not is_in_backward() else _Verdicts.of_running_backward()
+            call_directly(verdicts.add, pairs, self._error, self._is_lossy)
+            if not verdicts.is_queued:
+                verdicts.read()
+
+    def _assert_on_device(self, pairs: list[_Pair]) -> None:
+        fail_if(_judge(pairs, self._is_lossy).any(), f"recut: {self._error('it computed other values')}")
 
 
-def _kind_of(sample: Sample) -> _Kind:
-    dtype = sample.dtype
-    if dtype.itemsize == 1 and dtype is not torch.bool:
-        return _Kind.COARSE
-    if not (dtype.is_floating_point or dtype.is_complex):
-        return _Kind.DISCRETE
-    return _Kind.FEW_FLOATS if sample.shape.numel() < _FEW else _Kind.FLOATS
+def _judge(pairs: list[_Pair], is_lossy: bool) -> Tensor:
+    """Sorts the pairs by kind, and gives the error of each that is over its limit."""
+    pairs.sort(key=lambda pair: kind_of(pair.source))
+    parts = [*(pair.recorded for pair in pairs), *(pair.replayed for pair in pairs)]
+    values = flatten_together([(part.real + part.imag if part.is_complex() else part).float() for part in parts])
+    counted = torch.ones(len(pairs), SAMPLE_SIZE, dtype=torch.bool, device=values.device)
+    for index, pair in enumerate(pairs):
+        if pair.defined is not None:
+            counted[index] = pair.defined.view(-1)
+    return errors_over_limit(values.view(2, -1, SAMPLE_SIZE), counted, [pair.source for pair in pairs], is_lossy)
 
 
-def _errors_over_limit(pairs: Sequence[_Pair], is_lossy: bool) -> Tensor:
-    """For each pair, its error if that is more than a kernel that is not deterministic explains, and otherwise zero.
+class _HostCopy:
+    """One replay's pairs on their way to the host, in one copy for each dtype. It holds no memory of a device."""
 
-    The pairs are sorted by kind, and within a kind they are in the order of their computation.
-    """
-    values = _stacked(pairs)
-    differences = torch.linalg.vector_norm(values[0] - values[1], dim=-1)
-    norms = torch.linalg.vector_norm(values, dim=-1).amax(0)
-    counts = collections.Counter(pair.kind for pair in pairs)
-    coarse, floats, few, _ = itertools.accumulate(counts[kind] for kind in _Kind)
-    dtypes = {pair.sample.dtype for pair in pairs}
-    epsilons = [torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point and dtype.itemsize > 1]
-    epsilon = max([_FINEST_ON_CPU if values.is_cpu else _FINEST, *epsilons])
+    def __init__(self, pairs: Sequence[_Pair], error: Wording, is_lossy: bool) -> None:
+        self._sources, self._error, self._is_lossy = [pair.source for pair in pairs], error, is_lossy
+        groups = collections.defaultdict(list)
+        for index, pair in enumerate(pairs):
+            groups[pair.stream, pair.source.dtype].append(index)
+        self._copies: list[tuple[list[int], Tensor]] = []
+        self._masks: dict[int, Tensor] = {}
+        for (stream, _), indices in groups.items():
+            with stream or contextlib.nullcontext():  # the replay may have stopped before it joined a side stream
+                parts = [*(pairs[index].recorded for index in indices), *(pairs[index].replayed for index in indices)]
+                self._copies.append((indices, flatten_together(parts).to("cpu", non_blocking=True)))
+                masks = {id(mask): mask for index in indices if (mask := pairs[index].defined) is not None}
+                copied = {key: mask.to("cpu", non_blocking=True) for key, mask in masks.items()}
+                self._masks |= {index: copied[key] for index in indices if (key := id(pairs[index].defined)) in copied}
+        self.streams = {stream for stream, _ in groups if stream is not None}
 
-    is_noisy = differences[:floats].any()
-    norms[floats:few] += is_noisy * math.sqrt(SAMPLE_SIZE)  # as if each number were about one
-    errors = (differences - _NEGLIGIBLE).clamp_(min=0) / norms.clamp_(min=_NEGLIGIBLE)
-    noise = torch.where(differences > 0, errors.clamp(min=epsilon), 0)
-    earlier = torch.nn.functional.pad(noise, (1, -1)).cummax(0).values
-    limits = (_GROWTH * earlier + (_GROSS if is_lossy else _ROUNDING * epsilon)).clamp_(max=_GROSS)
-    limits[:coarse] = _GROSS
-    limits[few:] = is_noisy * _GROSS  # a last bit may flip a sign or an index
-    return torch.where(errors > limits, errors, 0)
-
-
-def _stacked(pairs: Sequence[_Pair]) -> Tensor:
-    """Forward's values and the replay's, of shape (2, pairs, SAMPLE_SIZE), with zero for each that does not count."""
-    if pairs[0].stream is not None:
-        current = torch.accelerator.current_stream(pairs[0].replayed.device)
-        for pair in (pair for pair in pairs if pair.stream != current):  # the replay may have stopped before a join
-            assert pair.stream is not None
-            current.wait_stream(pair.stream)
-            pair.replayed.record_stream(current)
-            pair.sample.values.record_stream(current)
-    values = torch.cat([*(pair.sample.values for pair in pairs), *(pair.replayed for pair in pairs)])
-    values = values.view(2, len(pairs), SAMPLE_SIZE)
-    counted = values.abs() < _HUGE
-    if any(pair.defined is not None for pair in pairs):
-        everything = counted.new_ones(SAMPLE_SIZE)
-        counted &= torch.stack(
-            [everything if pair.defined is None else pair.defined.expand(SAMPLE_SIZE) for pair in pairs]
-        )
-    return values.masked_fill_(~counted, 0)
-
-
-_QUEUED: weakref.WeakValueDictionary[int, _Verdicts] = weakref.WeakValueDictionary()  # by backward
+    def failure(self) -> ReplayError | None:
+        """Once the copies have arrived: the error for the first pair that differs by more than rounding."""
+        contents = (host_bytes(copy) for _, copy in self._copies)
+        if all(content.endswith(content[: len(content) // 2]) for content in contents):  # as with most kernels
+            return None
+        found = {
+            index: _Pair(self._sources[index], recorded, replayed, self._masks.get(index))
+            for indices, copy in self._copies
+            for index, recorded, replayed in zip(indices, *copy.view(2, -1, SAMPLE_SIZE), strict=True)
+        }
+        pairs = [found[index] for index in sorted(found)]
+        errors = array.array("f", host_bytes(_judge(pairs, self._is_lossy)))
+        differing = (f"{pair.source} is off by {error:.1%}" for pair, error in zip(pairs, errors, strict=True) if error)
+        return next(map(self._error, differing), None)
 
 
 class _Verdicts:
-    """The results of comparisons, which are still on their devices."""
+    """The comparisons that one backward has begun."""
 
     def __init__(self, is_queued: bool = False) -> None:
         self.is_queued = is_queued
-        self._errors: dict[torch.device, list[Tensor]] = collections.defaultdict(list)
-        self._subjects: dict[torch.device, list[tuple[torch.dtype, torch.Size, Callable[[str], ReplayError]]]] = {}
+        self._waiting: list[_HostCopy] = []
+        self._failure: ReplayError | None = None
 
     @staticmethod
     def of_running_backward() -> _Verdicts:
@@ -167,17 +142,21 @@ class _Verdicts:
             after_backward(functools.partial(after_backward, verdicts.read))
         return verdicts
 
-    def add(
-        self, errors: Tensor, layouts: Sequence[tuple[torch.dtype, torch.Size]], error: Callable[[str], ReplayError]
-    ) -> None:
-        self._errors[errors.device].append(errors)
-        self._subjects.setdefault(errors.device, []).extend((*layout, error) for layout in layouts)
+    def add(self, pairs: Sequence[_Pair], error: Wording, is_lossy: bool) -> None:
+        """Starts a comparison. On the CPU it ends at once, but it raises only later, since other ranks go on."""
+        if (copy := _HostCopy(pairs, error, is_lossy)).streams:
+            self._waiting.append(copy)
+        else:
+            self._failure = self._failure or copy.failure()
 
     def read(self) -> None:
-        """Waits for each device once, and raises for the first difference."""
-        for device, parts in self._errors.items():
-            with DirectDispatch():
-                sizes = torch.cat(parts).tolist()
-            for size, (dtype, shape, error) in zip(sizes, self._subjects[device], strict=True):
-                if size:
-                    raise error(f"a {dtype} tensor of shape {tuple(shape)} is off by {size:.1%}")
+        """Waits for the device, and raises for the first difference."""
+        for stream in {stream for copy in self._waiting for stream in copy.streams}:
+            stream.synchronize()
+        for copy in self._waiting:
+            self._failure = self._failure or call_directly(copy.failure)
+        if self._failure is not None:
+            raise ReplayError(*self._failure.args)  # a new one, or its traceback would hold it through this frame
+
+
+_QUEUED: weakref.WeakValueDictionary[int, _Verdicts] = weakref.WeakValueDictionary()  # by backward

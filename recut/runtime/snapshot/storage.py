@@ -20,7 +20,7 @@ _INDEXED = {aten.index, aten.index_put_, aten._index_put_impl_}
 _SLICED = {aten.index_select, aten.index_copy_, aten.index_add_, aten.index_fill_, aten.index_reduce_}
 _SCATTERED = {aten.gather, aten.scatter_, aten.scatter_add_, aten.scatter_reduce_}
 # Elements are copied as integers, for which every device has indexing kernels, unlike FP8.
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -86,7 +86,7 @@ def whole_extent(storage: UntypedStorage) -> Extent:
 def extent_of(tensor: Tensor, op: Any = None, args: Sequence[Any] = ()) -> Extent:
     """The elements of a tensor that a call of `op` touches; with no call, all of them."""
     shape = tuple(size if step else min(size, 1) for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    view = Extent(_INTEGERS.get(tensor.itemsize, tensor.dtype), shape, tensor.stride(), int(tensor.storage_offset()))
+    view = Extent(INTEGERS.get(tensor.itemsize, tensor.dtype), shape, tensor.stride(), int(tensor.storage_offset()))
     if (
         not args
         or args[0] is not tensor

@@ -6,7 +6,7 @@ import ctypes
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from recut.compat.direct import DirectDispatch
+from recut.compat.modes import without_dispatch_modes
 
 _GENERATORS = [torch.Generator()]  # in a global container, which no wrapper rewinds
 
@@ -21,7 +21,7 @@ def repeatable():
 class _LastBits(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
-        with DirectDispatch():
+        with without_dispatch_modes():
             steps = torch.randint(-1, 2, x.shape, generator=_GENERATORS[0], device="cpu").to(x.device)
         return torch.where(steps == 0, x, torch.nextafter(x, x + steps * x.abs()))
 
@@ -34,7 +34,7 @@ class _InAnyOrder(torch.autograd.Function):
     @staticmethod
     def forward(ctx, terms):
         ctx.shape = terms.shape
-        with DirectDispatch():
+        with without_dispatch_modes():
             order = torch.randperm(terms.shape[-1], generator=_GENERATORS[0], device="cpu").tolist()
         return sum(terms[..., index] for index in order)
 
@@ -59,7 +59,7 @@ class _Scaled(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, state):
         result = torch.empty(x.shape, dtype=x.dtype, device=x.device)
-        with DirectDispatch():
+        with without_dispatch_modes():
             values = (x * (1 + state["size"])).contiguous()
         ctypes.memmove(result.data_ptr(), values.data_ptr(), result.nbytes)
         return result

@@ -1,7 +1,4 @@
-"""After one step, recut adds no read of a tensor by the host, which would keep a step out of a CUDA graph.
-
-The exception is the verdict of the check by value, which a backward reads once unless it is being captured.
-"""
+"""After one step, recut adds no read of a tensor by the host, which would keep a step out of a CUDA graph."""
 
 import collections
 import contextlib
@@ -32,7 +29,7 @@ SET_UPS = {
 }
 
 
-def reads_of_a_second_step(call, is_captured=True):
+def reads_of_a_second_step(call):
     def step():
         (call(batch(8)) + call(batch(8, seed=2))).backward()
 
@@ -42,7 +39,6 @@ def reads_of_a_second_step(call, is_captured=True):
     step()
     reads = collections.Counter()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch("recut.runtime.replay.value_check.is_capturing", return_value=is_captured))
         for name in METHODS:
             stack.enter_context(mock.patch.object(torch.Tensor, name, counting(name, getattr(torch.Tensor, name))))
         with torch.profiler.profile() as profile:
@@ -82,13 +78,6 @@ def adds_none(block, way):
 @pytest.mark.parametrize("way", SET_UPS)
 def test_on_one_rank(way):
     adds_none("Stateful", way)
-
-
-@pytest.mark.parametrize("path", PATHS)
-def test_a_backward_that_is_not_captured_reads_one_verdict(path):
-    model = Stack(Stateful, count=3)
-    plain = reads_of_a_second_step(copy.deepcopy(model))
-    assert reads_of_a_second_step(set_up(model, path), is_captured=False) - plain == {"tolist": 1}
 
 
 @pytest.mark.parametrize("path", ["eager", "reentrant", "chunk"])
