@@ -86,15 +86,18 @@ def _take(data: Tensor, source: Source, phase: int) -> Tensor:
 def _lattice(shape: torch.Size, strides: tuple[int, ...]) -> tuple[list[int], list[tuple[int, int]]]:
     """The strides of a 2 x 2 x ... view that spreads over a tensor, and how far it may shift along each dimension.
 
-    Each axis of the view halves what is left of one dimension. The leading dimensions take the axes from the first on,
-    and the last dimension takes them from the other end. So the view meets every row of a tensor with up to 256 rows,
-    and likewise every column, and it covers a tensor that needs no more than eight halvings.
+    Each axis of the view halves what is left of one dimension. The leading dimensions take the first axes, and the last
+    dimension takes the last ones. So the view meets every row of a tensor with up to 256 rows, and likewise every
+    column, and it covers a tensor that needs no more than eight halvings.
     """
-    view, slack = [0] * _AXES, []
-    row_axes, column_axes = iter(range(_AXES)), reversed(range(_AXES))
+    view, slack, axes = [0] * _AXES, [], list(range(_AXES))
     for dim, (size, stride) in enumerate(zip(shape, strides, strict=True), start=1):
-        while size > 1 and (axis := next(column_axes if dim == len(shape) else row_axes, None)) is not None:
-            view[axis] += size // 2 * stride
+        if dim == len(shape):
+            count = min(_AXES, (size - 1).bit_length())
+            first = _AXES - count if count < _AXES else _AXES // 2  # or a square would give only its diagonal
+            axes = [(first + step) % _AXES for step in range(count)]
+        while size > 1 and axes:
+            view[axes.pop(0)] += size // 2 * stride
             size -= size // 2
         if size > 1:
             slack.append((size, stride))

@@ -50,13 +50,17 @@ class UninitialisedMemory:
         doubt = self._doubts.get(storage_key(tensor))
         if is_fused and self._by_rows and doubt is not NOT_A_VALUE:
             counts = (math.prod(tensor.shape[:stop]) for stop in range(1, tensor.dim() + 1))
-            doubt = next((self._by_rows[rows] for rows in counts if rows in self._by_rows), doubt)
+            candidates = filter(None, map(self._by_rows.get, counts))
+            doubt = next((candidate for candidate in candidates if not candidate.is_cleared), doubt)
         return None if doubt is None or doubt.is_cleared else doubt
 
     def trust(self, tensor: Tensor) -> None:
         """Notes a tensor that must be initialised throughout, or the step would be wrong with no recompute too."""
         doubt = self.doubt_of(tensor)
         if doubt is not None and doubt is not NOT_A_VALUE and not doubt.is_padding and _is_whole(tensor):
+            doubt.is_cleared = True
+        doubt = self._by_rows.get(_rows_of(tensor)) if self._by_rows else None
+        if doubt is not None and not doubt.is_padding:
             doubt.is_cleared = True
 
     def follow(
@@ -78,13 +82,14 @@ class UninitialisedMemory:
         elif handling.allocates or facts.work is Work.GROUPED_MATMUL or not facts.is_known:
             doubt = Doubt()
         elif facts.work is Work.MATMUL:
-            self._multiplied(inputs[handling.adds_first :][:2])  # a term that is scaled by zero may be empty
+            for operand in inputs[handling.adds_first :][:2]:  # a term that is scaled by zero may be empty
+                self.trust(operand)
         elif facts.work is not Work.ATTENTION and not handling.is_fresh:
             replaces = targets and (handling.overwrites or "out" in kwargs) and all(map(_is_whole, targets))
             read = [tensor for tensor in inputs if not (replaces and any(tensor is target for target in targets))]
             doubt = self._derived(read, handling.is_pointwise)
         if doubt is not None and results and not handling.allocates and facts.work is not Work.ELEMENTWISE:
-            self._by_rows.update({_rows_of(tensor): doubt for tensor in results})
+            self._by_rows.update({_rows_of(tensor): Doubt(doubt.is_padding) for tensor in results})
         self._set(results, doubt)
         if handling.has_extras and doubt is None:
             self._set(results[1:], NOT_A_VALUE)
@@ -102,13 +107,6 @@ class UninitialisedMemory:
         if is_pointwise and all(doubt is first and _is_whole(tensor) for tensor, doubt in doubtful):
             return first
         return Doubt(is_padding=all(doubt.is_padding for _, doubt in doubtful))
-
-    def _multiplied(self, operands: Sequence[Tensor]) -> None:
-        for tensor in operands:
-            self.trust(tensor)
-        doubt = self._by_rows.get(rows := _rows_of(operands[0])) if self._by_rows else None
-        if doubt is not None and not doubt.is_padding:
-            del self._by_rows[rows]
 
     def _computed_rows(self, op: Any, args: Any, kwargs: Any) -> Tensor | None:
         offsets = named_arguments(op, args, kwargs).get("offs") if op.namespace == "aten" else None

@@ -1,17 +1,24 @@
 """What cannot be rewound may send a replay another way. Every save has the right shape, and its values differ."""
 
+import copy
 import itertools
+import operator
+import queue
 from unittest import mock
 
 import numpy
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrize
 
 import recut
-from tests.backend.test_faults import batch
-from tests.runtime.paths import around, assert_matches, one_step, set_up
+from tests.backend.test_faults import batch, jitter
+from tests.generated.crossing import one_rank
+from tests.runtime.paths import PATHS, around, assert_matches, one_step, set_up
+from tests.runtime.replay.doubles import Garbage, in_any_order, last_bits, scaled_out_of_sight
+from tests.support import Residual, Stack, worst_error
 
 SETTINGS = {"scale": 1.0, "curved": False, "calls": 0}
 
@@ -130,3 +137,203 @@ def test_an_equal_tensor_may_take_its_place_and_a_region_may_make_its_own(path):
         sum(losses).backward()
 
     assert_matches(around(function), train, path)
+
+
+def assert_refused(model, change, x=None, match="differs from its forward"):
+    loss = model(batch() if x is None else x)
+    change()
+    with pytest.raises(recut.ReplayError, match=match):
+        loss.backward()
+
+
+def scale_by(size):
+    return lambda: TABLES.update(size=size)
+
+
+every_wrapper = pytest.mark.parametrize("path", ["eager", "reentrant", "chunk", "budget"])
+SOURCES = {
+    "a NumPy generator": lambda: torch.from_numpy(TABLES["generator"].random(64, dtype="float32")),
+    "a queue": lambda: TABLES["queue"].get(),
+    "a new tensor": lambda: torch.tensor(1.0 + TABLES["size"]),
+    "a parameter": lambda: TABLES["weights"][TABLES["size"]],
+}
+
+
+@every_wrapper
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("is_last", [False, True])
+def test_any_state_in_a_global_container_is_refused(path, source, is_last):
+    class Block(Residual):
+        def forward(self, x):
+            hidden = self.up(x).tanh()
+            return x + (hidden * SOURCES[source]())[:, :16] if is_last else self.down(hidden * SOURCES[source]())
+
+    TABLES.update(size=0, generator=numpy.random.default_rng(0), queue=queue.SimpleQueue())
+    TABLES["weights"] = [nn.Parameter(torch.rand(64)) for _ in range(2)]
+    for _ in range(8):
+        TABLES["queue"].put(torch.rand(64))
+    assert_refused(set_up(Stack(Block, count=2), path), scale_by(1), match="differs from its forward|uses a parameter")
+
+
+@every_wrapper
+def test_another_of_the_blocks_own_weights_is_refused(path):
+    class Block(Residual):
+        def __init__(self):
+            super().__init__()
+            self.experts = nn.Parameter(torch.randn(2, 16, 16))
+
+        def forward(self, x):
+            return super().forward(x) @ self.experts[TABLES["size"]]
+
+    TABLES["size"] = 0
+    assert_refused(set_up(Stack(Block, count=2), path), scale_by(1))
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("name", ["table", "up.bias"])
+def test_a_write_through_data_is_refused(path, name):
+    model = around(lambda block, hidden, x: hidden + block.table[:256], table=torch.zeros(2048, 64))
+    assert_refused(set_up(model, path), lambda: operator.attrgetter(name)(model.blocks[0]).data.add_(1))
+
+
+@pytest.mark.parametrize("path", ["breaks", "other_backend"])
+def test_an_integer_in_compiled_code_is_refused(path):
+    TABLES["size"] = 0
+    assert_refused(set_up(around(lambda _, hidden, x: hidden + TABLES["size"]), path), scale_by(1))
+
+
+@every_wrapper
+def test_a_kernel_that_pytorch_does_not_see_is_refused(path):
+    TABLES["size"] = 0
+    model = set_up(around(lambda _, hidden, x: scaled_out_of_sight(hidden, TABLES)), path)
+    assert_refused(model, scale_by(0.01))
+
+
+@pytest.mark.parametrize("path", ["breaks", "other_backend"])
+def test_a_custom_operator_at_the_end_of_a_graph_hides_no_change(path):
+    class Block(Residual):
+        def forward(self, x):
+            return x + jitter(self.down((self.up(x) + TABLES["size"]).tanh()))
+
+    TABLES["size"] = 0
+    assert_refused(set_up(Stack(Block, count=2), path), scale_by(1))
+
+
+def test_a_change_that_a_recorded_sort_hides_is_refused_by_a_reentrant_wrapper():
+    TABLES["size"] = 0
+    model = set_up(around(lambda _, hidden, x: (hidden * (1 + TABLES["size"])).sort().values), "reentrant")
+    assert_refused(model, scale_by(1))
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 0.002), (torch.float16, 0.02), (torch.bfloat16, 0.1)])
+@every_wrapper
+def test_the_smallest_changes_that_each_precision_shows(path, dtype, size):
+    TABLES["size"] = 0
+    model = set_up(around(lambda _, hidden, x: hidden * (1 + TABLES["size"])).to(dtype), path)
+    assert_refused(model, scale_by(size), batch().to(dtype))
+
+
+def test_a_change_in_one_row_is_refused():
+    TABLES["rows"] = torch.ones(256, 1)
+    model = set_up(around(lambda _, hidden, x: hidden * TABLES["rows"]), "eager")
+    assert_refused(model, lambda: TABLES["rows"].data[77].mul_(2))
+
+
+NOISY = {
+    "before a softmax": lambda _, hidden, x: (8 * last_bits(hidden)).softmax(-1),
+    "atomic sums": lambda _, hidden, x: in_any_order(hidden[:, None, :32].expand(-1, 64, -1) * hidden[..., None]),
+    "a mean near zero": lambda _, hidden, x: hidden * last_bits(hidden - hidden.mean()).mean().cos(),
+    "a sign": lambda _, hidden, x: last_bits(hidden).relu(),
+}
+
+
+@every_wrapper
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kernel", NOISY)
+def test_kernels_that_are_not_deterministic_are_let_through(path, dtype, kernel):
+    model = around(NOISY[kernel]).to(dtype)
+    reference = copy.deepcopy(model)
+    for module in (reference, set_up(model, path)):
+        for seed in range(8):
+            module(batch(seed=seed).to(dtype)).backward()
+    assert worst_error(model, reference) < (1e-4 if dtype is torch.float32 else 0.2)
+
+
+def padded_experts(block, hidden, x):
+    """Only the first 100 rows belong to an expert, and the rest of each result is uninitialised."""
+    weights, offsets = block.up.weight.repeat(2, 1, 4), torch.tensor([40, 100], dtype=torch.int32)
+    rows = hidden.detach()  # or the gradient of the other rows would be uninitialised too
+    rows = (F.grouped_mm(rows, weights, offs=offsets) * (1 + TABLES["size"])).tanh()
+    rows = F.grouped_mm(rows, weights, offs=offsets).sin()
+    return hidden + F.pad(rows[:100], (0, 0, 0, 156))
+
+
+def partly_filled(block, hidden, x):
+    buffer = torch.empty_like(hidden)
+    buffer[:100] = hidden[:100] * (1 + TABLES["size"])
+    return hidden + F.pad(buffer.sin()[:100], (0, 0, 0, 156))
+
+
+@every_wrapper
+@pytest.mark.parametrize("function", [padded_experts, partly_filled])
+def test_uninitialised_memory_is_let_through_and_hides_no_change(path, function):
+    def train(module):
+        with Garbage():
+            one_step(module)
+
+    TABLES["size"] = 0
+    assert_matches(around(function), train, path)
+    with Garbage():
+        assert_refused(set_up(around(function), path), scale_by(1))
+
+
+@pytest.mark.parametrize("path", ["eager", "reentrant"])
+def test_an_overflow_in_both_passes_is_let_through(path):
+    model = set_up(around(lambda _, hidden, x: (1e3 * hidden).exp() - (1e3 * hidden).exp()), path)
+    one_step(model)
+    assert model.blocks[0].up.weight.grad.isnan().any()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_a_hook_may_round_the_inputs(dtype):
+    model = set_up(around(lambda _, hidden, x: hidden.sin()), "eager")
+    reference = copy.deepcopy(model)
+    one_step(reference)
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.to(dtype), torch.Tensor.float):
+        one_step(model)
+    assert 0 < worst_error(model, reference) < 0.1
+
+
+def test_no_optimizer_that_steps_in_backward_gets_the_gradient():
+    TABLES["size"], stepped = 0, []
+    model = set_up(around(lambda _, hidden, x: hidden * (1 + TABLES["size"])), "eager")
+    for weight in model.parameters():
+        weight.register_post_accumulate_grad_hook(stepped.append)
+    assert_refused(model, scale_by(1))
+    assert not stepped
+
+
+@pytest.mark.parametrize("path", ["eager", "reentrant"])
+def test_ddp_goes_on_after_a_refusal(path):
+    TABLES["size"] = 0
+    model = around(lambda _, hidden, x: hidden * (1 + TABLES["size"]))
+    reference = copy.deepcopy(model)
+    with one_rank():
+        parallel = nn.parallel.DistributedDataParallel(set_up(model, path))
+        assert_refused(parallel, scale_by(1))
+        model.zero_grad()
+        one_step(parallel)
+    one_step(reference)
+    assert worst_error(model, reference) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_during_a_capture_a_kernel_asserts_it(dtype):
+    TABLES["size"] = 0
+    model = set_up(around(lambda _, hidden, x: last_bits(hidden) * (1 + TABLES["size"])).to(dtype), "eager")
+    with mock.patch("recut.runtime.replay.value_check.is_capturing", return_value=True):
+        model(batch().to(dtype)).backward()
+        loss = model(batch().to(dtype))
+        TABLES["size"] = -3
+        with pytest.raises(AssertionError, match=r"blocks\.1 differs from its forward"):
+            loss.backward()

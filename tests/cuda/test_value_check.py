@@ -1,0 +1,74 @@
+"""The check by value, on CUDA tensors."""
+
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from torch.autograd import set_multithreading_enabled
+
+import recut
+from tests.backend.test_faults import batch
+from tests.generated.perturbed import check, generate
+from tests.runtime.paths import around, set_up
+from tests.runtime.replay.doubles import last_bits
+
+SETTINGS = {"scale": 1.0}
+
+
+def scaled(block, hidden, x):
+    return last_bits(hidden) * SETTINGS["scale"]
+
+
+def on_a_side_stream(block, hidden, x):
+    side = block.streams[0]
+    side.wait_stream(torch.cuda.current_stream())
+    with side:
+        result = scaled(block, hidden, x).sin()
+    torch.cuda.current_stream().wait_stream(side)
+    return result
+
+
+@pytest.mark.parametrize("path", ["eager", "reentrant", "chunk", "budget"])
+@pytest.mark.parametrize("function", [scaled, on_a_side_stream])
+def test_noise_passes_and_a_change_is_refused(path, function):
+    model = around(function).cuda()
+    for block in model.blocks:
+        block.streams = [torch.cuda.Stream()]
+    set_up(model, path)(batch().cuda()).backward()
+    loss = model(batch().cuda())
+    with mock.patch.dict(SETTINGS, scale=1.1), pytest.raises(recut.ReplayError, match=r"blocks\.\d differs"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("path", ["eager", "reentrant", "chunk", "budget"])
+def test_a_backward_waits_for_the_device_once(path):
+    model, x = set_up(around(lambda _, hidden, x: hidden.sin()).cuda(), path), batch().cuda()
+    model(x).backward()
+    loss = model(x) + model(x)
+    waits = []
+
+    def note_wait(frame, event, function):
+        waits.extend([function] if event == "c_call" and function.__name__ == "synchronize" else [])
+
+    # The profile function sees one thread, so backward must run on this one.
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with (
+        torch.profiler.profile(activities=activities, record_shapes=True) as profile,
+        set_multithreading_enabled(False),
+    ):
+        sys.setprofile(note_wait)
+        try:
+            loss.backward()
+        finally:
+            sys.setprofile(None)
+    copies = [event for event in profile.events() if event.name == "aten::_to_copy"]
+    copies = [event for event in copies if len(event.input_shapes[0]) == 1]  # the rig makes copies of its own
+    assert len(waits) == 1
+    assert copies and all(event.concrete_inputs[5] is True for event in copies)  # non_blocking
+    assert "aten::_local_scalar_dense" not in {event.name for event in profile.events()}
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_generated_program(seed):
+    assert check(generate(seed, device="cuda")) != "missed in FP32"
