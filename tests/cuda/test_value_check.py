@@ -52,11 +52,8 @@ def test_a_backward_waits_for_the_device_once(path):
         waits.extend([function] if event == "c_call" and function.__name__ == "synchronize" else [])
 
     # The profile function sees one thread, so backward must run on this one.
-    activities = [torch.profiler.ProfilerActivity.CPU]
-    with (
-        torch.profiler.profile(activities=activities, record_shapes=True) as profile,
-        set_multithreading_enabled(False),
-    ):
+    profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True)
+    with profile, set_multithreading_enabled(False):
         sys.setprofile(note_wait)
         try:
             loss.backward()

@@ -227,15 +227,13 @@ def test_another_transport_can_be_declared():
             rows, order = exchange(super().forward(x))
             return (rows.tanh() * (rows > 0))[order.argsort()]
 
-    errors = []
-    for structure in ({"transport": "exchange"}, {}):
-        models = []
-        for options in ({}, {"policy": "per_block", "structure": structure}):
-            torch.manual_seed(0)
-            models.append(recut.apply(Stack(lambda: Block(16, 16)), **options))
-            models[-1](batch()).backward()
-        errors.append(worst_error(*models))
-    assert errors[0] < 1e-5 < 0.1 < errors[1]
+    model = Stack(lambda: Block(16, 16))
+    reference = copy.deepcopy(model)
+    for module in (reference, recut.apply(model, policy="per_block", structure={"transport": "exchange"})):
+        module(batch()).backward()
+    assert worst_error(model, reference) < 1e-5
+    with pytest.raises(recut.ReplayError, match="differs from its forward"):
+        recut.apply(model, policy="per_block")(batch()).backward()
 
 
 def shuffled(x):

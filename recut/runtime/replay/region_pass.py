@@ -94,9 +94,10 @@ def diverged(region: str, is_compiled: bool, how: str) -> ReplayError:
     return ReplayError(
         f"the replay of {region} differs from its forward: {how}. Do not use this backward's gradients. The likely "
         "cause is state that recut cannot rewind and that has changed since forward: an entry of a global container, "
-        "a generator, an iterator or a queue inside one, or a tensor that was written through .data. Keep that state "
+        "a generator in a global, an iterator, a queue, or a tensor that was written through .data. Keep that state "
         "on the module, register it with recut.register_replay_state, or mark the code that reads or writes it with "
-        "recut.effect." + (_GAVE_UP if is_compiled else "")
+        "recut.effect. If a library delivers rows in another order each time, name it in structure={'transport': ...}."
+        + (_GAVE_UP if is_compiled else "")
     )
 
 

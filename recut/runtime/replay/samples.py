@@ -33,7 +33,8 @@ class Source(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
-    is_packed: bool = False  # it is a region's input, which a hook or an earlier replay may have rounded since
+    requires_grad: bool
+    is_packed: bool  # it is a region's input, which a hook or an earlier replay may have rounded since
 
     def __str__(self) -> str:
         return f"a {self.dtype} tensor of shape {tuple(self.shape)}"
@@ -52,7 +53,7 @@ class Sample:
     @staticmethod
     def of(data: Tensor, is_packed: bool = False) -> Sample:
         """From a tensor that `data_of` has given."""
-        phase, source = next(_PHASES), Source(data.shape, data.dtype, data.device, is_packed)
+        phase, source = next(_PHASES), Source(data.shape, data.dtype, data.device, data.requires_grad, is_packed)
         return Sample(call_directly(_take, data, source, phase), source, phase)
 
     def retake(self, data: Tensor) -> Tensor | None:

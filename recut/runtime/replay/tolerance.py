@@ -24,10 +24,11 @@ _GROWTH = 32
 _GROSS = 0.5  # no rounding explains this much, not even that of a lossy format
 # FP32 counts as coarser than it is, for long sums that cancel and, on an accelerator, for TF32.
 _FINEST_ON_CPU, _FINEST = 2**-14, 2**-12
-_NEGLIGIBLE = 4e-6 * math.sqrt(SAMPLE_SIZE)  # what is left when FP32 terms of about one cancel
+_UNIT_NORM = math.sqrt(SAMPLE_SIZE)  # that of a sample of ones
+_NEGLIGIBLE = 4e-6 * _UNIT_NORM  # what is left when FP32 terms of about one cancel
 _HUGE = 1e15  # anything larger is a mask or an overflow, and would swamp a norm
 _BULK = SAMPLE_SIZE * 15 // 16  # the elements that are not outliers
-_FEW = 16  # so few numbers may all lie near zero by chance, where a relative error means nothing
+_FEW = 16  # so few numbers may all lie near zero by chance, so their errors are measured against one
 
 
 class Kind(enum.IntEnum):
@@ -35,8 +36,9 @@ class Kind(enum.IntEnum):
 
     COARSE = 0  # it may be rounded heavily: an input that a hook has packed, or a tensor of one byte an element
     FLOATS = 1
-    FEW_FLOATS = 2
-    DISCRETE = 3
+    FEW_ACTIVATIONS = 2
+    FEW_CONSTANTS = 3  # or statistics, which need no gradient either
+    DISCRETE = 4
 
 
 def kind_of(source: Source) -> Kind:
@@ -46,7 +48,9 @@ def kind_of(source: Source) -> Kind:
         return Kind.COARSE
     if not (dtype.is_floating_point or dtype.is_complex):
         return Kind.DISCRETE
-    return Kind.FEW_FLOATS if source.shape.numel() < _FEW else Kind.FLOATS
+    if source.shape.numel() >= _FEW:
+        return Kind.FLOATS
+    return Kind.FEW_ACTIVATIONS if source.requires_grad else Kind.FEW_CONSTANTS
 
 
 def _epsilon_of(sources: Sequence[Source]) -> float:
@@ -64,7 +68,7 @@ def errors_over_limit(values: Tensor, counted: Tensor, sources: Sequence[Source]
     """
     values = torch.where(counted & (values.abs() < _HUGE), values, 0)
     counts, epsilon = collections.Counter(map(kind_of, sources)), _epsilon_of(sources)
-    coarse, floats, few, _ = itertools.accumulate(counts[kind] for kind in Kind)
+    coarse, floats, activations, few, _ = itertools.accumulate(counts[kind] for kind in Kind)
 
     # Two errors for each sample: that of its bulk, without the largest differences, and that of all of it.
     squares = (values[0] - values[1]).square()
@@ -72,7 +76,8 @@ def errors_over_limit(values: Tensor, counted: Tensor, sources: Sequence[Source]
     differences = torch.stack([bulk.sum(-1), squares.sum(-1)], dim=1).sqrt()
     is_noisy = differences[:floats].any()
     norms = torch.linalg.vector_norm(values, dim=-1).amax(0).clamp(min=_NEGLIGIBLE)
-    norms[floats:few] += is_noisy * math.sqrt(SAMPLE_SIZE)  # as if each number were about one
+    norms[floats:activations] += _UNIT_NORM
+    norms[activations:few] += is_noisy * _UNIT_NORM
     errors = (differences - _NEGLIGIBLE).clamp(min=0) / norms[:, None]
 
     # Each error may grow from any before it. So where the bulk is noisy, a few outliers are noise too.
