@@ -18,12 +18,13 @@ from recut.compat.autograd import when_backward_ends
 from recut.compat.tensors import host_bytes
 from recut.ops.generators import default_generators, drew_alike, drew_otherwise
 
+RNG_STATE = "recut::rng_state"
 RNG_STATE_BYTES = 1 << 14  # PyTorch's CPU generator takes 5,056, Python's about 3,800 and NumPy's about 2,700
 _ON_HOST = (torch.Tag.cudagraph_unsafe,)
 _rewound = threading.local()
 
 
-@torch.library.custom_op("recut::rng_state", mutates_args=(), tags=_ON_HOST)
+@torch.library.custom_op(RNG_STATE, mutates_args=(), tags=_ON_HOST)
 def _rng_state(on: str) -> Tensor:
     """The states of the default generators that an operator on a device can reach, as bytes on the host."""
     return _capture(on)

@@ -61,6 +61,10 @@ class ForwardPass(RegionPass):
         key = storage_key(tensor)
         self.unseen = self.unseen or not (self._is_known(key) or key in self._lifted)
 
+    def adopt(self, scratch: Tensor) -> None:
+        super().adopt(scratch)
+        self.record.samples.uninitialised.suspect(scratch)
+
     def is_reordered(self, tensor: Tensor) -> bool:
         """Whether a tensor derives from rows that an opaque transport may deliver in another order."""
         return self.rows.dispatched and self.rows.depends_on_row_order(local_tensors(tensor), self._is_known)

@@ -9,7 +9,7 @@ from torch import Tensor, UntypedStorage
 
 from recut.compat.tensors import storage_key, version_of
 from recut.runtime.replay.samples import Sample, data_of
-from recut.runtime.replay.uninitialised import NOT_A_VALUE, UninitialisedMemory
+from recut.runtime.replay.uninitialised import UninitialisedMemory
 
 
 class ForwardSamples:
@@ -25,10 +25,10 @@ class ForwardSamples:
 
     def take(self, tensor: Tensor, is_fused: bool = False, is_packed: bool = False) -> Sample | None:
         """`is_fused`: a compiled graph may have made the tensor."""
-        if (data := data_of(tensor)) is None or (doubt := self.uninitialised.doubt_of(data, is_fused)) is NOT_A_VALUE:
+        if (data := data_of(tensor)) is None or self.uninitialised.is_meaningless(data):
             return None
         sample = Sample.of(data, is_packed)
-        sample.doubt = doubt
+        sample.doubt = self.uninitialised.doubt_of(data, is_fused)
         self.nbytes += sample.values.nbytes
         return sample
 

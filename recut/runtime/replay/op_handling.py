@@ -26,8 +26,12 @@ from recut.ops import (
     name_of,
     tensors_in,
 )
+from recut.ops.custom.offload import OFFLOAD
+from recut.ops.custom.rng_state import RNG_STATE
 from recut.ops.declared import declaration_of
 from recut.ops.routes import always_decides
+
+_GIVING_HANDLES = (OFFLOAD, RNG_STATE)
 
 
 class ReplayAction(enum.Enum):
@@ -59,6 +63,8 @@ class OpHandling:
     overwrites: bool = False  # it writes all of its target, and reads none of it
     is_checked: bool = False  # a replay may take its floats from forward, which would hide a change in its input
     adds_first: bool = False  # it is a matmul whose first argument is a term to add
+    may_leave_gaps: bool = False  # a part of its results may stay uninitialised
+    gives_handles: bool = False  # its results may be tokens or RNG states, whose bytes differ from pass to pass
     has_extras: bool = False  # its results after the first may be workspaces, or padded statistics
 
     def targets(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
@@ -75,12 +81,13 @@ def handling_of(op: Any, transport: tuple[str, ...] = ()) -> OpHandling:
     draws = facts.draws is not RngUse.NEVER
     if not isinstance(op, OpOverload):
         wraps_an_operator = name in aten.FUNCTIONALIZED or facts.is_effect
-        return OpHandling(ReplayAction.MAY_DECIDE if wraps_an_operator else ReplayAction.PLAIN, facts, draws=draws)
+        action = ReplayAction.MAY_DECIDE if wraps_an_operator else ReplayAction.PLAIN
+        return OpHandling(action, facts, draws=draws, gives_handles=True)
     if facts.is_bookkeeping or torch.Tag.inplace_view in op.tags:
         return OpHandling(ReplayAction.VIEW, facts)
     action, allocates = _action(op, name, facts), name in aten.ALLOCATIONS
     is_costly = facts.work in PRODUCTS and action in (ReplayAction.PLAIN, ReplayAction.MAY_DECIDE)
-    is_fresh = allocates or name in aten.FILLS
+    is_fresh, is_ours = allocates or name in aten.FILLS, is_built_in(op) or name.startswith("recut::")
     is_simple = (
         op.namespace == "aten"
         and action in (ReplayAction.PLAIN, ReplayAction.MAY_DECIDE)
@@ -102,6 +109,8 @@ def handling_of(op: Any, transport: tuple[str, ...] = ()) -> OpHandling:
         overwrites=name in aten.OVERWRITES,
         is_checked=is_costly or name in aten.SORTS,
         adds_first=name in aten.ADDING_MATMULS,
+        may_leave_gaps=allocates or not (is_ours or facts.transport or facts.work is Work.ATTENTION),
+        gives_handles=name in _GIVING_HANDLES,
         has_extras=len(schema_of(op).returns) > 1,
     )
 

@@ -335,7 +335,7 @@ class RegionCall:
             try:
                 with contextlib.suppress(_EarlyStop), saved_tensors_hooks(pack, unpack_hook):
                     outputs = self._outputs(self.run(replay))
-                    replay.compare_outputs(outputs)
+                    replay.compare_outputs(outputs if whole else ())
             finally:
                 saves = [saved.settle(self.record.state.resident.will_undo) for saved in packed]
                 packed.clear()  # the replay's graph holds `pack`, and must not hold every save through it

@@ -36,6 +36,7 @@ from recut.runtime.replay.op_handling import OpHandling, ReplayAction, handling_
 from recut.runtime.replay.recorded_results import RecordedResult, ResultKey, ResultSelection, StoredResult
 from recut.runtime.replay.routes import routes_among, with_targets
 from recut.runtime.replay.row_order import RowOrder, is_opaque_op
+from recut.runtime.replay.value_check import diverged
 from recut.runtime.snapshot.resident import keep_version
 from recut.runtime.snapshot.state import RegionState
 
@@ -44,10 +45,6 @@ Kwargs = dict[str, Any]
 _LIFT, _SET = torch.ops.aten.lift_fresh.default, torch.ops.aten.set_.source_Tensor
 _VIEW = ReplayAction.VIEW  # a lookup on an enum is slow
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
-_GAVE_UP = (
-    " Or Dynamo gave up on its code in between, as it does at a graph break in a loop: then call the model once "
-    "before training."
-)
 
 
 class ObservedCall(NamedTuple):
@@ -87,18 +84,6 @@ class ForwardRecord:
     def diverged(self, how: str, is_compiled: bool = False) -> ReplayError:
         """The error for a replay that computed something other than its forward did."""
         return diverged(self.region, is_compiled or self.is_compiled, how)
-
-
-def diverged(region: str, is_compiled: bool, how: str) -> ReplayError:
-    """`ForwardRecord.diverged`, for a verdict that must not keep the record alive."""
-    return ReplayError(
-        f"the replay of {region} differs from its forward: {how}. Do not use this backward's gradients. The likely "
-        "cause is state that recut cannot rewind and that has changed since forward: an entry of a global container, "
-        "a generator in a global, an iterator, a queue, or a tensor that was written through .data. Keep that state "
-        "on the module, register it with recut.register_replay_state, or mark the code that reads or writes it with "
-        "recut.effect. If a library delivers rows in another order each time, name it in structure={'transport': ...}."
-        + (_GAVE_UP if is_compiled else "")
-    )
 
 
 class RegionPass(ObserverMode):

@@ -22,14 +22,13 @@ from recut.runtime.replay.region_pass import (
     Kwargs,
     ObservedCall,
     RegionPass,
-    diverged,
     site_of,
     unrecorded,
     works_in,
 )
 from recut.runtime.replay.rng import DrawSource, RecordedDraw
 from recut.runtime.replay.routes import RecordedRoutes, wrapped_handling
-from recut.runtime.replay.value_check import ValueCheck
+from recut.runtime.replay.value_check import ValueCheck, diverged
 from recut.runtime.snapshot.resident import TensorAccess
 
 

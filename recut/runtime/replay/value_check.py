@@ -26,6 +26,22 @@ from recut.runtime.replay.samples import SAMPLE_SIZE, Sample, Source, data_of
 from recut.runtime.replay.tolerance import errors_over_limit, kind_of
 
 Wording = Callable[[str], ReplayError]  # makes the error, given how a replay differs
+_GAVE_UP = (
+    " Or Dynamo gave up on its code in between, as it does at a graph break in a loop: then call the model once "
+    "before training."
+)
+
+
+def diverged(region: str, is_compiled: bool, how: str) -> ReplayError:
+    """The error for a replay that computed something other than its forward did."""
+    return ReplayError(
+        f"the replay of {region} differs from its forward: {how}. Do not use this backward's gradients. The likely "
+        "cause is state that recut cannot rewind and that has changed since forward: an entry of a global container, "
+        "a generator in a global, an iterator, a queue, or a tensor that was written through .data. Keep that state "
+        "on the module, register it with recut.register_replay_state, or mark the code that reads or writes it with "
+        "recut.effect. If a library delivers rows in another order each time, name it as the transport in the "
+        f"structure option.{_GAVE_UP if is_compiled else ''}"
+    )
 
 
 class _Pair(NamedTuple):
@@ -55,8 +71,8 @@ class ValueCheck:
             defined = self._is_unpadded if sample.defined is None and sample.doubt.is_padding else sample.defined
             if defined is None:
                 return
-        key = sample, storage_key(tensor), tensor.storage_offset()
-        if key in self._pairs or (data := data_of(tensor)) is None:
+        data = data_of(tensor)
+        if data is None or (key := (sample, storage_key(data), data.storage_offset())) in self._pairs:
             return
         if (replayed := sample.retake(data)) is not None:
             stream = None if data.is_cpu else torch.accelerator.current_stream(data.device)
@@ -90,7 +106,7 @@ def _judge(pairs: list[_Pair], is_lossy: bool) -> Tensor:
     return errors_over_limit(values.view(2, -1, SAMPLE_SIZE), counted, [pair.source for pair in pairs], is_lossy)
 
 
-class _HostCopy:
+class _Comparison:
     """One replay's pairs on their way to the host, in one copy for each dtype. It holds no memory of a device."""
 
     def __init__(self, pairs: Sequence[_Pair], error: Wording, is_lossy: bool) -> None:
@@ -130,7 +146,7 @@ class _Verdicts:
 
     def __init__(self, is_queued: bool = False) -> None:
         self.is_queued = is_queued
-        self._waiting: list[_HostCopy] = []
+        self._waiting: list[_Comparison] = []
         self._failure: ReplayError | None = None
 
     @staticmethod
@@ -144,17 +160,17 @@ class _Verdicts:
 
     def add(self, pairs: Sequence[_Pair], error: Wording, is_lossy: bool) -> None:
         """Starts a comparison. On the CPU it ends at once, but it raises only later, since other ranks go on."""
-        if (copy := _HostCopy(pairs, error, is_lossy)).streams:
-            self._waiting.append(copy)
+        if (comparison := _Comparison(pairs, error, is_lossy)).streams:
+            self._waiting.append(comparison)
         else:
-            self._failure = self._failure or copy.failure()
+            self._failure = self._failure or comparison.failure()
 
     def read(self) -> None:
         """Waits for the device, and raises for the first difference."""
-        for stream in {stream for copy in self._waiting for stream in copy.streams}:
+        for stream in {stream for comparison in self._waiting for stream in comparison.streams}:
             stream.synchronize()
-        for copy in self._waiting:
-            self._failure = self._failure or call_directly(copy.failure)
+        for comparison in self._waiting:
+            self._failure = self._failure or call_directly(comparison.failure)
         if self._failure is not None:
             raise ReplayError(*self._failure.args)  # a new one, or its traceback would hold it through this frame
 

@@ -9,13 +9,14 @@ from unittest import mock
 import numpy
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrize
 
 import recut
 from tests.backend.test_faults import batch, jitter
-from tests.generated.crossing import one_rank
+from tests.generated.crossing import exchange, one_rank
 from tests.runtime.paths import PATHS, around, assert_matches, one_step, set_up
 from tests.runtime.replay.doubles import Garbage, in_any_order, last_bits, scaled_out_of_sight
 from tests.support import Residual, Stack, worst_error
@@ -274,17 +275,45 @@ def partly_filled(block, hidden, x):
     return hidden + F.pad(buffer.sin()[:100], (0, 0, 0, 156))
 
 
+def partly_received(block, hidden, x):
+    buffer = torch.empty_like(hidden)
+    dist.all_to_all_single(buffer[:100], hidden.detach()[:100] * (1 + TABLES["size"]))
+    return hidden + F.pad((buffer + hidden).sin()[:100], (0, 0, 0, 156))
+
+
+def padding_sent(block, hidden, x):
+    sent = torch.empty_like(hidden)
+    sent[:100] = hidden[:100] * (1 + TABLES["size"])
+    return hidden + F.pad(exchange(sent).sin()[:100], (0, 0, 0, 156))
+
+
+@torch.library.custom_op("value_check::with_workspace", mutates_args=())
+def with_workspace(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return x.clone(), torch.from_numpy(numpy.random.default_rng().random(x.shape, dtype="float32"))
+
+
+with_workspace.register_autograd(
+    lambda ctx, grad, _: grad, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*output)
+)
+recut.declare_op("value_check::with_workspace", results="value")
+
+
+def saving_a_workspace(block, hidden, x):
+    return with_workspace(hidden * (1 + TABLES["size"]))[0]
+
+
 @every_wrapper
-@pytest.mark.parametrize("function", [padded_experts, partly_filled])
+@pytest.mark.parametrize("function", [padded_experts, partly_filled, partly_received, padding_sent, saving_a_workspace])
 def test_uninitialised_memory_is_let_through_and_hides_no_change(path, function):
     def train(module):
         with Garbage():
             one_step(module)
 
     TABLES["size"] = 0
-    assert_matches(around(function), train, path)
-    with Garbage():
-        assert_refused(set_up(around(function), path), scale_by(1))
+    with one_rank():
+        assert_matches(around(function), train, path)
+        with Garbage():
+            assert_refused(set_up(around(function), path), scale_by(1))
 
 
 @pytest.mark.parametrize("path", ["eager", "reentrant"])
