@@ -143,8 +143,12 @@ def _part_rows(count: int) -> int:
 
 
 def _adds_to_fp32(factor: Tensor) -> bool:
-    """Whether cuBLAS adds a product to an FP32 matrix. It refuses one in FP16 if `allow_fp16_accumulation` is on."""
-    if factor.device.type != "cuda" or factor.dtype is not torch.bfloat16:
+    """Whether cuBLAS adds a product to an FP32 matrix. It refuses one in FP16 if `allow_fp16_accumulation` is on.
+
+    On ROCm, PyTorch refuses it under the CK back end, which can be chosen after a plan is made, and wherever addmm
+    goes through hipBLASLt's fused bias.
+    """
+    if factor.device.type != "cuda" or factor.dtype is not torch.bfloat16 or torch.version.hip is not None:
         return False
     return not torch.cuda.is_available() or torch.cuda.get_device_capability(factor.device) >= AMPERE
 
