@@ -22,7 +22,7 @@ from recut.runtime.setup.install import InstalledForward
 from recut.save_methods import SAVE_METHODS
 
 VERSION = 1
-_ROLES = ("needs_wrapper", "is_layer", "is_router", "is_experts", "unpermutes", "is_head", "has_heads")
+_ROLES = ("needs_wrapper", "is_layer", "is_router", "is_experts", "unpermutes", "is_head", "has_heads", "is_block")
 
 
 def load_forward(

@@ -98,6 +98,13 @@ def worst_error(model, reference):
     return max(errors, key=lambda error: error if error == error else float("inf"))
 
 
+def assert_same_where_finite(got, expected, tolerance=1e-4):
+    """Two gradients are infinite or NaN in the same places, and close in the others."""
+    is_finite = expected.isfinite()
+    assert torch.equal(got.isfinite(), is_finite)
+    assert (got - expected)[is_finite].norm() <= tolerance * expected[is_finite].norm()
+
+
 def assert_matches(model, train, options, compiler="eager", tolerance=1e-5, reference_compiler=None, **settings):
     """Runs `train(call, module)` on a copy with no recompute, then on the model; gradients and buffers must agree.
 

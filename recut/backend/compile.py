@@ -31,7 +31,7 @@ from recut.compat.compilers import (
     without_graph_cache,
 )
 from recut.compat.dynamo import compile_scope, copy_graph, fake_inputs, guard_count, guards_since, uncounted_on_failure
-from recut.compat.joint import decompositions_of, is_nested_region, read_sizes_in_forward
+from recut.compat.joint import is_nested_region, read_sizes_in_forward
 from recut.compat.meta import EXAMPLE_VALUE
 from recut.compat.nodes import bind_sizes_read_from_inputs, size_hint
 from recut.compat.recompiling import copy_backend_options, on_recompile_limit
@@ -61,7 +61,7 @@ from recut.passes.rewrites.extrema import recompute_extrema
 from recut.passes.rewrites.nested_regions import expose_aliases
 from recut.passes.rewrites.offers import offer_rewrites
 from recut.passes.rewrites.small_results import copy_small_results
-from recut.passes.rewrites.tile_loss import LOSS_OPS
+from recut.passes.rewrites.tile_loss import loss_decompositions
 from recut.passes.routes import expose_routes
 from recut.passes.size_nodes import take_sizes_from_symbols
 from recut.runtime.device_budget import DeviceBudget
@@ -341,7 +341,7 @@ def run_compiler(
     """Hands a Dynamo graph to AOTAutograd and the compiler that the options name."""
     options = setting.options
     if options.compiler is Compiler.EAGER:
-        losses = decompositions_of(LOSS_OPS) if TILE_LOSS in options.allowed_rewrites else {}
+        losses = loss_decompositions() if TILE_LOSS in options.allowed_rewrites else {}
         return compile_eagerly(module, inputs, partition, DECOMPOSITIONS | losses)
     # With nothing asked of it, a graph overwrites its saves as stock does.
     recomputes = options.recomputes or setting.may_replay

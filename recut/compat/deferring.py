@@ -30,9 +30,9 @@ def without_torch_function() -> Any:
     return torch._C.DisableTorchFunction()
 
 
-def tensor_version(tensor: Tensor) -> int:
-    """How often a tensor has been written in place."""
-    return int(tensor._version)
+def is_in_function_forward() -> bool:
+    """Whether the forward of an autograd Function may be running. Unlike `no_grad`, it turns forward-mode AD off."""
+    return not torch._C._is_fwd_grad_enabled()
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
@@ -56,6 +56,13 @@ def function_mode_paused(mode: Any) -> Iterator[None]:
         yield
     finally:
         restack(modes)
+
+
+def set_outermost_dispatch_mode(mode: Any, is_on: bool) -> None:
+    """Puts a mode beneath all the others, or takes it away, so that it need not nest with their `with` blocks."""
+    others = [torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())]
+    for one in [*([mode] if is_on else []), *(other for other in reversed(others) if other is not mode)]:
+        torch._C._push_on_torch_dispatch_stack(one)
 
 
 def without_saved_tensor_hooks() -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from torch import Tensor
 
@@ -19,13 +19,17 @@ from recut.partitioner.check import measure
 class _Forward:
     """One forward. The hooks on its outputs keep this alive for as long as its autograd graph lives."""
 
-    def __init__(self, on_backward: Callable[[int], None]) -> None:
+    def __init__(self, on_backward: Callable[[int], None], earlier: Sequence[_Forward]) -> None:
+        self._earlier = [weakref.ref(forward) for forward in earlier if not forward.is_overtaken]
         self.on_backward: Callable[[int], None] | None = on_backward  # None once its backward has begun
         self.most = 1  # the most that were in flight at once, of it and the later ones
+        self.is_overtaken: bool = False  # a later one's backward began first, so its outputs may just have been kept
 
     def hook(self, gradients: object) -> None:
         if (on_backward := self.on_backward) is not None:
             self.on_backward = None
+            for elder in _unfinished(self._earlier):
+                elder.is_overtaken = True
             on_backward(self.most)
 
 
@@ -45,15 +49,14 @@ class InFlight:
 
         Returns a function that says whether it is still waiting.
         """
-        forward = _Forward(on_backward)
-        waiting = [*filter(_is_waiting, self._forwards), weakref.ref(forward)]
-        for count, reference in enumerate(reversed(waiting), start=1):
-            if (elder := reference()) is not None:
-                elder.most = max(elder.most, count)
+        earlier = _unfinished(self._forwards)
+        forward = _Forward(on_backward, earlier)
+        for count, elder in enumerate(reversed(earlier), start=2):
+            elder.most = max(elder.most, count)
         for node in {tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None}:
             node.register_prehook(forward.hook)
-        self._forwards = waiting
-        return functools.partial(_is_waiting, waiting[-1])
+        self._forwards = [*map(weakref.ref, earlier), weakref.ref(forward)]
+        return functools.partial(_is_waiting, self._forwards[-1])
 
 
 def warn_of_more_in_flight(graph: Graph, plan: Plan, count: int) -> None:
@@ -77,5 +80,12 @@ def _warn_if_over(graph: Graph, plan: Plan, count: int, cause: str, advice: str 
         )
 
 
+def _unfinished(references: Iterable[weakref.ref[_Forward]]) -> list[_Forward]:
+    """The forwards that could still get a backward."""
+    forwards = (reference() for reference in references)
+    return [forward for forward in forwards if forward is not None and forward.on_backward is not None]
+
+
 def _is_waiting(reference: weakref.ref[_Forward]) -> bool:
-    return (forward := reference()) is not None and forward.on_backward is not None
+    """Whether a forward is expected to get a backward."""
+    return any(not forward.is_overtaken for forward in _unfinished([reference]))

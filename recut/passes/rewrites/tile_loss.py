@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from recut.compat.aliases import tree_leaves
-from recut.compat.joint import is_tangent
+from recut.compat.joint import decompositions_of, is_tangent
 from recut.compat.nodes import node_argument
 from recut.ops.schema import names
 from recut.options import TILE_LOSS
@@ -29,8 +30,7 @@ from recut.passes.tiling.rows import CASTS, IDENTITIES, RESHAPES, TRANSPOSES
 TILE_COUNTS = (2, 4, 8, 16, 32, 64, 128)
 IN_FORWARD, REPLAYED = "makes the head's gradients in forward", "computes the logits again in backward"
 _aten = torch.ops.aten
-# With compiler="eager" these stay whole, and each sums over all rows as it picks from them.
-LOSS_OPS = [_aten.nll_loss_forward, _aten.nll_loss_backward, _aten.nll_loss2d_forward, _aten.nll_loss2d_backward]
+_MEAN, _SUM = 1, 2  # a loss's `reduction`
 
 # Operators that are linear in their first tensor, in any one tensor, or in all the floats that they combine.
 _LINEAR_IN_FIRST = (
@@ -48,6 +48,24 @@ _LINEAR_IN_EACH = names("aten", "mul mm")
 _LINEAR_IN_ALL = names(
     "aten", "add sub where cat slice_scatter select_scatter scatter scatter_add index_put masked_fill constant_pad_nd"
 )
+
+
+def loss_decompositions() -> dict[Any, Any]:
+    """With compiler="eager" these operators would stay whole, and each sums over all rows as it picks from them."""
+    forwards = decompositions_of([_aten.nll_loss_forward, _aten.nll_loss2d_forward])
+    backwards = decompositions_of([_aten.nll_loss_backward, _aten.nll_loss2d_backward])
+    return {op: functools.partial(_nll_loss, stock) for op, stock in forwards.items()} | backwards
+
+
+def _nll_loss(
+    stock: Callable[..., Any], scores: Tensor, labels: Tensor, weights: Tensor | None, reduction: int, ignored: int
+) -> Any:
+    """The class weights are summed before the loop, and must leave it to that to report a label out of range."""
+    if weights is None or reduction != _MEAN:
+        return stock(scores, labels, weights, reduction, ignored)
+    picked = weights.gather(0, labels.flatten().clamp(0, len(weights) - 1))
+    total = torch.where(labels.flatten() != ignored, picked, 0).sum()
+    return stock(scores, labels, weights, _SUM, ignored)[0] / total, total
 
 
 def loss_sites(step: JointStep, regions: Iterable[FoundRegion], is_compiled: bool) -> Iterator[Site]:
@@ -73,40 +91,41 @@ def _in_forward(region: WideRegion, is_compiled: bool) -> Offer:
     elif any(fake(node).dtype is torch.float16 for node in region.wide):
         reason = "in FP16 they could underflow without the loss's scale"
     elif gradients:
-        for scale in _scales(region, gradients):
+        carrying = _carrying_gradient(region.step, gradients)
+        for scale in _scales(region.step, gradients, carrying):
             try:
-                return Offer(IN_FORWARD, _scaled_afterwards(region, gradients, scale, is_compiled), tiles)
+                return Offer(IN_FORWARD, _scaled_afterwards(region, gradients, scale, carrying, is_compiled), tiles)
             except NotApplicable as error:
                 reason = str(error)
     raise NotApplicable(f"the gradients cannot be made in forward: {reason}")
 
 
 def _scaled_afterwards(
-    region: WideRegion, gradients: Sequence[fx.Node], scale: fx.Node, is_compiled: bool
+    region: WideRegion, gradients: Sequence[fx.Node], scale: fx.Node, carrying: Collection[fx.Node], is_compiled: bool
 ) -> list[Draft]:
     """One loop in forward, for which `scale` is one, and a product with `scale` in the place of each gradient."""
     step, results = region.step, region.needed_exits(is_backward=False)
     inside = {*region.descendants(False), *region.descendants(True, across=True, stop=scale)}
     forward = region.draft_for(results, is_backward=False)
     forward.substitutes[scale] = forward.full(shape_of_node(scale), 1, fake(scale))
-    made = Loop(region, [*results, *gradients], inside, is_forwards=True).add_to(forward, is_compiled)
-    drafts = [forward]
-    for old in results:
-        forward.replace(old, made[old])
-    for old in gradients:
+    loop = Loop(region, [*results, *gradients], inside, True, is_compiled)
+    loop.probe(gradients, scale, carrying)
+    made = loop.add_to(forward)
+    drafts, unscaled, probes = [forward], made[len(results) : -len(gradients)], made[-len(gradients) :]
+    for old, result in zip(results, made, strict=False):
+        forward.replace(old, loop.finish(forward, old, result))
+    for old, gradient, probe in zip(gradients, unscaled, probes, strict=True):
         drafts.append(draft := Draft(step, step.lowered.op_nodes[step.producers[step.lowered.reads[old][0]]], old))
+        depends = draft.call(_aten.isnan.default, probe)
+        factor = draft.call(_aten.where.self, depends, draft.early(scale), draft.full([], 0, fake(scale)))
         # A GPU would round the scale to the dtype of a tensor that it multiplies.
-        wide = draft.cast(made[old], torch.promote_types(fake(made[old]).dtype, fake(scale).dtype))
-        draft.replace(old, draft.call(_aten.mul.Tensor, wide, draft.early(scale)))
+        wide = draft.cast(gradient, torch.promote_types(fake(gradient).dtype, fake(scale).dtype))
+        draft.replace(old, loop.finish(draft, old, draft.call(_aten.mul.Tensor, wide, factor)))
     return drafts
 
 
-def _scales(region: WideRegion, gradients: Sequence[fx.Node]) -> list[fx.Node]:
-    """The numbers in backward to which all the gradients are proportional, the nearest to the loss first.
-
-    The loss's own gradient is usually one, and so costs no rounding.
-    """
-    step = region.step
+def _carrying_gradient(step: JointStep, gradients: Sequence[fx.Node]) -> set[fx.Node]:
+    """The nodes that follow from the gradients of the step's outputs, up to the last of `gradients`."""
     last = max(map(step.order.__getitem__, gradients))
     carrying = {node for node in step.joint.find_nodes(op="placeholder") if is_tangent(node)}
     worklist = list(carrying)
@@ -115,6 +134,14 @@ def _scales(region: WideRegion, gradients: Sequence[fx.Node]) -> list[fx.Node]:
             if user not in carrying and step.order[user] <= last:
                 carrying.add(user)
                 worklist.append(user)
+    return carrying
+
+
+def _scales(step: JointStep, gradients: Sequence[fx.Node], carrying: set[fx.Node]) -> list[fx.Node]:
+    """The numbers in backward to which all the gradients are proportional, the nearest to the loss first.
+
+    The loss's own gradient is usually one, and so costs no rounding.
+    """
     frontier, found = set(gradients), []
     while frontier and frontier <= carrying:
         node = max(frontier, key=step.order.__getitem__)

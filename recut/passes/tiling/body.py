@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from recut.compat.meta import ORIGINAL_OP
 from recut.compat.modes import named_arguments, schema_of
 from recut.compat.nodes import binds_sizes, node_argument
 from recut.ir.graph import Pin, Work
@@ -49,6 +50,8 @@ from recut.passes.tiling.rows import (
 _aten = torch.ops.aten
 _CONVERT = torch.ops.prims.convert_element_type.default
 _EXACT_IN_FP32 = 2**24
+_NLL_LOSSES = ("aten.nll_loss_forward.default", "aten.nll_loss2d_forward.default")
+_NO_REDUCTION, _NO_LABEL = 0, -(2**63)  # arguments of nll_loss_forward
 _CONSTANTS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
 
 
@@ -94,6 +97,7 @@ class BodyInput(NamedTuple):
 
     kind: InputKind
     prepare: Callable[[Draft], fx.Node]  # adds the nodes that give the loop's argument
+    source: fx.Node | None = None  # the joint node whose floats it holds
 
 
 class Body:
@@ -103,12 +107,14 @@ class Body:
     its inputs. Unless `is_forwards`, the loop runs in backward, and so replays any forward node that it computes.
     """
 
-    def __init__(self, step: JointStep, inside: Collection[fx.Node], least_width: int, is_forwards: bool) -> None:
-        self.graph = fx.Graph()
+    def __init__(
+        self, step: JointStep, inside: Collection[fx.Node], least_width: int, is_forwards: bool, is_compiled: bool
+    ) -> None:
+        self.graph, self.is_compiled = fx.Graph(), is_compiled
         self.inputs: dict[fx.Node, BodyInput] = {}
         self.computed: set[fx.Node] = set()  # the joint nodes that it computes
         self._step, self._inside, self._least_width, self._is_forwards = step, inside, least_width, is_forwards
-        self._rows = self.graph.placeholder("rows")
+        self.rows = self.graph.placeholder("rows")
         self._tiles: dict[Hashable, fx.Node] = {}
 
     def call(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
@@ -136,10 +142,10 @@ class Body:
         width = 1 if layout.axis is None else shape_of_node(node)[layout.axis]
         return isinstance(width, int) and width >= self._least_width
 
-    def _input(self, kind: InputKind, prepare: Callable[[Draft], fx.Node]) -> fx.Node:
-        with self.graph.inserting_after(self._rows):
+    def add_input(self, kind: InputKind, prepare: Callable[[Draft], fx.Node], source: fx.Node | None = None) -> fx.Node:
+        with self.graph.inserting_after(self.rows):
             placeholder = self.graph.placeholder(f"input{len(self.inputs)}")
-        self.inputs[placeholder] = BodyInput(kind, prepare)
+        self.inputs[placeholder] = BodyInput(kind, prepare, source)
         return placeholder
 
     def _row_input(self, node: fx.Node, reader: fx.Node, axis: int | None, slices: tuple[RowSlice, ...]) -> fx.Node:
@@ -154,7 +160,7 @@ class Body:
                 rows = draft.expand(rows, shape)
             return draft.contiguous(restore_rows(draft, draft.reshape(rows, [math.prod(shape), width]), slices))
 
-        return self._input(InputKind.ROWS, prepare)
+        return self.add_input(InputKind.ROWS, prepare, node)
 
     def _shared(self, node: fx.Node, shape: Sequence[Any] | None = None) -> fx.Node:
         """A tensor that every tile reads whole."""
@@ -162,7 +168,9 @@ class Body:
             raise NotApplicable("each row depends on the other rows")
         shape = shape_of_node(node) if shape is None else shape
         if (key := (node, *shape)) not in self._tiles:
-            self._tiles[key] = self._input(InputKind.WHOLE, lambda draft: draft.reshape(draft.early(node), shape))
+            self._tiles[key] = self.add_input(
+                InputKind.WHOLE, lambda draft: draft.reshape(draft.early(node), shape), node
+            )
         return self._tiles[key]
 
     def _operand(self, node: fx.Node, reader: fx.Node, layout: RowLayout) -> fx.Node:
@@ -190,7 +198,7 @@ class Body:
             count = slices[-1].outer * slices[-1].length * slices[-1].inner
             return restore_rows(draft, draft.cast(draft.full([count, 1], 1, fake(like)), torch.bool), slices)
 
-        return self._input(InputKind.ROWS, prepare)
+        return self.add_input(InputKind.ROWS, prepare)
 
     def offsets(self, node: fx.Node) -> fx.Node:
         """The ends of a grouped product's groups, within a tile."""
@@ -200,7 +208,7 @@ class Body:
         if name_of_node(source) != "aten::cumsum" or node in self._inside:
             raise NotApplicable("its groups are not given by a running sum of rows")
         if node not in self._tiles:
-            self._tiles[node] = self._input(InputKind.OFFSETS, lambda draft: draft.early(node))
+            self._tiles[node] = self.add_input(InputKind.OFFSETS, lambda draft: draft.early(node))
         return self._tiles[node]
 
     def _compute(self, node: fx.Node, layout: RowLayout) -> fx.Node:
@@ -223,7 +231,7 @@ class Body:
         name, (axis, slices) = name_of_node(node), layout
         source = next(iter(node.all_input_nodes), node)
         if (number := constant_of(node)) is not None:
-            return self._full([self._rows, width_of(node, layout)], number, node)
+            return self._full([self.rows, width_of(node, layout)], number, node)
         if name in IDENTITIES:
             return self.tile(source, *layout)
         if name in RESHAPES:
@@ -231,7 +239,7 @@ class Body:
         if name in TRANSPOSES:
             return self._transposed(node, layout)
         if name == "aten::expand":
-            return self.call(node.target, self._operand(source, node, layout), [self._rows, width_of(node, layout)])
+            return self.call(node.target, self._operand(source, node, layout), [self.rows, width_of(node, layout)])
         if name == "aten::eq" and axis is not None and (columns := _numbered_columns(node, axis)):
             return self._one_hot(node, columns, layout)
         if is_elementwise(node):
@@ -259,8 +267,8 @@ class Body:
         (labels,) = (it for it in node.all_input_nodes if it is not columns)
         labels = labels.all_input_nodes[0] if name_of_node(labels) == "aten::expand" else labels
         floats = self.call(_CONVERT, self._operand(labels, node, layout), torch.float32)
-        equal = self.call(node.target, floats, self._input(InputKind.WHOLE, prepare))
-        return self.call(_aten.expand.default, equal, [self._rows, width_of(node, layout)])
+        equal = self.call(node.target, floats, self.add_input(InputKind.WHOLE, prepare))
+        return self.call(_aten.expand.default, equal, [self.rows, width_of(node, layout)])
 
     def _transposed(self, node: fx.Node, layout: RowLayout) -> fx.Node:
         order, rows = permutation_of(node), row_shape(node, layout.axis)
@@ -323,8 +331,17 @@ class Body:
         if "keepdim" in named:
             named["keepdim"] = True
         if name == "aten::slice_backward":
-            named["input_sizes"] = [self._rows, width_of(node, layout_of(node, axis, slices))]
+            named["input_sizes"] = [self.rows, width_of(node, layout_of(node, axis, slices))]
+        if name == "aten::gather" and str(node.meta.get(ORIGINAL_OP)) in _NLL_LOSSES and not self.is_compiled:
+            return self._labelled(named["self"], named["index"])
         return self.call(node.target, *positional_arguments(node.target, named), **named)
+
+    def _labelled(self, tile: fx.Node, labels: fx.Node) -> fx.Node:
+        """A decomposed loss's gather, by the loss's own kernel, which has its own error for a label out of range."""
+        labels = self.call(_aten.squeeze.dim, labels, -1)
+        losses = self.call(_aten.nll_loss_forward.default, tile, labels, None, _NO_REDUCTION, _NO_LABEL)
+        picked = self.call(_aten.neg.default, self.call(operator.getitem, losses, 0))
+        return self.call(_aten.unsqueeze.default, picked, -1)
 
     def _check_axis(self, maker: fx.Node, result: fx.Node, layout: RowLayout) -> None:
         axis = None if name_of_node(maker) in REDUCING else dimensions_of(maker)[0]

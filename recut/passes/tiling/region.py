@@ -6,10 +6,12 @@ a few numbers or a narrower row for each row, or a sum over all rows, such as a 
 
 from __future__ import annotations
 
+import copy
 import enum
+import functools
 import math
 import operator
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,9 +23,10 @@ from recut.ops import is_view
 from recut.partitioner.analysis.blocks import enclosing, find_blocks
 from recut.passes.drafts import Draft, JointStep, NotApplicable, fake, gives_tensor, shape_of_node
 from recut.passes.nodes import name_of_node, tensors
-from recut.passes.tiling.body import Body, product_of, slice_rows
+from recut.passes.tiling.body import Body, BodyInput, product_of, slice_rows
 from recut.passes.tiling.kernels import ROW_MULTIPLE, complete_program
 from recut.passes.tiling.loop import TILED
+from recut.passes.tiling.probes import add_probes
 from recut.passes.tiling.program import InputKind, LoopInput, OutputKind, Program, dtype_name, encode_body
 from recut.passes.tiling.rows import RowLayout, dimensions_of, is_elementwise, layout_after, layout_of, width_of
 
@@ -184,22 +187,45 @@ class Loop:
     """One loop that gives some of a region's exits, and computes the nodes in `inside` on the way."""
 
     def __init__(
-        self, region: WideRegion, exits: Sequence[fx.Node], inside: Collection[fx.Node], is_forwards: bool
+        self,
+        region: WideRegion,
+        exits: Sequence[fx.Node],
+        inside: Collection[fx.Node],
+        is_forwards: bool,
+        is_compiled: bool,
     ) -> None:
         self._region, self._exits = region, exits
-        self._body = body = Body(region.step, inside, region.least_width, is_forwards)
-        outputs = [self._output(node, region.exits[node]) for node in exits]
-        self._kinds = [kind for kind, _ in outputs]
-        body.graph.output(tuple(part for _, parts in outputs for part in parts))
-        body.graph.eliminate_dead_code()
-        rows, *placeholders = body.graph.find_nodes(op="placeholder")
-        self._inputs = sorted(
-            (it for it in body.inputs if it.users), key=lambda it: body.inputs[it].kind != InputKind.ROWS
-        )
-        for unused in set(placeholders).difference(self._inputs):
-            body.graph.erase_node(unused)
-        for placeholder in reversed(self._inputs):
-            rows.append(placeholder)
+        self._body = Body(region.step, inside, region.least_width, is_forwards, is_compiled)
+        self._outputs = [self._output(node, region.exits[node]) for node in exits]
+
+    def probe(self, exits: Sequence[fx.Node], scale: fx.Node, varying: Collection[fx.Node]) -> None:
+        """Adds a result for each of some exits, which is NaN where that exit depends on `scale`. See `probes.py`.
+
+        `varying` has the nodes of the joint graph that follow from `scale`.
+        """
+        body = self._body
+
+        @functools.cache
+        def with_nan(draft: Draft) -> Draft:
+            twin = copy.copy(draft)  # which adds to the same nodes
+            twin.substitutes = {old: new for old, new in draft.substitutes.items() if old not in varying}
+            twin.substitutes[scale] = draft.full([], math.nan, fake(scale))
+            return twin
+
+        def probe_input(kind: InputKind, prepare: Callable[[Draft], fx.Node]) -> fx.Node:
+            return body.add_input(kind, lambda draft: prepare(with_nan(draft)))
+
+        given = list(body.inputs.items())
+        inputs = {node: probe_input(kind, prepare) for node, (kind, prepare, source) in given if source in varying}
+        probes = add_probes(body.graph, inputs, fake(scale).device)
+        for kind, parts in [self._outputs[self._exits.index(node)] for node in exits]:
+            (probe,) = (probes[part] for part in parts if part in probes)
+            if kind is OutputKind.ROWS:
+                probe = body.call(_aten.expand.default, probe, [body.rows, -1])
+            elif kind is OutputKind.PRODUCT:
+                kind, probe = OutputKind.SUM, body.call(_aten.sum.dim_IntList, probe, [0], True)
+                probe = body.call(_aten.permute.default, probe, [1, 0]) if parts[0] in probes else probe
+            self._outputs.append((kind, [probe]))
 
     def _output(self, node: fx.Node, how: Exit) -> tuple[OutputKind, list[fx.Node]]:
         body, (kind, layout) = self._body, how
@@ -223,23 +249,36 @@ class Loop:
         transposed = body.call(_aten.permute.default, left, [1, 0])
         return OutputKind.SUM, [body.call(node.target, transposed, right, body.offsets(product.offsets))]
 
-    def add_to(self, draft: Draft, is_compiled: bool) -> dict[fx.Node, fx.Node]:
-        """Adds the loop, and returns a node with the elements of each exit, perhaps in a wider float."""
-        kinds = [self._body.inputs[it].kind for it in self._inputs]
-        given = [self._body.inputs[it].prepare(draft) for it in self._inputs]
+    def _end_body(self) -> list[BodyInput]:
+        """Gives the body its results. Returns the inputs that they need, of which the first has rows."""
+        body = self._body
+        body.graph.output(tuple(part for _, parts in self._outputs for part in parts))
+        body.graph.eliminate_dead_code()
+        used = [node for node in body.inputs if node.users]
+        used.sort(key=lambda node: body.inputs[node].kind is not InputKind.ROWS)
+        for unused in set(body.inputs).difference(used):
+            body.graph.erase_node(unused)
+        for placeholder in reversed(used):
+            body.rows.append(placeholder)
+        return [body.inputs[node] for node in used]
+
+    def add_to(self, draft: Draft) -> list[fx.Node]:
+        """Adds the loop. Returns its result for each exit, which `finish` takes, and then each probe."""
+        used = self._end_body()
+        kinds, given = [source.kind for source in used], [source.prepare(draft) for source in used]
         inputs = tuple(
             LoopInput(
                 kind, shape_of_node(it)[1:] if kind is InputKind.ROWS else shape_of_node(it), dtype_name(fake(it).dtype)
             )
             for kind, it in zip(kinds, given, strict=True)
         )
-        program = Program(inputs, (), encode_body(self._body.graph), is_compiled)
-        text = complete_program(program, self._kinds, tensors(given))
+        program = Program(inputs, (), encode_body(self._body.graph), self._body.is_compiled)
+        text = complete_program(program, [kind for kind, _ in self._outputs], tensors(given))
         loop = draft.call(TILED, given, text, 1)
-        results = [draft.call(operator.getitem, loop, at) for at in range(len(self._exits))]
-        return {node: self._finish(draft, node, result) for node, result in zip(self._exits, results, strict=True)}
+        return [draft.call(operator.getitem, loop, at) for at in range(len(self._outputs))]
 
-    def _finish(self, draft: Draft, node: fx.Node, result: fx.Node) -> fx.Node:
+    def finish(self, draft: Draft, node: fx.Node, result: fx.Node) -> fx.Node:
+        """A node with the elements of an exit, perhaps in a wider float, from the loop's result for it."""
         kind, (axis, slices) = self._region.exits[node]
         if kind is ExitKind.TOTAL:
             result = draft.call(_aten.sum.default, slice_rows(draft, result, slices))
@@ -265,8 +304,9 @@ def replaying_loops(region: WideRegion, is_compiled: bool) -> list[Draft]:
         if exits := region.needed_exits(is_backward):
             inside = {*region.wide, *region.descendants(is_backward), *private}
             drafts.append(draft := region.draft_for(exits, is_backward))
-            for old, new in Loop(region, exits, inside, is_forwards=not is_backward).add_to(draft, is_compiled).items():
-                draft.replace(old, new)
+            loop = Loop(region, exits, inside, not is_backward, is_compiled)
+            for old, result in zip(exits, loop.add_to(draft), strict=True):
+                draft.replace(old, loop.finish(draft, old, result))
     if not drafts:
         raise NotApplicable("the model returns it, and computes nothing from it")
     return drafts

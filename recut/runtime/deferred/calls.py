@@ -2,131 +2,165 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from recut.compat.aliases import tree_leaves, tree_map_only
-from recut.compat.autograd import pending_gradient_hooks
-from recut.compat.deferring import tensor_version
-from recut.compat.tensors import running_backward
-from recut.errors import ReplayError
-from recut.ops import tensors_in
+from recut.compat.autograd import is_partial_backward, pending_gradient_hooks
+from recut.compat.deferring import unobserved
+from recut.runtime.deferred.operands import Operand, compared
 
 
-class LateTensor:
-    """The result of a call, made real. A loss that was computed from the call's record does not pass through it."""
+class RecordedCall:
+    """One call. In its arguments, each real tensor is an `Operand`, and each deferred one is the call that makes it.
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.hooks = weakref.ref(tensor), pending_gradient_hooks(tensor)
-        self._reached_in: int | None = None  # the latest backward that gave it a gradient
-        if tensor.grad_fn is not None:
-            tensor.grad_fn.register_prehook(lambda _: self.note_gradient())
+    `placeholder` takes the place of its result in autograd's graph. It has one element's memory until `fill` gives it
+    the result's, so a hook or `autograd.grad` finds the whole gradient on it, whenever each loss was computed.
+    """
 
-    def note_gradient(self) -> None:
-        """Raises if its gradient comes in parts, because a hook must get their sum."""
-        if self.hooks and self._reached_in == running_backward():
-            raise ReplayError(
-                "a hook on the logits needs their whole gradient, but recut computes that of each loss by itself. "
-                'Register the hook before the first loss is computed, or set rewrites="none".'
-            )
-        self._reached_in = running_backward()
+    placeholder: Tensor
+
+    def __init__(self, function: Callable[..., Any], arguments: Any, device: torch.device) -> None:
+        self.function, self.arguments = function, arguments
+        self.autocast = device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
+        given = tree_leaves(arguments)
+        self.sources = list(dict.fromkeys(one for one in given if isinstance(one, RecordedCall)))
+        self.own_operands = [one for one in given if isinstance(one, Operand)]
+        # The calls that this one needs, in the order in which they can run.
+        self._earlier: list[RecordedCall] = list(
+            dict.fromkeys(call for source in self.sources for call in source.chain)
+        )
+        self.base: RecordedCall | None = None  # the call whose result this one's is a view of
+        self._hooks: Mapping[int, Any] = {}
+        self._filled: Callable[[], Tensor | None] = lambda: None
 
     @property
-    def is_watched(self) -> bool:
-        return bool(self.hooks) or ((tensor := self.tensor()) is not None and tensor.retains_grad)
-
-    def watch(self, gradient: Tensor) -> Tensor:
-        """Does with the loss's gradient what autograd would have, had the loss been computed from this tensor."""
-        for hook in list(self.hooks.values()):
-            gradient = gradient if (changed := hook(gradient)) is None else changed
-        if (tensor := self.tensor()) is not None and tensor.retains_grad:
-            tensor.grad = gradient.clone() if tensor.grad is None else tensor.grad + gradient
-        return gradient
-
-
-@dataclass(eq=False)
-class RecordedCall:
-    """One call. In its arguments, each deferred tensor is the call that makes it."""
-
-    function: Callable[..., Any]
-    arguments: tuple[tuple[Any, ...], dict[str, Any]]
-    autocast: tuple[str, torch.dtype, bool]  # the device type, the dtype, and whether it was on
-    versions: tuple[int, ...]  # of its real tensors
-    late: LateTensor | None = None
-
-    @staticmethod
-    def of(function: Callable[..., Any], arguments: Any, device: torch.device) -> RecordedCall:
-        autocast = device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
-        return RecordedCall(function, arguments, autocast, tuple(map(tensor_version, tensors_in(arguments))))
-
     def chain(self) -> list[RecordedCall]:
         """The calls that this one needs, and then itself."""
-        earlier = (
-            it for source in tree_leaves(self.arguments) if isinstance(source, RecordedCall) for it in source.chain()
-        )
-        return [*dict.fromkeys(earlier), self]
+        return [*self._earlier, self]
 
-    def leaves(self) -> list[Tensor]:
-        """The real tensors that the chain reads, each once."""
-        return list({id(it): it for call in self.chain() for it in tensors_in(call.arguments)}.values())
-
-    def check_unchanged(self) -> None:
-        if any(call.versions != tuple(map(tensor_version, tensors_in(call.arguments))) for call in self.chain()):
-            raise ReplayError(
-                "a tensor from which the logits come was written in place before recut had computed them. "
-                'Write to a copy of it, or set rewrites="none".'
-            )
+    @property
+    def operands(self) -> list[Operand]:
+        """Those of the whole chain. The first two are the head's input and weight."""
+        return [operand for call in self.chain for operand in call.own_operands]
 
     def apply(self, value_of: Callable[[Any], Any]) -> Any:
-        """Runs the call, on what `value_of` gives for each tensor and each earlier call among its arguments."""
-        args, kwargs = tree_map_only((Tensor, RecordedCall), value_of, self.arguments)
+        """Runs the call, on what `value_of` gives for each operand and each earlier call among its arguments."""
+        args, kwargs = tree_map_only((Operand, RecordedCall), value_of, self.arguments)
         with torch.autocast(*self.autocast, cache_enabled=False):
             return self.function(*args, **kwargs)
 
-    @property
-    def is_watched(self) -> bool:
-        """Whether something waits for the gradient of a tensor in the chain."""
-        return any(call.late is not None and call.late.is_watched for call in self.chain())
+    def apply_as_recorded(self, results: Mapping[RecordedCall, Tensor]) -> Any:
+        """Runs the call on its own operands, as they were, and on the results of earlier calls."""
+        with contextlib.ExitStack() as rewound:
+            for operand in self.own_operands:
+                rewound.enter_context(operand.rewound())
+            return self.apply(lambda one: one.tensor if isinstance(one, Operand) else results[one])
 
-    def run(self, leaves: Sequence[Tensor], is_watched: bool = False) -> Any:
-        """Runs the whole chain on other tensors in the place of its leaves."""
-        values: dict[int, Any] = dict(zip(map(id, self.leaves()), leaves, strict=True))
-        for call in self.chain():
-            values[id(call)] = call.apply(lambda it: values[id(it)])
-            if is_watched and call.late is not None:
-                values[id(call)].register_hook(call.late.watch)
-        return values[id(self)]
+    def run(self, tensors: Sequence[Tensor]) -> Any:
+        """Runs the whole chain on other tensors in the place of its operands."""
+        return self.apply(self._inputs(tensors).__getitem__)
+
+    def _inputs(self, tensors: Sequence[Tensor]) -> dict[Any, Tensor]:
+        values: dict[Any, Tensor] = dict(zip(self.operands, tensors, strict=True))
+        for call in self._earlier:
+            values[call] = call.apply(values.__getitem__)
+        return {one: values[one] for one in (*self.own_operands, *self.sources)}
 
     def signature(self) -> str:
         """Text that is equal for chains that trace to the same graph."""
-        chain, leaves = self.chain(), self.leaves()
-        numbers = {id(it): f"#{at}" for at, it in enumerate([*leaves, *chain])}
+        chain, operands = self.chain, self.operands
+        numbers = {one: f"#{at}" for at, one in enumerate([*operands, *chain])}
         calls = [
-            (
-                call.function,
-                call.autocast,
-                tree_map_only((Tensor, RecordedCall), lambda it: numbers[id(it)], call.arguments),
-            )
+            (call.function, call.autocast, tree_map_only((Operand, RecordedCall), numbers.get, call.arguments))
             for call in chain
         ]
-        layouts = [(it.shape, it.stride(), it.dtype, it.device, it.requires_grad) for it in leaves]
+        tensors = (operand.tensor for operand in operands)
+        layouts = [(one.shape, one.stride(), one.dtype, one.device, one.requires_grad) for one in tensors]
         return repr((calls, layouts, torch.is_grad_enabled()))
 
-    def gradients(self, leaves: Sequence[Tensor], tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """In backward: the leaves' gradients, by running the chain whole. They have a graph if backward makes one."""
+    def add_placeholder(self, fake: Tensor) -> None:
+        """A view's placeholder is a view too, so that autograd follows a later write from one to the other."""
+        with unobserved():
+            if self.base is not None:
+                self.placeholder = self.apply(lambda one: one.tensor if isinstance(one, Operand) else one.placeholder)
+            else:
+                with torch.set_grad_enabled(fake.requires_grad):
+                    self.placeholder = _Recomputed.apply(self, fake.detach(), *self.edges(self.own_operands))
+
+    def fill(self, results: Mapping[RecordedCall, Tensor]) -> Tensor:
+        """Makes the placeholder the call's real result, and returns it."""
+        if self.base is not None:
+            self.base.fill(results)
+        self.placeholder.data = results[self]
+        if self.placeholder.requires_grad:
+            self._hooks, self._filled = pending_gradient_hooks(self.placeholder), weakref.ref(self.placeholder)
+        return self.placeholder
+
+    def drop_placeholder(self) -> None:
+        vars(self).pop("placeholder", None)
+
+    def release(self) -> None:
+        """Lets go of every tensor, once the call has run or never will."""
+        self.drop_placeholder()
+        for operand in self.own_operands:
+            operand.release()
+
+    @property
+    def is_watched(self) -> bool:
+        """In backward: whether something may wait for the gradient of this call's result."""
+        result = self._filled()
+        return bool(self._hooks) or (result is not None and (result.retains_grad or is_partial_backward()))
+
+    def edges(self, operands: Sequence[Operand]) -> list[Tensor]:
+        """The inputs of an autograd Function that gives gradients to some operands and to this call's sources."""
+        return [*(operand.tensor for operand in operands), *(source.placeholder for source in self.sources)]
+
+    def to_save(self) -> list[Any]:
+        """What `check_saved` and `gradients` take."""
+        return [one for operand in self.operands for one in (operand.tensor, operand.held, operand.sampled_values)]
+
+    def check_saved(self, saved: Sequence[Tensor]) -> None:
+        """In a backward that computes the logits again: has it fail if what they come from has changed."""
+        compared(self.operands, saved[1::3], saved[2::3]).conclude()
+
+    def gradients(self, saved: Sequence[Tensor], tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """In backward: the gradients of this call's own operands and sources, by running the chain whole.
+
+        They have a graph if backward makes one.
+        """
         creates_graph = torch.is_grad_enabled()
-        for call in self.chain():
-            if call.late is not None:
-                call.late.note_gradient()
+        self.check_saved(saved)
         with torch.enable_grad():
-            own = [it.view_as(it) for it in leaves]  # one leaf may come from another, as with tied weights
-            pairs = zip(tree_leaves(self.run(own, is_watched=True)), tangents, strict=True)
+            tensors = [tensor.view_as(tensor) for tensor in saved[::3]]
+            for tensor, held in zip(tensors, saved[1::3], strict=True):
+                tensor.data = held
+            # One input may come from another, whose gradient must not include its share.
+            inputs = {one: value.view_as(value) for one, value in self._inputs(tensors).items()}
+            pairs = zip(tree_leaves(self.apply(inputs.__getitem__)), tangents, strict=True)
             results, given = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
-        wanted = [it for it in own if it.requires_grad]
+        wanted = [value for value in inputs.values() if value.requires_grad]
         found = iter(torch.autograd.grad(results, wanted, given, create_graph=creates_graph, allow_unused=True))
-        return [next(found) if it.requires_grad else None for it in own]
+        return [next(found) if value.requires_grad else None for value in inputs.values()]
+
+
+class _Recomputed(torch.autograd.Function):
+    """The history of a placeholder. If any gradient reaches it, backward runs the call."""
+
+    @staticmethod
+    def forward(ctx: Any, call: RecordedCall, fake: Tensor, *edges: Tensor) -> Tensor:
+        ctx.call = call
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*call.to_save())
+        return torch.empty_strided(fake.shape, [0] * fake.dim(), dtype=fake.dtype, device=fake.device)
+
+    @staticmethod
+    def backward(ctx: Any, tangent: Tensor | None) -> tuple[Tensor | None, ...]:
+        if tangent is None:
+            return (None,) * len(ctx.needs_input_grad)
+        return None, None, *ctx.call.gradients(ctx.saved_tensors, [tangent])

@@ -14,6 +14,7 @@ from recut import scope
 from recut.compat.aliases import tree_leaves, tree_map_only
 from recut.compat.autograd import current_saved_tensors_hooks
 from recut.compat.deferring import (
+    is_in_function_forward,
     new_fake_mode,
     unobserved,
     without_saved_tensor_hooks,
@@ -21,11 +22,11 @@ from recut.compat.deferring import (
     without_torch_function,
 )
 from recut.compat.frames import never_compiled
-from recut.compat.tensors import PLAIN_TYPES
+from recut.compat.tensors import PLAIN_TYPES, set_version_counter, storage_key, version_of
 from recut.errors import ReplayError
-from recut.ops import tensors_in
 from recut.passes.tiling.region import NARROWER
-from recut.runtime.deferred.calls import LateTensor, RecordedCall
+from recut.runtime.deferred.calls import RecordedCall
+from recut.runtime.deferred.operands import CopyOnWrite, Operand, check_in_backward
 from recut.runtime.deferred.tiled import TiledChain, run_tiled, tile_chain
 
 # The functions that are recorded, by name. They draw nothing and write nothing, and most work row by row.
@@ -48,60 +49,97 @@ class Logits:
     They become real all at once, so that a later write to one of them reaches just the others that it should.
     """
 
-    def __init__(self, path: str, count: int) -> None:
+    def __init__(self, path: str, count: int, copies: CopyOnWrite) -> None:
         self.path, self.count = path, count  # the module that makes them, and their elements
         self.tiled: list[TiledChain] = []
         self.reason = ""  # why they became real, if they did
+        self.is_in_graph = False  # an autograd node takes one of their placeholders as an input
+        self.is_open = True  # calls on them may still be recorded
+        self._copies, self._fake_mode = copies, new_fake_mode()
+        self._calls: list[RecordedCall] = []
         self._members: list[weakref.ref[DeferredTensor]] = []
-        self._fake_mode = new_fake_mode()
 
     def record(self, function: Any, args: Any, kwargs: Any, device: torch.device) -> tuple[RecordedCall, Any]:
         """A call, and its result on fake tensors."""
-        call = RecordedCall.of(function, tree_map_only(DeferredTensor, lambda it: it.call, (args, kwargs)), device)
-        fakes = {id(it.call): it.fake for it in tree_leaves((args, kwargs)) if isinstance(it, DeferredTensor)}
+        arguments = tree_map_only(Tensor, self._argument, (args, kwargs))
+        self._calls.append(call := RecordedCall(function, arguments, device))
+        self._copies.protect(operand.held for operand in call.own_operands)
+        fakes = {one.call: one.fake for one in tree_leaves((args, kwargs)) if isinstance(one, DeferredTensor)}
         with unobserved(), self._fake_mode:
-            return call, call.apply(lambda it: fakes[id(it)] if id(it) in fakes else self._fake_mode.from_tensor(it))
+            fake = call.apply(lambda one: fakes[one] if one in fakes else self._fake_mode.from_tensor(one.tensor))
+        if isinstance(fake, Tensor):
+            call.base = next((source for source in fakes if storage_key(fakes[source]) == storage_key(fake)), None)
+        return call, fake
+
+    def _argument(self, tensor: Tensor) -> Operand | RecordedCall:
+        """Autograd would not have saved a constant such as a prior, so it may be updated before backward."""
+        if isinstance(tensor, DeferredTensor):
+            return tensor.call
+        if not self._calls or tensor.requires_grad:
+            return Operand(tensor)
+        is_small = tensor.dim() == 1 or tensor.numel() <= self._calls[0].own_operands[0].held.numel()
+        return Operand(tensor.clone(), is_private=True) if is_small else Operand(tensor)
 
     def defer(self, call: RecordedCall, fake: Tensor) -> Tensor:
-        with torch.set_grad_enabled(fake.requires_grad):
-            tensor: DeferredTensor = _Deferring.apply(call, fake.detach(), *call.leaves())
-        tensor.logits, tensor.call, tensor.fake, tensor.node = self, call, fake, tensor.grad_fn
+        call.add_placeholder(fake)
+        tensor = without_storage(DeferredTensor, fake)
+        tensor.logits, tensor.call, tensor.fake = self, call, fake
+        tensor.follow(call.placeholder)
         self._members.append(weakref.ref(tensor))
         return tensor
 
     def make_real(self, reason: str) -> None:
-        """Computes those that something still holds."""
-        members = [it for reference in self._members if (it := reference()) is not None]
-        self._members, values = [], dict[int, Any]()
-        for member in members:
-            self.reason = reason
-            member.call.check_unchanged()
-            with _with_history():
-                for call in member.call.chain():
-                    if id(call) not in values:
-                        values[id(call)] = call.apply(lambda it: values.get(id(it), it))
-            member.made = made = values[id(member.call)]
-            member.made_node = made.grad_fn
-            if made.requires_grad:
-                member.call.late = LateTensor(made)
+        """Computes those that something still holds.
+
+        If no autograd node takes their placeholders yet, they get the very history that they would have had.
+        """
+        members = [member for reference in self._members if (member := reference()) is not None]
+        results: dict[RecordedCall, Tensor] = {}
+        with _with_history(not self.is_in_graph):
+            for call in dict.fromkeys(call for member in members for call in member.call.chain):
+                results[call] = call.apply_as_recorded(results)
+        with _with_history(True), without_torch_function():
+            for member in members:
+                self.reason = reason
+                member.made = member.call.fill(results) if self.is_in_graph else results[member.call]
+                version = version_of(member)
+                member.follow(member.made)
+                set_version_counter(member, version)  # its values are as they were, and a checkpoint may have saved it
+            operands = [operand for call in results for operand in call.own_operands]
+            check_in_backward(operands, (member.made for member in members if member.made is not None))
+        for call in self._calls:
+            call.release()
+        self._calls, self._members = [], []
+
+    def abandon(self) -> None:
+        """Ends the recording, even after an error. A placeholder and its call form a cycle that Python cannot see."""
+        self.is_open = self.is_in_graph = False
+        for call in self._calls:
+            call.drop_placeholder()
 
     def call(self, function: Any, args: Any, kwargs: Any, device: torch.device) -> Any:
         """Records a call or runs it in tiles. If it can do neither, it makes the logits and gives NotImplemented."""
         try:
             call, fake = self.record(function, args, kwargs, device)
-        except RuntimeError:  # its shape depends on data, or it is wrong, which the real call will say
+        except (RuntimeError, ValueError, IndexError):  # its shape depends on data, or the real call will raise too
             call, fake = None, None
+        for given in tree_leaves((args, kwargs)):
+            if isinstance(given, DeferredTensor) and fake is given.fake:  # as from `float()` of floats
+                return given
         results = tree_leaves(fake)
         reason = f"{_name(function)} needs them whole"
-        if call is not None and all(isinstance(it, Tensor) and it.device == device for it in results):
-            if sum(it.numel() for it in results) * NARROWER > self.count:
+        if call is not None and any(operand.has_changed for operand in call.operands):
+            reason = "a tensor that they come from was changed before the loss"
+        elif call is not None and all(isinstance(one, Tensor) and one.device == device for one in results):
+            if sum(one.numel() for one in results) * NARROWER > self.count:
                 if isinstance(fake, Tensor) and torch.is_grad_enabled():
                     return self.defer(call, fake)
-            elif not _may_be_view(function, args):  # a write to a view has to reach the logits
+            elif call.base is None:  # a write to a view has to reach the logits
                 if isinstance(tiled := tile_chain(call), TiledChain):
-                    call.check_unchanged()
+                    differentiable = [one.requires_grad for one in results]
                     self.tiled.append(tiled)
-                    made = run_tiled(call, tiled, [it.requires_grad for it in results])
+                    self.is_in_graph |= any(differentiable)
+                    made = run_tiled(call, tiled, differentiable, self._copies)
                     return made[0] if isinstance(fake, Tensor) else type(fake)(made)
                 reason = tiled
         self.make_real(reason)
@@ -109,17 +147,12 @@ class Logits:
 
 
 @contextlib.contextmanager
-def _with_history() -> Iterator[None]:
+def _with_history(is_grad_enabled: bool) -> Iterator[None]:
     """Lets recorded calls run as they would have when they were made, whatever the call that now needs them."""
     # A checkpoint that is running now will not compute them again, so it must not see them.
     unseen = without_saved_tensor_hooks() if scope.current.region is None else unobserved()
-    with torch.inference_mode(False), torch.enable_grad(), unseen:
+    with torch.inference_mode(False), torch.set_grad_enabled(is_grad_enabled), unseen:
         yield
-
-
-def _may_be_view(function: Any, args: Any) -> bool:
-    """Indexing may be, unless it picks one element of each row with two index tensors."""
-    return _name(function) == "__getitem__" and len(tensors_in(args[1:])) < 2
 
 
 def _name(function: Any) -> str:
@@ -134,9 +167,9 @@ class DeferredTensor(Tensor):
     logits: Logits
     call: RecordedCall
     fake: Tensor
-    node: Any  # the `grad_fn` that recut gave it
     made: Tensor | None = None
-    made_node: Any = None  # the `grad_fn` of `made` that `node` stands for
+    node: Any = None  # the `grad_fn` that recut gave it
+    followed: Any = None  # the `grad_fn` to which `node` passes its gradient
 
     def computed(self, reason: str) -> Tensor:
         """The real tensor."""
@@ -148,16 +181,16 @@ class DeferredTensor(Tensor):
                 )
             self.logits.make_real(reason)
         assert self.made is not None
-        if self.made.grad_fn is not self.made_node and self.node is not None:
+        if self.made.grad_fn is not self.followed and self.node is not None:
             self.node.is_stale = True  # it was written through another tensor, and a Function may be reading it now
         return self.made
 
-    def follow_write(self) -> None:
-        """After a write in place, sends this tensor's gradient to the real one, whose history has the write."""
-        if self.made is not None and self.made.grad_fn is not self.made_node and torch.is_grad_enabled():
-            with without_torch_function():
-                _Following.apply(self, self.made)
-                self.node, self.made_node = self.grad_fn, self.made.grad_fn
+    def follow(self, tensor: Tensor) -> None:
+        """Sends this tensor's gradient to another. It gets one only as an input of an autograd Function or of C++."""
+        with without_torch_function():
+            if tensor.grad_fn is not self.followed and torch.is_grad_enabled():
+                _Following.apply(self, tensor)
+                self.node, self.followed = self.grad_fn, tensor.grad_fn
 
     @classmethod
     @never_compiled
@@ -165,7 +198,9 @@ class DeferredTensor(Tensor):
         name, kwargs = _name(func), kwargs or {}
         given = tree_leaves((args, kwargs))
         own = [it for it in given if isinstance(it, DeferredTensor)]
-        if own and all(it.made is None and it.logits is own[0].logits for it in own):
+        for tensor in own if is_in_function_forward() else ():
+            tensor.logits.is_in_graph = tensor.logits.is_open
+        if own and own[0].logits.is_open and all(one.made is None and one.logits is own[0].logits for one in own):
             with without_torch_function():
                 if name in _METADATA.split():
                     return func(*args, **kwargs)
@@ -179,13 +214,17 @@ class DeferredTensor(Tensor):
                         return result
         args, kwargs = _real_arguments(func, args, kwargs)
         result = func(*args, **kwargs)
-        for tensor in own:
-            tensor.follow_write()
+        for tensor in own:  # which the call may have written in place
+            assert tensor.made is not None
+            tensor.follow(tensor.made)
         return result
 
     @classmethod
     @never_compiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        for tensor in tree_leaves((args, kwargs)):
+            if isinstance(tensor, DeferredTensor):
+                tensor.logits.is_in_graph = tensor.logits.is_open
         with torch.overrides.enable_reentrant_dispatch():  # autograd is off here, and the real tensors need it
             args, kwargs = _real_arguments(func, args, kwargs or {})
         return func(*args, **kwargs)
@@ -202,26 +241,8 @@ def may_defer(arguments: Iterable[Any]) -> bool:
     return is_plain and scope.current.region is None and current_saved_tensors_hooks() is None
 
 
-class _Deferring(torch.autograd.Function):
-    """Gives a deferred tensor a history, for the one use that it cannot see: as an input of an autograd Function."""
-
-    @staticmethod
-    def forward(ctx: Any, call: RecordedCall, fake: Tensor, *leaves: Tensor) -> Tensor:
-        ctx.call, ctx.is_stale = call, False
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*leaves)
-        return without_storage(DeferredTensor, fake)
-
-    @staticmethod
-    def backward(ctx: Any, tangent: Tensor | None) -> tuple[Tensor | None, ...]:
-        if tangent is None:
-            return (None,) * len(ctx.needs_input_grad)
-        _check_current(ctx)
-        return None, None, *ctx.call.gradients(ctx.saved_tensors, [tangent])
-
-
 class _Following(torch.autograd.Function):
-    """Gives a deferred tensor the history of its real one."""
+    """Gives a deferred tensor the history of its placeholder, or of its real one."""
 
     @staticmethod
     def forward(ctx: Any, deferred: Tensor, made: Tensor) -> Tensor:
@@ -232,14 +253,9 @@ class _Following(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, tangent: Tensor | None) -> tuple[None, Tensor | None]:
-        if tangent is not None:
-            _check_current(ctx)
+        if tangent is not None and ctx.is_stale:
+            raise ReplayError(
+                "the logits were written in place through a view, and also given to an autograd Function. "
+                'Give it logits.clone(), or set rewrites="none".'
+            )
         return None, tangent
-
-
-def _check_current(ctx: Any) -> None:
-    if ctx.is_stale:
-        raise ReplayError(
-            "the logits were written in place through a view, and also given to an autograd Function. "
-            'Give it logits.clone(), or set rewrites="none".'
-        )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,19 +15,19 @@ from torch import Tensor, fx
 from recut import scope
 from recut.compat.aliases import tree_leaves
 from recut.compat.deferring import with_joint_graph
-from recut.compat.joint import decompositions_of
-from recut.ir.graph import Graph, Owner
+from recut.compat.tensors import storage_key
+from recut.ir.graph import Graph, Op
 from recut.ir.plan import Schedule
 from recut.ir.sizes import evaluate
-from recut.ops import tensors_in
 from recut.options import TILE_LOSS, Compiler, Options
 from recut.partitioner.planner import make_plan
 from recut.passes.emit.graphs import emit
 from recut.passes.lower import lower
 from recut.passes.origins import Origins
 from recut.passes.rewrites.offers import offer_rewrites
-from recut.passes.rewrites.tile_loss import LOSS_OPS
+from recut.passes.rewrites.tile_loss import REPLAYED, loss_decompositions
 from recut.runtime.deferred.calls import RecordedCall
+from recut.runtime.deferred.operands import CopyOnWrite, check_in_backward
 
 # No plan exists yet when a step is first recorded, and that step must have the lowest peak. So a tile's temporaries
 # may take as much as this many copies of the head's input, or as its weight, whatever the budget is.
@@ -45,7 +45,10 @@ class TiledChain:
     backward: fx.GraphModule  # takes the saves, and then the tangents of the results that need a gradient
     result_count: int
     description: str
+    replays: bool  # its backward computes the logits again
     whole_bytes: int  # the most that the chain could take with no tiles
+    whole_forward_bytes: int  # the part of that which forward would make
+    scratch_bytes: int  # the temporaries of one tile in forward
     backward_scratch_bytes: int  # the most that its backward allocates, besides the gradients that it gives
 
 
@@ -55,11 +58,12 @@ _CHAINS: OrderedDict[str, TiledChain | str] = OrderedDict()
 def tile_chain(call: RecordedCall) -> TiledChain | str:
     """The tiled form of the chain that ends in a call, or the reason why it has none."""
     if (key := call.signature()) not in _CHAINS:
-        hidden, weight = tensors_in(call.chain()[0].arguments)[:2]
+        tensors = [operand.tensor for operand in call.operands]
+        hidden, weight = tensors[:2]
         rewrite = functools.partial(_rewrite, tile_limit_bytes(hidden.nbytes, weight.nbytes))
-        leaves = [it.detach().requires_grad_(it.requires_grad) for it in call.leaves()]
+        leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
         _CHAINS[key] = with_joint_graph(
-            lambda *some: tree_leaves(call.run(some)), leaves, decompositions_of(LOSS_OPS), rewrite
+            lambda *some: tree_leaves(call.run(some)), leaves, loss_decompositions(), rewrite
         )
         if len(_CHAINS) > _REMEMBERED:
             _CHAINS.popitem(last=False)
@@ -94,10 +98,20 @@ def _rewrite(tile_bytes: int, joint: fx.GraphModule, count: int) -> TiledChain |
     chosen = choose_tiles(graph, tile_bytes, {})
     lowered = offered.take([chosen])
     schedule = make_plan(lowered.graph, _OPTIONS).schedule
-    whole_bytes = sum(evaluate(it.bytes, {}) for it in graph.values if it.owner is Owner.STEP)
-    halves = emit(joint, lowered, schedule, count, _OPTIONS)
-    scratch_bytes = _backward_scratch_bytes(lowered.graph, schedule)
-    return TiledChain(*halves, count, graph.alternatives[chosen].description, whole_bytes, scratch_bytes)
+    return TiledChain(
+        *emit(joint, lowered, schedule, count, _OPTIONS),
+        result_count=count,
+        description=graph.alternatives[chosen].description,
+        replays=graph.alternatives[chosen].form == REPLAYED,
+        whole_bytes=_made_bytes(graph, graph.ops),
+        whole_forward_bytes=_made_bytes(graph, (op for op in graph.ops if not op.backward)),
+        scratch_bytes=max(evaluate(op.scratch_bytes, {}) for op in lowered.graph.ops if not op.backward),
+        backward_scratch_bytes=_backward_scratch_bytes(lowered.graph, schedule),
+    )
+
+
+def _made_bytes(graph: Graph, ops: Iterable[Op]) -> int:
+    return sum(evaluate(graph.values[value].bytes, {}) for op in ops for value in op.outputs)
 
 
 def _backward_scratch_bytes(graph: Graph, schedule: Schedule) -> int:
@@ -108,40 +122,56 @@ def _backward_scratch_bytes(graph: Graph, schedule: Schedule) -> int:
     return tile_bytes + sum(evaluate(graph.values[value].bytes, {}) for value in between)
 
 
-def run_tiled(call: RecordedCall, tiled: TiledChain, differentiable: Sequence[bool]) -> tuple[Tensor, ...]:
+def run_tiled(
+    call: RecordedCall, tiled: TiledChain, differentiable: Sequence[bool], copies: CopyOnWrite
+) -> tuple[Tensor, ...]:
     """The results of a chain's last call. `differentiable` says which of them need a gradient."""
-    hidden, *head = tensors_in(call.chain()[0].arguments)
-
-    def own(leaf: Tensor) -> Tensor:
-        """Autograd would not have saved a constant such as a prior, so the model may update it after the loss."""
-        is_small = leaf.dim() == 1 or leaf.numel() <= hidden.numel()
-        is_constant = not leaf.requires_grad and all(leaf is not it for it in (hidden, *head))
-        return leaf.clone() if is_small and is_constant else leaf
-
-    made: tuple[Tensor, ...] = _TiledLoss.apply(call, tiled, differentiable, *map(own, call.leaves()))
-    if (recorder := scope.forward_recorder()) is not None:
-        recorder.note_backward_scratch(made, tiled.backward_scratch_bytes)
+    operands = call.operands
+    made: tuple[Tensor, ...] = _TiledLoss.apply(call, tiled, differentiable, copies, *call.edges(operands))
+    check_in_backward(operands, made)
+    if (budget := scope.current.budget) is not None:
+        budget.note_tiles(made, tiled.scratch_bytes, tiled.backward_scratch_bytes)
     return made
 
 
 class _TiledLoss(torch.autograd.Function):
+    """Its inputs are the chain's operands, and then the placeholders that its last call reads.
+
+    Backward gives its gradients to the operands, in tiles, or else whole to what the last call reads.
+    """
+
     @staticmethod
     def forward(
-        ctx: Any, call: RecordedCall, tiled: TiledChain, differentiable: Sequence[bool], *leaves: Tensor
+        ctx: Any,
+        call: RecordedCall,
+        tiled: TiledChain,
+        differentiable: Sequence[bool],
+        copies: CopyOnWrite,
+        *edges: Tensor,
     ) -> tuple[Tensor, ...]:
-        with torch.autocast(leaves[0].device.type, enabled=False):  # the graph has its own casts
-            made = tiled.forward(*leaves)
-        ctx.call, ctx.tiled, ctx.differentiable, ctx.leaf_count = call, tiled, differentiable, len(leaves)
-        ctx.save_for_backward(*leaves, *made[tiled.result_count :])
-        results = tuple(it.detach() for it in made[: tiled.result_count])  # a view could not be written in place
-        ctx.mark_non_differentiable(*(it for it, needs in zip(results, differentiable, strict=True) if not needs))
+        held = [operand.held for operand in call.operands]
+        with torch.autocast(held[0].device.type, enabled=False):  # the graph has its own casts
+            made = tiled.forward(*held)
+        results, saves = made[: tiled.result_count], made[tiled.result_count :]
+        ctx.call, ctx.tiled, ctx.differentiable, ctx.usual_edges = call, tiled, differentiable, len(held)
+        own, storages = call.to_save(), set(map(storage_key, held))
+        ctx.save_for_backward(*own, *saves)
+        ctx.call_saves = len(own)
+        copies.protect(save for save in saves if storage_key(save) in storages)
+        results = tuple(result.detach() for result in results)  # a view could not be written in place
+        ctx.mark_non_differentiable(*(one for one, needs in zip(results, differentiable, strict=True) if not needs))
         return results
 
     @staticmethod
     def backward(ctx: Any, *tangents: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        if torch.is_grad_enabled() or ctx.call.is_watched:  # tiles have no graph, and no whole gradient of the logits
-            return None, None, None, *ctx.call.gradients(saved[: ctx.leaf_count], tangents)
-        given = [it.contiguous() for it in itertools.compress(tangents, ctx.differentiable)]
-        with torch.autocast(saved[0].device.type, enabled=False):
-            return None, None, None, *ctx.tiled.backward(*saved[ctx.leaf_count :], *given)
+        call, saved, count = ctx.call, ctx.saved_tensors, ctx.call_saves
+        # Tiles have no graph, and no whole gradient of the logits.
+        if torch.is_grad_enabled() or any(earlier.is_watched for earlier in call.chain):
+            gradients = call.gradients(saved[:count], tangents)
+        else:
+            if ctx.tiled.replays:
+                call.check_saved(saved[:count])
+            given = [tangent.contiguous() for tangent in itertools.compress(tangents, ctx.differentiable)]
+            with torch.autocast(saved[0].device.type, enabled=False):
+                gradients = [*ctx.tiled.backward(*saved[count:], *given), *[None] * len(call.sources)]
+        return *[None] * (len(ctx.needs_input_grad) - len(gradients)), *gradients

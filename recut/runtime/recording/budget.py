@@ -147,7 +147,8 @@ class WrapperBudget:
         recorder = ForwardRecorder(root, given, self._wrappers) if known is None else None
         agreement = StepAgreement(self._blocks, wishes)
         call = BudgetedCall(self._options, self._transports, agreement, planned.blocks if planned else {}, recorder)
-        call.tiles_heads = planned is None or planned.tiles_heads
+        if planned is not None:
+            call.head_room = planned.head_room
         self._first_nodes.append(next_sequence_number())
         self._running.call = call
         try:
@@ -232,14 +233,12 @@ class WrapperBudget:
             return
         # A block's compiled variant shows other kernels than were recorded, so their bytes cannot be compared.
         compiled = {place for place, plan in planned.blocks.items() if plan.graph is not None}
-        if not planned.tiles_heads:  # nor can those of a head that was recorded in tiles
-            compiled.update(place for place in call.monitor.made_bytes if not place[0])
         made_bytes = Counter({place: size for place, size in call.monitor.made_bytes.items() if place not in compiled})
         known.largest |= made_bytes
         given, recorded = call.input_elements, known.input_elements
         grown = [name for name, count in given.items() if count > math.ceil(known.inputs.scale * recorded[name])]
         rows = call.monitor.deliveries.excess(step.recorded.recorder.deliveries.all, self._options.imbalance)
-        peak_bytes = planned.plan.peak_bytes + step.growth_bytes(made_bytes)
+        peak_bytes = planned.plan.peak_bytes + step.growth_bytes(made_bytes) + call.head_growth_bytes
         causes = [
             f"{name} was given more than in the call that was planned: {given[name]} values, not {recorded[name]}."
             for name in grown[:1]

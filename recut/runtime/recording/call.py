@@ -28,7 +28,7 @@ from recut.runtime.recording.deliveries import Place
 from recut.runtime.recording.monitor import StepMonitor
 from recut.runtime.recording.recorder import ForwardRecorder
 from recut.runtime.recording.splice import CompiledPiece, GraphRun
-from recut.runtime.recording.step import BlockPlan
+from recut.runtime.recording.step import BlockPlan, HeadRoom
 from recut.runtime.replay.recorded_results import ResultKey
 from recut.runtime.replay.region_call import RegionConfig
 from recut.runtime.replay.wrapper import wrap
@@ -87,7 +87,9 @@ class BudgetedCall:
         self.monitor = StepMonitor(weakref.proxy(self), options.structure.transport, recorder)
         self.input_elements: Counter[str] = Counter()  # the elements that each block was given
         self.in_one_graph = False  # a graph was the model's whole call, and held the budget itself
-        self.has_plan, self.tiles_heads = bool(plans), True
+        self.has_plan = bool(plans)
+        self.head_room = HeadRoom()
+        self.head_growth_bytes = 0  # how much more than the plan counts the heads that ran whole may take
         self.heads: list[Heads] = []  # one for each call of the model's forward
         self.is_stale = False  # it ran other code than its plan knows
         self._options, self._transports, self._plans = options, transports, plans
@@ -133,6 +135,28 @@ class BudgetedCall:
         self.monitor.place = place
         if self.recorder is not None:
             self.recorder.place = place
+
+    def claim_whole_head(self, path: str, elements: int) -> bool:
+        """Whether the plan has room for a head with no tiles. What that makes is then not taken for growth."""
+        sizes, spare_bytes = self.head_room
+        size = next((size for size in sizes if size.path == path), None)
+        if size is None:
+            return False
+        growth_bytes = max(0, size.peak_bytes * elements // size.elements - size.peak_bytes)
+        others = list(sizes)
+        others.remove(size)
+        has_room = self.head_growth_bytes + growth_bytes <= spare_bytes
+        self.head_room = HeadRoom(others, spare_bytes)
+        if has_room:
+            self.head_growth_bytes += growth_bytes
+            self.monitor.made_bytes[self.monitor.place] -= size.forward_bytes * elements // size.elements
+        return has_room
+
+    def note_tiles(self, results: Sequence[torch.Tensor], scratch_bytes: int, backward_scratch_bytes: int) -> None:
+        """Notes a loss that ran in tiles, whose temporaries no dispatch mode sees."""
+        self.monitor.made_bytes[self.monitor.place] += max(scratch_bytes, backward_scratch_bytes)
+        if self.recorder is not None:
+            self.recorder.note_backward_scratch(results, backward_scratch_bytes)
 
     def before_collective(self, op: Any, group: str) -> None:
         if not group:

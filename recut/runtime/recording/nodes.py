@@ -67,11 +67,14 @@ class NodeRecord(NamedTuple):
     name: str
     edges: tuple[Edge | None, ...]
     is_compiled: bool
+    usual_edges: int | None = None  # of a tiled loss: the rest get a gradient only if the logits are watched
 
     @staticmethod
     def of(node: Any) -> NodeRecord:
         edges = tuple(None if to is None else edge_to(to, position) for to, position in node.next_functions)
-        return NodeRecord(sequence_number(node), node.name(), edges, is_compiled_node(node))
+        return NodeRecord(
+            sequence_number(node), node.name(), edges, is_compiled_node(node), getattr(node, "usual_edges", None)
+        )
 
 
 class Gradient(NamedTuple):
@@ -92,8 +95,8 @@ class NodeCost(NamedTuple):
 def estimate_cost(node: NodeRecord, incoming: Mapping[int, int], saves: Sequence[int]) -> NodeCost:
     """From the bytes of a node's incoming gradients, by position, and of its saves."""
     operator, largest_in = operator_of_node(node.name), max(incoming.values(), default=0)
-    aliases = operator in _ALIASING and 0 in incoming
-    outputs = tuple(it and Gradient(it.bytes, 0 if aliases and it.bytes == incoming[0] else None) for it in node.edges)
+    aliases, edges = operator in _ALIASING and 0 in incoming, node.edges[: node.usual_edges]
+    outputs = tuple(it and Gradient(it.bytes, 0 if aliases and it.bytes == incoming[0] else None) for it in edges)
     temporaries = 0 if aliases else _FEWER.get(operator, _TEMPORARIES)
     made = [it.bytes for it in outputs if it and temporaries == _TEMPORARIES]
     if node.is_compiled:  # another backend's graph may hold a gradient for each of its saves
@@ -140,7 +143,8 @@ class BackwardMeter(ObserverMode):
             if not is_compiled_node(node):  # its kernels run out of sight, and a hook would hold its gradients
                 self.idle.add(sequence_number(node))
                 node.register_prehook(self._before)
-                wanted = [at for at, (to, _) in enumerate(node.next_functions) if to is not None]
+                record = NodeRecord.of(node)
+                wanted = [at for at, edge in enumerate(record.edges[: record.usual_edges]) if edge is not None]
                 node.register_hook(functools.partial(self._after, sequence_number(node), wanted))
 
     def handle(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

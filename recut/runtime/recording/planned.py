@@ -21,7 +21,7 @@ from recut.partitioner.describe import advice_on_outputs, budget_error
 from recut.partitioner.planner import chunk_fits, make_plan, peak_with_every_wrapper
 from recut.runtime.progress import noting_if_slow
 from recut.runtime.recording.deliveries import Place
-from recut.runtime.recording.step import BlockPlan, RecordedStep, StepGraph
+from recut.runtime.recording.step import BlockPlan, HeadRoom, RecordedStep, StepGraph
 from recut.runtime.recording.tables import rows_symbol
 
 log = logging.getLogger("recut")
@@ -37,7 +37,7 @@ class Planned(NamedTuple):
     plan: Plan
     blocks: Mapping[Place, BlockPlan]
     fits_as_chunk: bool
-    tiles_heads: bool  # as the recorded call did
+    head_room: HeadRoom
 
 
 class PlannedStep:
@@ -145,12 +145,14 @@ class PlannedStep:
         plan = dataclasses.replace(plan, budget_bytes=budget if isinstance(budget, int) else None)
         self._dump(step, options, plan)
         # The head was recorded in tiles. Later calls stop tiling it if the budget has room for all of it.
-        whole_bytes = plan.peak_bytes + in_flight * self.recorded.whole_head_bytes
-        if has_room := isinstance(target, int) and plan.peak_bytes < whole_bytes <= target:
+        sizes, room = self.recorded.head_sizes, HeadRoom()
+        whole_bytes = plan.peak_bytes + in_flight * sum(size.peak_bytes for size in sizes)
+        if isinstance(target, int) and plan.peak_bytes < whole_bytes <= target:
+            room = HeadRoom(sizes, (target - whole_bytes) // in_flight)
             plan = dataclasses.replace(plan, peak_bytes=whole_bytes, rewrites=())
         log.info("%s", plan)
         fits_as_chunk = len(self.groups) == 1 and (plan.schedule.chained or chunk_fits(step.graph, options, step.sizes))
-        return Planned(step.graph, plan, self.recorded.block_plans(step, plan), fits_as_chunk, not has_room)
+        return Planned(step.graph, plan, self.recorded.block_plans(step, plan), fits_as_chunk, room)
 
     def _refusal(self, graph: Graph, lowest: Plan, budget: int) -> BudgetError:
         """A budget must also hold the step that is recorded."""

@@ -15,7 +15,7 @@ from recut.compat.autograd import nodes_since, sequence_number
 from recut.compat.tensors import local_tensors
 from recut.ir.graph import Graph, Op, Owner, RecordedBlock, Value, Work
 from recut.ir.plan import Plan, Schedule
-from recut.runtime.deferred.heads import Heads
+from recut.runtime.deferred.heads import Heads, HeadSize
 from recut.runtime.recording.backward import SHARDED_COPIES, RecordedBackward, sharding_bytes
 from recut.runtime.recording.deliveries import Delivered, Place
 from recut.runtime.recording.largest import with_more_tokens
@@ -40,6 +40,13 @@ class BlockPlan:
     graph: tuple[GraphRun, Schedule] | None = None  # for a compiled block with no wrapper: its graph's schedule
 
 
+class HeadRoom(NamedTuple):
+    """The heads that a plan counts whole, and how much more than that they may take before they run in tiles again."""
+
+    sizes: Sequence[HeadSize] = ()
+    spare_bytes: int = 0
+
+
 class StepGraph(NamedTuple):
     """A recorded step, as the planner takes it."""
 
@@ -62,7 +69,7 @@ class RecordedStep:
         self.recorder = recorder
         self.accumulates = False  # each weight's gradient is resident, and is added to as soon as autograd has it
         self.scale = 1.0  # how many times as many tokens the largest input has
-        self.whole_head_bytes = sum(it.whole_bytes for it in heads)  # the most that its heads could take with no tiles
+        self.head_sizes = [size for own in heads for size in own.sizes]
         self._applied = tuple(line for it in heads for line in it.applied)
         self._declined = tuple(line for it in heads for line in it.not_applied)
         self.outside = PeakEstimate()  # for a part of the root: what the rest of the step takes

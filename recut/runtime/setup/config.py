@@ -96,6 +96,7 @@ class ModuleConfig:
     needs_wrapper: bool = False  # a mark in a graph would not do
     root: RootConfig | None = None
     budget_of: RootConfig | None = None  # the set-up whose budget covers this block, or this way in to its blocks
+    is_block: bool = False  # of a model whose head may be deferred
     is_layer: bool = False  # it calls a router or experts
     is_router: bool = False
     is_experts: bool = False
@@ -143,31 +144,35 @@ class ModuleConfig:
         read = run if keys is None else lambda: keep_outputs(run(), keys)
         read = functools.partial(_offloading, call.options, read)
         widening = least_widening(call.options)
-        if widening is None or dynamo.callback is not None or self.region or (budget and not budget.tiles_heads):
+        if widening is None or dynamo.callback is not None or self.region:
             return read()
-        heads = Heads(call.model, widening)
+        assert self.root is not None
+        heads = Heads(call.model, widening, [*self.root.budget_blocks, *(path for _, path in call.wrappers)])
         if budget is not None:
             budget.heads.append(heads)
         # A head that is no module can run anywhere outside the blocks. Dynamo would trace the mode into a compiled one.
         is_anywhere = not self.has_heads and not has_compiled_parts(call.model)
-        with scope.entered(heads=heads), heads if is_anywhere else contextlib.nullcontext():
-            result = read()
-        return heads.finish(result)
+        with heads if is_anywhere else contextlib.nullcontext():
+            return heads.run(read)
 
     def _enter(self, dynamo: DynamoContext, module: Any, function: Any, args: Any, kwargs: Any) -> Any:
-        now, run = scope.current, functools.partial(self._run, dynamo, module, function, args, kwargs)
+        now = scope.current
+        is_block = self.is_block or self.region is not None
+        if now.heads is not None and (is_block or dynamo.callback is not None):
+            args, kwargs = now.heads.before_block((args, kwargs))
         if not torch.is_grad_enabled():
             return dynamo.call(function, args, kwargs)
+        run = functools.partial(self._run, dynamo, module, function, args, kwargs)
         if self.policy is not None and now.model_call is not None:
             now.model_call.called.add(self.policy)
         if self.is_head and now.heads is not None and dynamo.callback is None:
             with now.heads:
                 return run(None)
-        if self.region is None or now.region is not None:
-            return run(None)
-        if now.heads is not None:
+        if now.heads is not None and now.region is None and is_block:
             with function_mode_paused(now.heads), scope.entered(heads=None):
                 return self._enter(dynamo, module, function, args, kwargs)
+        if self.region is None or now.region is not None:
+            return run(None)
         refuse_checkpointing([(self.region.name, module)])  # a block may be called on its own
         if self.policy is not None:
             result = run(self.region)

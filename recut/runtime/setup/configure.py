@@ -18,7 +18,7 @@ from recut.errors import OptionError
 from recut.integrations import needs_replay
 from recut.options import Options, Policy, matches_nothing
 from recut.partitioner.analysis.blocks import select_blocks
-from recut.runtime.deferred.heads import head_modules
+from recut.runtime.deferred.heads import head_modules, least_widening
 from recut.runtime.replay.row_order import holds_transport
 from recut.runtime.replay.wrapper import check_opaque
 from recut.runtime.setup.config import ModuleConfig, RootConfig, policy_region
@@ -57,6 +57,8 @@ def configure_modules(
         fields[module] |= more
     for head in head_modules(model, layout.blocks.values(), options):
         fields[head]["is_head"] = fields[model]["has_heads"] = True
+    for block in layout.blocks.values() if least_widening(options) else ():
+        fields[block]["is_block"] = True
     root = fields[model]["root"] = RootConfig(options, tuple(wrappers), budget_blocks)
     # A trainer may call the backbone and not the root, so every module above the blocks is a way in.
     for path, module in model.named_modules():

@@ -1,19 +1,24 @@
 """Uncompiled, the logits are deferred, and every program computes what it did without that."""
 
+import contextlib
 import copy
 import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 import recut
+from recut.compat.deferring import without_torch_function
+from recut.compat.modes import dispatch_mode_count
 from tests.distributed.ranks import assert_passes
-from tests.passes.rewrites.heads import LOSSES, Clip, Language, batch, cross_entropy, forms
-from tests.runtime.paths import compile_blocks
-from tests.support import Count, worst_error
+from tests.passes.rewrites.heads import LOSSES, VOCAB, WIDTH, Clip, Language, batch, cross_entropy, forms
+from tests.runtime.paths import compile_blocks, held_bytes
+from tests.support import Count, Residual, worst_error
 
 
 def scaled_step(model):
@@ -116,7 +121,8 @@ USES = {
     "measured first": measured_first,
     "loss divided in place": divided_in_place,
     "a Function after the loss": lambda x, y: cross_entropy(x, y) + Clip.apply(x.tanh()).sum(),
-    "selected by a mask": lambda x, y: torch.nn.functional.cross_entropy(x[y >= 0], y[y >= 0]),
+    "selected by a mask": lambda x, y: F.cross_entropy(x[y >= 0], y[y >= 0]),
+    "given by keyword": lambda x, y: cross_entropy(torch.tanh(input=x), y),
     "one token": lambda x, y: x[:, -1].sin().sum(),
     "read by the host": lambda x, y: cross_entropy(x, y) * abs(x.detach().numpy().max()),
     "detached teacher": lambda x, y: (x.log_softmax(-1) * x.detach().mul(2).softmax(-1)).sum(-1).mean(),
@@ -162,13 +168,59 @@ def test_a_caller_that_watches_the_returned_logits_gets_their_gradient():
     torch.testing.assert_close(kept[-1], kept[-2])
 
 
-@pytest.mark.parametrize("second", ["in the model", "by the caller"])
-def test_a_hook_whose_gradient_would_come_in_parts_is_an_error(second):
-    inside = LOSSES["z-loss" if second == "in the model" else "plain"][0]
-    loss, logits = recut.apply(Language(lambda x, y: (inside(x, y), x)), budget="min")(*batch())
-    logits.register_hook(lambda gradient: gradient.clamp(-1e-4, 1e-4))
-    with pytest.raises(recut.ReplayError, match="whole gradient"):
-        (loss if second == "in the model" else loss + logits.square().mean()).backward()
+def returning_views(logits, labels):
+    flat = logits.flatten(0, 1)
+    return cross_entropy(logits, labels) + F.cross_entropy(flat, labels.flatten().clamp(min=0)), logits, flat
+
+
+def returning_scaled(logits, labels):
+    scaled = logits.tanh() * 3
+    return cross_entropy(scaled, labels) + squared_partition(logits), logits, scaled
+
+
+# Each gives a loss, and then tensors that it was computed from.
+RETURNING = {
+    "one loss": lambda x, y: (cross_entropy(x, y), x),
+    "two in tiles": lambda x, y: (LOSSES["z-loss"][0](x, y), x),
+    "one in tiles and one whole": lambda x, y: (cross_entropy(x, y) + 0.01 * x.std(), x),
+    "one in a Function": lambda x, y: (cross_entropy(x, y) + Clip.apply(x).square().mean(), x),
+    "for each token": lambda x, y: (LOSSES["preference"][0](x, y), x),
+    "views": returning_views,
+    "scaled": returning_scaled,
+}
+
+
+@pytest.mark.parametrize("name", RETURNING)
+def test_returned_logits_get_their_whole_gradient_however_it_is_asked_for(name):
+    def by_grad(loss, returned):
+        return torch.autograd.grad(loss, returned)
+
+    def by_inputs(loss, returned):
+        loss.backward(inputs=returned)
+        return [logits.grad for logits in returned]
+
+    def by_hooks(loss, returned):
+        for logits in returned:
+            logits.register_hook(lambda gradient: gradient.clamp(-1e-4, 1e-4))
+            logits.retain_grad()
+        (loss + returned[0].square().mean()).backward()
+        return [logits.grad for logits in returned]
+
+    reference = copy.deepcopy(model := Language(RETURNING[name]))
+    recut.apply(model, budget="min")
+    for ask in (by_grad, by_inputs, by_hooks):
+        got, expected = (ask(loss, returned) for loss, *returned in (model(*batch()), reference(*batch())))
+        torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-7)
+    assert worst_error(model, reference) <= 1e-5 and forms(model, "tile_loss")
+
+
+def test_a_write_to_returned_logits_reaches_their_views_and_the_gradient():
+    def train(model):
+        loss, logits, flat = model(*batch())
+        flat[:9] *= 3
+        (loss + logits.square().mean()).backward()
+
+    assert assert_matches(Language(returning_views), train) == 2
 
 
 def test_a_write_through_a_view_before_a_function_is_an_error():
@@ -230,14 +282,198 @@ def test_the_minimum_that_is_given_before_any_backward_holds(name, head):
     assert recut.plans(model)[-1].peak_bytes > 0.8 * refusal.value.minimum_bytes
 
 
-def test_an_input_that_is_written_before_the_loss_is_an_error_and_not_a_wrong_loss():
-    def loss(logits, labels):
-        shifted = logits + (offset := torch.ones(logits.shape[-1]).cumsum(0))
-        offset.zero_()
-        return cross_entropy(shifted, labels)
+class Changing(Language):
+    """`change(tensor)` is called on one of the tensors that the logits come from, before the loss or after it."""
 
+    def __init__(self, which, change, is_early):
+        super().__init__(head="biased")
+        self.which, self.change, self.is_early = which, change, is_early
+        self.register_buffer("prior", torch.linspace(0, 3, VOCAB))
+        self.register_buffer("table", torch.randn(*batch()[0].shape, VOCAB))
+
+    def forward(self, tokens, labels):
+        hidden = self.blocks[1](self.blocks[0](self.embed(tokens)))
+        logits = self.head(hidden) + self.prior + self.table
+        read = {"hidden": hidden, "prior": self.prior, "table": self.table, **dict(self.head.named_parameters())}
+        if self.is_early:
+            self.change(read[self.which])
+        loss = cross_entropy(logits, labels, reduction="none").square().mean()
+        if not self.is_early:
+            self.change(read[self.which])
+        return loss
+
+
+CHANGES = {
+    "replaced": lambda tensor: setattr(tensor, "data", tensor.data.flip(-1) * 0.9),
+    "written through data": lambda tensor: tensor.data.mul_(0.5),
+    "written in part": lambda tensor: tensor.data[..., ::2].zero_(),
+    "given as out": lambda tensor: torch.neg(tensor.data, out=tensor.data),
+    "written with others": lambda tensor: torch._foreach_mul_([tensor.data], 0.5),
+}
+READ = ["hidden", "weight", "bias", "prior", "table"]
+
+
+@pytest.mark.parametrize("which", READ)
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_tensor_that_changes_before_the_loss_is_read_as_it_was(which, change):
+    def train(model):
+        losses.append(model(*batch()))
+        losses[-1].backward()
+
+    losses = []
+    assert_matches(Changing(which, CHANGES[change], is_early=True), train)
+    torch.testing.assert_close(losses[1::2], losses[::2])
+
+
+@pytest.mark.parametrize("which", READ)
+@pytest.mark.parametrize("change", ["replaced", "written through data"])
+@pytest.mark.parametrize("creates_graph", [False, True])
+def test_a_change_after_the_loss_does_not_reach_the_logits_that_backward_computes(which, change, creates_graph):
+    reference = copy.deepcopy(model := Changing(which, CHANGES[change], is_early=False))
+    reference.change = lambda tensor: None
+    recut.apply(model, budget="min")
+    got, expected = (
+        torch.autograd.grad(one(*batch()), list(one.parameters()), create_graph=creates_graph)
+        for one in (model, reference)
+    )
+    torch.testing.assert_close(got, expected)
+
+
+@pytest.mark.parametrize("which", ["bias", "prior", "table"])
+def test_a_tensor_that_autograd_does_not_save_may_be_written_in_place(which):
+    assert_matches(Changing(which, torch.no_grad()(lambda tensor: tensor.mul_(0.5)), is_early=True))
+
+
+def test_a_write_to_a_saved_weight_is_autograds_own_error():
+    model = Changing("weight", torch.no_grad()(lambda tensor: tensor.mul_(0.5)), is_early=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        recut.apply(model, budget="min")(*batch()).backward()
+
+
+def test_a_write_that_changes_an_inputs_history_is_an_error_and_not_a_wrong_gradient():
     with pytest.raises(recut.ReplayError, match='rewrites="none"'):
+        recut.apply(Changing("hidden", lambda tensor: tensor.mul_(2), is_early=True), budget="min")(*batch())
+
+
+@pytest.mark.parametrize("which", ["hidden", "weight", "table"])
+@pytest.mark.parametrize("is_early", [True, False], ids=["before the loss", "after it"])
+def test_a_write_that_is_no_operator_is_an_error_and_not_a_wrong_loss(which, is_early):
+    model = Changing(which, lambda tensor: tensor.detach().numpy().__imul__(0.5), is_early)
+    with pytest.raises(recut.ReplayError, match="from which the logits come"):
+        recut.apply(model, budget="min")(*batch()).backward()
+
+
+@pytest.mark.parametrize("reader", ["a graph", "a pointer"])
+def test_a_reader_that_needs_real_logits_is_told_how_to_get_them(reader):
+    def by_pointer(logits, labels):
+        with without_torch_function():  # as in C++
+            assert logits.data_ptr()
+        return cross_entropy(logits, labels)
+
+    loss = by_pointer if reader == "a pointer" else torch.compile(cross_entropy, backend="aot_eager", fullgraph=True)
+    with pytest.raises(recut.ReplayError, match=r"logits\.view_as\(logits\)"):
         recut.apply(Language(loss), budget="min")(*batch())
+    assert_matches(Language(lambda x, y: loss(x.view_as(x), y)))
+
+
+class Projected(Language):
+    """A product that is as wide as a head comes before block number `position`."""
+
+    def __init__(self, position):
+        super().__init__()
+        self.position, self.project = position, nn.Linear(2, WIDTH)
+
+    def forward(self, tokens, labels):
+        x = self.embed(tokens)
+        for number, block in enumerate(self.blocks):
+            x = block(self.project(x[..., :2]).tanh() if number == self.position else x)
+        return self.loss(self.head(x), labels)
+
+
+@pytest.mark.parametrize("position", [0, 1])
+@pytest.mark.parametrize("options", [{"budget": "min"}, {"policy": "none", "rewrites": "tile_loss"}], ids=str)
+def test_only_a_product_after_the_last_block_stays_deferred(position, options):
+    reference = copy.deepcopy(model := Projected(position))
+    for block in recut.apply(model, **options).blocks:
+        block.compile(backend="aot_eager", fullgraph=True)
+    for one in (reference, model):
+        with Count() as count:
+            scaled_step(one)
+    assert worst_error(model, reference) <= 1e-5 and count.ops["tiled"] == 1
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_head_follows_blocks_that_ran_inside_a_graph(is_frozen):
+    class Backbone(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.ModuleList(Residual(WIDTH) for _ in range(2))
+
+        def forward(self, x):
+            return self.blocks[1](self.blocks[0](x))
+
+    class Whole(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.project, self.backbone, self.head = nn.Linear(2, WIDTH), Backbone(), nn.Linear(WIDTH, VOCAB)
+
+        def forward(self, tokens, labels):
+            return cross_entropy(
+                self.head(self.backbone(self.project(torch.stack([tokens, labels], -1) / 300))), labels
+            )
+
+    model = Whole()
+    model.backbone.requires_grad_(not is_frozen)
+    reference = copy.deepcopy(model)
+    recut.apply(model, budget="min").backbone.compile(backend="recut", options={"compiler": "eager"}, fullgraph=True)
+    for one in (reference, model):
+        scaled_step(one)
+    assert worst_error(model, reference) <= 1e-5
+    assert [path for _, path, _ in recut.plans(model)[-1].rewrites] == ["head"]
+
+
+def test_a_chain_that_reads_each_result_twice_is_recorded_in_linear_time():
+    def loss(logits, labels):
+        for _ in range(20):
+            logits = logits + 0.1 * logits.tanh()
+        return cross_entropy(logits, labels)
+
+    assert assert_matches(Language(loss)) == 1
+
+
+KEPT = {
+    "a loss": cross_entropy,
+    "losses for each token": LOSSES["preference"][0],
+    "a loss in a Function": lambda x, y: cross_entropy(Clip.apply(x), y),
+    "a loss and the logits": RETURNING["scaled"],
+}
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_kept_results_hold_nothing_after_backward(name):
+    def step(model):
+        result = model(*batch())
+        (result[0] if isinstance(result, tuple) else result).backward()
+        model.zero_grad()
+        return result
+
+    reference = copy.deepcopy(model := Language(KEPT[name]))
+    recut.apply(model, budget="min")
+    expected, _ = held_bytes(lambda: step(reference))
+    for _ in range(2):
+        assert held_bytes(lambda: step(model))[0] <= expected
+
+
+def test_an_error_before_the_loss_leaves_nothing_behind():
+    def loss(logits, labels):
+        raise KeyError(logits.tanh().shape)
+
+    def step():
+        with contextlib.suppress(KeyError):
+            model(*batch())
+
+    model = recut.apply(Language(loss), policy="none", rewrites="tile_loss")
+    assert held_bytes(step)[0] == 0 and dispatch_mode_count() == 0
 
 
 def test_with_compiled_blocks():

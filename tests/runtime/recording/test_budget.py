@@ -30,6 +30,23 @@ def test_larger_inputs_are_learned_again_and_smaller_ones_are_not():
     assert len(recut.plans(model)) == 2
 
 
+@pytest.mark.parametrize("looks", [[0], [0, 1, 2, 3]], ids=["once", "before each step"])
+def test_a_kept_output_that_gets_no_backward_does_not_hold_up_the_plan(looks):
+    reference = copy.deepcopy(model := Stack(Residual))
+    recut.apply(model, budget="1GiB")
+    kept, matmuls = [], []
+    for step in range(4):
+        kept += [model(batch())] if step in looks else []
+        for module in (model, reference):
+            with Count() as count:
+                module(batch()).backward()
+            matmuls.append(count.matmuls)
+    assert matmuls[0] > matmuls[1] and matmuls[2::2] == matmuls[3::2]
+    kept[0].backward()
+    reference(batch()).backward()
+    assert_same(model, reference)
+
+
 def test_growth_that_the_inputs_do_not_show_is_reported():
     class Repeats(Stack):
         def forward(self, x, times):

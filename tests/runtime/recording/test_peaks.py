@@ -14,6 +14,7 @@ import recut
 from benchmarks import meter
 from examples.stacks.common import SHAPE
 from tests.distributed.ranks import assert_passes
+from tests.passes.rewrites import heads
 from tests.runtime.paths import breaks, compile_blocks
 from tests.support import Residual, Stack, compiled, routed, worst_error
 
@@ -110,6 +111,42 @@ def more_positions_have_labels():
     assert outcomes(model, budget, [few, few, many, many, many, few]) == ["fits"] * 2 + ["warned"] + ["fits"] * 3
     recut.apply(model, budget=budget)  # tiled logits hardly grow
     assert outcomes(model, budget, [few, few, many, many, many, few]) == ["fits"] * 6
+
+
+def a_head_that_had_room_goes_back_to_tiles(growth):
+    """The logits grow with the labels, or with an input that `largest` has announced."""
+    model, x, labels = Language(), torch.randn(1024, WIDTH), torch.randint(4096, (1024,))
+    if growth == "labels":
+        few, options = functools.partial(model, x, labels.masked_fill(torch.arange(1024) >= 48, -100)), {}
+    else:
+        few, options = functools.partial(model, x[:128], labels[:128]), {"largest": {"batch": 1024}}
+    recut.apply(model, budget=(budget := 40 * MIB), **options)
+    assert outcomes(model, budget, [few, few]) == ["fits"] * 2 and not recut.plans(model)[-1].rewrites
+    assert outcomes(model, budget, [lambda: model(x, labels)] * 2 + [few]) == ["fits"] * 3
+
+
+def other_growth_is_seen_while_the_head_is_whole():
+    class Penalised(Language):
+        def forward(self, x, labels, copies):
+            return super().forward(x, labels) + self.head.weight.repeat(int(copies), 1).square().mean()
+
+    model, x, labels = Penalised(), torch.randn(64, WIDTH), torch.randint(4096, (64,))
+    small, large = (functools.partial(model, x, labels, torch.tensor(copies)) for copies in (1, 16))
+    recut.apply(model, budget=(budget := 24 * MIB))
+    assert outcomes(model, budget, [small, small]) == ["fits"] * 2 and not recut.plans(model)[-1].rewrites
+    assert outcomes(model, budget, [large, large, large])[::2] == ["warned", "refused"]
+
+
+def the_lowest_peak_holds_as_a_budget(loss, peak_in):
+    model, inputs = heads.Language(heads.LOSSES[loss][0], "biased"), heads.batch(512)
+    if peak_in == "a block":
+        model.blocks[1] = nn.Sequential(*(Residual(heads.WIDTH) for _ in range(4)))
+    steps = [functools.partial(model, *inputs)] * 2
+    recut.apply(model, budget="min")
+    used, budget = max(peak(model, step) for step in steps), recut.plans(model)[-1].peak_bytes
+    assert used <= budget
+    recut.apply(model, budget=budget)
+    assert outcomes(model, budget, steps) == ["fits"] * 2
 
 
 def longer_documents_are_packed_into_the_same_rows():
@@ -248,6 +285,13 @@ CASES = [
     ("a_replay_makes_a_second_copy_of_what_forward_left",),
     ("the_generator_states_of_many_draws_are_counted",),
     ("more_positions_have_labels",),
+    *(("a_head_that_had_room_goes_back_to_tiles", growth) for growth in ("labels", "largest")),
+    ("other_growth_is_seen_while_the_head_is_whole",),
+    *(
+        ("the_lowest_peak_holds_as_a_budget", loss, peak_in)
+        for loss in ("plain", "z-loss", "preference")
+        for peak_in in ("the head", "a block")
+    ),
     ("longer_documents_are_packed_into_the_same_rows",),
     *(("a_step_is_accepted_at_a_little_over_its_peak", policy) for policy in ("none", "per_block")),
     *(("the_prediction_is_close_at_every_budget", way) for way in ("uncompiled", "compiled")),
