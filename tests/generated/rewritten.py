@@ -5,6 +5,7 @@
 
 import dataclasses
 import functools
+import math
 import random
 import sys
 
@@ -20,6 +21,7 @@ from tests.generated import crossing
 from tests.passes.rewrites.experts import COMBINES, Routed
 from tests.passes.rewrites.heads import LOSSES, VOCAB, WIDTH, Clip
 from tests.passes.rewrites.test_tile_rows import ACTIVATIONS, Mlp
+from tests.runtime.paths import held_bytes
 
 # What may happen to the logits and the labels before a loss. Each gives the same ranks and the same vocabulary.
 ROW_WISE = {
@@ -61,6 +63,16 @@ OPTIONS = [
 WAYS = [("backend", "model"), ("backend", "model"), ("backend", "dynamic"), ("apply", "nothing")]
 MORE_WAYS = [(entry, compiled) for entry in ("apply", "decorator") for compiled in ("nothing", "model", "blocks")]
 PARALLEL = "expert parallel"
+# Each edge makes a call's tokens, its labels and the scale of its loss from ordinary tokens and labels.
+EDGES = {
+    "no labels": lambda x, y: (x, torch.full_like(y, -100), 1),
+    "no labels and an infinite scale": lambda x, y: (x, torch.full_like(y, -100), math.inf),
+    "zero scale": lambda x, y: (x, y, 0),
+    "infinite scale": lambda x, y: (x, y, math.inf),
+    "NaN scale": lambda x, y: (x, y, math.nan),
+    "empty batch": lambda x, y: (x[:0], y[:0], 1),
+    "label out of range": lambda x, y: (x, y.masked_fill(x % 50 == 1, VOCAB), 1),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +88,8 @@ class Case:
     compiler: str = "eager"
     device: str = "cpu"
     returns_logits: bool = False
+    edges: tuple = ()  # one more call for each, after the others
+    keeps_results: bool = False  # the caller holds on to every call's result
 
     @property
     def summary(self):
@@ -137,7 +151,9 @@ def generate(seed, compiler=None, device="cpu"):
     head, options, way = (has_bias, draw.random() < 0.3), draw.choice(OPTIONS), draw.choice(_suiting(WAYS, compiler))
     calls = tuple((length, draw.choice([1, -0.3])) for length in (24, 24 if way[1] == "model" else 40))
     compiler = "inductor" if compiler == "inductor" else "eager"
-    return Case(seed, layers, tuple(steps), tuple(losses), head, options, way, calls, compiler, device)
+    edges, keeps_results = tuple(draw.sample(list(EDGES), 2)), draw.random() < 0.5
+    case = Case(seed, layers, tuple(steps), tuple(losses), head, options, way, calls, compiler, device)
+    return dataclasses.replace(case, edges=edges, keeps_results=keeps_results)
 
 
 def cross(case, seed):
@@ -182,41 +198,105 @@ def _build(case, options):
     return model
 
 
+def _batch(case, length):
+    tokens, labels = torch.randint(VOCAB, (2, 10, length)).to(case.device).unbind()
+    return tokens.clone(), labels.masked_fill(tokens % 7 == 0, -100)
+
+
+def _step(model, tokens, labels, scale):
+    """The result's tensors, of which the first is the loss."""
+    result = model(tokens, labels)
+    results = list(result.values()) if isinstance(result, dict) else [result]
+    (scale * results[0]).backward()
+    return results
+
+
+def _take_gradients(model):
+    weights = dict(model.named_parameters())
+    gradients = {name: torch.zeros_like(one) if one.grad is None else one.grad for name, one in weights.items()}
+    model.zero_grad()
+    return gradients
+
+
+def _possible_edges(case):
+    """A kernel that is generated, or on a GPU, ends the process at a bad label. An empty batch would be a new graph."""
+    impossible = {
+        "label out of range": case.compiler == "inductor" or case.device != "cpu",
+        "empty batch": case.way[1] != "nothing",
+    }
+    return [name for name in case.edges if not impossible.get(name)]
+
+
+def _at_edge(model, case, name):
+    """The loss and the gradients, or None after an error."""
+    try:
+        loss, *_ = _step(model, *EDGES[name](*_batch(case, case.calls[0][0])))
+    except (IndexError, RuntimeError) as error:
+        if isinstance(error, recut.ReplayError | recut.BudgetError):
+            raise
+        return None
+    return [loss.detach()], _take_gradients(model)
+
+
+def _assert_holds_only_its_results(model, case):
+    def step():
+        results = _step(model, *inputs, 1)
+        model.zero_grad()
+        return [tensor for tensor in results if tensor is not None]
+
+    inputs = _batch(case, case.calls[0][0])
+    held, results = held_bytes(step)
+    assert held <= sum(tensor.untyped_storage().nbytes() for tensor in results), f"{held} bytes outlive backward"
+
+
 def _train(case, options):
-    """Each call's loss, and each weight's gradient."""
+    """The losses and the gradients of the ordinary calls together, and then of each edge."""
     torch.compiler.reset()
-    model, losses = _build(case, options), []
+    model, losses, kept = _build(case, options), [], []
     for length, scale in case.calls:
-        tokens, labels = torch.randint(VOCAB, (2, 10, length)).to(case.device).unbind()
-        result = model(tokens.clone(), labels.masked_fill(tokens % 7 == 0, -100))
+        results = _step(model, *_batch(case, length), scale)
         if options is not None and "outputs" in options:
-            assert result["logits"] is None
-        loss = result["loss"] if case.returns_logits else result
-        (scale * loss).backward()
-        losses.append(loss.detach())
+            assert results[1] is None
+        losses.append(results[0].detach())
+        kept += results if case.keeps_results else []
     crossing.note_plans(model)
-    return losses, {name: torch.zeros_like(it) if it.grad is None else it.grad for name, it in model.named_parameters()}
+    outcomes = [(losses, _take_gradients(model)), *(_at_edge(model, case, name) for name in _possible_edges(case))]
+    if case.keeps_results and options is not None:
+        _assert_holds_only_its_results(model, case)
+    return outcomes
+
+
+def _assert_same(outcome, reference, tolerance):
+    (losses, got), (expected_losses, expected) = outcome, reference
+    torch.testing.assert_close(losses, expected_losses, rtol=1e-4, atol=1e-4, equal_nan=True)
+    finite = {name: gradient.isfinite() for name, gradient in expected.items()}
+    largest = max(gradient[finite[name]].norm() for name, gradient in expected.items())
+    for name, gradient in expected.items():
+        assert torch.equal(got[name].isfinite(), finite[name]), f"a wrong gradient: {name} is finite in other places"
+        error, size = (got[name] - gradient)[finite[name]].norm(), gradient[finite[name]].norm()
+        assert error <= tolerance * (size + largest / 100), f"a wrong gradient: {name} is off by {error}"
 
 
 def check(case):
     """Raises unless the case matches plain autograd. Packing may change a gradient by its tolerance, but no loss."""
     with crossing.surroundings((PARALLEL, False) in case.layers):
-        expected_losses, expected = _train(case, None)
-        if not torch.stack(expected_losses).isfinite().all():
+        expected = _train(case, None)
+        if not torch.stack(expected[0][0]).isfinite().all():
             return "no finite loss"
         options = crossing.in_bytes(case.options, functools.partial(_train, case), Generated(case), case.device)
-        losses, got = _train(case, options)
-    torch.testing.assert_close(losses, expected_losses, rtol=1e-4, atol=1e-4)
-    tolerance, largest = Mxfp8.tolerance if "save_format" in options else 1e-4, max(map(torch.norm, expected.values()))
-    for name, gradient in expected.items():
-        error = (got[name] - gradient).norm()
-        assert error <= tolerance * (gradient.norm() + largest / 100), f"a wrong gradient: {name} is off by {error}"
+        got = _train(case, options)
+    assert all(gradient.isfinite().all() for gradient in got[0][1].values()), "a wrong gradient: it is not finite"
+    for name, outcome, reference in zip(["no edge", *_possible_edges(case)], got, expected, strict=True):
+        assert (outcome is None) == (reference is None), f"only one of the two raises an error, with {name}"
+        if reference is not None:
+            _assert_same(outcome, reference, Mxfp8.tolerance if "save_format" in options else 1e-4)
     return "matched"
 
 
 def smaller(case):
     """The cases that lack one thing which this one has."""
     changes = [{"compiler": "eager"}, {"head": (False, False)}, {"losses": ("plain",)}, {"calls": case.calls[:1]}]
+    changes += [{"keeps_results": False}, {"edges": case.edges[1:]}, {"edges": case.edges[:-1]}]
     changes += [{"steps": case.steps[:at] + case.steps[at + 1 :]} for at in range(len(case.steps))]
     changes += [{"layers": (*case.layers[:at], ("gelu", False), *case.layers[at + 1 :])} for at in range(2)]
     changes += [{"options": options} for options in crossing.fewer_options(case.options)]
