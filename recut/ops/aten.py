@@ -53,6 +53,8 @@ FILLS = names("aten", "full zeros ones full_like zeros_like ones_like new_full n
 OVERWRITES = names("aten", "copy_ fill_ zero_ bernoulli_ normal_ uniform_ exponential_ random_")
 # These are pointwise, but an element of an input need not reach the result.
 MASKS = names("aten", "where masked_fill masked_fill_ nan_to_num nan_to_num_")
+# These are not pointwise, but every element does.
+READING_ALL = names("aten", "_to_copy cat sum mean _softmax _log_softmax native_layer_norm _fused_rms_norm")
 
 # On contiguous tensors, these write their result and allocate nothing else of its size.
 NO_SCRATCH = names(

@@ -28,7 +28,7 @@ class ForwardSamples:
         if (data := data_of(tensor)) is None or self.uninitialised.is_meaningless(data):
             return None
         sample = Sample.of(data, is_packed)
-        sample.doubt = self.uninitialised.doubt_of(data, is_fused)
+        sample.gaps = self.uninitialised.gaps_of(data, is_fused)
         self.nbytes += sample.values.nbytes
         return sample
 
@@ -42,7 +42,7 @@ class ForwardSamples:
 
     def keep_rows(self, operand: Tensor, rows: Tensor) -> None:
         """Notes the rows of a saved matrix that a grouped matmul has read."""
-        if (sample := self._sample_of_saved(operand)) is not None and sample.doubt is not None:
+        if (sample := self._sample_of_saved(operand)) is not None and sample.gaps:
             sample.keep_rows(rows)
 
     def seal(self) -> None:

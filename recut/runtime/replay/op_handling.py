@@ -59,7 +59,7 @@ class OpHandling:
     is_costly: bool = False  # it is a matmul or attention, so a budget may keep its results
     is_simple: bool = False  # it is PyTorch's own, and only computes new tensors from others
     is_flat: bool = False  # it takes each of its tensors as a positional argument, and none in a list
-    is_pointwise: bool = False  # each element of an input reaches the same element of its result
+    reads_all: bool = False  # a NaN in any element of an input would reach its result
     overwrites: bool = False  # it writes all of its target, and reads none of it
     is_checked: bool = False  # a replay may take its floats from forward, which would hide a change in its input
     adds_first: bool = False  # it is a matmul whose first argument is a term to add
@@ -105,7 +105,7 @@ def handling_of(op: Any, transport: tuple[str, ...] = ()) -> OpHandling:
         is_costly,
         is_simple,
         is_flat,
-        is_pointwise=(torch.Tag.pointwise in op.tags or name == "aten::_to_copy") and name not in aten.MASKS,
+        reads_all=(torch.Tag.pointwise in op.tags and name not in aten.MASKS) or name in aten.READING_ALL,
         overwrites=name in aten.OVERWRITES,
         is_checked=is_costly or name in aten.SORTS,
         adds_first=name in aten.ADDING_MATMULS,

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from recut.compat.direct import call_directly
 from recut.compat.tensors import PLAIN_TYPES, is_readable, local_tensors
-from recut.runtime.replay.uninitialised import Doubt
+from recut.runtime.replay.uninitialised import Gaps
 from recut.runtime.snapshot.storage import INTEGERS
 
 _AXES = 8
@@ -47,7 +47,7 @@ class Sample:
     values: Tensor
     source: Source
     phase: int
-    doubt: Doubt | None = None  # why the tensor may hold uninitialised memory
+    gaps: Gaps = ()  # where the tensor may hold uninitialised memory
     defined: Tensor | None = None  # which of the values count despite that, as booleans
 
     @staticmethod
@@ -62,7 +62,7 @@ class Sample:
         return call_directly(_take, data, self.source, self.phase) if is_like else None
 
     def keep_rows(self, rows: Tensor) -> None:
-        """Lets the values of some rows of a matrix count, whatever its doubt. `rows` has a boolean for each."""
+        """Lets the values of some rows of a matrix count, whatever its gaps. `rows` has a boolean for each."""
         source = self.source._replace(dtype=rows.dtype)
         self.defined = call_directly(lambda: _take(rows[:, None].expand(source.shape), source, self.phase))
 

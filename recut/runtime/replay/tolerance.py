@@ -85,5 +85,6 @@ def errors_over_limit(values: Tensor, counted: Tensor, sources: Sequence[Source]
     earlier = torch.nn.functional.pad(noise, (1, -1)).cummax(0).values.view(-1, 2)
     limits = (_GROWTH * earlier + (_GROSS if is_lossy else _ROUNDING * epsilon)).clamp(max=_GROSS)
     limits[:coarse].fill_(_GROSS)
-    limits[few:] = is_noisy * _GROSS  # a last bit may flip a sign or an index
+    limits[few:].zero_()
+    limits[few:, 1].masked_fill_(is_noisy, math.inf)  # a last bit may flip a few signs or indices
     return torch.where((errors > limits).any(-1), errors[:, 1], 0)

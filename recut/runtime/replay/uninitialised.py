@@ -8,7 +8,7 @@ any row of that would ruin the weight's gradient.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,20 +25,28 @@ from recut.runtime.replay.routes import with_targets
 
 
 @dataclass(slots=True, eq=False)
-class Doubt:
-    """The chance that a tensor is not initialised throughout. Tensors that are so in the same places share one."""
+class Gap:
+    """Some elements that may be uninitialised, in one tensor and in all that are computed from the whole of it."""
 
-    is_padding: bool = False  # it holds only if a grouped matmul was given rows past its last offset
-    is_cleared: bool = False
+    is_padding: bool = False  # there are none unless a grouped matmul was given rows past its last offset
+    is_ruled_out: bool = False
+
+
+Gaps = Collection[Gap]
+
+
+def open_gaps(gaps: Iterable[Gap]) -> list[Gap]:
+    """Those that have not been ruled out so far."""
+    return [gap for gap in gaps if not gap.is_ruled_out]
 
 
 class UninitialisedMemory:
-    """The doubts of one forward, by storage."""
+    """The gaps of one forward, by storage."""
 
     def __init__(self) -> None:
         self.is_unpadded: Tensor | None = None  # whether every grouped matmul so far computed all its rows
-        self._doubts: dict[int, Doubt] = {}
-        self._by_rows: dict[int, Doubt] = {}  # by number of rows, for what a compiled graph computes out of sight
+        self._gaps: dict[int, Gaps] = {}
+        self._by_rows: dict[int, Gap] = {}  # by number of rows, for what a compiled graph computes out of sight
         # These mean nothing as they stand, though what an operator computes from them does: a kernel's workspace or
         # padded statistics, a handle, and the target of a collective that may still be running.
         self._meaningless: set[int] = set()
@@ -46,32 +54,33 @@ class UninitialisedMemory:
     def is_meaningless(self, tensor: Tensor) -> bool:
         return storage_key(tensor) in self._meaningless
 
-    def doubt_of(self, tensor: Tensor, is_fused: bool = False) -> Doubt | None:
+    def gaps_of(self, tensor: Tensor, is_fused: bool = False) -> Gaps:
         """`is_fused`: a compiled graph made the tensor, from tensors that recut cannot name."""
-        doubts = [self._doubts.get(storage_key(tensor))]
-        if is_fused:
-            doubts += [self._by_rows.get(math.prod(tensor.shape[: dim + 1])) for dim in range(tensor.dim())]
-        return next((doubt for doubt in doubts if doubt is not None and not doubt.is_cleared), None)
+        gaps = self._gaps.get(storage_key(tensor), ())
+        if is_fused and self._by_rows:
+            counts = (math.prod(tensor.shape[: dim + 1]) for dim in range(tensor.dim()))
+            gaps = [*gaps, *filter(None, map(self._by_rows.get, counts))]
+        return gaps and open_gaps(gaps)
 
     def suspect(self, tensor: Tensor) -> None:
         """Notes a buffer that holds whatever its last user left in it."""
-        self._doubts[storage_key(tensor)] = Doubt()
+        self._gaps[storage_key(tensor)] = [Gap()]
 
     def trust(self, tensor: Tensor) -> None:
         """Notes a tensor that must be initialised throughout, or the step would be wrong with no recompute too."""
-        own = self._doubts.get(storage_key(tensor))
-        like = self._by_rows.get(_rows_of(tensor)) if self._by_rows else None
-        for doubt in (own if own is not None and _is_whole(tensor) else None, like):
-            if doubt is not None and not doubt.is_padding:
-                doubt.is_cleared = True
+        gaps = list(own) if (own := self._gaps.get(storage_key(tensor))) and _is_whole(tensor) else []
+        if self._by_rows and (gap := self._by_rows.get(_rows_of(tensor))) is not None:
+            gaps.append(gap)
+        for gap in gaps:
+            gap.is_ruled_out = not gap.is_padding
 
     def follow(
         self, op: Any, args: Any, kwargs: Any, handling: OpHandling, inputs: Sequence[Tensor], result: Any
     ) -> Tensor | None:
         """Notes a call that has just run. For a grouped matmul, it returns which rows of the first operand count."""
         is_plain = handling.is_simple and not handling.is_costly and type(result) is Tensor
-        if is_plain and self._doubts.keys().isdisjoint(map(storage_key, inputs)):  # the fast path
-            self._doubts.pop(key := storage_key(result), None)
+        if is_plain and self._gaps.keys().isdisjoint(map(storage_key, inputs)):  # the fast path
+            self._gaps.pop(key := storage_key(result), None)
             self._meaningless.discard(key)
             return None
         targets = handling.targets(args, kwargs) if handling.written else []
@@ -79,43 +88,39 @@ class UninitialisedMemory:
         is_grouped = handling.facts.work is Work.GROUPED_MATMUL
         rows = self._computed_rows(op, args, kwargs) if is_grouped else None
         is_source = handling.may_leave_gaps or (is_grouped and rows is None)
-        doubt = Doubt(is_padding=True) if rows is not None else None
+        gaps: Gaps = [Gap(is_padding=True)] if rows is not None else ()
         if rows is None and not is_source:
-            doubt = self._passed_on(handling, inputs, targets, "out" in kwargs)
-        is_sent = handling.action is ReplayAction.TRANSPORT
+            gaps = self._passed_on(handling, inputs, targets, "out" in kwargs)
+        is_sent = handling.action is ReplayAction.TRANSPORT  # so any gaps may be another rank's
         for position, tensor in enumerate(results):
-            key, own = storage_key(tensor), Doubt() if is_source or (is_sent and doubt is not None) else doubt
-            self._doubts.pop(key, None)
-            if own is not None:
-                self._doubts[key] = own
+            self._gaps.pop(key := storage_key(tensor), None)
+            if is_source or gaps:
+                self._gaps[key] = [Gap()] if is_source or is_sent else gaps
             is_meaningless = is_sent or handling.gives_handles or (position and handling.has_extras)
             (self._meaningless.add if is_meaningless else self._meaningless.discard)(key)
         if results and (rows is not None or (is_source and not handling.allocates)):
-            self._by_rows[_rows_of(results[0])] = Doubt(is_padding=rows is not None)
+            self._by_rows[_rows_of(results[0])] = Gap(is_padding=rows is not None)
         return rows
 
     def _passed_on(
         self, handling: OpHandling, inputs: Sequence[Tensor], targets: Sequence[Tensor], has_out: bool
-    ) -> Doubt | None:
-        """The doubt on the results of a call that initialises all that it writes."""
+    ) -> Gaps:
+        """The gaps in the results of a call that initialises all that it writes."""
         if handling.facts.work is Work.MATMUL:
             for operand in inputs[handling.adds_first :][:2]:  # a term that is scaled by zero may be empty
                 self.trust(operand)
         if handling.is_costly or handling.is_fresh:
-            return None
+            return ()
         receives = handling.action is ReplayAction.TRANSPORT and len(inputs) > len(targets)
         if (handling.overwrites or has_out or receives) and all(map(_is_whole, targets)):
             inputs = [tensor for tensor in inputs if not any(tensor is target for target in targets)]
-        return self._derived(inputs, handling.is_pointwise)
-
-    def _derived(self, inputs: Iterable[Tensor], is_pointwise: bool) -> Doubt | None:
-        doubtful = [(tensor, doubt) for tensor in inputs if (doubt := self.doubt_of(tensor)) is not None]
-        if not doubtful:
-            return None
-        first = doubtful[0][1]
-        if is_pointwise and all(doubt is first and _is_whole(tensor) for tensor, doubt in doubtful):
-            return first
-        return Doubt(is_padding=all(doubt.is_padding for _, doubt in doubtful))
+        passed: set[Gap] = set()
+        for tensor in inputs:
+            if gaps := self.gaps_of(tensor):
+                # What is picked from a tensor may be sound when the rest is not.
+                is_passed_whole = handling.reads_all and _is_whole(tensor)
+                passed.update(gaps if is_passed_whole else [Gap(all(gap.is_padding for gap in gaps))])
+        return passed
 
     def _computed_rows(self, op: Any, args: Any, kwargs: Any) -> Tensor | None:
         offsets = named_arguments(op, args, kwargs).get("offs") if is_built_in(op) else None

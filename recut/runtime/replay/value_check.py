@@ -24,6 +24,7 @@ from recut.compat.tensors import fail_if, host_bytes, is_capturing, running_back
 from recut.errors import ReplayError
 from recut.runtime.replay.samples import SAMPLE_SIZE, Sample, Source, data_of
 from recut.runtime.replay.tolerance import errors_over_limit, kind_of
+from recut.runtime.replay.uninitialised import open_gaps
 
 Wording = Callable[[str], ReplayError]  # makes the error, given how a replay differs
 _GAVE_UP = (
@@ -67,8 +68,9 @@ class ValueCheck:
         if sample is None:
             return
         defined = None
-        if sample.doubt is not None and not sample.doubt.is_cleared:
-            defined = self._is_unpadded if sample.defined is None and sample.doubt.is_padding else sample.defined
+        if sample.gaps and (gaps := open_gaps(sample.gaps)):
+            is_padding = all(gap.is_padding for gap in gaps)
+            defined = self._is_unpadded if sample.defined is None and is_padding else sample.defined
             if defined is None:
                 return
         data = data_of(tensor)

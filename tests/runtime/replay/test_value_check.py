@@ -210,6 +210,22 @@ def test_a_kernel_that_pytorch_does_not_see_is_refused(path):
     assert_refused(model, scale_by(0.01))
 
 
+@pytest.mark.parametrize("norm", [F.layer_norm, F.rms_norm])
+def test_a_norm_after_such_a_kernel_hides_no_change_of_scale(norm):
+    TABLES["size"] = 0
+    model = set_up(around(lambda _, hidden, x: norm(scaled_out_of_sight(hidden, TABLES), [64], eps=0.0)), "eager")
+    assert_refused(model, scale_by(1))
+
+
+def test_indices_that_move_by_one_are_refused_beside_a_noisy_kernel():
+    class Block(Residual):
+        def forward(self, x):
+            return self.down(last_bits(self.up(x)))[torch.arange(len(x)).roll(TABLES["size"])]
+
+    TABLES["size"] = 0
+    assert_refused(set_up(Stack(Block, count=2), "eager"), scale_by(1))
+
+
 @pytest.mark.parametrize("path", ["breaks", "other_backend"])
 def test_a_custom_operator_at_the_end_of_a_graph_hides_no_change(path):
     class Block(Residual):
