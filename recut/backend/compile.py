@@ -18,6 +18,7 @@ from recut import ops, scope
 from recut.backend import plan_cache
 from recut.backend.call_site import WeakCallSite, locate_call_site
 from recut.backend.entry import GraphEntry
+from recut.backend.rereads import NO_REREADS, Rereads, find_rereads
 from recut.backend.settings import GraphSettings, drop_outputs, resolve_settings
 from recut.backend.variants import CompiledGraph, Request, Variant
 from recut.compat.compilers import (
@@ -181,6 +182,7 @@ class _Compilation:
     cached: plan_cache.CacheEntry | None = None
     graph: Graph | None = None
     plan: Plan | None = None
+    rereads: Rereads = NO_REREADS
 
     @property
     def options(self) -> Options:
@@ -204,12 +206,13 @@ class _Compilation:
         except BudgetError as error:
             assert self.graph is not None
             return self._publish(self.graph, error, raising(error))
-        record = plan_cache.CacheEntry(self.graph, self.plan) if self.plan or not self.cached else self.cached
+        made = plan_cache.CacheEntry(self.graph, self.plan, self.rereads)
+        record = made if self.plan or not self.cached else self.cached
         if record != self.cached:
             plan_cache.store(key, record)
         if record.graph is None or record.plan is None:
             return run
-        return self._publish(record.graph, record.plan, run)
+        return dataclasses.replace(self._publish(record.graph, record.plan, run), rereads=record.rereads)
 
     def _publish(self, graph: Graph, plan: Plan | BudgetError, run: CompiledFn) -> Variant:
         if self.request.given is not None:  # the plan of the whole step stands for it
@@ -250,6 +253,7 @@ class _Compilation:
         else:
             with noting_if_slow(f"planning {len(self.graph.ops):,} ops"):
                 self.plan = make_plan(self.graph, self.options, self._sizes(self.graph), self.request.agreed)
+        self.rereads = find_rereads(self.graph, self.plan.schedule, offered.lowered.value_nodes)
         return _halves(joint, offered, self.plan, num_fwd_outputs, self.setting)
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], key: str) -> CompiledFn:

@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 import recut
+from recut.backend.rereads import NO_REREADS, Rereads
 from recut.compat.compilers import compiler_state, inductor_cache_folder
 from recut.dumps.write import write_file
 from recut.errors import OptionError
@@ -24,6 +25,7 @@ class CacheEntry:
 
     graph: Graph | None = None
     plan: Plan | None = None
+    rereads: Rereads = NO_REREADS
 
 
 def cache_key(*parts: object) -> str:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from recut import scope
+from recut.backend.rereads import NO_REREADS, Rereads
 from recut.compat.autograd import is_compiled_node, next_sequence_number, nodes_since
 from recut.compat.compilers import CompiledFn
 from recut.compat.dynamo import current_shape_env, original_module
@@ -39,6 +40,7 @@ class Variant:
     plan: Plan | BudgetError
     run: CompiledFn
     agreed: Agreement = NOTHING_AGREED
+    rereads: Rereads = NO_REREADS
     # Whether some sizes meet the guards that this compile added and Dynamo does not check.
     accepts: Callable[[Mapping[str, int]], bool] = lambda sizes: True
 
@@ -53,8 +55,11 @@ class Variant:
     def call(self, args: Sequence[Any]) -> Sequence[Any]:
         """Runs forward on real tensors."""
         began, results = next_sequence_number(), self.run(*args)
-        for node in filter(is_compiled_node, nodes_since(tensors_in(results), began) if self._accumulated else ()):
-            give_weights(node, {position: args[position] for position in self._accumulated})
+        nodes = nodes_since(tensors_in(results), began) if self._accumulated or self.rereads else ()
+        for node in filter(is_compiled_node, nodes):
+            if self._accumulated:
+                give_weights(node, {position: args[position] for position in self._accumulated})
+            self.rereads.watch(node, args, results)
         return results
 
 

@@ -50,6 +50,11 @@ def saved_tensors_of(node: Any) -> list[tuple[Tensor, Any]]:
     return [(it.data, it) for it in handles if it.unpack_hook is None and isinstance(it.data, Tensor)]
 
 
+def saved_data_of(node: Any) -> list[Any]:
+    """What the node of an autograd Function holds for each save: the tensor, or what a hook has packed it into."""
+    return [handle and handle.data for handle in node._raw_saved_tensors]
+
+
 def named_saved_tensors(node: Any) -> list[tuple[str, Tensor, Any]]:
     """`saved_tensors_of`, with each tensor's name and history. One that was overwritten raises, as backward would."""
     kind: type = type(node)
