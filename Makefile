@@ -16,7 +16,7 @@ PYTEST := -m pytest -q -n 2
 # Without cached bytecode, every rank that a test starts would compile PyTorch's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lint quick test test-all test-cpu test-cuda benchmark benchmark-cuda
+.PHONY: demo lint quick test test-all test-cpu test-cuda benchmark benchmark-cuda gpu-check
 
 demo: $(DEMO_VENV)/.ready
 	$(DEMO_VENV)/bin/python -m examples.demo
@@ -43,6 +43,10 @@ benchmark: $(VENV)/.ready
 
 benchmark-cuda: $(CUDA_VENV)/.ready
 	$(CUDA_VENV)/bin/python -m benchmarks.cuda
+
+# This one builds no environment: it runs in that of $(PYTHON), with no network.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 $(VENV)/.ready: pyproject.toml Makefile
 	@echo "Setting up $(VENV); the first time takes a few minutes."
