@@ -28,7 +28,11 @@ def assert_holds(new, old, path="$"):
         assert new == old, path
 
 
-@pytest.mark.parametrize("path", sorted(GOLDEN.parent.parent.glob("*/dump*.json")), ids=lambda path: path.stem)
+def release_and_name(path):
+    return f"{path.parent.name}-{path.stem}"
+
+
+@pytest.mark.parametrize("path", sorted(GOLDEN.parent.parent.glob("*/dump*.json")), ids=release_and_name)
 def test_a_released_dump_opens_whole(path):
     written, dump = json.loads(path.read_text()), load(path)
     assert_holds(json.loads(encode_dump(dump)), written)

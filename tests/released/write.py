@@ -4,6 +4,7 @@ python -m tests.released.write FOLDER
 """
 
 import contextlib
+import dataclasses
 import functools
 import json
 import re
@@ -12,10 +13,13 @@ import tempfile
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import recut
+from tests.generated.crossing import one_rank
 from tests.released.models import DecoratedBlock, Model, batch
+from tests.support import TINY, routed
 
 OPTIONS = {
     "none": {},
@@ -29,11 +33,7 @@ OPTIONS = {
     "budget": {"budget": "1MiB", "inductor": {"max_autotune": False}, "mode": "default"},
     "packed": {"save_format": "mxfp8", "save_exact": "blocks.0", "save_packed": "blocks.1"},
 }
-DUMPS = {
-    "packed": {"save_format": "mxfp8", "save_exact": "blocks.0", "compiler": "eager"},
-    "over_budget": {"budget": 100, "inductor": {"max_autotune": False}},
-    "marked": {"compiler": "eager"},
-}
+_MACHINES_PATH = r'"[^"]*/(tests/|benchmarks/|recut/|torch/)'
 
 
 def set_up_models():
@@ -75,17 +75,38 @@ def work_of_a_step(model):
     return count.ops
 
 
-def write_dump(path, options):
-    model = recut.apply(Model(), policy="attention") if "marked" in path.name else Model()
+def compiled_step(options, is_marked=False):
+    model = recut.apply(Model(), policy="attention") if is_marked else Model()
+    torch.compile(model, backend="recut", options=options, fullgraph=True)(batch())
+
+
+def recorded_step(options):
+    recut.apply(Model(), **options)(batch()).sum().backward()
+
+
+def overlapped_step(options):
+    """Its plan replays under collectives, and takes rewrites."""
+    with one_rank():
+        model, inputs = routed(dataclasses.replace(TINY, blocks=2, seq=128), dist.group.WORLD)
+        torch.compile(model, backend="recut", options=options, fullgraph=True)(*inputs)
+
+
+DUMPS = {
+    "packed": (compiled_step, {"save_format": "mxfp8", "save_exact": "blocks.0", "compiler": "eager"}),
+    "over_budget": (compiled_step, {"budget": 100, "inductor": {"max_autotune": False}}),
+    "marked": (functools.partial(compiled_step, is_marked=True), {"compiler": "eager"}),
+    "recorded": (recorded_step, {"budget": "min"}),
+    "overlapped": (overlapped_step, {"policy": "per_block", "budget": "min", "hardware": "h100", "compiler": "eager"}),
+}
+
+
+def write_dump(path, step, options):
     torch.compiler.reset()
-    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(recut.BudgetError):
-        try:
-            torch.compile(model, backend="recut", options={**options, "dump": folder}, fullgraph=True)(batch())
-        finally:
-            (written,) = Path(folder).iterdir()
-            path.write_text(
-                re.sub(r'"[^"]*/(tests/released/|recut/)', r'"\1', written.read_text())
-            )  # no machine's paths
+    with tempfile.TemporaryDirectory() as folder:
+        with contextlib.suppress(recut.BudgetError):
+            step({**options, "dump": folder})
+        (written,) = Path(folder).iterdir()
+        path.write_text(re.sub(_MACHINES_PATH, r'"\1', written.read_text()))
 
 
 if __name__ == "__main__":
@@ -93,5 +114,5 @@ if __name__ == "__main__":
     torch.save(models, folder / "models.pt")
     work = {name: work_of_a_step(model) for name, model in models.items()}
     (folder / "work.json").write_text(json.dumps(work) + "\n")
-    for name, options in DUMPS.items():
-        write_dump(folder / f"dump_{name}.json", options)
+    for name, (step, options) in DUMPS.items():
+        write_dump(folder / f"dump_{name}.json", step, options)
