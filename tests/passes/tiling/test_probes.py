@@ -85,8 +85,8 @@ def test_an_infinite_scale_spoils_the_zeros_of_a_product(way):
 def test_an_empty_batch(way):
     class Selecting(Language):
         def forward(self, tokens, labels):
-            hidden = self.blocks[1](self.blocks[0](self.embed(tokens)))
-            return F.cross_entropy(self.head(hidden[labels >= 0]), labels[labels >= 0])
+            hidden, kept = self.blocks[1](self.blocks[0](self.embed(tokens))), labels >= 0
+            return F.cross_entropy(self.head(hidden[kept]), labels[kept])
 
     reference = copy.deepcopy(model := Selecting())
     call, (tokens, labels) = tiled(model, way), batch()
