@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from recut.compat.frames import never_compiled
-from recut.compat.tensors import PLAIN_TYPES
+from recut.compat.tensors import PLAIN_TYPES, has_own_dispatch
 
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 _PLAIN = frozenset(PLAIN_TYPES)
@@ -43,14 +43,15 @@ class ObserverMode(TorchDispatchMode):
             return func(*args, **(kwargs or {}))
         if types and not self.sees_subclasses and not _PLAIN.issuperset(types):
             self.before_subclass(args)
-            return NotImplemented  # a subclass, such as DTensor, first lowers the call to its local tensors
+            if any(map(has_own_dispatch, types)):  # `.data` lists any subclass, even one that could not take the call
+                return NotImplemented  # a subclass, such as DTensor, first lowers the call to its local tensors
         return self.handle(func, args, kwargs or {})
 
     def handle(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
     def before_subclass(self, args: tuple[Any, ...]) -> None:
-        """Sees the arguments of a call that is about to be left to a tensor subclass."""
+        """Sees the arguments of a call on a tensor subclass."""
 
 
 def without_dispatch_modes() -> Any:

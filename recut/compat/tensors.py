@@ -18,6 +18,11 @@ is_tensor: Callable[[object], bool] = functools.partial(type.__instancecheck__, 
 _storage_address: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 
 
+def has_own_dispatch(kind: type[Tensor]) -> bool:
+    """Whether a subclass implements operators itself, as DTensor does. Any other holds its data as a tensor does."""
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def local_tensors(tensor: Tensor) -> list[Tensor]:
     """The plain, dense tensors that hold a tensor's data."""
     if type(tensor) in PLAIN_TYPES:
@@ -25,7 +30,7 @@ def local_tensors(tensor: Tensor) -> list[Tensor]:
     if is_traceable_wrapper_subclass(tensor):
         parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return [local for part in parts if isinstance(part, Tensor) for local in local_tensors(part)]
-    is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and not nn.parameter.is_lazy(tensor)
+    is_plain = not (has_own_dispatch(type(tensor)) or nn.parameter.is_lazy(tensor))
     return [tensor] if is_plain and storage_key(tensor) else []
 
 

@@ -7,11 +7,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from types import FrameType
 
-from torch import nn
+from torch import Tensor, nn
 
+from recut.compat.modules import has_fsdp_hooks, is_fsdp_code
 from recut.integrations.base import Integration
+from recut.integrations.bitsandbytes import Bitsandbytes
 from recut.integrations.deepep import DeepEp
+from recut.integrations.deepspeed import DeepSpeed
 from recut.integrations.flash_attn import FlashAttn
 from recut.integrations.lightning import Lightning
 from recut.integrations.megatron import Megatron
@@ -23,7 +27,9 @@ from recut.integrations.transformers import Transformers
 
 # State hooks are restored in this order, and Megatron's tracker may rebind Transformer Engine's RNG states.
 INTEGRATIONS: tuple[Integration, ...] = (
+    Bitsandbytes(),
     DeepEp(),
+    DeepSpeed(),
     FlashAttn(),
     Lightning(),
     OlmoCore(),
@@ -44,6 +50,10 @@ BUFFER_QUERIES = frozenset(name for it in INTEGRATIONS for name in it.buffer_que
 DISPATCHER_CLASSES = frozenset(name for it in INTEGRATIONS for name in it.dispatcher_classes)
 BUFFER_ATTRIBUTES = frozenset(name for it in INTEGRATIONS for name in it.buffer_attributes)
 HOOKED_PACKAGES = frozenset(name for it in INTEGRATIONS for name in it.hooked_packages)
+SERVICE_MODULES = frozenset(name for library in INTEGRATIONS for name in library.service_modules)
+SERVICE_ATTRIBUTES = frozenset(name for library in INTEGRATIONS for name in library.service_attributes)
+_GATHERING_MODULES = frozenset(name for library in INTEGRATIONS for name in library.gathering_modules)
+_GATHERING_LIBRARIES = tuple(library for library in INTEGRATIONS if library.gathering_modules)
 STEP_METHODS = frozenset(name for it in INTEGRATIONS for name in it.step_methods)
 
 NamedModules = Sequence[tuple[str, nn.Module]]
@@ -60,6 +70,27 @@ def refuse_checkpointing(modules: NamedModules) -> None:
     """Raises if a library's own checkpointing is on for any of some modules, which would then be recomputed twice."""
     for (name, module), integration in itertools.product(modules, INTEGRATIONS):
         integration.refuse_checkpointing(name, module)
+
+
+def gathers_at_each_call(owner: nn.Module | Tensor) -> bool:
+    """Whether some library gathers a weight, or a module's weights, for each call, and so in a replay too."""
+    return any(library.gathers_at_each_call(owner) for library in _GATHERING_LIBRARIES)
+
+
+def gathering_groups(model: nn.Module) -> list[str]:
+    """The process groups over which a model's weights are gathered for each call."""
+    groups = (library.gathering_group(weight) for library in _GATHERING_LIBRARIES for weight in model.parameters())
+    return list(dict.fromkeys(filter(None, groups)))
+
+
+def has_sharding_hooks(module: nn.Module) -> bool:
+    """Whether this very module has the hooks by which FSDP or another library gathers weights."""
+    return has_fsdp_hooks(module) or gathers_at_each_call(module)
+
+
+def is_sharding_code(frame: FrameType) -> bool:
+    """Whether a frame belongs to those hooks, which keep track of their state across passes themselves."""
+    return is_fsdp_code(frame) or frame.f_globals.get("__name__") in _GATHERING_MODULES
 
 
 def needs_replay(module: nn.Module) -> bool:

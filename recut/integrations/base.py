@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from torch import nn
+from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,10 @@ class Integration:
 
     # Its packages whose globals and class attributes a wrapper leaves to the library's state hooks.
     hooked_packages: ClassVar[Collection[str]] = ()
+    # Its Python modules, with those below them, whose objects a snapshot neither enters nor rewinds, as an engine's.
+    service_modules: ClassVar[Collection[str]] = ()
+    service_attributes: ClassVar[Collection[str]] = ()  # the containers that it keeps on a model's modules, likewise
+    gathering_modules: ClassVar[Collection[str]] = ()  # its Python modules whose code gathers and releases weights
     step_methods: ClassVar[Collection[str]] = ()  # the model's methods that its trainer calls in place of `forward`
 
     def is_buffer_class(self, kind: type) -> bool:
@@ -63,6 +67,14 @@ class Integration:
     def calls_transport(self, module: nn.Module) -> bool:
         """Whether a module will call an opaque transport, though it holds no buffer yet."""
         return False
+
+    def gathers_at_each_call(self, owner: nn.Module | Tensor) -> bool:
+        """Whether the library's hooks gather a weight, or a module's weights, for each call, and so in a replay too."""
+        return False
+
+    def gathering_group(self, weight: Tensor) -> str | None:
+        """The name of the process group over which those hooks gather a weight, if they do."""
+        return None
 
     def state_hooks(self) -> Iterable[StateHook]:
         """The library's global state that a replay must see as forward saw it."""

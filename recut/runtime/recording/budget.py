@@ -37,6 +37,7 @@ from recut.compat.frames import DynamoContext, oldest_graph_first
 from recut.distributed.imbalance import warn_over_budget
 from recut.distributed.step_agreement import StepAgreement, Wishes
 from recut.errors import BudgetError, show_bytes, warn_of_no_effect
+from recut.integrations import gathering_groups
 from recut.ir.plan import Plan
 from recut.ops import tensors_in
 from recut.options import DeviceShare, Options, ReplayTransport
@@ -145,6 +146,8 @@ class WrapperBudget:
         if wishes.error is not None and not wishes.groups:
             raise wishes.error
         recorder = ForwardRecorder(root, given, self._wrappers) if known is None else None
+        if recorder is not None and (groups := gathering_groups(root)):  # every replay gathers weights again
+            self._transports.indivisible.update(dict.fromkeys(self._blocks, groups))
         agreement = StepAgreement(self._blocks, wishes)
         call = BudgetedCall(self._options, self._transports, agreement, planned.blocks if planned else {}, recorder)
         if planned is not None:

@@ -23,8 +23,8 @@ from recut.compat.autograd import (
 )
 from recut.compat.frames import calling_frames
 from recut.compat.modes import ObserverMode
-from recut.compat.modules import is_fsdp_code
 from recut.compat.tensors import local_tensors, storage_key
+from recut.integrations import is_sharding_code
 from recut.ir.graph import PRODUCTS
 from recut.ops import OpCall, flop_factors, tensors_in
 from recut.ops.schema import names
@@ -151,7 +151,7 @@ class BackwardMeter(ObserverMode):
         result, handling = op(*args, **kwargs), handling_of(op)
         if handling.action is ReplayAction.VIEW or scope.current.region is not None:
             return result
-        if self._is_sharded and any(map(is_fsdp_code, calling_frames(None))):
+        if self._is_sharded and any(map(is_sharding_code, calling_frames(None))):
             return result
         results = [tensor for tensor in tensors_in([result]) if tensor.layout is torch.strided]
         call = OpCall(op, args, kwargs, result, tensors_in([*args, *kwargs.values()]), results)

@@ -22,8 +22,9 @@ from recut.compat.autograd import next_sequence_number, nodes_since, saved_tenso
 from recut.compat.distributed import group_name_of_call
 from recut.compat.dynamo import original_module
 from recut.compat.frames import calling_frames, calling_modules
-from recut.compat.modules import PATH_DETOURS, has_fsdp_hooks, is_fsdp_code
+from recut.compat.modules import PATH_DETOURS
 from recut.compat.tensors import local_tensors, storage_key
+from recut.integrations import gathers_at_each_call, has_sharding_hooks, is_sharding_code
 from recut.ir.graph import ModuleCall, Owner, Pin, Work
 from recut.ops import OpCall, TransportKind, derivative_scratch_bytes, device_name, flop_factors, name_of
 from recut.ops.routes import holds_decisions
@@ -85,7 +86,7 @@ class ForwardRecorder:
         self.graph_nodes: dict[int, int] = {}  # for a graph of our backend: its backward's peak, by its plan
         self.place: Place = ("", 0)
         self.first_node = next_sequence_number()
-        self.is_sharded = any(map(has_fsdp_hooks, root.modules()))
+        self.is_sharded = any(map(has_sharding_hooks, root.modules()))
         self._paths = {id(original_module(module)): path for path, module in root.named_modules()}
         self._policies = {path: Policy(kind) for kind, path in wrappers}
         self._stack: list[tuple[tuple[int, int], int, int]] = []  # each running module call, its position and its mark
@@ -95,7 +96,7 @@ class ForwardRecorder:
     def record(self, call: OpCall, handling: OpHandling, transport: TransportKind | None) -> None:
         """Adds a call that has just run."""
         tables, facts = self.tables, handling.facts
-        if self.is_sharded and any(map(is_fsdp_code, calling_frames(None))):
+        if self.is_sharded and any(map(is_sharding_code, calling_frames(None))):
             return
         if handling.action in (ReplayAction.VIEW, ReplayAction.WAIT):
             self._note_delivery(filter(None, map(tables.find, call.inputs[:1])))
@@ -158,6 +159,8 @@ class ForwardRecorder:
         block = self._block = BlockRecord(self.place, call.region, len(tables.ops), call.began, inputs)
         block.offloadable = {at: self._values_of(call.live_inputs[at])[0] for at in call.offloaded_inputs}
         block.replay_stop = tables.add_op("enter", (), [tables.add_bytes(0)], call=module_call) + 1
+        if any(map(gathers_at_each_call, call.sharded_weights)):
+            self.note_indivisible()
         try:
             yield
         finally:

@@ -26,7 +26,7 @@ from recut.runtime.replay.region_call import RegionCall
 from recut.runtime.replay.region_pass import ForwardRecord
 from recut.runtime.snapshot import containers
 from recut.runtime.snapshot.named_state import NamedState
-from recut.runtime.snapshot.python_state import ReachableState
+from recut.runtime.snapshot.python_state import ReachableState, attributes_of, share_attributes
 
 
 def reenter(call: RegionCall, result: Any) -> Any:
@@ -50,6 +50,8 @@ def reenter(call: RegionCall, result: Any) -> Any:
     sources = [call.live_inputs[index] for index in read]
     moved = _Reenter.apply((call, read, weights, [tensor.detach() for tensor in escapes]), anchor, *sources, *weights)
     replaced = dict(zip(map(id, escapes), moved, strict=True))
+    for old, new in zip(escapes, moved, strict=True):
+        share_attributes(new, attributes_of(old))
     for container, content in reach.copies:
         new = containers.substitute(content, Tensor, lambda tensor: replaced.get(id(tensor), tensor))
         if not containers.same_content(new, content):

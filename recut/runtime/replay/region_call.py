@@ -30,10 +30,10 @@ from recut.compat.autograd import (
 )
 from recut.compat.frames import DynamoContext, leave_dynamo, never_compiled, only_inlined
 from recut.compat.modes import hook_caller, python_kernels
-from recut.compat.modules import GLOBAL_HOOKS, has_fsdp_hooks
+from recut.compat.modules import GLOBAL_HOOKS
 from recut.compat.tensors import is_being_traced, running_backward, storage_key, version_of
 from recut.errors import ReplayError
-from recut.integrations import INTEGRATIONS
+from recut.integrations import INTEGRATIONS, gathers_at_each_call, has_sharding_hooks
 from recut.ops import SMALL_BYTES
 from recut.runtime.offloads import OffloadedTensor, is_offloadable
 from recut.runtime.replay import abandoned
@@ -122,11 +122,13 @@ class RegionCall:
         )
         warn_of_bulk(model, region.name, reach, (*args, *kwargs.values()), named.classes)
         self._checks = list(filter(None, (it.region_check(reach.modules) for it in INTEGRATIONS)))
-        shards = any(has_fsdp_hooks(module) for module in reach.modules if module is not owner)
-        self._is_sharded = any(map(has_fsdp_hooks, reach.modules))
+        shards = any(has_sharding_hooks(module) for module in reach.modules if module is not owner)
+        self._is_sharded = any(map(has_sharding_hooks, reach.modules))
         self.sharded_weights = [weight for it in reach.modules if self._is_sharded for weight in it.parameters(False)]
         reach.copies.append((self.roots, list(self.roots)))
-        state, is_compiled = RegionState(reach, arguments, self._hooks, variables), dynamo.callback is not None
+        state = RegionState(reach, (*args, *kwargs.values()), arguments, self._hooks, variables)
+        if is_compiled := dynamo.callback is not None:
+            state.resident.expect_unseen_access()
         self.record = ForwardRecord(
             region.name,
             state,
@@ -321,7 +323,8 @@ class RegionCall:
                 return SavedTensor(tensor)
             if len(packed) < len(slots) and (slot := slots[len(packed)]) is not None:
                 slot.expect(tensor, running_graph(hook_caller()), replay.check)
-            packed.append(SavedTensor(tensor))
+            # Such a weight is emptied again as its module returns.
+            packed.append(SavedTensor(tensor.detach() if gathers_at_each_call(tensor) else tensor))
             # Ranks may save different numbers of tensors, yet each must reach every collective.
             if (
                 len(packed) >= needed

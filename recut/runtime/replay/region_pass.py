@@ -23,9 +23,9 @@ from recut.compat.compilers import CompiledFn
 from recut.compat.distributed import group_name_of_call
 from recut.compat.frames import DynamoContext, calling_frames, graph_starter, is_guard_code, oldest_graph_first
 from recut.compat.modes import ObserverMode, may_save_for_graph
-from recut.compat.modules import is_fsdp_code
 from recut.compat.tensors import is_tensor, local_tensors, storage_key
 from recut.errors import ReplayError
+from recut.integrations import is_sharding_code
 from recut.ops import SMALL_BYTES, OpCall, TransportKind, computes_into, name_of
 from recut.ops.call import is_discrete, tensors_in
 from recut.ops.generators import generators_of
@@ -177,7 +177,7 @@ class RegionPass(ObserverMode):
             if self._graph_depends is not None:
                 self._graph_depends = True
             return result
-        if self.record.shards and any(map(is_fsdp_code, calling_frames(RegionPass.run.__code__))):
+        if self.record.shards and any(map(is_sharding_code, calling_frames(RegionPass.run.__code__))):
             return op(*args, **kwargs)
         depends = self._graph_depends
         if depends is None:

@@ -32,26 +32,30 @@ class Globals:
     names: tuple[str, ...]
 
 
+def own_attribute(owner: object, name: str, default: Any = None) -> Any:
+    """As `getattr`, but runs no `__getattr__` or `__getattribute__` of the object's class."""
+    try:
+        return object.__getattribute__(owner, name)
+    except (AttributeError, ValueError):  # an empty cell raises the latter
+        return default
+
+
 def read_content(container: Any) -> Any:
     """A shallow copy of a container's content: a dict or a list. An array's content is one copy of it."""
     if isinstance(container, dict):
         if not dict.__len__(container):
             return {}
-        return dict(container.items()) if isinstance(container, collections.OrderedDict) else dict.copy(container)
+        if isinstance(container, collections.OrderedDict):
+            return dict(collections.OrderedDict.items(container))
+        return dict.copy(container)
     if isinstance(container, Globals):
         return {name: container.namespace[name] for name in container.names if name in container.namespace}
     if isinstance(container, type | threading.local):  # a local's is this thread's, which may not be forward's
         return vars(container).copy()
     if isinstance(container, Slots):
-        return {name: value for name in container.names if (value := _slot(container.owner, name)) is not Slots}
+        values = ((name, own_attribute(container.owner, name, Slots)) for name in container.names)
+        return {name: value for name, value in values if value is not Slots}
     return [copy.copy(container)] if isinstance(container, ARRAYS) else list(container)
-
-
-def _slot(owner: object, name: str) -> object:
-    try:
-        return getattr(owner, name)
-    except (AttributeError, ValueError):  # unset
-        return Slots
 
 
 def same_content(one: Any, other: Any) -> bool:
@@ -125,8 +129,8 @@ def substitute(content: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
 
 
 def _substituted(value: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
-    if isinstance(value, kind):
+    if issubclass(type(value), kind):
         return replace(value)
-    if isinstance(value, tuple) and not same_content(parts := substitute(value, kind, replace), value):
-        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+    if issubclass(type(value), tuple) and not same_content(parts := substitute(value, kind, replace), value):
+        return type(value)(*parts) if hasattr(type(value), "_fields") else type(value)(parts)
     return value

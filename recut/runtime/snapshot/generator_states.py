@@ -21,6 +21,7 @@ from torch import Tensor
 
 from recut.compat.tensors import generator_key, host_bytes
 from recut.ops.generators import DeviceGenerator
+from recut.runtime.snapshot.containers import own_attribute
 from recut.runtime.snapshot.python_state import is_service
 
 # Code that calls these sees or sets a generator's state, perhaps with no net change.
@@ -176,7 +177,7 @@ def _origin(value: Any) -> str:
         value = value.__self__
     if isinstance(value, types.ModuleType):
         return value.__name__
-    return str((callable(value) and getattr(value, "__module__", None)) or type(value).__module__)
+    return str((callable(value) and own_attribute(value, "__module__")) or type(value).__module__)
 
 
 def _key(generator: Any) -> Hashable:

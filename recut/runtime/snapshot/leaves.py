@@ -26,6 +26,10 @@ class LeafState:
         """Ends the record. Only the leaves whose `.grad` forward has changed, as a backward inside it does, stay."""
         self._accumulating = [(leaf, state) for leaf, state in self._accumulating if _gradient_state(leaf) != state]
 
+    def with_new_history(self) -> list[Tensor]:
+        """Those that a write in place has since given an autograd graph, as one does a cache that is filled."""
+        return [tensor for tensor, _ in self._flags if tensor.grad_fn is not None]
+
     def may_step(self) -> bool:
         """Whether a hook may change any of the leaves when its gradient arrives."""
         return any(flag and may_step_in_backward(leaf) for leaf, flag in self._flags)

@@ -20,10 +20,10 @@ import torch
 from torch import Tensor, nn
 
 from recut.compat.modules import MODULE_INTERNALS, MODULE_STATE, MODULE_WEIGHTS, is_fsdp_managed
-from recut.compat.tensors import PLAIN_TYPES
-from recut.integrations import BUFFER_ATTRIBUTES
+from recut.compat.tensors import has_own_dispatch
+from recut.integrations import BUFFER_ATTRIBUTES, SERVICE_ATTRIBUTES, SERVICE_MODULES, gathers_at_each_call
 from recut.ops import SMALL_BYTES
-from recut.runtime.snapshot.containers import ARRAYS, Slots, read_content
+from recut.runtime.snapshot.containers import ARRAYS, Slots, own_attribute, read_content
 
 _GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
 _IMMUTABLE = (tuple, frozenset)
@@ -32,7 +32,7 @@ _FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 _WEAK = (weakref.ref, weakref.WeakMethod, *weakref.ProxyTypes)
 ATOMS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
 _STATE_AND_WEIGHTS = (*MODULE_STATE, MODULE_WEIGHTS)
-_PASSED_OVER = MODULE_INTERNALS | BUFFER_ATTRIBUTES
+_PASSED_OVER = MODULE_INTERNALS | BUFFER_ATTRIBUTES | SERVICE_ATTRIBUTES
 # Their objects are services, such as loggers, queues and process groups, and not a model's state.
 _SERVICES = (sys.stdlib_module_names - {"types", "argparse", "collections"}) | {"torch", "recut", "numpy", "sympy"}
 
@@ -91,47 +91,59 @@ class ReachableState:
         return content.values() if isinstance(content, dict) else content
 
     def _enter(self, value: Any) -> Iterable[Any]:
-        kind: type = type(value)
+        """Goes by the object's class alone, since even `isinstance` may run a proxy's code."""
+        kind: Any = type(value)
         if kind in _WEAK:
             return _referent(value)
-        if isinstance(value, Tensor):
-            self.tensors.append(value)
-            if vars(value) and kind in PLAIN_TYPES and value.grad_fn is None:
-                self.record(vars(value))  # and no further: a backward may be adding to a weight's `main_grad`
-        elif isinstance(value, nn.Module):
+        if issubclass(kind, Tensor):
+            return self._tensor(value)
+        if issubclass(kind, nn.Module):
             return self._module(value)
-        elif isinstance(value, _IMMUTABLE):
-            return value
-        elif isinstance(value, _MUTABLE):
-            return [*self.record(value), getattr(value, "__dict__", None) or None]
-        elif kind in ARRAYS:
+        if issubclass(kind, _IMMUTABLE):
+            return value  # type: ignore[no-any-return]
+        if issubclass(kind, _MUTABLE):
+            return [*self.record(value), own_attribute(value, "__dict__") or None]
+        if kind in ARRAYS:
             if _may_be_state(value):
                 self.record(value)
-        elif isinstance(value, threading.local):
+        elif issubclass(kind, threading.local):
             return self.record(value) if is_users_local(kind) else ()
-        elif isinstance(value, _GENERATORS):
+        elif issubclass(kind, _GENERATORS):
             self.generators.append(value)
-        elif isinstance(value, _FUNCTIONS):
+        elif issubclass(kind, _FUNCTIONS):
             return self._function(value)
-        elif isinstance(value, types.CellType):
+        elif issubclass(kind, types.CellType):
             return self.record(Slots(value, ("cell_contents",)))
-        elif isinstance(value, Proxy):
-            return value.wrapped()
-        elif isinstance(value, type | types.ModuleType):
+        elif issubclass(kind, Proxy):
+            return value.wrapped()  # type: ignore[no-any-return]
+        elif issubclass(kind, type | types.ModuleType):
             self.code.append(value)
         elif self.is_opaque(kind):
             self.opaque.append(value)
         elif (slots := _state_slots(kind)) is not None:
             self.code.append(kind)
-            return [getattr(value, "__dict__", None), *(self.record(Slots(value, slots)) if slots else ())]
+            return [own_attribute(value, "__dict__"), *(self.record(Slots(value, slots)) if slots else ())]
         else:
             self.services.append(value)
         return ()
+
+    def _tensor(self, tensor: Tensor) -> Iterable[Any]:
+        self.tensors.append(tensor)
+        if (attributes := attributes_of(tensor)) is None:
+            return ()
+        if not attributes:
+            self.empty_dicts.append(attributes)
+            return ()
+        values = self.record(attributes)
+        # A weight's own tensors and objects are its optimizer's: a backward may be adding to `main_grad`.
+        return [value for value in values if type(value) in _MUTABLE] if isinstance(tensor, nn.Parameter) else values
 
     def _module(self, module: nn.Module) -> Iterable[Any]:
         self.modules.append(module)
         self.code.append(type(module))
         own = vars(module)
+        if _is_within(type(module).__module__, SERVICE_MODULES):  # an engine, of which only the model is state
+            return list(module.children())
         self.seen.add(id(own))
         self.copies.append((own, own.copy()))
         found = [value for name, value in own.items() if name not in _PASSED_OVER]
@@ -157,11 +169,23 @@ class ReachableState:
         return [*(function.__closure__ or ()), function.__defaults__]
 
 
+def attributes_of(tensor: Tensor) -> dict[str, Any] | None:
+    """A tensor's `__dict__`, unless that holds its data, as a wrapper subclass's does, or an engine's records."""
+    attributes = vars(tensor)
+    return None if has_own_dispatch(type(tensor)) or (attributes and gathers_at_each_call(tensor)) else attributes
+
+
+def share_attributes(substitute: Tensor, attributes: dict[str, Any] | None) -> None:
+    """Gives a tensor that takes another's place what `attributes_of` gave for that one."""
+    if attributes is not None:
+        substitute.__dict__ = attributes
+
+
 def _referent(weak: Any) -> list[Any]:
     """What a weak reference or proxy leads to, if that lives. A tensor is left out, since it would be kept."""
     with contextlib.suppress(ReferenceError):
         referent = weak.__getattribute__.__self__ if type(weak) in weakref.ProxyTypes else weak()
-        return [] if isinstance(referent, Tensor) else [referent]
+        return [] if issubclass(type(referent), Tensor) else [referent]
     return []
 
 
@@ -175,7 +199,12 @@ def _may_be_state(values: Any) -> bool:
 @functools.lru_cache(maxsize=4096)
 def is_service(module: str) -> bool:
     """Whether a Python module's objects are services, and not a model's state."""
-    return module.partition(".")[0] in _SERVICES
+    return module.partition(".")[0] in _SERVICES or _is_within(module, SERVICE_MODULES)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_within(module: str, packages: frozenset[str]) -> bool:
+    return any(f"{module}.".startswith(f"{package}.") for package in packages)
 
 
 def is_users_local(kind: type) -> bool:

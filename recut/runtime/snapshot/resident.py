@@ -1,7 +1,9 @@
 """The tensors that were there before a region began, and the values that its forward saw in them.
 
-State up to SMALL_BYTES is copied on entry, since anything may write it, unseen, before backward. Of a larger tensor
-that the region writes, the elements that it touches are copied. Any other is guarded by its version counter.
+A module's state up to SMALL_BYTES is copied on entry, since anything may write it, unseen, before backward. An
+argument's, such as a cache's, is copied when the region reads it, since most of it is other layers'. Of any other
+tensor that the region writes, the elements that it touches are copied. One that it reads whole is guarded by its
+version counter. The rest is left to the check by value, since a write may be to a part that the region never read.
 """
 
 from __future__ import annotations
@@ -30,7 +32,7 @@ from recut.compat.tensors import (
 from recut.errors import ReplayError
 from recut.ops import SMALL_BYTES
 from recut.runtime.snapshot import device_flags
-from recut.runtime.snapshot.storage import Extent, StorageSnapshot, extent_of
+from recut.runtime.snapshot.storage import Extent, StorageSnapshot, extent_of, touches_all
 from recut.runtime.snapshot.symmetric import SymmetricUse
 
 _VERSION_MODULUS = 1 << 32  # a version counter is a uint32_t, and wraps around
@@ -72,9 +74,10 @@ class _StorageRecord:
     version: int
     dtype: torch.dtype
     shape: torch.Size
-    is_read: bool = False
+    is_guarded: bool = False  # unless there is a copy, any write since forward began spoils the replay
+    is_copied_when_read: bool = False
     is_written: bool = False
-    is_weight: bool = False
+    is_copied_weight: bool = False
     copy: StorageSnapshot | None = None
     reads: list[Extent] | None = None  # until there is a copy: what the region has read; None for all of it
     symmetric: SymmetricUse | None = None  # if so, there is never a copy
@@ -109,23 +112,37 @@ class ResidentTensors:
             is_state = not tensor.requires_grad and (local.dim() < 2 or not is_weight)
             (self._data if is_state else self._weights).append((local, local.data))
             may_change = is_state or (is_weight and local.dim() < 2 and may_step_in_backward(tensor))
-            if may_change and local.untyped_storage().nbytes() <= SMALL_BYTES and entry.symmetric is None:
+            if may_change and _may_copy_whole(entry, local):
                 self._copy(entry, local.untyped_storage(), None)
-                entry.is_weight = is_weight
+                entry.is_copied_weight = is_weight
 
-    def take(self, tensor: Tensor, is_read: bool) -> None:
-        """Notes a tensor of which the wrapper keeps only an alias, so that the object itself may be freed."""
+    def take(self, tensor: Tensor, is_state: bool) -> None:
+        """Notes a tensor of which the wrapper keeps only an alias, so that the object itself may be freed.
+
+        `is_state` says that an argument holds it, as a cache does.
+        """
         for local in local_tensors(tensor):
             entry, counter = self._reach(local), version_counter(local)
             entry.counter = functools.partial(_itself, counter)
-            entry.is_read |= is_read
+            entry.is_copied_when_read |= is_state and _may_copy_whole(entry, local)
+
+    def expect_unseen_access(self) -> None:
+        """Copies its arguments' state at once, for a region whose compiled kernels read and write out of sight."""
+        with without_dispatch_modes():
+            for entry in self._entries.values():
+                if entry.is_copied_when_read and (storage := entry.storage()) is not None:
+                    self._copy(entry, storage, None)
 
     def read(self, tensor: Tensor, key: int, access: TensorAccess) -> None:
         """Notes a tensor that the region depends on."""
         entry = self._entry(tensor, key)
-        entry.is_read = True
+        entry.is_guarded = entry.is_guarded or _is_weight(entry) or touches_all(tensor, access.op, access.args)
         if entry.symmetric is not None:
+            entry.is_guarded = True
             entry.symmetric.read(extent_of(tensor), access.op)
+        elif entry.is_copied_when_read:
+            with without_dispatch_modes():
+                self._copy(entry, tensor.untyped_storage(), None)
         elif entry.reads is not None:
             with without_dispatch_modes():
                 entry.reads.append(extent_of(tensor, access.op, access.args))
@@ -136,7 +153,7 @@ class ResidentTensors:
     def write(self, tensor: Tensor, key: int, access: TensorAccess) -> None:
         """Notes a tensor that the region is about to write, or may."""
         entry = self._entry(tensor, key)
-        entry.is_read = True
+        entry.is_guarded = True
         entry.is_written |= access.op is not None
         with without_dispatch_modes():
             if entry.symmetric is not None:
@@ -182,7 +199,7 @@ class ResidentTensors:
         return entry
 
     def seal(self, made: set[int], all_read: bool, copies_whole: bool) -> None:
-        """Ends the record. `made` proved to be the region's own; with `all_read`, some reads went unseen.
+        """Ends the record. `made` proved to be the region's own; with `all_read`, any weight may have been read.
 
         With `copies_whole`, a kernel may have touched any element of a tensor that the region wrote in part.
         """
@@ -190,7 +207,9 @@ class ResidentTensors:
         self._weights.clear()
         self._entries = {key: it for key, it in self._entries.items() if key not in made and it.storage() is not None}
         for entry in self._entries.values():
-            entry.is_read, entry.reads = entry.is_read or all_read, None
+            # A write that shows only in the version would happen again in a replay.
+            entry.is_guarded |= _version(entry) != entry.version or (all_read and _is_weight(entry))
+            entry.reads = None
             if copies_whole and entry.copy is not None and (storage := entry.storage()) is not None:
                 with without_dispatch_modes():
                     entry.copy.add(storage)
@@ -223,7 +242,7 @@ class ResidentTensors:
             entry.copy.restore(storage)
             _set_version(entry.counter(), entry.version)
             return True
-        was_modified = entry.is_read and version != entry.version
+        was_modified = entry.is_guarded and version != entry.version
         if entry.symmetric is not None:
             if entry.symmetric.reads_old_values if entry.is_written else was_modified:
                 raise ReplayError(
@@ -235,7 +254,7 @@ class ResidentTensors:
             raise ReplayError(
                 f"{self._region} read a {entry} that was modified in place before backward, so the replay cannot see "
                 "what forward saw. Write to a copy (`x = x + y`, not `x += y`), or write after backward."
-                + (_PARAMETRIZED if isinstance(entry.counter(), torch.nn.Parameter) else "")
+                + (_PARAMETRIZED if _is_weight(entry) else "")
             )
         return False
 
@@ -258,7 +277,7 @@ class ResidentTensors:
                 f"recut: a kernel in {self._region} has begun to write a saved {entry} out of PyTorch's sight, which "
                 "it did not in the first step. Save a clone of that tensor, or take it from a recut.BufferPool."
             )
-            if entry.is_weight or not self._read_flag("filled", entry, storage, entry.copy, failure):
+            if entry.is_copied_weight or not self._read_flag("filled", entry, storage, entry.copy, failure):
                 return False
         if present.is_shared or present.version != _version(entry):
             return True
@@ -283,7 +302,7 @@ class ResidentTensors:
     ) -> None:
         present, entry.present = entry.present, None
         assert present is not None and entry.copy is not None
-        if later is None or (entry.is_weight and not _is_surely_written(entry)):
+        if later is None or (entry.is_copied_weight and not _is_surely_written(entry)):
             _restore(storage, present, counter)
         elif _is_surely_written(entry):
             later.callback(self._restore_after_backward, entry, storage, present, counter, _version(entry))
@@ -336,6 +355,14 @@ def keep_version(tensor: Tensor) -> None:
     """
     if tensor.is_leaf and not tensor.is_inference():
         set_version_counter(tensor, (version_of(tensor) - 1) % _VERSION_MODULUS)
+
+
+def _may_copy_whole(entry: _StorageRecord, tensor: Tensor) -> bool:
+    return entry.symmetric is None and tensor.untyped_storage().nbytes() <= SMALL_BYTES
+
+
+def _is_weight(entry: _StorageRecord) -> bool:
+    return isinstance(entry.counter(), torch.nn.Parameter)
 
 
 def _version(entry: _StorageRecord) -> int:

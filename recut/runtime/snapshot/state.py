@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import itertools
 from collections.abc import Collection, Iterator, Sequence, Set
 from typing import Any
 
@@ -11,11 +12,11 @@ import torch
 from torch import Tensor
 
 from recut.compat.modes import without_dispatch_modes
-from recut.integrations import BUFFER_ATTRIBUTES
+from recut.integrations import BUFFER_ATTRIBUTES, gathers_at_each_call
 from recut.integrations.base import StateHook
 from recut.runtime.snapshot import containers
 from recut.runtime.snapshot.leaves import LeafState
-from recut.runtime.snapshot.python_state import ATOMS, InputRef, ReachableState
+from recut.runtime.snapshot.python_state import ATOMS, InputRef, ReachableState, attributes_of, share_attributes
 from recut.runtime.snapshot.resident import ResidentTensors
 from recut.runtime.snapshot.rng_and_modes import RngAndModes
 
@@ -24,23 +25,31 @@ class RegionState:
     """A snapshot of what a call can reach. It holds no tensor that has a graph: those are the region's *inputs*."""
 
     def __init__(
-        self, reach: ReachableState, arguments: int, hooks: Sequence[StateHook], variables: contextvars.Context
+        self,
+        reach: ReachableState,
+        call: tuple[Any, ...],
+        arguments: int,
+        hooks: Sequence[StateHook],
+        variables: contextvars.Context,
     ) -> None:
-        """The first `arguments` tensors in `reach` came with the call. `reach` includes the states of `hooks`."""
+        """The first `arguments` tensors in `reach` came with `call`. `reach` includes the states of `hooks`."""
+        operands = set(map(id, _flattened(call)))
         self.resident, self._is_opaque = ResidentTensors(), reach.is_opaque
         with without_dispatch_modes():
             for tensor in reach.tensors[:arguments]:
-                self.resident.take(tensor, is_read=True)
+                self.resident.take(tensor, is_state=id(tensor) not in operands)
             for tensor in reach.tensors[arguments:]:
-                if tensor.grad_fn is None:
+                if tensor.grad_fn is not None:
+                    self.resident.take(tensor, is_state=False)
+                elif not gathers_at_each_call(tensor):
                     self.resident.hold(tensor)
-                else:
-                    self.resident.take(tensor, is_read=False)
             self.rng_and_modes = RngAndModes(reach.generators, {tensor.device for tensor in reach.tensors}, hooks)
         self.variables = variables
         self.leaves = LeafState(reach.tensors)
         self._modules, self._classes = reach.modules, list(map(type, reach.modules))
-        references = {id(tensor): InputRef(index) for index, tensor in enumerate(inputs_of(reach))}
+        inputs = inputs_of(reach)
+        references = {id(tensor): InputRef(index) for index, tensor in enumerate(inputs)}
+        self._input_attributes = list(map(attributes_of, inputs))
         self._empty_dicts, self._contents = reach.empty_dicts, []
         for container, content in reach.copies:
             values = content.values() if isinstance(content, dict) else content
@@ -52,6 +61,10 @@ class RegionState:
     @contextlib.contextmanager
     def restored(self, inputs: Sequence[Tensor], region: str, later: contextlib.ExitStack | None) -> Iterator[None]:
         """Rewinds everything, with `inputs` in place of the tensors that had a graph, and then undoes that."""
+        for tensor, attributes in zip(inputs, self._input_attributes, strict=True):
+            share_attributes(tensor, attributes)
+        # The replay must neither see such a graph nor add to it.
+        detached = {id(tensor): _detached(tensor) for tensor in self.leaves.with_new_history()}
         present, rewinds, classes = [], [], list(map(type, self._modules))
         for filled in filter(None, self._empty_dicts):
             present.append((filled, containers.read_content(filled)))
@@ -59,6 +72,8 @@ class RegionState:
         for container, content, has_inputs in self._contents:
             if has_inputs:
                 content = containers.substitute(content, InputRef, lambda place: inputs[place.index])
+            if detached:
+                content = containers.substitute(content, Tensor, lambda tensor: detached.get(id(tensor), tensor))
             if containers.holds(container, content):
                 present.append((container, content))
             else:
@@ -116,9 +131,20 @@ class RegionState:
         return [content for _, content, _ in self._contents]
 
 
+def _detached(tensor: Tensor) -> Tensor:
+    share_attributes(alias := tensor.detach(), attributes_of(tensor))
+    return alias
+
+
+def _flattened(values: tuple[Any, ...]) -> Iterator[Any]:
+    """The values in a tuple, and in the tuples inside it."""
+    for value in values:
+        yield from _flattened(value) if issubclass(type(value), tuple) else (value,)
+
+
 def _includes(values: Collection[Any], ids: Set[int]) -> bool:
     """Whether any of some objects is among the values, or inside a tuple among them."""
-    tuples = filter(tuple.__instancecheck__, values)
+    tuples = itertools.compress(values, map(tuple.__subclasscheck__, map(type, values)))
     return not ids.isdisjoint(map(id, values)) or any(_includes(inner, ids) for inner in tuples)
 
 

@@ -14,11 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from recut.compat.tensors import view_base
+
 aten = torch.ops.aten
 # Operators that touch only those elements of their first argument that indices pick, by the form of the indices.
 _INDEXED = {aten.index, aten.index_put_, aten._index_put_impl_}
 _SLICED = {aten.index_select, aten.index_copy_, aten.index_add_, aten.index_fill_, aten.index_reduce_}
 _SCATTERED = {aten.gather, aten.scatter_, aten.scatter_add_, aten.scatter_reduce_}
+_PICKING = _INDEXED | _SLICED | _SCATTERED
 # Elements are copied as integers, for which every device has indexing kernels, unlike FP8.
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -104,6 +107,14 @@ def extent_of(tensor: Tensor, op: Any = None, args: Sequence[Any] = ()) -> Exten
     if packet in _INDEXED and all(index is None or index.itemsize > 1 for index in args[1]):
         return replace(view, indices=tuple(None if index is None else index.clone() for index in args[1]))
     return view
+
+
+def touches_all(tensor: Tensor, op: Any, args: Sequence[Any]) -> bool:
+    """Whether a call touches the whole of a tensor's base, and not only a slice or the elements that indices pick."""
+    if args and args[0] is tensor and getattr(op, "overloadpacket", None) in _PICKING:
+        return False
+    base = view_base(tensor)
+    return base is tensor or math.prod(extent_of(tensor).shape) >= base.numel()
 
 
 class StorageSnapshot:

@@ -1,0 +1,26 @@
+"""DeepSpeed. Under ZeRO-3, hooks on every module gather its weights before a call and release them afterwards."""
+
+from __future__ import annotations
+
+from torch import Tensor, nn
+
+from recut.integrations.base import Integration
+
+_ZERO = "deepspeed.runtime.zero."
+
+
+class DeepSpeed(Integration):
+    service_modules = ("deepspeed.runtime", "deepspeed.utils", "deepspeed.comm", "deepspeed.accelerator")
+    service_attributes = ("ds_recompute_parameters", "_external_params", "_original_parameters")
+    gathering_modules = (
+        f"{_ZERO}parameter_offload",
+        f"{_ZERO}partition_parameters",
+        f"{_ZERO}partitioned_param_coordinator",
+    )
+
+    def gathers_at_each_call(self, owner: nn.Module | Tensor) -> bool:
+        return "ds_id" in vars(owner)
+
+    def gathering_group(self, weight: Tensor) -> str | None:
+        group = vars(weight).get("ds_process_group")
+        return None if group is None else str(group.group_name)

@@ -1,0 +1,83 @@
+"""Adapters on weights that bitsandbytes has quantized, each against itself with no recompute."""
+
+import functools
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import recut
+from tests.stacks.engine_support import SETUPS, assert_same_history, batch
+
+transformers = pytest.importorskip("transformers")
+peft = pytest.importorskip("peft")
+bitsandbytes = pytest.importorskip("bitsandbytes")
+
+from tests.stacks.architectures import tiny_model  # noqa: E402
+
+pytestmark = pytest.mark.slow
+QUANTIZED = {
+    "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
+    "nf4_single": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
+    "int8": {"load_in_8bit": True},
+}
+# DoRA on 8-bit weights fails in bitsandbytes on a CPU, with no recompute too.
+JOBS = {"nf4_lora": ("nf4", False), "nf4_dora": ("nf4", True), "int8_lora": ("int8", False)}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    tiny_model("llama", num_hidden_layers=2).save_pretrained(folder := tmp_path_factory.mktemp("llama"))
+    return folder
+
+
+def adapted(folder, quantized, use_dora=False):
+    config = transformers.BitsAndBytesConfig(**QUANTIZED[quantized])
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map="cpu")
+    assert isinstance(model.model.layers[0].mlp.up_proj, bitsandbytes.nn.Linear4bit | bitsandbytes.nn.Linear8bitLt)
+    torch.manual_seed(0)
+    adapters = peft.LoraConfig(
+        r=4, target_modules="all-linear", init_lora_weights=False, lora_dropout=0.1, use_dora=use_dora
+    )
+    return peft.get_peft_model(model, adapters).train()
+
+
+def train(model):
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer, history = torch.optim.SGD(weights, 0.1), []
+    for step in range(3):
+        torch.manual_seed(step)
+        (loss := model(**batch(step)).loss).backward()
+        history.append([loss.detach(), *(weight.grad for weight in weights)])
+        optimizer.step()
+        optimizer.zero_grad()
+    return history
+
+
+@functools.cache
+def plain(*job):
+    return train(adapted(*job))
+
+
+@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize(("quantized", "use_dora"), JOBS.values(), ids=JOBS)
+def test_adapters_on_quantized_weights(folder, quantized, use_dora, setup):
+    history = train(recut.apply(adapted(folder, quantized, use_dora), **SETUPS[setup]))
+    assert_same_history(history, plain(folder, quantized, use_dora))
+
+
+def test_the_scales_of_a_4_bit_weight_are_not_copied(folder):
+    """Double quantization gives each weight five small tensors in place of two."""
+
+    def clones(model):
+        with torch.profiler.profile() as profile:
+            model(**batch(0), use_cache=False).loss.backward()
+        return sum(event.name == "aten::clone" for event in profile.events())
+
+    def added_clones(quantized):
+        stock = adapted(folder, quantized)
+        for layer in stock.get_base_model().model.layers:
+            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+        return clones(recut.apply(adapted(folder, quantized), policy="per_block")) - clones(stock)
+
+    assert added_clones("nf4") == added_clones("nf4_single")
