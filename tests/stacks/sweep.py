@@ -1,0 +1,131 @@
+"""Trains every causal language model in transformers under recut, and compares it with the same model and no recompute.
+
+    python -m tests.stacks.sweep [ARCHITECTURE ...] [--check NAME ...] [--traceback]
+
+To add a check, list a function in CHECKS. It takes an architecture's name, and raises if anything is wrong.
+"""
+
+import argparse
+import collections
+import functools
+import resource
+import sys
+import traceback
+import warnings
+
+import torch
+import transformers
+
+import recut
+from recut.runtime.replay.wrapper import calls_wrapped
+from tests.stacks.architectures import NAMES, VOCABULARY, tiny_model
+
+STEPS = 3  # a budget records the first, and follows its plan from the second on; the third is padded
+TOLERANCE = 1e-4
+_REVERSIBLE = ("reformer",)  # its layers run without gradients, and its own backward computes them again
+_MEMORY_BYTES = 6 * 2**30  # a forward may allocate by a default size, and must then fail alone
+
+
+def _batch(step):
+    tokens = torch.randint(3, VOCABULARY - 64, (2, 32), generator=torch.Generator().manual_seed(step))
+    mask = torch.ones_like(tokens)
+    mask[0, 24:] = step < STEPS - 1
+    return {"input_ids": tokens, "attention_mask": mask, "labels": tokens.masked_fill(mask == 0, -100)}
+
+
+def _contents(value, path):
+    """The tensors and numbers in a cache, by their paths."""
+    if isinstance(value, torch.Tensor | int | float):
+        yield path, torch.as_tensor(value).detach().clone()
+    elif isinstance(value, dict | list | tuple):
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _contents(part, f"{path}.{key}")
+    elif type(value).__module__.startswith("transformers") and not isinstance(value, transformers.PreTrainedConfig):
+        yield from _contents(vars(value), path)
+
+
+def train(model):
+    """For each step: its gradients, and its loss with the buffers and the cache as they are after backward."""
+    history = []
+    for step in range(STEPS):
+        model.zero_grad()
+        torch.manual_seed(step)
+        result = model(**_batch(step))
+        result.loss.backward()
+        caches = {name: result.get(name) for name in ("past_key_values", "cache_params", "state")}
+        state = dict(_contents({"loss": result.loss, **caches, **dict(model.named_buffers())}, "result"))
+        gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+        history.append((gradients, state))
+    return history
+
+
+@functools.lru_cache(maxsize=1)
+def plain_training(name):
+    """Raises if an architecture does not train without recut."""
+    history = train(tiny_model(name))
+    if not all(gradient.isfinite().all() for gradients, _ in history for gradient in gradients.values()):
+        raise ArithmeticError("its gradients are not finite")
+    return history
+
+
+def assert_same_training(name, **options):
+    expected, wrapped = plain_training(name), calls_wrapped()
+    history = train(recut.apply(tiny_model(name), **options))
+    assert calls_wrapped() > wrapped or name in _REVERSIBLE, "no block was recomputed"
+    for step, ((gradients, state), (plain_gradients, plain_state)) in enumerate(zip(history, expected, strict=True)):
+        assert gradients.keys() == plain_gradients.keys(), f"step {step}: other weights have gradients"
+        # A gradient that is zero in exact arithmetic, as a key's bias has, is only rounding.
+        floor = 1e-3 * max(gradient.norm() for gradient in plain_gradients.values())
+        for weight, plain in plain_gradients.items():
+            error = (gradients[weight] - plain).norm() / plain.norm().clamp(min=floor)
+            assert error <= TOLERANCE, f"step {step}: the gradient of {weight} is off by {error:.2g}"
+        torch.testing.assert_close(state, plain_state, equal_nan=True)
+
+
+CHECKS = {
+    "min": functools.partial(assert_same_training, budget="min"),
+    "per_block": functools.partial(assert_same_training, policy="per_block"),
+}
+
+
+def _fault(function, name, shows_traceback):
+    try:
+        function(name)
+    except Exception as error:
+        if shows_traceback:
+            traceback.print_exc()
+        return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+    return None
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", default=NAMES, metavar="ARCHITECTURE", help="by default, all")
+    parser.add_argument("--check", nargs="+", choices=CHECKS, default=list(CHECKS))
+    parser.add_argument("--traceback", action="store_true")
+    options = parser.parse_args()
+    if unknown := sorted(set(options.names) - set(NAMES)):
+        parser.error(f"transformers has no causal language model named {', '.join(unknown)}")
+    resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, resource.getrlimit(resource.RLIMIT_DATA)[1]))
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    unbuilt, failed = {}, collections.defaultdict(list)
+    for name in options.names:
+        if fault := _fault(plain_training, name, options.traceback):
+            unbuilt[name] = fault
+            continue
+        for check in options.check:
+            if fault := _fault(CHECKS[check], name, options.traceback):
+                failed[check].append(name)
+            print(f"FAIL {name} {check}: {fault}" if fault else f"ok {name} {check}", flush=True)
+    for name, fault in unbuilt.items():
+        print(f"not built {name}: {fault}")
+    built = len(options.names) - len(unbuilt)
+    print(f"{built} of {len(options.names)} architectures train without recut")
+    for check in options.check:
+        print(f"{check}: {built - len(failed[check])} of {built} hold", *failed[check])
+    sys.exit(any(failed.values()) or not built)
+
+
+if __name__ == "__main__":
+    main()
