@@ -21,7 +21,7 @@ ROWS, WIDTH = 2048, 16  # the hidden rows take 512 KiB, which is too large to be
 class Shifted(Residual):
     def __init__(self):
         super().__init__(WIDTH)
-        self.register_buffer("buffer", torch.zeros(ROWS, 4 * WIDTH))
+        self.register_buffer("buffer", torch.eye(ROWS, 4 * WIDTH))  # so sparse that a sample misses a move
         self.register_buffer("transposed", torch.randn(4 * WIDTH, ROWS).t())
         self.attribute = torch.randn(ROWS, 4 * WIDTH)
         self.weight = nn.Parameter(torch.randn(ROWS, 4 * WIDTH))
@@ -76,11 +76,15 @@ def test_a_write_is_refused_or_harmless(path, compiler):
     model, reference, x = pair()
     call, refused = compiled(model, PATHS[path], compiler), set()
     for target, find in TARGETS.items():
+        original = find(model.blocks[0]).detach().clone()
         for name, write in WRITES.items():
             if is_refused(call, model, reference, lambda module: write(find(module.blocks[0])), x):  # noqa: B023
                 refused.add((target, name))
+            for module in (model, reference):  # or the writes would add up until tanh has no gradient left
+                find(module.blocks[0]).data.copy_(original)
             assert not is_refused(call, model, reference, lambda module: None, x)
-    assert {("buffer", "add_"), ("buffer", "assign"), ("buffer", "one element"), ("bias", "add_")} <= refused
+    if (path, compiler) != ("budget", "inductor"):  # whose lowest peak saves the sum, and so rereads none of them
+        assert {("buffer", "add_"), ("buffer", "assign"), ("buffer", "one element"), ("bias", "add_")} <= refused
 
 
 @pytest.mark.parametrize("options", [{"policy": "per_block"}, {"budget": "min"}], ids=str)
