@@ -7,11 +7,11 @@ collective that the ranks have not agreed to repeat is kept, which needs no agre
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from recut import scope
+import torch
+
 from recut.compat.distributed import resolve_process_group
 from recut.distributed.agreement import agree_on_levels
 from recut.distributed.host_reduce import all_reduce_max, on_accelerator
@@ -34,10 +34,13 @@ class Wishes:
 
 
 class StepAgreement:
-    """The agreement for one forward. `blocks` are the model's block names, in the same order on every rank."""
+    """The agreement for one forward. `blocks` are the model's block names, in the same order on every rank.
 
-    def __init__(self, blocks: Sequence[str], wishes: Wishes) -> None:
-        self._blocks, self._wishes = blocks, wishes
+    `devices` are those of its weights.
+    """
+
+    def __init__(self, blocks: Sequence[str], wishes: Wishes, devices: Sequence[torch.device]) -> None:
+        self._blocks, self._wishes, self._devices = blocks, wishes, devices
         self._repeated: dict[str, Collection[str]] = {}  # by group
         self._recording: list[str] = []  # the groups on which some rank is recording
         self.is_chunk = wishes.wants_chunk
@@ -65,7 +68,7 @@ class StepAgreement:
         own = self._wishes
         levels: list[int] = [own.is_recording, own.wants_chunk, own.refuses_chunk]
         levels += [_CANNOT if it == unwrapped else _REPEAT if it in own.repeated else _KEEP for it in self._blocks]
-        with self._on_models_device():
+        with on_accelerator(self._devices):
             try:
                 is_recording, wants_chunk, refuses_chunk, *agreed = agree_on_levels([group], levels, own.error)
             except BudgetError as error:
@@ -83,14 +86,10 @@ class StepAgreement:
 
     def require_alike(self, group: str, block: str, is_repeated: bool) -> None:
         """For a collective that a wrapper cannot keep, in a block that was not known to have one."""
-        with self._on_models_device():
+        with on_accelerator(self._devices):
             some_repeat, some_do_not = agree_on_levels([group], [is_repeated, not is_repeated])
         if some_repeat and some_do_not:
             raise unforeseen_transport(block)
-
-    def _on_models_device(self) -> contextlib.AbstractContextManager[object]:
-        call = scope.current.model_call
-        return on_accelerator(weight.device for weight in (call.model.parameters() if call else ()))
 
     def finish(self, error: BudgetError | None) -> None:
         """At the end of forward: raises on every rank if any has no plan."""

@@ -49,6 +49,7 @@ def pipeline():
 
 WAYS = {
     "wrappers": lambda: train(lambda model: recut.apply(model, budget="1GiB")),
+    "backbone": lambda: train(lambda model: recut.apply(torch.nn.Sequential(model), budget="1GiB")[0]),
     "offload": lambda: train(lambda model: recut.apply(model, budget="min", offload="16MiB")),
     "one graph": lambda: train(lambda model: compiled(model, {"budget": "1GiB"})),
     "pipeline": pipeline,

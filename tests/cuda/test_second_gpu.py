@@ -19,4 +19,4 @@ def test_ranks_meet_on_the_gpu_that_holds_their_model():
         pytest.skip("needs two GPUs, or the rig")
     command, environment = [sys.executable, "-m", "tests.cuda.second_gpu"], os.environ | {"RIG_GPUS": "2"}
     printed = subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, check=True).stdout
-    assert json.loads(printed.splitlines()[-1]) == {"allocations": dict.fromkeys(WAYS, 0), "groups met": 3}
+    assert json.loads(printed.splitlines()[-1]) == {"allocations": dict.fromkeys(WAYS, 0), "groups met": 4}

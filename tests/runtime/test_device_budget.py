@@ -73,7 +73,7 @@ def ranks_with_different_devices_agree(way):
     model, inputs = routed(group=dist.group.WORLD, seed=dist.get_rank())
     reference = copy.deepcopy(model, {id(dist.group.WORLD): dist.group.WORLD})
     reference(*inputs).backward()
-    call = WAYS[way](model, {"budget": "100%", "device_memory": 1 << 30 if dist.get_rank() else 1_000_000})
+    call = WAYS[way](model, {"budget": "100%", "device_memory": 1 << 30 if dist.get_rank() else 1_060_000})
     for _ in range(3):
         model.zero_grad()
         call(*inputs).backward()

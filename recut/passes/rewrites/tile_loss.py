@@ -72,8 +72,8 @@ def loss_sites(step: JointStep, regions: Iterable[FoundRegion], is_compiled: boo
     """Two sites for each head: one for each form."""
     for seed, region in regions:
         path = step.path_of(seed)
-        if isinstance(region, NotApplicable):
-            yield declined_site(TILE_LOSS, path, str(region))
+        if isinstance(region, str):
+            yield declined_site(TILE_LOSS, path, region)
         else:
             yield Site(TILE_LOSS, path, functools.partial(_in_forward, region, is_compiled))
             yield Site(TILE_LOSS, path, functools.partial(_replayed, region, is_compiled))

@@ -316,7 +316,7 @@ class FoundRegion(NamedTuple):
     """A widening product, with its region or the reason why it has none."""
 
     seed: fx.Node
-    region: WideRegion | NotApplicable
+    region: WideRegion | str  # not the exception, whose traceback would keep the model's frames and their tensors
 
 
 def find_regions(step: JointStep, least_block_bytes: float) -> tuple[list[FoundRegion], list[FoundRegion]]:
@@ -337,7 +337,7 @@ def find_regions(step: JointStep, least_block_bytes: float) -> tuple[list[FoundR
             region = WideRegion(step, seed, seeds)
         except NotApplicable as error:
             if seed is next(reversed(seeds)) and not is_in_block:
-                heads.append(FoundRegion(seed, error))
+                heads.append(FoundRegion(seed, str(error)))
             continue
         covered.update(region.wide)
         narrows = any(product_of(node) for node in region.in_pass(region.exits, is_backward=False))

@@ -148,7 +148,7 @@ class WrapperBudget:
         recorder = ForwardRecorder(root, given, self._wrappers) if known is None else None
         if recorder is not None and (groups := gathering_groups(root)):  # every replay gathers weights again
             self._transports.indivisible.update(dict.fromkeys(self._blocks, groups))
-        agreement = StepAgreement(self._blocks, wishes)
+        agreement = StepAgreement(self._blocks, wishes, [weight.device for weight in root.parameters()])
         call = BudgetedCall(self._options, self._transports, agreement, planned.blocks if planned else {}, recorder)
         if planned is not None:
             call.head_room = planned.head_room

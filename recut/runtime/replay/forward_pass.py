@@ -65,7 +65,14 @@ class ForwardPass(RegionPass):
         super().adopt(scratch)
         self.record.samples.uninitialised.suspect(scratch)
 
-    def is_reordered(self, tensor: Tensor) -> bool:
+    def sample_output(self, tensor: Tensor, may_be_rows: bool = False) -> None:
+        """Notes a tensor that leaves the region. Of a resident one, such as a cache, other blocks may write a part."""
+        record = self.record
+        is_own = storage_key(tensor) not in record.state.resident.reached
+        is_comparable = is_own and not (may_be_rows and self._is_reordered(tensor))
+        record.samples.outputs.append(record.samples.take(tensor, record.is_compiled) if is_comparable else None)
+
+    def _is_reordered(self, tensor: Tensor) -> bool:
         """Whether a tensor derives from rows that an opaque transport may deliver in another order."""
         return self.rows.dispatched and self.rows.depends_on_row_order(local_tensors(tensor), self._is_known)
 
@@ -76,7 +83,7 @@ class ForwardPass(RegionPass):
         if (rows := samples.uninitialised.follow(op, args, kwargs, handling, inputs, result)) is not None:
             samples.keep_rows(args[0], rows)
         if handling.is_checked and self._effect is None and (operand := self._operand(handling, inputs)) is not None:
-            is_wanted = (self.record.may_reenter or self.rows.dispatched) and not self.is_reordered(operand)
+            is_wanted = (self.record.may_reenter or self.rows.dispatched) and not self._is_reordered(operand)
             samples.operands.append(samples.take(operand) if is_wanted else None)
 
     def before_subclass(self, args: Args) -> None:

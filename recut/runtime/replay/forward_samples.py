@@ -23,11 +23,11 @@ class ForwardSamples:
         self.nbytes = 0
         self._saved: dict[int, tuple[weakref.ref[UntypedStorage], Hashable, Sample]] = {}  # the latest of each storage
 
-    def take(self, tensor: Tensor, is_fused: bool = False, is_packed: bool = False) -> Sample | None:
+    def take(self, tensor: Tensor, is_fused: bool = False, is_input: bool = False) -> Sample | None:
         """`is_fused`: a compiled graph may have made the tensor."""
         if (data := data_of(tensor)) is None or self.uninitialised.is_meaningless(data):
             return None
-        sample = Sample.of(data, is_packed)
+        sample = Sample.of(data, is_input)
         sample.gaps = self.uninitialised.gaps_of(data, is_fused)
         self.nbytes += sample.values.nbytes
         return sample

@@ -154,7 +154,7 @@ class RegionCall:
         self._replayed_in: int | None = None  # the backward that last replayed it
         self._forward: ForwardPass | None = ForwardPass(self.record)
         if hooks is not None or region.chained:  # a replay then gets them back, but perhaps not bit for bit
-            self.record.samples.inputs = [self.record.samples.take(tensor, is_packed=True) for tensor in inputs]
+            self.record.samples.inputs = [self.record.samples.take(tensor, is_input=True) for tensor in inputs]
 
     def _keep_input(self, position: int, tensor: Tensor, hooks: Any) -> OutputLink | HookedTensor | OffloadedTensor:
         region, offloads = self.region, scope.current.offloads
@@ -190,7 +190,7 @@ class RegionCall:
         linkable = (self.region.chained or self.region.saves_transport) and not self._is_sharded
         for position, tensor in enumerate(outputs if linkable and not self.is_reentrant(first.rows.dispatched) else ()):
             _OUTPUTS[tensor] = weakref.ref(self), position, version_of(tensor)
-            self.record.samples.outputs.append(self.record.samples.take(tensor, self.record.is_compiled))
+            first.sample_output(tensor)
         if (recorder := scope.forward_recorder()) is not None:
             recorder.returned(self, first, outputs)
         return result, first.rows.dispatched
@@ -212,8 +212,7 @@ class RegionCall:
         first, returned = self._forward, set(map(id, self.region.reach().add([result]).tensors))
         assert first is not None
         for tensor in escapes:
-            is_ordered = (id(tensor) in returned and not first.rows.is_open) or not first.is_reordered(tensor)
-            self.record.samples.outputs.append(self.record.samples.take(tensor) if is_ordered else None)
+            first.sample_output(tensor, may_be_rows=id(tensor) not in returned or first.rows.is_open)
 
     def is_reentrant(self, dispatched: bool) -> bool:
         """Which kind of wrapper it gets, once forward has run."""
@@ -274,8 +273,6 @@ class RegionCall:
         replay = (ReplayPass if self.contexts is None else SkippingReplay)(
             self.record, self._forward is not None, is_reentrant=later is not None
         )
-        for sample, leaf in zip(self.record.samples.inputs, leaves, strict=False):
-            replay.check.compare(sample, leaf)
         self._replayed_in = running_backward()
         with abandoned.replaying(self), torch.enable_grad():
             # Autograd lets nothing write to a leaf, and treats its casts under autocast as a weight's.
@@ -283,6 +280,8 @@ class RegionCall:
             rewinding = self.record.state.restored(inputs, self.region.name, later)
             hooks = [pending_gradient_hooks(tensor) for tensor in inputs if later is not None]
             with rewinding, scope.entered(model_call=self._model_call, budget=None):
+                for sample, leaf in zip(self.record.samples.inputs, leaves, strict=False):
+                    replay.check.compare(sample, leaf)
                 try:
                     yield replay
                     for added in hooks:  # forward has put the same on the real inputs

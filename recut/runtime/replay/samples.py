@@ -34,7 +34,7 @@ class Source(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     requires_grad: bool
-    is_packed: bool  # it is a region's input, which a hook or an earlier replay may have rounded since
+    is_input: bool  # it is a region's input, which a hook or an earlier replay may have rounded since
 
     def __str__(self) -> str:
         return f"a {self.dtype} tensor of shape {tuple(self.shape)}"
@@ -51,9 +51,9 @@ class Sample:
     defined: Tensor | None = None  # which of the values count despite that, as booleans
 
     @staticmethod
-    def of(data: Tensor, is_packed: bool = False) -> Sample:
+    def of(data: Tensor, is_input: bool = False) -> Sample:
         """From a tensor that `data_of` has given."""
-        phase, source = next(_PHASES), Source(data.shape, data.dtype, data.device, data.requires_grad, is_packed)
+        phase, source = next(_PHASES), Source(data.shape, data.dtype, data.device, data.requires_grad, is_input)
         return Sample(call_directly(_take, data, source, phase), source, phase)
 
     def retake(self, data: Tensor) -> Tensor | None:

@@ -34,18 +34,21 @@ _FEW = 16  # so few numbers may all lie near zero by chance, so their errors are
 class Kind(enum.IntEnum):
     """How a sample is judged."""
 
-    COARSE = 0  # it may be rounded heavily: an input that a hook has packed, or a tensor of one byte an element
-    FLOATS = 1
-    FEW_ACTIVATIONS = 2
-    FEW_CONSTANTS = 3  # or statistics, which need no gradient either
-    DISCRETE = 4
+    INPUT = 0  # not at all: it only shows how much rounding the replay starts from
+    BYTES = 1  # its elements have one byte each, and so are rounded heavily
+    FLOATS = 2
+    FEW_ACTIVATIONS = 3
+    FEW_CONSTANTS = 4  # or statistics, which need no gradient either
+    DISCRETE = 5
 
 
 def kind_of(source: Source) -> Kind:
     """How the samples of a tensor are judged."""
     dtype = source.dtype
-    if source.is_packed or (dtype.itemsize == 1 and dtype is not torch.bool):
-        return Kind.COARSE
+    if source.is_input:
+        return Kind.INPUT
+    if dtype.itemsize == 1 and dtype is not torch.bool:
+        return Kind.BYTES
     if not (dtype.is_floating_point or dtype.is_complex):
         return Kind.DISCRETE
     if source.shape.numel() >= _FEW:
@@ -68,7 +71,7 @@ def errors_over_limit(values: Tensor, counted: Tensor, sources: Sequence[Source]
     """
     values = torch.where(counted & (values.abs() < _HUGE), values, 0)
     counts, epsilon = collections.Counter(map(kind_of, sources)), _epsilon_of(sources)
-    coarse, floats, activations, few, _ = itertools.accumulate(counts[kind] for kind in Kind)
+    inputs, coarse, floats, activations, few, _ = itertools.accumulate(counts[kind] for kind in Kind)
 
     # Two errors for each sample: that of its bulk, without the largest differences, and that of all of it.
     squares = (values[0] - values[1]).square()
@@ -84,7 +87,8 @@ def errors_over_limit(values: Tensor, counted: Tensor, sources: Sequence[Source]
     noise = (errors.clamp(min=epsilon) * (differences > 0)).view(-1)
     earlier = torch.nn.functional.pad(noise, (1, -1)).cummax(0).values.view(-1, 2)
     limits = (_GROWTH * earlier + (_GROSS if is_lossy else _ROUNDING * epsilon)).clamp(max=_GROSS)
-    limits[:coarse].fill_(_GROSS)
+    limits[:inputs].fill_(math.inf)
+    limits[inputs:coarse].fill_(_GROSS)
     limits[few:].zero_()
     limits[few:, 1].masked_fill_(is_noisy, math.inf)  # a last bit may flip a few signs or indices
     return torch.where((errors > limits).any(-1), errors[:, 1], 0)

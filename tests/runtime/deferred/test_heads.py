@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import gc
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -49,6 +51,21 @@ def test_each_loss_is_right_and_the_usual_ones_are_tiled(name):
 def test_each_kind_of_head_takes_one_loop(head):
     assert assert_matches(model := Language(head=head)) == 1
     assert forms(model, "tile_loss") == ["makes the head's gradients in forward"]
+
+
+def test_a_head_that_has_no_tiles_is_not_kept_alive_by_the_reason():
+    def loss(logits, labels):
+        scores = logits.softmax(1)
+        made.append(weakref.ref(scores))
+        return cross_entropy(scores, labels)
+
+    made, model = [], recut.apply(Language(loss), budget="min")
+    gc.disable()
+    try:
+        model(*batch()).backward()
+        assert [reference() for reference in made] == [None]
+    finally:
+        gc.enable()
 
 
 def written_through_a_view(logits, labels):

@@ -80,12 +80,6 @@ def ignores_it_at_first(index, hidden, cache):
     return updates(index, hidden, cache) if index else hidden
 
 
-def allow_false_alarm(request, path, kind):
-    if path == "chunk" and kind.startswith("one tensor"):
-        reason = "the check by value compares a chunk's input before that has been rewound"
-        request.applymarker(pytest.mark.xfail(raises=recut.ReplayError, reason=reason))
-
-
 def assert_cache_matches(path, use, make, rows):
     def train(module):
         for step in range(3):
@@ -102,17 +96,13 @@ def assert_cache_matches(path, use, make, rows):
 @sizes
 @pytest.mark.parametrize("kind", CACHES)
 @pytest.mark.parametrize("use", [fills, fills_with_a_graph, updates, only_reads_in_the_middle, ignores_it_at_first])
-def test_another_layers_slot_does_not_stop_a_replay(request, path, use, kind, rows):
-    if use is fills_with_a_graph:
-        allow_false_alarm(request, path, kind)
+def test_another_layers_slot_does_not_stop_a_replay(path, use, kind, rows):
     assert_cache_matches(path, use, CACHES[kind], rows)
 
 
 @paths
 @pytest.mark.parametrize("kind", ["object", "tuple", "one tensor"])
-def test_a_cache_keeps_the_graph_that_forward_gave_it(request, path, kind):
-    allow_false_alarm(request, path, kind)
-
+def test_a_cache_keeps_the_graph_that_forward_gave_it(path, kind):
     def train(module):
         cache = CACHES[kind](torch.rand(LAYERS, 1, 64))
         module(batch(), cache).backward(retain_graph=True)
