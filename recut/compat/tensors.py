@@ -16,6 +16,7 @@ PLAIN_TYPES = (Tensor, nn.Parameter)
 # As `isinstance(value, Tensor)`, with no Python frame.
 is_tensor: Callable[[object], bool] = functools.partial(type.__instancecheck__, Tensor)
 _storage_address: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+_LONGEST_ASSERTION = 254  # bytes; CUDA's `_assert_async` raises for a longer message, whatever the flag is
 
 
 def has_own_dispatch(kind: type[Tensor]) -> bool:
@@ -127,7 +128,7 @@ def fail_if(flag: Tensor, message: str) -> None:
     On the CPU that raises AssertionError here. An accelerator prints the message, and a later call to it raises.
     """
     if not flag.is_cpu:
-        torch._assert_async(~flag, message)
+        torch._assert_async(~flag, message.encode()[:_LONGEST_ASSERTION].decode(errors="ignore"))
         return
     try:
         flag.take(flag.long())  # out of range if true; the CPU's `_assert_async` is a host read

@@ -1,5 +1,6 @@
 """The check by value, on CUDA tensors."""
 
+import contextlib
 import sys
 from unittest import mock
 
@@ -8,6 +9,7 @@ import torch
 from torch.autograd import set_multithreading_enabled
 
 import recut
+from tests import rig
 from tests.backend.test_faults import batch
 from tests.generated.perturbed import check, generate
 from tests.runtime.paths import around, set_up
@@ -64,6 +66,19 @@ def test_a_backward_waits_for_the_device_once(path):
     assert len(waits) == 1
     assert copies and all(event.concrete_inputs[5] is True for event in copies)  # non_blocking
     assert "aten::_local_scalar_dense" not in {event.name for event in profile.events()}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_assertion_of_a_captured_step_is_one_that_cuda_can_launch(dtype):
+    model, x = set_up(around(lambda _, hidden, x: hidden.sin()).to("cuda", dtype), "eager"), batch().to("cuda", dtype)
+    real_host_code = contextlib.nullcontext() if rig.has_gpu() else rig.without_arithmetic()
+    with mock.patch("recut.runtime.replay.value_check.is_capturing", return_value=True), real_host_code:
+        profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
+        with profile, set_multithreading_enabled(False):
+            model(x).backward()
+    names = [event.name for event in profile.events()]
+    assert names.count("aten::_assert_async") == len(model.blocks)
+    assert "aten::_local_scalar_dense" not in names
 
 
 @pytest.mark.parametrize("seed", range(6))
