@@ -100,6 +100,9 @@ class _Watch:
         """The node's pre-hook."""
         if not self._samples:  # autograd is about to say that the graph has been freed
             return
+        saved = saved_data_of(running_node())
+        if not all(isinstance(saved[index], Tensor) for index in self._indices):  # a hook has since packed one away
+            return
         check = ValueCheck(self._error)
         parts = call_directly(_with_checksums, self._tensors(running_node()))
         for sample, part in zip(self._samples, parts, strict=False):  # new shapes make a checksum differ too

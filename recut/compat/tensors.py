@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from recut.compat.direct import call_directly
+
 PLAIN_TYPES = (Tensor, nn.Parameter)
 # As `isinstance(value, Tensor)`, with no Python frame.
 is_tensor: Callable[[object], bool] = functools.partial(type.__instancecheck__, Tensor)
@@ -39,7 +41,7 @@ def is_readable(tensor: Tensor) -> bool:
     """Whether a plain tensor has elements that a kernel may read now. A copy to pinned memory may be under way."""
     if not storage_key(tensor) or tensor.is_meta or tensor.is_nested or tensor.is_quantized or not tensor.numel():
         return False
-    is_pinned = torch.cuda.is_initialized() and tensor.is_cpu and tensor.is_pinned()
+    is_pinned = torch.cuda.is_initialized() and tensor.is_cpu and call_directly(Tensor.is_pinned, tensor)
     return not is_pinned and tensor.untyped_storage().nbytes() > 0
 
 

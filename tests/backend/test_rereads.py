@@ -187,3 +187,15 @@ def test_matrices_cost_nothing_and_biases_share_two_samples_that_end_with_backwa
     loss.backward()
     gc.collect()
     assert recut.plans(model)[-1].replay_flops and [values() for values in taken] == [None] * samples
+
+
+def test_a_hook_may_pack_a_save_away_after_forward():
+    def shifted(x, offset):
+        return (x + offset).tanh().sin()
+
+    x, offset = torch.randn(8, requires_grad=True), torch.randn(8)
+    result = compiled(shifted, {"budget": "min"})(x * 1, offset)
+    for handle in result.grad_fn._raw_saved_tensors:
+        handle.register_hooks(lambda tensor: [tensor.clone()], lambda packed: packed[0])
+    gradients = [torch.autograd.grad(loss.sum(), x) for loss in (result, shifted(x, offset))]
+    torch.testing.assert_close(*gradients)

@@ -237,8 +237,13 @@ def _real_arguments(function: Any, args: Any, kwargs: Any) -> Any:
 
 def may_defer(arguments: Iterable[Any]) -> bool:
     """Whether a call can be recorded. One that a checkpoint will repeat must run the same way both times."""
-    is_plain = all(type(it) in PLAIN_TYPES or isinstance(it, _CONSTANTS) for it in arguments)
+    is_plain = all(_is_dense(value) or isinstance(value, _CONSTANTS) for value in arguments)
     return is_plain and scope.current.region is None and current_saved_tensors_hooks() is None
+
+
+def _is_dense(value: Any) -> bool:
+    """A sparse tensor has no storage, and nor has one inside `vmap`."""
+    return type(value) in PLAIN_TYPES and storage_key(value) != 0
 
 
 class _Following(torch.autograd.Function):

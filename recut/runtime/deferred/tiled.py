@@ -14,6 +14,7 @@ from torch import Tensor, fx
 
 from recut import scope
 from recut.compat.aliases import tree_leaves
+from recut.compat.autograd import saved_data_of
 from recut.compat.deferring import with_joint_graph
 from recut.compat.tensors import storage_key
 from recut.ir.graph import Graph, Op
@@ -156,19 +157,22 @@ class _TiledLoss(torch.autograd.Function):
         ctx.call, ctx.tiled, ctx.differentiable, ctx.usual_edges = call, tiled, differentiable, len(held)
         own, storages = call.to_save(), set(map(storage_key, held))
         ctx.save_for_backward(*own, *saves)
-        ctx.call_saves = len(own)
-        copies.protect(save for save in saves if storage_key(save) in storages)
+        shared = [save for save in saves if storage_key(save) in storages]
+        ctx.call_saves, ctx.reads_operands = len(own), tiled.replays or bool(shared)
+        copies.protect(shared)
         results = tuple(result.detach() for result in results)  # a view could not be written in place
         ctx.mark_non_differentiable(*(one for one, needs in zip(results, differentiable, strict=True) if not needs))
         return results
 
     @staticmethod
     def backward(ctx: Any, *tangents: Tensor) -> tuple[Tensor | None, ...]:
-        call, saved, count = ctx.call, ctx.saved_tensors, ctx.call_saves
+        call, count = ctx.call, ctx.call_saves
         # Tiles have no graph, and no whole gradient of the logits.
         if torch.is_grad_enabled() or any(earlier.is_watched for earlier in call.chain):
-            gradients = call.gradients(saved[:count], tangents)
+            gradients = call.gradients(ctx.saved_tensors[:count], tangents)
         else:
+            # Unless backward reads an operand, a write to one since forward does no harm, and is not checked for.
+            saved = ctx.saved_tensors if ctx.reads_operands else saved_data_of(ctx)
             if ctx.tiled.replays:
                 call.check_saved(saved[:count])
             given = [tangent.contiguous() for tangent in itertools.compress(tangents, ctx.differentiable)]

@@ -61,9 +61,8 @@ class ForwardPass(RegionPass):
         key = storage_key(tensor)
         self.unseen = self.unseen or not (self._is_known(key) or key in self._lifted)
 
-    def adopt(self, scratch: Tensor) -> None:
-        super().adopt(scratch)
-        self.record.samples.uninitialised.suspect(scratch)
+    def _suspect(self, tensor: Tensor) -> None:
+        self.record.samples.uninitialised.suspect(tensor)
 
     def sample_output(self, tensor: Tensor, may_be_rows: bool = False) -> None:
         """Notes a tensor that leaves the region. Of a resident one, such as a cache, other blocks may write a part."""

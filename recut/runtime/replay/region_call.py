@@ -185,7 +185,7 @@ class RegionCall:
             for node in {it.grad_fn for it in outputs if it.grad_fn and sequence_number(it.grad_fn) >= self.began}:
                 node.register_prehook(functools.partial(_on_output_gradient, weakref.ref(self)))
         for tensor in () if self.region.saves_transport else outputs:  # experts may return rows that are padding
-            self.record.samples.uninitialised.trust(tensor)
+            self.record.samples.uninitialised.trust(tensor, is_sure=False)
         # FSDP gathers a module's parameters only for its own backward, so nothing else may ask for its replay.
         linkable = (self.region.chained or self.region.saves_transport) and not self._is_sharded
         for position, tensor in enumerate(outputs if linkable and not self.is_reentrant(first.rows.dispatched) else ()):

@@ -43,6 +43,7 @@ from recut.runtime.snapshot.state import RegionState
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 _LIFT, _SET = torch.ops.aten.lift_fresh.default, torch.ops.aten.set_.source_Tensor
+_RESIZE = torch.ops.aten.resize_.default
 _VIEW = ReplayAction.VIEW  # a lookup on an enum is slow
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
@@ -130,6 +131,8 @@ class RegionPass(ObserverMode):
                 self._lifted.add(storage_key(args[0]))
             elif op is _SET and args[0] is args[1] and scope.current.region is self:
                 keep_version(args[0])
+            elif op is _RESIZE and scope.current.region is self:
+                self._suspect(args[0])
             return op(*args, **kwargs)
         if (
             handling.is_simple
@@ -244,6 +247,10 @@ class RegionPass(ObserverMode):
     def adopt(self, scratch: Tensor) -> None:
         """Counts a tensor as one that the region made itself."""
         self._note([scratch], self.rows.dispatched)
+        self._suspect(scratch)
+
+    def _suspect(self, tensor: Tensor) -> None:
+        """Called for a tensor that holds whatever was in its memory before."""
 
     def _is_known(self, key: int) -> bool:
         return key in self._made or key in self.record.state.resident

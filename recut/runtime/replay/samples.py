@@ -80,6 +80,8 @@ def _take(data: Tensor, source: Source, phase: int) -> Tensor:
         offset += phase % count * stride
     if source.dtype not in _NUMBERS:
         data = data.view(INTEGERS[data.itemsize])
+    if data.is_conj() or data.is_neg():  # any other operator would be given a compact copy, with other strides
+        return data.as_strided(_CUBE, strides, offset).clone(memory_format=torch.contiguous_format)
     return torch.as_strided_copy(data, _CUBE, strides, offset)
 
 

@@ -25,7 +25,7 @@ _GROSS = 0.5  # no rounding explains this much, not even that of a lossy format
 # FP32 counts as coarser than it is, for long sums that cancel and, on an accelerator, for TF32.
 _FINEST_ON_CPU, _FINEST = 2**-14, 2**-12
 _UNIT_NORM = math.sqrt(SAMPLE_SIZE)  # that of a sample of ones
-_NEGLIGIBLE = 4e-6 * _UNIT_NORM  # what is left when FP32 terms of about one cancel
+_CANCELLED = 4e-6  # what is left when FP32 terms cancel, as a share of one, or of the region's largest tensor if less
 _HUGE = 1e15  # anything larger is a mask or an overflow, and would swamp a norm
 _BULK = SAMPLE_SIZE * 15 // 16  # the elements that are not outliers
 _FEW = 16  # so few numbers may all lie near zero by chance, so their errors are measured against one
@@ -78,10 +78,11 @@ def errors_over_limit(values: Tensor, counted: Tensor, sources: Sequence[Source]
     bulk = squares.topk(_BULK, largest=False, sorted=False).values
     differences = torch.stack([bulk.sum(-1), squares.sum(-1)], dim=1).sqrt()
     is_noisy = differences[:floats].any()
-    norms = torch.linalg.vector_norm(values, dim=-1).amax(0).clamp(min=_NEGLIGIBLE)
+    norms = torch.linalg.vector_norm(values, dim=-1).amax(0).clamp(min=torch.finfo(values.dtype).tiny)
+    negligible = _CANCELLED * norms[: max(1, few)].amax().clamp(max=_UNIT_NORM)
     norms[floats:activations] += _UNIT_NORM
     norms[activations:few] += is_noisy * _UNIT_NORM
-    errors = (differences - _NEGLIGIBLE).clamp(min=0) / norms[:, None]
+    errors = (differences - negligible).clamp(min=0) / norms[:, None]
 
     # Each error may grow from any before it. So where the bulk is noisy, a few outliers are noise too.
     noise = (errors.clamp(min=epsilon) * (differences > 0)).view(-1)

@@ -1,8 +1,8 @@
 """Follows the tensors that may hold uninitialised memory, which differs from pass to pass and means nothing.
 
 Such memory comes from `torch.empty`, from a kernel that recut does not know, and from the rows of a grouped matmul
-that lie past its last offset. It spreads to whatever is computed from it. It ends at a dense matmul, since one NaN in
-any row of that would ruin the weight's gradient.
+that lie past its last offset. It spreads to whatever is computed from it. It ends at a dense matmul with a
+trained weight, since one NaN in any row would ruin that weight's gradient.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ class Gap:
     """Some elements that may be uninitialised, in one tensor and in all that are computed from the whole of it."""
 
     is_padding: bool = False  # there are none unless a grouped matmul was given rows past its last offset
+    is_likely: bool = False  # an operator was seen to fill only a part
     is_ruled_out: bool = False
 
 
@@ -64,15 +65,18 @@ class UninitialisedMemory:
 
     def suspect(self, tensor: Tensor) -> None:
         """Notes a buffer that holds whatever its last user left in it."""
-        self._gaps[storage_key(tensor)] = [Gap()]
+        self._gaps[storage_key(tensor)] = [Gap(is_likely=True)]
 
-    def trust(self, tensor: Tensor) -> None:
-        """Notes a tensor that must be initialised throughout, or the step would be wrong with no recompute too."""
+    def trust(self, tensor: Tensor, is_sure: bool) -> None:
+        """Notes a tensor that a dense matmul reads or the region returns, which is seldom uninitialised anywhere.
+
+        `is_sure`: if it were, the step would be wrong with no recompute too.
+        """
         gaps = list(own) if (own := self._gaps.get(storage_key(tensor))) and _is_whole(tensor) else []
         if self._by_rows and (gap := self._by_rows.get(_rows_of(tensor))) is not None:
             gaps.append(gap)
         for gap in gaps:
-            gap.is_ruled_out = not gap.is_padding
+            gap.is_ruled_out |= not gap.is_padding and (is_sure or not gap.is_likely)
 
     def follow(
         self, op: Any, args: Any, kwargs: Any, handling: OpHandling, inputs: Sequence[Tensor], result: Any
@@ -95,7 +99,7 @@ class UninitialisedMemory:
         for position, tensor in enumerate(results):
             self._gaps.pop(key := storage_key(tensor), None)
             if is_source or gaps:
-                self._gaps[key] = [Gap()] if is_source or is_sent else gaps
+                self._gaps[key] = [Gap(is_likely=any(gap.is_likely for gap in gaps))] if is_source or is_sent else gaps
             is_meaningless = is_sent or handling.gives_handles or (position and handling.has_extras)
             (self._meaningless.add if is_meaningless else self._meaningless.discard)(key)
         if results and (rows is not None or (is_source and not handling.allocates)):
@@ -107,8 +111,10 @@ class UninitialisedMemory:
     ) -> Gaps:
         """The gaps in the results of a call that initialises all that it writes."""
         if handling.facts.work is Work.MATMUL:
-            for operand in inputs[handling.adds_first :][:2]:  # a term that is scaled by zero may be empty
-                self.trust(operand)
+            inputs = inputs[handling.adds_first :][:2]  # a term that is scaled by zero may be empty
+            for operand, other in zip(inputs, reversed(inputs), strict=True):
+                self.trust(operand, is_sure=other.requires_grad)
+            return [gap for tensor in inputs for gap in self.gaps_of(tensor) if gap.is_likely and _is_whole(tensor)]
         if handling.is_costly or handling.is_fresh:
             return ()
         receives = handling.action is ReplayAction.TRANSPORT and len(inputs) > len(targets)
@@ -118,8 +124,10 @@ class UninitialisedMemory:
         for tensor in inputs:
             if gaps := self.gaps_of(tensor):
                 # What is picked from a tensor may be sound when the rest is not.
-                is_passed_whole = handling.reads_all and _is_whole(tensor)
-                passed.update(gaps if is_passed_whole else [Gap(all(gap.is_padding for gap in gaps))])
+                is_filled_in_part = not handling.reads_all and any(tensor is target for target in targets)
+                is_likely = is_filled_in_part or any(gap.is_likely for gap in gaps)
+                picked = Gap(all(gap.is_padding for gap in gaps), is_likely)
+                passed.update(gaps if handling.reads_all and _is_whole(tensor) else [picked])
         return passed
 
     def _computed_rows(self, op: Any, args: Any, kwargs: Any) -> Tensor | None:

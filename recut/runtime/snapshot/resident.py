@@ -32,7 +32,7 @@ from recut.compat.tensors import (
 from recut.errors import ReplayError
 from recut.ops import SMALL_BYTES
 from recut.runtime.snapshot import device_flags
-from recut.runtime.snapshot.storage import Extent, StorageSnapshot, extent_of, touches_all
+from recut.runtime.snapshot.storage import Extent, StorageSnapshot, elements_touched, extent_of
 from recut.runtime.snapshot.symmetric import SymmetricUse
 
 _VERSION_MODULUS = 1 << 32  # a version counter is a uint32_t, and wraps around
@@ -80,6 +80,7 @@ class _StorageRecord:
     is_copied_weight: bool = False
     copy: StorageSnapshot | None = None
     reads: list[Extent] | None = None  # until there is a copy: what the region has read; None for all of it
+    argument_elements: int | None = None  # those of the smallest argument that lies in it
     symmetric: SymmetricUse | None = None  # if so, there is never a copy
     present: _ValuesBeforeReplay | None = None  # during a replay
 
@@ -125,6 +126,8 @@ class ResidentTensors:
             entry, counter = self._reach(local), version_counter(local)
             entry.counter = functools.partial(_itself, counter)
             entry.is_copied_when_read |= is_state and _may_copy_whole(entry, local)
+            count = elements_touched(local, None, ())
+            entry.argument_elements = min(count, entry.argument_elements or count)
 
     def expect_unseen_access(self) -> None:
         """Copies its arguments' state at once, for a region whose compiled kernels read and write out of sight."""
@@ -136,13 +139,23 @@ class ResidentTensors:
     def read(self, tensor: Tensor, key: int, access: TensorAccess) -> None:
         """Notes a tensor that the region depends on."""
         entry = self._entry(tensor, key)
-        entry.is_guarded = entry.is_guarded or _is_weight(entry) or touches_all(tensor, access.op, access.args)
+        count, is_slice_argument = elements_touched(tensor, access.op, access.args), False
+        if _is_weight(entry) or count >= elements_touched(view_base(tensor), None, ()):
+            entry.is_guarded = True
+        elif entry.argument_elements is not None and count >= entry.argument_elements:
+            # A slice shares its version with the others, which may be other layers', so it is copied if it can be.
+            is_small = entry.reads is not None or _may_copy_whole(entry, tensor)
+            is_slice_argument = is_small and count * tensor.itemsize <= SMALL_BYTES
+            entry.is_guarded |= not is_slice_argument
         if entry.symmetric is not None:
             entry.is_guarded = True
             entry.symmetric.read(extent_of(tensor), access.op)
         elif entry.is_copied_when_read:
             with without_dispatch_modes():
                 self._copy(entry, tensor.untyped_storage(), None)
+        elif is_slice_argument:
+            with without_dispatch_modes():
+                self._copy(entry, tensor.untyped_storage(), extent_of(tensor))
         elif entry.reads is not None:
             with without_dispatch_modes():
                 entry.reads.append(extent_of(tensor, access.op, access.args))
@@ -390,8 +403,9 @@ def _restore(storage: UntypedStorage, present: _ValuesBeforeReplay, counter: Ten
 def _restore_where(flag: Tensor, storage: UntypedStorage, snapshot: StorageSnapshot) -> None:
     assert snapshot.whole is not None
     with without_dispatch_modes():
-        now = extent_of(snapshot.whole).view(storage)
-        torch.where(flag, snapshot.whole, now, out=now)
+        if not snapshot.must_not_write(storage):
+            now = extent_of(snapshot.whole).view(storage)
+            torch.where(flag, snapshot.whole, now, out=now)
 
 
 def _itself(tensor: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from recut.compat.modes import without_dispatch_modes
+from recut.compat.tensors import view_base
 from recut.integrations import BUFFER_ATTRIBUTES, gathers_at_each_call
 from recut.integrations.base import StateHook
 from recut.runtime.snapshot import containers
@@ -64,7 +65,7 @@ class RegionState:
         for tensor, attributes in zip(inputs, self._input_attributes, strict=True):
             share_attributes(tensor, attributes)
         # The replay must neither see such a graph nor add to it.
-        detached = {id(tensor): _detached(tensor) for tensor in self.leaves.with_new_history()}
+        detached = _detached(self.leaves.with_new_history())
         present, rewinds, classes = [], [], list(map(type, self._modules))
         for filled in filter(None, self._empty_dicts):
             present.append((filled, containers.read_content(filled)))
@@ -131,9 +132,19 @@ class RegionState:
         return [content for _, content, _ in self._contents]
 
 
-def _detached(tensor: Tensor) -> Tensor:
-    share_attributes(alias := tensor.detach(), attributes_of(tensor))
-    return alias
+def _detached(tensors: Sequence[Tensor]) -> dict[int, Tensor]:
+    """An alias with no graph for each tensor, by id. Views of one base stay so, for autograd to follow a write."""
+    # `data` has a version counter of its own. The shared one is about to be set back, which a view would not notice.
+    bases = {id(base): base.data for base in map(view_base, tensors)}
+    aliases = {}
+    for tensor in tensors:
+        alias = bases[id(base := view_base(tensor))]
+        if tensor is not base:
+            place = tensor.shape, tensor.stride(), tensor.storage_offset()
+            alias = alias.as_strided(*place) if tensor.dtype == base.dtype else tensor.detach()
+        share_attributes(alias, attributes_of(tensor))
+        aliases[id(tensor)] = alias
+    return aliases
 
 
 def _flattened(values: tuple[Any, ...]) -> Iterator[Any]:

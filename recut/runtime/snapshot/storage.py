@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from recut.compat.tensors import view_base
+from recut.compat.tensors import host_bytes
 
 aten = torch.ops.aten
 # Operators that touch only those elements of their first argument that indices pick, by the form of the indices.
@@ -109,12 +109,11 @@ def extent_of(tensor: Tensor, op: Any = None, args: Sequence[Any] = ()) -> Exten
     return view
 
 
-def touches_all(tensor: Tensor, op: Any, args: Sequence[Any]) -> bool:
-    """Whether a call touches the whole of a tensor's base, and not only a slice or the elements that indices pick."""
+def elements_touched(tensor: Tensor, op: Any, args: Sequence[Any]) -> int:
+    """How many distinct elements of a tensor a call is sure to touch. With indices that pick some, it is none."""
     if args and args[0] is tensor and getattr(op, "overloadpacket", None) in _PICKING:
-        return False
-    base = view_base(tensor)
-    return base is tensor or math.prod(extent_of(tensor).shape) >= base.numel()
+        return 0
+    return tensor.numel() if tensor.is_contiguous() else math.prod(extent_of(tensor).shape)
 
 
 class StorageSnapshot:
@@ -153,8 +152,17 @@ class StorageSnapshot:
         return present
 
     def restore(self, storage: UntypedStorage) -> None:
+        if self.must_not_write(storage):
+            return
         for extent, values in reversed(self._parts):
             extent.write(storage, values)
+
+    def must_not_write(self, storage: UntypedStorage) -> bool:
+        """Whether a storage has these values already, and may be read-only, as a file that NumPy has mapped is."""
+        if storage.device.type != "cpu" or storage.resizable():
+            return False
+        pairs = ((extent.read(storage).contiguous(), values.contiguous()) for extent, values in self._parts)
+        return all(host_bytes(now) == host_bytes(old) for now, old in pairs)
 
     def differs(self, storage: UntypedStorage) -> Tensor:
         """Whether the storage holds other values now, as a boolean that stays on its device."""

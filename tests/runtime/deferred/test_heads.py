@@ -518,3 +518,43 @@ CASES = [("sharded", False), ("sharded", True)]
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_on_two_ranks(case):
     assert_passes(__name__, CASES, case)
+
+
+class Ending(Language):
+    """`loss(model, hidden, labels)` is the head and all that follows it."""
+
+    def forward(self, tokens, labels):
+        hidden = self.embed(tokens)
+        for block in self.blocks:
+            hidden = block(hidden)
+        return self.loss(self, hidden.flatten(0, 1), labels.flatten())
+
+
+def hidden_written_after_the_loss(model, hidden, labels):
+    loss = F.cross_entropy(model.head(hidden := hidden * 1), labels)
+    hidden += 1
+    return loss + hidden.square().mean()
+
+
+def test_a_write_to_what_no_backward_reads_may_follow_a_tiled_loss():
+    def train(model):
+        loss = model(*batch())
+        with torch.no_grad():
+            model.head.bias.add_(1)
+        loss.backward()
+
+    assert assert_matches(Ending(hidden_written_after_the_loss, "frozen")) == 1
+    assert assert_matches(Language(head="biased"), train) == 1
+
+
+ENDINGS_WITH_NO_STORAGE = {
+    "sparse": lambda model, hidden, labels: F.cross_entropy(model.head(hidden.relu().to_sparse()), labels),
+    "vmap": lambda model, hidden, labels: torch.vmap(lambda rows: F.cross_entropy(model.head(rows), labels))(
+        torch.stack([hidden, 2 * hidden])
+    ).sum(),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS_WITH_NO_STORAGE)
+def test_a_head_whose_input_has_no_storage_is_left_alone(ending):
+    assert assert_matches(Ending(ENDINGS_WITH_NO_STORAGE[ending])) == 0

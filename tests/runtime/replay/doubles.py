@@ -81,6 +81,8 @@ class Garbage(TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         if "empty" in op.name() and result.is_floating_point():
             result.normal_(generator=_GENERATORS[0])
+        elif "resize_" in op.name() and result.is_floating_point():
+            result.view(-1)[1:].normal_(generator=_GENERATORS[0])
         elif "grouped_mm" in op.name() and result.dim() == 2:
             result[int(args[2][-1]) :].normal_(generator=_GENERATORS[0])
         return result

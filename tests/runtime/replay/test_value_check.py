@@ -1,6 +1,7 @@
 """What cannot be rewound may send a replay another way. Every save has the right shape, and its values differ."""
 
 import copy
+import functools
 import itertools
 import operator
 import queue
@@ -13,6 +14,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrize
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import recut
 from tests.backend.test_faults import batch, jitter
@@ -303,6 +305,18 @@ def padding_sent(block, hidden, x):
     return hidden + F.pad(exchange(sent).sin()[:100], (0, 0, 0, 156))
 
 
+def padding_times_a_frozen_weight(block, hidden, x):
+    buffer = hidden.new_empty(hidden.shape)
+    buffer[:100] = hidden[:100] * (1 + TABLES["size"])
+    return hidden + F.pad((buffer @ torch.eye(64)).sin()[:100], (0, 0, 0, 156))
+
+
+def resized(block, hidden, x):
+    buffer = hidden.new_zeros(1).resize_(hidden.shape)
+    buffer[:100] = hidden[:100] * (1 + TABLES["size"])
+    return hidden + F.pad(buffer.sin()[:100], (0, 0, 0, 156))
+
+
 @torch.library.custom_op("value_check::with_workspace", mutates_args=())
 def with_workspace(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return x.clone(), torch.from_numpy(numpy.random.default_rng().random(x.shape, dtype="float32"))
@@ -319,7 +333,18 @@ def saving_a_workspace(block, hidden, x):
 
 
 @every_wrapper
-@pytest.mark.parametrize("function", [padded_experts, partly_filled, partly_received, padding_sent, saving_a_workspace])
+@pytest.mark.parametrize(
+    "function",
+    [
+        padded_experts,
+        partly_filled,
+        partly_received,
+        padding_sent,
+        padding_times_a_frozen_weight,
+        resized,
+        saving_a_workspace,
+    ],
+)
 def test_uninitialised_memory_is_let_through_and_hides_no_change(path, function):
     def train(module):
         with Garbage():
@@ -330,6 +355,53 @@ def test_uninitialised_memory_is_let_through_and_hides_no_change(path, function)
         assert_matches(around(function), train, path)
         with Garbage():
             assert_refused(set_up(around(function), path), scale_by(1))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_region_may_return_rows_that_it_never_filled(reentrant):
+    def padded(x):
+        buffer = x.new_empty(2 * len(x), 16)
+        buffer[: len(x)] = x
+        return buffer.sin()
+
+    x = batch().requires_grad_()
+    with Garbage():
+        recut.recompute(padded, reentrant=reentrant)(x)[: len(x)].sum().backward()
+    torch.testing.assert_close(x.grad, x.detach().cos())
+
+
+VIEWS = {
+    "conjugate": lambda z: z[:, :16] * z[:, 16:].conj(),
+    "negative": lambda z: z * z.conj().imag,
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_lazy_view_of_complex_numbers_can_be_saved(view):
+    def function(block, hidden, x):
+        return VIEWS[view](torch.view_as_complex(hidden.view(-1, 32, 2))).real.repeat(1, 4)[:, :64]
+
+    assert_matches(around(function), one_step, "eager")
+
+
+def test_a_change_is_refused_however_small_the_values_are():
+    TABLES["size"] = 0
+    region = recut.recompute(lambda x: (x * (1 + TABLES["size"])).sin().sum())
+    assert_refused(region, scale_by(1), 1e-7 * batch().requires_grad_())
+
+
+def test_selective_checkpointing_sees_nothing_of_the_check():
+    def twice(x):
+        hidden = x.sin()
+        return (hidden.cos() * hidden.sin()).sum()
+
+    x, contexts = (
+        batch().requires_grad_(),
+        functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default]),
+    )
+    with mock.patch("torch.cuda.is_initialized", return_value=True):  # which makes it ask whether a tensor is pinned
+        recut.checkpoint(twice, x, context_fn=contexts).backward()
+    torch.testing.assert_close(x.grad, torch.autograd.grad(twice(x), x)[0])
 
 
 @pytest.mark.parametrize("path", ["eager", "reentrant"])

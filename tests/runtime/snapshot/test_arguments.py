@@ -4,6 +4,7 @@ import copy
 import gc
 import weakref
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -289,3 +290,52 @@ def test_state_on_a_weight_is_rewound_with_its_modules(path, kind):
         assert all(block.weight.scale is None for block in module.blocks)
 
     assert_matches(Stack(Moving), train, path)
+
+
+both_wrappers = pytest.mark.parametrize("reentrant", [False, True])
+
+
+@both_wrappers
+@pytest.mark.parametrize("written", [0, 1], ids=["its own", "another"])
+def test_a_write_to_a_small_slice_of_an_argument_does_not_reach_the_replay(reentrant, written):
+    weight, slices = torch.randn(8, requires_grad=True), torch.randn(2, 4096, 8)
+    expected = torch.autograd.grad((slices[0] + weight).tanh()[1000:1008].sum(), weight)[0]
+    result = recut.recompute(lambda x: (x + weight).tanh(), reentrant=reentrant)(slices[0])
+    slices[written, 1001:1004] = 0
+    result[1000:1008].sum().backward()
+    torch.testing.assert_close(weight.grad, expected)
+
+
+@both_wrappers
+def test_a_write_to_a_few_rows_of_a_large_slice_is_refused(reentrant):
+    weight, slices = torch.randn(8, requires_grad=True), torch.randn(2, 1 << 16, 8)
+    result = recut.recompute(lambda x: (x + weight).tanh(), reentrant=reentrant)(slices[0])
+    slices[0, 1001] = 0
+    with pytest.raises(recut.ReplayError, match="modified in place"):
+        result.sum().backward()
+
+
+@both_wrappers
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_a_batch_may_lie_in_read_only_memory(reentrant, tmp_path):
+    numpy.save(tmp_path / "rows.npy", numpy.ones((4, 8), "float32"))
+    rows, weight = (
+        torch.from_numpy(numpy.load(tmp_path / "rows.npy", mmap_mode="r")[1:3]),
+        torch.zeros(8).requires_grad_(),
+    )
+    region = recut.recompute(lambda batch: (batch["rows"] + weight).sin(), reentrant=reentrant)
+    region({"rows": rows}).sum().backward()
+    torch.testing.assert_close(weight.grad, rows.cos().sum(0))
+
+
+@both_wrappers
+def test_a_cache_may_hold_a_buffer_and_a_view_of_it(reentrant):
+    def fill_and_read(x, cache):
+        cache["buffer"][0] = (x * weight).sin()
+        return (cache["keys"] * weight).sin()
+
+    weight, x, gradients = torch.randn(8, requires_grad=True), torch.randn(8), []
+    for function in (fill_and_read, recut.recompute(fill_and_read, reentrant=reentrant)):
+        buffer = torch.zeros(2, 8)
+        gradients += torch.autograd.grad(function(x, {"buffer": buffer, "keys": buffer[0]}).sum(), weight)
+    torch.testing.assert_close(*gradients)
