@@ -38,7 +38,7 @@ CHANGES = {
     "number": lambda m, a, b: a * (1 + STATE["size"]),
     "scalar": lambda m, a, b: a * torch.tensor(1 + STATE["size"]),
     "offset": lambda m, a, b: a + STATE["size"],
-    "branch": lambda m, a, b: a.exp() / 3 if STATE["size"] else a.tanh(),
+    "other function": lambda m, a, b: a.exp() / 3 if STATE["size"] else a.tanh(),
     "table": lambda m, a, b: a * _like(1 + STATE["size"] * STATE["table"], a),
     "one row": lambda m, a, b: a * _like(1 + STATE["size"] * (numpy.arange(len(a)) == STATE["row"])[:, None], a),
     "one column": lambda m, a, b: a * _like(1 + STATE["size"] * (numpy.arange(WIDTH) == STATE["row"] % WIDTH), a),
@@ -47,6 +47,7 @@ CHANGES = {
     "order": lambda m, a, b: a[torch.arange(len(a), device=a.device).roll(int(STATE["size"] > 0))],
     "hidden kernel": lambda m, a, b: scaled_out_of_sight(a, STATE),
 }
+assert models.ALL.keys().isdisjoint(NOISE | CHANGES)  # other generators share that table
 models.ALL.update(NOISE | CHANGES)
 _NOT_IN_BF16 = {"spectrum", "rrelu"}  # PyTorch has no such kernels, or not on every device
 
