@@ -33,6 +33,8 @@ class RankError(RuntimeError):
 class ReplayError(RuntimeError):
     """A wrapper cannot replay what its forward computed, so backward stops instead of giving wrong gradients."""
 
+    is_after_backward = False  # it was raised as backward ended, so every gradient has been written
+
 
 class PoolError(RuntimeError):
     """A buffer pool is exhausted, or a lease is misused."""

@@ -38,6 +38,7 @@ class StepResults:
     one_graph: bool = False
     has_wrappers: bool = False
     draws_on_gpu: bool = False
+    refusal: str = ""  # what the check by value said as backward ended
     unread: tuple[str, ...] = ()  # the paths of the outputs that are None
 
 
@@ -115,6 +116,8 @@ def compare(got: StepResults, expected: StepResults, kinds: tuple[str, ...] = _K
         how = f"its relative error is {error:.2g}, over {tolerance:g}" if error < math.inf else _contrast(*pair)
         more = f" {len(wrong) - 1} more of the {len(errors)} things compared differ too." if len(wrong) > 1 else ""
         raise AssertionError(f"{wrong[0]} differs with recompute: {how}.{more}")
+    if got.refusal and kinds == _KINDS:  # the gradients are close, and yet training would stop
+        raise AssertionError(got.refusal)
     return max((error for error, _ in errors.values()), default=0.0)
 
 

@@ -25,6 +25,7 @@ from recut.compat.dynamo import original_module
 from recut.compat.meta import EXAMPLE_VALUE
 from recut.compat.modes import ObserverMode
 from recut.compat.recompiling import CompileCall
+from recut.errors import ReplayError
 from recut.integrations import INTEGRATIONS
 from recut.options import Compiler, Options, add_options, parse_options
 from recut.passes.origins import record_origins
@@ -189,7 +190,12 @@ def _train(call: Callable[..., Any], model: nn.Module, inputs: Any, outcome: Ste
         with torch.enable_grad():
             outputs = _read_outputs(call(*args, **kwargs), outcome)
             routes = dict(outcome.routes)  # a wrapper's replay will report its own as well
-            _backward([*outputs.values(), *(leaf for _, leaf in contents(model, "") if id(leaf) not in earlier)])
+            try:
+                _backward([*outputs.values(), *(leaf for _, leaf in contents(model, "") if id(leaf) not in earlier)])
+            except ReplayError as error:
+                if not error.is_after_backward:
+                    raise
+                outcome.refusal = str(error)  # the comparison can still name the first gradient that is wrong
     after = {f"the random state of cuda:{index}": torch.cuda.get_rng_state(index) for index in devices}
     outcome.random = {"the CPU's random state": torch.get_rng_state(), **after}
     outcome.draws_on_gpu = not all(map(torch.equal, before, after.values()))

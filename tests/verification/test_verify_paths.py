@@ -115,6 +115,15 @@ def test_a_fault_that_only_a_wrapper_has_is_found(options):
         verify(applied(around(counting)), torch.randn(8, 16), **options)
 
 
+def test_a_replay_that_training_would_refuse_fails_though_its_gradients_match():
+    def counting(block, hidden, x):
+        return hidden + 0 * (hidden + next(FAULT["calls"])).sin()
+
+    FAULT["calls"] = itertools.count()
+    with pytest.raises(AssertionError, match=r"^the replay of blocks\.1 differs from its forward"):
+        verify(applied(around(counting)), torch.randn(8, 16))
+
+
 def test_the_users_backend_compiles_both_steps_and_keeps_its_own_graphs():
     graphs = []
 

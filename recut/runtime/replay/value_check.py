@@ -10,6 +10,7 @@ from __future__ import annotations
 import array
 import collections
 import contextlib
+import copy
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -129,13 +130,13 @@ class _Comparison:
 
     def failure(self) -> ReplayError | None:
         """Once the copies have arrived: the error for the first pair that differs by more than rounding."""
-        contents = (host_bytes(copy) for _, copy in self._copies)
+        contents = (host_bytes(values) for _, values in self._copies)
         if all(content.endswith(content[: len(content) // 2]) for content in contents):  # as with most kernels
             return None
         found = {
             index: _Pair(self._sources[index], recorded, replayed, self._masks.get(index))
-            for indices, copy in self._copies
-            for index, recorded, replayed in zip(indices, *copy.view(2, -1, SAMPLE_SIZE), strict=True)
+            for indices, values in self._copies
+            for index, recorded, replayed in zip(indices, *values.view(2, -1, SAMPLE_SIZE), strict=True)
         }
         pairs = [found[index] for index in sorted(found)]
         errors = array.array("f", host_bytes(_judge(pairs, self._is_lossy)))
@@ -174,7 +175,8 @@ class _Verdicts:
         for comparison in self._waiting:
             self._failure = self._failure or call_directly(comparison.failure)
         if self._failure is not None:
-            raise ReplayError(*self._failure.args)  # a new one, or its traceback would hold it through this frame
+            self._failure.is_after_backward = self.is_queued
+            raise copy.copy(self._failure)  # or its traceback would hold it through this frame
 
 
 _QUEUED: weakref.WeakValueDictionary[int, _Verdicts] = weakref.WeakValueDictionary()  # by backward
