@@ -5,6 +5,7 @@ import ctypes
 import functools
 import importlib.util
 import os
+from unittest import mock
 
 import torch
 from torch._inductor.runtime.cache_dir_utils import cache_dir
@@ -82,7 +83,8 @@ def _set_computing(computing):
 def without_arithmetic():
     """Runs ATen's own CUDA host code and skips every kernel, so that real sizes cost no time and no memory.
 
-    Tensors that are made or written inside hold no meaningful values. On a real GPU this changes nothing.
+    Tensors that are made or written inside hold no meaningful values, so the check by value takes its samples and
+    judges none. On a real GPU this changes nothing.
     """
     install()
     if not _overrides:
@@ -94,7 +96,8 @@ def without_arithmetic():
             ctypes.memset(block["address"], 0, block["size"])
     _set_computing(False)
     try:
-        yield
+        with mock.patch("recut.runtime.replay.value_check._Comparison.failure", return_value=None):
+            yield
     finally:
         torch.cuda.empty_cache()
         _set_computing(True)
