@@ -53,6 +53,7 @@ HOOKED_PACKAGES = frozenset(name for it in INTEGRATIONS for name in it.hooked_pa
 SERVICE_MODULES = frozenset(name for library in INTEGRATIONS for name in library.service_modules)
 SERVICE_ATTRIBUTES = frozenset(name for library in INTEGRATIONS for name in library.service_attributes)
 _GATHERING_MODULES = frozenset(name for library in INTEGRATIONS for name in library.gathering_modules)
+_GATHERED_MARKS = frozenset(name for library in INTEGRATIONS for name in library.gathered_marks)
 _GATHERING_LIBRARIES = tuple(library for library in INTEGRATIONS if library.gathering_modules)
 STEP_METHODS = frozenset(name for it in INTEGRATIONS for name in it.step_methods)
 
@@ -74,7 +75,7 @@ def refuse_checkpointing(modules: NamedModules) -> None:
 
 def gathers_at_each_call(owner: nn.Module | Tensor) -> bool:
     """Whether some library gathers a weight, or a module's weights, for each call, and so in a replay too."""
-    return any(library.gathers_at_each_call(owner) for library in _GATHERING_LIBRARIES)
+    return not _GATHERED_MARKS.isdisjoint(vars(owner))
 
 
 def gathering_groups(model: nn.Module) -> list[str]:

@@ -58,6 +58,7 @@ class Integration:
     service_modules: ClassVar[Collection[str]] = ()
     service_attributes: ClassVar[Collection[str]] = ()  # the containers that it keeps on a model's modules, likewise
     gathering_modules: ClassVar[Collection[str]] = ()  # its Python modules whose code gathers and releases weights
+    gathered_marks: ClassVar[Collection[str]] = ()  # the attributes that it sets on those weights and their modules
     step_methods: ClassVar[Collection[str]] = ()  # the model's methods that its trainer calls in place of `forward`
 
     def is_buffer_class(self, kind: type) -> bool:
@@ -68,12 +69,8 @@ class Integration:
         """Whether a module will call an opaque transport, though it holds no buffer yet."""
         return False
 
-    def gathers_at_each_call(self, owner: nn.Module | Tensor) -> bool:
-        """Whether the library's hooks gather a weight, or a module's weights, for each call, and so in a replay too."""
-        return False
-
     def gathering_group(self, weight: Tensor) -> str | None:
-        """The name of the process group over which those hooks gather a weight, if they do."""
+        """The name of the process group over which its hooks gather a weight, if they do."""
         return None
 
     def state_hooks(self) -> Iterable[StateHook]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from recut.integrations.base import Integration
 
@@ -17,9 +17,7 @@ class DeepSpeed(Integration):
         f"{_ZERO}partition_parameters",
         f"{_ZERO}partitioned_param_coordinator",
     )
-
-    def gathers_at_each_call(self, owner: nn.Module | Tensor) -> bool:
-        return "ds_id" in vars(owner)
+    gathered_marks = ("ds_id",)
 
     def gathering_group(self, weight: Tensor) -> str | None:
         group = vars(weight).get("ds_process_group")

@@ -30,6 +30,12 @@ class Reducing(Residual):
         return super().forward(x * collectives.all_reduce(x.detach().mean(), "sum", self.group))
 
 
+class Root(torch.nn.Module):
+    def __init__(self, backbone):
+        super().__init__()
+        self.backbone = backbone
+
+
 def train(set_up):
     group = dist.new_group()
     call = set_up(Stack(lambda: Reducing(group), count=2).to(DEVICE))
@@ -49,7 +55,7 @@ def pipeline():
 
 WAYS = {
     "wrappers": lambda: train(lambda model: recut.apply(model, budget="1GiB")),
-    "backbone": lambda: train(lambda model: recut.apply(torch.nn.Sequential(model), budget="1GiB")[0]),
+    "backbone": lambda: train(lambda model: recut.apply(Root(model), budget="1GiB").backbone),
     "offload": lambda: train(lambda model: recut.apply(model, budget="min", offload="16MiB")),
     "one graph": lambda: train(lambda model: compiled(model, {"budget": "1GiB"})),
     "pipeline": pipeline,

@@ -122,8 +122,8 @@ class RegionCall:
         )
         warn_of_bulk(model, region.name, reach, (*args, *kwargs.values()), named.classes)
         self._checks = list(filter(None, (it.region_check(reach.modules) for it in INTEGRATIONS)))
-        shards = any(has_sharding_hooks(module) for module in reach.modules if module is not owner)
-        self._is_sharded = any(map(has_sharding_hooks, reach.modules))
+        sharded = list(filter(has_sharding_hooks, reach.modules))
+        shards, self._is_sharded = any(module is not owner for module in sharded), bool(sharded)
         self.sharded_weights = [weight for it in reach.modules if self._is_sharded for weight in it.parameters(False)]
         reach.copies.append((self.roots, list(self.roots)))
         state = RegionState(reach, (*args, *kwargs.values()), arguments, self._hooks, variables)

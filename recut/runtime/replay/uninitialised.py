@@ -82,7 +82,9 @@ class UninitialisedMemory:
         self, op: Any, args: Any, kwargs: Any, handling: OpHandling, inputs: Sequence[Tensor], result: Any
     ) -> Tensor | None:
         """Notes a call that has just run. For a grouped matmul, it returns which rows of the first operand count."""
-        is_plain = handling.is_simple and not handling.is_costly and type(result) is Tensor
+        is_plain = handling.is_simple and type(result) is Tensor
+        if handling.is_costly:
+            is_plain = is_plain and handling.facts.work is Work.MATMUL and not self._by_rows
         if is_plain and self._gaps.keys().isdisjoint(map(storage_key, inputs)):  # the fast path
             self._gaps.pop(key := storage_key(result), None)
             self._meaningless.discard(key)

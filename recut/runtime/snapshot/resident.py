@@ -139,14 +139,8 @@ class ResidentTensors:
     def read(self, tensor: Tensor, key: int, access: TensorAccess) -> None:
         """Notes a tensor that the region depends on."""
         entry = self._entry(tensor, key)
-        count, is_slice_argument = elements_touched(tensor, access.op, access.args), False
-        if _is_weight(entry) or count >= elements_touched(view_base(tensor), None, ()):
-            entry.is_guarded = True
-        elif entry.argument_elements is not None and count >= entry.argument_elements:
-            # A slice shares its version with the others, which may be other layers', so it is copied if it can be.
-            is_small = entry.reads is not None or _may_copy_whole(entry, tensor)
-            is_slice_argument = is_small and count * tensor.itemsize <= SMALL_BYTES
-            entry.is_guarded |= not is_slice_argument
+        entry.is_guarded = entry.is_guarded or _is_weight(entry)
+        is_slice_argument = not entry.is_guarded and _guard_unless_small_slice(entry, tensor, access)
         if entry.symmetric is not None:
             entry.is_guarded = True
             entry.symmetric.read(extent_of(tensor), access.op)
@@ -370,12 +364,27 @@ def keep_version(tensor: Tensor) -> None:
         set_version_counter(tensor, (version_of(tensor) - 1) % _VERSION_MODULUS)
 
 
+def _guard_unless_small_slice(entry: _StorageRecord, tensor: Tensor, access: TensorAccess) -> bool:
+    """Guards a tensor or an argument that is read whole. True if that is a slice which is to be copied instead.
+
+    A slice shares its version with the others, which may be other layers'.
+    """
+    count = elements_touched(tensor, access.op, access.args)
+    if count >= elements_touched(view_base(tensor), None, ()):
+        entry.is_guarded = True
+    elif entry.argument_elements is not None and count >= entry.argument_elements:
+        may_copy = entry.reads is not None or _may_copy_whole(entry, tensor)
+        entry.is_guarded = not may_copy or count * tensor.itemsize > SMALL_BYTES
+        return not entry.is_guarded
+    return False
+
+
 def _may_copy_whole(entry: _StorageRecord, tensor: Tensor) -> bool:
     return entry.symmetric is None and tensor.untyped_storage().nbytes() <= SMALL_BYTES
 
 
 def _is_weight(entry: _StorageRecord) -> bool:
-    return isinstance(entry.counter(), torch.nn.Parameter)
+    return issubclass(type(entry.counter()), torch.nn.Parameter)
 
 
 def _version(entry: _StorageRecord) -> int:
