@@ -13,7 +13,7 @@ from tests import rig
 from tests.backend.test_faults import batch
 from tests.generated.perturbed import check, generate
 from tests.runtime.paths import around, set_up
-from tests.runtime.replay.doubles import last_bits
+from tests.runtime.replay.doubles import from_the_start, last_bits
 
 SETTINGS = {"scale": 1.0}
 
@@ -82,5 +82,6 @@ def test_the_assertion_of_a_captured_step_is_one_that_cuda_can_launch(dtype):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@from_the_start()
 def test_a_generated_program(seed):
     assert check(generate(seed, device="cuda")) != "missed in FP32"

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from tests.generated.perturbed import check, generate
+from tests.runtime.replay.doubles import from_the_start
 
 
 @pytest.mark.slow
+@from_the_start()
 def test_no_program_raises_a_false_alarm_and_every_change_in_fp32_is_caught():
     programs = [generate(seed) for seed in range(40)]
     outcomes = collections.Counter(map(check, programs))

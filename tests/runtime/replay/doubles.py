@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import itertools
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -16,6 +18,13 @@ def repeatable():
     """Makes the kernels here vary in the same way as in any other such context."""
     _GENERATORS[0].manual_seed(0)
     yield
+
+
+@contextlib.contextmanager
+def from_the_start():
+    """Makes the kernels' noise and the elements that are sampled independent of the tests that ran before."""
+    with repeatable(), mock.patch("recut.runtime.replay.samples._PHASES", itertools.count()):
+        yield
 
 
 class _LastBits(torch.autograd.Function):

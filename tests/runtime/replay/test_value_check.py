@@ -20,7 +20,7 @@ import recut
 from tests.backend.test_faults import batch, jitter
 from tests.generated.crossing import exchange, one_rank
 from tests.runtime.paths import PATHS, around, assert_matches, one_step, set_up
-from tests.runtime.replay.doubles import Garbage, in_any_order, last_bits, scaled_out_of_sight
+from tests.runtime.replay.doubles import Garbage, from_the_start, in_any_order, last_bits, scaled_out_of_sight
 from tests.support import Residual, Stack, worst_error
 
 SETTINGS = {"scale": 1.0, "curved": False, "calls": 0}
@@ -269,6 +269,7 @@ NOISY = {
 @every_wrapper
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("kernel", NOISY)
+@from_the_start()
 def test_kernels_that_are_not_deterministic_are_let_through(path, dtype, kernel):
     model = around(NOISY[kernel]).to(dtype)
     reference = copy.deepcopy(model)
