@@ -65,7 +65,14 @@ _OVERRIDES = {
     "mimo_v2_flash": {"num_key_value_heads": 2},
     "ministral": {"head_dim": 16},
     "qwen4_exp_text": _INDEXER,
-    "reformer": {"is_decoder": True, "axial_pos_embds": False, "attn_layers": ["local"] * LAYERS},
+    "reformer": {
+        "is_decoder": True,
+        "axial_pos_embds": False,
+        "attn_layers": ["local"] * LAYERS,
+        # It seeds its dropout from the system in each forward, so two plain steps would differ from each other.
+        "hidden_dropout_prob": 0.0,
+        "local_attention_probs_dropout_prob": 0.0,
+    },
     "xmod": {"default_language": "en_XX"},
     "zamba": {"attention_hidden_size": 128, "attention_head_dim": 32},
     "zaya": {"num_experts_per_tok": 1},
