@@ -23,19 +23,15 @@ _Target = TypeVar("_Target")
 
 def dump_to_json(dump: Dump) -> schema.DumpJson:
     """The document for a dump."""
-    plan = _plan_to_json(dump.plan)
-    policies = [*dump.options.policy, *(mark.policy for mark in dump.options.marks)]
-    is_new = plan.schedule.alternatives or plan.schedule.save_methods or dump.graph.blocks is not None
-    is_new = is_new or Policy.MODULES in policies
     return _copy(
         dump,
         schema.DumpJson,
         format=schema.FORMAT,
-        version=3 if plan.schedule.waits else 2 if is_new else 1,
+        version=schema.NEWEST_VERSION,
         options=_options_to_json(dump.options),
         transport=dump.agreed.replayed,
         agreed_alternatives=dump.agreed.alternatives,
-        plan=plan,
+        plan=_plan_to_json(dump.plan),
         graph=_graph_to_json(dump.graph),
     )
 

@@ -13,9 +13,7 @@ import msgspec
 from recut.ir.hardware import Hardware  # a hardware profile is a file format of its own
 
 FORMAT = "recut-dump"
-# A file states the lowest version that reads it correctly. Version 2 adds a recorded step, a plan that takes an
-# alternative, and any save method but this one. Version 3 adds a plan that waits for a collective or a copy later.
-NEWEST_VERSION = 3
+NEWEST_VERSION = 3  # the one that is written. It rises when an older reader would misread a file.
 DEFAULT_SAVE_METHOD = "mxfp8"
 
 _Size = int | str

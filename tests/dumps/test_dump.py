@@ -35,7 +35,7 @@ def release_and_name(path):
 @pytest.mark.parametrize("path", sorted(GOLDEN.parent.parent.glob("*/dump*.json")), ids=release_and_name)
 def test_a_released_dump_opens_whole(path):
     written, dump = json.loads(path.read_text()), load(path)
-    assert_holds(json.loads(encode_dump(dump)), written)
+    assert_holds(json.loads(encode_dump(dump)), written | {"version": 3})
     assert answer("inspect", path)["peak_bytes"] == written["plan"]["peak_bytes"]
     check(dump.graph, replan(dump, {}).plan)
 

@@ -1,7 +1,6 @@
 """The planner, the checker, the dump and the ranks, on a graph that offers alternative ops for some spans."""
 
 import dataclasses
-import json
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ import recut
 from recut.distributed.agreement import agree, propose
 from recut.dumps.dump import make_dump
 from recut.dumps.load import DumpError, load, survey
-from recut.dumps.write import encode_dump, save
+from recut.dumps.write import save
 from recut.ir.graph import Alternative, Work
 from recut.ir.plan import Agreement
 from recut.options import Options
@@ -60,8 +59,7 @@ def test_the_checker_refuses_overlaps_and_an_alternative_that_loses_a_value():
 def test_a_dump_holds_the_alternatives_and_every_command_reads_it(tmp_path):
     dump = make_dump(GRAPH, tight(GRAPH))
     path = save(dump, tmp_path)
-    assert (load(path), json.loads(path.read_text())["version"]) == (dump, 2)
-    assert json.loads(encode_dump(make_dump(GRAPH, Options())))["version"] == 1
+    assert load(path) == dump
     assert answer("inspect", path, "small1")["tensors"][0]["decision"] == "saved"
     assert answer("plan", path, "--compare")["peak_bytes"] == dump.plan.peak_bytes
     command("report", path, "-o", tmp_path / "plan.html")

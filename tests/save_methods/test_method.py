@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import json
 
 import pytest
 import torch
@@ -10,7 +9,6 @@ import torch
 import recut
 from benchmarks.graphs import residual_stack
 from recut.dumps.load import load, survey
-from recut.dumps.write import encode_dump
 from recut.ir.graph import Value
 from recut.ir.sizes import product
 from recut.options import Options
@@ -74,11 +72,10 @@ def test_it_is_used_and_loses_no_more_than_its_own_rounding(way):
     assert 1e-6 < worst_error(model, reference) < 2e-3
 
 
-def test_a_dump_holds_it_and_asks_an_older_reader_to_upgrade(tmp_path):
+def test_a_dump_holds_it_and_a_reader_without_it_says_so(tmp_path):
     compiled(model := Stack(Residual), {"save_format": "half", "dump": tmp_path})(torch.randn(64, 16))
     dump = load(survey(tmp_path)[0].path)
     assert [dump.plan] == recut.plans(model)
-    assert json.loads(encode_dump(dump))["version"] == 2
     assert answer("plan", tmp_path)["stored_bytes"] == {"half": 3 * 64 * 64 * 2}
     del SAVE_METHODS["half"]
     with pytest.raises(ValueError, match="save method 'half', which this release does not have"):

@@ -1,7 +1,6 @@
 """A budget that wrappers hold. test_peaks.py measures the peaks; these are its decisions."""
 
 import copy
-import json
 import warnings
 
 import pytest
@@ -240,7 +239,7 @@ def test_a_recorded_step_is_dumped_for_the_offline_commands(tmp_path, compiles):
     recut.apply(model, budget=low, dump=tmp_path)(x).backward()
     (path,) = [it.path for it in survey(tmp_path) if load(it.path).graph.blocks]
     plan = recut.plans(model)[-1]
-    assert load(path).plan == plan and json.loads(path.read_text())["version"] == 2
+    assert load(path).plan == plan
     assert answer("inspect", path)["peak_bytes"] == answer("plan", path)["peak_bytes"] == plan.peak_bytes
     assert answer("plan", path, "--budget", high)["replay_ns"] < plan.replay_ns
     assert answer("plan", path, "--compare")
