@@ -24,12 +24,12 @@ def sweep(args: argparse.Namespace) -> bool:
     group = join(args.device)
 
     def attempt(options: dict[str, Any]) -> tuple[int, int, int]:
-        """The predicted peak, the prediction given the sizes that the step really had, and the measured peak."""
+        """The predicted peak, the prediction given the sizes that the step really had, and the highest peak."""
         subject = SUBJECTS[args.model](args.device, group, args.shape)
         call = torch.compile(subject.model, backend="recut", options=options, fullgraph=True)
         run = meter.Run(subject.model, lambda: subject.loss(call))
         run.step()
-        measured = meter.peak_bytes(run)
+        measured = meter.highest_peak_bytes(run)
         step = next(step for step in live() if isinstance(step, CompiledGraph) and step.plans_for(subject.model))
         plan = recut.plans(subject.model)[-1]
         informed = measure(step.graph, plan, step.observed.items())

@@ -47,7 +47,9 @@ class Comparison:
             row["error"] = f"{type(error).__name__}: {str(error).strip().splitlines()[0][:160]}"
         else:
             flops, row["all_to_alls"] = meter.work(run)
-            row |= {"peak_bytes": meter.peak_bytes(run), "gflop": round(flops / 1e9, 2)}
+            # A peer's peak becomes recut's budget, which a late free must not raise.
+            peak_bytes = meter.highest_peak_bytes(run) if "budget" in (options or {}) else meter.peak_bytes(run)
+            row |= {"peak_bytes": peak_bytes, "gflop": round(flops / 1e9, 2)}
             if options is not None:
                 row["predicted_bytes"] = recut.plans(subject.model)[-1].peak_bytes
             self.runs.append(run)

@@ -76,18 +76,26 @@ def peak_of(work: Callable[[], object], on_gpu: bool = False) -> int:
     return _cpu_meter().meter_peak() - resident
 
 
-def own_peak_bytes(run: Run) -> int:
-    """This rank's peak. gloo's threads free a buffer at an uncertain moment, so the least of three counts."""
+def step_peaks_bytes(run: Run) -> list[int]:
+    """Returns this rank's peak in each of three steps. They differ if gloo's threads free a buffer late."""
     peaks = []
     for _ in range(3):
         run.model.zero_grad()
         peaks.append(peak_of(run.step, run.on_gpu))
-    return min(peaks)
+    return peaks
+
+
+def highest_peak_bytes(run: Run) -> int:
+    """Returns the highest peak of any step on any rank, which is the one to compare with a budget."""
+    return int(max(across_ranks(max(step_peaks_bytes(run)))))
 
 
 def peak_bytes(run: Run) -> int:
-    """The worst rank's peak."""
-    return int(max(across_ranks(own_peak_bytes(run))))
+    """Returns the worst rank's peak in its lowest step, which leaves out gloo's late frees.
+
+    It suits a peer's peak, or a check of the memory model. It cannot show that a budget held.
+    """
+    return int(max(across_ranks(min(step_peaks_bytes(run)))))
 
 
 def _executed(events: Sequence[Any]) -> Iterator[Any]:

@@ -38,7 +38,9 @@ def measure(variant: str, shape: Shape, budget: int = 0) -> dict[str, Any]:
     stage.compile(backend="recut" if variant == "recut" else "inductor", fullgraph=True)
     run = _Step(stage, functools.partial(step, 0))
     run.step()
-    peaks = meter.across_ranks(meter.own_peak_bytes(run))
+    # A peer's peak becomes recut's budget, which a late free must not raise.
+    choose = max if variant == "recut" else min
+    peaks = meter.across_ranks(choose(meter.step_peaks_bytes(run)))
     return {"peaks": peaks, "gflop": meter.work(run)[0] * dist.get_world_size() / 1e9}
 
 

@@ -135,14 +135,14 @@ class Bench:
 
 
 def measure(run: meter.Run, has_plan: bool = False) -> Measurement:
-    """Takes a model that has not run yet."""
+    """Measures a model that has not run yet. Of the later steps, a budget gets its highest and a peer its lowest."""
     first = worst(meter.peak_of(run.step, run.on_gpu))
-    run.step()
+    steady = meter.highest_peak_bytes(run) if has_plan else meter.peak_bytes(run)
     predicted = regions = None
     if has_plan:
         plan = recut.plans(run.model)[-1]
         predicted, regions = worst(plan.peak_bytes), worst(len(plan.regions))
-    return Measurement(first, meter.peak_bytes(run), *meter.work(run), predicted, regions)
+    return Measurement(first, steady, *meter.work(run), predicted, regions)
 
 
 def table_row(name: str, measured: Measurement, plain: Measurement, budget_bytes: int | None = None) -> str:

@@ -1,4 +1,4 @@
-"""The benchmarks' meter counts the kernels that run, and not the calls that a dispatch mode answers."""
+"""The benchmarks' meter counts only the kernels that run, and reports the right step's peak."""
 
 import contextlib
 
@@ -70,3 +70,10 @@ def test_an_all_to_all_counts_once(mode):
             return linear(rows).sum()
 
     assert meter.work(meter.Run(linear, forward)) == (2 * MATMUL, 1)
+
+
+@pytest.mark.parametrize(("measure", "expected"), [(meter.highest_peak_bytes, 30), (meter.peak_bytes, 10)])
+def test_a_budget_is_judged_by_its_highest_step_and_a_peer_by_its_lowest(measure, expected, monkeypatch):
+    peaks = iter([20, 30, 10])
+    monkeypatch.setattr(meter, "peak_of", lambda work, on_gpu: next(peaks))
+    assert measure(meter.Run(nn.Linear(WIDTH, WIDTH), forward=None)) == expected
