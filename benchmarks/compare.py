@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import statistics
 import sys
 from pathlib import Path
 from typing import Any
@@ -75,9 +74,8 @@ class Comparison:
             self.add("recut packed min, never", packed | {"budget": "min", "replay_transport": "never"}, lossy=True)
         seconds = meter.step_seconds(self.runs, self.args.rounds)
         for row, own in zip((row for row in self.rows if "error" not in row), seconds, strict=True):
-            ratios = [mine / plain for mine, plain in zip(own, seconds[0], strict=True)]
-            row["added_time"] = round(statistics.median(ratios) - 1, 3)
-            row["time_error"] = round(statistics.pstdev(ratios) / len(ratios) ** 0.5, 3)
+            ratio, error = meter.time_ratio(own, seconds[0])
+            row |= {"added_time": round(ratio - 1, 3), "time_error": round(error, 3)}
         return self.rows
 
 

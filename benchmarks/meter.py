@@ -131,19 +131,25 @@ def work(run: Run) -> tuple[float, int]:
     return statistics.mean(across_ranks(flops)), exchanges
 
 
-def step_seconds(runs: Sequence[Run], rounds: int) -> list[list[float]]:
+def step_seconds(runs: Sequence[Run], rounds: int, clock: Callable[[], float] = time.perf_counter) -> list[list[float]]:
     """Each run's step times. Every round takes the runs in a new order, so that drift falls on all alike."""
     seconds: list[list[float]] = [[] for _ in runs]
     for seed in range(rounds):
         for index in random.Random(seed).sample(range(len(runs)), len(runs)):
             runs[index].model.zero_grad()
             dist.barrier()
-            start = time.perf_counter()
+            start = clock()
             runs[index].step()
-            seconds[index].append(time.perf_counter() - start)
+            seconds[index].append(clock() - start)
         for run in runs:
             run.model.zero_grad()
     return seconds
+
+
+def time_ratio(seconds: Sequence[float], baseline_seconds: Sequence[float]) -> tuple[float, float]:
+    """Returns the median over rounds of a run's time divided by the baseline's, and its standard error."""
+    ratios = [own / baseline for own, baseline in zip(seconds, baseline_seconds, strict=True)]
+    return statistics.median(ratios), statistics.pstdev(ratios) / len(ratios) ** 0.5
 
 
 def across_ranks(number: float) -> list[float]:

@@ -24,12 +24,13 @@ from benchmarks import meter
 from benchmarks.launch import is_rank, join, launch
 from benchmarks.peers import RECIPES
 from benchmarks.subjects import reference
+from benchmarks.tables import Table, mib
 
 TIME_TARGET = 1.05
 PEERS = {"per_block": "`torch.utils.checkpoint` per block", "save_list": "Op save list"}
 STACKS = {"expert_parallel": "Uncompiled, with expert parallelism", "fsdp": "FSDP2, with each block compiled by recut"}
 ROOMY_BYTES = 2**50
-COLUMNS = (
+TABLE = Table(
     "Variant",
     "Budget MiB",
     "First step",
@@ -80,11 +81,11 @@ class Bench:
         runs = [self.build(peer="per_block"), self.build(policy="per_block")]
         peaks = [round(meter.peak_bytes(run) / meter.MIB, 1) for run in runs]
         stock, ours = meter.step_seconds(runs, self.args.rounds)
-        ratios = [mine / its for mine, its in zip(ours, stock, strict=True)]
+        ratio, error = meter.time_ratio(ours, stock)
         row = {
             "variant": "eager per_block against torch.utils.checkpoint",
-            "time_ratio": round(statistics.median(ratios), 3),
-            "time_error": round(statistics.pstdev(ratios) / len(ratios) ** 0.5, 3),
+            "time_ratio": round(ratio, 3),
+            "time_error": round(error, 3),
             "target": TIME_TARGET,
             "stock_step_s": round(statistics.median(stock), 3),
             "stock_peak_mib": peaks[0],
@@ -119,7 +120,7 @@ class Bench:
 
     def start_table(self, stack: str) -> Measurement:
         """Prints the heading and the row of no recompute, which it returns."""
-        say(f"\n{STACKS[stack]}\n\n| {' | '.join(COLUMNS)} |\n|---|{'--:|' * (len(COLUMNS) - 1)}")
+        say(TABLE.heading(STACKS[stack]))
         plain = measure(self.build(stack))
         say(table_row("No recompute", plain, plain))
         return plain
@@ -128,8 +129,7 @@ class Bench:
         try:
             measured = measure(self.build(stack, budget=budget_bytes), has_plan=True)
         except recut.BudgetError as error:  # on every rank
-            cells = [f"{name}: refused", mib(budget_bytes), "", "", mib(worst(error.minimum_bytes))]
-            say(f"| {' | '.join(cells + [''] * (len(COLUMNS) - len(cells)))} |")
+            say(TABLE.row(f"{name}: refused", mib(budget_bytes), "", "", mib(worst(error.minimum_bytes))))
         else:
             say(table_row(name, measured, plain, budget_bytes))
 
@@ -157,15 +157,11 @@ def table_row(name: str, measured: Measurement, plain: Measurement, budget_bytes
         f"{(measured.flops - plain.flops) / 1e9:.3g}",
         str(measured.all_to_alls),
     ]
-    return f"| {' | '.join(cells)} |"
+    return TABLE.row(*cells)
 
 
 def worst(number: int) -> int:
     return int(max(meter.across_ranks(number)))
-
-
-def mib(size_bytes: int | None) -> str:
-    return "" if size_bytes is None else f"{size_bytes / meter.MIB:.1f}"
 
 
 def say(text: str) -> None:
