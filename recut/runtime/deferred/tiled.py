@@ -32,8 +32,8 @@ from recut.runtime.deferred.operands import CopyOnWrite, check_in_backward
 
 # No plan exists yet when a step is first recorded, and that step must have the lowest peak. So a tile's temporaries
 # may take as much as this many copies of the head's input, or as its weight, whatever the budget is.
-_INPUT_COPIES = 8
-_MOST_TILES = 32
+_INPUT_COPIES = 3
+_LEAST_TILE_BYTES = 128 << 10  # even a CPU takes longer to launch a smaller tile's kernels than to run them
 _REMEMBERED = 512  # signatures
 _OPTIONS = Options(compiler=Compiler.EAGER, rewrites=(TILE_LOSS,))
 
@@ -73,21 +73,19 @@ def tile_chain(call: RecordedCall) -> TiledChain | str:
 
 def tile_limit_bytes(input_bytes: int, weight_bytes: int) -> int:
     """The most that the temporaries of one tile should take, given the sizes of a head's operands."""
-    return max(_INPUT_COPIES * input_bytes, weight_bytes)
+    return max(_INPUT_COPIES * input_bytes, weight_bytes, _LEAST_TILE_BYTES)
 
 
 def choose_tiles(graph: Graph, tile_bytes: int, sizes: Mapping[str, int]) -> int:
-    """The alternative with the fewest tiles that each fit in `tile_bytes`, or else the one with the most."""
-    levels = [  # of the form that is offered first, which is the cheaper
-        at
-        for at, it in enumerate(graph.alternatives)
-        if it.form == graph.alternatives[0].form and it.tiles <= _MOST_TILES
-    ]
-
-    def scratch_bytes(index: int) -> int:
-        return max(evaluate(op.scratch_bytes, sizes) for _, ops in graph.alternatives[index].replacements for op in ops)
-
-    return next((index for index in levels if scratch_bytes(index) <= tile_bytes), levels[-1])
+    """The alternative with the fewest tiles that each fit in `tile_bytes`, or else are as small as a tile gets."""
+    form = graph.alternatives[0].form  # the one that is offered first is the cheaper
+    scratch_bytes = {
+        index: max(evaluate(op.scratch_bytes, sizes) for _, ops in alternative.replacements for op in ops)
+        for index, alternative in enumerate(graph.alternatives)
+        if alternative.form == form
+    }
+    limit_bytes = max(tile_bytes, min(scratch_bytes.values()))
+    return next(index for index, size in scratch_bytes.items() if size <= limit_bytes)
 
 
 def _rewrite(tile_bytes: int, joint: fx.GraphModule, count: int) -> TiledChain | str:
