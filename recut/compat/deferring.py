@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
+from torch._dynamo.source import LocalSource
 from torch._functorch.aot_autograd import aot_function
+from torch._guards import TracingContext, tracing
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
 from torch.overrides import _pop_mode, _push_mode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from recut.compat.aliases import tree_leaves
+from recut.compat.frames import calling_frames
 
 _Subclass = TypeVar("_Subclass", bound=Tensor)
+_Result = TypeVar("_Result")
 
 
-def without_storage(kind: type[_Subclass], like: Tensor) -> _Subclass:
-    """An instance of a tensor subclass with another tensor's metadata. A kernel that asks for its memory raises."""
-    tensor = Tensor._make_wrapper_subclass(kind, like.shape, like.stride(), dtype=like.dtype, device=like.device)
+def without_storage(kind: type[_Subclass], shape: Any, strides: Any, **dtype_and_device: Any) -> _Subclass:
+    """An instance of a tensor subclass that has only metadata. A kernel that asks for its memory raises."""
+    tensor = Tensor._make_wrapper_subclass(kind, shape, strides, **dtype_and_device)
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
 
@@ -40,6 +46,12 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks)
 
 
+def running_modules() -> Iterator[nn.Module]:
+    """The modules whose calls are running, innermost first. The stack is read only as far as it is asked for."""
+    call_code = nn.Module._call_impl.__code__
+    return (frame.f_locals["self"] for frame in calling_frames(None) if frame.f_code is call_code)
+
+
 @contextlib.contextmanager
 def function_mode_paused(mode: Any) -> Iterator[None]:
     """Takes one mode off the stack for a while, wherever in it that lies."""
@@ -47,11 +59,11 @@ def function_mode_paused(mode: Any) -> Iterator[None]:
     def restack(modes: Iterable[Any]) -> None:
         while torch._C._len_torch_function_stack():
             _pop_mode()
-        for it in modes:
-            _push_mode(it)
+        for other in modes:
+            _push_mode(other)
 
     modes = torch.overrides._get_current_function_mode_stack()
-    restack(it for it in modes if it is not mode)
+    restack(other for other in modes if other is not mode)
     try:
         yield
     finally:
@@ -77,9 +89,30 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-def new_fake_mode() -> Any:
-    """A fake mode that takes real tensors as inputs too."""
-    return FakeTensorMode(allow_non_fake_inputs=True)
+class Symbols:
+    """Positive integers of which some are SymInts, with the fake mode and the guards of one trace."""
+
+    def __init__(self, numbers: Sequence[int], varying: Collection[int]) -> None:
+        self._shape_env = shape_env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+        self.fake_mode = FakeTensorMode(shape_env=shape_env if varying else None, allow_non_fake_inputs=True)
+        self.numbers: list[Any] = list(numbers)
+        self.positions: dict[str, int] = {}  # by each symbol's name
+        for at in varying:
+            symbol = shape_env.create_symbol(numbers[at], source := LocalSource(f"t{at}"), DimDynamic.DYNAMIC)
+            self.numbers[at] = shape_env.create_symintnode(symbol, hint=numbers[at], source=source)
+            self.positions[str(symbol)] = at
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        """A context for the trace, of which the running step sees nothing."""
+        with torch._dynamo.convert_frame.compile_lock, unobserved(), tracing(TracingContext(self.fake_mode)):
+            yield
+
+    def guard(self) -> Callable[[Sequence[int]], bool]:
+        """A test of whether all that the trace has assumed holds for other numbers."""
+        code = self._shape_env.produce_guards_expression(self.numbers, ignore_static=False) or "True"
+        code = re.sub(r"L\['t(\d+)'\]", r"numbers[\1]", code)
+        return eval(f"lambda numbers: {code}", dict(SYMPY_INTERP))  # type: ignore[no-any-return]
 
 
 class _Traced(Exception):
@@ -88,11 +121,11 @@ class _Traced(Exception):
 
 def with_joint_graph(
     function: Callable[..., Any],
-    inputs: Sequence[Tensor],
+    inputs: Sequence[Any],
     decompositions: Mapping[Any, Any],
-    use: Callable[[fx.GraphModule, int], Any],
-) -> Any:
-    """What `use` makes of a function's joint graph and its number of forward results, at these inputs' sizes.
+    use: Callable[[fx.GraphModule, int], _Result],
+) -> _Result:
+    """What `use` makes of a function's joint graph and its number of forward results, within `Symbols.tracing`.
 
     If no result needs a gradient, it gets the forward graph.
     """
@@ -104,8 +137,8 @@ def with_joint_graph(
         return partition(gm, None, num_fwd_outputs=len(tree_leaves(gm.graph.output_node().args)))
 
     try:
-        with torch._dynamo.convert_frame.compile_lock, unobserved(), torch._C._DisableAutocast():
+        with torch._C._DisableAutocast():
             aot_function(function, infer, partition_fn=partition, decompositions=dict(decompositions))(*inputs)
     except _Traced as traced:
-        return traced.args[0]
+        return traced.args[0]  # type: ignore[no-any-return]
     raise AssertionError("AOTAutograd ran a function without compiling it")

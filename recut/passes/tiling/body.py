@@ -12,6 +12,7 @@ import operator
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch import fx
 
@@ -74,8 +75,8 @@ class Product(NamedTuple):
 
 def product_of(node: fx.Node) -> Product | None:
     """A node's operands, if it is a product of matrices that treats all the rows of a group alike."""
-    name, operands = name_of_node(node), [it for it in node.args if isinstance(it, fx.Node)]
-    if any(it is not None for it in (*node.kwargs.values(), *node.args[len(operands) :])) or not gives_tensor(node):
+    name, operands = name_of_node(node), [arg for arg in node.args if isinstance(arg, fx.Node)]
+    if any(arg is not None for arg in (*node.kwargs.values(), *node.args[len(operands) :])) or not gives_tensor(node):
         return None
     if name == "aten::mm":
         return Product(*operands)
@@ -243,7 +244,7 @@ class Body:
         if name == "aten::eq" and axis is not None and (columns := _numbered_columns(node, axis)):
             return self._one_hot(node, columns, layout)
         if is_elementwise(node):
-            args, kwargs = fx.map_arg((node.args, dict(node.kwargs)), lambda it: self._operand(it, node, layout))
+            args, kwargs = fx.map_arg((node.args, dict(node.kwargs)), lambda arg: self._operand(arg, node, layout))
             return self.call(node.target, *args, **kwargs)
         if (product := product_of(node)) is not None and axis == -1:
             return self._product(node, product, layout)
@@ -264,7 +265,7 @@ class Body:
         def prepare(draft: Draft) -> fx.Node:
             return draft.cast(draft.reshape(draft.early(columns), [1, width_of(node, layout)]), torch.float32)
 
-        (labels,) = (it for it in node.all_input_nodes if it is not columns)
+        (labels,) = (operand for operand in node.all_input_nodes if operand is not columns)
         labels = labels.all_input_nodes[0] if name_of_node(labels) == "aten::expand" else labels
         floats = self.call(_CONVERT, self._operand(labels, node, layout), torch.float32)
         equal = self.call(node.target, floats, self.add_input(InputKind.WHOLE, prepare))
@@ -324,9 +325,10 @@ class Body:
         given.pop("input_sizes", None)
         operands: list[fx.Node] = []
         fx.map_arg(given, operands.append)
-        if not all(map(gives_tensor, operands)) or len({row_shape(it, axis) for it in operands}) > 1:
+        shapes = (tuple(map(sympy.expand, row_shape(operand, axis))) for operand in operands)
+        if not all(map(gives_tensor, operands)) or len(set(shapes)) > 1:
             raise NotApplicable(f"{name} does not take the same rows of all its inputs")
-        named: dict[str, Any] = dict(fx.map_arg(given, lambda it: self.tile(it, axis, slices)))
+        named: dict[str, Any] = dict(fx.map_arg(given, lambda operand: self.tile(operand, axis, slices)))
         named["dim"] = -1 if isinstance(named["dim"], int) else [-1]
         if "keepdim" in named:
             named["keepdim"] = True
@@ -355,7 +357,7 @@ def _numbered_columns(node: fx.Node, axis: int) -> fx.Node | None:
     A label that FP32 rounds is beyond all of those, and still is once it has been rounded.
     """
     operands = node.all_input_nodes
-    if len(operands) != 2 or not all(gives_tensor(it) and fake(it).dtype is torch.int64 for it in operands):
+    if len(operands) != 2 or not all(gives_tensor(one) and fake(one).dtype is torch.int64 for one in operands):
         return None
     for operand in operands:
         width = width_of(operand, layout_of(operand, axis, ()))

@@ -31,9 +31,10 @@ def _empty_results(inputs: Sequence[Tensor], program: Program) -> list[Tensor]:
     rows = inputs[0].shape[0]
     return [
         inputs[0].new_empty(
-            (rows, *it.shape) if it.kind is OutputKind.ROWS else it.shape, dtype=getattr(torch, it.dtype)
+            (rows, *output.shape) if output.kind is OutputKind.ROWS else output.shape,
+            dtype=getattr(torch, output.dtype),
         )
-        for it in program.outputs
+        for output in program.outputs
     ]
 
 
@@ -68,7 +69,7 @@ def _run_tile(program: str, inputs: Sequence[Tensor], results: Sequence[Tensor],
         return given[start:stop].contiguous() if kind is InputKind.ROWS else given
 
     loop = decode_program(program)
-    arguments = [taken(given, it.kind) for given, it in zip(inputs, loop.inputs, strict=True)]
+    arguments = [taken(given, formal.kind) for given, formal in zip(inputs, loop.inputs, strict=True)]
     parts = iter(_function_of(program)(stop - start, arguments))
     for result, output in zip(results, loop.outputs, strict=True):
         if output.kind is OutputKind.ROWS:
@@ -100,7 +101,7 @@ def is_loop(node: fx.Node) -> bool:
     return node.target is TILED
 
 
-def set_tiles(loop: fx.Node, tiles: int) -> None:
+def set_tiles(loop: fx.Node, tiles: int | fx.Node) -> None:
     loop.update_arg(2, tiles)
 
 
@@ -108,8 +109,9 @@ def with_loop_costs(op: Op, loop: fx.Node, tiles: int) -> Op:
     """The planner's op for a loop with that many tiles. One that gives integers has decided them, so it is pinned."""
     inputs, text = tensors(loop.args[0]), cast("str", loop.args[1])
     program, rows = decode_program(text), size_of(inputs[0].shape[0])
-    sums = (it for it in program.outputs if it.kind is not OutputKind.ROWS)
-    cost, zeroed_bytes = program.cost, sum(math.prod(it.shape) * getattr(torch, it.dtype).itemsize for it in sums)
+    sums = (output for output in program.outputs if output.kind is not OutputKind.ROWS)
+    zeroed_bytes = sum(math.prod(output.shape) * getattr(torch, output.dtype).itemsize for output in sums)
+    cost = program.cost
     return dataclasses.replace(
         op,
         scratch_bytes=size_of(_scratch_bytes(inputs, text, tiles)),

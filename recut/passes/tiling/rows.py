@@ -136,7 +136,9 @@ def row_slice(node: fx.Node, axis: int | None) -> RowSlice | None:
     if length == shape[dim]:
         return None
     start = sympy_expression(start.meta[FAKE_VALUE]) if isinstance(start, fx.Node) else start
-    if not isinstance(start, int) and not start.is_nonnegative:
+    if not isinstance(start, int) and start.is_negative:
+        start = sympy.Max(0, shape[dim] + start)
+    elif not isinstance(start, int) and not start.is_nonnegative:
         raise NotApplicable("it slices the rows at a position that may count from either end")
     start = shape[dim] + start if isinstance(start, int) and start < 0 else start
     return RowSlice(math.prod(shape[:dim]), shape[dim], math.prod(shape[dim:][1:]), start, length)
@@ -155,7 +157,7 @@ def picked_columns(node: fx.Node) -> fx.Node | None:
     matrix, indices = cast("Sequence[Any]", node.args[:2])
     if len(indices) != 2 or None in indices or fake(matrix).dim() != 2 or not counts_up(indices[0]):
         return None
-    is_per_row = all(shape_of_node(it) == shape_of_node(matrix)[:1] for it in indices)
+    is_per_row = all(shape_of_node(index) == shape_of_node(matrix)[:1] for index in indices)
     return indices[1] if is_per_row and fake(indices[1]).dtype is torch.int64 else None
 
 

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.node import map_aggregate
 
-from recut.compat.aliases import tree_leaves, tree_map_only
+from recut.compat.aliases import tree_leaves
 from recut.compat.autograd import is_partial_backward, pending_gradient_hooks
 from recut.compat.deferring import unobserved
-from recut.runtime.deferred.operands import Operand, compared
+from recut.runtime.deferred.operands import Operand, TensorLayout, compared
 
 
 class RecordedCall:
@@ -24,17 +25,21 @@ class RecordedCall:
     """
 
     placeholder: Tensor
+    layout: TensorLayout  # of its result
 
     def __init__(self, function: Callable[..., Any], arguments: Any, device: torch.device) -> None:
         self.function, self.arguments = function, arguments
         self.autocast = device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
-        given = tree_leaves(arguments)
+        given: list[Any] = []
+        map_aggregate(arguments, given.append)
         self.sources = list(dict.fromkeys(one for one in given if isinstance(one, RecordedCall)))
         self.own_operands = [one for one in given if isinstance(one, Operand)]
         # The calls that this one needs, in the order in which they can run.
         self._earlier: list[RecordedCall] = list(
             dict.fromkeys(call for source in self.sources for call in source.chain)
         )
+        # Those of the whole chain. The first two are the head's input and weight.
+        self.operands: list[Operand] = [operand for call in self.chain for operand in call.own_operands]
         self.base: RecordedCall | None = None  # the call whose result this one's is a view of
         self._hooks: Mapping[int, Any] = {}
         self._filled: Callable[[], Tensor | None] = lambda: None
@@ -44,14 +49,14 @@ class RecordedCall:
         """The calls that this one needs, and then itself."""
         return [*self._earlier, self]
 
-    @property
-    def operands(self) -> list[Operand]:
-        """Those of the whole chain. The first two are the head's input and weight."""
-        return [operand for call in self.chain for operand in call.own_operands]
+    def apply(self, value_of: Callable[[Any], Any], arguments: Any = None) -> Any:
+        """Runs the call, on what `value_of` gives for each operand and each earlier call among its arguments.
 
-    def apply(self, value_of: Callable[[Any], Any]) -> Any:
-        """Runs the call, on what `value_of` gives for each operand and each earlier call among its arguments."""
-        args, kwargs = tree_map_only((Operand, RecordedCall), value_of, self.arguments)
+        A trace gives its own `arguments`, which have symbols.
+        """
+        args, kwargs = map_aggregate(
+            arguments or self.arguments, lambda one: value_of(one) if isinstance(one, Operand | RecordedCall) else one
+        )
         with torch.autocast(*self.autocast, cache_enabled=False):
             return self.function(*args, **kwargs)
 
@@ -62,36 +67,20 @@ class RecordedCall:
                 rewound.enter_context(operand.rewound())
             return self.apply(lambda one: one.tensor if isinstance(one, Operand) else results[one])
 
-    def run(self, tensors: Sequence[Tensor]) -> Any:
-        """Runs the whole chain on other tensors in the place of its operands."""
-        return self.apply(self._inputs(tensors).__getitem__)
-
     def _inputs(self, tensors: Sequence[Tensor]) -> dict[Any, Tensor]:
         values: dict[Any, Tensor] = dict(zip(self.operands, tensors, strict=True))
         for call in self._earlier:
             values[call] = call.apply(values.__getitem__)
         return {one: values[one] for one in (*self.own_operands, *self.sources)}
 
-    def signature(self) -> str:
-        """Text that is equal for chains that trace to the same graph."""
-        chain, operands = self.chain, self.operands
-        numbers = {one: f"#{at}" for at, one in enumerate([*operands, *chain])}
-        calls = [
-            (call.function, call.autocast, tree_map_only((Operand, RecordedCall), numbers.get, call.arguments))
-            for call in chain
-        ]
-        tensors = (operand.tensor for operand in operands)
-        layouts = [(one.shape, one.stride(), one.dtype, one.device, one.requires_grad) for one in tensors]
-        return repr((calls, layouts, torch.is_grad_enabled()))
-
-    def add_placeholder(self, fake: Tensor) -> None:
+    def add_placeholder(self) -> None:
         """A view's placeholder is a view too, so that autograd follows a later write from one to the other."""
         with unobserved():
             if self.base is not None:
                 self.placeholder = self.apply(lambda one: one.tensor if isinstance(one, Operand) else one.placeholder)
             else:
-                with torch.set_grad_enabled(fake.requires_grad):
-                    self.placeholder = _Recomputed.apply(self, fake.detach(), *self.edges(self.own_operands))
+                with torch.set_grad_enabled(self.layout.requires_grad):
+                    self.placeholder = _Recomputed.apply(self, *self.edges(self.own_operands))
 
     def fill(self, results: Mapping[RecordedCall, Tensor]) -> Tensor:
         """Makes the placeholder the call's real result, and returns it."""
@@ -153,14 +142,14 @@ class _Recomputed(torch.autograd.Function):
     """The history of a placeholder. If any gradient reaches it, backward runs the call."""
 
     @staticmethod
-    def forward(ctx: Any, call: RecordedCall, fake: Tensor, *edges: Tensor) -> Tensor:
+    def forward(ctx: Any, call: RecordedCall, *edges: Tensor) -> Tensor:
         ctx.call = call
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*call.to_save())
-        return torch.empty_strided(fake.shape, [0] * fake.dim(), dtype=fake.dtype, device=fake.device)
+        return call.layout._replace(strides=[0] * len(call.layout.shape), requires_grad=False).empty()
 
     @staticmethod
     def backward(ctx: Any, tangent: Tensor | None) -> tuple[Tensor | None, ...]:
         if tangent is None:
             return (None,) * len(ctx.needs_input_grad)
-        return None, None, *ctx.call.gradients(ctx.saved_tensors, [tangent])
+        return None, *ctx.call.gradients(ctx.saved_tensors, [tangent])

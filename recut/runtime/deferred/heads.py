@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import weakref
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
@@ -13,8 +15,13 @@ from torch.overrides import TorchFunctionMode
 from recut import scope
 from recut.compat.aliases import tree_leaves, tree_map_only
 from recut.compat.autograd import next_sequence_number, nodes_since
-from recut.compat.deferring import has_forward_hooks, set_outermost_dispatch_mode, without_torch_function
-from recut.compat.frames import calling_modules, never_compiled
+from recut.compat.deferring import (
+    has_forward_hooks,
+    running_modules,
+    set_outermost_dispatch_mode,
+    without_torch_function,
+)
+from recut.compat.frames import never_compiled
 from recut.compat.modules import PATH_DETOURS
 from recut.errors import ReplayError
 from recut.ops import tensors_in
@@ -28,6 +35,7 @@ _WIDER = 8
 _PRODUCTS = frozenset(("linear", "matmul", "__matmul__", "mm"))
 # What Dynamo and the storage say of a deferred tensor that they cannot use.
 _NEEDS_MEMORY = (DeferredTensor.__name__, "Cannot access data pointer")
+_PATHS: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
 
 
 def least_widening(options: Options) -> int | None:
@@ -38,8 +46,22 @@ def least_widening(options: Options) -> int | None:
 def head_modules(model: nn.Module, blocks: Iterable[nn.Module], options: Options) -> list[nn.Module]:
     """The linear layers outside the blocks that may be heads."""
     widening, inside = least_widening(options), {module for block in blocks for module in block.modules()}
-    linear = (it for it in model.modules() if isinstance(it, nn.Linear) and it not in inside and it is not model)
-    return [it for it in linear if widening and it.out_features >= widening * it.in_features]
+    outside = (module for module in model.modules() if module not in inside and module is not model)
+    linear = (module for module in outside if isinstance(module, nn.Linear))
+    return [layer for layer in linear if widening and layer.out_features >= widening * layer.in_features]
+
+
+def _path_in(model: nn.Module, module: nn.Module) -> str:
+    """A module's name in a model. The model is searched only if the module is not where it was last time."""
+    with contextlib.suppress(KeyError, AttributeError):
+        if model.get_submodule(_PATHS[module]) is module:
+            return _PATHS[module]
+    _PATHS[module] = next((path for path, known in model.named_modules() if known is module), "")
+    return _PATHS[module]
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    return has_forward_hooks(module) or type(module).__module__.startswith("torch.distributed")
 
 
 class HeadSize(NamedTuple):
@@ -76,22 +98,24 @@ class Heads(TorchFunctionMode):
         width = weight.shape[0 if function.__name__ == "linear" else 1]
         rows = math.prod(hidden.shape[:-1])
         is_head = hidden.dim() > 1 and width >= self._widening * hidden.shape[-1] and rows >= 2 * ROW_MULTIPLE
-        if not is_head or hidden.is_meta or not any(it.requires_grad for it in tensors_in(args)):
+        if not is_head or hidden.is_meta or not any(tensor.requires_grad for tensor in tensors_in(args)):
             return function(*args)
         if self._precedes_blocks(hidden):
             return function(*args)
-        callers = [module for _, module in calling_modules(None)]
-        callers = callers[callers.index(self._model) + 1 :] if self._model in callers else callers[-1:]
-        path = next((path for path, module in self._model.named_modules() if [module] == callers[-1:]), "")
-        if any(has_forward_hooks(it) or type(it).__module__.startswith("torch.distributed") for it in callers):
-            self.declined.append((path, "it has hooks, such as FSDP's, which may free its weight before the loss"))
-            return function(*args)
+        callers = running_modules()
+        innermost = next(callers, self._model)
+        path = _path_in(self._model, innermost)
         if (budget := scope.current.budget) is not None and budget.claim_whole_head(path, rows * width):
             return function(*args)
-        self.logits.append(logits := Logits(path, rows * width, self._copies))
-        set_outermost_dispatch_mode(self._copies, is_on=True)
+        around = [innermost, *callers]
+        if any(map(_has_hooks, around[: around.index(self._model)] if self._model in around else around[:1])):
+            self.declined.append((path, "it has hooks, such as FSDP's, which may free its weight before the loss"))
+            return function(*args)
+        self.logits.append(logits := Logits(path, rows * width, hidden.device, self._copies))
         with without_torch_function():
-            return logits.defer(*logits.record(function, args, {}, hidden.device))
+            deferred = logits.call(function, args, {})
+        set_outermost_dispatch_mode(self._copies, is_on=True)
+        return function(*args) if deferred is NotImplemented else deferred
 
     def _precedes_blocks(self, hidden: Tensor) -> bool:
         """Whether no block has run yet. One that ran inside a graph shows only in autograd's history, if it trains."""
@@ -148,11 +172,13 @@ class Heads(TorchFunctionMode):
 
     @property
     def applied(self) -> tuple[tuple[str, str, str], ...]:
-        return tuple((TILE_LOSS, it.path, tiled.description) for it in self.logits for tiled in it.tiled)
+        return tuple(
+            (TILE_LOSS, logits.path, tiled.alternative.description) for logits in self.logits for tiled in logits.tiled
+        )
 
     @property
     def not_applied(self) -> tuple[tuple[str, str, str], ...]:
-        made = ((it.path, f"the logits were made whole: {it.reason}") for it in self.logits if it.reason)
+        made = ((one.path, f"the logits were made whole: {one.reason}") for one in self.logits if one.reason)
         return tuple((TILE_LOSS, *pair) for pair in (*self.declined, *made))
 
     @property
@@ -161,8 +187,8 @@ class Heads(TorchFunctionMode):
             HeadSize(
                 logits.path,
                 logits.count,
-                sum(tiled.whole_bytes for tiled in logits.tiled),
-                sum(tiled.whole_forward_bytes for tiled in logits.tiled),
+                sum(tiled.whole_bytes(with_backward=True) for tiled in logits.tiled),
+                sum(tiled.whole_bytes(with_backward=False) for tiled in logits.tiled),
             )
             for logits in self.logits
         ]

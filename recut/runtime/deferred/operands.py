@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,10 +23,38 @@ from recut.runtime.replay.value_check import ValueCheck
 _NO_VALUES = torch.empty(0, device="meta")
 
 
+class TensorLayout(NamedTuple):
+    """A tensor's metadata."""
+
+    shape: Sequence[Any]
+    strides: Sequence[Any] | None  # None if it is contiguous, so that they need no symbols of their own
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+
+    @staticmethod
+    def of(tensor: Tensor) -> TensorLayout:
+        strides = None if tensor.is_contiguous() else tensor.stride()
+        return TensorLayout(tuple(tensor.shape), strides, tensor.dtype, tensor.device, tensor.requires_grad)
+
+    def map_sizes(self, function: Callable[[Any], Any]) -> TensorLayout:
+        strides = self.strides and tuple(map(function, self.strides))
+        return self._replace(shape=tuple(map(function, self.shape)), strides=strides)
+
+    def empty(self) -> Tensor:
+        """A new tensor with this layout."""
+        if self.strides is None:
+            tensor = torch.empty(self.shape, dtype=self.dtype, device=self.device)
+        else:
+            tensor = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+        return tensor.requires_grad_(self.requires_grad)
+
+
 class CopyOnWrite(ObserverMode):
     """Gives each of some tensors a copy of its memory just before an operator writes to that through another tensor.
 
-    A version counter would not do, because it misses a write through `.data`.
+    A version counter would not do, because it misses a write through `.data`. Nor would PyTorch's lazy clone, which
+    moves the tensor that is written, and so leaves a NumPy array or a CUDA graph with a pointer to freed memory.
     """
 
     def __init__(self) -> None:
@@ -56,6 +84,7 @@ class Operand:
         with unobserved():
             self.sample = None if is_private else Sample.of(tensor)
             self.tensor, self.held, self._memory = tensor, tensor.detach(), tensor.detach()
+            self.layout = TensorLayout.of(tensor)
         self._version, self._node = version_of(tensor), tensor.grad_fn
 
     @property

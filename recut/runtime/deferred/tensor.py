@@ -3,38 +3,48 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import math
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.node import map_aggregate
 
 from recut import scope
 from recut.compat.aliases import tree_leaves, tree_map_only
 from recut.compat.autograd import current_saved_tensors_hooks
 from recut.compat.deferring import (
+    Symbols,
     is_in_function_forward,
-    new_fake_mode,
     unobserved,
     without_saved_tensor_hooks,
     without_storage,
     without_torch_function,
 )
 from recut.compat.frames import never_compiled
+from recut.compat.nodes import sympy_expression
 from recut.compat.tensors import PLAIN_TYPES, set_version_counter, storage_key, version_of
 from recut.errors import ReplayError
+from recut.ir.sizes import Size, evaluate
+from recut.passes.symbols import expression_text
 from recut.passes.tiling.region import NARROWER
 from recut.runtime.deferred.calls import RecordedCall
-from recut.runtime.deferred.operands import CopyOnWrite, Operand, check_in_backward
+from recut.runtime.deferred.operands import CopyOnWrite, Operand, TensorLayout, check_in_backward
 from recut.runtime.deferred.tiled import TiledChain, run_tiled, tile_chain
+from recut.runtime.deferred.traces import traced
 
+# These compute the same for a Python number as for a tensor that holds it.
+_ARITHMETIC = "add sub mul div true_divide __add__ __radd__ __sub__ __mul__ __rmul__ __truediv__"
 # The functions that are recorded, by name. They draw nothing and write nothing, and most work row by row.
 _ROW_WISE = (
     "view reshape flatten unflatten contiguous squeeze unsqueeze transpose permute movedim detach clone __getitem__ "
-    "float double bfloat16 half to type_as add sub mul div true_divide neg pow square exp log tanh sigmoid clamp "
-    "__add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ __neg__ __pow__ masked_fill softmax log_softmax "
-    "logsumexp gather take_along_dim sum mean amax max argmax topk cross_entropy nll_loss"
+    "float double bfloat16 half to type_as neg pow square exp log tanh sigmoid clamp __rsub__ __neg__ __pow__ topk "
+    "masked_fill softmax log_softmax logsumexp gather take_along_dim sum mean amax max argmax cross_entropy "
+    f"nll_loss {_ARITHMETIC}"
 )
 _METADATA = (
     "shape size dim ndim numel dtype device is_cuda is_cpu layout requires_grad is_floating_point is_contiguous "
@@ -43,36 +53,82 @@ _METADATA = (
 _CONSTANTS = (int, float, str, slice, type(None), type(...), torch.dtype, torch.device, torch.Size, torch.memory_format)
 
 
+class _Results(NamedTuple):
+    """The metadata of what a call returns."""
+
+    layouts: Sequence[TensorLayout]
+    container: Any  # the type of the tuple that holds them, or None for one tensor
+    base: int | None  # which of the call's sources they are a view of
+    is_base: bool  # the call returns that very tensor, as `float()` of floats does
+
+
+def _infer_results(call: RecordedCall, symbols: Symbols, symbolic_arguments: Callable[[], Any]) -> _Results | str:
+    """Runs one call on fake tensors."""
+    arguments, layouts = symbolic_arguments()
+    with symbols.fake_mode:
+        fakes = {one: layout.empty() for one, layout in layouts}
+        try:
+            result = call.apply(fakes.__getitem__, arguments)
+        except (RuntimeError, ValueError, IndexError) as error:  # its shape depends on data, or the real call raises
+            return str(error)
+        results, sources = tree_leaves(result), [fakes[source] for source in call.sources]
+        if not all(isinstance(one, Tensor) for one in results):
+            return "it returns something other than tensors"
+        return _Results(
+            [TensorLayout.of(one).map_sizes(_size_text) for one in results],
+            None if isinstance(result, Tensor) else type(result),
+            next((at for at, source in enumerate(sources) if storage_key(source) == storage_key(results[0])), None),
+            any(source is result for source in sources),
+        )
+
+
+def _size_text(number: Any) -> Size:
+    """Unlike the planner's sizes, which may be estimates, this is exact or raises ValueError."""
+    size = number if isinstance(number := sympy_expression(number), int) else expression_text(number)
+    evaluate(size, defaultdict(lambda: 2))
+    return size
+
+
 class Logits:
     """One product's result, and the deferred tensors that come from it.
 
     They become real all at once, so that a later write to one of them reaches just the others that it should.
     """
 
-    def __init__(self, path: str, count: int, copies: CopyOnWrite) -> None:
+    def __init__(self, path: str, count: int, device: torch.device, copies: CopyOnWrite) -> None:
         self.path, self.count = path, count  # the module that makes them, and their elements
         self.tiled: list[TiledChain] = []
         self.reason = ""  # why they became real, if they did
         self.is_in_graph = False  # an autograd node takes one of their placeholders as an input
         self.is_open = True  # calls on them may still be recorded
-        self._copies, self._fake_mode = copies, new_fake_mode()
+        self._device, self._copies = device, copies
         self._calls: list[RecordedCall] = []
         self._members: list[weakref.ref[DeferredTensor]] = []
 
-    def record(self, function: Any, args: Any, kwargs: Any, device: torch.device) -> tuple[RecordedCall, Any]:
-        """A call, and its result on fake tensors."""
-        arguments = tree_map_only(Tensor, self._argument, (args, kwargs))
-        self._calls.append(call := RecordedCall(function, arguments, device))
+    def _record(self, function: Any, args: Any, kwargs: Any) -> tuple[RecordedCall, _Results | None]:
+        """A call, and the metadata of its results if that is known."""
+        has_number = _name(function) in _ARITHMETIC.split() and len(args) == 2 and type(args[1]) in (int, float)
+        if has_number and args[0].is_floating_point():  # as an input of the trace, a temperature may change
+            args = args[0], torch.scalar_tensor(args[1], dtype=torch.float64, device="cpu")
+        self._calls.append(call := RecordedCall(function, map_aggregate((args, kwargs), self._argument), self._device))
         self._copies.protect(operand.held for operand in call.own_operands)
-        fakes = {one.call: one.fake for one in tree_leaves((args, kwargs)) if isinstance(one, DeferredTensor)}
-        with unobserved(), self._fake_mode:
-            fake = call.apply(lambda one: fakes[one] if one in fakes else self._fake_mode.from_tensor(one.tensor))
-        if isinstance(fake, Tensor):
-            call.base = next((source for source in fakes if storage_key(fakes[source]) == storage_key(fake)), None)
-        return call, fake
+        inputs: list[Operand | RecordedCall] = [*call.own_operands, *call.sources]
+        layouts = [(one, one.layout) for one in inputs]
+        key = function, call.autocast, torch.is_grad_enabled()
+        results, sizes = traced(key, (call.arguments, layouts), functools.partial(_infer_results, call))
+        if isinstance(results, str):
+            return call, None
+        call.base = None if results.base is None else call.sources[results.base]
+        sized = [layout.map_sizes(lambda size: evaluate(size, sizes)) for layout in results.layouts]
+        return call, results._replace(layouts=sized)
 
-    def _argument(self, tensor: Tensor) -> Operand | RecordedCall:
-        """Autograd would not have saved a constant such as a prior, so it may be updated before backward."""
+    def _argument(self, tensor: Any) -> Any:
+        """What a recorded call holds for one argument.
+
+        A small constant such as a prior is copied: autograd would not have saved it, so it may change before backward.
+        """
+        if not isinstance(tensor, Tensor):
+            return tensor
         if isinstance(tensor, DeferredTensor):
             return tensor.call
         if not self._calls or tensor.requires_grad:
@@ -80,10 +136,11 @@ class Logits:
         is_small = tensor.dim() == 1 or tensor.numel() <= self._calls[0].own_operands[0].held.numel()
         return Operand(tensor.clone(), is_private=True) if is_small else Operand(tensor)
 
-    def defer(self, call: RecordedCall, fake: Tensor) -> Tensor:
-        call.add_placeholder(fake)
-        tensor = without_storage(DeferredTensor, fake)
-        tensor.logits, tensor.call, tensor.fake = self, call, fake
+    def _defer(self, call: RecordedCall, layout: TensorLayout) -> Tensor:
+        call.layout = layout
+        call.add_placeholder()
+        tensor = without_storage(DeferredTensor, layout.shape, layout.strides, dtype=layout.dtype, device=layout.device)
+        tensor.logits, tensor.call = self, call
         tensor.follow(call.placeholder)
         self._members.append(weakref.ref(tensor))
         return tensor
@@ -117,30 +174,25 @@ class Logits:
         for call in self._calls:
             call.drop_placeholder()
 
-    def call(self, function: Any, args: Any, kwargs: Any, device: torch.device) -> Any:
+    def call(self, function: Any, args: Any, kwargs: Any) -> Any:
         """Records a call or runs it in tiles. If it can do neither, it makes the logits and gives NotImplemented."""
-        try:
-            call, fake = self.record(function, args, kwargs, device)
-        except (RuntimeError, ValueError, IndexError):  # its shape depends on data, or the real call will raise too
-            call, fake = None, None
-        for given in tree_leaves((args, kwargs)):
-            if isinstance(given, DeferredTensor) and fake is given.fake:  # as from `float()` of floats
-                return given
-        results = tree_leaves(fake)
+        call, results = self._record(function, args, kwargs)
+        if results is not None and results.is_base:
+            return next(member for ref in self._members if (member := ref()) is not None and member.call is call.base)
         reason = f"{_name(function)} needs them whole"
-        if call is not None and any(operand.has_changed for operand in call.operands):
+        if any(operand.has_changed for operand in call.operands):
             reason = "a tensor that they come from was changed before the loss"
-        elif call is not None and all(isinstance(one, Tensor) and one.device == device for one in results):
-            if sum(one.numel() for one in results) * NARROWER > self.count:
-                if isinstance(fake, Tensor) and torch.is_grad_enabled():
-                    return self.defer(call, fake)
+        elif results is not None and all(layout.device == self._device for layout in results.layouts):
+            if sum(math.prod(layout.shape) for layout in results.layouts) * NARROWER > self.count:
+                if results.container is None and torch.is_grad_enabled():
+                    return self._defer(call, results.layouts[0])
             elif call.base is None:  # a write to a view has to reach the logits
                 if isinstance(tiled := tile_chain(call), TiledChain):
-                    differentiable = [one.requires_grad for one in results]
+                    differentiable = [layout.requires_grad for layout in results.layouts]
                     self.tiled.append(tiled)
                     self.is_in_graph |= any(differentiable)
                     made = run_tiled(call, tiled, differentiable, self._copies)
-                    return made[0] if isinstance(fake, Tensor) else type(fake)(made)
+                    return made[0] if results.container is None else results.container(made)
                 reason = tiled
         self.make_real(reason)
         return NotImplemented
@@ -166,7 +218,6 @@ class DeferredTensor(Tensor):
 
     logits: Logits
     call: RecordedCall
-    fake: Tensor
     made: Tensor | None = None
     node: Any = None  # the `grad_fn` that recut gave it
     followed: Any = None  # the `grad_fn` to which `node` passes its gradient
@@ -197,19 +248,16 @@ class DeferredTensor(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = _name(func), kwargs or {}
         given = tree_leaves((args, kwargs))
-        own = [it for it in given if isinstance(it, DeferredTensor)]
+        own = [one for one in given if isinstance(one, DeferredTensor)]
         for tensor in own if is_in_function_forward() else ():
             tensor.logits.is_in_graph = tensor.logits.is_open
         if own and own[0].logits.is_open and all(one.made is None and one.logits is own[0].logits for one in own):
             with without_torch_function():
                 if name in _METADATA.split():
                     return func(*args, **kwargs)
-                if (
-                    name in _ROW_WISE.split()
-                    and "out" not in kwargs
-                    and may_defer(it for it in given if type(it) is not cls)
-                ):
-                    result = own[0].logits.call(func, args, kwargs, own[0].device)
+                others = (one for one in given if type(one) is not cls)
+                if name in _ROW_WISE.split() and "out" not in kwargs and may_defer(others):
+                    result = own[0].logits.call(func, args, kwargs)
                     if result is not NotImplemented:
                         return result
         args, kwargs = _real_arguments(func, args, kwargs)
@@ -232,7 +280,7 @@ class DeferredTensor(Tensor):
 
 def _real_arguments(function: Any, args: Any, kwargs: Any) -> Any:
     reason = f"{_name(function)} is not known to work row by row"
-    return tree_map_only(DeferredTensor, lambda it: it.computed(reason), (args, kwargs))
+    return tree_map_only(DeferredTensor, lambda tensor: tensor.computed(reason), (args, kwargs))
 
 
 def may_defer(arguments: Iterable[Any]) -> bool:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections import OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,60 +13,76 @@ from torch import Tensor, fx
 from recut import scope
 from recut.compat.aliases import tree_leaves
 from recut.compat.autograd import saved_data_of
-from recut.compat.deferring import with_joint_graph
+from recut.compat.deferring import Symbols, set_outermost_dispatch_mode, with_joint_graph
 from recut.compat.tensors import storage_key
-from recut.ir.graph import Graph, Op
-from recut.ir.plan import Schedule
-from recut.ir.sizes import evaluate
+from recut.ir.graph import Alternative, Graph, Op
+from recut.ir.sizes import Size, evaluate, total
+from recut.ops import tensors_in
 from recut.options import TILE_LOSS, Compiler, Options
 from recut.partitioner.planner import make_plan
 from recut.passes.emit.graphs import emit
 from recut.passes.lower import lower
 from recut.passes.origins import Origins
 from recut.passes.rewrites.offers import offer_rewrites
-from recut.passes.rewrites.tile_loss import REPLAYED, loss_decompositions
+from recut.passes.rewrites.tile_loss import loss_decompositions
+from recut.passes.size_nodes import take_sizes_from_symbols
+from recut.passes.tiling.loop import is_loop, set_tiles
 from recut.runtime.deferred.calls import RecordedCall
 from recut.runtime.deferred.operands import CopyOnWrite, check_in_backward
+from recut.runtime.deferred.traces import traced
 
 # No plan exists yet when a step is first recorded, and that step must have the lowest peak. So a tile's temporaries
 # may take as much as this many copies of the head's input, or as its weight, whatever the budget is.
 _INPUT_COPIES = 3
 _LEAST_TILE_BYTES = 128 << 10  # even a CPU takes longer to launch a smaller tile's kernels than to run them
-_REMEMBERED = 512  # signatures
 _OPTIONS = Options(compiler=Compiler.EAGER, rewrites=(TILE_LOSS,))
 
 
 @dataclass(frozen=True)
-class TiledChain:
-    """The two passes of a chain, with loops over tiles."""
+class _TiledGraphs:
+    """The two passes of a chain, with loops over tiles. Each takes the number of tiles first."""
 
-    forward: fx.GraphModule  # gives the results, and then the saves
-    backward: fx.GraphModule  # takes the saves, and then the tangents of the results that need a gradient
+    forward: fx.GraphModule  # takes the operands and the symbols; gives the results, and then the saves
+    backward: fx.GraphModule  # takes the saved numbers, the saved tensors, and the tangents that are needed
     result_count: int
-    description: str
-    replays: bool  # its backward computes the logits again
-    whole_bytes: int  # the most that the chain could take with no tiles
-    whole_forward_bytes: int  # the part of that which forward would make
-    scratch_bytes: int  # the temporaries of one tile in forward
-    backward_scratch_bytes: int  # the most that its backward allocates, besides the gradients that it gives
+    untiled: Graph  # whose alternatives are the tile counts
+    replays: bool  # backward computes the logits again
+    between_bytes: Size  # what backward allocates on the way to the gradients, besides a tile's temporaries
 
 
-_CHAINS: OrderedDict[str, TiledChain | str] = OrderedDict()
+@dataclass(frozen=True)
+class TiledChain:
+    """A chain's graphs, with the sizes and the tiles of one call."""
+
+    graphs: _TiledGraphs
+    sizes: Mapping[str, int]
+    alternative: Alternative
+
+    def whole_bytes(self, with_backward: bool) -> int:
+        """The most that the chain could take with no tiles."""
+        graph = self.graphs.untiled
+        made = (value for op in graph.ops if with_backward or not op.backward for value in op.outputs)
+        return evaluate(_total_bytes(graph, made), self.sizes)
+
+    def scratch_bytes(self) -> tuple[int, int]:
+        """The most that forward and backward each allocate, besides their results."""
+        ops = [op for _, some in self.alternative.replacements for op in some]
+        forward_bytes = _most_scratch_bytes((op for op in ops if not op.backward), self.sizes)
+        tile_bytes = _most_scratch_bytes((op for op in ops if op.backward or self.graphs.replays), self.sizes)
+        return forward_bytes, tile_bytes + evaluate(self.graphs.between_bytes, self.sizes)
 
 
 def tile_chain(call: RecordedCall) -> TiledChain | str:
     """The tiled form of the chain that ends in a call, or the reason why it has none."""
-    if (key := call.signature()) not in _CHAINS:
-        tensors = [operand.tensor for operand in call.operands]
-        hidden, weight = tensors[:2]
-        rewrite = functools.partial(_rewrite, tile_limit_bytes(hidden.nbytes, weight.nbytes))
-        leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
-        _CHAINS[key] = with_joint_graph(
-            lambda *some: tree_leaves(call.run(some)), leaves, loss_decompositions(), rewrite
-        )
-        if len(_CHAINS) > _REMEMBERED:
-            _CHAINS.popitem(last=False)
-    return _CHAINS[key]
+    hidden, weight = (operand.held for operand in call.operands[:2])
+    # A tile's width cannot be a symbol, so each shape of the weight has its own traces.
+    key = weight.shape, torch.is_grad_enabled(), *((link.function, link.autocast) for link in call.chain)
+    arguments = [(link, link.arguments) for link in call.chain], [(one, one.layout) for one in call.operands]
+    graphs, sizes = traced(key, arguments, _trace_chain)
+    if isinstance(graphs, str):
+        return graphs
+    chosen = choose_tiles(graphs.untiled, tile_limit_bytes(hidden.nbytes, weight.nbytes), sizes)
+    return TiledChain(graphs, sizes, graphs.untiled.alternatives[chosen])
 
 
 def tile_limit_bytes(input_bytes: int, weight_bytes: int) -> int:
@@ -80,7 +94,7 @@ def choose_tiles(graph: Graph, tile_bytes: int, sizes: Mapping[str, int]) -> int
     """The alternative with the fewest tiles that each fit in `tile_bytes`, or else are as small as a tile gets."""
     form = graph.alternatives[0].form  # the one that is offered first is the cheaper
     scratch_bytes = {
-        index: max(evaluate(op.scratch_bytes, sizes) for _, ops in alternative.replacements for op in ops)
+        index: _most_scratch_bytes((op for _, ops in alternative.replacements for op in ops), sizes)
         for index, alternative in enumerate(graph.alternatives)
         if alternative.form == form
     }
@@ -88,37 +102,59 @@ def choose_tiles(graph: Graph, tile_bytes: int, sizes: Mapping[str, int]) -> int
     return next(index for index, size in scratch_bytes.items() if size <= limit_bytes)
 
 
-def _rewrite(tile_bytes: int, joint: fx.GraphModule, count: int) -> TiledChain | str:
+def _most_scratch_bytes(ops: Iterable[Op], sizes: Mapping[str, int]) -> int:
+    return max((evaluate(op.scratch_bytes, sizes) for op in ops if op.scratch_bytes), default=0)
+
+
+def _total_bytes(graph: Graph, values: Iterable[int]) -> Size:
+    return total(*(graph.values[value].bytes for value in values))
+
+
+def _trace_chain(symbols: Symbols, symbolic_arguments: Callable[[], Any]) -> _TiledGraphs | str:
+    def run_chain(*inputs: Any) -> list[Tensor]:
+        values = dict(zip(fakes, inputs, strict=False))
+        for call, arguments in symbolic_arguments()[0]:  # so that the graph has any arithmetic on the symbols
+            for operand, source in itertools.product(call.own_operands, call.sources):
+                _equate_sizes(values[operand], values[source])
+            result = values[call] = call.apply(values.__getitem__, arguments)
+        return tree_leaves(result)
+
+    with symbols.fake_mode:
+        fakes = {operand: layout.empty() for operand, layout in symbolic_arguments()[1]}
+    inputs = [*fakes.values(), *(symbols.numbers[at] for at in symbols.positions.values())]
+    return with_joint_graph(run_chain, inputs, loss_decompositions(), _rewrite)
+
+
+def _equate_sizes(first: Tensor, second: Tensor) -> None:
+    """Gives equal sizes one symbol, by guarding on them. A gather does not, since its index may have fewer rows."""
+    for one, other in zip(first.shape, second.shape, strict=False):
+        bool(one == other)
+
+
+def _rewrite(joint: fx.GraphModule, count: int) -> _TiledGraphs | str:
+    take_sizes_from_symbols(joint.graph)
     origins = Origins((), (), frozenset())
     offered = offer_rewrites(joint.graph, lower(joint, count, (), origins, _OPTIONS, False), origins, _OPTIONS)
-    graph = offered.graph
-    if not graph.alternatives:
-        return graph.declined[-1][2]
-    chosen = choose_tiles(graph, tile_bytes, {})
-    lowered = offered.take([chosen])
-    schedule = make_plan(lowered.graph, _OPTIONS).schedule
-    return TiledChain(
-        *emit(joint, lowered, schedule, count, _OPTIONS),
-        result_count=count,
-        description=graph.alternatives[chosen].description,
-        replays=graph.alternatives[chosen].form == REPLAYED,
-        whole_bytes=_made_bytes(graph, graph.ops),
-        whole_forward_bytes=_made_bytes(graph, (op for op in graph.ops if not op.backward)),
-        scratch_bytes=max(evaluate(op.scratch_bytes, {}) for op in lowered.graph.ops if not op.backward),
-        backward_scratch_bytes=_backward_scratch_bytes(lowered.graph, schedule),
-    )
+    untiled = offered.graph
+    if not untiled.alternatives:
+        return untiled.declined[-1][2]
+    lowered = offered.take([choose_tiles(untiled, 0, untiled.bind(1.0))])
+    graph = lowered.graph
+    schedule = make_plan(graph, _OPTIONS).schedule
+    forward, backward = map(_taking_tiles, emit(joint, lowered, schedule, count, _OPTIONS))
+    between = {value for index in schedule.steps for value in graph.ops[index].outputs}.difference(graph.gradients)
+    replays = any(map(is_loop, backward.graph.nodes))
+    return _TiledGraphs(forward, backward, count, untiled, replays, _total_bytes(graph, between))
 
 
-def _made_bytes(graph: Graph, ops: Iterable[Op]) -> int:
-    return sum(evaluate(graph.values[value].bytes, {}) for op in ops for value in op.outputs)
-
-
-def _backward_scratch_bytes(graph: Graph, schedule: Schedule) -> int:
-    """The temporaries of a tile, and every value on the way to the gradients."""
-    ops = [graph.ops[index] for index in schedule.steps]
-    between = {value for op in ops for value in op.outputs}.difference(graph.gradients)
-    tile_bytes = max((evaluate(op.scratch_bytes, {}) for op in ops), default=0)
-    return tile_bytes + sum(evaluate(graph.values[value].bytes, {}) for value in between)
+def _taking_tiles(module: fx.GraphModule) -> fx.GraphModule:
+    """Makes the number of tiles a graph's first input."""
+    with module.graph.inserting_before():
+        tiles = module.graph.placeholder("tiles")
+    for loop in filter(is_loop, module.graph.nodes):
+        set_tiles(loop, tiles)
+    module.recompile()
+    return module
 
 
 def run_tiled(
@@ -126,10 +162,14 @@ def run_tiled(
 ) -> tuple[Tensor, ...]:
     """The results of a chain's last call. `differentiable` says which of them need a gradient."""
     operands = call.operands
-    made: tuple[Tensor, ...] = _TiledLoss.apply(call, tiled, differentiable, copies, *call.edges(operands))
+    set_outermost_dispatch_mode(copies, is_on=False)  # the graph writes to no operand
+    try:
+        made: tuple[Tensor, ...] = _TiledLoss.apply(call, tiled, differentiable, copies, *call.edges(operands))
+    finally:
+        set_outermost_dispatch_mode(copies, is_on=True)
     check_in_backward(operands, made)
     if (budget := scope.current.budget) is not None:
-        budget.note_tiles(made, tiled.scratch_bytes, tiled.backward_scratch_bytes)
+        budget.note_tiles(made, *tiled.scratch_bytes())
     return made
 
 
@@ -150,13 +190,16 @@ class _TiledLoss(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         held = [operand.held for operand in call.operands]
         with torch.autocast(held[0].device.type, enabled=False):  # the graph has its own casts
-            made = tiled.forward(*held)
-        results, saves = made[: tiled.result_count], made[tiled.result_count :]
-        ctx.call, ctx.tiled, ctx.differentiable, ctx.usual_edges = call, tiled, differentiable, len(held)
+            made = tiled.graphs.forward(tiled.alternative.tiles, *held, *tiled.sizes.values())
+        count = tiled.graphs.result_count
+        results, saves = made[:count], tensors_in(made[count:])
+        ctx.numbers = [save for save in made[count:] if not isinstance(save, Tensor)]
+        ctx.call, ctx.tiled, ctx.differentiable = call, tiled, differentiable
+        ctx.usual_edges = len(held)  # tells a recording that the placeholders get no gradient
         own, storages = call.to_save(), set(map(storage_key, held))
         ctx.save_for_backward(*own, *saves)
         shared = [save for save in saves if storage_key(save) in storages]
-        ctx.call_saves, ctx.reads_operands = len(own), tiled.replays or bool(shared)
+        ctx.call_saves, ctx.reads_operands = len(own), tiled.graphs.replays or bool(shared)
         copies.protect(shared)
         results = tuple(result.detach() for result in results)  # a view could not be written in place
         ctx.mark_non_differentiable(*(one for one, needs in zip(results, differentiable, strict=True) if not needs))
@@ -164,16 +207,17 @@ class _TiledLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *tangents: Tensor) -> tuple[Tensor | None, ...]:
-        call, count = ctx.call, ctx.call_saves
+        call, tiled, count = ctx.call, ctx.tiled, ctx.call_saves
         # Tiles have no graph, and no whole gradient of the logits.
         if torch.is_grad_enabled() or any(earlier.is_watched for earlier in call.chain):
             gradients = call.gradients(ctx.saved_tensors[:count], tangents)
         else:
             # Unless backward reads an operand, a write to one since forward does no harm, and is not checked for.
             saved = ctx.saved_tensors if ctx.reads_operands else saved_data_of(ctx)
-            if ctx.tiled.replays:
+            if tiled.graphs.replays:
                 call.check_saved(saved[:count])
             given = [tangent.contiguous() for tangent in itertools.compress(tangents, ctx.differentiable)]
             with torch.autocast(saved[0].device.type, enabled=False):
-                gradients = [*ctx.tiled.backward(*saved[count:], *given), *[None] * len(call.sources)]
+                made = tiled.graphs.backward(tiled.alternative.tiles, *ctx.numbers, *saved[count:], *given)
+            gradients = [*made[: len(call.operands)], *[None] * len(call.sources)]
         return *[None] * (len(ctx.needs_input_grad) - len(gradients)), *gradients
