@@ -44,6 +44,9 @@ INCIDENTAL_INTEGERS = names(
     "cudnn_batch_norm _batch_norm_with_update _batch_norm_with_update_functional _batch_norm_no_update",
 ) | names("prims", "_low_memory_max_pool_with_offsets")
 
+# Under a dispatch mode, `svdvals` and `eigvalsh` have these compute vectors too, which moves the values' last bits.
+MODE_DEPENDENT = names("aten", "_linalg_svd _linalg_eigh")
+
 # These leave their result uninitialised, for another kernel to fill.
 ALLOCATIONS = names("aten", "empty empty_like empty_permuted empty_strided new_empty new_empty_strided") | names(
     "prims", "empty empty_permuted empty_strided"

@@ -95,7 +95,7 @@ def _detach_unreachable() -> None:
         return
     unreachable = _held_only_by([*roots, holders])
     for holder in holders:
-        if id(holder.owner if isinstance(holder, containers.Slots) else holder) in unreachable:
+        if id(_owner(holder)) in unreachable:
             with on_real_tensors():
                 detached = containers.substitute(containers.read_content(holder), Tensor, _detached)
             containers.write_content(holder, detached)
@@ -105,19 +105,13 @@ def _holders(states: list[RegionState]) -> list[Any]:
     """The containers within the snapshots' reach that hold an activation now."""
     reach = ReachableState(lambda _: False)
     for state in states:
-        reach.add(it.owner if isinstance(it, containers.Slots) else it for it in state.containers())
-        reach.add(value for content in state.contents() for value in _values(content))
-    return [container for container, content in reach.copies if any(map(_has_graph, _values(content)))]
+        for container, content in state.contents():
+            reach.add([_owner(container), *(content.values() if isinstance(content, dict) else content)])
+    return [container for container, content in reach.copies if containers.holds_activation(content)]
 
 
-def _values(content: Any) -> Any:
-    return content.values() if isinstance(content, dict) else content
-
-
-def _has_graph(value: Any) -> bool:
-    if issubclass(type(value), tuple):
-        return any(map(_has_graph, value))
-    return issubclass(type(value), Tensor) and value.grad_fn is not None
+def _owner(container: Any) -> Any:
+    return container.owner if isinstance(container, containers.Slots) else container
 
 
 def _detached(tensor: Tensor) -> Tensor:
@@ -132,8 +126,8 @@ def _held_only_by(roots: list[Any]) -> set[int]:
     objects: list[Any] = [[], *_closure(roots)]  # the first shows the count of one that nothing else refers to
     # One call, in which no bytecode runs, so that no other thread does.
     found: list[Any] = list(itertools.chain(map(sys.getrefcount, objects), map(gc.get_referents, objects)))
-    outside = {id(it): count - found[0] for it, count in zip(objects, found, strict=False)}
-    referents = {id(it): list(map(id, some)) for it, some in zip(objects, found[len(objects) :], strict=True)}
+    outside = {id(value): count - found[0] for value, count in zip(objects, found, strict=False)}
+    referents = {id(value): list(map(id, some)) for value, some in zip(objects, found[len(objects) :], strict=True)}
     for key in itertools.chain.from_iterable(referents.values()):
         if key in outside:
             outside[key] -= 1
@@ -150,7 +144,7 @@ def _closure(roots: list[Any]) -> list[Any]:
     """All that some objects lead to, short of globals, classes and tensors."""
     found, level = {id(root): root for root in roots}, roots
     while level:
-        fresh = {id(it): it for it in gc.get_referents(*level) if id(it) not in found and _is_entered(it)}
+        fresh = {id(held): held for held in gc.get_referents(*level) if id(held) not in found and _is_entered(held)}
         found.update(fresh)
         level = list(fresh.values())
     return list(found.values())

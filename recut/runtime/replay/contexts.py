@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -76,14 +75,11 @@ class SkippingReplay(ReplayPass):
     def skip(self, call: _Recorded) -> None:
         """Moves on as if a call had run."""
         for site, count in call.results.items():
-            _drop(self._next[site], count)
+            for _ in range(count):
+                next(self._next[site], None)
         self.collectives += call.collectives
         if call.advance_generators is not None:
             call.advance_generators()
-
-
-def _drop(items: Iterator[Any], count: int) -> None:
-    collections.deque(itertools.islice(items, count), maxlen=0)
 
 
 class _Recorder(ObserverMode):

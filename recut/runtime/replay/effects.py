@@ -88,7 +88,7 @@ class RecordedEffect:
         self.made: set[int] = set()
         self._region = region
         self._running: Any = state, tensors_in(tree_leaves(arguments)), is_local
-        self._before = [(container, containers.read_content(container)) for container in state.containers()]
+        self._before = [(container, containers.read_content(container)) for container, _ in state.contents()]
 
     def end(self, result: Any) -> None:
         """Completes the record, which from here on holds no tensor with a graph."""

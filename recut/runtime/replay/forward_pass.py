@@ -6,6 +6,7 @@ A kernel is *out of sight* if it bypasses PyTorch's dispatcher, as Triton, pybin
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,21 +20,12 @@ from recut.compat.frames import calling_frames
 from recut.compat.modes import is_checkpoint_code, named_arguments, without_dispatch_modes
 from recut.compat.tensors import local_tensors, may_be_symmetric, storage_key
 from recut.errors import still_lazy
-from recut.ops import OpCall
+from recut.ops import aten, is_built_in, name_of
 from recut.ops.call import tensors_in
 from recut.runtime.replay.effects import RecordedEffect
-from recut.runtime.replay.op_handling import OpHandling, ReplayAction
+from recut.runtime.replay.op_handling import ObservedCall, ReplayAction
 from recut.runtime.replay.recorded_results import RecordedResult, ResultKey, StoredResult, map_tensors
-from recut.runtime.replay.region_pass import (
-    Args,
-    ForwardRecord,
-    Kwargs,
-    ObservedCall,
-    RegionPass,
-    site_of,
-    unrecorded,
-    works_in,
-)
+from recut.runtime.replay.region_pass import Args, ForwardRecord, Kwargs, RegionPass, site_of, unrecorded, works_in
 from recut.runtime.replay.rng import RecordedDraw
 from recut.runtime.replay.routes import RecordedRoutes
 from recut.runtime.saved_tensors import SavedTensor
@@ -50,7 +42,6 @@ class ForwardPass(RegionPass):
         self.unknown_ops: set[Any] = set()  # their kernels are code that the region's own does not name
         self._pending: dict[int, RecordedResult] = {}  # saved functional collectives, until their waits
         self._arriving: list[Tensor] = []  # in the records of saved receives: aliases, until they are copied
-        self._touched: tuple[Sequence[Tensor], Sequence[Tensor]] = (), ()  # by the operator that is about to run
         self._unfilled: set[int] = set()  # storages that were allocated, and that no operator has been seen to write
         self._has_read_unfilled = False  # so a kernel filled it out of sight
         self._effect: RecordedEffect | None = None
@@ -75,13 +66,11 @@ class ForwardPass(RegionPass):
         """Whether a tensor derives from rows that an opaque transport may deliver in another order."""
         return self.rows.dispatched and self.rows.depends_on_row_order(local_tensors(tensor), self._is_known)
 
-    def _ran(
-        self, op: Any, args: Args, kwargs: Kwargs, handling: OpHandling, inputs: Sequence[Tensor], result: Any
-    ) -> None:
+    def _ran(self, seen: ObservedCall, result: Any) -> None:
         samples = self.record.samples
-        if (rows := samples.uninitialised.follow(op, args, kwargs, handling, inputs, result)) is not None:
-            samples.keep_rows(args[0], rows)
-        if handling.is_checked and self._effect is None and (operand := self._operand(handling, inputs)) is not None:
+        if (rows := samples.uninitialised.follow(seen, result)) is not None:
+            samples.keep_rows(seen.args[0], rows)
+        if seen.handling.is_checked and self._effect is None and (operand := self._operand(seen)) is not None:
             is_wanted = (self.record.may_reenter or self.rows.dispatched) and not self._is_reordered(operand)
             samples.operands.append(samples.take(operand) if is_wanted else None)
 
@@ -90,17 +79,8 @@ class ForwardPass(RegionPass):
         if args and is_lazy(args[0]):
             raise still_lazy(self.record.state.name_of(args[0]) or "a module's weight")
 
-    def _touch(self, op: Any, inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
-        if op is not None:
-            self._touched = inputs, targets  # `_call` knows which of their elements
-        else:
-            self._access(inputs, targets, TensorAccess())
-
-    def _read(self, op: Any, args: Args, inputs: Sequence[Tensor]) -> None:
-        if self._unfilled:
-            self._has_read_unfilled |= not self._unfilled.isdisjoint(map(storage_key, inputs))
-        if not self._made.issuperset(map(storage_key, inputs)):
-            self._access(inputs, (), TensorAccess(op, args))
+    def _before_graph(self, inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+        self._access(inputs, targets, TensorAccess())
 
     def _access(self, inputs: Sequence[Tensor], targets: Sequence[Tensor], access: TensorAccess) -> None:
         if self._arriving and targets:
@@ -122,24 +102,27 @@ class ForwardPass(RegionPass):
         for tensor in targets:
             if (key := storage_key(tensor)) not in made and key:
                 resident.write(tensor, key, access)
+                self.needs_mode = True
 
     def _before(self, seen: ObservedCall) -> None:
-        (inputs, targets), self._touched = self._touched, ((), ())
-        if isinstance(out := seen.kwargs.get("out"), Tensor) and not targets:
-            # Any other is taken for a buffer that compiled code has just allocated out of sight.
-            is_resident = storage_key(out) in self.record.state.resident.reached or may_be_symmetric(out)
-            targets = [out] if is_resident else []
+        inputs, targets, out = seen.inputs, seen.targets, seen.kwargs.get("out")
+        if "out" in seen.kwargs and len(set(map(id, inputs))) == len(inputs):  # it is not also read
+            # Unless it is known to be resident, it is taken for a buffer that compiled code allocated out of sight.
+            reached = self.record.state.resident.reached
+            is_resident = isinstance(out, Tensor) and (storage_key(out) in reached or may_be_symmetric(out))
+            targets = tensors_in([out]) if is_resident else []
         if self._unfilled and not seen.handling.allocates:
             self._unfilled.difference_update(map(storage_key, seen.targets))
-            self._has_read_unfilled |= not self._unfilled.isdisjoint(map(storage_key, seen.inputs))
-        # A replay repeats an effect's write by copying over the whole of its target.
-        self._access(inputs, targets, TensorAccess(seen.op, seen.args if self._effect is None else (), out))
+            self._has_read_unfilled |= not self._unfilled.isdisjoint(map(storage_key, inputs))
+        if targets or not self._made.issuperset(map(storage_key, inputs)):
+            # A replay repeats an effect's write by copying over the whole of its target.
+            self._access(inputs, targets, TensorAccess(seen.op, seen.args if self._effect is None else (), out))
 
     def _call(self, seen: ObservedCall) -> Any:
-        self._before(seen)
         op, args, kwargs, handling, inputs, targets, depends = seen
         if not handling.facts.is_known:
             self.unknown_ops.add(op)
+        self.needs_mode |= not is_built_in(op) or name_of(op) in aten.MODE_DEPENDENT
         draw = None
         if handling.draws and (generators := seen.generators()):
             draw, result = self._draw(seen, generators)
@@ -149,7 +132,6 @@ class ForwardPass(RegionPass):
             self._unfilled.update(storage_key(tensor) for tensor in tensors_in([result]) if tensor.numel())
         if handling.allocates and self.rows.dispatched:
             self.rows.note_blank(result, inputs)
-        action = handling.action
         if self._effect is not None:
             self._effect.targets += targets
             self._effect.made.update(() if targets else map(storage_key, tensors_in([result])))
@@ -157,11 +139,11 @@ class ForwardPass(RegionPass):
         # A call that draws runs again, so that the generator moves as it did here.
         if (key := self._result_key(seen)) and not (draw and draw.before) and self._keep(key, seen, result):
             return result
-        if action is ReplayAction.PLAIN:
+        if (action := handling.action) is ReplayAction.PLAIN:
             return result
         if action is ReplayAction.WAIT and (recorded := self._pending.pop(storage_key(args[0]), None)):
             with without_dispatch_modes():
-                recorded.result = map_tensors(recorded.result, lambda it: it.clone() if it.is_set_to(args[0]) else it)
+                recorded.result = map_tensors(recorded.result, lambda x: x.clone() if x.is_set_to(args[0]) else x)
         elif action is ReplayAction.MAY_DECIDE:
             if not depends:
                 self._settle_routes(seen, result)
@@ -169,7 +151,7 @@ class ForwardPass(RegionPass):
             if action is ReplayAction.TRANSPORT:
                 self._record_transport(seen, result)
             else:
-                self._record(op, inputs, result, targets)
+                self._record(seen, result)
         elif action in (ReplayAction.TRANSPORT, ReplayAction.WAIT):
             self.record.collectives += 1
         return result
@@ -199,29 +181,27 @@ class ForwardPass(RegionPass):
         return True
 
     def _settle_routes(self, seen: ObservedCall, result: Any) -> Any:
-        if routes := self._routes(seen, result):
-            self._record_routes(seen, *routes)
-        return result
-
-    def _record_routes(self, seen: ObservedCall, call: OpCall, routes: list[int]) -> None:
+        if (found := self._routes(seen, result)) is None:
+            return result
+        call, routes = found
         if len(routes) == len(call.results):
-            self._record(seen.op, seen.inputs, call.returned, seen.targets)
+            self._record(seen, result)
         else:
             self.record.results[site_of(seen.op)].append(RecordedRoutes.record(call, seen.handling.facts, routes))
+        return result
 
     def _record_transport(self, seen: ObservedCall, result: Any) -> None:
-        op, inputs, targets, works = seen.op, seen.inputs, seen.targets, works_in(result)
-        if not works:  # a functional collective's result is complete only after its wait
-            self._record(op, inputs, result, targets, later=True)
+        if not (works := works_in(result)):  # a functional collective's result is complete only after its wait
+            self._record(seen, result, later=True)
             return
-        is_async = named_arguments(op, seen.args, seen.kwargs).get("async_op")
+        is_async = named_arguments(seen.op, seen.args, seen.kwargs).get("async_op")
         # To wait for a send or a receive may deadlock, and a coalesced call is launched only when its batch ends.
         if is_async is None or (is_async and is_null_work(works[0])):
-            recorded = self._record(op, inputs, result, targets, copy=Tensor.detach)
+            recorded = self._record(seen, result, copy=Tensor.detach)
             self._arriving += recorded.written
         else:
             wait_for_collective(works[0])
-            recorded = self._record(op, inputs, result, targets)
+            recorded = self._record(seen, result)
         if not is_null_work(works[0]):  # it holds the payload, and may not bear a second wait
             done = completed_work(recorded.written)
             recorded.result = (*recorded.result[:-1], done) if isinstance(result, tuple) else done
@@ -233,17 +213,11 @@ class ForwardPass(RegionPass):
                 tensor.data = tensor.clone()
 
     def _record(
-        self,
-        op: Any,
-        inputs: list[Tensor],
-        result: Any,
-        targets: list[Tensor],
-        later: bool = False,
-        copy: Callable[[Tensor], Tensor] = Tensor.clone,
+        self, seen: ObservedCall, result: Any, later: bool = False, copy: Callable[[Tensor], Tensor] = Tensor.clone
     ) -> RecordedResult:
-        recorded = RecordedResult.of(inputs, result, targets, Tensor.detach if later else Tensor.clone, copy)
+        recorded = RecordedResult.of(seen.inputs, result, seen.targets, Tensor.detach if later else Tensor.clone, copy)
         self._pending.update({storage_key(tensor): recorded for tensor in tensors_in([result]) if later})
-        self.record.results[site_of(op)].append(recorded)
+        self.record.results[site_of(seen.op)].append(recorded)
         return recorded
 
     def finish(self, outputs: Sequence[Tensor], reachable: Callable[[], list[Tensor]]) -> bool:
@@ -263,6 +237,14 @@ class ForwardPass(RegionPass):
         hides_kernels, resident = self.unseen or filled_unseen or self.record.is_compiled, self.record.state.resident
         resident.seal(made, self.unseen, hides_kernels)
         return hides_kernels or self._made_any_unseen(reachable)
+
+    def is_plain(self) -> bool:
+        """Whether a replay's dispatch mode would have nothing to do but run each operator."""
+        record = self.record
+        if self.needs_mode or self.rows.dispatched or record.shards or record.kept or record.collectives:
+            return False
+        entries = itertools.chain.from_iterable(record.results.values())
+        return all(isinstance(entry, RecordedDraw) and not entry.before for entry in entries)
 
     def _made_any_unseen(self, reachable: Callable[[], list[Tensor]]) -> bool:
         """A tensor that no operator was seen to make was the region's own if it has died, or is `reachable` now."""

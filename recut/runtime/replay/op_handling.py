@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from recut.compat.modes import schema_of
 from recut.ir.graph import PRODUCTS, Work
 from recut.ops import (
     WAIT,
+    OpCall,
     OpFacts,
     ResultKind,
     RngUse,
@@ -26,12 +27,9 @@ from recut.ops import (
     name_of,
     tensors_in,
 )
-from recut.ops.custom.offload import OFFLOAD
-from recut.ops.custom.rng_state import RNG_STATE
 from recut.ops.declared import declaration_of
+from recut.ops.generators import generators_of
 from recut.ops.routes import always_decides
-
-_GIVING_HANDLES = (OFFLOAD, RNG_STATE)
 
 
 class ReplayAction(enum.Enum):
@@ -59,19 +57,30 @@ class OpHandling:
     is_costly: bool = False  # it is a matmul or attention, so a budget may keep its results
     is_simple: bool = False  # it is PyTorch's own, and only computes new tensors from others
     is_flat: bool = False  # it takes each of its tensors as a positional argument, and none in a list
-    reads_all: bool = False  # a NaN in any element of an input would reach its result
-    overwrites: bool = False  # it writes all of its target, and reads none of it
     is_checked: bool = False  # a replay may take its floats from forward, which would hide a change in its input
     adds_first: bool = False  # it is a matmul whose first argument is a term to add
-    may_leave_gaps: bool = False  # a part of its results may stay uninitialised
-    gives_handles: bool = False  # its results may be tokens or RNG states, whose bytes differ from pass to pass
-    has_extras: bool = False  # its results after the first may be workspaces, or padded statistics
 
     def targets(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
         """The tensors that a call writes."""
         return tensors_in(
             args[position] if position < len(args) else kwargs.get(name) for position, name in self.written
         )
+
+
+class ObservedCall(NamedTuple):
+    """One call of an operator, as a pass sees it."""
+
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    handling: OpHandling
+    inputs: list[Tensor]
+    targets: list[Tensor]  # the tensors that it writes in place
+    depends: bool  # its results depend on the order in which an opaque transport delivered rows
+
+    def generators(self) -> list[Any]:
+        """The generators from which this call may draw."""
+        return generators_of(OpCall(self.op, self.args, self.kwargs, inputs=self.inputs), self.handling.facts)
 
 
 @cached_until_declared
@@ -82,16 +91,16 @@ def handling_of(op: Any, transport: tuple[str, ...] = ()) -> OpHandling:
     if not isinstance(op, OpOverload):
         wraps_an_operator = name in aten.FUNCTIONALIZED or facts.is_effect
         action = ReplayAction.MAY_DECIDE if wraps_an_operator else ReplayAction.PLAIN
-        return OpHandling(action, facts, draws=draws, gives_handles=True)
+        return OpHandling(action, facts, draws=draws)
     if facts.is_bookkeeping or torch.Tag.inplace_view in op.tags:
         return OpHandling(ReplayAction.VIEW, facts)
     action, allocates = _action(op, name, facts), name in aten.ALLOCATIONS
     is_costly = facts.work in PRODUCTS and action in (ReplayAction.PLAIN, ReplayAction.MAY_DECIDE)
-    is_fresh, is_ours = allocates or name in aten.FILLS, is_built_in(op) or name.startswith("recut::")
+    is_fresh = allocates or name in aten.FILLS
     is_simple = (
         op.namespace == "aten"
         and action in (ReplayAction.PLAIN, ReplayAction.MAY_DECIDE)
-        and not (facts.written or facts.results or is_fresh or draws)
+        and not (facts.written or facts.results or is_fresh or draws or name in aten.MODE_DEPENDENT)
     )
     taken = [formal for formal in schema_of(op).arguments if "Tensor" in str(formal.type)]
     is_flat = not any(formal.kwarg_only or "List" in formal.type.annotation_str for formal in taken)
@@ -105,13 +114,8 @@ def handling_of(op: Any, transport: tuple[str, ...] = ()) -> OpHandling:
         is_costly,
         is_simple,
         is_flat,
-        reads_all=(torch.Tag.pointwise in op.tags and name not in aten.MASKS) or name in aten.READING_ALL,
-        overwrites=name in aten.OVERWRITES,
         is_checked=is_costly or name in aten.SORTS,
         adds_first=name in aten.ADDING_MATMULS,
-        may_leave_gaps=allocates or not (is_ours or facts.transport or facts.work is Work.ATTENTION),
-        gives_handles=name in _GIVING_HANDLES,
-        has_extras=len(schema_of(op).returns) > 1,
     )
 
 

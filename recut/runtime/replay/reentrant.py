@@ -35,7 +35,7 @@ def reenter(call: RegionCall, result: Any) -> Any:
     reach, escapes = _escapes(call, box, call.began)
     if not escapes:
         return result
-    call.sample_escapes(escapes, result)
+    call.sample_escapes(escapes)
     given = call.edges
     edges, leaves = _boundary(escapes, call.began)
     if not given.keys() >= edges:
@@ -53,8 +53,7 @@ def reenter(call: RegionCall, result: Any) -> Any:
     for old, new in zip(escapes, moved, strict=True):
         share_attributes(new, attributes_of(old))
     for container, content in reach.copies:
-        new = containers.substitute(content, Tensor, lambda tensor: replaced.get(id(tensor), tensor))
-        if not containers.same_content(new, content):
+        if not containers.same_content(new := containers.replace_tensors(content, replaced), content):
             containers.write_content(container, new)
     return box[0]
 
@@ -79,10 +78,8 @@ def _boundary(escapes: Sequence[Tensor], began: int) -> tuple[set[tuple[Any, int
                 continue
             if hasattr(node, "variable"):
                 leaves.append(node.variable)
-            elif _is_inside(node, began):
+            elif _is_inside(node, began) or _is_cast_of_weight(node):
                 worklist.append(node)
-            elif len(node.next_functions) == 1 and hasattr(node.next_functions[0][0], "variable") and _is_cast(node):
-                worklist.append(node)  # autocast's cached cast of a weight, which the replay makes anew
             else:
                 edges.add((node, position))
                 continue
@@ -90,8 +87,9 @@ def _boundary(escapes: Sequence[Tensor], began: int) -> tuple[set[tuple[Any, int
     return edges, leaves
 
 
-def _is_cast(node: Any) -> bool:
-    return is_cast_node(node) and isinstance(node.next_functions[0][0].variable, torch.nn.Parameter)
+def _is_cast_of_weight(node: Any) -> bool:
+    """Whether a node may be autocast's cached cast of a weight, which the replay makes anew."""
+    return is_cast_node(node) and isinstance(getattr(node.next_functions[0][0], "variable", None), torch.nn.Parameter)
 
 
 class _Reenter(torch.autograd.Function):

@@ -88,6 +88,8 @@ class OutputLink:
 
 # The outputs that may be linked to: each one's call, its position and its version.
 _OUTPUTS = WeakIdKeyDictionary()
+# The regions whose replay has been seen to save other tensors with no dispatch mode than under one.
+_NEEDING_MODE: set[str] = set()
 
 
 def link_to(tensor: Tensor) -> OutputLink | None:
@@ -121,10 +123,10 @@ class RegionCall:
             self._model_call.model if self._model_call is not None else getattr(function, "__code__", type(function))
         )
         warn_of_bulk(model, region.name, reach, (*args, *kwargs.values()), named.classes)
-        self._checks = list(filter(None, (it.region_check(reach.modules) for it in INTEGRATIONS)))
+        self._checks = list(filter(None, (library.region_check(reach.modules) for library in INTEGRATIONS)))
         sharded = list(filter(has_sharding_hooks, reach.modules))
         shards, self._is_sharded = any(module is not owner for module in sharded), bool(sharded)
-        self.sharded_weights = [weight for it in reach.modules if self._is_sharded for weight in it.parameters(False)]
+        self.sharded_weights = [weight for module in reach.modules if sharded for weight in module.parameters(False)]
         reach.copies.append((self.roots, list(self.roots)))
         state = RegionState(reach, (*args, *kwargs.values()), arguments, self._hooks, variables)
         if is_compiled := dynamo.callback is not None:
@@ -143,11 +145,12 @@ class RegionCall:
         # Until forward ends: the inputs with the history that they have now, which a write in place would extend.
         self.live_inputs = [_Alias.apply(tensor) for tensor in inputs]
         # Each input's position, by the edge of the autograd graph that leads to it.
-        self.edges = {(it.grad_fn, it.output_nr): index for index, it in enumerate(inputs)}
+        self.edges = {(tensor.grad_fn, tensor.output_nr): index for index, tensor in enumerate(inputs)}
         self.began = next_sequence_number()  # autograd nodes from this number on are the region's own
         hooks = current_saved_tensors_hooks()
         self._inputs = [self._keep_input(position, tensor, hooks) for position, tensor in enumerate(inputs)]
         self._given = set(map(id, reach.tensors))
+        self._returned: set[int] = set()  # the ids of the tensors that forward returned
         self.has_private_graph = False  # it saved a leaf of its own, whose `.grad` only a reentrant wrapper gets right
         self._slots: list[weakref.ref[SavedSlot]] = []
         self._before_dispatch: int | None = None  # how many slots precede an opaque transport
@@ -176,26 +179,33 @@ class RegionCall:
         first = self._forward
         with saved_tensors_hooks(self._pack, unpack_slot):
             result = self._run(first)
+        dispatched = first.rows.dispatched
+        is_reentrant = self.is_reentrant(dispatched)
         for check in self._checks:
-            check(self.region.name, self.is_reentrant(first.rows.dispatched), SMALL_BYTES)
+            check(self.region.name, is_reentrant, SMALL_BYTES)
         outputs = self.region.reach().add([result]).tensors
-        given = {storage_key(tensor) for tensor in self.live_inputs}
-        self._seal(first, [it for it in outputs if it.grad_fn and storage_key(it) not in given], result)
-        if not self.is_reentrant(first.rows.dispatched):
-            for node in {it.grad_fn for it in outputs if it.grad_fn and sequence_number(it.grad_fn) >= self.began}:
-                node.register_prehook(functools.partial(_on_output_gradient, weakref.ref(self)))
+        self._returned = set(map(id, outputs))
+        self._seal(first, outputs, result)
         for tensor in () if self.region.saves_transport else outputs:  # experts may return rows that are padding
             self.record.samples.uninitialised.trust(tensor, is_sure=False)
-        # FSDP gathers a module's parameters only for its own backward, so nothing else may ask for its replay.
-        linkable = (self.region.chained or self.region.saves_transport) and not self._is_sharded
-        for position, tensor in enumerate(outputs if linkable and not self.is_reentrant(first.rows.dispatched) else ()):
-            _OUTPUTS[tensor] = weakref.ref(self), position, version_of(tensor)
-            first.sample_output(tensor)
+        if not is_reentrant:
+            self._watch_outputs(first, outputs)
         if (recorder := scope.forward_recorder()) is not None:
             recorder.returned(self, first, outputs)
-        return result, first.rows.dispatched
+        return result, dispatched
 
-    def _seal(self, first: ForwardPass, made: list[Tensor], result: Any) -> None:
+    def _watch_outputs(self, first: ForwardPass, outputs: list[Tensor]) -> None:
+        """Has backward say when it enters the region, and lets later calls link to the outputs."""
+        for node in {output.grad_fn for output in outputs}:
+            if node is not None and sequence_number(node) >= self.began:
+                node.register_prehook(functools.partial(_on_output_gradient, weakref.ref(self)))
+        # FSDP gathers a module's parameters only for its own backward, so nothing else may ask for its replay.
+        if (self.region.chained or self.region.saves_transport) and not self._is_sharded:
+            for position, tensor in enumerate(outputs):
+                _OUTPUTS[tensor] = weakref.ref(self), position, version_of(tensor)
+                first.sample_output(tensor)
+
+    def _seal(self, first: ForwardPass, outputs: list[Tensor], result: Any) -> None:
         @functools.cache
         def survey_deeply() -> CodeSurvey | None:
             if not all(kernels := list(map(python_kernels, first.unknown_ops))):
@@ -203,16 +213,21 @@ class RegionCall:
             reach = self.region.reach().add([*self.roots, *self.record.state.rng_and_modes.modes, *kernels])
             return CodeSurvey(NamedState(reach, enters_globals=True).names, [*reach.services, *reach.generators])
 
+        given = set(map(storage_key, self.live_inputs))
+        made = [output for output in outputs if output.grad_fn and storage_key(output) not in given]
         hides_kernels = first.finish(made, lambda: self.region.reach().add([result, *self.roots]).tensors)
         assert self._code is not None
         self.record.state.rng_and_modes.generators.seal(self._code, survey_deeply, hides_kernels)
+        has_inner_backward = self._replayed_in is not None  # many derivatives take another path under a mode
+        if not (hides_kernels or has_inner_backward or self.contexts or self.is_reentrant(first.rows.dispatched)):
+            self.record.is_plain = first.is_plain() and self.region.name not in _NEEDING_MODE
 
-    def sample_escapes(self, escapes: Sequence[Tensor], result: Any) -> None:
+    def sample_escapes(self, escapes: Sequence[Tensor]) -> None:
         """Notes the tensors that leave a reentrant region. What it returns after a combine is in token order."""
-        first, returned = self._forward, set(map(id, self.region.reach().add([result]).tensors))
+        first = self._forward
         assert first is not None
         for tensor in escapes:
-            first.sample_output(tensor, may_be_rows=id(tensor) not in returned or first.rows.is_open)
+            first.sample_output(tensor, may_be_rows=id(tensor) not in self._returned or first.rows.is_open)
 
     def is_reentrant(self, dispatched: bool) -> bool:
         """Which kind of wrapper it gets, once forward has run."""
@@ -256,9 +271,7 @@ class RegionCall:
             worklist += {kept.call for kept in call._inputs if isinstance(kept, OutputLink)}.difference(order, worklist)
         outputs: dict[RegionCall, list[Tensor]] = {}
         for call in sorted(order, key=lambda call: call.began):
-            values = (
-                outputs[it.call][it.position] if isinstance(it, OutputLink) else it.unpack() for it in call._inputs
-            )
+            values = (outputs[x.call][x.position] if isinstance(x, OutputLink) else x.unpack() for x in call._inputs)
             leaves = [value.detach().requires_grad_() for value in values]
             if call is not self:
                 outputs[call] = call.fill(leaves, whole=True)
@@ -305,7 +318,21 @@ class RegionCall:
         self.fill(self.inputs())
 
     def fill(self, leaves: Sequence[Tensor], whole: bool = False) -> list[Tensor]:
-        """Replays the region up to the last slot that is still in use; if `whole`, to its end, for its outputs."""
+        """Replays the region up to the last slot that is still in use; if `whole`, to its end, for its outputs.
+
+        A plain forward is replayed with no dispatch mode. A few composite operators, such as a broadcasting `matmul`,
+        then decompose in another way and do not fit the slots, so the replay begins again under the mode.
+        """
+        if not self.record.is_plain:
+            return self._fill(leaves, whole)
+        with contextlib.suppress(ReplayError):
+            return self._fill(leaves, whole)
+        self.record.is_plain = False
+        outputs = self._fill(leaves, whole)
+        _NEEDING_MODE.add(self.region.name)
+        return outputs
+
+    def _fill(self, leaves: Sequence[Tensor], whole: bool) -> list[Tensor]:
         slots = [reference() for reference in self._slots]
         needed = max((index + 1 for index, slot in enumerate(slots) if slot is not None), default=0)
         if self._before_dispatch is not None and needed > self._before_dispatch:
@@ -341,8 +368,8 @@ class RegionCall:
             finally:
                 saves = [saved.settle(self.record.state.resident.will_undo) for saved in packed]
                 packed.clear()  # the replay's graph holds `pack`, and must not hold every save through it
-        if outputs is not None and len(saves) != len(slots):
-            raise self.record.diverged(f"it saved {len(saves)} tensors, and forward {len(slots)}")
+            if outputs is not None and len(saves) != len(slots):
+                raise self.record.diverged(f"it saved {len(saves)} tensors, and forward {len(slots)}")
         for slot, saved in zip(slots, saves, strict=False):
             if slot is not None:
                 slot.saved = saved

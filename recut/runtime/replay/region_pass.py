@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,11 +28,10 @@ from recut.errors import ReplayError
 from recut.integrations import is_sharding_code
 from recut.ops import SMALL_BYTES, OpCall, TransportKind, computes_into, name_of
 from recut.ops.call import is_discrete, tensors_in
-from recut.ops.generators import generators_of
 from recut.ops.routes import holds_decisions
 from recut.ops.transport import transport_direction
 from recut.runtime.replay.forward_samples import ForwardSamples
-from recut.runtime.replay.op_handling import OpHandling, ReplayAction, handling_of, handlings_by_id
+from recut.runtime.replay.op_handling import ObservedCall, OpHandling, ReplayAction, handling_of, handlings_by_id
 from recut.runtime.replay.recorded_results import RecordedResult, ResultKey, ResultSelection, StoredResult
 from recut.runtime.replay.routes import routes_among, with_targets
 from recut.runtime.replay.row_order import RowOrder, is_opaque_op
@@ -46,22 +45,6 @@ _LIFT, _SET = torch.ops.aten.lift_fresh.default, torch.ops.aten.set_.source_Tens
 _RESIZE = torch.ops.aten.resize_.default
 _VIEW = ReplayAction.VIEW  # a lookup on an enum is slow
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
-
-
-class ObservedCall(NamedTuple):
-    """One call of an operator, as a pass sees it."""
-
-    op: Any
-    args: Args
-    kwargs: Kwargs
-    handling: OpHandling
-    inputs: list[Tensor]
-    targets: list[Tensor]  # the tensors that it writes in place
-    depends: bool  # its results depend on the order in which an opaque transport delivered rows
-
-    def generators(self) -> list[Any]:
-        """The generators from which this call may draw."""
-        return generators_of(OpCall(self.op, self.args, self.kwargs, inputs=self.inputs), self.handling.facts)
 
 
 @dataclass
@@ -80,6 +63,7 @@ class ForwardRecord:
     # By operator and source line, in the order of the calls.
     results: dict[Any, list[Any]] = field(default_factory=lambda: collections.defaultdict(list))
     collectives: int = 0  # launches and waits that a replay repeats
+    is_plain: bool = False  # forward has ended, and left nothing that a replay needs the dispatch mode for
     samples: ForwardSamples = field(default_factory=ForwardSamples)
 
     def diverged(self, how: str, is_compiled: bool = False) -> ReplayError:
@@ -94,6 +78,7 @@ class RegionPass(ObserverMode):
         super().__init__()
         self.record, self.rows = record, RowOrder(record.transport_globs, RegionPass.run.__code__)
         self.collectives = 0
+        self.needs_mode = False  # it has met a call that could run differently with no dispatch mode
         self._made: set[int] = set()  # the storages that this pass has made
         self._lifted: set[int] = set()  # made from Python's data, as by `torch.tensor`, which may derive from anything
         self._costly_calls: collections.Counter[tuple[Any, str, int]] = collections.Counter()
@@ -105,14 +90,16 @@ class RegionPass(ObserverMode):
 
     def run(self, dynamo: DynamoContext, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Calls the region."""
-        with scope.entered(region=self, rederiver=None), oldest_graph_first(), self._exit, self:
+        mode = contextlib.nullcontext() if self.record.is_plain else self
+        with scope.entered(region=self, rederiver=None), oldest_graph_first(), self._exit, mode:
             return dynamo.call(function, args, kwargs)
 
     def run_graph(self, graph: CompiledFn, written: Sequence[int], *args: Any) -> Sequence[Any]:
         """Calls a graph of our backend, whose fused kernels read and write out of sight."""
         inputs = [local for tensor in tensors_in(args) for local in local_tensors(tensor)]
         targets = [local for position in written for local in local_tensors(args[position])]
-        self._touch(None, inputs, targets)  # its backward may be what writes them
+        self.needs_mode = True
+        self._before_graph(inputs, targets)  # its backward may be what writes them
         self._graph_depends = self.rows.dispatched and self.rows.depends_on_row_order(inputs, self._is_known)
         try:
             results = graph(*args)
@@ -131,6 +118,7 @@ class RegionPass(ObserverMode):
                 self._lifted.add(storage_key(args[0]))
             elif op is _SET and args[0] is args[1] and scope.current.region is self:
                 keep_version(args[0])
+                self.needs_mode = True
             elif op is _RESIZE and scope.current.region is self:
                 self._suspect(args[0])
             return op(*args, **kwargs)
@@ -142,17 +130,17 @@ class RegionPass(ObserverMode):
         ):
             inputs = list(filter(is_tensor, args)) if handling.is_flat else tensors_in([*args, *kwargs.values()])
             if inputs:
-                return self._handle_simple(op, args, kwargs, handling, inputs)
+                return self._handle_simple(ObservedCall(op, args, kwargs, handling, inputs, [], False))
         return self._handle_any(op, args, kwargs, handling)
 
-    def _handle_simple(self, op: Any, args: Args, kwargs: Kwargs, handling: OpHandling, inputs: list[Tensor]) -> Any:
+    def _handle_simple(self, seen: ObservedCall) -> Any:
         """The fast path: what `_handle_any` does for most calls, which make up most of a wrapper's host time."""
-        self._read(op, args, inputs)
-        result = op(*args, **kwargs)
+        self._before(seen)
+        result = seen.op(*seen.args, **seen.kwargs)
         is_float = type(result) is Tensor and result.dtype.is_floating_point
-        if not is_float and handling.action is ReplayAction.MAY_DECIDE:
-            result = self._settle_routes(ObservedCall(op, args, kwargs, handling, inputs, [], False), result)
-        self._ran(op, args, kwargs, handling, inputs, result)
+        if not is_float and seen.handling.action is ReplayAction.MAY_DECIDE:
+            result = self._settle_routes(seen, result)
+        self._ran(seen, result)
         if is_float:
             self._made.add(storage_key(result))
         else:
@@ -187,46 +175,42 @@ class RegionPass(ObserverMode):
             depends = self.rows.dispatched and (
                 handling.allocates or self.rows.depends_on_row_order(inputs, self._is_known)
             )
-        self._touch(op, inputs, targets if "out" not in kwargs or len(set(map(id, inputs))) < len(inputs) else [])
+        self._before(seen := ObservedCall(op, args, kwargs, handling, inputs, targets, depends))
         if targets and self._fresh:
-            handling, inputs = self._as_filling(op, handling, inputs, targets)
-        result = self._call(ObservedCall(op, args, kwargs, handling, inputs, targets, depends))
+            seen = self._as_filling(seen)
+        result = self._call(seen)
         if handling.is_fresh and result.layout is torch.strided:
             self._fresh.add(result.untyped_storage())
-        self._ran(op, args, kwargs, handling, inputs, result)
+        self._ran(seen, result)
         if not targets:
-            self._note([result] if isinstance(result, Tensor) else tensors_in([result]), depends)
+            self._note(tensors_in([result]), depends)
         elif depends:
             self.rows.note(targets, True)
         return result
 
-    def _operand(self, handling: OpHandling, inputs: Sequence[Tensor]) -> Tensor | None:
+    def _operand(self, seen: ObservedCall) -> Tensor | None:
         """What a reentrant replay compares of a call that `is_checked`: the activation that it reads.
 
         Only uncompiled calls that autograd records count, since any other may run in one pass alone.
         """
-        if self.record.is_compiled or not torch.is_grad_enabled() or not any(map(_REQUIRES_GRAD, inputs)):
+        if self.record.is_compiled or not torch.is_grad_enabled() or not any(map(_REQUIRES_GRAD, seen.inputs)):
             return None
-        return inputs[1] if handling.adds_first else inputs[0]
+        return seen.inputs[1 if seen.handling.adds_first else 0]
 
-    def _as_filling(
-        self, op: Any, handling: OpHandling, inputs: list[Tensor], targets: list[Tensor]
-    ) -> tuple[OpHandling, list[Tensor]]:
-        """The fresh tensors that a custom kernel fills are its results, and not its inputs."""
+    def _as_filling(self, seen: ObservedCall) -> ObservedCall:
+        """The call, with the fresh tensors that a custom kernel fills as its results, and not its inputs."""
+        handling, facts, targets = seen.handling, seen.handling.facts, seen.targets
         storages = [target.untyped_storage() for target in targets if target.layout is torch.strided]
         fills = all(storage in self._fresh for storage in storages)
         self._fresh.difference_update(storages)
-        if (
-            handling.facts.is_known
-            or handling.facts.is_effect
-            or handling.action is ReplayAction.TRANSPORT
-            or not fills
-        ):
-            return handling, inputs
-        inputs = [x for x in inputs if not any(x is target for target in targets)]
-        if computes_into(OpCall(op, (), {}, inputs=inputs), targets):
-            return replace(handling, action=ReplayAction.MAY_DECIDE), inputs
-        return replace(handling, action=ReplayAction.EFFECT, facts=replace(handling.facts, is_effect=True)), inputs
+        if not fills or facts.is_known or facts.is_effect or handling.action is ReplayAction.TRANSPORT:
+            return seen
+        inputs = [x for x in seen.inputs if not any(x is target for target in targets)]
+        if computes_into(OpCall(seen.op, (), {}, inputs=inputs), targets):
+            handling = replace(handling, action=ReplayAction.MAY_DECIDE)
+        else:
+            handling = replace(handling, action=ReplayAction.EFFECT, facts=replace(facts, is_effect=True))
+        return seen._replace(handling=handling, inputs=inputs)
 
     def _routes(self, seen: ObservedCall, result: Any) -> tuple[OpCall, list[int]] | None:
         """For MAY_DECIDE: the call and the positions of its routes, if it has any. Both passes must agree."""
@@ -260,19 +244,18 @@ class RegionPass(ObserverMode):
         if self.rows.dispatched:
             self.rows.note(results, depends)
 
-    def _touch(self, op: Any, inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
-        """Called before tensors are read and written. `op` is None for a graph, which may or may not write them."""
+    def _before_graph(self, inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+        """Called before a graph of our backend, which may or may not write its targets."""
 
-    def _read(self, op: Any, args: Args, inputs: Sequence[Tensor]) -> None:
-        """Called before a simple operator, in place of `_touch` and `_call`."""
+    def _before(self, seen: ObservedCall) -> None:
+        """Called before each operator but a view."""
+        raise NotImplementedError
 
     def _settle_routes(self, seen: ObservedCall, result: Any) -> Any:
         """For MAY_DECIDE, once the call has run: its result, with forward's routes."""
         raise NotImplementedError
 
-    def _ran(
-        self, op: Any, args: Args, kwargs: Kwargs, handling: OpHandling, inputs: Sequence[Tensor], result: Any
-    ) -> None:
+    def _ran(self, seen: ObservedCall, result: Any) -> None:
         """Called after each operator but a view."""
         raise NotImplementedError
 

@@ -14,18 +14,9 @@ from recut.compat.distributed import wait_for_collective
 from recut.compat.frames import DynamoContext
 from recut.compat.tensors import storage_key
 from recut.ops.call import tensors_in
-from recut.runtime.replay.op_handling import OpHandling, ReplayAction
+from recut.runtime.replay.op_handling import ObservedCall, ReplayAction
 from recut.runtime.replay.recorded_results import RecordedResult, StoredResult
-from recut.runtime.replay.region_pass import (
-    Args,
-    ForwardRecord,
-    Kwargs,
-    ObservedCall,
-    RegionPass,
-    site_of,
-    unrecorded,
-    works_in,
-)
+from recut.runtime.replay.region_pass import Args, ForwardRecord, Kwargs, RegionPass, site_of, unrecorded, works_in
 from recut.runtime.replay.rng import DrawSource, RecordedDraw
 from recut.runtime.replay.routes import RecordedRoutes, wrapped_handling
 from recut.runtime.replay.value_check import ValueCheck, diverged
@@ -50,15 +41,15 @@ class ReplayPass(RegionPass):
     def run(self, dynamo: DynamoContext, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return self.record.state.variables.copy().run(super().run, dynamo, function, args, kwargs)
 
-    def _ran(
-        self, op: Any, args: Args, kwargs: Kwargs, handling: OpHandling, inputs: Sequence[Tensor], result: Any
-    ) -> None:
-        if handling.is_checked and (operand := self._operand(handling, inputs)) is not None:
+    def _ran(self, seen: ObservedCall, result: Any) -> None:
+        if seen.handling.is_checked and (operand := self._operand(seen)) is not None:
             self.check.compare(next(self._operands, None), operand)
 
-    def _call(self, seen: ObservedCall) -> Any:
+    def _before(self, seen: ObservedCall) -> None:
         for target in seen.targets:
             self.record.state.resident.rewrite(target, TensorAccess(seen.op, seen.args))
+
+    def _call(self, seen: ObservedCall) -> Any:
         op, args, kwargs, handling, inputs, targets, depends = seen
         action, call = handling.action, functools.partial(op, *args, **kwargs)
         run: Callable[[], Any] = call

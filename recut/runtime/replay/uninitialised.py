@@ -8,19 +8,22 @@ trained weight, since one NaN in any row would ruin that weight's gradient.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from recut.compat.aliases import OpOverload
 from recut.compat.direct import call_directly
-from recut.compat.modes import named_arguments
+from recut.compat.modes import named_arguments, schema_of
 from recut.compat.tensors import storage_key
 from recut.ir.graph import Work
-from recut.ops import is_built_in
-from recut.runtime.replay.op_handling import OpHandling, ReplayAction
+from recut.ops import aten, is_built_in, name_of
+from recut.ops.custom.offload import OFFLOAD
+from recut.ops.custom.rng_state import RNG_STATE
+from recut.runtime.replay.op_handling import ObservedCall, OpHandling, ReplayAction
 from recut.runtime.replay.routes import with_targets
 
 
@@ -78,40 +81,39 @@ class UninitialisedMemory:
         for gap in gaps:
             gap.is_ruled_out |= not gap.is_padding and (is_sure or not gap.is_likely)
 
-    def follow(
-        self, op: Any, args: Any, kwargs: Any, handling: OpHandling, inputs: Sequence[Tensor], result: Any
-    ) -> Tensor | None:
+    def follow(self, seen: ObservedCall, result: Any) -> Tensor | None:
         """Notes a call that has just run. For a grouped matmul, it returns which rows of the first operand count."""
+        op, _, _, handling, inputs, targets, _ = seen
         is_plain = handling.is_simple and type(result) is Tensor
         if handling.is_costly:
             is_plain = is_plain and handling.facts.work is Work.MATMUL and not self._by_rows
-        if is_plain and self._gaps.keys().isdisjoint(map(storage_key, inputs)):  # the fast path
+        if is_plain and (not self._gaps or self._gaps.keys().isdisjoint(map(storage_key, inputs))):  # the fast path
             self._gaps.pop(key := storage_key(result), None)
             self._meaningless.discard(key)
             return None
-        targets = handling.targets(args, kwargs) if handling.written else []
         results = with_targets(result, targets)
         is_grouped = handling.facts.work is Work.GROUPED_MATMUL
-        rows = self._computed_rows(op, args, kwargs) if is_grouped else None
-        is_source = handling.may_leave_gaps or (is_grouped and rows is None)
+        rows = self._computed_rows(*seen[:3]) if is_grouped else None
+        is_source = _may_leave_gaps(op, handling) or (is_grouped and rows is None)
         gaps: Gaps = [Gap(is_padding=True)] if rows is not None else ()
         if rows is None and not is_source:
-            gaps = self._passed_on(handling, inputs, targets, "out" in kwargs)
+            gaps = self._passed_on(seen)
         is_sent = handling.action is ReplayAction.TRANSPORT  # so any gaps may be another rank's
+        # The bytes of a token or an RNG state differ from pass to pass. A higher-order operator may return either.
+        gives_handles = not isinstance(op, OpOverload) or name_of(op) in (OFFLOAD, RNG_STATE)
         for position, tensor in enumerate(results):
             self._gaps.pop(key := storage_key(tensor), None)
             if is_source or gaps:
                 self._gaps[key] = [Gap(is_likely=any(gap.is_likely for gap in gaps))] if is_source or is_sent else gaps
-            is_meaningless = is_sent or handling.gives_handles or (position and handling.has_extras)
+            is_meaningless = is_sent or gives_handles or (position and len(schema_of(op).returns) > 1)
             (self._meaningless.add if is_meaningless else self._meaningless.discard)(key)
         if results and (rows is not None or (is_source and not handling.allocates)):
             self._by_rows[_rows_of(results[0])] = Gap(is_padding=rows is not None)
         return rows
 
-    def _passed_on(
-        self, handling: OpHandling, inputs: Sequence[Tensor], targets: Sequence[Tensor], has_out: bool
-    ) -> Gaps:
+    def _passed_on(self, seen: ObservedCall) -> Gaps:
         """The gaps in the results of a call that initialises all that it writes."""
+        op, _, kwargs, handling, inputs, targets, _ = seen
         if handling.facts.work is Work.MATMUL:
             inputs = inputs[handling.adds_first :][:2]  # a term that is scaled by zero may be empty
             for operand, other in zip(inputs, reversed(inputs), strict=True):
@@ -120,16 +122,16 @@ class UninitialisedMemory:
         if handling.is_costly or handling.is_fresh:
             return ()
         receives = handling.action is ReplayAction.TRANSPORT and len(inputs) > len(targets)
-        if (handling.overwrites or has_out or receives) and all(map(_is_whole, targets)):
+        if (name_of(op) in aten.OVERWRITES or "out" in kwargs or receives) and all(map(_is_whole, targets)):
             inputs = [tensor for tensor in inputs if not any(tensor is target for target in targets)]
         passed: set[Gap] = set()
         for tensor in inputs:
             if gaps := self.gaps_of(tensor):
                 # What is picked from a tensor may be sound when the rest is not.
-                is_filled_in_part = not handling.reads_all and any(tensor is target for target in targets)
+                is_filled_in_part = not _reads_all(op) and any(tensor is target for target in targets)
                 is_likely = is_filled_in_part or any(gap.is_likely for gap in gaps)
                 picked = Gap(all(gap.is_padding for gap in gaps), is_likely)
-                passed.update(gaps if handling.reads_all and _is_whole(tensor) else [picked])
+                passed.update(gaps if _reads_all(op) and _is_whole(tensor) else [picked])
         return passed
 
     def _computed_rows(self, op: Any, args: Any, kwargs: Any) -> Tensor | None:
@@ -142,6 +144,18 @@ class UninitialisedMemory:
         rows = torch.arange(count, device=offsets.device, dtype=offsets.dtype) < offsets[-1]
         self.is_unpadded = rows[-1].clone() if self.is_unpadded is None else rows[-1] & self.is_unpadded
         return rows
+
+
+def _may_leave_gaps(op: Any, handling: OpHandling) -> bool:
+    """Whether a part of an operator's results may stay uninitialised."""
+    is_foreign = isinstance(op, OpOverload) and not (is_built_in(op) or name_of(op).startswith("recut::"))
+    return handling.allocates or (is_foreign and handling.facts.work not in (Work.TRANSPORT, Work.ATTENTION))
+
+
+def _reads_all(op: Any) -> bool:
+    """Whether a NaN in any element of an input would reach the result."""
+    is_pointwise = isinstance(op, OpOverload) and torch.Tag.pointwise in op.tags
+    return name_of(op) not in aten.MASKS if is_pointwise else name_of(op) in aten.READING_ALL
 
 
 def _is_whole(tensor: Tensor) -> bool:

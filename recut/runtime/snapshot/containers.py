@@ -7,13 +7,15 @@ import collections
 import copy
 import operator
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy
+from torch import Tensor
 
 ARRAYS = (numpy.ndarray, array.array, bytearray)
+_ACTIVATION_TYPES = (Tensor, tuple)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,11 +44,11 @@ def own_attribute(owner: object, name: str, default: Any = None) -> Any:
 
 def read_content(container: Any) -> Any:
     """A shallow copy of a container's content: a dict or a list. An array's content is one copy of it."""
+    if type(container) is dict or type(container) is list:
+        return container.copy()
+    if isinstance(container, collections.OrderedDict):
+        return dict(collections.OrderedDict.items(container))
     if isinstance(container, dict):
-        if not dict.__len__(container):
-            return {}
-        if isinstance(container, collections.OrderedDict):
-            return dict(collections.OrderedDict.items(container))
         return dict.copy(container)
     if isinstance(container, Globals):
         return {name: container.namespace[name] for name in container.names if name in container.namespace}
@@ -60,8 +62,6 @@ def read_content(container: Any) -> Any:
 
 def same_content(one: Any, other: Any) -> bool:
     """Whether two contents hold the very same objects."""
-    if not one and not other:  # as most of a module's containers are
-        return True
     if len(one) != len(other) or not all(map(operator.is_, one, other)):
         return False
     return not isinstance(one, dict) or all(map(operator.is_, one.values(), other.values()))
@@ -69,7 +69,17 @@ def same_content(one: Any, other: Any) -> bool:
 
 def holds(container: Any, content: Any) -> bool:
     """Whether a container has this very content."""
-    return same_content(container if type(container) in (dict, list) else read_content(container), content)
+    return same_content(container if type(container) is dict else read_content(container), content)
+
+
+def holds_activation(content: Any) -> bool:
+    """Whether a content has a tensor with an autograd graph, directly or inside tuples."""
+    for value in content.values() if type(content) is dict else content:
+        if issubclass(kind := type(value), _ACTIVATION_TYPES) and (
+            holds_activation(value) if issubclass(kind, tuple) else value.grad_fn is not None
+        ):
+            return True
+    return False
 
 
 def put_back(contents: Iterable[tuple[Any, Any]]) -> None:
@@ -126,6 +136,11 @@ def substitute(content: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
     if isinstance(content, dict):
         return {key: _substituted(value, kind, replace) for key, value in content.items()}
     return [_substituted(value, kind, replace) for value in content]
+
+
+def replace_tensors(content: Any, by_id: Mapping[int, Any]) -> Any:
+    """A content in which some tensors have their replacements."""
+    return substitute(content, Tensor, lambda tensor: by_id.get(id(tensor), tensor))
 
 
 def _substituted(value: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:

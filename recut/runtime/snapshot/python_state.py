@@ -79,13 +79,16 @@ class ReachableState:
         worklist, seen = list(roots), self.seen
         while worklist:
             value = worklist.pop()
-            if type(value) not in ATOMS and id(value) not in seen:
-                seen.add(id(value))
-                worklist += self._enter(value)
+            if (kind := type(value)) not in ATOMS and (key := id(value)) not in seen:
+                seen.add(key)
+                worklist += self.record(value) if kind is dict or kind is list else self._enter(value)
         return self
 
     def record(self, container: Any) -> Iterable[Any]:
         """Copies a container's content, and returns the objects in it."""
+        if type(container) is dict and not container:
+            self.empty_dicts.append(container)
+            return ()
         content = read_content(container)
         self.copies.append((container, content))
         return content.values() if isinstance(content, dict) else content
@@ -93,12 +96,12 @@ class ReachableState:
     def _enter(self, value: Any) -> Iterable[Any]:
         """Goes by the object's class alone, since even `isinstance` may run a proxy's code."""
         kind: Any = type(value)
-        if kind in _WEAK:
-            return _referent(value)
-        if issubclass(kind, Tensor):
-            return self._tensor(value)
         if issubclass(kind, nn.Module):
             return self._module(value)
+        if issubclass(kind, Tensor):
+            return self._tensor(value)
+        if kind in _WEAK:
+            return _referent(value)
         if issubclass(kind, _IMMUTABLE):
             return value  # type: ignore[no-any-return]
         if issubclass(kind, _MUTABLE):
@@ -130,9 +133,6 @@ class ReachableState:
     def _tensor(self, tensor: Tensor) -> Iterable[Any]:
         self.tensors.append(tensor)
         if (attributes := attributes_of(tensor)) is None:
-            return ()
-        if not attributes:
-            self.empty_dicts.append(attributes)
             return ()
         values = self.record(attributes)
         # A weight's own tensors and objects are its optimizer's: a backward may be adding to `main_grad`.

@@ -141,20 +141,15 @@ class ResidentTensors:
         entry = self._entry(tensor, key)
         entry.is_guarded = entry.is_guarded or _is_weight(entry)
         is_slice_argument = not entry.is_guarded and _guard_unless_small_slice(entry, tensor, access)
-        if entry.symmetric is not None:
-            entry.is_guarded = True
-            entry.symmetric.read(extent_of(tensor), access.op)
-        elif entry.is_copied_when_read:
-            with without_dispatch_modes():
-                self._copy(entry, tensor.untyped_storage(), None)
-        elif is_slice_argument:
-            with without_dispatch_modes():
-                self._copy(entry, tensor.untyped_storage(), extent_of(tensor))
-        elif entry.reads is not None:
-            with without_dispatch_modes():
+        with without_dispatch_modes():
+            if entry.symmetric is not None:
+                entry.is_guarded = True
+                entry.symmetric.read(extent_of(tensor), access.op)
+            elif entry.is_copied_when_read or is_slice_argument:
+                self._copy(entry, tensor.untyped_storage(), None if entry.is_copied_when_read else extent_of(tensor))
+            elif entry.reads is not None:
                 entry.reads.append(extent_of(tensor, access.op, access.args))
-        elif entry.copy is not None and entry.copy.whole is None:
-            with without_dispatch_modes():
+            elif entry.copy is not None and entry.copy.whole is None:
                 entry.copy.add(tensor.untyped_storage(), extent_of(tensor, access.op, access.args))
 
     def write(self, tensor: Tensor, key: int, access: TensorAccess) -> None:
@@ -210,9 +205,10 @@ class ResidentTensors:
 
         With `copies_whole`, a kernel may have touched any element of a tensor that the region wrote in part.
         """
-        self._data += [(it, data) for it, data in self._weights if not _same_place(it, data)]
+        self._data += [(weight, data) for weight, data in self._weights if _place(weight) != _place(data)]
         self._weights.clear()
-        self._entries = {key: it for key, it in self._entries.items() if key not in made and it.storage() is not None}
+        alive = ((key, entry) for key, entry in self._entries.items() if entry.storage() is not None)
+        self._entries = {key: entry for key, entry in alive if key not in made}
         for entry in self._entries.values():
             # A write that shows only in the version would happen again in a replay.
             entry.is_guarded |= _version(entry) != entry.version or (all_read and _is_weight(entry))
@@ -421,14 +417,10 @@ def _itself(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _same_place(tensor: Tensor, data: Tensor) -> bool:
-    return _place(tensor) == _place(data)
-
-
 def _place(tensor: Tensor) -> tuple[object, ...]:
     return storage_key(tensor), tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 def _rebind(tensor: Tensor, data: Tensor) -> None:
-    if not _same_place(tensor, data):
+    if _place(tensor) != _place(data):
         tensor.data = data

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import itertools
-from collections.abc import Collection, Iterator, Sequence, Set
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -51,30 +50,21 @@ class RegionState:
         inputs = inputs_of(reach)
         references = {id(tensor): InputRef(index) for index, tensor in enumerate(inputs)}
         self._input_attributes = list(map(attributes_of, inputs))
-        self._empty_dicts, self._contents = reach.empty_dicts, []
-        for container, content in reach.copies:
-            values = content.values() if isinstance(content, dict) else content
-            has_inputs = bool(references) and _includes(values, references.keys())
-            if has_inputs:
-                content = containers.substitute(content, Tensor, lambda tensor: references.get(id(tensor), tensor))
-            self._contents.append((container, content, has_inputs))
+        self._empty_dicts, self._contents = reach.empty_dicts, list[tuple[Any, Any]]()
+        self._with_inputs: list[tuple[Any, Any]] = []  # these contents have an InputRef for each input
+        for pair in reach.copies:
+            if containers.holds_activation(pair[1]):
+                self._with_inputs.append((pair[0], containers.replace_tensors(pair[1], references)))
+            else:
+                self._contents.append(pair)
 
     @contextlib.contextmanager
     def restored(self, inputs: Sequence[Tensor], region: str, later: contextlib.ExitStack | None) -> Iterator[None]:
         """Rewinds everything, with `inputs` in place of the tensors that had a graph, and then undoes that."""
         for tensor, attributes in zip(inputs, self._input_attributes, strict=True):
             share_attributes(tensor, attributes)
-        # The replay must neither see such a graph nor add to it.
-        detached = _detached(self.leaves.with_new_history())
         present, rewinds, classes = [], [], list(map(type, self._modules))
-        for filled in filter(None, self._empty_dicts):
-            present.append((filled, containers.read_content(filled)))
-            rewinds.append((filled, self._with_handles(filled, {}, filled)))
-        for container, content, has_inputs in self._contents:
-            if has_inputs:
-                content = containers.substitute(content, InputRef, lambda place: inputs[place.index])
-            if detached:
-                content = containers.substitute(content, Tensor, lambda tensor: detached.get(id(tensor), tensor))
+        for container, content in self._contents_for(inputs):
             if containers.holds(container, content):
                 present.append((container, content))
             else:
@@ -95,6 +85,15 @@ class RegionState:
                 filled.clear()
             containers.put_back(present)
             self._set_classes(classes)
+
+    def _contents_for(self, inputs: Sequence[Tensor]) -> list[tuple[Any, Any]]:
+        """Each container with the content that a replay is to see. Dicts that are still empty are left out."""
+        contents = self._contents + [(filled, {}) for filled in filter(None, self._empty_dicts)]
+        for container, content in self._with_inputs:
+            contents.append((container, containers.substitute(content, InputRef, lambda place: inputs[place.index])))
+        if detached := _detached(self.leaves.with_new_history()):  # a replay must neither see nor add to such a graph
+            return [(container, containers.replace_tensors(content, detached)) for container, content in contents]
+        return contents
 
     def _set_classes(self, classes: list[type]) -> None:
         """A parametrization changes its module's class, and a replay may stop before forward changed it back."""
@@ -120,16 +119,12 @@ class RegionState:
 
     def name_of(self, tensor: Tensor) -> str | None:
         """The path of a parameter or a buffer, from the first module within reach that holds it."""
-        named = (pair for it in self._modules for pair in (*it.named_parameters(), *it.named_buffers()))
+        named = (pair for module in self._modules for pair in (*module.named_parameters(), *module.named_buffers()))
         return next((name for name, held in named if held is tensor), None)
 
-    def containers(self) -> list[Any]:
-        """All that hold the state: dicts of attributes, lists, closures' cells and the like."""
-        return [*(container for container, _, _ in self._contents), *self._empty_dicts]
-
-    def contents(self) -> list[Any]:
-        """What those held when forward began."""
-        return [content for _, content, _ in self._contents]
+    def contents(self) -> list[tuple[Any, Any]]:
+        """Each container that holds state, such as a dict of attributes or a cell, with what forward found in it."""
+        return [*self._contents, *self._with_inputs, *((empty, {}) for empty in self._empty_dicts)]
 
 
 def _detached(tensors: Sequence[Tensor]) -> dict[int, Tensor]:
@@ -151,12 +146,6 @@ def _flattened(values: tuple[Any, ...]) -> Iterator[Any]:
     """The values in a tuple, and in the tuples inside it."""
     for value in values:
         yield from _flattened(value) if issubclass(type(value), tuple) else (value,)
-
-
-def _includes(values: Collection[Any], ids: Set[int]) -> bool:
-    """Whether any of some objects is among the values, or inside a tuple among them."""
-    tuples = itertools.compress(values, map(tuple.__subclasscheck__, map(type, values)))
-    return not ids.isdisjoint(map(id, values)) or any(_includes(inner, ids) for inner in tuples)
 
 
 def _is_handle(value: object) -> bool:
