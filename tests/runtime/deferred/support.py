@@ -7,6 +7,11 @@ from tests.passes.rewrites.heads import Language, batch, cross_entropy
 from tests.support import Count, worst_error
 
 
+def set_up(model, **options):
+    """`recut.apply`, by default for the lowest peak."""
+    return recut.apply(model, **(options or {"budget": "min"}))
+
+
 def scaled_step(model):
     (3 * model(*batch())).backward()
 
@@ -14,7 +19,7 @@ def scaled_step(model):
 def assert_matches(model, train=scaled_step, tolerance=1e-5, **options):
     """Returns how many loops the last step ran."""
     reference = copy.deepcopy(model)
-    recut.apply(model, **(options or {"budget": "min"}))
+    set_up(model, **options)
     for _ in range(2):
         for one in (reference, model):
             one.zero_grad()

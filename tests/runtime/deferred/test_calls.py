@@ -9,10 +9,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import recut
 from recut.compat.modes import dispatch_mode_count
 from tests.passes.rewrites.heads import LOSSES, Clip, Language, batch, cross_entropy, forms
-from tests.runtime.deferred.support import assert_matches, returning_scaled
+from tests.runtime.deferred.support import assert_matches, returning_scaled, set_up
 from tests.runtime.paths import held_bytes
 from tests.support import worst_error
 
@@ -24,7 +23,7 @@ def test_returned_and_stored_logits_are_those_of_the_forward():
 
     kept, model = [], Language(loss)
     expected = model(*batch())[1]
-    _, logits = recut.apply(model, budget="min")(*batch())
+    _, logits = set_up(model)(*batch())
     model.head.weight.data.zero_()
     assert type(logits) is torch.Tensor and logits.grad_fn is not None
     assert torch.equal(logits, expected) and torch.equal(kept[-1], expected)
@@ -77,7 +76,7 @@ def test_returned_logits_get_their_whole_gradient_however_it_is_asked_for(name):
         return [logits.grad for logits in returned]
 
     reference = copy.deepcopy(model := Language(RETURNING[name]))
-    recut.apply(model, budget="min")
+    set_up(model)
     for ask in (by_grad, by_inputs, by_hooks):
         got, expected = (ask(loss, returned) for loss, *returned in (model(*batch()), reference(*batch())))
         torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-7)
@@ -99,7 +98,7 @@ def test_a_head_that_has_no_tiles_is_not_kept_alive_by_the_reason():
         made.append(weakref.ref(scores))
         return cross_entropy(scores, labels)
 
-    made, model = [], recut.apply(Language(loss), budget="min")
+    made, model = [], set_up(Language(loss))
     gc.disable()
     try:
         model(*batch()).backward()
@@ -125,7 +124,7 @@ def test_kept_results_hold_nothing_after_backward(name):
         return result
 
     reference = copy.deepcopy(model := Language(KEPT[name]))
-    recut.apply(model, budget="min")
+    set_up(model)
     expected, _ = held_bytes(lambda: step(reference))
     for _ in range(2):
         assert held_bytes(lambda: step(model))[0] <= expected
@@ -139,5 +138,5 @@ def test_an_error_before_the_loss_leaves_nothing_behind():
         with contextlib.suppress(KeyError):
             model(*batch())
 
-    model = recut.apply(Language(loss), policy="none", rewrites="tile_loss")
+    model = set_up(Language(loss), policy="none", rewrites="tile_loss")
     assert held_bytes(step)[0] == 0 and dispatch_mode_count() == 0

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 import recut
 from tests.distributed.ranks import assert_passes
 from tests.passes.rewrites.heads import VOCAB, WIDTH, Language, batch, cross_entropy, forms
-from tests.runtime.deferred.support import Ending, assert_matches, scaled_step
+from tests.runtime.deferred.support import Ending, assert_matches, scaled_step, set_up
 from tests.runtime.paths import compile_blocks
 from tests.support import Count, Residual, worst_error
 
@@ -54,7 +54,7 @@ class Projected(Language):
 @pytest.mark.parametrize("options", [{"budget": "min"}, {"policy": "none", "rewrites": "tile_loss"}], ids=str)
 def test_only_a_product_after_the_last_block_stays_deferred(position, options):
     reference = copy.deepcopy(model := Projected(position))
-    for block in recut.apply(model, **options).blocks:
+    for block in set_up(model, **options).blocks:
         block.compile(backend="aot_eager", fullgraph=True)
     for one in (reference, model):
         with Count() as count:
@@ -85,7 +85,7 @@ def test_a_head_follows_blocks_that_ran_inside_a_graph(is_frozen):
     model = Whole()
     model.backbone.requires_grad_(not is_frozen)
     reference = copy.deepcopy(model)
-    recut.apply(model, budget="min").backbone.compile(backend="recut", options={"compiler": "eager"}, fullgraph=True)
+    set_up(model).backbone.compile(backend="recut", options={"compiler": "eager"}, fullgraph=True)
     for one in (reference, model):
         scaled_step(one)
     assert worst_error(model, reference) <= 1e-5
@@ -98,7 +98,7 @@ def test_with_compiled_blocks():
 
 def sharded(own_unit):
     reference = copy.deepcopy(model := Language())
-    recut.apply(model, budget="min")
+    set_up(model)
     for module in (*model.blocks, *([model.head] if own_unit else ()), model):
         fully_shard(module)
     for length in (35, 36):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import recut
 from tests.passes.rewrites.heads import VOCAB, Language, batch, cross_entropy
-from tests.runtime.deferred.support import Ending, assert_matches
+from tests.runtime.deferred.support import Ending, assert_matches, set_up
 
 
 class Changing(Language):
@@ -62,7 +62,7 @@ def test_a_tensor_that_changes_before_the_loss_is_read_as_it_was(which, change):
 def test_a_change_after_the_loss_does_not_reach_the_logits_that_backward_computes(which, change, creates_graph):
     reference = copy.deepcopy(model := Changing(which, CHANGES[change], is_early=False))
     reference.change = lambda tensor: None
-    recut.apply(model, budget="min")
+    set_up(model)
     got, expected = (
         torch.autograd.grad(one(*batch()), list(one.parameters()), create_graph=creates_graph)
         for one in (model, reference)
@@ -78,12 +78,12 @@ def test_a_tensor_that_autograd_does_not_save_may_be_written_in_place(which):
 def test_a_write_to_a_saved_weight_is_autograds_own_error():
     model = Changing("weight", torch.no_grad()(lambda tensor: tensor.mul_(0.5)), is_early=True)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        recut.apply(model, budget="min")(*batch()).backward()
+        set_up(model)(*batch()).backward()
 
 
 def test_a_write_that_changes_an_inputs_history_is_an_error_and_not_a_wrong_gradient():
     with pytest.raises(recut.ReplayError, match='rewrites="none"'):
-        recut.apply(Changing("hidden", lambda tensor: tensor.mul_(2), is_early=True), budget="min")(*batch())
+        set_up(Changing("hidden", lambda tensor: tensor.mul_(2), is_early=True))(*batch())
 
 
 @pytest.mark.parametrize("which", ["hidden", "weight", "table"])
@@ -91,7 +91,7 @@ def test_a_write_that_changes_an_inputs_history_is_an_error_and_not_a_wrong_grad
 def test_a_write_that_is_no_operator_is_an_error_and_not_a_wrong_loss(which, is_early):
     model = Changing(which, lambda tensor: tensor.detach().numpy().__imul__(0.5), is_early)
     with pytest.raises(recut.ReplayError, match="from which the logits come"):
-        recut.apply(model, budget="min")(*batch()).backward()
+        set_up(model)(*batch()).backward()
 
 
 def hidden_written_after_the_loss(model, hidden, labels):

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 import recut
 from recut.compat.deferring import without_torch_function
 from tests.passes.rewrites.heads import Clip, Language, batch, cross_entropy
-from tests.runtime.deferred.support import assert_matches, squared_partition
+from tests.runtime.deferred.support import assert_matches, set_up, squared_partition
 
 
 def written_through_a_view(logits, labels):
@@ -104,7 +104,7 @@ def test_a_write_through_a_view_before_a_function_is_an_error():
         return cross_entropy(Clip.apply(logits), labels)
 
     with pytest.raises(recut.ReplayError, match=r"logits\.clone"):
-        recut.apply(Language(loss), budget="min")(*batch()).backward()
+        set_up(Language(loss))(*batch()).backward()
 
 
 @pytest.mark.parametrize("reader", ["a graph", "a pointer"])
@@ -116,7 +116,7 @@ def test_a_reader_that_needs_real_logits_is_told_how_to_get_them(reader):
 
     loss = by_pointer if reader == "a pointer" else torch.compile(cross_entropy, backend="aot_eager", fullgraph=True)
     with pytest.raises(recut.ReplayError, match=r"logits\.view_as\(logits\)"):
-        recut.apply(Language(loss), budget="min")(*batch())
+        set_up(Language(loss))(*batch())
     assert_matches(Language(lambda x, y: loss(x.view_as(x), y)))
 
 

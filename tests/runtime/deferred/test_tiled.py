@@ -8,7 +8,7 @@ import torch
 
 import recut
 from tests.passes.rewrites.heads import LOSSES, Language, batch
-from tests.runtime.deferred.support import assert_matches
+from tests.runtime.deferred.support import assert_matches, set_up
 
 
 @pytest.mark.parametrize("name", LOSSES)
@@ -48,7 +48,7 @@ def test_a_budget_with_room_for_the_logits_stops_tiling():
 def test_the_minimum_that_is_given_before_any_backward_holds(name, head):
     model = Language(LOSSES[name][0], head)
     with pytest.raises(recut.BudgetError) as refusal:
-        recut.apply(copy.deepcopy(model), budget=1)(*batch())
+        set_up(copy.deepcopy(model), budget=1)(*batch())
     with warnings.catch_warnings():
         warnings.simplefilter("error", recut.BudgetWarning)
         assert assert_matches(model, budget=refusal.value.minimum_bytes) > 0
@@ -57,7 +57,7 @@ def test_the_minimum_that_is_given_before_any_backward_holds(name, head):
 
 @pytest.mark.parametrize(("length", "tiles"), [(8, 2), (2048, 32)])
 def test_a_tile_takes_three_times_the_input_unless_that_is_tiny(length, tiles):
-    model = recut.apply(Language(), budget="min")
+    model = set_up(Language())
     model(*batch(length)).backward()
     # Three tensors of 300 columns, for an input of 16: at least 19 tiles, and then a power of two.
     assert recut.plans(model)[-1].rewrites[0][2].endswith(f"in {tiles} tiles")

@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import recut
 from recut.runtime.deferred import tiled, traces
 from tests.passes.rewrites.heads import LOSSES, VOCAB, Language, batch, cross_entropy
+from tests.runtime.deferred.support import set_up
 from tests.support import Count, worst_error
 
 
@@ -28,7 +28,7 @@ def tracers(monkeypatch):
 
 def assert_tiled_and_right(loss, shapes):
     reference = copy.deepcopy(model := Language(loss, "biased"))
-    recut.apply(model, policy="none", rewrites="tile_loss")
+    set_up(model, policy="none", rewrites="tile_loss")
     for shape in shapes:
         losses = []
         for one in (reference, model):
