@@ -36,6 +36,17 @@ class ReplayError(RuntimeError):
     is_after_backward = False  # it was raised as backward ended, so every gradient has been written
 
 
+class NotCaptured(Exception):
+    """A call of a block cannot run as a graph, and none of it has run. The message says why, to follow "because".
+
+    It never reaches a user. With `is_lasting`, another trace of such a block would most likely fail too.
+    """
+
+    def __init__(self, reason: str, is_lasting: bool = False) -> None:
+        super().__init__(reason)
+        self.is_lasting = is_lasting
+
+
 class PoolError(RuntimeError):
     """A buffer pool is exhausted, or a lease is misused."""
 

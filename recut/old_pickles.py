@@ -31,6 +31,7 @@ class _OldPart:
         old = types.SimpleNamespace(**state)
         policy, region, root = old.marker.policy, old.region, old.root
         config = ModuleConfig(
+            path=region.name if region else "",
             region=region and policy_region(region.name, policy, region.reentrant, region.declared),
             policy=policy,
             needs_wrapper=old.marker.needs_wrapper,

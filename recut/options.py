@@ -53,6 +53,7 @@ class ReplayTransport(enum.Enum):
 
 
 TILE_LOSS, TILE_ROWS, EXPERT_GRADIENT = REWRITES = ("tile_loss", "tile_rows", "expert_gradient")
+CAPTURE = "capture"  # beside the rewrites that a graph declined, it names a block that could not be captured
 
 
 class Compiler(enum.Enum):
@@ -123,6 +124,7 @@ class Options:
     outputs: tuple[int | str, ...] | None = None
     accumulate: bool = False
     offload: int | None = None  # bytes of host memory
+    capture: bool = True
     reentrant: bool | Literal["auto"] = "auto"
     two_batch_overlap: bool = False
     dump: str | None = None
@@ -383,6 +385,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "outputs": _outputs,
     "offload": lambda value: _bytes("offload", value, _BYTES),
     "accumulate": _typed("accumulate", bool, "True or False", bool),
+    "capture": _typed("capture", bool, "True or False", bool),
     "reentrant": _reentrant,
     "two_batch_overlap": _typed("two_batch_overlap", bool, "True or False", bool),
     "dump": _typed("dump", str | os.PathLike, "a folder", os.path.expanduser),

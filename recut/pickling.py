@@ -21,7 +21,7 @@ from recut.runtime.setup.config import ModuleConfig, RootConfig, policy_region
 from recut.runtime.setup.install import InstalledForward
 from recut.save_methods import SAVE_METHODS
 
-VERSION = 1
+VERSION = 2
 _ROLES = ("needs_wrapper", "is_layer", "is_router", "is_experts", "unpermutes", "is_head", "has_heads", "is_block")
 
 
@@ -41,6 +41,8 @@ def load_config(data: Mapping[str, Any]) -> ModuleConfig:
         policy=policy,
         root=data["root"],
         budget_of=data["budget_of"],
+        path=data.get("path") or (region["name"] if region else ""),
+        captured_for=data.get("captured_for"),  # the blocks of version 1 keep their wrappers
         save_methods=tuple(SAVE_METHODS[name] for name in data["save_methods"]),
         exact=data["exact"],
         **{role: role in data["roles"] for role in _ROLES},
@@ -77,6 +79,8 @@ def _reduce_config(config: ModuleConfig) -> tuple[Any, ...]:
         "region": region and {"name": region.name, "reentrant": region.reentrant, "transport": region.transport_globs},
         "root": config.root,
         "budget_of": config.budget_of,
+        "path": config.path,
+        "captured_for": config.captured_for,
         "save_methods": [method.name for method in config.save_methods],
         "exact": config.exact,
         "roles": [role for role in _ROLES if getattr(config, role)],

@@ -5,9 +5,8 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-import gc
 import logging
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,7 +17,6 @@ from recut import ops, scope
 from recut.backend import plan_cache
 from recut.backend.call_site import WeakCallSite, locate_call_site
 from recut.backend.entry import GraphEntry
-from recut.backend.rereads import NO_REREADS, Rereads, find_rereads
 from recut.backend.settings import GraphSettings, drop_outputs, resolve_settings
 from recut.backend.variants import CompiledGraph, Request, Variant
 from recut.compat.compilers import (
@@ -27,12 +25,10 @@ from recut.compat.compilers import (
     compile_eagerly,
     compile_with_inductor,
     graph_cache_hits,
-    inductor_modes,
-    inductor_setting_names,
     without_graph_cache,
 )
 from recut.compat.dynamo import compile_scope, copy_graph, fake_inputs, guard_count, guards_since, uncounted_on_failure
-from recut.compat.joint import is_nested_region, read_sizes_in_forward
+from recut.compat.joint import is_nested_region
 from recut.compat.meta import EXAMPLE_VALUE
 from recut.compat.nodes import bind_sizes_read_from_inputs, size_hint
 from recut.compat.recompiling import copy_backend_options, on_recompile_limit
@@ -40,33 +36,25 @@ from recut.compat.returned import guarded_training_flag
 from recut.distributed.agreement import own_rank
 from recut.dumps.dump import make_dump
 from recut.dumps.write import save
-from recut.errors import BudgetError, GraphBreakError, OptionError, unknown
+from recut.errors import BudgetError, GraphBreakError, OptionError
 from recut.ir.axes import at_largest
 from recut.ir.graph import Graph
 from recut.ir.plan import Plan
 from recut.ops import tensors_in
 from recut.options import TILE_LOSS, Compiler, DeviceShare, Options
-from recut.partitioner.frame_stack import in_one_stack_chunk
 from recut.partitioner.planner import make_plan
 from recut.passes.alternatives import Offered
 from recut.passes.emit.graphs import emit
-from recut.passes.lower import lower
 from recut.passes.marks import tag_checkpoints
 from recut.passes.origins import Origins, record_origins
-from recut.passes.reorder import reorder_forward
-from recut.passes.rewrites.accumulate import accumulate_gradients, noting_accumulation
-from recut.passes.rewrites.cse import merge_duplicates
+from recut.passes.pipeline import inductor_settings, lower_joint
 from recut.passes.rewrites.dropout import DECOMPOSITIONS
 from recut.passes.rewrites.expose_sizes import expose_sizes
-from recut.passes.rewrites.extrema import recompute_extrema
-from recut.passes.rewrites.nested_regions import expose_aliases
-from recut.passes.rewrites.offers import offer_rewrites
-from recut.passes.rewrites.small_results import copy_small_results
 from recut.passes.rewrites.tile_loss import loss_decompositions
 from recut.passes.routes import expose_routes
-from recut.passes.size_nodes import take_sizes_from_symbols
 from recut.runtime.device_budget import DeviceBudget
 from recut.runtime.progress import noting_if_slow
+from recut.runtime.rereads import NO_REREADS, Rereads, find_rereads
 from recut.runtime.snapshot.state_hooks import state_hooks
 
 log = logging.getLogger("recut")
@@ -127,7 +115,7 @@ class _DynamoGraph:
                 variant = _Compilation(self.origins, setting, request).run(graph, self.fakes)
                 assert isinstance(variant, Variant)
                 variant = dataclasses.replace(variant, accepts=guards_since(self.guards))
-            return variant if request.given else _unless_guards_fail(variant, dict(request.sizes))
+            return _unless_guards_fail(variant, dict(request.sizes))
 
         device = DeviceBudget(options) if isinstance(options.budget, DeviceShare) else None
         try:
@@ -151,25 +139,6 @@ def _unless_guards_fail(variant: Variant, sizes: dict[str, int]) -> Variant:
         variant.plan.peak_bytes,
     )
     return dataclasses.replace(variant, plan=error, run=raising(error))
-
-
-@contextlib.contextmanager
-def _without_collector() -> Iterator[None]:
-    """Planning makes many objects and few cycles, and each collection would walk the whole joint graph.
-
-    What is left at the end is mostly the two halves, which outlive the compile. Freezing and unfreezing makes them old
-    at once, so that no collection of young objects walks them. It would also undo a freeze of the user's.
-    """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            if not gc.get_freeze_count():
-                gc.freeze()
-                gc.unfreeze()
-            gc.enable()
 
 
 @dataclasses.dataclass
@@ -215,8 +184,6 @@ class _Compilation:
         return dataclasses.replace(self._publish(record.graph, record.plan, run), rereads=record.rereads)
 
     def _publish(self, graph: Graph, plan: Plan | BudgetError, run: CompiledFn) -> Variant:
-        if self.request.given is not None:  # the plan of the whole step stands for it
-            return Variant(graph, plan, run)
         log.info("%s", plan)
         if self.options.dump is not None:
             wrappers = scope.current.model_call.wrappers if scope.current.model_call and self.setting.may_replay else ()
@@ -224,8 +191,6 @@ class _Compilation:
             save(dataclasses.replace(dump, rank=own_rank(), wrappers=wrappers), Path(self.options.dump))
         return Variant(graph, plan, run, self.request.agreed)
 
-    @in_one_stack_chunk
-    @_without_collector()
     def partition(
         self,
         joint: fx.GraphModule,
@@ -241,14 +206,17 @@ class _Compilation:
             raise kind(message)
         if is_nested_region(joint_inputs):
             return partition_nested(joint, num_fwd_outputs, self.origins, self.setting)
-        static, may_replay = static_lifetime_input_indices, self.setting.may_replay
-        offered = lower_joint(joint, num_fwd_outputs, static, self.origins, self.options, may_replay)
+        offered = lower_joint(
+            joint,
+            num_fwd_outputs,
+            static_lifetime_input_indices,
+            self.origins,
+            self.options,
+            may_replay=self.setting.may_replay,
+            pins_unknown_ops=bool(state_hooks()),
+        )
         self.graph = offered.graph
-        if self.request.given is not None:
-            planned_graph, self.plan = self.request.given
-            is_same = _dataflow(planned_graph, self.plan) == _dataflow(self.graph, self.plan)
-            assert is_same, "the same Dynamo graph and settings gave another joint graph"
-        elif self.cached and self.cached.plan and self.cached.graph == self.graph:
+        if self.cached and self.cached.plan and self.cached.graph == self.graph:
             self.plan = self.cached.plan
         else:
             with noting_if_slow(f"planning {len(self.graph.ops):,} ops"):
@@ -272,13 +240,11 @@ class _Compilation:
             for value in inputs
             if isinstance(value, torch.Tensor | torch.SymInt)
         ]
-        given = self.request.given and self.request.given[1].schedule
         request = (
             dataclasses.replace(self.options, dump=None),
             self.options.offered_rewrites,
             self.request.sizes,
             self.request.agreed,
-            given,
         )
         setting = self.setting.refusal is None, self.setting.may_replay, self.setting.checkpoints
         context = (
@@ -293,49 +259,19 @@ class _Compilation:
         )
 
 
-def _dataflow(graph: Graph, plan: Plan) -> list[tuple[object, ...]]:
-    """What a schedule relies on. Names and sizes are left out, as each trace may number nodes and symbols anew."""
-    ops = graph.with_alternatives(plan.schedule.alternatives).ops
-    return [(op.target, op.inputs, op.outputs, op.backward, op.pin) for op in ops]
-
-
-def lower_joint(
-    joint: fx.GraphModule,
-    outputs: int,
-    static_inputs: Collection[int] | None,
-    origins: Origins,
-    options: Options,
-    may_replay: bool = False,
-) -> Offered:
-    """The passes over the joint graph, and then the planner's graph with the alternatives that rewrites offer."""
-    expose_aliases(joint.graph)
-    merge_duplicates(joint.graph, origins, across_blocks=not options.recomputes)
-    recompute_extrema(joint.graph, fuses=options.compiler is Compiler.INDUCTOR)
-    copy_small_results(joint.graph, outputs)
-    if options.offered_rewrites:
-        take_sizes_from_symbols(joint.graph)
-    read_sizes_in_forward(joint.graph)
-    if options.accumulate:
-        accumulate_gradients(joint.graph, origins, fuses=options.compiler is Compiler.INDUCTOR)
-    lowered = lower(joint, outputs, set(static_inputs or ()), origins, options, may_replay)
-    lowered = reorder_forward(lowered) if options.compiler is Compiler.INDUCTOR else lowered
-    lowered = lowered.with_unknown_ops_pinned() if state_hooks() else lowered
-    lowered = dataclasses.replace(lowered, graph=noting_accumulation(lowered.graph))
-    return offer_rewrites(joint.graph, lowered, origins, options)
-
-
 def partition_nested(joint: fx.GraphModule, outputs: int, origins: Origins, setting: GraphSettings) -> _Halves:
     """Cuts the body of a `nested_compile_region` where that is fastest. To the graph around it, each half is one op."""
     plain = Options(hardware=setting.options.hardware, compiler=setting.options.compiler)
-    offered = lower_joint(joint, outputs, None, origins, plain)
+    offered = lower_joint(joint, outputs, None, origins, plain, pins_unknown_ops=bool(state_hooks()))
     return _halves(joint, offered, make_plan(offered.graph, plain), outputs, setting)
 
 
 def _halves(joint: fx.GraphModule, offered: Offered, plan: Plan, outputs: int, setting: GraphSettings) -> _Halves:
-    lowered, schedule = offered.take(plan.schedule.alternatives), dataclasses.replace(plan.schedule, alternatives=())
-    forward, backward = emit(joint, lowered, schedule, outputs, setting.options)
-    if setting.options.compiler is Compiler.INDUCTOR and setting.may_replay:
-        expose_routes(forward, lowered)
+    with offered.taking(plan.schedule.alternatives) as lowered:
+        schedule = dataclasses.replace(plan.schedule, alternatives=())
+        forward, backward = emit(joint, lowered, schedule, outputs, setting.options)
+        if setting.options.compiler is Compiler.INDUCTOR and setting.may_replay:
+            expose_routes(forward, lowered)
     return forward, backward
 
 
@@ -350,27 +286,6 @@ def run_compiler(
     # With nothing asked of it, a graph overwrites its saves as stock does.
     recomputes = options.recomputes or setting.may_replay
     return compile_with_inductor(module, inputs, partition, key, inductor_settings(options), recomputes)
-
-
-def inductor_settings(options: Options) -> dict[str, Any]:
-    """What `mode` and `inductor` come to."""
-    modes, names = inductor_modes(), inductor_setting_names()
-    if options.mode is not None and options.mode not in modes:
-        raise unknown("mode", options.mode, modes)
-    settings = {name.replace("-", "_"): value for name, value in options.inductor}
-    for name in settings:
-        if name not in names:
-            raise unknown("Inductor setting", name, names)
-    settings = {**modes[options.mode or "default"], **settings}
-    if options.accumulate and settings.get("triton.cudagraphs"):
-        raise OptionError("accumulate=True writes to .grad, whose address a CUDA graph would fix. Drop one of them.")
-    if options.offload and settings.get("triton.cudagraphs"):
-        raise OptionError("offload takes other host memory at each step, which a CUDA graph cannot. Drop one of them.")
-    if options.offload and settings.get("allow_buffer_reuse"):
-        raise OptionError(
-            "with allow_buffer_reuse, Inductor could overwrite a tensor that is being offloaded. Drop it."
-        )
-    return settings
 
 
 def raising(error: Exception) -> CompiledFn:

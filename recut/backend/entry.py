@@ -99,5 +99,5 @@ class GraphEntry:
         run = compiled if now.region is None else functools.partial(now.region.run_graph, compiled, self._written)
         if now.budget is None:
             return run(*args)
-        piece = compiled if isinstance(compiled, CompiledGraph) else None
-        return now.budget.run_graph(self, run, args, piece, settings.holds_budget)
+        peak_bytes = compiled.peak_bytes if isinstance(compiled, CompiledGraph) else None
+        return now.budget.run_graph(run, args, peak_bytes, settings.holds_budget)

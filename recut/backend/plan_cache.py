@@ -11,12 +11,12 @@ from pathlib import Path
 import msgspec
 
 import recut
-from recut.backend.rereads import NO_REREADS, Rereads
 from recut.compat.compilers import compiler_state, inductor_cache_folder
 from recut.dumps.write import write_file
 from recut.errors import OptionError
 from recut.ir.graph import Graph
 from recut.ir.plan import Plan
+from recut.runtime.rereads import NO_REREADS, Rereads
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,9 @@ from recut.compat.dynamo import has_nested_graphs
 from recut.compat.returned import Returned
 from recut.errors import GraphBreakError, OptionError, warn_of_no_effect
 from recut.integrations import INTEGRATIONS
-from recut.options import SUB_BLOCK, Mark, Options, Policy, add_options
+from recut.options import SUB_BLOCK, Options, Policy, add_options
 from recut.outputs import read_fields
-from recut.passes.marks import FIRST_CHECKPOINT, MarkedCall, Marker, marked_calls, node_count
+from recut.passes.marks import MarkedCall, Marker, marked_calls, node_count, number_regions
 from recut.passes.origins import Origins
 
 Refusal = tuple[type[Exception], str]  # raised only if the graph turns out to have a backward
@@ -79,7 +79,7 @@ def resolve_settings(graph: fx.GraphModule, site: CallSite, origins: Origins, ow
     if wrapped:  # a wrapper drops these saves, and its replay needs them at once
         # It may also ask autograd for the weights' gradients, which it holds only until its own backward ends.
         options = dataclasses.replace(options.without_save_methods(), accumulate=False)
-    checkpoints, marks = _marks([] if wrapped else calls, wraps_blocks=options.budget is None)
+    checkpoints, marks = number_regions([] if wrapped else calls, wraps_blocks=options.budget is None)
     if is_whole and step is not None and step.wrappers and not marks and site.split is None and torch.is_grad_enabled():
         warn_of_no_effect(f"no module that its policy names, such as {step.wrappers[0][1]}, was called")
     is_budgeted_piece = step is not None and step.options.budget is not None and options.budget is None
@@ -123,23 +123,3 @@ def _added_policies(site: CallSite, own: Options) -> tuple[Policy, ...]:
             "Give them to recut.apply."
         )
     return added
-
-
-def _marks(calls: list[MarkedCall], wraps_blocks: bool) -> tuple[tuple[tuple[int, int], ...], tuple[Mark, ...]]:
-    """Cuts the nodes into spans wherever a region begins or ends, since a node carries only one number.
-
-    With `wraps_blocks`, no plan here answers for the budget, so the blocks that it covers take their lowest peak.
-    """
-    regions = []
-    for call in calls:
-        marker = call.marker
-        if policy := marker.policy or (Policy.PER_BLOCK if marker.budgeted and wraps_blocks else None):
-            regions.append((call, policy, False))
-        regions += [(call, inner, True) for inner in SUB_BLOCK if marker.options and inner in marker.options.policy]
-    spans = tuple(itertools.pairwise(sorted({at for call, _, _ in regions for at in (call.start, call.stop)})))
-    numbered = list(enumerate(spans, FIRST_CHECKPOINT))
-    marks = (
-        Mark(policy, tuple(number for number, (start, _) in numbered if call.start <= start < call.stop), within)
-        for call, policy, within in regions
-    )
-    return spans, tuple(sorted(marks, key=lambda mark: mark.policy is not Policy.CHUNK))

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from recut import scope
-from recut.backend.rereads import NO_REREADS, Rereads
 from recut.compat.autograd import is_compiled_node, next_sequence_number, nodes_since
 from recut.compat.compilers import CompiledFn
 from recut.compat.dynamo import current_shape_env, original_module
@@ -19,17 +18,18 @@ from recut.distributed.host_reduce import on_accelerator
 from recut.distributed.imbalance import GraphSizeWatch, warn_over_budget
 from recut.errors import BudgetError, GraphBreakError
 from recut.ir.graph import Graph
-from recut.ir.plan import NOTHING_AGREED, Agreement, Plan, Schedule
+from recut.ir.plan import NOTHING_AGREED, Agreement, Plan
 from recut.ir.sizes import evaluate
 from recut.ops import tensors_in
 from recut.ops.custom.accumulate import give_weights
 from recut.options import Options
-from recut.partitioner.check import check, measure
+from recut.partitioner.check import measure, measure_passes
 from recut.passes.rewrites.accumulate import accumulated_positions
 from recut.passes.rewrites.expose_sizes import Sizes, SizeSignature
 from recut.registry import register
 from recut.runtime.device_budget import DeviceBudget
 from recut.runtime.in_flight import InFlight, warn_of_more_in_flight
+from recut.runtime.rereads import NO_REREADS, Rereads
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Variant:
 
     @functools.cached_property
     def proposal(self) -> Proposal:
-        return propose(self.graph, self.plan)
+        return propose(self.graph, self.plan.schedule if isinstance(self.plan, Plan) else self.plan)
 
     @functools.cached_property
     def _accumulated(self) -> list[int]:
@@ -69,7 +69,6 @@ class Request(NamedTuple):
     sizes: Sizes = ()
     agreed: Agreement = NOTHING_AGREED
     in_flight: int | None = None  # if more forwards have been in flight than the options say
-    given: tuple[Graph, Plan] | None = None  # a plan that was made elsewhere, and the graph that it is for
     budget: int | None = None  # what a share of the device comes to
 
 
@@ -92,7 +91,6 @@ class CompiledGraph:
         self._signature, self._options, self._device = signature, options, device
         self.models: weakref.WeakSet[Any] = weakref.WeakSet()  # models of one class share their graphs
         self._chosen: dict[Request, Variant] = {}
-        self._scheduled: dict[Schedule, Variant] = {}
         self._in_flight, self._forwards = options.in_flight, InFlight()
         self._agreed: Agreement = NOTHING_AGREED
         self._chosen[self._request(signature.traced)] = first
@@ -113,34 +111,12 @@ class CompiledGraph:
             return []
         return [variant.plan for variant in self._variants if isinstance(variant.plan, Plan)]
 
-    def planned(self, args: Sequence[Any]) -> tuple[Graph, Plan, dict[str, int]] | None:
-        """The graph and the plan that a call with these arguments ran, and the values of its input sizes."""
+    def peak_bytes(self, args: Sequence[Any]) -> tuple[int, int]:
+        """The peaks of forward and of backward, for the plan that a call with these arguments ran."""
         variant = self._choose(sizes := self._sizes(args))
-        if not isinstance(plan := variant.plan, Plan):
-            return None
-        graph = variant.graph.with_alternatives(plan.schedule.alternatives)
-        return (
-            graph,
-            dataclasses.replace(plan, schedule=dataclasses.replace(plan.schedule, alternatives=())),
-            dict(sizes),
-        )
-
-    def run_schedule(self, schedule: Schedule, args: Sequence[Any]) -> Sequence[Any] | None:
-        """Runs a schedule that the plan of a whole step has chosen. Blocks that get the same one share its compile."""
-        own = self._choose(sizes := self._sizes(args))
-        assert isinstance(own.plan, Plan)
-        if schedule not in self._scheduled:
-            rewritten = dataclasses.replace(schedule, alternatives=own.plan.schedule.alternatives)
-            plan = dataclasses.replace(own.plan, schedule=rewritten)
-            plan = dataclasses.replace(plan, peak_bytes=measure(own.graph, plan))
-            check(own.graph, plan)
-            self._scheduled[schedule] = (
-                own if plan == own.plan else self._recompile(Request(sizes, given=(own.graph, plan)))
-            )
-        variant = self._scheduled[schedule]
-        if not variant.accepts(dict(sizes)):
-            return None
-        return self._watched(sizes, variant.call(args))
+        assert isinstance(variant.plan, Plan)
+        symbols = variant.graph.bind(self._options.imbalance, dict(sizes))
+        return measure_passes(variant.graph, dataclasses.replace(variant.plan, in_flight=1), symbols.items())
 
     def refuse_uncompiled(self) -> Exception:
         """The error for a call that Dynamo will not compile. The other ranks are about to wait for this one."""

@@ -21,11 +21,14 @@ from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._inductor.virtualized import V
+from torch.fx.graph import _BoxedCodeGen
+from torch.utils._pytree import tree_leaves
 
 from recut.compat.fusion import FuseWithinRuns
 
 PartitionFn = Callable[..., tuple[fx.GraphModule, fx.GraphModule]]
 CompiledFn = Callable[..., Sequence[Any]]
+BoxedFn = Callable[[list[Any]], Sequence[Any]]  # it empties its list, so that each argument is freed after its last use
 # Whether Inductor is known to reshape a buffer with padded rows and make no copy.
 RESHAPES_PADDED_ROWS = torch.__version__ >= "2.13"
 
@@ -62,12 +65,16 @@ def _ignoring_unused_regions(graph: fx.GraphModule) -> contextlib.AbstractContex
 
 
 def compile_eagerly(
-    graph: fx.GraphModule, inputs: Sequence[Any], partition: PartitionFn, decompositions: Mapping[Any, Any]
+    graph: fx.GraphModule,
+    inputs: Sequence[Any],
+    partition: PartitionFn,
+    decompositions: Mapping[Any, Any],
+    inner: Callable[..., Any] = boxed_nop,
 ) -> CompiledFn:
     """Compiles through AOTAutograd alone: the two graphs run as ordinary PyTorch ops."""
     compiler = aot_autograd(
-        fw_compiler=_without_donated_buffers(boxed_nop, keeps=True),
-        bw_compiler=boxed_nop,
+        fw_compiler=_without_donated_buffers(inner, keeps=True),
+        bw_compiler=inner,
         partition_fn=partition,
         decompositions=dict(decompositions),
         keep_inference_input_mutations=True,
@@ -117,13 +124,40 @@ def compile_with_inductor(
     key: str,
     settings: Mapping[str, Any],
     keeps_saves: bool,
+    inner: Callable[..., Any] = compile_in_order,
 ) -> CompiledFn:
     """Compiles with Inductor, held to the order of the graphs. `key` joins its cache key."""
     patches = {**IN_ORDER, **settings, "custom_partitioner_fn": _Partitioner(partition, key)}
-    inner = _without_donated_buffers(compile_in_order, keeps_saves)
+    inner = _without_donated_buffers(inner, keeps_saves)
     with _ignoring_unused_regions(graph):
         compiled: Any = compile_fx(graph, inputs, inner_compile=inner, config_patches=patches)
     return compiled  # type: ignore[no-any-return]
+
+
+def boxed(function: Callable[[list[Any]], Sequence[Any]]) -> BoxedFn:
+    """Tells AOTAutograd that a function takes its arguments as one list."""
+    run = functools.partial(function)
+    vars(run)["_boxed_call"] = True
+    return run
+
+
+def as_python(half: fx.GraphModule) -> BoxedFn:
+    """One emitted graph, as a function that runs its operators in turn."""
+    half.graph.set_codegen(_BoxedCodeGen())
+    half.recompile()
+    return half.forward
+
+
+def compile_half(half: fx.GraphModule, settings: Mapping[str, Any], is_backward: bool) -> BoxedFn:
+    """One emitted graph, compiled by Inductor after AOTAutograd has returned. Its results keep their traced strides."""
+    fakes, output = [node.meta["val"] for node in half.graph.find_nodes(op="placeholder")], half.graph.output_node()
+    results = enumerate(tree_leaves(output.args))
+    output.meta["user_visible_output_idxs"] = [at for at, node in results if isinstance(node, fx.Node)]
+    context, patches = TracingContext.get(), {**IN_ORDER, **settings}
+    context.fw_metadata = None  # it describes the graphs that AOTAutograd was shown, which save nothing
+    inductor: Any = torch._inductor.config
+    with inductor.patch(patches), V.set_fake_mode(context.fake_mode), torch.no_grad(), torch._C._DisableAutocast():
+        return compile_in_order(half, fakes, is_backward=is_backward)  # type: ignore[no-any-return]
 
 
 def inductor_setting_names() -> list[str]:

@@ -88,6 +88,42 @@ def finish_graph(
     return module
 
 
+def signatures_without_saves(joint: fx.GraphModule, forward_outputs: int) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """Two halves that save nothing and cannot run, for a compiler that supplies the real ones itself."""
+    placeholders, results = joint.graph.find_nodes(op="placeholder"), tree_leaves(joint.graph.output_node().args)
+
+    def half(inputs: Sequence[fx.Node], positions: slice) -> fx.GraphModule:
+        graph = fx.Graph()
+        copies = {node: graph.node_copy(node) for node in inputs}
+
+        def result(node: fx.Node) -> fx.Node:
+            if node not in copies:
+                copies[node] = graph.call_function(_refuse_compiled_autograd)
+                copies[node].meta["val"] = node.meta.get("val")
+            return copies[node]
+
+        return finish_graph(joint, graph, fx.map_arg(results[positions], result), positions)
+
+    given = [*filter(is_tangent, placeholders), *filter(is_backward_state, placeholders)]
+    forward = half([node for node in placeholders if not is_tangent(node)], slice(forward_outputs))
+    return forward, half(given, slice(forward_outputs, None))
+
+
+def _refuse_compiled_autograd() -> None:
+    raise RuntimeError("compiled autograd cannot trace the backward of a captured block. Give recut capture=False.")
+
+
+def tangent_owner(node: fx.Node) -> int | None:
+    """Which of the Dynamo graph's results a placeholder is the whole gradient of."""
+    output = getattr(node.meta.get("desc"), "output", None)
+    return getattr(output, "idx", None) if type(output).__name__ == "PlainAOTOutput" else None
+
+
+def has_effect_tokens(graph: fx.Graph) -> bool:
+    """Whether a joint graph orders operators with effects by passing tokens."""
+    return any("Token" in type(node.meta.get("desc")).__name__ for node in graph.find_nodes(op="placeholder"))
+
+
 def trace_on_fakes(function: Callable[..., Any], fakes: Sequence[Any], for_inductor: bool) -> fx.Graph:
     """A function's ops on a joint graph's fake tensors, ready to join that graph."""
     with fakes[0].fake_mode, torch.no_grad(), enable_python_dispatcher():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from types import FrameType
+from typing import Any
 
 from torch import nn
 
@@ -24,6 +25,16 @@ _HOOKS = (
 MODULE_STATE = ("_buffers", "_modules", *_HOOKS)
 # The dicts of the hooks that every module runs.
 GLOBAL_HOOKS = tuple(getattr(nn.modules.module, f"_global{name}", None) for name in _HOOKS)
+
+
+def weight_tables(model: nn.Module) -> list[dict[str, Any]]:
+    """The dicts in which a model's modules keep their parameters. To read these is far quicker than `parameters()`."""
+    return [module._parameters for module in model.modules() if module._parameters]
+
+
+def forward_hooks(module: nn.Module) -> list[object]:
+    """The hooks that see a module's arguments or its result."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
 def children_by_name(module: nn.Module) -> list[tuple[str, nn.Module]]:

@@ -48,13 +48,17 @@ def compile_call(value: object) -> CompileCall | None:
         context = inspect.getclosurevars(value).nonlocals.get("self")
     if not isinstance(context, eval_frame.OptimizeContext):
         return None
-    backend: Any = context.callback
-    while hasattr(backend, "_torchdynamo_orig_backend"):
-        backend = backend._torchdynamo_orig_backend
     fullgraph, dynamic = getattr(context, "fullgraph", context.error_on_graph_break), context._dynamic
-    if isinstance(backend, torch._TorchCompileWrapper):
-        return CompileCall(backend.compiler_fn, backend.kwargs, bool(fullgraph), bool(dynamic))
-    return CompileCall(backend, {}, bool(fullgraph), bool(dynamic))
+    return CompileCall(*backend_of(context.callback), bool(fullgraph), bool(dynamic))
+
+
+def backend_of(callback: Any) -> tuple[Any, Mapping[str, Any]]:
+    """The backend behind one of Dynamo's callbacks, and the keywords that it is called with."""
+    while hasattr(callback, "_torchdynamo_orig_backend"):
+        callback = callback._torchdynamo_orig_backend
+    if isinstance(callback, torch._TorchCompileWrapper):
+        return callback.compiler_fn, callback.kwargs
+    return callback, {}
 
 
 def compiler_apart(backend: Callable[..., Any], fullgraph: bool, dynamic: bool) -> Callable[[Any], Any]:

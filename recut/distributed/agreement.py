@@ -17,7 +17,11 @@ from recut.compat.distributed import resolve_process_group
 from recut.distributed.host_reduce import all_reduce_max
 from recut.errors import BudgetError, RankError, show_bytes
 from recut.ir.graph import Graph, Work
-from recut.ir.plan import Agreement, Plan, Schedule
+from recut.ir.plan import Agreement, Schedule
+
+
+class RankLeft(RankError):
+    """Another rank of the group will not run its graph in this call."""
 
 
 @dataclass(frozen=True)
@@ -30,9 +34,9 @@ class Proposal:
     error: BudgetError | None = None  # the rank has no plan
 
 
-def propose(graph: Graph, plan: Plan | BudgetError) -> Proposal:
+def propose(graph: Graph, plan: Schedule | BudgetError) -> Proposal:
     """What a rank tells the others about its plan, or about having none."""
-    schedule = plan.schedule if isinstance(plan, Plan) else Schedule((), ())
+    schedule = plan if isinstance(plan, Schedule) else Schedule((), ())
     # The others come after these, and how many there are may depend on a rank's sizes.
     shared = list(filter(graph.changes_collectives, range(len(graph.alternatives))))
     taken = set(shared).intersection(schedule.alternatives)
@@ -71,7 +75,7 @@ def agree(groups: Sequence[str], proposal: Proposal, replan: Callable[[Agreement
 
 
 def leave_agreement(groups: Sequence[str]) -> None:
-    """Takes the place of `agree` on a rank that cannot run its graph, so that the other ranks raise RankError."""
+    """Takes the place of `agree` on a rank that cannot run its graph, so that the other ranks raise RankLeft."""
     _largest(groups, [0, 1, *[0] * 8])  # the message of `_compare`: no error, has left, and a blank proposal
 
 
@@ -93,7 +97,7 @@ def _compare(groups: Sequence[str], proposal: Proposal) -> tuple[bool, bool]:
     # The largest of the negated numbers gives the smallest, so one reduction shows whether the ranks differ.
     has_left, *extremes = agree_on_levels(groups, [0, *own, *(-number for number in own)], proposal.error)
     if has_left:
-        raise RankError(
+        raise RankLeft(
             "another rank has reached Dynamo's recompile limit, and cannot run this step within its budget. "
             "Compile with dynamic=True, or raise torch._dynamo.config.recompile_limit."
         )

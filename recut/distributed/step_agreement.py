@@ -7,7 +7,8 @@ collective that the ranks have not agreed to repeat is kept, which needs no agre
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import functools
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -22,8 +23,8 @@ _KEEP, _REPEAT, _CANNOT = 0, 1, 2
 
 
 @dataclass(frozen=True)
-class Wishes:
-    """What one rank's plan would like for a forward."""
+class RankProposal:
+    """The blocks whose collectives this rank wants to replay in a forward, and what else the other ranks must know."""
 
     repeated: Collection[str]  # the blocks whose collectives it would repeat
     is_recording: bool = False  # it has no plan yet, and may find at the end of this forward that none fits
@@ -39,15 +40,15 @@ class StepAgreement:
     `devices` are those of its weights.
     """
 
-    def __init__(self, blocks: Sequence[str], wishes: Wishes, devices: Sequence[torch.device]) -> None:
-        self._blocks, self._wishes, self._devices = blocks, wishes, devices
+    def __init__(self, blocks: Sequence[str], proposal: RankProposal, devices: Iterable[torch.device]) -> None:
+        self._blocks, self._proposal, self._unread_devices = blocks, proposal, devices
         self._repeated: dict[str, Collection[str]] = {}  # by group
         self._recording: list[str] = []  # the groups on which some rank is recording
-        self.is_chunk = wishes.wants_chunk
+        self.is_chunk = proposal.wants_chunk
 
-    @property
-    def groups(self) -> list[str]:
-        return list(self._repeated)
+    @functools.cached_property
+    def _devices(self) -> list[torch.device]:
+        return list(self._unread_devices)
 
     def repeats(self, group: str, block: str) -> bool:
         """Whether every rank repeats a block's collectives on a group."""
@@ -62,10 +63,10 @@ class StepAgreement:
         self._repeated.setdefault(group, self._blocks if repeats else ())
 
     def meet(self, group: str, unwrapped: str | None = None) -> None:
-        """Exchanges wishes, once for each group. `unwrapped` is a block that has already begun with no wrapper."""
+        """Exchanges proposals, once for each group. `unwrapped` is a block that has already begun with no wrapper."""
         if group in self._repeated:
             return
-        own = self._wishes
+        own = self._proposal
         levels: list[int] = [own.is_recording, own.wants_chunk, own.refuses_chunk]
         levels += [_CANNOT if it == unwrapped else _REPEAT if it in own.repeated else _KEEP for it in self._blocks]
         with on_accelerator(self._devices):
@@ -93,7 +94,7 @@ class StepAgreement:
 
     def finish(self, error: BudgetError | None) -> None:
         """At the end of forward: raises on every rank if any has no plan."""
-        agree_on_levels(self._recording, [], error or self._wishes.error)
+        agree_on_levels(self._recording, [], error or self._proposal.error)
 
     def abandon(self) -> None:
         """For a forward that has raised. The other ranks may yet end theirs, and must not wait for this one."""

@@ -98,6 +98,8 @@ def _check_blocks(graph: Graph, schedule: Schedule) -> None:
     for block in graph.blocks:
         if not end <= block.start < block.replay_stop < block.stop <= count or len(graph.ops[block.start].outputs) != 1:
             raise ValueError("the ops of a recorded block are out of order")
+        if block.backward != (0, 0) and not count <= block.backward[0] <= block.backward[1] <= len(graph.ops):
+            raise ValueError("the backward ops of a captured block are out of order")
         own = [*block.saves, *block.keepable, *block.held]
         _check_positions("value", [*own, *block.inputs], len(graph.values))
         if not all(block.start <= producers[value] < block.stop for value in own):

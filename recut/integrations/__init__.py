@@ -55,6 +55,7 @@ SERVICE_ATTRIBUTES = frozenset(name for library in INTEGRATIONS for name in libr
 _GATHERING_MODULES = frozenset(name for library in INTEGRATIONS for name in library.gathering_modules)
 _GATHERED_MARKS = frozenset(name for library in INTEGRATIONS for name in library.gathered_marks)
 _GATHERING_LIBRARIES = tuple(library for library in INTEGRATIONS if library.gathering_modules)
+TRACEABLE_PACKAGES = ("torch", "recut", *(name for library in INTEGRATIONS for name in library.traceable_packages))
 STEP_METHODS = frozenset(name for it in INTEGRATIONS for name in it.step_methods)
 
 NamedModules = Sequence[tuple[str, nn.Module]]

@@ -61,6 +61,9 @@ class Integration:
     gathered_marks: ClassVar[Collection[str]] = ()  # the attributes that it sets on those weights and their modules
     step_methods: ClassVar[Collection[str]] = ()  # the model's methods that its trainer calls in place of `forward`
 
+    # Its packages that compute the same when Dynamo traces them, though they may ask whether it does.
+    traceable_packages: ClassVar[Collection[str]] = ()
+
     def is_buffer_class(self, kind: type) -> bool:
         """Whether a class, leaving its bases aside, is a transport buffer."""
         return kind.__name__ in self.buffer_classes
@@ -118,6 +121,10 @@ class Integration:
 
     def while_wrapped(self, module: nn.Module) -> contextlib.AbstractContextManager[None] | None:
         """A context for the forward of a module that will be replayed."""
+        return None
+
+    def while_captured(self) -> contextlib.AbstractContextManager[None] | None:
+        """A context for each call of a block as a graph, in which the library's own state is traceable."""
         return None
 
     def prepare_without_recompute(self, model: nn.Module) -> None:

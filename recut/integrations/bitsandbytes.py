@@ -6,4 +6,5 @@ from recut.integrations.base import Integration
 
 
 class Bitsandbytes(Integration):
+    traceable_packages = ("bitsandbytes",)
     service_modules = ("bitsandbytes.functional",)

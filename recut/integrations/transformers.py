@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
 from torch import nn
 
 from recut.errors import OptionError
@@ -12,6 +17,11 @@ _SWITCH = "gradient_checkpointing"
 
 class Transformers(Integration):
     grouped_matmul_ops = ("transformers::grouped_mm_fallback", "transformers::grouped_mm_fallback_backward")
+    traceable_packages = ("transformers.integrations", "transformers.utils", "kernels")
+
+    def while_captured(self) -> contextlib.AbstractContextManager[None] | None:
+        collector = getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None)
+        return None if collector is None or collector.compiling else _collecting_traceably(collector)
 
     def has_checkpointing_switch(self, module: nn.Module) -> bool:
         """The Trainer turns it on when training begins."""
@@ -24,3 +34,22 @@ class Transformers(Integration):
                 "model.gradient_checkpointing_disable(), or turn the Trainer's "
                 "gradient_checkpointing or activation_checkpointing off."
             )
+
+
+@contextlib.contextmanager
+def _collecting_traceably(collector: Any) -> Iterator[None]:
+    """Hooks collect router logits and attention weights in a context variable, which Dynamo cannot read.
+
+    The library has a plain attribute for compiled code. Each block starts with empty lists there, so that one graph
+    serves them all. The hook for hidden states looks at its list's length, and runs outside the block.
+    """
+    collected = collector.context_var.get() or {}
+    own = {key: [] if type(value) is list and key != "hidden_states" else value for key, value in collected.items()}
+    collector.compiling, collector.global_var = True, own
+    try:
+        yield
+    finally:
+        collector.compiling, collector.global_var = False, None
+    for key, value in own.items():
+        if value is not collected[key]:
+            collected[key] += value

@@ -13,7 +13,7 @@ import msgspec
 from recut.ir.hardware import Hardware  # a hardware profile is a file format of its own
 
 FORMAT = "recut-dump"
-NEWEST_VERSION = 3  # the one that is written. It rises when an older reader would misread a file.
+NEWEST_VERSION = 4  # the one that is written. It rises when an older reader would misread a file.
 DEFAULT_SAVE_METHOD = "mxfp8"
 
 _Size = int | str
@@ -89,6 +89,7 @@ class BlockJson(msgspec.Struct):
     may_chain: bool = False
     must_chain: bool = False
     inputs: tuple[int, ...] = ()
+    backward: tuple[int, int] = (0, 0)
 
 
 class GraphJson(msgspec.Struct):
@@ -190,6 +191,7 @@ class OptionsJson(msgspec.Struct):
     outputs: tuple[int | str, ...] | None = None
     accumulate: bool = False
     offload: int | None = None
+    capture: bool = True
     reentrant: bool | Literal["auto"] = "auto"
     two_batch_overlap: bool = False
     dump: str | None = None

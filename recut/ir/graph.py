@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -183,7 +184,7 @@ class Alternative:
 
 @dataclass(frozen=True, slots=True)
 class RecordedBlock:
-    """One call of a block in a recorded step, around which a plan may put a wrapper.
+    """One call of a block in a recorded step. Unless it was captured as a graph, a plan may put a wrapper around it.
 
     A wrapper's replay is the block's Python code run again. So it runs every op up to its early stop, at once, except
     those whose results it has kept from forward.
@@ -196,11 +197,28 @@ class RecordedBlock:
     saves: tuple[int, ...]  # what autograd saves if there is no wrapper, and a replay gives if there is
     keepable: tuple[int, ...] = ()  # the results of matmuls, attention and collectives that a wrapper can keep
     held: tuple[int, ...] = ()  # values that something else holds until its backward ends
-    is_compiled: bool = False  # it is one graph of recut's backend, which with no wrapper can replay any of its ops
+    is_compiled: bool = False  # it was captured: its ops are those of a graph, and a plan may replay any of them
     must_wrap: bool = False  # a policy or the user wraps it, and keeps nothing
     may_chain: bool = False  # it may take its inputs from the replay of the block before it
     must_chain: bool = False
-    inputs: tuple[int, ...] = ()  # the values that a wrapper holds as its inputs, and could offload
+    inputs: tuple[int, ...] = ()  # the values that it holds as its inputs, and could offload
+    backward: tuple[int, int] = (0, 0)  # if it was captured: its graph's first backward op, and the op after its last
+
+    def shifted(self, positions: Sequence[int]) -> RecordedBlock:
+        """The same block in a graph whose ops have moved. `positions` gives each op's new place, and then the end."""
+        start, stop, replay_stop, first, last = (
+            positions[at] for at in (self.start, self.stop, self.replay_stop, *self.backward)
+        )
+        return dataclasses.replace(self, start=start, stop=stop, replay_stop=replay_stop, backward=(first, last))
+
+
+def shift_blocks(
+    blocks: Iterable[RecordedBlock], op_count: int, replaced: Mapping[int, Sequence[Op]]
+) -> tuple[RecordedBlock, ...]:
+    """A graph's blocks, once some of its ops have each been replaced by any number of others."""
+    counts = (len(replaced[at]) if at in replaced else 1 for at in range(op_count))
+    positions = list(itertools.accumulate(counts, initial=0))
+    return tuple(block.shifted(positions) for block in blocks)
 
 
 @dataclass(frozen=True)
@@ -239,7 +257,10 @@ class Graph:
         ops = (new for position, op in enumerate(self.ops) for new in replaced.get(position, [op]))
         taken = ((it.rewrite, it.path, it.description) for it in map(self.alternatives.__getitem__, chosen))
         applied = (*self.applied, *taken)
-        return dataclasses.replace(self, values=tuple(values), ops=tuple(ops), alternatives=(), applied=applied)
+        blocks = self.blocks and shift_blocks(self.blocks, len(self.ops), replaced)
+        return dataclasses.replace(
+            self, values=tuple(values), ops=tuple(ops), alternatives=(), applied=applied, blocks=blocks
+        )
 
     def alternatives_by_setting(self) -> dict[tuple[str, str, int], list[int]]:
         """The alternatives that a plan takes together, by their rewrite, form and tile count."""
@@ -264,8 +285,6 @@ class Graph:
 
     def waitable_collectives(self) -> set[int]:
         """The collectives whose wait a plan may place: functional ones with one result and an immediate wait."""
-        if self.blocks is not None:
-            return set()
         waited_later = {op.inputs[0] for op in self.ops if op.target.endswith("wait_tensor") and op.inputs}
         functional = (
             (at, op)
@@ -273,7 +292,17 @@ class Graph:
             if op.work is Work.TRANSPORT and op.target.startswith("_c10d_functional::")
         )
         plain = ((at, op) for at, op in functional if op.pin is None and len(op.outputs) == 1)
-        return {at for at, op in plain if op.outputs[0] not in waited_later and "coalesced" not in op.target}
+        waitable = {at for at, op in plain if op.outputs[0] not in waited_later and "coalesced" not in op.target}
+        return waitable if self.blocks is None else waitable.intersection(self.captured_ops())
+
+    def captured_ops(self) -> dict[int, int]:
+        """For each op of a captured block, in either pass: that block's position."""
+        captured = ((position, block) for position, block in enumerate(self.blocks or ()) if block.is_compiled)
+        return {
+            op: position
+            for position, block in captured
+            for op in (*range(block.start, block.stop), *range(*block.backward))
+        }
 
     def missing_value(self) -> int | None:
         """A value that is read before any op writes it, as when one alternative removes what another reads."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 import re
@@ -68,6 +69,10 @@ class Hardware:
             return self.link_latency_ns + int(moved_bytes / 2 * 1e9 / self.link_bytes_per_s)
         memory_ns = int(moved_bytes * 1e9 / self.memory_bytes_per_s)
         return self.launch_ns + max(self.compute_ns(work, flops, dtype), memory_ns)
+
+    def launched_from_python(self) -> Hardware:
+        """The same accelerator, for operators that each go through Python and the dispatcher, as eager code's do."""
+        return dataclasses.replace(self, launch_ns=self.launch_ns + PROFILES["cpu"].launch_ns)
 
     def loop_ns(self, kernels: int, moved_bytes: int) -> int:
         """The time that a loop over tiles takes besides its products."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from recut.errors import show_bytes
 
@@ -43,6 +44,23 @@ class Schedule:
     waits: tuple[tuple[int, int], ...] = ()
 
 
+class Footprint(NamedTuple):
+    """The memory that one run of a schedule takes."""
+
+    saved_bytes: int  # from forward to backward, with the graph's outputs
+    forward_bytes: int  # the peak of each pass
+    backward_bytes: int
+    gradient_bytes: int
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(self.forward_bytes, self.backward_bytes)
+
+    def fits_in(self, room: Footprint) -> bool:
+        """Whether it could take another's place in a step, and raise no peak."""
+        return self.saved_bytes <= room.saved_bytes and self.peak_bytes <= room.peak_bytes
+
+
 @dataclass(frozen=True)
 class Agreement:
     """The choices that the ranks have made together, and that each one's plan must follow. None leaves one free."""
@@ -76,9 +94,11 @@ class Plan:
     rewrites: tuple[tuple[str, str, str], ...] = ()  # each one's name, module path and description
     host_bytes: int = 0  # the offloaded saves of all microbatches in flight
     hidden_ns: int = 0  # the replay time that runs under collectives, which `replay_ns` leaves out
-    notes: tuple[str, ...] = ()  # on options that have no effect
+    notes: tuple[str, ...] = ()  # on options that have no effect, and on blocks that could not be captured
 
     def __str__(self) -> str:
+        if not self.peak_place:  # it only lists the wrappers of a policy
+            return "; ".join([f"{len(self.regions)} wrappers, with no predicted peak", *self.notes])
         budget = f" of a budget of {show_bytes(self.budget_bytes)}" if self.budget_bytes else ""
         kinds = Counter(kind for kind, _ in self.regions)
         regions = ", ".join(f"{count} {kind}" for kind, count in kinds.items()) or "none"

@@ -21,7 +21,7 @@ from torch import fx
 
 from recut.backend import backend
 from recut.backend.call_site import locate_call_site
-from recut.backend.compile import lower_joint, partition_nested, run_compiler
+from recut.backend.compile import partition_nested, run_compiler
 from recut.backend.settings import drop_outputs, resolve_settings
 from recut.compat import faking
 from recut.compat.aliases import tree_leaves
@@ -42,6 +42,7 @@ from recut.offline.replan import Progress
 from recut.options import Options
 from recut.passes.marks import tag_checkpoints
 from recut.passes.origins import record_origins
+from recut.passes.pipeline import lower_joint
 from recut.passes.rewrites.expose_sizes import expose_sizes
 
 Build = Callable[[], Any]

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from recut.ir.graph import Graph, Kernel, Owner
-from recut.ir.plan import Plan
+from recut.ir.plan import Footprint, Plan, Schedule
 from recut.ir.sizes import evaluate
 from recut.partitioner.stand_ins import AWAIT, ExpandedSchedule, expand_schedule
 
@@ -84,19 +84,29 @@ def measure_passes(graph: Graph, plan: Plan, sizes: Iterable[tuple[str, int]] = 
     return _peaks(expand_schedule(graph, plan.schedule), plan, {**dict(plan.sizes), **dict(sizes)})
 
 
-def _peaks(expanded: ExpandedSchedule, plan: Plan, symbols: dict[str, int]) -> tuple[int, int]:
+def measure_schedule(graph: Graph, schedule: Schedule, symbols: Mapping[str, int]) -> Footprint:
+    """The memory that one run of a schedule takes."""
+    return _footprint(expand_schedule(graph, schedule), schedule, symbols)
+
+
+def _peaks(expanded: ExpandedSchedule, plan: Plan, symbols: Mapping[str, int]) -> tuple[int, int]:
+    own = _footprint(expanded, plan.schedule, symbols)
+    others = (plan.in_flight - 1) * own.saved_bytes + own.gradient_bytes if plan.in_flight > 1 else 0
+    return own.forward_bytes + others, own.backward_bytes + others
+
+
+def _footprint(expanded: ExpandedSchedule, schedule: Schedule, symbols: Mapping[str, int]) -> Footprint:
     graph, forward, steps, saves, _ = expanded
     known = {size: graph.block_bytes(evaluate(size, symbols)) for size in {value.bytes for value in graph.values}}
     size = [known[value.bytes] if value.owner in (Owner.STEP, Owner.TANGENT) else 0 for value in graph.values]
     copies = sum(known[graph.values[v].bytes] for v in saves if graph.values[v].owner is Owner.STATE)
     after_forward = {*saves, *graph.outputs}
-    others = 0
-    if plan.in_flight > 1:
-        others += (plan.in_flight - 1) * (copies + sum(size[value] for value in after_forward))
-        others += sum(size[value] for value in set(graph.gradients))
-    forward_bytes = _peak(graph, forward, after_forward, size, symbols, {})
-    backward_bytes = _peak(graph, steps, graph.backward_results(), size, symbols, dict(plan.schedule.overwrites))
-    return copies + others + forward_bytes, copies + others + backward_bytes
+    return Footprint(
+        saved_bytes=copies + sum(size[value] for value in after_forward),
+        forward_bytes=copies + _peak(graph, forward, after_forward, size, symbols, {}),
+        backward_bytes=copies + _peak(graph, steps, graph.backward_results(), size, symbols, dict(schedule.overwrites)),
+        gradient_bytes=sum(size[value] for value in set(graph.gradients)),
+    )
 
 
 def without_overheads(graph: Graph) -> Graph:
@@ -110,7 +120,7 @@ def _peak(
     steps: Sequence[int],
     results: set[int],
     size: list[int],
-    symbols: dict[str, int],
+    symbols: Mapping[str, int],
     overwrites: dict[int, int],
 ) -> int:
     """Gives every write a span of kernels, and adds the spans up."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 from recut.errors import BudgetError, show_bytes, show_peak
 from recut.ir.graph import PRODUCTS, Graph, Op, Owner, Work
 from recut.ir.plan import Plan, PlannedTensor
 from recut.ir.sizes import evaluate
-from recut.options import Options
+from recut.options import CAPTURE, Options
 from recut.partitioner.check import measure, without_overheads
 from recut.partitioner.prepare import PreparedGraph
 from recut.partitioner.simulate import live_before, simulate
@@ -32,6 +33,7 @@ def describe(timed: TimedSchedule, rewrite_ns: int = 0, rewrite_flops: int = 0) 
     flops = sum(evaluate(graph.ops[i].flops, prepared.symbols) for i in replays if graph.ops[i].work in PRODUCTS)
     place, held = _at_peak(timed)
     wrappers = (("chunk" if schedule.chained else "wrapper", (graph.blocks or ())[at].path) for at in schedule.wrapped)
+    idle = ["offload does nothing on a CPU"] if options.offload and graph.device == "cpu" else []
     plan = Plan(
         peak_bytes=timed.peak_bytes,
         saved_bytes=timed.saved_bytes,
@@ -50,11 +52,19 @@ def describe(timed: TimedSchedule, rewrite_ns: int = 0, rewrite_flops: int = 0) 
         rewrites=graph.applied,
         host_bytes=timed.host_bytes,
         hidden_ns=hidden_ns,
-        notes=("offload does nothing on a CPU",) if options.offload and graph.device == "cpu" else (),
+        notes=(*idle, *notes_on_capture((path, reason) for name, path, reason in graph.declined if name == CAPTURE)),
     )
     if (bare := without_overheads(graph)) == graph:
         return plan
     return dataclasses.replace(plan, overhead_bytes=plan.peak_bytes - measure(bare, plan))
+
+
+def notes_on_capture(refused: Iterable[tuple[str, str]]) -> tuple[str, ...]:
+    """A note for each reason why blocks were not captured, given each one's path and reason."""
+    paths: dict[str, list[str]] = defaultdict(list)
+    for path, reason in dict.fromkeys(refused):
+        paths[reason].append(path)
+    return tuple(f"{', '.join(some)} could not be captured, because {reason}" for reason, some in paths.items())
 
 
 def _tensor(prepared: PreparedGraph, value: int, reason: str) -> PlannedTensor:

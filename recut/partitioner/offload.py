@@ -104,7 +104,7 @@ def _possible_copies(prepared: PreparedGraph, schedule: Schedule) -> list[_Plann
     last_use = {value: op for op in range(len(segment)) for value in costs.touched[op]}
     saves = set(schedule.saves).difference(dict(schedule.stored), graph.outputs, prepared.problem.copy_bytes)
     least = max(1, max((costs.bytes[value] for value in saves), default=0) // _SMALL)
-    held_by = _held_by_wrappers(prepared, schedule)
+    held_by = _held_by_blocks(prepared, schedule)
     # The segments during which copies run. A wrapper starts and waits for its copies only where a block does.
     blocks = opens if graph.blocks is None else [segment[it.start] for it in graph.blocks]
     carriers = sorted(set(opens).intersection(blocks))
@@ -132,8 +132,8 @@ def _windows(prepared: PreparedGraph, schedule: Schedule) -> list[int]:
     return windows[:0:-1]
 
 
-def _held_by_wrappers(prepared: PreparedGraph, schedule: Schedule) -> dict[int, int] | None:
-    """In a recorded step, only what a wrapper holds can be offloaded. This gives each such value's segment."""
+def _held_by_blocks(prepared: PreparedGraph, schedule: Schedule) -> dict[int, int] | None:
+    """In a recorded step, only what a wrapper or a captured block holds can be offloaded. Gives each one's segment."""
     graph = prepared.graph
     if graph.blocks is None:
         return None
@@ -142,6 +142,9 @@ def _held_by_wrappers(prepared: PreparedGraph, schedule: Schedule) -> dict[int, 
         makers = (graph.ops[prepared.costs.producer[value]] for value in block.keepable)
         kept = (op.outputs[0] for op in makers if len(op.outputs) == 1 and op.work in PRODUCTS)
         held |= dict.fromkeys([*block.inputs, *kept], prepared.segment[block.start])
+    for block in (block for block in graph.blocks if block.is_compiled):
+        own = (value for op in graph.ops[block.start : block.replay_stop] for value in op.outputs)
+        held |= dict.fromkeys([*block.inputs, *own], prepared.segment[block.start])
     return held
 
 

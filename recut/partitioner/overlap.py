@@ -50,6 +50,7 @@ class _Overlapper:
         self._costs = costs_of(graph, timed.prepared.symbols, timed.prepared.hardware, timed.costs)
         self._collectives = {at for at, op in enumerate(graph.ops) if op.work is Work.TRANSPORT}
         self._movable = set(timed.prepared.problem.forward) - self._collectives
+        self._block_of = graph.captured_ops()  # in a recorded step, a replay stays in its own block's graph
 
     def reordered(self, steps: list[int]) -> list[int]:
         marks = [at for at, op in enumerate(steps) if op in self._collectives]
@@ -84,6 +85,8 @@ class _Overlapper:
         under, best, position, under_ns = list[int](), window, 0, 0
         while position < len(rest) and under_ns < costs.time_ns[launch]:
             op, position = rest[position], position + 1
+            if op < len(self._timed.prepared.graph.ops) and self._block_of.get(op) != self._block_of.get(launch):
+                break
             if op in self._collectives and costs.time_ns[op] > _LONGER * costs.time_ns[launch]:
                 break  # that one would hide more of what follows it
             if op not in self._movable or not costs.extern[op]:

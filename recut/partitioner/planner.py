@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from recut.errors import BudgetError, OptionError, show_bytes
 from recut.ir.graph import Graph, Kernel, RecordedBlock
-from recut.ir.plan import NOTHING_AGREED, Agreement, Plan
+from recut.ir.plan import NOTHING_AGREED, Agreement, Plan, Schedule
 from recut.options import DeviceShare, Options, ReplayTransport
 from recut.partitioner.check import check
 from recut.partitioner.describe import advice_on_outputs, budget_error, describe
@@ -111,7 +111,7 @@ def schedule_for_budget(
     """The fastest schedule within the budget, or else the one with the lowest peak. `search` may be a cache."""
     budget = prepared.options.budget
     if prepared.graph.blocks is not None and prepared.problem.backward:
-        return _by_budget_with_wrappers(prepared, prepared.graph.blocks)
+        return _for_recorded_step(prepared, prepared.graph.blocks, transport)
     if not prepared.problem.forward or not prepared.problem.backward or prepared.spanning():
         floors = [_by_policy(prepared, transport)]
         if isinstance(budget, int) and prepared.peak_bytes(floors[0]) <= budget:
@@ -153,10 +153,12 @@ def _lowest(prepared: PreparedGraph, candidates: Sequence[Candidate]) -> TimedSc
     return timed_candidate(prepared, min(candidates, key=prepared.peak_bytes))
 
 
-def _by_budget_with_wrappers(prepared: PreparedGraph, blocks: Sequence[RecordedBlock]) -> TimedSchedule:
+def _for_recorded_step(
+    prepared: PreparedGraph, blocks: Sequence[RecordedBlock], transport: Collection[int] | None
+) -> TimedSchedule:
     """The schedule for a recorded step. A wrapper cannot nest, so a chunk stands for the tightest plans."""
     budget, floors = prepared.options.budget, []
-    problems = _problems(prepared, None)
+    problems = _problems(prepared, transport)
     may_chain = problems[-1].kept == prepared.problem.kept or any(block.must_chain for block in blocks)
     chunk = as_chunk(problems[-1], blocks) if may_chain else None
     for problem in problems if chunk is None or not any(block.must_chain for block in blocks) else ():
@@ -165,8 +167,19 @@ def _by_budget_with_wrappers(prepared: PreparedGraph, blocks: Sequence[RecordedB
             return found
         floors += _floors(prepared, frontier)
     if floors and budget == "min":  # this also holds the least of what a recording cannot see, such as a pool's slots
-        floors = [_with_every_wrapper(problems[-1]), *(floors if any(it.is_compiled for it in blocks) else ())]
-    return _lowest(prepared, [*floors, *filter(None, [chunk])])
+        floors = floors if any(block.is_compiled for block in blocks) else [_with_every_wrapper(problems[-1])]
+    return _overlapped(_lowest(prepared, [*floors, *filter(None, [chunk])]))
+
+
+def schedules_by_speed(
+    graph: Graph, options: Options, sizes: Mapping[str, int], chosen: Chosen, transport: Collection[int] | None
+) -> Iterator[Schedule]:
+    """A graph's best schedules with some alternatives, fastest first. Those that repeat no collective come first."""
+    if (prepared := prepare_rewritten(graph, chosen, options, sizes)) is not None:
+        for problem in _problems(prepared, transport):
+            frontier = Frontier(prepared, problem, nest=False)
+            for point in reversed(range(len(frontier))):
+                yield replace(timed_candidate(prepared, frontier.candidate(point)).schedule, alternatives=chosen)
 
 
 def _over_budget(prepared: PreparedGraph, plan: Plan) -> BudgetError:

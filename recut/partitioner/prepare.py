@@ -39,6 +39,8 @@ class PreparedGraph:
         self.graph, self.options = graph, options
         self.symbols = graph.bind(options.imbalance, sizes)
         self.hardware = options.hardware or default_hardware(graph.device)
+        if options.compiler is Compiler.EAGER and graph.device != "cpu":
+            self.hardware = self.hardware.launched_from_python()
         self.structure = find_structure(graph, options.structure)
         self.regions = mark_regions(graph, self.structure, options)
         self.rules = replay_rules(graph, self.structure, self.regions)
@@ -60,8 +62,12 @@ class PreparedGraph:
         results = frozenset(graph.backward_results())
         backward = range(count, len(graph.ops))
         fixed = {i for i in backward if graph.ops[i].work is Work.TRANSPORT or graph.ops[i].pin in _IN_ORDER}
-        ordered = backward if is_recorded else order_backward(costs, backward, fixed, results, not options.recomputes)
-        markers = None if graph.blocks is None else {costs.outputs[block.start][0] for block in graph.blocks}
+        if is_recorded:  # autograd runs its nodes in an order of its own
+            fixed.update(set(backward).difference(*(range(*block.backward) for block in graph.blocks or ())))
+        ordered = order_backward(costs, backward, fixed, results, not options.recomputes)
+        markers = None
+        if graph.blocks is not None:
+            markers = {value for block in graph.blocks for value in costs.outputs[block.start][:1]}
         kernels, home = group_backward(costs, self.segment, ordered, graph.outputs, set(state), markers)
         kept = frozenset(self.rules.kept).union(value for value, op in enumerate(costs.producer) if op < 0)
         self.problem = Problem(

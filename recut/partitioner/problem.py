@@ -82,7 +82,6 @@ class Wrapper(NamedTuple):
     saves: frozenset[int]  # what the replay leaves for backward
     keepable: frozenset[int]
     unwrapped_saves: frozenset[int]
-    is_compiled: bool
     must_wrap: bool
 
 

@@ -24,6 +24,7 @@ def schedule_of(prepared: PreparedGraph, candidate: Candidate) -> Schedule:
             steps.append(index)
         else:
             loads.append((len(steps), prepared.costs.outputs[index][0]))
+    blocks = enumerate(prepared.graph.blocks or ())
     copies = [value for value in problem.copy_bytes if value in candidate.backward.live_in]
     return Schedule(
         saves=tuple(sorted([*choice.saved, *copies])),
@@ -31,7 +32,7 @@ def schedule_of(prepared: PreparedGraph, candidate: Candidate) -> Schedule:
         stored=tuple((value, it.method.name) for value, it in problem.stored_values(sorted(choice.stored)).items()),
         loads=tuple(loads),
         fused=prepared.options.compiler is Compiler.INDUCTOR,
-        wrapped=tuple(at for at, it in enumerate(problem.wrappers or ()) if it.marker in choice.wrapped),
+        wrapped=tuple(at for at, block in blocks if not choice.wrapped.isdisjoint(prepared.costs.outputs[block.start])),
         chained=choice.chained,
     )
 

@@ -5,6 +5,7 @@ An alternative's own ops write the very values that they replace, so the rest of
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import operator
 from collections import defaultdict
@@ -71,6 +72,17 @@ class Offered:
     @property
     def graph(self) -> Graph:
         return self.lowered.graph
+
+    @contextlib.contextmanager
+    def taking(self, chosen: Sequence[int]) -> Iterator[Lowered]:
+        """As `take`, but the joint graph is put back afterwards, so that it can be emitted again for another plan."""
+        replaced = (old for index in chosen for draft in self.offers[index].drafts for old in draft.results)
+        arguments = {reader: (reader.args, reader.kwargs) for old in replaced for reader in old.users}
+        try:
+            yield self.take(chosen)
+        finally:
+            for reader, (args, kwargs) in arguments.items():
+                reader.args, reader.kwargs = args, kwargs
 
     def take(self, chosen: Sequence[int]) -> Lowered:
         """The step with some alternatives in the place of their spans. It edits the joint graph."""

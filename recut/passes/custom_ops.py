@@ -16,14 +16,28 @@ from torch import fx
 
 from recut.compat.meta import FAKE_VALUE
 from recut.compat.operators import another_fake, keep_in_place
+from recut.ir.graph import Work
 from recut.ir.sizes import Size, product, total
-from recut.ops import OpCall, OpFacts, ResultKind, RngUse, facts_of, name_of, results_of
+from recut.ops import OpCall, OpFacts, ResultKind, RngUse, facts_of, is_built_in, name_of, results_of
 from recut.ops.custom.rng_state import RNG_STATE_BYTES
 from recut.ops.generators import device_of
-from recut.passes.nodes import add_call, add_call_giving, inner_nodes, kernel_op, picks_of, result_nodes, tensors
+from recut.passes.nodes import (
+    add_call,
+    add_call_giving,
+    call_of,
+    inner_nodes,
+    kernel_op,
+    picks_of,
+    result_nodes,
+    tensors,
+)
 from recut.passes.symbols import size_of
 
 _RECUT = torch.ops.recut
+_aten = torch.ops.aten
+# Noise of which every element follows from the RNG state alone. The last bit of no input can change it.
+_NOISE = (_aten.bernoulli.p, _aten.native_dropout.default, _aten.rand_like.default, _aten.randn_like.default)
+_NOISE += (_aten.rand.default, _aten.randn.default, _aten.uniform.default, _aten.normal_functional.default)
 keep_in_place(_RECUT.rng_state.default, _RECUT.rewind_rng.default, _RECUT.resume_rng.default)
 
 
@@ -57,6 +71,16 @@ def replay_needs_of(node: fx.Node, call: OpCall, facts: OpFacts) -> ReplayNeeds 
     # The check sums the rows again, joins the sums and compares everything.
     saved, scratch = total(states, sums, *integers), total(product(3, sums), *integers)
     return ReplayNeeds(name_of(call.op), str(device) if may_draw else None, routes, rows, saved, scratch)
+
+
+def draw_needs_of(node: fx.Node) -> ReplayNeeds | None:
+    """What it takes to repeat a draw, as for dropout. None if the draw picks among floats, or has its own generator."""
+    call = call_of(node)
+    is_attention = is_built_in(call.op) and facts_of(call.op).work is Work.ATTENTION
+    if (call.op not in _NOISE and not is_attention) or node.kwargs.get("generator") is not None:
+        return None
+    device = device_of(call)
+    return ReplayNeeds(name_of(call.op), str(device), (), (), 2 * RNG_STATE_BYTES if device.type == "cpu" else 0, 0)
 
 
 def _may_draw(node: fx.Node) -> bool:

@@ -24,7 +24,7 @@ from recut.ir.sizes import Size, product, total
 from recut.ops import SMALL_BYTES
 from recut.options import Compiler, Options
 from recut.passes.arguments import constant_arguments
-from recut.passes.custom_ops import ReplayNeeds, replay_needs_of
+from recut.passes.custom_ops import ReplayNeeds, draw_needs_of, replay_needs_of
 from recut.passes.layout import all_contiguous_alike, is_pointwise, memory_order, storage_bytes
 from recut.passes.nodes import call_of, elements, kernel_op, name_of_node, picks_of, readers_of, result_nodes, tensors
 from recut.passes.origins import Origin, Origins
@@ -56,6 +56,13 @@ class Lowered:
         pinned = tuple(dataclasses.replace(op, pin=Pin.RANDOM) if node in drawing else op for op, node in pairs)
         return dataclasses.replace(self, graph=dataclasses.replace(self.graph, ops=pinned))
 
+    def with_draws_unpinned(self) -> Lowered:
+        """Lets a plan repeat PyTorch's own draws from their RNG states. No rewrite may, so they come before this."""
+        draws = {node for node in self.precautions if ops.is_built_in(node.target)}
+        pairs = zip(self.graph.ops, self.op_nodes, strict=True)
+        unpinned = tuple(dataclasses.replace(op, pin=None) if node in draws else op for op, node in pairs)
+        return dataclasses.replace(self, graph=dataclasses.replace(self.graph, ops=unpinned))
+
 
 def lower(
     joint: fx.GraphModule,
@@ -64,16 +71,17 @@ def lower(
     origins: Origins,
     options: Options,
     may_replay: bool,
+    replays_draws: bool = False,
 ) -> Lowered:
     """The planner's graph of a joint graph whose first `forward_outputs` results are forward's.
 
-    `may_replay`: a wrapper may run the graph again.
+    `may_replay`: a wrapper may run the graph again. `replays_draws`: a plan may repeat a draw from its RNG state.
     """
     results = tree_leaves(joint.graph.output_node().args)
     forward, backward = _split_passes(joint.graph, results[:forward_outputs])
     written = {node.args[0] for node in forward if is_mutating(node.target) and isinstance(node.args[0], fx.Node)}
     known = Descriptions()
-    builder = GraphBuilder(origins, options, known)
+    builder = GraphBuilder(origins, options, known, replays_draws)
     placeholders = joint.graph.find_nodes(op="placeholder")
     for position, node in enumerate(placeholders):
         builder.add_value(node, _owner(node, position in static_inputs, node in written, origins))
@@ -188,8 +196,10 @@ class Descriptions:
 class GraphBuilder:
     """Sorts nodes into ops, which allocate or act, and the views and arithmetic that only refer to values."""
 
-    def __init__(self, origins: Origins, options: Options, known: Descriptions | None = None) -> None:
-        self._origins, self._options = origins, options
+    def __init__(
+        self, origins: Origins, options: Options, known: Descriptions | None = None, replays_draws: bool = False
+    ) -> None:
+        self._origins, self._options, self._replays_draws = origins, options, replays_draws
         self._known = known or Descriptions()
         self.values: list[Value] = []
         self.value_nodes: list[fx.Node] = []
@@ -257,9 +267,11 @@ class GraphBuilder:
             for masking in self.reads.get(node_argument(node, name), ()):
                 self.values[masking] = dataclasses.replace(self.values[masking], is_mask=True)
         routes: list[fx.Node] = []
-        if not like.pin and not backward and not like.is_built_in:
+        if like.pin is Pin.RANDOM and self._replays_draws and not backward and (needs := draw_needs_of(node)):
+            reads += self._add_precautions(node, needs)
+        elif not like.pin and not backward and not like.is_built_in:
             facts = ops.facts_of((call := call_of(node)).op, self._options.structure.transport)
-            reads += self._add_precautions(node, call, facts)
+            reads += self._add_precautions(node, replay_needs_of(node, call, facts))
             kinds = zip(result_nodes(node), ops.results_of(call, facts), strict=True)
             routes = [result for result, kind in kinds if result is not None and kind is ops.ResultKind.ROUTE]
         outputs = tuple(self._add_results(node, value)) if like.has_results else ()
@@ -355,9 +367,9 @@ class GraphBuilder:
             self._known.alignments[key] = all_contiguous_alike(nodes)
         return self._known.alignments[key]
 
-    def _add_precautions(self, node: fx.Node, call: ops.OpCall, facts: ops.OpFacts) -> tuple[int, ...]:
+    def _add_precautions(self, node: fx.Node, precautions: ReplayNeeds | None) -> tuple[int, ...]:
         """What a replay of an unknown operator takes from forward counts as state, which is copied if it is read."""
-        if (precautions := replay_needs_of(node, call, facts)) is None:
+        if precautions is None:
             return ()
         self.precautions[node] = precautions
         self.values.append(Value(f"{node.name}_replay_state", precautions.saved_bytes, "object", (), Owner.STATE))

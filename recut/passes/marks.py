@@ -16,7 +16,7 @@ from recut.compat.dynamo import written_inputs
 from recut.compat.meta import CHECKPOINT_ID, CHECKPOINT_POLICY, EXAMPLE_VALUE
 from recut.compat.tensors import storage_key
 from recut.ops import is_discrete, tensors_in
-from recut.options import Options, Policy
+from recut.options import SUB_BLOCK, Mark, Options, Policy
 
 _KEY = "recut_marks"
 FIRST_CHECKPOINT = 1 << 24  # PyTorch numbers the user's own checkpoints from 1
@@ -123,6 +123,28 @@ def marked_calls(module: fx.GraphModule) -> list[MarkedCall]:
 def node_count(module: fx.GraphModule) -> int:
     """The position after a graph's last node."""
     return len(call_nodes(module.graph))
+
+
+def number_regions(
+    calls: Sequence[MarkedCall], wraps_blocks: bool
+) -> tuple[tuple[tuple[int, int], ...], tuple[Mark, ...]]:
+    """Cuts the nodes into spans wherever a region begins or ends, since a node carries only one number.
+
+    With `wraps_blocks`, no plan here answers for the budget, so the blocks that it covers take their lowest peak.
+    """
+    regions = []
+    for call in calls:
+        marker = call.marker
+        if policy := marker.policy or (Policy.PER_BLOCK if marker.budgeted and wraps_blocks else None):
+            regions.append((call, policy, False))
+        regions += [(call, inner, True) for inner in SUB_BLOCK if marker.options and inner in marker.options.policy]
+    spans = tuple(itertools.pairwise(sorted({at for call, _, _ in regions for at in (call.start, call.stop)})))
+    numbered = list(enumerate(spans, FIRST_CHECKPOINT))
+    marks = (
+        Mark(policy, tuple(number for number, (start, _) in numbered if call.start <= start < call.stop), within)
+        for call, policy, within in regions
+    )
+    return spans, tuple(sorted(marks, key=lambda mark: mark.policy is not Policy.CHUNK))
 
 
 def tag_checkpoints(module: fx.GraphModule, spans: Sequence[tuple[int, int]]) -> None:

@@ -30,12 +30,17 @@ class SavedTensor:
 
     def unpack(self) -> Tensor:
         if version_of(self._tensor) != self._version:
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an inplace operation: "
-                f"a {self._tensor.dtype} tensor of shape {tuple(self._tensor.shape)} is at version "
-                f"{version_of(self._tensor)}; expected version {self._version} instead."
-            )
+            raise modified_in_place(self._tensor, self._version)
         return self._tensor
+
+
+def modified_in_place(tensor: Tensor, version: int) -> RuntimeError:
+    """Autograd's own error for a saved tensor that has been written since."""
+    return RuntimeError(
+        "one of the variables needed for gradient computation has been modified by an inplace operation: "
+        f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)} is at version {version_of(tensor)}; "
+        f"expected version {version} instead."
+    )
 
 
 class HookedTensor:

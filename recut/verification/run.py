@@ -16,7 +16,6 @@ from torch import Tensor, fx, nn
 from recut import scope
 from recut.api import apply
 from recut.backend import backend
-from recut.backend.compile import inductor_settings
 from recut.backend.entry import NoRecompute, compiler_options
 from recut.compat import faking, recompiling
 from recut.compat.aliases import tree_leaves
@@ -29,6 +28,7 @@ from recut.errors import ReplayError
 from recut.integrations import INTEGRATIONS
 from recut.options import Compiler, Options, add_options, parse_options
 from recut.passes.origins import record_origins
+from recut.passes.pipeline import inductor_settings
 from recut.registry import plans
 from recut.runtime.replay import wrapper
 from recut.runtime.setup.install import applied_options

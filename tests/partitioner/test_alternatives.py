@@ -102,9 +102,9 @@ def collectives_after_agreeing(graph, options):
 
     def replan(agreed):
         plans.append(make_plan(graph, options, agreed=agreed))
-        return propose(graph, plans[-1])
+        return propose(graph, plans[-1].schedule)
 
-    agree([dist.group.WORLD.group_name], propose(graph, plans[0]), replan)
+    agree([dist.group.WORLD.group_name], propose(graph, plans[0].schedule), replan)
     ops = graph.with_alternatives(plans[-1].schedule.alternatives).ops
     order = [*(op for op in ops if not op.backward), *(ops[index] for index in plans[-1].schedule.steps)]
     return plans, [op.name for op in order if op.work is Work.TRANSPORT]

@@ -44,7 +44,7 @@ def replay_rules(graph: Graph, structure: Structure, regions: tuple[Region, ...]
                 rules.kept[value] = "something other than autograd holds it"
             elif _is_router_cast(graph, structure, op, readers[value]):
                 rules.dropped[value] = "the router's FP32 cast is never saved"
-            elif may_keep and op.work is Work.UNKNOWN:
+            elif may_keep and op.work is Work.UNKNOWN and block is None:  # checkpointing a block would replay it
                 rules.kept[value] = "its cost is unknown; register a FLOP formula to let a budget replay it"
             elif may_keep and op.work is Work.TRANSPORT and not op.group:
                 rules.kept[value] = "its process group is unknown, so ranks could not agree to replay it"

@@ -41,7 +41,7 @@ def storable_values(
     savable = {value for op in forward for value in op.outputs}.difference(rules.dropped, graph.outputs)
     if graph.blocks is not None:  # a wrapper can store only the one result of a call that it could keep
         compiled = (
-            forward[index] for it in graph.blocks if it.is_compiled for index in range(it.start + 1, it.stop - 2)
+            op for block in graph.blocks if block.is_compiled for op in forward[block.start : block.replay_stop]
         )
         single = {op.outputs[0] for op in forward if len(op.outputs) == 1 and op.work in PRODUCTS}
         keepable = single.intersection(value for block in graph.blocks for value in block.keepable)

@@ -1,4 +1,4 @@
-"""The choices in a recorded step, where only a block can be replayed, and unless recut compiled it, only by a wrapper.
+"""The choices for a block that was not captured, which only a wrapper can replay.
 
 A wrapper's replay runs every op whose results it has not kept. Its choice is therefore a knapsack: which matmuls and
 attention calls to keep, and whether to keep its collectives' results or to repeat all of them.
@@ -6,7 +6,6 @@ attention calls to keep, and whether to keep its collectives' results or to repe
 
 from __future__ import annotations
 
-import dataclasses
 import operator
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,9 +20,9 @@ _MOST_CHOICES = 20  # of kept results, for one block
 
 
 def wrappers_of(graph: Graph, rules: ReplayRules) -> tuple[Wrapper, ...]:
-    """The wrapper that each block of a recorded step could have."""
+    """The wrapper that each uncaptured block of a recorded step could have."""
     wrappers = []
-    for block in graph.blocks or ():
+    for block in (block for block in graph.blocks or () if not block.is_compiled):
         runs = [index for index in range(block.start, block.stop) if not graph.ops[index].pin]
         later = tuple(index for index in runs if index >= block.replay_stop)
         collectives = (at + 1 for at, index in enumerate(later) if graph.ops[index].work is Work.TRANSPORT)
@@ -39,7 +38,6 @@ def wrappers_of(graph: Graph, rules: ReplayRules) -> tuple[Wrapper, ...]:
                 saves=frozenset([marker, *block.saves]),
                 keepable=frozenset(block.keepable),
                 unwrapped_saves=frozenset([marker, *block.saves, *inputs]),
-                is_compiled=block.is_compiled,
                 must_wrap=block.must_wrap,
             )
         )
@@ -48,17 +46,15 @@ def wrappers_of(graph: Graph, rules: ReplayRules) -> tuple[Wrapper, ...]:
 
 def recorded_menu(problem: Problem, score: Score, trials: int) -> list[Candidate]:
     """As `build_menu`, for one segment of a recorded step."""
-    if not problem.wrappers:
-        return [evaluate_choice(problem, Choice(problem.kept))]
+    if not problem.wrappers:  # a captured block, or a stretch between blocks, where nothing can be replayed
+        can_replay = any(not problem.kept.issuperset(problem.costs.outputs[op]) for op in problem.forward)
+        return build_menu(problem, score, trials) if can_replay else [evaluate_choice(problem, Choice(problem.kept))]
     (wrapper,) = problem.wrappers
     payloads = problem.once - problem.pinned
     wrapped = Choice(frozenset(), wrapped=frozenset([wrapper.marker]))
     if wrapper.must_wrap:
         return [evaluate_choice(problem, wrapped)]
-    if wrapper.is_compiled:  # its graph repeats no collective, since ranks could not agree on their order
-        candidates = build_menu(dataclasses.replace(problem, kept=problem.kept | payloads), score, trials)
-    else:
-        candidates = [evaluate_choice(problem, Choice(wrapper.unwrapped_saves | payloads))]
+    candidates = [evaluate_choice(problem, Choice(wrapper.unwrapped_saves | payloads))]
     ways = [payloads] if payloads <= wrapper.keepable else []
     ways += [frozenset()] if payloads and payloads.isdisjoint(problem.kept) else []
     for saved, stored in _knapsack(problem, wrapper):
@@ -110,8 +106,8 @@ def _pareto(points: list[_Kept]) -> list[_Kept]:
 
 def as_chunk(problem: Problem, blocks: Sequence[RecordedBlock]) -> Candidate | None:
     """The plan that replays all the blocks at once, and so does not keep their inputs either; None if it cannot."""
-    chained = [it for it, block in zip(problem.wrappers or (), blocks, strict=True) if block.may_chain]
-    if not chained or len(chained) < len(blocks):
+    chained = problem.wrappers
+    if not chained or not all(block.may_chain for block in blocks):
         return None
     inside = {kernel.segment for kernel in problem.backward if any(it.marker in kernel.needs for it in chained)}
     outside = frozenset(value for it in problem.backward if it.segment not in inside for value in it.needs)

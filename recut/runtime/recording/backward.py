@@ -11,7 +11,6 @@ from typing import Any
 from recut.ir.graph import Owner, Work
 from recut.runtime.recording.nodes import Edge, NodeCost, NodeRecord, estimate_cost
 from recut.runtime.recording.recorder import BlockRecord, ForwardRecorder
-from recut.runtime.recording.splice import Spliced
 from recut.runtime.recording.tables import GraphTables
 
 # In units of a block's weights: FSDP holds those, the next block's gather, and the last block's reduction.
@@ -21,16 +20,16 @@ SHARDED_COPIES = 3
 class RecordedBackward:
     """Follows gradients from the step's outputs to its leaves.
 
-    With `is_least`, what has only been estimated is left out, so that the graph gives a lower bound.
+    With `is_lower_bound`, what has only been estimated is left out, so that the graph gives a lower bound.
     """
 
     def __init__(
-        self, recorder: ForwardRecorder, tables: GraphTables, measured: Mapping[int, NodeCost], is_least: bool
+        self, recorder: ForwardRecorder, tables: GraphTables, measured: Mapping[int, NodeCost], is_lower_bound: bool
     ) -> None:
-        self._recorder, self._tables, self._measured, self._is_least = recorder, tables, measured, is_least
+        self._recorder, self._tables, self._measured, self._is_lower_bound = recorder, tables, measured, is_lower_bound
         self._arrived: dict[int, dict[int, int]] = defaultdict(dict)  # by node and position
         self.gradients: dict[int, int] = {}  # by leaf
-        self.first_ops: dict[int, int] = {}  # for each spliced block, by position: where its graph's backward begins
+        self.captured_ops: dict[int, int] = {}  # for each captured block, by position: the op that is its backward
         self.unreached: set[int] = set()  # the blocks that save tensors and get no gradient, by position
         self._shards: set[int] = set()
         self._call = -1
@@ -62,14 +61,14 @@ class RecordedBackward:
             for node in run_down_to(block.end_node):
                 self._add_node(node, saves[node.number])
             self._call, earlier = self._tables.ops[block.start].call, set(self.gradients)
-            twins = self._twins(block, lasting)
-            self.add_op("enter", self._tables.ops[block.start].outputs, twins)
-            holding, count = [*block.inputs, *held[position], *twins], len(self._tables.ops)
+            duplicates = self._duplicates(block, lasting)
+            self.add_op("enter", self._tables.ops[block.start].outputs, duplicates)
+            holding, count = [*block.inputs, *held[position], *duplicates], len(self._tables.ops)
             for node in run_down_to(block.first_node):
                 if block.inner_nodes and node not in block.inner_nodes:
                     holding += self._reenter(node, block)
-                elif block.spliced is not None and node.is_compiled:
-                    self._add_spliced(node, block.spliced, position)
+                elif block.captured is not None and node.is_compiled:
+                    self._add_captured(node, block, position)
                 else:
                     self._add_node(node, saves[node.number])
             if block.saves and len(self._tables.ops) == count:
@@ -85,10 +84,10 @@ class RecordedBackward:
         """The gradients that are held to the end even if `.grad` is resident: those of FSDP's root unit."""
         return [it for it in self.gradients.values() if self._recorder.is_sharded and it not in self._shards]
 
-    def _twins(self, block: BlockRecord, lasting: Collection[int]) -> list[int]:
-        """A replay computes again even what is still there, such as a tensor that forward left on a module."""
+    def _duplicates(self, block: BlockRecord, lasting: Collection[int]) -> list[int]:
+        """Live tensors that a replay allocates a second time, such as one that forward left on a module."""
         tables = self._tables
-        if self._is_least or block.spliced is not None:
+        if self._is_lower_bound or block.captured is not None:
             return []
         made = (value for op in tables.ops[block.start : block.replay_stop] if not op.pin for value in op.outputs)
         returned = block.escaping.difference(block.saves)  # a replay drops these at once
@@ -114,7 +113,7 @@ class RecordedBackward:
             if node.number in recorder.graph_nodes:
                 seen_bytes = sum(save_bytes) + sum(it.bytes for it in cost.outputs if it)
                 scratch_bytes = max(0, recorder.graph_nodes[node.number] - seen_bytes)
-            cost = cost._replace(scratch_bytes=0 if self._is_least else scratch_bytes)
+            cost = cost._replace(scratch_bytes=0 if self._is_lower_bound else scratch_bytes)
         values, made = list[int | None](), []
         for edge, output in zip(node.edges, cost.outputs, strict=False):
             if edge is None or output is None:
@@ -140,13 +139,16 @@ class RecordedBackward:
             self._deliver(block.inner_roots[min(position, len(block.inner_roots) - 1)], value)
         return list(incoming.values())
 
-    def _add_spliced(self, node: NodeRecord, spliced: Spliced, position: int) -> None:
-        tables, graph = self._tables, spliced.run.graph
-        self.add_op("receive", self._arrived.pop(node.number, {}).values())
-        self.add_op("gradient", (), spliced.tangents)
-        self.first_ops[position] = len(tables.ops)
-        tables.ops += [op for _, op in spliced.backward]
-        self.add_op("return", spliced.moved(graph.backward_results().difference(graph.outputs)))
+    def _add_captured(self, node: NodeRecord, block: BlockRecord, position: int) -> None:
+        """One op, which `splice` replaces. Its working memory includes its tangents and the gradients that it gives."""
+        tables = self._tables
+        if not (incoming := self._arrived.pop(node.number, {})):
+            return
+        assert block.captured is not None
+        saved_bytes, _, backward_bytes, _ = block.captured.footprint
+        self.add_op("receive", incoming.values())
+        self.captured_ops[position] = len(tables.ops)
+        self.add_op("captured", block.saves, scratch_bytes=max(0, backward_bytes - saved_bytes))
         gradients = [(edge, tables.add_bytes(edge.bytes)) for edge in node.edges if edge is not None]
         self.add_op("gradient", (), [value for _, value in gradients])
         for edge, value in gradients:
@@ -156,7 +158,7 @@ class RecordedBackward:
         """FSDP replaces a block's gradients with this rank's shards of them."""
         whole = {leaf: self.gradients[leaf] for leaf in sorted(leaves, key=self.gradients.__getitem__)}
         shards = {leaf: self._tables.add_bytes(math.ceil(self._tables.size(it) * shard)) for leaf, it in whole.items()}
-        scratch_bytes = 0 if self._is_least else weight_bytes  # the reduction's input
+        scratch_bytes = 0 if self._is_lower_bound else weight_bytes  # the reduction's input
         self.add_op("reduce", whole.values(), list(shards.values()), scratch_bytes=scratch_bytes)
         self.gradients |= shards
         self._shards.update(shards.values())
@@ -165,7 +167,7 @@ class RecordedBackward:
         """A second gradient for the same tensor is added to the first, perhaps in place."""
         tables = self._tables
         arrived, key = (self.gradients, edge.node) if edge.is_leaf else (self._arrived[edge.node], edge.position)
-        if key in arrived and self._is_least:
+        if key in arrived and self._is_lower_bound:
             self.add_op("sum", [value, arrived[key]])
             return
         if key in arrived:

@@ -1,7 +1,7 @@
 """Keeps a model's whole step within a budget when no single graph holds it.
 
-A call with new inputs wraps every block, which is the lowest peak there is, and is recorded. The planner then plans
-that record like any other graph, and later calls follow the plan.
+A call with new inputs runs every block at its lowest peak, as a captured graph or in a wrapper, and is recorded. The
+planner then plans that record like any other graph, in `StepPlanner.plan`, and later calls follow the plan.
 """
 
 from __future__ import annotations
@@ -11,11 +11,10 @@ import copy
 import dataclasses
 import functools
 import math
-import operator
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,8 +33,9 @@ from recut.compat.autograd import (
 )
 from recut.compat.dynamo import original_module
 from recut.compat.frames import DynamoContext, oldest_graph_first
+from recut.compat.modules import weight_tables
 from recut.distributed.imbalance import warn_over_budget
-from recut.distributed.step_agreement import StepAgreement, Wishes
+from recut.distributed.step_agreement import RankProposal, StepAgreement
 from recut.errors import BudgetError, show_bytes, warn_of_no_effect
 from recut.integrations import gathering_groups
 from recut.ir.plan import Plan
@@ -45,54 +45,34 @@ from recut.registry import register
 from recut.runtime.device_budget import DeviceBudget
 from recut.runtime.in_flight import InFlight, warn_of_more_in_flight, warn_of_retained_graph
 from recut.runtime.recording.call import BudgetedCall, Transports
+from recut.runtime.recording.captured import CapturedBlocks
 from recut.runtime.recording.deliveries import Place
-from recut.runtime.recording.largest import largest_shapes
 from recut.runtime.recording.nodes import unrecorded_peak
-from recut.runtime.recording.planned import Planned, PlannedStep
 from recut.runtime.recording.recorder import ForwardRecorder
+from recut.runtime.recording.signature import InputSignature, describe_inputs
 from recut.runtime.recording.step import RecordedStep
+from recut.runtime.recording.step_planner import StepPlan, StepPlanner
 from recut.runtime.replay.region_call import RegionConfig
 
 _REMEMBERED = 32  # kinds of input
-
-
-@dataclass(frozen=True)
-class _InputSignature:
-    """What a call's memory depends on. A plan applies to a call of equal `form`, whose `sizes` are no larger."""
-
-    form: tuple[Any, ...]
-    sizes: tuple[int, ...]
-    largest: tuple[int, ...]  # the same, with the lengths of the `largest` option
-    scale: float  # how many times as many tokens that is
-
-    def covers(self, other: _InputSignature) -> bool:
-        return self.form == other.form and all(map(operator.ge, self.largest, other.sizes))
-
-
-def _describe_inputs(model: nn.Module, dynamo: DynamoContext, inputs: Any, options: Options) -> _InputSignature:
-    tensors = RegionConfig("").reach().add([inputs]).tensors
-    switches = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, bool | None)]
-    trained = [(weight.requires_grad, weight.dtype) for weight in model.parameters()]
-    autocast = [torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")]
-    layouts = [(tensor.dim(), tensor.dtype, tensor.requires_grad) for tensor in tensors]
-    form = layouts, switches, trained, autocast, model.training, id(dynamo.callback), id(model)
-    shapes, scale = largest_shapes(tensors, options.largest)
-    sizes = tuple(size for tensor in tensors for size in tensor.shape)
-    return _InputSignature(form, sizes, tuple(size for shape in shapes for size in shape), scale)
+_MOST_OVERSHOOT = 2  # a plan with room to spare serves inputs up to this many times larger than its own
+_OTHER_GRAPH = 1.5  # a block's graph for other inputs, as with a mask, may take this many times its planned memory
+_GROWTHS, _HEADROOM = 4, 0.1  # once inputs have outgrown this many plans, each new one leaves this share free
+_CAPTURED = ("", -1)  # the place to which the growth of captured blocks is put down
 
 
 @dataclass(eq=False)
 class _KnownInputs:
     """What has been learned from the calls of one input signature."""
 
-    inputs: _InputSignature
-    planned: PlannedStep | None  # None if one graph held the budget itself
+    inputs: InputSignature
+    planner: StepPlanner | None  # None if one graph held the budget itself
     input_elements: Counter[str]  # by block
     is_outgrown: bool = False  # the next such call is recorded again
-    largest: Counter[Place] = field(default_factory=Counter)  # the most that each place has made in any of them
+    largest: Counter[Place] = field(default_factory=Counter)  # the most that each place has saved in any of them
 
 
-class WrapperBudget:
+class StepBudget:
     """One model's budget. `blocks` says, for each block that it may wrap, whether that holds an opaque transport."""
 
     spans_graphs = True
@@ -105,20 +85,21 @@ class WrapperBudget:
         self._first_nodes: collections.deque[int] = collections.deque(maxlen=_REMEMBERED)  # of the latest calls
         self._device = DeviceBudget(options) if isinstance(options.budget, DeviceShare) else None
         self._has_warned_of_rows = False
+        self._weight_tables: list[dict[str, Any]] | None = None  # as of the latest call that was recorded
         self._running = threading.local()
         self.root: Callable[[], nn.Module | None] = lambda: None
         register(self)
 
     @property
-    def is_running(self) -> bool:
-        """Whether this thread is inside one of the budget's calls."""
-        return bool(vars(self._running))
+    def running(self) -> BudgetedCall | None:
+        """The call of this budget's that this thread is inside, if any."""
+        return vars(self._running).get("call")
 
     def plans_for(self, model: object | None) -> list[Plan]:
         if model is not None and original_module(model) is not self.root():
             return []
-        results = (known.planned.plan(self._in_flight) for known in self._known if known.planned is not None)
-        return [result.plan for result in results if isinstance(result, Planned)]
+        results = (known.planner.plan(self._in_flight) for known in self._known if known.planner is not None)
+        return [result.plan for result in results if isinstance(result, StepPlan)]
 
     def run(self, forward: Callable[[], Any], model: nn.Module, dynamo: DynamoContext, given: Any) -> Any:
         """Calls the forward of the root, or of a module between it and its blocks."""
@@ -126,12 +107,12 @@ class WrapperBudget:
         self.root = weakref.ref(root)  # a decorated model is first seen here
         if self._device is None:
             return self._run(forward, root, model, dynamo, given)
-        if self._forwards.is_idle and not any(known.planned is None for known in self._known):
+        if self._forwards.is_idle and not any(known.planner is None for known in self._known):
             budget = self._device.update([*root.parameters(), *root.buffers(), *tensors_in(tree_leaves(given))])
             self._options = dataclasses.replace(self._options, budget=budget, accumulate=self._device.accumulates)
             for known in self._known:
-                assert known.planned is not None
-                known.planned.follow(self._options)
+                assert known.planner is not None
+                known.planner.follow(self._options)
         try:
             return self._run(forward, root, model, dynamo, given)
         except BudgetError as error:
@@ -140,26 +121,32 @@ class WrapperBudget:
     def _run(
         self, forward: Callable[[], Any], root: nn.Module, model: nn.Module, dynamo: DynamoContext, given: Any
     ) -> Any:
-        inputs = _describe_inputs(model, dynamo, given, self._options)
-        known = next((it for it in self._known if self._serves(it, inputs)), None)
-        wishes, planned = self._wishes(known)
-        if wishes.error is not None and not wishes.groups:
-            raise wishes.error
+        inputs = describe_inputs(model, self._weights(root), dynamo, given, self._options)
+        known = next((known for known in self._known if self._serves(known, inputs)), None)
+        proposal, planned = self._proposal(known)
+        if proposal.error is not None and not proposal.groups:
+            raise proposal.error
         recorder = ForwardRecorder(root, given, self._wrappers) if known is None else None
-        if recorder is not None and (groups := gathering_groups(root)):  # every replay gathers weights again
-            self._transports.indivisible.update(dict.fromkeys(self._blocks, groups))
-        agreement = StepAgreement(self._blocks, wishes, [weight.device for weight in root.parameters()])
-        call = BudgetedCall(self._options, self._transports, agreement, planned.blocks if planned else {}, recorder)
+        if recorder is not None:
+            self._weight_tables = weight_tables(root)
+            if groups := gathering_groups(root):  # every replay gathers weights again
+                self._transports.indivisible.update(dict.fromkeys(self._blocks, groups))
+        agreement = StepAgreement(self._blocks, proposal, (weight.device for weight in self._weights(root)))
+        overshoot = known.inputs.overshoot(inputs) if known else 1.0
+        captured = self._captured_blocks(planned, overshoot, is_recorded=recorder is not None)
+        plans = planned.blocks if planned else {}
+        call = BudgetedCall(self._options, self._transports, agreement, plans, captured, recorder)
         if planned is not None:
             call.head_room = planned.head_room
         self._first_nodes.append(next_sequence_number())
         self._running.call = call
         try:
             with scope.entered(budget=call), oldest_graph_first():
-                result = forward() if known and known.planned is None else call.monitor.run(forward)
+                result = call.run(forward)
             outputs = RegionConfig("").reach().add([result] if known else [result, root]).tensors
+            call.count_saves(outputs)
             known = known or self._remember(call, inputs, root, model, outputs)
-            error = known.planned.early_error() if recorder and known.planned else None
+            error = known.planner.early_error() if recorder and known.planner else None
         except BaseException:
             agreement.abandon()
             raise
@@ -171,83 +158,97 @@ class WrapperBudget:
             self._known.remove(known)
         agreement.finish(error)
         if recorder is None:
-            self._compare(call, known, planned)
-        if known.planned is not None:
+            self._compare(call, known, planned, overshoot)
+        if known.planner is not None:
             outside = None if model is root else next_sequence_number()
-            on_backward = functools.partial(self._backward_began, known.planned, planned, recorder is not None, outside)
+            on_backward = functools.partial(self._backward_began, known.planner, planned, recorder is not None, outside)
             is_waiting = self._forwards.track(outputs, on_backward)
             if recorder is not None:
-                known.planned.is_waiting = is_waiting
+                known.planner.is_waiting = is_waiting
         return result
 
-    def _serves(self, known: _KnownInputs, inputs: _InputSignature) -> bool:
+    def _weights(self, root: nn.Module) -> Iterator[Tensor]:
+        if self._weight_tables is None:
+            self._weight_tables = weight_tables(root)
+        return (weight for table in self._weight_tables for weight in table.values() if weight is not None)
+
+    def _captured_blocks(self, planned: StepPlan | None, overshoot: float, is_recorded: bool) -> CapturedBlocks:
+        budget, copies = self._options.budget, self._in_flight * max(len(self._blocks), len(self._wrappers))
+        stretch = min(planned.slack, _OTHER_GRAPH * overshoot**2) if planned else 1.0
+        return CapturedBlocks(copies, budget if isinstance(budget, int) else None, stretch, is_recorded)
+
+    def _serves(self, known: _KnownInputs, inputs: InputSignature) -> bool:
         """Whether a call needs no record of its own. Smaller inputs than those that were refused may yet fit."""
-        if known.is_outgrown or not known.inputs.covers(inputs):
+        if known.is_outgrown or (overshoot := known.inputs.overshoot(inputs)) > _MOST_OVERSHOOT:
             return False
-        step = known.planned
+        step = known.planner
+        if overshoot > 1:  # no tensor is taken to grow faster than the square of the tokens, as attention's scores do
+            planned = None if step is None or step.is_waiting() else step.plan(self._in_flight)
+            return isinstance(planned, StepPlan) and overshoot**2 <= planned.slack
         return (
             known.inputs == inputs
             or step is None
             or step.is_waiting()
-            or isinstance(step.plan(self._in_flight), Planned)
+            or isinstance(step.plan(self._in_flight), StepPlan)
         )
 
-    def _wishes(self, known: _KnownInputs | None) -> tuple[Wishes, Planned | None]:
+    def _proposal(self, known: _KnownInputs | None) -> tuple[RankProposal, StepPlan | None]:
         """What this rank will propose to the others, and the plan that it comes from, if there is one yet."""
         everything = () if self._options.replay_transport is ReplayTransport.NEVER else self._blocks
-        step = known.planned if known else None
+        step = known.planner if known else None
         if step is None or step.is_waiting():  # in the latter case, its backward has yet to be measured
-            return Wishes(everything, is_recording=True), None
+            return RankProposal(everything, is_recording=True), None
         if isinstance(planned := step.plan(self._in_flight), BudgetError):
-            return Wishes(everything, error=copy.copy(planned), groups=step.groups), None
-        repeated = {name for (name, _), plan in planned.blocks.items() if plan.is_wrapped and plan.repeats_collectives}
+            return RankProposal(everything, error=copy.copy(planned), groups=step.groups), None
         is_chunk = planned.plan.schedule.chained and len(step.groups) <= 1
-        wishes = Wishes(
-            repeated=everything if is_chunk else repeated,
+        proposal = RankProposal(
+            repeated=everything if is_chunk else planned.repeating_wrappers,
             wants_chunk=is_chunk,
             refuses_chunk=not planned.fits_as_chunk,
             groups=step.groups,
         )
-        return wishes, planned
+        return proposal, planned
 
     def _remember(
-        self, call: BudgetedCall, inputs: _InputSignature, root: nn.Module, model: nn.Module, outputs: Sequence[Tensor]
+        self, call: BudgetedCall, inputs: InputSignature, root: nn.Module, model: nn.Module, outputs: Sequence[Tensor]
     ) -> _KnownInputs:
         assert call.recorder is not None
         known = _KnownInputs(inputs, None, call.input_elements)
         if not call.in_one_graph:
             step = RecordedStep(call.recorder, root, model, outputs, call.heads)
             step.scale = inputs.scale
-            known.planned = PlannedStep(step, self._options, call.monitor.made_bytes, call.agreement.groups)
+            known.planner = StepPlanner(step, self._options, call.saved_bytes, list(call.block_groups))
+            if sum(other.inputs.form == inputs.form for other in self._known) >= _GROWTHS:
+                known.planner.headroom = _HEADROOM
             for earlier in [it for it in self._known if it.is_outgrown and it.inputs == inputs]:
                 known.largest |= earlier.largest
                 self._known.remove(earlier)
-            known.planned.reserved_bytes = known.planned.growth_bytes(known.largest)
+            known.planner.reserved_bytes = known.planner.growth_bytes(known.largest)
             if not call.input_elements and not step.recorder.blocks and not step.recorder.graph_nodes:
                 warn_of_no_effect(f"no block of {type(model).__name__} was called, so its budget can replay nothing")
         self._known.append(known)
         return known
 
-    def _compare(self, call: BudgetedCall, known: _KnownInputs, planned: Planned | None) -> None:
+    def _compare(self, call: BudgetedCall, known: _KnownInputs, planned: StepPlan | None, overshoot: float) -> None:
         """Warns if a forward has outgrown its plan, and has the next one recorded."""
-        step, budget = known.planned, self._options.budget
+        step, budget = known.planner, self._options.budget
         known.is_outgrown = call.is_stale or (step is None and not call.in_one_graph)
         if step is None or planned is None:
             return
-        # A block's compiled variant shows other kernels than were recorded, so their bytes cannot be compared.
-        compiled = {place for place, plan in planned.blocks.items() if plan.graph is not None}
-        made_bytes = Counter({place: size for place, size in call.monitor.made_bytes.items() if place not in compiled})
-        known.largest |= made_bytes
+        saved_bytes, scale = call.saved_bytes, known.inputs.scale * overshoot**2
+        saved_bytes[_CAPTURED] = call.captured.growth_bytes
+        if overshoot == 1:
+            known.largest |= saved_bytes
         given, recorded = call.input_elements, known.input_elements
-        grown = [name for name, count in given.items() if count > math.ceil(known.inputs.scale * recorded[name])]
+        grown = [name for name, count in given.items() if count > math.ceil(scale * recorded[name])]
         rows = call.monitor.deliveries.excess(step.recorded.recorder.deliveries.all, self._options.imbalance)
-        peak_bytes = planned.plan.peak_bytes + step.growth_bytes(made_bytes) + call.head_growth_bytes
+        peak_bytes = planned.plan.peak_bytes + step.growth_bytes(saved_bytes, scale) + call.head_growth_bytes
         causes = [
             f"{name} was given more than in the call that was planned: {given[name]} values, not {recorded[name]}."
             for name in grown[:1]
         ]
-        if rows and not self._has_warned_of_rows:
-            causes.append(rows)
+        if (excess := rows or call.captured.excess) and not self._has_warned_of_rows:
+            causes.append(excess)
             self._has_warned_of_rows = True
         if isinstance(budget, int) and peak_bytes > max(budget, planned.plan.peak_bytes):
             causes.append(
@@ -259,7 +260,7 @@ class WrapperBudget:
             warn_over_budget(f"{' '.join(causes)} The next call plans again.")
 
     def _backward_began(
-        self, step: PlannedStep, planned: Planned | None, is_recorded: bool, outside: int | None, in_flight: int
+        self, step: StepPlanner, planned: StepPlan | None, is_recorded: bool, outside: int | None, in_flight: int
     ) -> None:
         """Warns of a backward that the plan did not foresee, and has later plans allow for it.
 
@@ -293,7 +294,7 @@ class WrapperBudget:
             recorded.backward_began()
             after_backward(functools.partial(self._backward_ended, step, in_flight))
 
-    def _backward_ended(self, step: PlannedStep, in_flight: int) -> None:
-        if isinstance(planned := step.plan(self._in_flight), Planned) and self._device is not None:
+    def _backward_ended(self, step: StepPlanner, in_flight: int) -> None:
+        if isinstance(planned := step.plan(self._in_flight), StepPlan) and self._device is not None:
             self._device.announce(planned.graph, planned.plan)
         step.warn_if_recorded_over(in_flight)

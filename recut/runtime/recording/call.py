@@ -1,12 +1,14 @@
-"""One forward under a budget that wrappers hold: tells each block what to do, and keeps the ranks in step."""
+"""One forward under a budget that no single graph holds: tells each block what to do, and keeps the ranks in step."""
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import dataclasses
+import functools
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,20 +17,22 @@ import torch.distributed as dist
 
 from recut import scope
 from recut.compat.aliases import tree_leaves
+from recut.compat.autograd import next_sequence_number, nodes_since, saved_tensors_of, sequence_number
 from recut.compat.compilers import CompiledFn
 from recut.compat.distributed import is_point_to_point
-from recut.compat.frames import DynamoContext, calling_frames
+from recut.compat.frames import calling_frames
 from recut.distributed.step_agreement import StepAgreement, unforeseen_transport
-from recut.ir.plan import Schedule
 from recut.ops import tensors_in
 from recut.options import Options, ReplayTransport
+from recut.runtime.capture.blocks import BlockCall
+from recut.runtime.capture.schedules import BlockPlanner
 from recut.runtime.deferred.heads import Heads
 from recut.runtime.offloads import KeptOffload
+from recut.runtime.recording.captured import CapturedBlocks
 from recut.runtime.recording.deliveries import Place
 from recut.runtime.recording.monitor import StepMonitor
 from recut.runtime.recording.recorder import ForwardRecorder
-from recut.runtime.recording.splice import CompiledPiece, GraphRun
-from recut.runtime.recording.step import BlockPlan, HeadRoom
+from recut.runtime.recording.step import BlockPlan, CapturedPlan, HeadRoom
 from recut.runtime.replay.recorded_results import ResultKey
 from recut.runtime.replay.region_call import RegionConfig
 from recut.runtime.replay.wrapper import wrap
@@ -73,19 +77,23 @@ class _Selection:
 
 
 class BudgetedCall:
-    """One forward under a budget. With no `plans`, every block is wrapped and keeps as little as it may."""
+    """One forward under a budget. With no `plans`, every block keeps as little as it may."""
 
     def __init__(
         self,
         options: Options,
         transports: Transports,
         agreement: StepAgreement,
-        plans: Mapping[Place, BlockPlan],
+        plans: Mapping[Place, BlockPlan | CapturedPlan],
+        captured: CapturedBlocks,
         recorder: ForwardRecorder | None,
     ) -> None:
-        self.recorder, self.agreement = recorder, agreement
+        self.recorder, self.agreement, self.captured = recorder, agreement, captured
         self.monitor = StepMonitor(weakref.proxy(self), options.structure.transport, recorder)
         self.input_elements: Counter[str] = Counter()  # the elements that each block was given
+        self.saved_bytes: Counter[Place] = Counter()  # by which a later forward is seen to have grown
+        self.block_groups: dict[str, None] = {}  # those that its blocks use
+        self.is_in_block = False
         self.in_one_graph = False  # a graph was the model's whole call, and held the budget itself
         self.has_plan = bool(plans)
         self.head_room = HeadRoom()
@@ -96,30 +104,78 @@ class BudgetedCall:
         self._calls: Counter[str] = Counter()
         self._block: RegionConfig | None = None
         self._is_wrapped = False
+        self._places, self._first_nodes = [self.monitor.place], [next_sequence_number()]
+
+    def run(self, forward: Callable[[], Any]) -> Any:
+        """Calls the model. Only a forward that is recorded runs under a dispatch mode."""
+        return forward() if self.recorder is None else self.monitor.run(forward)
 
     @contextlib.contextmanager
-    def block(self, region: RegionConfig, inputs: Any) -> Iterator[RegionConfig | None]:
-        """Around a call of one of the budget's blocks. Gives the way to wrap it, if it is to be wrapped."""
-        if self._block is not None:  # the outer block's plan covers it
-            yield None
-            return
-        name = region.name
-        self.input_elements[name] += sum(it.numel() for it in tree_leaves(inputs) if torch.is_tensor(it))
-        self._move_to((name, self._calls[name]))
+    def _in_block(self, name: str, inputs: Any) -> Iterator[Place]:
+        self.input_elements[name] += sum([tensor.numel() for tensor in tensors_in(inputs)])
+        self._move_to(place := (name, self._calls[name]))
         self._calls[name] += 1
-        plan = self._plans.get(self.monitor.place, BlockPlan())
-        self._block, self._is_wrapped = region, self._must_wrap(name, plan)
-        if self.has_plan and not (plan.is_wrapped and self.monitor.place in self._plans):
-            plan = BlockPlan(offloaded_inputs=frozenset())  # the plan has left no host memory for it
-        selection = _Selection(name, plan, self.agreement, self.recorder)
-        wrapped = dataclasses.replace(region, selection=selection, chained=self.agreement.is_chunk)
+        self.is_in_block = True
         try:
-            yield wrapped if self._is_wrapped else None
+            yield place
         finally:
-            if self.recorder is not None and self._is_wrapped and self._transports.indivisible.get(name) == []:
-                self.recorder.note_always_wrapped()
-            self._block = None
+            self.is_in_block, self._block = False, None
             self._move_to(("", self._calls.total()))
+
+    def run_captured(self, planner: BlockPlanner, block: BlockCall, args: Sequence[Any]) -> Sequence[Any]:
+        """Calls a captured block's graph, with the schedule that the plan and the other ranks allow."""
+        graph, plan = planner.graph, self._plans.get((block.path, self._calls[block.path]))
+        self.is_stale |= self.has_plan and not isinstance(plan, CapturedPlan)
+        choice = self.captured.choose(planner, plan if isinstance(plan, CapturedPlan) else None, args)
+        for group in graph.groups:
+            self._meet_in_block(group, None)
+        call = functools.partial(self.captured.run, planner, choice, block, args)
+        with self._in_block(block.path, ()):
+            if self.recorder is None:
+                return call()[0]
+            was_paused, self.monitor.is_paused = self.monitor.is_paused, True
+            try:
+                return self.recorder.captured(block.module, args, call)
+            finally:
+                self.monitor.is_paused = was_paused
+
+    def note_uncaptured(self, path: str, reason: str) -> None:
+        self.is_stale |= isinstance(self._plans.get((path, self._calls[path])), CapturedPlan)
+        if self.recorder is not None:
+            self.recorder.uncaptured.append((path, reason))
+
+    def run_block(self, region: RegionConfig, inputs: Any, run: Callable[[RegionConfig | None], Any]) -> Any:
+        """Calls the Python of one of the budget's blocks. `run` is given the way to wrap it, if it is to be wrapped."""
+        if self.is_in_block:  # the outer block's plan covers it
+            return run(None)
+        with self._in_block(region.name, tree_leaves(inputs)) as place:
+            plan = planned if isinstance(planned := self._plans.get(place), BlockPlan) else BlockPlan()
+            self._block, self._is_wrapped = region, self._must_wrap(region.name, plan)
+            self.is_stale |= isinstance(planned, CapturedPlan)
+            if self.has_plan and not (plan.is_wrapped and plan is planned):
+                plan = BlockPlan(offloaded_inputs=frozenset())  # the plan has left no host memory for it
+            selection = _Selection(region.name, plan, self.agreement, self.recorder)
+            wrapped = dataclasses.replace(region, selection=selection, chained=self.agreement.is_chunk)
+            call = functools.partial(run, wrapped if self._is_wrapped else None)
+            may_transport = self._transports.indivisible or (dist.is_available() and dist.is_initialized())
+            try:
+                return self.monitor.run(call) if self.recorder is None and may_transport else call()
+            finally:
+                if self.recorder is not None and self._is_wrapped and self._transports.indivisible.get(place[0]) == []:
+                    self.recorder.note_always_wrapped()
+
+    def dropped(self, tensor: torch.Tensor) -> None:
+        """Notes a tensor that a wrapper has kept autograd from saving."""
+        self.saved_bytes[self.monitor.place] += tensor.numel() * tensor.itemsize
+        if self.recorder is not None:
+            self.recorder.dropped(tensor)
+
+    def count_saves(self, outputs: Sequence[torch.Tensor]) -> None:
+        """After forward: adds what autograd has saved itself to each place's `saved_bytes`."""
+        for node in nodes_since(outputs, self._first_nodes[0]):
+            if saves := saved_tensors_of(node):
+                place = self._places[bisect.bisect_right(self._first_nodes, sequence_number(node)) - 1]
+                self.saved_bytes[place] += sum([tensor.numel() * tensor.itemsize for tensor, _ in saves])
 
     def _must_wrap(self, name: str, plan: BlockPlan) -> bool:
         groups = self._transports.indivisible.get(name)
@@ -128,11 +184,13 @@ class BudgetedCall:
         if self._options.replay_transport is ReplayTransport.NEVER:
             return False
         for group in groups:
-            self.agreement.meet(group)
+            self._meet_in_block(group, None)
         return all(self.agreement.repeats(group, name) for group in groups)
 
     def _move_to(self, place: Place) -> None:
         self.monitor.place = place
+        self._places.append(place)
+        self._first_nodes.append(next_sequence_number())
         if self.recorder is not None:
             self.recorder.place = place
 
@@ -149,12 +207,12 @@ class BudgetedCall:
         self.head_room = HeadRoom(others, spare_bytes)
         if has_room:
             self.head_growth_bytes += growth_bytes
-            self.monitor.made_bytes[self.monitor.place] -= size.forward_bytes * elements // size.elements
+            self.saved_bytes[self.monitor.place] -= size.forward_bytes * elements // size.elements
         return has_room
 
     def note_tiles(self, results: Sequence[torch.Tensor], scratch_bytes: int, backward_scratch_bytes: int) -> None:
         """Notes a loss that ran in tiles, whose temporaries no dispatch mode sees."""
-        self.monitor.made_bytes[self.monitor.place] += max(scratch_bytes, backward_scratch_bytes)
+        self.saved_bytes[self.monitor.place] += max(scratch_bytes, backward_scratch_bytes)
         if self.recorder is not None:
             self.recorder.note_backward_scratch(results, backward_scratch_bytes)
 
@@ -166,12 +224,18 @@ class BudgetedCall:
         if is_point_to_point(op) and (is_new or block is None):
             # It may be part of a batch, during which nothing else can go through the device to connect the ranks.
             self.agreement.assume(group, self._transports.is_first_call and self._may_repeat)
-        else:
-            self.agreement.meet(group, block.name if block and not self._is_wrapped else None)
+        elif block is not None:
+            self._meet_in_block(group, None if self._is_wrapped else block.name)
+        elif self._transports.is_first_call:  # later, a rank that is not recording would not see it
+            self.agreement.meet(group)
         # A region inside the block repeats the collective in its own replay, whatever the block's wrapper would keep.
         regions = sum(frame.f_code is wrap.__code__ for frame in calling_frames(StepMonitor.run.__code__))
         if block is not None and regions > (1 if self._is_wrapped else 0):
             self._found_indivisible(block.name, [group])
+
+    def _meet_in_block(self, group: str, unwrapped: str | None) -> None:
+        self.block_groups[group] = None
+        self.agreement.meet(group, unwrapped)
 
     def on_opaque_transport(self, buffers: Sequence[object]) -> None:
         if self._block is not None:
@@ -191,43 +255,24 @@ class BudgetedCall:
         elif groups and not known[block] and self._transports.is_first_call:
             known[block] = groups
         for group in groups if self._transports.is_first_call else ():
-            self.agreement.meet(group)
+            self._meet_in_block(group, None)
 
     @property
     def _may_repeat(self) -> bool:
         return self._options.replay_transport is not ReplayTransport.NEVER
 
     def run_graph(
-        self, entry: object, run: CompiledFn, args: Sequence[Any], piece: CompiledPiece | None, holds_budget: bool
-    ) -> Sequence[Any]:
-        """Calls a graph of our backend."""
-        if holds_budget:
-            self.in_one_graph = self.monitor.is_paused = True
-            return run(*args)
-        plan = self._plans.get(self.monitor.place)
-        if self._block is not None and not self._is_wrapped and plan is not None and plan.graph is not None:
-            return self._run_planned(entry, run, args, self._block, *plan.graph)
-        recorder = self.recorder
-        if recorder is None or piece is None:
-            return run(*args)
-        start, results = len(recorder.tables.ops), run(*args)
-        if (planned := piece.planned(args)) is not None:
-            recorder.ran_graph(GraphRun(entry, piece, *planned, self._options.imbalance, start), tensors_in(results))
-        return results
-
-    def _run_planned(
         self,
-        entry: object,
         run: CompiledFn,
         args: Sequence[Any],
-        block: RegionConfig,
-        planned: GraphRun,
-        schedule: Schedule,
+        peak_bytes: Callable[[Sequence[Any]], tuple[int, int]] | None,
+        holds_budget: bool,
     ) -> Sequence[Any]:
-        """Runs a block's share of the plan. Dynamo may have chosen another graph for new sizes, which is wrapped."""
-        if entry is planned.entry and (results := planned.piece.run_schedule(schedule, args)) is not None:
-            return results
-        self.is_stale = self._is_wrapped = True
-        selection = _Selection(block.name, BlockPlan(), self.agreement, None)
-        assert callable(entry)
-        return wrap(dataclasses.replace(block, selection=selection), DynamoContext(), entry, args, {})  # type: ignore[no-any-return]
+        """Calls a graph of our backend that is no captured block. A training graph knows the peaks of its passes."""
+        if holds_budget:
+            self.in_one_graph = self.monitor.is_paused = True
+        if holds_budget or self.recorder is None or peak_bytes is None:
+            return run(*args)
+        start, results = len(self.recorder.tables.ops), run(*args)
+        self.recorder.ran_graph(start, peak_bytes(args), tensors_in(results))
+        return results

@@ -1,8 +1,7 @@
-"""The dispatch mode that watches every forward under a budget, for collectives and for tensors that have grown."""
+"""The dispatch mode that watches a forward which is recorded, and in later ones any uncaptured block's transport."""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -28,12 +27,11 @@ class Listener(Protocol):
 
 
 class StepMonitor(ObserverMode):
-    """Counts the bytes that each place makes, and passes every call on to the recorder if there is one."""
+    """Reports each transport, and passes every call on to the recorder if there is one."""
 
     def __init__(self, listener: Listener, transport_globs: tuple[str, ...], recorder: ForwardRecorder | None) -> None:
         super().__init__()
         self.place: Place = ("", 0)
-        self.made_bytes: Counter[Place] = Counter()
         self.deliveries = Deliveries() if recorder is None else recorder.deliveries
         self.is_paused = False
         self._listener, self._globs, self._recorder = listener, transport_globs, recorder
@@ -55,10 +53,8 @@ class StepMonitor(ObserverMode):
         if transport not in (None, TransportKind.COLLECTIVE):
             self._listener.on_opaque_transport(self._calls.buffers)
         result = op(*args, **kwargs)
-        results = [tensor for tensor in tensors_in((result,)) if tensor.layout is torch.strided]
-        if not handling.written and handling.action not in (ReplayAction.VIEW, ReplayAction.WAIT):
-            self.made_bytes[self.place] += sum([tensor.nbytes for tensor in results])
         if transport is not None or self._recorder is not None:
+            results = [tensor for tensor in tensors_in((result,)) if tensor.layout is torch.strided]
             targets = handling.targets(args, kwargs)
             call = OpCall(
                 op, args, kwargs, result, tensors_in([*args, *kwargs.values()]), with_targets(results, targets)

@@ -1,4 +1,4 @@
-"""Records a forward, in which every block has a wrapper, as the ops of the planner's graph.
+"""Records a forward, in which every block is captured or has a wrapper, as the ops of the planner's graph.
 
 The wrappers drop what autograd saves, so each tensor is seen to be freed when Python lets go of it. Those frees become
 ops, and a plan that saves a value holds it for longer.
@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,14 +27,15 @@ from recut.compat.modules import PATH_DETOURS
 from recut.compat.tensors import local_tensors, storage_key
 from recut.integrations import gathers_at_each_call, has_sharding_hooks, is_sharding_code
 from recut.ir.graph import ModuleCall, Owner, Pin, Work
-from recut.ops import OpCall, TransportKind, derivative_scratch_bytes, device_name, flop_factors, name_of
+from recut.ops import OpCall, TransportKind, derivative_scratch_bytes, device_name, flop_factors, name_of, tensors_in
 from recut.ops.routes import holds_decisions
 from recut.ops.scratch import uncompiled_scratch_bytes
 from recut.options import Mark, Policy
 from recut.passes.marks import FIRST_CHECKPOINT
+from recut.runtime.capture.call import offloadable_inputs
 from recut.runtime.recording.deliveries import Deliveries, Place
 from recut.runtime.recording.nodes import Edge, NodeRecord, edge_to
-from recut.runtime.recording.splice import GraphRun, Spliced, splice_forward
+from recut.runtime.recording.splice import CapturedRun
 from recut.runtime.recording.tables import GraphTables
 from recut.runtime.replay.forward_pass import ForwardPass
 from recut.runtime.replay.op_handling import OpHandling, ReplayAction
@@ -43,11 +45,14 @@ from recut.runtime.replay.region_pass import site_of
 from recut.runtime.replay.routes import routes_among
 
 _RNG_STATE_BYTES = 1 << 13  # the CPU generator's state, which a wrapper holds once, and twice more for each draw
+# A wrapper's host time in launches, for its snapshot and for the modes and hooks of both passes. It is the price of the
+# block's first op, which only a wrapper's replay runs again. Measured on the CPU with benchmarks/finetune.py.
+_WRAPPER_LAUNCHES, _LAUNCHES_PER_WRAPPED_OP = 200, 8
 
 
 @dataclass
 class BlockRecord:
-    """One wrapped call. Op positions are among the recorder's, and node numbers are autograd's."""
+    """One call of a block. Op positions are among the recorder's, and node numbers are autograd's."""
 
     place: Place
     region: RegionConfig
@@ -65,8 +70,7 @@ class BlockRecord:
     may_chain: bool = False
     draws: int = 0
     weight_bytes: int = 0  # those that FSDP gathers for it
-    graphs: list[GraphRun] = field(default_factory=list)
-    spliced: Spliced | None = None
+    captured: CapturedRun | None = None
     inner_nodes: list[NodeRecord] = field(default_factory=list)  # if it is reentrant: the graph that it threw away
     inner_roots: list[Edge] = field(default_factory=list)
 
@@ -80,6 +84,7 @@ class ForwardRecorder:
         self.tables, self.deliveries = GraphTables(resident), Deliveries()
         self.blocks: list[BlockRecord] = []
         self.marks: list[Mark] = []  # the policy's regions within blocks
+        self.uncaptured: list[tuple[str, str]] = []  # each block that could not be captured, with the reason
         self.node_saves: dict[int, list[int]] = defaultdict(list)  # by autograd node
         self.node_deliveries: dict[int, int] = {}
         self.node_scratch: dict[int, int] = {}  # what a node's backward kernel is known to allocate
@@ -172,6 +177,8 @@ class ForwardRecorder:
             tables.add_op("snapshot", (), [state], pin=Pin.EFFECT, scratch_bytes=copies, call=module_call)
         payloads = (value for op in tables.ops[block.start :] if op.work is Work.TRANSPORT for value in op.outputs)
         block.stop = tables.add_op("leave", list(payloads), call=module_call) + 1
+        launches = _WRAPPER_LAUNCHES + _LAUNCHES_PER_WRAPPED_OP * (block.stop - block.start)
+        tables.ops[block.start] = dataclasses.replace(tables.ops[block.start], inner_kernels=launches)
         block.end_node = next_sequence_number()
         self.blocks.append(block)
 
@@ -195,8 +202,6 @@ class ForwardRecorder:
         block.may_chain = not is_reentrant and not call.sharded_weights
         block.weight_bytes = sum(weight.nbytes for weight in call.sharded_weights)
         results = [local for tensor in outputs for local in local_tensors(tensor)]
-        if len(block.graphs) == 1 and call.region.selection and not (is_reentrant or self._policies):
-            block.spliced = self._splice(block, block.graphs[0], results)
         tables.note_frees(self._call)
         kept = [op for at, op in enumerate(tables.ops[block.start :], block.start) if at in block.keys or op.group]
         copied = {value for op in kept for value in op.outputs}
@@ -205,20 +210,45 @@ class ForwardRecorder:
                 tables.add_op("alias", [old], [tables.add_value(tensor)], call=self._call)
         block.escaping = {value for tensor in results for value in self._values_of(tensor)}
 
-    def ran_graph(self, run: GraphRun, results: Sequence[Tensor]) -> None:
-        """Notes a graph of our backend, whose plan knows what its kernels hold out of sight."""
+    def captured(
+        self, block: nn.Module, args: Sequence[Any], call: Callable[[], tuple[Sequence[Any], CapturedRun]]
+    ) -> Sequence[Any]:
+        """Notes the call of a captured block as one op, which `splice` replaces."""
+        tables, (module_call, _), first_node = self.tables, self._locate(), next_sequence_number()
+        inputs = [value for tensor in tensors_in(args) for value in self._values_of(tensor, is_read=True)]
+        inputs = [value for value in inputs if tables.values[value].owner is Owner.STEP]
+        tables.note_frees(module_call)
+        record = BlockRecord(self.place, RegionConfig(self.place[0]), len(tables.ops), first_node, inputs)
+        record.offloadable = {at: self._values_of(args[at])[0] for at in offloadable_inputs(args)}
+        if any(map(has_sharding_hooks, block.modules())):
+            record.weight_bytes = sum(weight.nbytes for weight in block.parameters())
+        results, record.captured = call()
+        add_op = functools.partial(tables.add_op, pin=Pin.EFFECT, call=module_call)
+        saved_bytes, forward_bytes = record.captured.footprint[:2]
+        add_op("enter", (), [tables.add_bytes(0)])
+        record.saves = [tables.add_bytes(saved_bytes)]
+        record.replay_stop = add_op("captured", inputs, record.saves, scratch_bytes=forward_bytes - saved_bytes) + 1
+        made = (local for tensor in tensors_in(results) for local in local_tensors(tensor))
+        outputs = [tables.add_value(local) for local in made if tables.find(local) is None]
+        record.stop, record.end_node = add_op("result", (), outputs) + 1, next_sequence_number()
+        record.escaping = set(outputs)
+        self.marks += record.captured.marks(len(self.blocks))
+        self.blocks.append(record)
+        return results
+
+    def ran_graph(self, start: int, peak_bytes: tuple[int, int], results: Sequence[Tensor]) -> None:
+        """Notes a graph of our backend, from the op `start` on. Its plan knows the peak of each of its passes."""
         tables = self.tables
         for node in {tensor.grad_fn for tensor in results if tensor.grad_fn is not None}:
-            self.graph_nodes[sequence_number(node)] = run.backward_bytes
+            self.graph_nodes[sequence_number(node)] = peak_bytes[1]
             for tensor, _ in saved_tensors_of(node):
                 self._values_of(tensor)
         outputs = [value for tensor in results for value in self._values_of(tensor)]
-        made = {value for op in tables.ops[run.start :] for value in op.outputs}
+        made = {value for op in tables.ops[start:] for value in op.outputs}
         held = made.intersection([*tables.live.values(), *(self._block.saves if self._block else ())])
-        unseen_bytes = max(0, run.forward_bytes - sum(map(tables.size, held)))
+        unseen_bytes = max(0, peak_bytes[0] - sum(map(tables.size, held)))
         tables.add_op("graph", [*outputs, *sorted(held)], scratch_bytes=unseen_bytes, call=self._call)
         if self._block is not None:
-            self._block.graphs.append(run._replace(stop=len(tables.ops)))
             self._block.replay_stop = len(tables.ops)
 
     def note_backward_scratch(self, results: Sequence[Tensor], scratch_bytes: int) -> None:
@@ -231,25 +261,6 @@ class ForwardRecorder:
             for tensor, _ in saved_tensors_of(node):
                 self.node_saves[sequence_number(node)] += self._values_of(tensor)
         self.tables.note_frees(-1)
-
-    def _splice(self, block: BlockRecord, run: GraphRun, results: Sequence[Tensor]) -> Spliced | None:
-        """If the block is that one graph and nothing else, puts the graph's own ops in place of those seen."""
-        tables = self.tables
-        others = [*tables.ops[block.start + 1 : run.start], *tables.ops[run.stop :]]
-        if block.is_indivisible or any(op.target != "free" for op in others):
-            return None
-        seen = {value for op in tables.ops[block.start + 1 :] for value in op.outputs}
-        returned = seen.intersection(map(tables.find, results))
-        if any(value in seen - returned for value in tables.live.values()):  # it left a tensor on a module
-            return None
-        block.inputs += [value for op in tables.ops[block.start + 1 :] for value in op.inputs if value not in seen]
-        tables.forget_ops(block.start + 1, keep=returned)
-        ratios = (it.rows / max(1, it.balanced_rows) for it in self.deliveries.all if it.place == block.place)
-        spliced = splice_forward(tables, run, max(ratios, default=1.0), self._call)
-        tables.add_op("result", (), sorted(returned), pin=Pin.EFFECT, call=self._call)
-        block.keys.clear()
-        block.saves, block.replay_stop = list(spliced.saves), len(tables.ops)
-        return spliced
 
     def _values_of(self, tensor: Tensor, is_read: bool = False) -> list[int]:
         """The values behind a tensor. A storage that nothing was seen to make came from a kernel out of sight.

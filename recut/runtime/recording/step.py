@@ -15,13 +15,17 @@ from recut.compat.autograd import nodes_since, sequence_number
 from recut.compat.tensors import local_tensors
 from recut.ir.graph import Graph, Op, Owner, RecordedBlock, Value, Work
 from recut.ir.plan import Plan, Schedule
+from recut.options import CAPTURE
+from recut.passes.rewrites.expose_sizes import Sizes
+from recut.runtime.capture.call import Offloaded
+from recut.runtime.capture.graph import BlockGraph
 from recut.runtime.deferred.heads import Heads, HeadSize
 from recut.runtime.recording.backward import SHARDED_COPIES, RecordedBackward, sharding_bytes
 from recut.runtime.recording.deliveries import Delivered, Place
 from recut.runtime.recording.largest import with_more_tokens
 from recut.runtime.recording.nodes import BackwardMeter, Edge, NodeRecord, PeakEstimate, edge_to
 from recut.runtime.recording.recorder import BlockRecord, ForwardRecorder
-from recut.runtime.recording.splice import GraphRun
+from recut.runtime.recording.splice import BlockShare, Spliced, shares_of, splice
 from recut.runtime.recording.tables import GraphTables, routed_size, rows_symbol, symbols_of
 from recut.runtime.replay.recorded_results import ResultKey
 from recut.save_methods import SAVE_METHODS
@@ -31,13 +35,22 @@ from recut.save_methods.offload import Offload
 
 @dataclass(frozen=True)
 class BlockPlan:
-    """What one call of a block does."""
+    """What one call of a block does, if it is not captured."""
 
     is_wrapped: bool = True
     kept: Mapping[ResultKey, SaveMethod | None] = field(default_factory=dict)
     repeats_collectives: bool = True
     offloaded_inputs: frozenset[int] | None = None  # by position; with no plan, all that the host has room for
-    graph: tuple[GraphRun, Schedule] | None = None  # for a compiled block with no wrapper: its graph's schedule
+
+
+class CapturedPlan(NamedTuple):
+    """What one call of a captured block does."""
+
+    graph: BlockGraph
+    schedule: Schedule
+    offloaded: Offloaded
+    sizes: Sizes  # those that it is planned for
+    given_bytes: int
 
 
 class HeadRoom(NamedTuple):
@@ -52,7 +65,7 @@ class StepGraph(NamedTuple):
 
     graph: Graph
     sizes: dict[str, int]  # the rows of each delivery that was larger than `imbalance` allows for
-    first_backward_ops: dict[int, int]  # of each spliced block
+    spliced: dict[int, Spliced]  # the captured blocks, by position
 
 
 class RecordedStep:
@@ -71,7 +84,8 @@ class RecordedStep:
         self.scale = 1.0  # how many times as many tokens the largest input has
         self.head_sizes = [size for own in heads for size in own.sizes]
         self._applied = tuple(line for it in heads for line in it.applied)
-        self._declined = tuple(line for it in heads for line in it.not_applied)
+        self._declined = tuple(line for own in heads for line in own.not_applied)
+        self._declined += tuple((CAPTURE, *pair) for pair in recorder.uncaptured)
         self.outside = PeakEstimate()  # for a part of the root: what the rest of the step takes
         self.has_backward = False
         roots = [it for it in outputs if it.grad_fn is not None and sequence_number(it.grad_fn) >= recorder.first_node]
@@ -103,32 +117,34 @@ class RecordedStep:
     def measured_nodes(self) -> int:
         return len(self._meter.costs)
 
-    def graph(self, imbalance: float, is_least: bool = False, as_recorded: bool = False) -> StepGraph:
-        """With `is_least`, all that is only estimated is left out. `as_recorded` leaves out the largest input.
+    def graph(self, imbalance: float, is_lower_bound: bool = False, as_recorded: bool = False) -> StepGraph:
+        """With `is_lower_bound`, all that is only estimated is left out. `as_recorded` is the step as it ran.
 
         Routed bytes follow `imbalance`, for which a budget must leave room. FLOPs stay as they were recorded.
         """
         recorder, tables = self.recorder, self.recorder.tables.copy()
         deliveries, count = recorder.deliveries.all, len(tables.ops)
-        outputs, held = self._unsaved(tables, is_least)
-        if is_least:
+        outputs, held = self._outputs_and_held(tables, is_lower_bound)
+        if is_lower_bound:
             _forget_late_frees(tables)
         else:  # what the caller drops before backward has still lived until here
             tables.add_op("return", sorted(self._at_return - self._alive))
-        builder = RecordedBackward(recorder, tables, self._meter.costs, is_least)
+        builder = RecordedBackward(recorder, tables, self._meter.costs, is_lower_bound)
         other_bytes = 0 if self.accumulates else self._other_gradient_bytes
         others = [tables.add_bytes(other_bytes)] if other_bytes else []
-        outside_bytes = self.outside.least_bytes if is_least else self.outside.likely_bytes
+        outside_bytes = self.outside.least_bytes if is_lower_bound else self.outside.likely_bytes
         if outside_bytes or others:
             builder.add_op("outside", (), others, scratch_bytes=max(0, outside_bytes - other_bytes))
-        builder.seed(self._used_roots(is_least))
+        builder.seed(self._used_roots(is_lower_bound))
         builder.run(self._nodes, held, self._at_return, self._shard)
         if sharding := sharding_bytes(recorder.blocks) + self._root_weight_bytes:
-            others.append(tables.add_bytes(sharding // SHARDED_COPIES if is_least else sharding, Owner.TANGENT))
-        if not is_least:  # `backward()` holds a loss's own gradient until it returns
+            others.append(tables.add_bytes(sharding // SHARDED_COPIES if is_lower_bound else sharding, Owner.TANGENT))
+        if not is_lower_bound:  # `backward()` holds a loss's own gradient until it returns
             others += [tables.add_bytes(it.bytes, Owner.TANGENT) for it in self._roots[: self._scalar_count]]
+        captured = {at: block.captured for at, block in enumerate(recorder.blocks) if block.captured is not None}
+        others += [value for at in captured if at not in builder.captured_ops for value in recorder.blocks[at].saves]
         values, ops = _with_routed_sizes(tables, deliveries)
-        if is_least and not self.has_backward:
+        if is_lower_bound and not self.has_backward:
             ops = [op if op.backward else dataclasses.replace(op, scratch_bytes=0) for op in ops]
         graph = Graph(
             values=tuple(values),
@@ -143,29 +159,35 @@ class RecordedStep:
             applied=self._applied,
             declined=self._declined,
             blocks=tuple(
-                _block_of(block, ops[:count], held[at], at in builder.unreached)
+                _block_of(block, ops[:count], held[at], at in builder.unreached, builder.captured_ops.get(at))
                 for at, block in enumerate(recorder.blocks)
             ),
         )
         sizes = {rows_symbol(at): it.rows for at, it in enumerate(deliveries) if it.rows > imbalance * it.balanced_rows}
-        if self.scale > 1 and not is_least and not as_recorded:
-            graph = with_more_tokens(graph, self.scale, [*builder.gradients.values(), *others])
-        return StepGraph(graph, sizes, builder.first_ops)
+        scale = 1.0 if is_lower_bound or as_recorded else self.scale
+        if scale > 1:
+            graph = with_more_tokens(graph, scale, [*builder.gradients.values(), *others])
+        reached = () if as_recorded else sorted(builder.captured_ops)
+        runs = {
+            at: (captured[at].graph, captured[at].sizes if is_lower_bound else captured[at].assumed) for at in reached
+        }
+        graph, spliced = splice(graph, runs, scale)
+        return StepGraph(graph, sizes, spliced)
 
-    def _used_roots(self, is_least: bool) -> list[Edge]:
+    def _used_roots(self, is_lower_bound: bool) -> list[Edge]:
         """The outputs that get a gradient. Beside a loss there may be some that get none, such as a cache."""
         losses, others = self._roots[: self._scalar_count], self._roots[self._scalar_count :]
         if self.has_backward and losses:
             return [*losses, *(it for it in others if it.node not in self._meter.idle)]
-        return losses if losses and is_least else self._roots
+        return losses if losses and is_lower_bound else self._roots
 
-    def _unsaved(self, tables: GraphTables, is_least: bool) -> tuple[set[int], dict[int, list[int]]]:
-        """What outlived forward for some other reason than being saved: until the step's end, or its block's."""
+    def _outputs_and_held(self, tables: GraphTables, is_lower_bound: bool) -> tuple[set[int], dict[int, list[int]]]:
+        """The step's outputs, and each block's tensors that are held outside autograd."""
         recorder = self.recorder
         made = {value: at for at, op in enumerate(tables.ops) for value in op.outputs}
         saved = {value for values in recorder.node_saves.values() for value in values}
         saved.update(value for block in recorder.blocks for value in block.inputs)
-        returned = set() if is_least and not self.has_backward else self._returned
+        returned = set() if is_lower_bound and not self.has_backward else self._returned
         outputs, held = self._alive.intersection(returned, made), defaultdict(list)
         starts = [block.start for block in recorder.blocks]
         for value in sorted(self._alive.intersection(made) - self._returned):
@@ -176,26 +198,33 @@ class RecordedStep:
                 outputs.add(value)
         return outputs, held
 
-    def block_plans(self, step: StepGraph, plan: Plan) -> dict[Place, BlockPlan]:
+    def block_plans(self, step: StepGraph, plan: Plan) -> dict[Place, BlockPlan | CapturedPlan]:
         """What each of the budget's blocks must do to follow a plan."""
-        ops, schedule, plans = step.graph.ops, plan.schedule, {}
+        schedule, plans = plan.schedule, dict[Place, BlockPlan | CapturedPlan]()
+        graph, shares = (
+            step.graph.with_alternatives(schedule.alternatives),
+            shares_of(step.graph, schedule, step.spliced),
+        )
+        ops = graph.ops
         saves, replayed, methods = set(schedule.saves), set(schedule.steps), dict(schedule.stored)
-        for at, block in enumerate(self.recorder.blocks):
+        for at, (block, placed) in enumerate(zip(self.recorder.blocks, graph.blocks or (), strict=True)):
+            offloaded = frozenset(it for it, value in block.offloadable.items() if methods.get(value) == Offload.name)
+            if block.captured is not None:
+                run, share = block.captured, shares.get(at, BlockShare(block.captured.schedule, frozenset()))
+                plans[block.place] = CapturedPlan(
+                    run.graph, share.schedule, Offloaded(offloaded, share.offloaded), run.assumed, run.given_bytes
+                )
             if block.region.selection is None:
                 continue
             kept = {}
-            for index, key in block.keys.items():
+            for index, key in ((at + placed.start - block.start, key) for at, key in block.keys.items()):
                 if index not in replayed and not saves.isdisjoint(ops[index].outputs):
                     name = methods.get(ops[index].outputs[0])
                     kept[key] = None if name is None else SAVE_METHODS[name]
             repeats = any(
-                ops[index].work is Work.TRANSPORT for index in replayed.intersection(range(block.start, block.stop))
+                ops[index].work is Work.TRANSPORT for index in replayed.intersection(range(placed.start, placed.stop))
             )
-            offloaded = frozenset(it for it, value in block.offloadable.items() if methods.get(value) == Offload.name)
-            graph = None
-            if block.spliced is not None and at not in schedule.wrapped and at in step.first_backward_ops:
-                graph = block.spliced.run, block.spliced.schedule_within(schedule, step.first_backward_ops[at])
-            plans[block.place] = BlockPlan(at in schedule.wrapped, kept, repeats, offloaded, graph)
+            plans[block.place] = BlockPlan(at in schedule.wrapped, kept, repeats, offloaded)
         return plans
 
 
@@ -220,14 +249,16 @@ def _forget_late_frees(tables: GraphTables) -> None:
             tables.ops[at] = dataclasses.replace(op, inputs=tuple(it for it in op.inputs if it not in sent))
 
 
-def _block_of(block: BlockRecord, ops: Sequence[Op], held: Sequence[int], is_unreached: bool) -> RecordedBlock:
+def _block_of(
+    block: BlockRecord, ops: Sequence[Op], held: Sequence[int], is_unreached: bool, captured_op: int | None
+) -> RecordedBlock:
     """The graph does not show how long the saves of a block with no backward live, so that block keeps its wrapper."""
     own = {value for op in ops[block.start : block.stop] for value in op.outputs}
     keepable = [value for index in block.keys for value in ops[index].outputs]
-    if not block.is_indivisible and block.spliced is None:
+    if not block.is_indivisible:
         keepable += [value for op in ops[block.start : block.stop] if op.work is Work.TRANSPORT for value in op.outputs]
     by_policy = block.region.selection is None
-    must_wrap = by_policy or is_unreached
+    must_wrap = (by_policy or is_unreached) and block.captured is None
     return RecordedBlock(
         path=block.region.name,
         start=block.start,
@@ -236,7 +267,8 @@ def _block_of(block: BlockRecord, ops: Sequence[Op], held: Sequence[int], is_unr
         saves=tuple(sorted(own.intersection(block.saves))),
         keepable=() if must_wrap else tuple(keepable),
         held=tuple(held),
-        is_compiled=block.spliced is not None,
+        is_compiled=block.captured is not None,
+        backward=(0, 0) if captured_op is None else (captured_op, captured_op + 1),
         must_wrap=must_wrap,
         may_chain=block.may_chain and (block.region.chained or not by_policy),
         must_chain=by_policy and block.region.chained,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import weakref
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -76,12 +76,6 @@ class GraphTables:
         last = self.ops[-1].inputs if self.ops else ()
         if late := [it for it in freed if it not in last and self.values[it].owner is Owner.STEP]:
             self.add_op("free", late, call=call)
-
-    def forget_ops(self, start: int, keep: Collection[int]) -> None:
-        """Removes the latest ops. The values that they made become unused, except for those to `keep`."""
-        for value in {value for op in self.ops[start:] for value in op.outputs}.difference(keep):
-            self.values[value] = Value(f"v{value}", 0, owner=Owner.INPUT)
-        del self.ops[start:]
 
     def release_inputs(self) -> None:
         """Lets go of the step's inputs, once forward has ended."""

@@ -252,8 +252,8 @@ class RegionCall:
         self._forward.saw(tensor)
         if tensor.is_leaf and tensor.requires_grad and not isinstance(tensor, torch.nn.Parameter):
             self.has_private_graph |= id(tensor) not in self._given and not is_checkpoint_dummy(tensor)
-        if (recorder := scope.forward_recorder()) is not None:
-            recorder.dropped(tensor)
+        if (budget := scope.current.budget) is not None:
+            budget.dropped(tensor)
         slot = SavedSlot(self, tensor, running_graph(hook_caller()))
         if (weight := weight_place(tensor)) is not None and weight[0] in self._given:
             slot.weight = weight

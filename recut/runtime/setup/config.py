@@ -25,9 +25,10 @@ from recut.integrations import INTEGRATIONS, STEP_METHODS, NamedModules, checkpo
 from recut.options import SUB_BLOCK, Options, Policy
 from recut.outputs import keep_outputs
 from recut.passes.marks import Marker, shared_marker
+from recut.runtime.capture.blocks import capture_for
 from recut.runtime.deferred.heads import Heads, least_widening
 from recut.runtime.offloads import Offloads
-from recut.runtime.recording.budget import WrapperBudget
+from recut.runtime.recording.budget import StepBudget
 from recut.runtime.rederive import Rederiver, may_cast
 from recut.runtime.replay.region_call import RegionConfig
 from recut.runtime.replay.wrapper import wrap
@@ -51,10 +52,18 @@ class RootConfig:
         self.options = options
         self.wrappers = wrappers  # each region's policy and module path
         self.budget_blocks = budget_blocks  # for each block that the budget may wrap: whether its transport is opaque
-        self.budget = WrapperBudget(options, budget_blocks, wrappers) if options.budget is not None else None
+        self.budget = StepBudget(options, budget_blocks, wrappers) if options.budget is not None else None
+        self.capture = capture_for(options)
         self.in_evaluation = dataclasses.replace(options, outputs=None) if options.outputs else options
         self._has_trained = False
         self._to_check: tuple[NamedModules, NamedModules] | None = None
+
+    def may_capture(self) -> bool:
+        """Whether one of its blocks may run as a graph here: under its own budget and no other, and in no other block."""
+        budget = scope.current.budget
+        if self.budget is None:
+            return budget is None
+        return budget is not None and self.budget.running is budget and not budget.is_in_block
 
     def refuse_library_settings(self, model: nn.Module) -> None:
         """Raises if a library has changed a setting since the set-up, so that the step would be wrong."""
@@ -89,13 +98,15 @@ class RootConfig:
 
 @dataclass(frozen=True)
 class ModuleConfig:
-    """What recut does when this module is called: wrap it, mark it, or replace its saves."""
+    """What recut does when this module is called: capture it, wrap it, mark it, or replace its saves."""
 
+    path: str = ""  # in its model
     region: RegionConfig | None = None  # how to wrap it
     policy: Policy | None = None  # with one, it is always wrapped; with none, only when the budget says
     needs_wrapper: bool = False  # a mark in a graph would not do
     root: RootConfig | None = None
     budget_of: RootConfig | None = None  # the set-up whose budget covers this block, or this way in to its blocks
+    captured_for: RootConfig | None = None  # the set-up for which its calls may run as graphs
     is_block: bool = False  # of a model whose head may be deferred
     is_layer: bool = False  # it calls a router or experts
     is_router: bool = False
@@ -130,7 +141,7 @@ class ModuleConfig:
             if root is not None and model_call is not None and model_call.model is module:
                 run = functools.partial(self._as_model, run, model_call, dynamo)
             owner = root or (self.budget_of if self.region is None and scope.current.budget is None else None)
-            if owner is not None and owner.budget is not None and not owner.budget.is_running:
+            if owner is not None and owner.budget is not None and owner.budget.running is None:
                 run = run if root else functools.partial(_offloading, owner.options, run)
                 return owner.budget.run(run, module, dynamo, (args, kwargs))
             result = run()
@@ -157,7 +168,7 @@ class ModuleConfig:
 
     def _enter(self, dynamo: DynamoContext, module: Any, function: Any, args: Any, kwargs: Any) -> Any:
         now = scope.current
-        is_block = self.is_block or self.region is not None
+        is_block = self.is_block or self.region is not None or self.captured_for is not None
         if now.heads is not None and (is_block or dynamo.callback is not None):
             args, kwargs = now.heads.before_block((args, kwargs))
         if not torch.is_grad_enabled():
@@ -171,15 +182,26 @@ class ModuleConfig:
         if now.heads is not None and now.region is None and is_block:
             with function_mode_paused(now.heads), scope.entered(heads=None):
                 return self._enter(dynamo, module, function, args, kwargs)
-        if self.region is None or now.region is not None:
+        if now.region is not None or (self.region is None and self.captured_for is None):
             return run(None)
-        refuse_checkpointing([(self.region.name, module)])  # a block may be called on its own
+        refuse_checkpointing([(self.path, module)])  # a block may be called on its own
+        if (owner := self.captured_for) is None or not owner.may_capture():
+            return self._wrapped(run, (args, kwargs), None)
+        if now.model_call is not None:
+            owner.capture.models.add(now.model_call.model)
+        fall_back = functools.partial(self._wrapped, run, (args, kwargs))
+        return owner.capture.call(self.path, self.policy is not None, dynamo, module, function, args, kwargs, fall_back)
+
+    def _wrapped(self, run: Callable[[RegionConfig | None], Any], inputs: Any, watch: Any) -> Any:
+        """Runs a module's Python, with a wrapper if its policy or its budget says so."""
+        now, run = scope.current, run if watch is None else functools.partial(_under, watch, run)
+        if self.region is None:
+            return run(None)
         if self.policy is not None:
             result = run(self.region)
             return result if self.policy in SUB_BLOCK and now.budget is not None else _after_block(result)
         if now.budget is not None:
-            with now.budget.block(self.region, (args, kwargs)) as region:
-                return _after_block(run(region))
+            return _after_block(now.budget.run_block(self.region, inputs, run))
         if self.budget_of is not None and self.budget_of.options.budget != "min" and not is_in_backward():
             warn_over_budget(
                 "a block was called from outside its model's forward, so it is replayed whole and nothing is counted. "
@@ -232,6 +254,11 @@ def _offloading(options: Options, run: Callable[[], Any]) -> Any:
             return run()
         finally:
             offloads.finish()
+
+
+def _under(mode: Any, run: Callable[[RegionConfig | None], Any], region: RegionConfig | None) -> Any:
+    with mode:
+        return run(region)
 
 
 def _after_block(result: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -16,7 +16,7 @@ from recut.compat.modules import is_checkpoint_wrapper
 from recut.distributed.pipeline import refuse_together, splits_backward, stage_options
 from recut.errors import OptionError
 from recut.integrations import needs_replay
-from recut.options import Options, Policy, matches_nothing
+from recut.options import SUB_BLOCK, Options, Policy, matches_nothing
 from recut.partitioner.analysis.blocks import select_blocks
 from recut.runtime.deferred.heads import head_modules, least_widening
 from recut.runtime.replay.row_order import holds_transport
@@ -45,7 +45,7 @@ def configure_modules(
             if (is_opaque := holds_transport(module, region.transport_globs)) and policy is not None:
                 check_opaque(region)
             needs_wrapper = is_opaque or options.reentrant is True or needs_replay(module)
-            fields[module] |= {"region": region, "policy": policy, "needs_wrapper": needs_wrapper}
+            fields[module] |= {"path": name, "region": region, "policy": policy, "needs_wrapper": needs_wrapper}
             if policy is None:
                 budget_blocks[name] = is_opaque
             else:
@@ -60,6 +60,8 @@ def configure_modules(
     for block in layout.blocks.values() if least_widening(options) else ():
         fields[block]["is_block"] = True
     root = fields[model]["root"] = RootConfig(options, tuple(wrappers), budget_blocks)
+    for path, module in _captured_modules(model, layout, options, fields).items():
+        fields[module] |= {"path": path or type(module).__name__, "captured_for": root}
     # A trainer may call the backbone and not the root, so every module above the blocks is a way in.
     for path, module in model.named_modules():
         is_above = any(name == path or name.startswith(f"{path}.") for name in budget_blocks)
@@ -81,6 +83,36 @@ def configure_stages(
             error = f"stage {stage.stage_index}: {failure}"
     refuse_together(schedule, options, matching, error)
     return configs
+
+
+def _captured_modules(
+    model: nn.Module, layout: ModuleLayout, options: Options, fields: Mapping[nn.Module, Mapping[str, Any]]
+) -> ModulesByPath:
+    """The modules to run as graphs: the outermost regions, or the blocks around them.
+
+    A graph cannot hold a chunk or a reentrant wrapper, and finds its parts by dataflow and not by `structure`.
+    """
+    names, has_parts = options.structure, not set(SUB_BLOCK).isdisjoint(options.policy)
+    is_left_to_wrappers = (
+        Policy.CHUNK in options.policy
+        or (has_parts and bool(names.attention or names.router or names.experts))
+        or (bool(options.save_methods) and options.budget is None)
+    )
+    captured: ModulesByPath = {}
+    passed_over: list[str] = []
+    for path, module in () if is_left_to_wrappers else model.named_modules():
+        own = fields.get(module, {})
+        is_region = "region" in own and own["policy"] not in SUB_BLOCK
+        if (is_region or path in layout.blocks) and not any(path.startswith(outer) for outer in passed_over):
+            inner = [fields.get(part, {}) for part in module.modules()]
+            regions = [part["region"] for part in inner if "region" in part]
+            needs_wrapper = any(part.get("needs_wrapper") for part in inner) or any(
+                r.reentrant is True for r in regions
+            )
+            if (regions or any(part.get("unpermutes") for part in inner)) and not needs_wrapper:
+                captured[path] = module
+            passed_over.append(f"{path}." if path else "")
+    return captured
 
 
 def _needing_replay(model: nn.Module, by_policy: Sequence[tuple[Policy, ModulesByPath]]) -> ModulesByPath:

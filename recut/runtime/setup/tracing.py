@@ -60,7 +60,8 @@ def _output_keys(key: str) -> tuple[int | str, ...] | None:
 
 
 def _is_ours(backend: Any) -> bool:
-    return getattr(backend, "__module__", None) == "recut.backend"
+    """Whether a trace is for recut's backend, or captures a block."""
+    return str(getattr(backend, "__module__", None)).startswith("recut.")
 
 
 @run_while_tracing

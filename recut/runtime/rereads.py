@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import collections
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +33,7 @@ from recut.runtime.snapshot.storage import INTEGERS
 _MAY_IGNORE_VALUES = re.compile(r"_backward|_like$|::new_")
 # A checksum's separate sums, so that it changes when a value moves. A prime, and few enough for one sample to hold all.
 _LANES = 31
+SavesOf = Callable[[Any], Sequence[Any]]  # gives what an autograd node holds for each of its saves
 
 
 @dataclass(frozen=True)
@@ -45,17 +46,17 @@ class Rereads:
     def __bool__(self) -> bool:
         return bool(self.inputs) or self.has_outputs
 
-    def watch(self, node: Any, args: Sequence[Any], results: Sequence[Any]) -> None:
+    def watch(self, node: Any, args: Sequence[Any], results: Sequence[Any], saves_of: SavesOf = saved_data_of) -> None:
         """Makes the backward of a compiled call raise if they have changed. `node` is that call's autograd node."""
         if not self or scope.current.region is not None:  # a wrapper checks all that is saved inside it
             return
         reachable = tensors_in([*(args[position] for position in self.inputs), *(results if self.has_outputs else ())])
         places = {_place(local) for tensor in reachable for local in local_tensors(tensor)}
-        saved = enumerate(saved_data_of(node))
+        saved = enumerate(saves_of(node))
         # A hook that has replaced a save with a copy has put it out of reach.
         indices = [index for index, data in saved if isinstance(data, Tensor) and _place(data) in places]
         if indices:
-            node.register_prehook(_Watch(node, indices).compare)
+            node.register_prehook(_Watch(node, indices, saves_of).compare)
 
 
 NO_REREADS = Rereads()
@@ -86,21 +87,21 @@ def _place(tensor: Tensor) -> tuple[int, int]:
 class _Watch:
     """Samples of some of a node's saves. It holds neither the node nor the saves."""
 
-    def __init__(self, node: Any, indices: Sequence[int]) -> None:
-        self._indices = indices
+    def __init__(self, node: Any, indices: Sequence[int], saves_of: SavesOf) -> None:
+        self._indices, self._saves_of = indices, saves_of
         tensors = self._tensors(node)
         self._shapes = list(dict.fromkeys(tuple(tensor.shape) for tensor in tensors))
         self._samples = [Sample.of(part) for part in call_directly(_with_checksums, tensors)]
 
     def _tensors(self, node: Any) -> list[Tensor]:
-        saved = saved_data_of(node)
+        saved = self._saves_of(node)
         return [saved[index] for index in self._indices if is_readable(saved[index])]
 
     def compare(self, gradients: object) -> None:
         """The node's pre-hook."""
         if not self._samples:  # autograd is about to say that the graph has been freed
             return
-        saved = saved_data_of(running_node())
+        saved = self._saves_of(running_node())
         if not all(isinstance(saved[index], Tensor) for index in self._indices):  # a hook has since packed one away
             return
         check = ValueCheck(self._error)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -21,26 +22,33 @@ from recut.partitioner.describe import advice_on_outputs, budget_error
 from recut.partitioner.planner import chunk_fits, make_plan, peak_with_every_wrapper
 from recut.runtime.progress import noting_if_slow
 from recut.runtime.recording.deliveries import Place
-from recut.runtime.recording.step import BlockPlan, HeadRoom, RecordedStep, StepGraph
+from recut.runtime.recording.step import BlockPlan, CapturedPlan, HeadRoom, RecordedStep, StepGraph
 from recut.runtime.recording.tables import rows_symbol
 
 log = logging.getLogger("recut")
 
-# What grows by a byte in forward is taken to grow by up to this many at the peak, with its gradient.
+# What forward saves a byte more of is taken to grow by up to this many at the peak, with its gradient.
 _GROWTH = 2
 
 
-class Planned(NamedTuple):
+class StepPlan(NamedTuple):
     """A plan, with what follows from it for a forward."""
 
     graph: Graph
     plan: Plan
-    blocks: Mapping[Place, BlockPlan]
+    blocks: Mapping[Place, BlockPlan | CapturedPlan]
     fits_as_chunk: bool
     head_room: HeadRoom
+    repeating_wrappers: frozenset[str]  # the blocks whose wrappers repeat their collectives
+
+    @property
+    def slack(self) -> float:
+        """How many times its peak the budget is. The lowest peak has no limit."""
+        budget = self.plan.budget_bytes
+        return math.inf if budget is None else max(1.0, budget / max(1, self.plan.peak_bytes))
 
 
-class PlannedStep:
+class StepPlanner:
     """A recorded step with the sizes that it was recorded at.
 
     Its memory is known in two forms. The *likely* one includes estimates, and plans are made for it. The *least* one
@@ -48,19 +56,20 @@ class PlannedStep:
     """
 
     def __init__(
-        self, recorded: RecordedStep, options: Options, made_bytes: Mapping[Place, int], groups: Sequence[str]
+        self, recorded: RecordedStep, options: Options, saved_bytes: Mapping[Place, int], groups: Sequence[str]
     ) -> None:
-        self.recorded, self.made_bytes, self.groups = recorded, made_bytes, groups
+        self.recorded, self.saved_bytes, self.groups = recorded, saved_bytes, groups
         self.reserved_bytes = 0  # for tensors that have been larger in another call with these inputs
         self.is_retained = False  # a backward has kept its saves, which are then counted as one more forward's
         self.creates_graph = False  # a backward was itself differentiated, which no plan covers
         self.is_waiting: Callable[[], bool] = lambda: False  # for its backward
-        spliced = (block.spliced for block in recorded.recorder.blocks if block.spliced is not None)
-        compiler = Compiler.INDUCTOR if any(it.run.plan.schedule.fused for it in spliced) else Compiler.EAGER
+        self.headroom = 0.0  # the share of the budget to leave for inputs that keep growing
+        compilers = {block.captured.graph.options.compiler for block in recorded.recorder.blocks if block.captured}
+        compiler = Compiler.INDUCTOR if Compiler.INDUCTOR in compilers else Compiler.EAGER
         marks = tuple(recorded.recorder.marks)
         plain = dataclasses.replace(options, policy=(), blocks=(), modules=(), structure=Names(), marks=marks)
         self._options = dataclasses.replace(plain, compiler=compiler, inductor=(), mode=None, device_memory=None)
-        self._latest: tuple[object, Planned | BudgetError] | None = None
+        self._latest: tuple[object, StepPlan | BudgetError] | None = None
         self.follow(options)
 
     def follow(self, options: Options) -> None:
@@ -73,7 +82,7 @@ class PlannedStep:
         options = self._options
         if (
             not isinstance(options.budget, int)
-            or self._recorded_peak(is_least=True, in_flight=options.in_flight) <= options.budget
+            or self._recorded_peak(is_lower_bound=True, in_flight=options.in_flight) <= options.budget
         ):
             return None
         result = self.plan(options.in_flight)
@@ -88,7 +97,7 @@ class PlannedStep:
                 f"budget of {show_bytes(budget)}."
             )
 
-    def plan(self, in_flight: int) -> Planned | BudgetError:
+    def plan(self, in_flight: int) -> StepPlan | BudgetError:
         """The plan for what is known now."""
         recorded = self.recorded
         learned = recorded.has_backward, recorded.measured_nodes, recorded.outside, self.reserved_bytes
@@ -98,28 +107,30 @@ class PlannedStep:
                 self._latest = key, self._plan(dataclasses.replace(self._options, in_flight=in_flight))
         return self._latest[1]
 
-    def growth_bytes(self, made_bytes: Mapping[Place, int]) -> int:
-        """How much higher a forward that made these bytes may peak. Routed rows have their own allowance."""
-        allowed = dict.fromkeys(made_bytes, 1.0)
+    def growth_bytes(self, saved_bytes: Mapping[Place, int], scale: float = 1.0) -> int:
+        """How much higher a forward that saved these bytes may peak, at `scale`. Routed rows have their own allowance."""
+        allowed = dict.fromkeys(saved_bytes, 1.0)
         for it in self.recorded.recorder.deliveries.all:
             allowed[it.place] = max(
                 allowed.get(it.place, 1.0), it.assumed_rows(self._options.imbalance) / max(1, it.rows)
             )
         grown = (
-            size - self.recorded.scale * allowed[place] * self.made_bytes.get(place, 0)
-            for place, size in made_bytes.items()
+            size - max(scale, self.recorded.scale) * allowed[place] * self.saved_bytes.get(place, 0)
+            for place, size in saved_bytes.items()
         )
         return _GROWTH * int(sum(max(0, size) for size in grown))
 
-    def _recorded_peak(self, is_least: bool = False, in_flight: int = 1) -> int:
-        graph = self.recorded.graph(self._options.imbalance, is_least, as_recorded=True).graph
-        deliveries = [] if is_least else self.recorded.recorder.deliveries.all
+    def _recorded_peak(self, is_lower_bound: bool = False, in_flight: int = 1) -> int:
+        graph = self.recorded.graph(self._options.imbalance, is_lower_bound, as_recorded=True).graph
+        deliveries = [] if is_lower_bound else self.recorded.recorder.deliveries.all
         rows = {rows_symbol(at): it.rows for at, it in enumerate(deliveries)}
         return peak_with_every_wrapper(graph, dataclasses.replace(self._options, in_flight=in_flight), rows)
 
-    def _plan(self, options: Options) -> Planned | BudgetError:
+    def _plan(self, options: Options) -> StepPlan | BudgetError:
         step, budget = self.recorded.graph(options.imbalance), options.budget
-        unreserved = max(1, budget - self.reserved_bytes) if isinstance(budget, int) else budget
+        unreserved = (
+            max(1, int(budget * (1 - self.headroom)) - self.reserved_bytes) if isinstance(budget, int) else budget
+        )
         target = "min" if self.creates_graph else unreserved
         in_flight = options.in_flight + 1 if self.is_retained else options.in_flight
         try:
@@ -128,7 +139,7 @@ class PlannedStep:
             assert isinstance(budget, int)
             lowest = dataclasses.replace(options, budget="min")
             plan = make_plan(step.graph, lowest, step.sizes)
-            least = self.recorded.graph(options.imbalance, is_least=True)
+            least = self.recorded.graph(options.imbalance, is_lower_bound=True)
             if plan.peak_bytes > budget and self.recorded.scale > 1 and self.recorded.has_backward:
                 warn_over_budget(
                     f"by an estimate from this smaller input, the largest peaks at {show_bytes(plan.peak_bytes)} of a "
@@ -152,7 +163,10 @@ class PlannedStep:
             plan = dataclasses.replace(plan, peak_bytes=whole_bytes, rewrites=())
         log.info("%s", plan)
         fits_as_chunk = len(self.groups) == 1 and (plan.schedule.chained or chunk_fits(step.graph, options, step.sizes))
-        return Planned(step.graph, plan, self.recorded.block_plans(step, plan), fits_as_chunk, room)
+        blocks = self.recorded.block_plans(step, plan)
+        wrappers = ((name, own) for (name, _), own in blocks.items() if isinstance(own, BlockPlan) and own.is_wrapped)
+        repeating = frozenset(name for name, own in wrappers if own.repeats_collectives)
+        return StepPlan(step.graph, plan, blocks, fits_as_chunk, room, repeating)
 
     def _refusal(self, graph: Graph, lowest: Plan, budget: int) -> BudgetError:
         """A budget must also hold the step that is recorded."""

@@ -1,0 +1,175 @@
+"""Dynamo as a tracer of single calls, with a cache and settings of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import types
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch._functorch.config
+import torch.fx.experimental._config
+from torch import fx
+from torch._C._dynamo import eval_frame
+from torch._dynamo import convert_frame
+from torch._dynamo.hooks import Hooks
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.types import ConvertFrameReturn
+from torch._guards import TracingContext
+
+from recut.errors import NotCaptured, OptionError
+
+Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+
+_DYNAMO_SETTINGS = {
+    # The user did not ask for a compile, so every change that eager code would notice must fail a guard.
+    "skip_nnmodule_hook_guards": False,
+    "skip_fsdp_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "skip_guards_on_constant_func_defaults": False,
+    "use_recursive_dict_tags_for_guards": False,
+    "specialize_float": True,  # a float that became a tensor would change the kernels
+    "trace_numpy": False,  # NumPy's random numbers would come from PyTorch's generator
+    "capture_scalar_outputs": True,
+    "capture_dynamic_output_shape_ops": True,
+    "optimize_ddp": False,  # a block is small enough for DDP to overlap with
+    "suppress_errors": False,
+    "error_on_recompile": False,
+    "recompile_limit": 1 << 16,  # the caller keeps the count
+    "accumulated_recompile_limit": 1 << 16,
+    "automatic_dynamic_local_pgo": False,
+}
+_AUTOGRAD_SETTINGS = {
+    "backward_pass_autocast": "off",  # an eager backward runs outside autocast
+    "donated_buffer": False,
+    "force_non_lazy_backward_lowering": True,
+    "enable_autograd_cache": False,
+    "enable_remote_autograd_cache": False,
+}
+_SERIAL = itertools.count()
+
+
+def _call(module: Any, function: Any, args: Any, kwargs: Any) -> Any:
+    """What Dynamo traces. It skips a frame that shows no tensor or module, so it is given the module too."""
+    if not torch.compiler.is_dynamo_compiling():
+        raise NotCaptured("a dispatch mode is in force, or torch.compile is disabled")
+    return function(*args, **kwargs)
+
+
+class Tracer:
+    """Calls a function as one graph of a backend, or raises NotCaptured before any of it has run.
+
+    Dynamo keeps its cache on a code object. A tracer has one of its own, so no torch.compile sees its graphs.
+    """
+
+    def __init__(self, backend: Backend, before_trace: Callable[[], None], is_dynamic: bool) -> None:
+        """`before_trace` may refuse a trace. Unless `is_dynamic`, sizes are symbols as the user's settings say."""
+        code = _call.__code__.replace(co_name=f"captured_block_{next(_SERIAL)}")
+        self._function = types.FunctionType(code, dict(globals()))  # Dynamo keeps its graphs among the globals
+        self._callback = _callback(backend, before_trace, is_dynamic, code.co_name)
+        weakref.finalize(self, eval_frame.reset_code, code).atexit = False  # the collector cannot see into the cache
+
+    def __call__(self, module: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        prior = eval_frame.set_eval_frame(self._callback)
+        try:
+            return self._function(module, function, args, kwargs)
+        finally:
+            eval_frame.set_eval_frame(prior)
+
+
+def _callback(backend: Backend, before_trace: Callable[[], None], is_dynamic: bool, name: str) -> Any:
+    """What Dynamo calls for a frame that no cached graph serves."""
+    convert = convert_frame.catch_errors_wrapper(convert_frame.convert_frame_assert(backend, one_graph=True), Hooks())
+
+    def trace(frame: Any, *cache: Any) -> Any:
+        if frame.f_code.co_name != name:
+            return ConvertFrameReturn(apply_to_code=False)
+        before_trace()
+        try:
+            with _tracing(is_dynamic):
+                return convert(frame, *cache)
+        except Exception as error:
+            cause = getattr(error, "inner_exception", error)
+            if isinstance(cause, OptionError):
+                raise cause from None
+            logging.getLogger("recut").debug("a block does not trace", exc_info=True)
+            reason = str(cause) if isinstance(cause, NotCaptured) else _describe(cause)
+        raise NotCaptured(reason, is_lasting=True)
+
+    return trace
+
+
+@contextlib.contextmanager
+def _tracing(is_dynamic: bool) -> Iterator[None]:
+    """The settings for one trace, during which PyTorch prints nothing."""
+    dynamo: Any = torch._dynamo.config
+    autograd: Any = torch._functorch.config
+    symbols: Any = torch.fx.experimental._config
+    known = {name: value for name, value in _DYNAMO_SETTINGS.items() if hasattr(dynamo, name)}
+    disabled = logging.root.manager.disable
+    with (
+        convert_frame.compile_lock,
+        dynamo.patch(known | ({"assume_static_by_default": False} if is_dynamic else {})),
+        autograd.patch(_AUTOGRAD_SETTINGS),
+        symbols.patch(use_duck_shape=False),  # a length that happens to equal the width is still a symbol
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")
+        logging.disable()
+        try:
+            yield
+        finally:
+            logging.disable(disabled)
+
+
+def _describe(error: BaseException) -> str:
+    """The first line of one of Dynamo's errors, with the line of the model that it is about."""
+    frames = [frame for frame in getattr(error, "real_stack", None) or () if frame.filename != __file__]
+    place = f", at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+    summary = (str(error).strip().splitlines() or [type(error).__name__])[0][:160].rstrip(".: ")
+    return f"it does not trace as one graph ({summary}{place})"
+
+
+class Read(NamedTuple):
+    """Python state that a trace has read, and that Dynamo checks before each forward."""
+
+    source: str  # how it is reached, as in L['module'].scale
+    is_value: bool  # it is a number, a string or a tensor, and no function or class
+    functions: tuple[str, ...]  # the names of those that were being traced when it was first read
+
+
+def traced_reads() -> list[Read]:
+    """From a backend: what the trace has read."""
+    context = TracingContext.get()
+    return [
+        Read(
+            guard.name,
+            guard.create_fn_name() in ("CONSTANT_MATCH", "EQUALS_MATCH", "BOOL_MATCH", "TENSOR_MATCH"),
+            tuple(frame.name for frame in guard.user_stack or ()),
+        )
+        for guard in context.guards_context.dynamo_guards
+    ]
+
+
+def traced_code() -> list[types.CodeType]:
+    """From a backend: the code of every function that the trace has entered."""
+    return list(InstructionTranslator.current_tx().output.tracing_context.traced_code)
+
+
+def is_compiled_function(source: str) -> bool:
+    """Whether a trace reached something through a function that torch.compile returned."""
+    return "._torchdynamo_inline" in source or "._torchdynamo_orig_callable" in source
+
+
+def is_differentiated_otherwise() -> bool:
+    """Whether torch.func, forward-mode AD or compiled autograd is in force. None can run a captured block."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._dynamo.compiled_autograd.compiled_autograd_enabled
+    )

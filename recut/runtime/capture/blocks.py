@@ -1,0 +1,254 @@
+"""The way in to capture: runs a call of a block as a graph, or says why it must have a wrapper."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import fx, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from recut import scope
+from recut.compat.capture import Tracer
+from recut.compat.dynamo import original_module
+from recut.compat.frames import DynamoContext
+from recut.compat.recompiling import backend_of, compile_call
+from recut.distributed.agreement import RankLeft
+from recut.errors import NotCaptured, OptionError
+from recut.integrations import INTEGRATIONS
+from recut.ir.plan import Plan, Schedule
+from recut.ops import tensors_in
+from recut.options import Compiler, Options, parse_options
+from recut.partitioner.describe import notes_on_capture
+from recut.passes.pipeline import inductor_settings
+from recut.registry import register
+from recut.runtime.capture.call import Offloaded
+from recut.runtime.capture.graph import BlockGraph
+from recut.runtime.capture.ranks import LeavingWatch
+from recut.runtime.capture.refusals import refusal_after_trace, refusal_before_trace, refusal_of_call
+from recut.runtime.capture.schedules import BlockPlanner
+from recut.runtime.progress import noting_if_slow
+from recut.runtime.snapshot.state_hooks import state_hooks
+
+log = logging.getLogger("recut")
+
+# For one kind of block. A usual model needs up to four: with and without a mask, and an input that needs a gradient.
+_MOST_TRACES = 8
+_COMPILER_OPTIONS = {"compiler", "inductor", "mode"}
+
+
+class BlockKind:
+    """Blocks of one class, with submodules and weights of the same kinds and shapes. They share their graphs."""
+
+    def __init__(self, options: Options, is_region: bool, is_dynamic: bool) -> None:
+        self.options, self.is_region = options, is_region
+        self.planners: list[BlockPlanner] = []
+        self.refusal: str | None = None  # why no more graphs are traced
+        self.is_wrapped = False  # nor does any run that was traced earlier
+        self.has_fallen_back = False
+        self.ranks_know = False  # that it is wrapped
+        self.trace_count = 0
+        self.tracer = Tracer(_backend, _before_trace, is_dynamic)
+
+    def wrap_from_now_on(self, reason: str) -> None:
+        self.refusal, self.is_wrapped = reason, True
+
+    def leave(self, reason: str) -> None:
+        """Notes that every rank is about to wrap it from now on."""
+        self.wrap_from_now_on(reason)
+        self.ranks_know = True
+
+
+@dataclasses.dataclass
+class BlockCall:
+    """The call of a block that is about to run as a graph."""
+
+    path: str
+    module: nn.Module
+    kind: BlockKind
+    told: Sequence[str] = ()  # the process groups that know that it will not after all
+
+
+class Capture:
+    """The captured blocks of one set-up, or of all the instances of one decorated class."""
+
+    spans_graphs = False
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._kinds: dict[Hashable, BlockKind] = {}
+        self._signatures = WeakIdKeyDictionary()  # by module: its kind's position among those of the set-up
+        self._numbers: dict[Hashable, int] = {}
+        self._refused: dict[str, str] = {}  # by path: why its latest call had a wrapper
+        self.models: weakref.WeakSet[Any] = weakref.WeakSet()
+        register(self)
+
+    def plans_for(self, model: object | None) -> list[Plan]:
+        """Under a policy alone. A budget has one plan for the whole step."""
+        if self._options.budget is not None or (model is not None and original_module(model) not in self.models):
+            return []
+        planners = (planner for kind in self._kinds.values() for planner in kind.planners)
+        plans = [plan for planner in planners for plan in planner.policy_plans.values()]
+        if self._refused:
+            wrappers, notes = (
+                tuple(("wrapper", path) for path in self._refused),
+                notes_on_capture(self._refused.items()),
+            )
+            plans.append(Plan(0, 0, 0, 0, 0, None, wrappers, (), "", (), (), (), 1, Schedule((), ()), notes=notes))
+        return plans
+
+    def call(
+        self,
+        path: str,
+        is_region: bool,
+        dynamo: DynamoContext,
+        module: nn.Module,
+        function: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+        fall_back: Callable[[LeavingWatch | None], Any],
+    ) -> Any:
+        """Calls a block as a graph, or else calls `fall_back`, which must run it under the watch that it is given."""
+        if (kind := self._kind(module, is_region, dynamo)) is None or compile_call(function):
+            return fall_back(None)
+        block = BlockCall(path, module, kind)
+        if (reason := kind.refusal if kind.is_wrapped else refusal_of_call()) is None:
+            try:
+                with _running(block):
+                    result = kind.tracer(module, function, args, kwargs)
+                self._refused.pop(path, None)
+                if scope.current.offloads is not None:
+                    scope.current.offloads.block_returned(result)
+                return result
+            except _NothingToPlan:
+                reason = None
+            except NotCaptured as refusal:
+                reason = str(refusal)
+                kind.refusal = reason if refusal.is_lasting else kind.refusal
+        if reason is not None:
+            self._note(path, reason)
+        return fall_back(_watch_for(block, reason or ""))
+
+    def _note(self, path: str, reason: str) -> None:
+        if self._refused.get(path) != reason:
+            self._refused[path] = reason
+            log.info("%s could not be captured, because %s", path, reason)
+        if scope.current.budget is not None:
+            scope.current.budget.note_uncaptured(path, reason)
+
+    def _kind(self, module: nn.Module, is_region: bool, dynamo: DynamoContext) -> BlockKind | None:
+        """None if the block is left to its user's own torch.compile, or to a wrapper by the user's choice."""
+        compiler = _users_compiler(dynamo) if dynamo.callback is not None else None
+        if compiler is None and (dynamo.callback is not None or not self._options.capture):
+            return None
+        if (number := self._signatures.get(module)) is None:
+            layout = [(name, type(inner)) for name, inner in module.named_modules()]
+            signature = *layout, *(weight.shape for weight in module.parameters())
+            number = self._signatures[module] = self._numbers.setdefault(signature, len(self._numbers))
+        if (kind := self._kinds.get(key := (number, is_region, repr(compiler)))) is None:
+            own = compiler or Options(compiler=Compiler.EAGER)
+            options = dataclasses.replace(self._options, **{name: getattr(own, name) for name in _COMPILER_OPTIONS})
+            kind = self._kinds[key] = BlockKind(options, is_region, is_dynamic=compiler is None)
+        return kind
+
+
+# By the id of a set-up's options, which each one here holds.
+_CAPTURES: weakref.WeakValueDictionary[int, Capture] = weakref.WeakValueDictionary()
+
+
+def capture_for(options: Options) -> Capture:
+    """The one for a set-up. A decorator sets every instance up with the same options, so they share their traces."""
+    return _CAPTURES.get(id(options)) or _CAPTURES.setdefault(id(options), Capture(options))
+
+
+def _users_compiler(dynamo: DynamoContext) -> Options | None:
+    """The options of a torch.compile with recut's backend, if they do no more than choose a compiler."""
+    backend, keywords = backend_of(dynamo.callback)
+    given = {"mode": keywords.get("mode"), **(keywords.get("options") or {})}
+    if getattr(backend, "__module__", None) != "recut.backend" or not _COMPILER_OPTIONS.issuperset(given):
+        return None
+    with contextlib.suppress(OptionError):  # the backend reports it
+        options = parse_options(given)
+        uses_cuda_graphs = options.compiler is Compiler.INDUCTOR and inductor_settings(options).get("triton.cudagraphs")
+        return None if uses_cuda_graphs else options
+    return None
+
+
+@contextlib.contextmanager
+def _running(block: BlockCall) -> Iterator[None]:
+    with contextlib.ExitStack() as contexts, scope.entered(captured_block=block):
+        for context in filter(None, (library.while_captured() for library in INTEGRATIONS)):
+            contexts.enter_context(context)
+        yield
+
+
+def _watch_for(block: BlockCall, reason: str) -> LeavingWatch | None:
+    """Other ranks may be running this block as a graph, with other collectives in backward. They must be told."""
+    kind = block.kind
+    may_have_collectives = not kind.has_fallen_back or any(planner.graph.groups for planner in kind.planners)
+    kind.has_fallen_back = True
+    if not (dist.is_available() and dist.is_initialized()) or not may_have_collectives:
+        return None
+    if kind.is_wrapped and kind.ranks_know and not block.told:
+        return None
+    return LeavingWatch(block.told, functools.partial(kind.leave, reason), block.module)
+
+
+class _NothingToPlan(NotCaptured):
+    """No gradient flows through the call, so it saves nothing."""
+
+
+def _before_trace() -> None:
+    block: BlockCall = scope.current.captured_block
+    kind = block.kind
+    kind.trace_count += 1
+    if kind.refusal is None and kind.trace_count > _MOST_TRACES:
+        kind.refusal = (
+            f"it has been traced {_MOST_TRACES} times, as happens if it reads a Python number that keeps changing, "
+            "or its own slot of a cache"
+        )
+    if reason := kind.refusal or refusal_before_trace(block.module):
+        raise NotCaptured(reason, is_lasting=True)
+
+
+def _backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Sequence[Any]]:
+    block: BlockCall = scope.current.captured_block
+    kind = block.kind
+    if not any(tensor.requires_grad for tensor in tensors_in(inputs)):
+        return _plan_nothing
+    if reason := refusal_after_trace(block.module, module, inputs, kind.options.compiler):
+        raise NotCaptured(reason)
+    with noting_if_slow(f"tracing {block.path}"):
+        graph = BlockGraph(module, inputs, block.module, block.path, kind.options, kind.is_region)
+    kind.planners.append(planner := BlockPlanner(graph))
+    return functools.partial(_run, planner)
+
+
+def _plan_nothing(*args: Any) -> Sequence[Any]:
+    raise _NothingToPlan("")
+
+
+def _run(planner: BlockPlanner, *args: Any) -> Sequence[Any]:
+    """What Dynamo calls for a block's graph."""
+    block: BlockCall = scope.current.captured_block
+    graph, budget = planner.graph, scope.current.budget
+    if scope.current.model_call is not None:
+        scope.current.model_call.called.update(mark.policy for mark in graph.options.marks)
+    if graph.has_unknown_ops and state_hooks():
+        raise NotCaptured("it calls a custom operator, whose state a hook may have to restore")
+    try:
+        if budget is not None:
+            return budget.run_captured(planner, block, args)
+        sizes = graph.sizes_of(args)
+        schedule = planner.agreed(planner.by_policy(sizes), args, functools.partial(planner.by_policy, sizes))
+        return graph.run(schedule, args, Offloaded(), block.kind.wrap_from_now_on)[0]
+    except RankLeft:
+        block.told, reason = graph.groups, "another rank could not capture it"
+        block.kind.leave(reason)
+        raise NotCaptured(reason) from None

@@ -1,0 +1,99 @@
+"""The schedules that a captured block chooses by itself: under a policy, and where its step's plan has none for it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from recut.distributed.agreement import Proposal, agree
+from recut.distributed.host_reduce import on_accelerator
+from recut.ir.plan import NOTHING_AGREED, Agreement, Footprint, Plan, Schedule
+from recut.ops import tensors_in
+from recut.options import Policy
+from recut.partitioner.planner import make_plan, schedules_by_speed
+from recut.passes.rewrites.expose_sizes import Sizes
+from recut.runtime.capture.graph import BlockGraph
+from recut.runtime.progress import noting_if_slow
+
+_AS_IN_EAGER = Agreement((), ())  # backward runs the collectives that it would with no recompute
+_MOST_FOUND = 16  # schedules that are remembered for one graph
+
+
+class BlockPlanner:
+    """Plans one block's graph. What it finds serves every equal block."""
+
+    def __init__(self, graph: BlockGraph) -> None:
+        self.graph = graph
+        self.policy_plans: dict[Agreement, Plan] = {}
+        self._lowest: dict[object, Schedule] = {}
+        self._found: dict[object, list[Schedule]] = {}
+
+    def by_policy(self, sizes: Sizes, agreed: Agreement = NOTHING_AGREED) -> Schedule:
+        """The fastest schedule that replays the block's regions. It is made once, since sizes hardly bear on it."""
+        if agreed not in self.policy_plans:
+            self.policy_plans[agreed] = make_plan(self.graph.graph, self.graph.options, dict(sizes), agreed)
+        return self.policy_plans[agreed].schedule
+
+    def first(self, sizes: Sizes, copies: int, budget: int | None) -> Schedule:
+        """For a step with no plan yet, which holds the saves of `copies` blocks at once.
+
+        That step must fit if any plan does, so it takes the lowest peak, unless plain checkpointing fits with ease.
+        """
+        if budget is not None:
+            footprint = self.graph.footprint(self._checkpointed, sizes)
+            if copies * (footprint.saved_bytes + footprint.gradient_bytes) + footprint.peak_bytes <= budget // 2:
+                return self._checkpointed
+        return self.lowest(sizes, copies)
+
+    @functools.cached_property
+    def _checkpointed(self) -> Schedule:
+        options = dataclasses.replace(self.graph.options, budget=None, policy=(Policy.PER_BLOCK,), rewrites=())
+        return make_plan(self.graph.alone, options, None, _AS_IN_EAGER).schedule
+
+    def lowest(self, sizes: Sizes, copies: int, agreed: Agreement = NOTHING_AGREED) -> Schedule:
+        """The schedule with the lowest peak. It is searched for again each time that the sizes double."""
+        key = copies, agreed, math.prod(size for _, size in sizes).bit_length() // max(1, len(sizes) // 2)
+        if key not in self._lowest:
+            options = dataclasses.replace(self.graph.options, in_flight=copies)
+            with noting_if_slow(f"planning {self.graph.path}"):
+                self._lowest[key] = make_plan(self.graph.alone, options, dict(sizes), agreed).schedule
+        return self._lowest[key]
+
+    def within(
+        self, sizes: Sizes, room: Footprint, rewrites: Sequence[tuple[str, str, int]], agreed: Agreement
+    ) -> Schedule | None:
+        """A fast schedule that takes no more than the room that a plan left for another, with that plan's rewrites."""
+
+        def fits(schedule: Schedule) -> bool:
+            return self.graph.footprint(schedule, sizes).fits_in(room)
+
+        graph, found = self.graph.graph, self._found.setdefault((room, tuple(rewrites), agreed), [])
+        if (known := next(filter(fits, found), None)) is None:
+            wanted = (index for setting in rewrites for index in graph.alternatives_by_setting().get(setting, ()))
+            free = (index for index in wanted if agreed.alternatives is None or not graph.changes_collectives(index))
+            chosen = graph.without_overlaps(itertools.chain(agreed.alternatives or (), free))
+            schedules = schedules_by_speed(self.graph.alone, self.graph.options, dict(sizes), chosen, agreed.replayed)
+            found += filter(None, [known := next(filter(fits, schedules), None)])
+        while len(self._found) > _MOST_FOUND:
+            del self._found[next(iter(self._found))]
+        return known
+
+    def agreed(self, wanted: Schedule, args: Sequence[Any], replan: Callable[[Agreement], Schedule]) -> Schedule:
+        """The schedule to run, once all ranks' backwards have the same collectives in the same order."""
+        graph, chosen = self.graph, wanted
+        if not graph.groups:
+            return wanted
+
+        def adopt(agreement: Agreement) -> Proposal:
+            nonlocal chosen
+            taken = tuple(index for index, is_taken in enumerate(graph.proposal(wanted).alternatives) if is_taken)
+            chosen = wanted if agreement == Agreement(taken) else replan(agreement)
+            return graph.proposal(chosen)
+
+        with on_accelerator(tensor.device for tensor in tensors_in(args)):
+            agree(graph.groups, graph.proposal(wanted), adopt)
+        return chosen

@@ -1,0 +1,50 @@
+"""What the memory of a model's call depends on, by which a budget finds the plan for it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from recut.compat.aliases import tree_leaves
+from recut.compat.frames import DynamoContext
+from recut.options import Options
+from recut.runtime.recording.largest import largest_shapes
+from recut.runtime.replay.region_call import RegionConfig
+
+_Shapes = tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True)
+class InputSignature:
+    """A call's inputs and settings. A plan applies to a call of equal `form`, whose `shapes` are no larger."""
+
+    form: tuple[Any, ...]
+    shapes: _Shapes
+    largest: _Shapes  # the same, with the lengths of the `largest` option
+    scale: float  # how many times as many tokens that is
+
+    def overshoot(self, other: InputSignature) -> float:
+        """How many times larger than its own another call's inputs are: 1 if they are not, and infinite if unlike."""
+        if self.form != other.form:
+            return math.inf
+        pairs = (zip(new, own, strict=True) for new, own in zip(other.shapes, self.largest, strict=True))
+        return max((math.prod(max(1, new / max(1, own)) for new, own in sizes) for sizes in pairs), default=1)
+
+
+def describe_inputs(
+    model: nn.Module, weights: Iterable[Tensor], dynamo: DynamoContext, inputs: Any, options: Options
+) -> InputSignature:
+    """The signature of a call that is about to run."""
+    tensors = RegionConfig("").reach().add([inputs]).tensors
+    switches = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, bool | None)]
+    trained = [(weight.requires_grad, weight.dtype) for weight in weights]
+    autocast = [torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")]
+    layouts = [(tensor.dim(), tensor.dtype, tensor.requires_grad) for tensor in tensors]
+    form = layouts, switches, trained, autocast, model.training, id(dynamo.callback), id(model)
+    largest, scale = largest_shapes(tensors, options.largest)
+    return InputSignature(form, tuple(tuple(tensor.shape) for tensor in tensors), tuple(map(tuple, largest)), scale)
