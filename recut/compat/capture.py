@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import logging
 import types
@@ -19,7 +20,6 @@ from torch._C._dynamo import eval_frame
 from torch._dynamo import convert_frame
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.types import ConvertFrameReturn
 from torch._guards import TracingContext
 
 from recut.errors import NotCaptured, OptionError
@@ -51,6 +51,7 @@ _AUTOGRAD_SETTINGS = {
     "enable_autograd_cache": False,
     "enable_remote_autograd_cache": False,
 }
+_THIS_FRAME_ONLY = eval_frame._FrameExecStrategy(eval_frame._FrameAction.DEFAULT, eval_frame._FrameAction.SKIP)
 _SERIAL = itertools.count()
 
 
@@ -71,7 +72,8 @@ class Tracer:
         """`before_trace` may refuse a trace. Unless `is_dynamic`, sizes are symbols as the user's settings say."""
         code = _call.__code__.replace(co_name=f"captured_block_{next(_SERIAL)}")
         self._function = types.FunctionType(code, dict(globals()))  # Dynamo keeps its graphs among the globals
-        self._callback = _callback(backend, before_trace, is_dynamic, code.co_name)
+        self._callback = _callback(backend, before_trace, is_dynamic)
+        eval_frame.set_code_exec_strategy(code, _THIS_FRAME_ONLY)
         weakref.finalize(self, eval_frame.reset_code, code).atexit = False  # the collector cannot see into the cache
 
     def __call__(self, module: Any, function: Any, args: Any, kwargs: Any) -> Any:
@@ -82,17 +84,15 @@ class Tracer:
             eval_frame.set_eval_frame(prior)
 
 
-def _callback(backend: Backend, before_trace: Callable[[], None], is_dynamic: bool, name: str) -> Any:
+def _callback(backend: Backend, before_trace: Callable[[], None], is_dynamic: bool) -> Any:
     """What Dynamo calls for a frame that no cached graph serves."""
     convert = convert_frame.catch_errors_wrapper(convert_frame.convert_frame_assert(backend, one_graph=True), Hooks())
 
     def trace(frame: Any, *cache: Any) -> Any:
-        if frame.f_code.co_name != name:
-            return ConvertFrameReturn(apply_to_code=False)
         before_trace()
         try:
             with _tracing(is_dynamic):
-                return convert(frame, *cache)
+                return dataclasses.replace(convert(frame, *cache), frame_exec_strategy=_THIS_FRAME_ONLY)
         except Exception as error:
             cause = getattr(error, "inner_exception", error)
             if isinstance(cause, OptionError):

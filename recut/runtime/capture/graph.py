@@ -31,6 +31,7 @@ from recut.options import Compiler, Names, Options, Policy
 from recut.partitioner.check import measure_schedule
 from recut.passes.alternatives import Offered
 from recut.passes.emit.graphs import emit
+from recut.passes.emit.host_time import cut_host_time
 from recut.passes.marks import MarkedCall, Marker, marked_calls, node_count, number_regions, tag_checkpoints
 from recut.passes.origins import Origins, record_origins
 from recut.passes.pipeline import inductor_settings, lower_joint
@@ -174,7 +175,7 @@ class BlockGraph:
                 run = compile_half(forward, settings, is_backward=False), compile_half(backward, settings, True)
                 halves = halves._replace(forward=run[0], backward=lambda _: run[1], accepts=guards_since(self._guards))
             else:
-                halves = halves._replace(forward=as_python(forward), backward=self._backwards(backward))
+                halves = halves._replace(forward=_as_python(forward), backward=self._backwards(backward))
         return halves._replace(rereads=find_rereads(self.graph, schedule, self._offered.lowered.value_nodes))
 
     def _backwards(self, backward: fx.GraphModule) -> Any:
@@ -185,9 +186,14 @@ class BlockGraph:
         def for_missing(results: frozenset[int]) -> BoxedFn:
             # The backward of a Function need not be linear in its gradients.
             missing = () if self._traced.has_custom_functions else results
-            return as_python(without_gradients(backward, missing, plain_gradients))
+            return _as_python(without_gradients(backward, missing, plain_gradients))
 
         return for_missing
+
+
+def _as_python(half: fx.GraphModule) -> BoxedFn:
+    cut_host_time(half.graph)
+    return as_python(half)
 
 
 def _beneath(origins: Origins, block: nn.Module, path: str) -> Origins:
