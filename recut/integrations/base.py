@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
@@ -29,6 +29,14 @@ def attribute_hook(owner: object, name: str, follows_effects: bool = True) -> St
 
 # Given a region's name, whether its wrapper is reentrant, and the size of the largest tensor that is rewound unasked.
 RegionCheck = Callable[[str, bool, int], None]
+
+
+class SharedArguments(NamedTuple):
+    """Arguments with which equal blocks can share one graph. A block that will not trace with them gets its own."""
+
+    args: Any
+    kwargs: Any
+    finish: Callable[[Any], Any]  # takes the call's result, does what is left to do, and gives the real result
 
 
 class Integration:
@@ -125,6 +133,10 @@ class Integration:
 
     def while_captured(self) -> contextlib.AbstractContextManager[None] | None:
         """A context for each call of a block as a graph, in which the library's own state is traceable."""
+        return None
+
+    def shared_arguments(self, block: nn.Module, args: Any, kwargs: Any) -> SharedArguments | None:
+        """Other arguments for a call of a block, if with its own each block would need a graph of its own."""
         return None
 
     def prepare_without_recompute(self, model: nn.Module) -> None:

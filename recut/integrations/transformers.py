@@ -1,4 +1,4 @@
-"""Hugging Face transformers: its grouped matmul, and its own gradient checkpointing."""
+"""Hugging Face transformers: its grouped matmul, the outputs that its hooks collect, and its own gradient checkpointing."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from typing import Any
 from torch import nn
 
 from recut.errors import OptionError
-from recut.integrations.base import Integration
+from recut.integrations.base import Integration, SharedArguments
+from recut.integrations.transformers_cache import with_unindexed_cache
 
 _SWITCH = "gradient_checkpointing"
 
@@ -22,6 +23,9 @@ class Transformers(Integration):
     def while_captured(self) -> contextlib.AbstractContextManager[None] | None:
         collector = getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None)
         return None if collector is None or collector.compiling else _collecting_traceably(collector)
+
+    def shared_arguments(self, block: nn.Module, args: Any, kwargs: Any) -> SharedArguments | None:
+        return with_unindexed_cache(block, args, kwargs)
 
     def has_checkpointing_switch(self, module: nn.Module) -> bool:
         """The Trainer turns it on when training begins."""

@@ -32,7 +32,9 @@ def cut_host_time(graph: fx.Graph) -> None:
             graph.erase_node(node)
         elif node.target in _METHODS and isinstance(_value(node.args[0]), Tensor):
             with graph.inserting_before(node):
-                node.replace_all_uses_with(graph.call_method(op_name(node.target).partition("::")[2], node.args, node.kwargs))
+                node.replace_all_uses_with(
+                    graph.call_method(op_name(node.target).partition("::")[2], node.args, node.kwargs)
+                )
             graph.erase_node(node)
 
 

@@ -53,6 +53,7 @@ class BlockKind:
         self.is_wrapped = False  # nor does any run that was traced earlier
         self.has_fallen_back = False
         self.ranks_know = False  # that it is wrapped
+        self.shares_arguments = True  # it traces with those that a library offers
         self.trace_count = 0
         self.tracer = Tracer(_backend, _before_trace, is_dynamic)
 
@@ -120,8 +121,7 @@ class Capture:
         block = BlockCall(path, module, kind)
         if (reason := kind.refusal if kind.is_wrapped else refusal_of_call()) is None:
             try:
-                with _running(block):
-                    result = kind.tracer(module, function, args, kwargs)
+                result = _call_as_graph(block, function, args, kwargs)
                 self._refused.pop(path, None)
                 if scope.current.offloads is not None:
                     scope.current.offloads.block_returned(result)
@@ -180,12 +180,20 @@ def _users_compiler(dynamo: DynamoContext) -> Options | None:
     return None
 
 
-@contextlib.contextmanager
-def _running(block: BlockCall) -> Iterator[None]:
+def _call_as_graph(block: BlockCall, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    kind, module = block.kind, block.module
+    offers = (library.shared_arguments(module, args, kwargs) for library in INTEGRATIONS if kind.shares_arguments)
     with contextlib.ExitStack() as contexts, scope.entered(captured_block=block):
         for context in filter(None, (library.while_captured() for library in INTEGRATIONS)):
             contexts.enter_context(context)
-        yield
+        if (shared := next(filter(None, offers), None)) is not None:
+            try:
+                return shared.finish(kind.tracer(module, function, shared.args, shared.kwargs))
+            except NotCaptured as refusal:
+                if not refusal.is_lasting or kind.planners:
+                    raise
+                kind.shares_arguments = False
+        return kind.tracer(module, function, args, kwargs)
 
 
 def _watch_for(block: BlockCall, reason: str) -> LeavingWatch | None:

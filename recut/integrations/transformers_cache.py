@@ -1,0 +1,73 @@
+"""The KV cache of transformers, for captured blocks.
+
+A model fills a new cache in training too, by default. Each layer indexes it with a number of its own, so Dynamo would
+trace each layer anew. An empty slot only gives back what it is given, so a graph can leave the indexing until after it.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from recut.compat.aliases import tree_map_only
+from recut.errors import ReplayError
+from recut.integrations.base import SharedArguments
+
+_PLAIN_SLOTS = ("DynamicLayer", "DynamicSlidingWindowLayer")
+
+
+def with_unindexed_cache(block: nn.Module, args: Any, kwargs: Any) -> SharedArguments | None:
+    """A block's arguments with a stand-in for the cache, if there is one in which that block's slots are empty."""
+    kind = getattr(sys.modules.get("transformers.cache_utils"), "DynamicCache", None)
+    cache = next((value for value in (*args, *kwargs.values()) if type(value) is kind), None)
+    if cache is None or getattr(cache, "offloading", True):
+        return None
+    indices = {vars(module).get("layer_idx") for module in block.modules()} - {None}
+    if not indices or not all(_is_empty(cache, index) for index in indices):
+        return None
+    stand_in = _stand_in_class(kind)()
+    args = tuple(stand_in if value is cache else value for value in args)
+    kwargs = {name: stand_in if value is cache else value for name, value in kwargs.items()}
+    return SharedArguments(args, kwargs, functools.partial(_finish, cache, stand_in))
+
+
+def _is_empty(cache: Any, index: Any) -> bool:
+    if not isinstance(index, int) or index < 0:
+        return False
+    if index >= len(cache.layers):
+        return getattr(cache.layer_class_to_replicate, "__name__", None) in _PLAIN_SLOTS
+    slot = cache.layers[index]
+    return type(slot).__name__ in _PLAIN_SLOTS and not slot.is_initialized and not getattr(slot, "record_past", False)
+
+
+def _finish(cache: Any, stand_in: Any, result: Any) -> Any:
+    for keys, values, args, kwargs in stand_in.updates:
+        if cache.update(keys, values, *args, **kwargs)[0].shape != keys.shape:
+            raise ReplayError("a captured block has added to another layer's slot of the cache. Give capture=False.")
+    return result if isinstance(result, Tensor) else tree_map_only(type(stand_in), lambda _: cache, result)
+
+
+@functools.cache
+def _stand_in_class(base: Any) -> Any:
+    class UnindexedCache(base):  # type: ignore[misc]
+        """It can only be updated. Any other use ends the trace, and the block is traced with the real cache."""
+
+        def __init__(self) -> None:
+            vars(self)["updates"] = []
+
+        def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+            keys, values = torch.cat([key_states], -2), torch.cat([value_states], -2)  # laid out as the slot's are
+            self.updates.append((keys, values, args, kwargs))
+            return keys, values
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise (AttributeError if name.startswith("_") else NotImplementedError)(name)
+
+        def __setattr__(self, name: str, value: Any) -> NoReturn:
+            raise NotImplementedError(name)
+
+    return UnindexedCache
