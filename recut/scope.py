@@ -47,7 +47,6 @@ class UnderBudget(Protocol):
     """The forward of a model whose blocks keep it within a budget."""
 
     has_plan: bool
-    is_in_block: bool
     heads: list[Any]
 
     @property

@@ -1,4 +1,4 @@
-"""Hugging Face transformers: its grouped matmul, the outputs that its hooks collect, and its own gradient checkpointing."""
+"""Hugging Face transformers: its grouped matmul, its collected outputs, and its own gradient checkpointing."""
 
 from __future__ import annotations
 
@@ -48,7 +48,9 @@ def _collecting_traceably(collector: Any) -> Iterator[None]:
     serves them all. The hook for hidden states looks at its list's length, and runs outside the block.
     """
     collected = collector.context_var.get() or {}
-    own = {key: [] if type(value) is list and key != "hidden_states" else value for key, value in collected.items()}
+    own: Any = {
+        key: [] if type(value) is list and key != "hidden_states" else value for key, value in collected.items()
+    }
     collector.compiling, collector.global_var = True, own
     try:
         yield

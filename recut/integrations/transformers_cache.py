@@ -45,8 +45,8 @@ def _is_empty(cache: Any, index: Any) -> bool:
 
 
 def _finish(cache: Any, stand_in: Any, result: Any) -> Any:
-    for keys, values, args, kwargs in stand_in.updates:
-        if cache.update(keys, values, *args, **kwargs)[0].shape != keys.shape:
+    for keys, values, index in stand_in.updates:
+        if cache.update(keys, values, index)[0].shape != keys.shape:
             raise ReplayError("a captured block has added to another layer's slot of the cache. Give capture=False.")
     return result if isinstance(result, Tensor) else tree_map_only(type(stand_in), lambda _: cache, result)
 
@@ -57,11 +57,11 @@ def _stand_in_class(base: Any) -> Any:
         """It can only be updated. Any other use ends the trace, and the block is traced with the real cache."""
 
         def __init__(self) -> None:
-            vars(self)["updates"] = []
+            object.__setattr__(self, "updates", [])
 
-        def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
             keys, values = torch.cat([key_states], -2), torch.cat([value_states], -2)  # laid out as the slot's are
-            self.updates.append((keys, values, args, kwargs))
+            self.updates.append((keys, values, layer_idx))  # Dynamo guards on no number that is only stored
             return keys, values
 
         def __getattr__(self, name: str) -> NoReturn:

@@ -36,8 +36,8 @@ from recut.passes.symbols import size_of
 _RECUT = torch.ops.recut
 _aten = torch.ops.aten
 # Noise of which every element follows from the RNG state alone. The last bit of no input can change it.
-_NOISE = (_aten.bernoulli.p, _aten.native_dropout.default, _aten.rand_like.default, _aten.randn_like.default)
-_NOISE += (_aten.rand.default, _aten.randn.default, _aten.uniform.default, _aten.normal_functional.default)
+_NOISE = {_aten.bernoulli.p, _aten.native_dropout.default, _aten.rand_like.default, _aten.randn_like.default}
+_NOISE |= {_aten.rand.default, _aten.randn.default, _aten.uniform.default, _aten.normal_functional.default}
 keep_in_place(_RECUT.rng_state.default, _RECUT.rewind_rng.default, _RECUT.resume_rng.default)
 
 

@@ -13,14 +13,17 @@ from tests.support import Residual, Stack, worst_error
 
 # Each path's options for recut.apply, and the backend that compiles its blocks, with a graph break inside each.
 PATHS = {
-    "eager": ({"policy": "per_block"}, None),
+    "eager": ({"policy": "per_block", "capture": False}, None),
     "reentrant": ({"policy": "per_block", "reentrant": True}, None),
     "chunk": ({"policy": "chunk"}, None),
-    "budget": ({"budget": "min"}, None),
+    "budget": ({"budget": "min", "capture": False}, None),
     "breaks": ({"policy": "per_block"}, "recut"),
     "other_backend": ({"policy": "per_block"}, "aot_eager"),
 }
-every_path = pytest.mark.parametrize("path", PATHS)
+# The defaults: each block runs as a graph if it can, and otherwise in a wrapper.
+CAPTURED = {"captured": ({"policy": "per_block"}, None), "captured_budget": ({"budget": "min"}, None)}
+every_wrapper = pytest.mark.parametrize("path", PATHS)
+every_path = pytest.mark.parametrize("path", [*PATHS, "captured"])
 
 
 def breaks(module, args, result):
@@ -36,7 +39,7 @@ def compile_blocks(model, backend="recut", compiler="eager", broken=True):
 
 
 def set_up(model, path, compiler="eager"):
-    options, backend = PATHS[path]
+    options, backend = (PATHS | CAPTURED)[path]
     recut.apply(model, **options)
     return compile_blocks(model, backend, compiler) if backend else model
 

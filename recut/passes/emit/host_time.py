@@ -13,8 +13,8 @@ from recut.compat.nodes import op_name, tensor_signature
 
 _aten = torch.ops.aten
 # Views that begin where their argument does, so that two with the same sizes and strides are the same tensor.
-_RESHAPES = (_aten.view.default, _aten._unsafe_view.default, _aten.t.default, _aten.transpose.int)
-_RESHAPES += (_aten.permute.default, _aten.expand.default, _aten.detach.default, _aten.alias.default)
+_RESHAPES = {_aten.view.default, _aten._unsafe_view.default, _aten.t.default, _aten.transpose.int}
+_RESHAPES |= {_aten.permute.default, _aten.expand.default, _aten.detach.default, _aten.alias.default}
 # Operators whose method of the same name takes the same arguments.
 _METHODS = {*_RESHAPES, _aten.unsqueeze.default, _aten.mm.default, _aten.bmm.default, _aten.addmm.default}
 _METHODS |= {_aten.add.Tensor, _aten.sub.Tensor, _aten.mul.Tensor, _aten.mul.Scalar, _aten.div.Tensor, _aten.div.Scalar}

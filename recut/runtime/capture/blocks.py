@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import logging
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -149,7 +149,7 @@ class Capture:
             return None
         if (number := self._signatures.get(module)) is None:
             layout = [(name, type(inner)) for name, inner in module.named_modules()]
-            signature = *layout, *(weight.shape for weight in module.parameters())
+            signature: Any = *layout, *(weight.shape for weight in module.parameters())
             number = self._signatures[module] = self._numbers.setdefault(signature, len(self._numbers))
         if (kind := self._kinds.get(key := (number, is_region, repr(compiler)))) is None:
             own = compiler or Options(compiler=Compiler.EAGER)

@@ -100,8 +100,10 @@ def _at_sizes(scale: float, block: BlockGraph, sizes: Sizes) -> Graph:
         return dataclasses.replace(old, bytes=grown(old.bytes), shape=tuple(map(exact, old.shape)))
 
     def op(old: Op) -> Op:
-        sized = ("flops", "scratch_bytes", "inner_bytes", "streamed_bytes")
-        return dataclasses.replace(old, **{name: grown(getattr(old, name)) for name in sized})
+        flops, scratch, inner, streamed = map(
+            grown, (old.flops, old.scratch_bytes, old.inner_bytes, old.streamed_bytes)
+        )
+        return dataclasses.replace(old, flops=flops, scratch_bytes=scratch, inner_bytes=inner, streamed_bytes=streamed)
 
     def alternative(old: Alternative) -> Alternative:
         replacements = tuple((at, tuple(map(op, ops))) for at, ops in old.replacements)

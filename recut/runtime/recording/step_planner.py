@@ -108,7 +108,7 @@ class StepPlanner:
         return self._latest[1]
 
     def growth_bytes(self, saved_bytes: Mapping[Place, int], scale: float = 1.0) -> int:
-        """How much higher a forward that saved these bytes may peak, at `scale`. Routed rows have their own allowance."""
+        """How much higher than planned a forward that saved these bytes may peak. Routed rows have an allowance."""
         allowed = dict.fromkeys(saved_bytes, 1.0)
         for it in self.recorded.recorder.deliveries.all:
             allowed[it.place] = max(

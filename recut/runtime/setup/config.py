@@ -59,11 +59,11 @@ class RootConfig:
         self._to_check: tuple[NamedModules, NamedModules] | None = None
 
     def may_capture(self) -> bool:
-        """Whether one of its blocks may run as a graph here: under its own budget and no other, and in no other block."""
+        """Whether a block of its may run as a graph here: under its own budget alone, and in no other block."""
         budget = scope.current.budget
         if self.budget is None:
             return budget is None
-        return budget is not None and self.budget.running is budget and not budget.is_in_block
+        return (call := self.budget.running) is not None and call is budget and not call.is_in_block
 
     def refuse_library_settings(self, model: nn.Module) -> None:
         """Raises if a library has changed a setting since the set-up, so that the step would be wrong."""

@@ -8,8 +8,8 @@ from tests.support import Count, worst_error
 
 
 def set_up(model, **options):
-    """`recut.apply`, by default for the lowest peak."""
-    return recut.apply(model, **(options or {"budget": "min"}))
+    """`recut.apply`, by default for the lowest peak. Its blocks keep their wrappers, which need no tracing."""
+    return recut.apply(model, **{"capture": False, **(options or {"budget": "min"})})
 
 
 def scaled_step(model):
