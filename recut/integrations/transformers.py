@@ -57,5 +57,4 @@ def _collecting_traceably(collector: Any) -> Iterator[None]:
     finally:
         collector.compiling, collector.global_var = False, None
     for key, value in own.items():
-        if value is not collected[key]:
-            collected[key] += value
+        collected[key] += value

@@ -1,0 +1,127 @@
+"""What autograd does for an eager block, it does for a captured one."""
+
+import pytest
+import torch
+from torch import nn
+
+import recut
+from tests.runtime.capture.support import assert_captured, assert_matches, notes_of, rows, step
+from tests.runtime.paths import around
+from tests.support import Residual, Stack
+
+
+def penalised(module):
+    x = rows()
+    (slope,) = torch.autograd.grad(loss := module(x), x, create_graph=True)
+    (loss + 100 * slope.square().sum()).backward()
+
+
+@pytest.mark.parametrize("options", [{"policy": "per_block"}, {"budget": "min"}], ids=["policy", "budget"])
+def test_a_second_derivative(options):
+    model = around(lambda block, hidden, x: nn.functional.dropout(hidden, 0.2))
+    model.blocks[1].up.weight = model.blocks[0].up.weight
+    assert_matches(model, lambda module: [penalised(module) for _ in range(3)], **options)
+    assert "creates a graph" in notes_of(model)
+
+
+def test_a_second_derivative_after_state_has_moved_is_refused():
+    def drifting(block, hidden, x):
+        block.level.add_(1)
+        return hidden * block.level
+
+    model = recut.apply(around(drifting, level=torch.zeros(())), policy="per_block")
+    with pytest.raises(recut.ReplayError, match="capture=False"):
+        penalised(model)
+    penalised(model)
+
+
+class WithMetric(Residual):
+    """The derivative of its metric is infinite, and only the metric depends on `probe`."""
+
+    def __init__(self):
+        super().__init__()
+        self.probe = nn.Parameter(torch.ones(16))
+
+    def forward(self, x):
+        self.metric = (0 * x * self.probe).sum().sqrt()
+        return super().forward(x)
+
+
+def test_a_result_that_gets_no_gradient_adds_none():
+    model = Stack(WithMetric, 2)
+    assert_matches(model)
+    assert_captured(model)
+    assert model.blocks[0].probe.grad is None
+
+
+def keeping(block, hidden, x):
+    block.kept = hidden
+    return hidden
+
+
+def test_a_loss_on_a_tensor_that_the_block_keeps():
+    model = around(keeping)
+    assert_matches(model, lambda module: (module(rows()) + module.blocks[0].kept.square().mean()).backward())
+    assert_captured(model)
+
+
+@pytest.mark.parametrize("watch", [torch.Tensor.retain_grad, lambda tensor: tensor.register_hook(lambda got: 2 * got)])
+def test_watching_the_gradient_of_a_tensor_that_the_block_keeps(watch):
+    def train(module):
+        module.zero_grad()
+        loss = module(rows())
+        watch(module.blocks[0].kept)
+        loss.backward()
+
+    def retrying(module):
+        if recut.plans(module) == [] and "forward" in vars(module):
+            with pytest.raises(recut.ReplayError, match="Run the step again"):
+                train(module)
+        train(module)
+
+    assert_matches(around(keeping), retrying)
+
+
+def test_a_retained_graph_and_a_freed_one():
+    def train(module):
+        loss = module(rows())
+        loss.backward(retain_graph=True)
+        loss.backward()
+        with pytest.raises(RuntimeError, match="second time"):
+            loss.backward()
+
+    assert_matches(Stack(Residual, 2), train)
+
+
+def test_saved_tensor_hooks_see_the_saves():
+    model, x, packed = Stack(Residual, 2), rows(), []
+
+    def train(module):
+        packed.clear()
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: packed.append(tensor) or tensor.clone(), lambda t: t):
+            loss = module(x)
+        loss.backward()
+
+    assert_matches(model, train)
+    assert_captured(model)
+    assert any(tensor.data_ptr() == x.data_ptr() for tensor in packed)
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+def test_a_write_to_what_a_replay_reads_is_refused(through_data):
+    model = recut.apply(Stack(Residual, 2), policy="per_block")
+    loss, bias = model(rows()), model.blocks[0].up.bias
+    with torch.no_grad():
+        (bias.data if through_data else bias).add_(1)
+    with pytest.raises(RuntimeError, match=r"has changed since forward|inplace operation"):
+        loss.backward()
+
+
+def test_torch_func_is_no_worse_off_than_with_wrappers():
+    def train(module):
+        step(module)
+        with torch.no_grad():
+            return torch.func.vmap(module)(torch.ones(2, 4, 16))
+
+    _, results = assert_matches(Stack(Residual, 2), train)
+    torch.testing.assert_close(*results)
