@@ -46,7 +46,6 @@ _DYNAMO_SETTINGS = {
 }
 _AUTOGRAD_SETTINGS = {
     "backward_pass_autocast": "off",  # an eager backward runs outside autocast
-    "donated_buffer": False,
     "force_non_lazy_backward_lowering": True,
     "enable_autograd_cache": False,
     "enable_remote_autograd_cache": False,

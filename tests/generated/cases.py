@@ -95,6 +95,8 @@ def generate(seed, compiler=None, device="cpu"):
     count = draw.randint(2, 5) if way[1] == "nothing" else 2
     blocks = (moves(),) * count if draw.random() < 0.4 else tuple(moves() for _ in range(count))
     recipe = Recipe(blocks, draw.random() < 0.2, draw.random() < 0.2)
+    if way[1] == "nothing" and seed % 2:  # the others are captured where they can be
+        options = options | {"capture": False}
     return Case(recipe, options, way, draw.choice(USES), compiler, device)
 
 
@@ -137,8 +139,8 @@ def build(case, options, dtype=torch.float64):
     kind, stack = Block, Model
     if options is not None and entry == "decorator":
         if options.get("policy") in (None, "per_block"):
-            kind = recut.recompute(type("Decorated", (Block,), {}))
-        if options.keys() - {"policy"} or kind is Block:
+            kind = recut.recompute(capture=options.get("capture"))(type("Decorated", (Block,), {}))
+        if options.keys() - {"policy", "capture"} or kind is Block:
             stack = recut.recompute(**options)(type("DecoratedModel", (Model,), {}))
     torch.manual_seed(0)
     model = stack(case.recipe, kind).to(case.device, dtype)

@@ -88,7 +88,7 @@ def generate(seed, compiler=None, device="cpu"):
     blocks = [moves([change]), *(moves([]) for _ in range(draw.randint(1, 2)))]
     draw.shuffle(blocks)
     compiler = "inductor" if compiler == "inductor" else "eager"
-    case = cases.Case(models.Recipe(tuple(blocks)), options, way, compiler=compiler, device=device)
+    case = cases.Case(models.Recipe(tuple(blocks)), options | {"capture": False}, way, compiler=compiler, device=device)
     return Program(case, dtype, rows, change, 10 ** draw.uniform(-2, 0))
 
 

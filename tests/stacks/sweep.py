@@ -69,9 +69,12 @@ def plain_training(name):
 
 
 def assert_same_training(name, **options):
+    """Returns why any blocks were not captured."""
     expected, wrapped = plain_training(name), calls_wrapped()
-    history = train(recut.apply(tiny_model(name), **options))
-    assert calls_wrapped() > wrapped or name in _REVERSIBLE, "no block was recomputed"
+    history = train(model := recut.apply(tiny_model(name), **options))
+    is_replayed = calls_wrapped() > wrapped or any(plan.replayed for plan in recut.plans(model))
+    assert is_replayed or name in _REVERSIBLE, "no block was recomputed"
+    is_tiled = any(plan.rewrites for plan in recut.plans(model))
     for step, ((gradients, state), (plain_gradients, plain_state)) in enumerate(zip(history, expected, strict=True)):
         assert gradients.keys() == plain_gradients.keys(), f"step {step}: other weights have gradients"
         # A gradient that is zero in exact arithmetic, as a key's bias has, is only rounding.
@@ -80,21 +83,29 @@ def assert_same_training(name, **options):
             error = (gradients[weight] - plain).norm() / plain.norm().clamp(min=floor)
             assert error <= TOLERANCE, f"step {step}: the gradient of {weight} is off by {error:.2g}"
         torch.testing.assert_close(state, plain_state, equal_nan=True)
+        assert is_tiled or torch.equal(state["result.loss"], plain_state["result.loss"]), (
+            f"step {step}: the loss differs"
+        )
+    notes = [note for plan in recut.plans(model) for note in plan.notes]
+    return notes if is_replayed else ["no block ran with gradients"]
 
 
 CHECKS = {
     "min": functools.partial(assert_same_training, budget="min"),
     "per_block": functools.partial(assert_same_training, policy="per_block"),
+    "wrappers": functools.partial(assert_same_training, budget="min", capture=False),
 }
 
 
-def _fault(function, name, shows_traceback):
+def _fault(function, name, shows_traceback, notes=None):
     try:
-        function(name)
+        result = function(name)
     except Exception as error:
         if shows_traceback:
             traceback.print_exc()
         return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+    if notes is not None:
+        notes += result
     return None
 
 
@@ -109,19 +120,21 @@ def main():
     resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, resource.getrlimit(resource.RLIMIT_DATA)[1]))
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    unbuilt, failed = {}, collections.defaultdict(list)
+    unbuilt, failed, uncaptured = {}, collections.defaultdict(list), set()
     for name in options.names:
         if fault := _fault(plain_training, name, options.traceback):
             unbuilt[name] = fault
             continue
         for check in options.check:
-            if fault := _fault(CHECKS[check], name, options.traceback):
+            if fault := _fault(CHECKS[check], name, options.traceback, notes := []):
                 failed[check].append(name)
-            print(f"FAIL {name} {check}: {fault}" if fault else f"ok {name} {check}", flush=True)
+            uncaptured.update([name] if notes else [])
+            print(f"FAIL {name} {check}: {fault}" if fault else f"ok {name} {check}", *notes, flush=True)
     for name, fault in unbuilt.items():
         print(f"not built {name}: {fault}")
     built = len(options.names) - len(unbuilt)
     print(f"{built} of {len(options.names)} architectures train without recut")
+    print(f"{len(uncaptured)} have a block that is not captured", *sorted(uncaptured))
     for check in options.check:
         print(f"{check}: {built - len(failed[check])} of {built} hold", *failed[check])
     sys.exit(any(failed.values()) or not built)

@@ -23,13 +23,13 @@ SLICE = [*HYBRID.split(), *ROUTED.split(), *random.Random(0).sample(DENSE.split(
 
 
 @pytest.mark.parametrize("name", SLICE)
-def test_an_architecture_at_the_lowest_budget(name):
-    sweep.CHECKS["min"](name)
+def test_an_architecture_with_wrappers(name):
+    sweep.CHECKS["wrappers"](name)
 
 
-@pytest.mark.parametrize("name", ["lfm2", "qwen3_5_moe_text"])
-def test_an_architecture_with_every_block_wrapped(name):
-    sweep.CHECKS["per_block"](name)
+@pytest.mark.parametrize(("name", "check"), [("lfm2", "per_block"), ("mixtral", "min")])
+def test_an_architecture_is_captured(name, check):
+    assert sweep.CHECKS[check](name) == []
 
 
 def test_the_sweep_notices_a_wrong_gradient(monkeypatch):
@@ -39,7 +39,7 @@ def test_the_sweep_notices_a_wrong_gradient(monkeypatch):
 
     monkeypatch.setattr(recut, "apply", spoiling)
     with pytest.raises(AssertionError, match=r"model\.norm\.weight is off"):
-        sweep.CHECKS["per_block"]("llama")
+        sweep.CHECKS["wrappers"]("llama")
 
 
 def test_a_large_model_is_not_built():

@@ -6,6 +6,7 @@ schedule, so the call holds them, and does for them what autograd would: hooks, 
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -17,18 +18,19 @@ from torch import Tensor, fx
 from recut import scope
 from recut.compat.aliases import tree_leaves
 from recut.compat.autograd import (
+    after_backward,
     current_saved_tensors_hooks,
+    gradient_hooks,
     is_compiled_node,
     next_sequence_number,
     nodes_since,
-    pending_gradient_hooks,
     retains_graph,
     running_node,
 )
 from recut.compat.compilers import BoxedFn, CompiledFn
 from recut.compat.frames import never_compiled
 from recut.compat.joint import saved_order
-from recut.compat.tensors import is_tensor, storage_key, version_of
+from recut.compat.tensors import is_tensor, running_backward, storage_key, version_of
 from recut.errors import ReplayError
 from recut.runtime.capture.refusals import is_own_function
 from recut.runtime.capture.second_order import ForwardSettings, differentiate_again
@@ -112,7 +114,8 @@ class CapturedCall:
         self._is_packed = False
         self._result_of: dict[int, int] = {}  # by output of the node: its position among the block's results
         self._missing: frozenset[int] = frozenset()
-        self._inner: list[tuple[weakref.ref[Tensor], dict[int, Any]]] = []
+        self._inner_hooks: list[dict[int, Any]] = []  # of each result that the graph reads too
+        self._entered_in = -1  # the latest backward that has run it
 
     def run(self, compiled: CompiledFn) -> Sequence[Any]:
         """Calls AOTAutograd's function, and attaches this call to the node that it makes."""
@@ -131,7 +134,8 @@ class CapturedCall:
             self._result_of = {result.output_nr: at for at, result in own}
             self._halves.rereads.watch(node, args, results, _saves_of)
         for result in (results[at] for at in self._traced.inner_results if results[at].requires_grad):
-            self._inner.append((weakref.ref(result), pending_gradient_hooks(result)))
+            result.register_hook(functools.partial(_on_inner_gradient, weakref.ref(self), weakref.ref(result)))
+            self._inner_hooks.append(gradient_hooks(result))
         return results
 
     def forward(self, inputs: list[Any]) -> Sequence[Any]:
@@ -164,14 +168,23 @@ class CapturedCall:
     def _before_backward(self, gradients: Sequence[Tensor | None]) -> None:
         """The node's pre-hook. Only here is a missing gradient still None."""
         self._missing = frozenset([at for output, at in self._result_of.items() if gradients[output] is None])
-        for reference, hooks in self._inner:
-            if getattr(reference(), "retains_grad", False) or not all(map(is_own_function, hooks.values())):
-                raise self._refuse(
-                    "something watches the gradient of a tensor that it both keeps and reads",
-                    "A hook or retain_grad() there sees only the part that comes from outside the block",
-                )
+        self._entered_in = running_backward()
         if torch.is_grad_enabled():
             self._prepare_second_derivative(running_node())
+
+    def refuse_if_watched(self, result: Tensor | None, has_gradient: bool) -> None:
+        """For a result that the graph reads too. Autograd sees only the outside part of its gradient."""
+
+        def refuse_unless(is_unwatched: bool) -> None:
+            if not is_unwatched:
+                reason = "something asks for the gradient of a tensor that it both gives out and reads"
+                raise self._refuse(reason, "That gradient would lack the block's own part")
+
+        hooks = (hook for some in self._inner_hooks for hook in some.values())
+        refuse_unless(all(map(is_own_function, hooks)) and not (result is not None and result.retains_grad))
+        if has_gradient:  # a backward that stops here may have been for this very tensor
+            backward = running_backward()
+            after_backward(lambda: refuse_unless(self._entered_in == backward))
 
     def _prepare_second_derivative(self, node: Any) -> None:
         reason = "its backward creates a graph"
@@ -221,6 +234,12 @@ class CapturedCall:
             elif version_of(saves[at]) != version:
                 raise modified_in_place(saves[at], version)
         return saves
+
+
+@never_compiled
+def _on_inner_gradient(call: weakref.ref[CapturedCall], result: weakref.ref[Tensor], gradient: Tensor | None) -> None:
+    if (alive := call()) is not None:
+        alive.refuse_if_watched(result(), has_gradient=gradient is not None)
 
 
 def offloadable_inputs(args: Sequence[Any]) -> list[int]:

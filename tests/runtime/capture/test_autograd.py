@@ -65,12 +65,19 @@ def test_a_loss_on_a_tensor_that_the_block_keeps():
     assert_captured(model)
 
 
-@pytest.mark.parametrize("watch", [torch.Tensor.retain_grad, lambda tensor: tensor.register_hook(lambda got: 2 * got)])
+WATCHES = {
+    "retain_grad": lambda loss, kept: kept.retain_grad(),
+    "a hook": lambda loss, kept: kept.register_hook(lambda gradient: 2 * gradient),
+    "autograd.grad": lambda loss, kept: torch.autograd.grad(loss + kept.sum(), kept, retain_graph=True),
+}
+
+
+@pytest.mark.parametrize("watch", WATCHES)
 def test_watching_the_gradient_of_a_tensor_that_the_block_keeps(watch):
     def train(module):
         module.zero_grad()
         loss = module(rows())
-        watch(module.blocks[0].kept)
+        WATCHES[watch](loss, module.blocks[0].kept)
         loss.backward()
 
     def retrying(module):
@@ -98,7 +105,9 @@ def test_saved_tensor_hooks_see_the_saves():
 
     def train(module):
         packed.clear()
-        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: packed.append(tensor) or tensor.clone(), lambda t: t):
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda tensor: packed.append(tensor) or tensor.clone(), lambda t: t
+        ):
             loss = module(x)
         loss.backward()
 
