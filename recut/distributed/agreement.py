@@ -19,9 +19,13 @@ from recut.errors import BudgetError, RankError, show_bytes
 from recut.ir.graph import Graph, Work
 from recut.ir.plan import Agreement, Schedule
 
+_IDLE, _REFUSED = 1, 2  # why a rank has left
+
 
 class RankLeft(RankError):
     """Another rank of the group will not run its graph in this call."""
+
+    told: Sequence[str] = ()  # the groups whose ranks all know
 
 
 @dataclass(frozen=True)
@@ -49,14 +53,19 @@ def propose(graph: Graph, plan: Schedule | BudgetError) -> Proposal:
     return Proposal(alternatives, replayed, _digest(order), plan if isinstance(plan, BudgetError) else None)
 
 
-def agree(groups: Sequence[str], proposal: Proposal, replan: Callable[[Agreement], Proposal]) -> None:
+def agree(
+    groups: Sequence[str], proposal: Proposal, replan: Callable[[Agreement], Proposal], has_fallback: bool = False
+) -> None:
     """Returns once every rank's graph runs the same collectives in the same order, or raises on every rank.
 
     Where plans differ, each rank calls `replan`: first with the union of their alternatives that change a collective,
     and then with the union of what they replay. An agreed order leaves the planner less freedom, so that may not fit.
     Replaying every collective then may.
+
+    With `has_fallback`, a rank that leaves goes on to run its collectives, and tells each group only as it reaches it.
+    So RankLeft is raised before the next group is met.
     """
-    has_same_collectives, has_same_order = _compare(groups, proposal)
+    has_same_collectives, has_same_order = _compare(groups, proposal, has_fallback)
     if not has_same_collectives:
         proposal = replan(Agreement(_union(groups, proposal.alternatives)))
         has_same_order = all(_compare(groups, proposal))
@@ -74,9 +83,13 @@ def agree(groups: Sequence[str], proposal: Proposal, replan: Callable[[Agreement
         )
 
 
-def leave_agreement(groups: Sequence[str]) -> None:
-    """Takes the place of `agree` on a rank that cannot run its graph, so that the other ranks raise RankLeft."""
-    _largest(groups, [0, 1, *[0] * 8])  # the message of `_compare`: no error, has left, and a blank proposal
+def leave_agreement(groups: Sequence[str], is_idle: bool = False) -> bool:
+    """Takes the place of `agree` on a rank that will not run its graph, so that the other ranks raise RankLeft.
+
+    A rank `is_idle` if that is only because its call needs no gradient. Returns whether every rank is.
+    """
+    message = [0, _IDLE if is_idle else _REFUSED, *[0] * 8]  # as `_compare`'s: no error, and a blank proposal
+    return _largest(groups, message) == message and is_idle
 
 
 def agree_on_levels(groups: Sequence[str], levels: Sequence[int], error: BudgetError | None = None) -> list[int]:
@@ -91,16 +104,21 @@ def agree_on_levels(groups: Sequence[str], levels: Sequence[int], error: BudgetE
     return highest
 
 
-def _compare(groups: Sequence[str], proposal: Proposal) -> tuple[bool, bool]:
+def _compare(groups: Sequence[str], proposal: Proposal, has_fallback: bool = False) -> tuple[bool, bool]:
     """Whether all ranks take the same alternatives, and whether their backwards' collectives come in one order."""
     own = [len(proposal.alternatives), _digest(proposal.alternatives), len(proposal.replayed), proposal.order]
     # The largest of the negated numbers gives the smallest, so one reduction shows whether the ranks differ.
-    has_left, *extremes = agree_on_levels(groups, [0, *own, *(-number for number in own)], proposal.error)
-    if has_left:
-        raise RankLeft(
-            "another rank has reached Dynamo's recompile limit, and cannot run this step within its budget. "
-            "Compile with dynamic=True, or raise torch._dynamo.config.recompile_limit."
-        )
+    extremes, told = [*own, *(-number for number in own)], list[str]()
+    for some in [[group] for group in groups] if has_fallback else [list(groups)]:
+        has_left, *extremes = agree_on_levels(some, [0, *extremes], proposal.error)
+        told += some
+        if has_left:
+            error = RankLeft(
+                "another rank has reached Dynamo's recompile limit, and cannot run this step within its budget. "
+                "Compile with dynamic=True, or raise torch._dynamo.config.recompile_limit."
+            )
+            error.told = told
+            raise error
     offered, taken, count, order = ((-low, high) for high, low in zip(extremes[:4], extremes[4:], strict=True))
     has_same_collectives = taken[0] == taken[1]
     for what, (least, most) in (("alternatives", offered), ("collectives", count if has_same_collectives else (0, 0))):

@@ -41,6 +41,7 @@ log = logging.getLogger("recut")
 # For one kind of block. A usual model needs up to four: with and without a mask, and an input that needs a gradient.
 _MOST_TRACES = 8
 _COMPILER_OPTIONS = {"compiler", "inductor", "mode"}
+_ANOTHER_RANK = "another rank could not capture it"
 
 
 class BlockKind:
@@ -51,7 +52,6 @@ class BlockKind:
         self.planners: list[BlockPlanner] = []
         self.refusal: str | None = None  # why no more graphs are traced
         self.is_wrapped = False  # nor does any run that was traced earlier
-        self.has_fallen_back = False
         self.ranks_know = False  # that it is wrapped
         self.shares_arguments = True  # it traces with those that a library offers
         self.trace_count = 0
@@ -133,7 +133,7 @@ class Capture:
                 kind.refusal = reason if refusal.is_lasting else kind.refusal
         if reason is not None:
             self._note(path, reason)
-        return fall_back(_watch_for(block, reason or ""))
+        return fall_back(_watch_for(block, reason))
 
     def _note(self, path: str, reason: str) -> None:
         if self._refused.get(path) != reason:
@@ -196,16 +196,13 @@ def _call_as_graph(block: BlockCall, function: Callable[..., Any], args: Any, kw
         return kind.tracer(module, function, args, kwargs)
 
 
-def _watch_for(block: BlockCall, reason: str) -> LeavingWatch | None:
+def _watch_for(block: BlockCall, reason: str | None) -> LeavingWatch | None:
     """Other ranks may be running this block as a graph, with other collectives in backward. They must be told."""
     kind = block.kind
-    may_have_collectives = not kind.has_fallen_back or any(planner.graph.groups for planner in kind.planners)
-    kind.has_fallen_back = True
-    if not (dist.is_available() and dist.is_initialized()) or not may_have_collectives:
+    if not (dist.is_available() and dist.is_initialized()) or (kind.ranks_know and not block.told):
         return None
-    if kind.is_wrapped and kind.ranks_know and not block.told:
-        return None
-    return LeavingWatch(block.told, functools.partial(kind.leave, reason), block.module)
+    on_told = functools.partial(kind.leave, reason or _ANOTHER_RANK)
+    return LeavingWatch(block.told, on_told, block.module, is_idle=reason is None)
 
 
 class _NothingToPlan(NotCaptured):
@@ -256,7 +253,7 @@ def _run(planner: BlockPlanner, *args: Any) -> Sequence[Any]:
         sizes = graph.sizes_of(args)
         schedule = planner.agreed(planner.by_policy(sizes), args, functools.partial(planner.by_policy, sizes))
         return graph.run(schedule, args, Offloaded(), block.kind.wrap_from_now_on)[0]
-    except RankLeft:
-        block.told, reason = graph.groups, "another rank could not capture it"
-        block.kind.leave(reason)
-        raise NotCaptured(reason) from None
+    except RankLeft as left:
+        block.told = left.told
+        block.kind.leave(_ANOTHER_RANK)
+        raise NotCaptured(_ANOTHER_RANK) from None

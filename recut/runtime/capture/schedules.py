@@ -95,5 +95,5 @@ class BlockPlanner:
             return graph.proposal(chosen)
 
         with on_accelerator(tensor.device for tensor in tensors_in(args)):
-            agree(graph.groups, graph.proposal(wanted), adopt)
+            agree(graph.groups, graph.proposal(wanted), adopt, has_fallback=True)
         return chosen
