@@ -25,7 +25,7 @@ from recut.errors import ReplayError
 from recut.ir.graph import Graph, Op, Owner
 from recut.ir.plan import Schedule
 from recut.ops import SMALL_BYTES, tensors_in
-from recut.runtime.replay.samples import Sample
+from recut.runtime.replay.samples import SAMPLE_SIZE, Sample
 from recut.runtime.replay.value_check import ValueCheck
 from recut.runtime.snapshot.storage import INTEGERS
 
@@ -33,6 +33,7 @@ from recut.runtime.snapshot.storage import INTEGERS
 _MAY_IGNORE_VALUES = re.compile(r"_backward|_like$|::new_")
 # A checksum's separate sums, so that it changes when a value moves. A prime, and few enough for one sample to hold all.
 _LANES = 31
+_SAMPLED_ITEM_BYTES = 4 + 2  # of a tensor in FP32, and of its checksum
 SavesOf = Callable[[Any], Sequence[Any]]  # gives what an autograd node holds for each of its saves
 
 
@@ -66,7 +67,7 @@ def find_rereads(graph: Graph, schedule: Schedule, value_nodes: Sequence[fx.Node
     """`graph` has no rewrite applied, so its backward is the plain one. `value_nodes` has each value's joint node."""
     planned, plain = graph.with_alternatives(schedule.alternatives).ops, {op for op in graph.ops if op.backward}
     read = _read_by(op for op in map(planned.__getitem__, schedule.steps) if op not in plain)
-    read -= _read_by(op for op in plain if not _MAY_IGNORE_VALUES.search(op.target))
+    read -= _read_plainly(graph)
     positions = {
         input_position(node)
         for index, (value, node) in enumerate(zip(graph.values, value_nodes, strict=False))
@@ -74,6 +75,19 @@ def find_rereads(graph: Graph, schedule: Schedule, value_nodes: Sequence[fx.Node
     }
     inputs = sorted(position for position in positions if position is not None)
     return Rereads(tuple(inputs), not read.isdisjoint(graph.outputs))
+
+
+def most_sample_bytes(graph: Graph) -> int:
+    """What the samples of one call may hold from forward to backward, under any schedule."""
+    given = {at for at, value in enumerate(graph.values) if value.owner in (Owner.WEIGHT, Owner.INPUT)}
+    values = [graph.values[at] for at in given.union(graph.outputs) - _read_plainly(graph)]
+    tensors = [value for value in values if value.bytes]
+    small = [value.dtype for value in tensors if isinstance(value.bytes, int) and value.bytes <= SMALL_BYTES]
+    return (len(tensors) - len(small) + len(set(small))) * SAMPLE_SIZE * _SAMPLED_ITEM_BYTES
+
+
+def _read_plainly(graph: Graph) -> set[int]:
+    return _read_by(op for op in graph.ops if op.backward and not _MAY_IGNORE_VALUES.search(op.target))
 
 
 def _read_by(ops: Iterable[Op]) -> set[int]:

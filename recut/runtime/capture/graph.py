@@ -40,7 +40,7 @@ from recut.passes.rewrites.expose_sizes import Sizes, expose_sizes
 from recut.passes.rewrites.missing_gradients import without_gradients
 from recut.runtime.capture.call import VALUE, CapturedCall, Halves, Offloaded, Traced, run_backward, run_forward
 from recut.runtime.capture.refusals import has_custom_functions, inner_results
-from recut.runtime.rereads import find_rereads
+from recut.runtime.rereads import find_rereads, most_sample_bytes
 
 _KNOWN = ("aten::", "prims::", "_c10d_functional::")
 _REMEMBERED = 64  # schedules with their halves, and footprints
@@ -134,6 +134,11 @@ class BlockGraph:
     @functools.cached_property
     def has_unknown_ops(self) -> bool:
         return any(not op.target.startswith(_KNOWN) and op.outputs for op in self.graph.ops)
+
+    @functools.cached_property
+    def sample_bytes(self) -> int:
+        """The most that a call holds for the check of what its replays read."""
+        return most_sample_bytes(self.graph)
 
     @functools.cached_property
     def size_watch(self) -> GraphSizeWatch:
