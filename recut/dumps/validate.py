@@ -21,7 +21,7 @@ MAX_SIZE = 1 << 62
 def validate(dump: Dump) -> None:
     """Raises a ValueError that says what is wrong, if anything is."""
     graph, plan, options = dump.graph, dump.plan, dump.options
-    methods = {options.save_format, *(it.save_method for it in plan.saved), *(it for _, it in plan.schedule.stored)}
+    methods = {options.save_format, *(save.save_method for save in plan.saved), *(name for _, name in plan.schedule.stored)}
     if strange := sorted(name for name in methods if name is not None and name not in SAVE_METHODS):
         raise ValueError(f"it uses the save method {strange[0][:40]!r}, which this release does not have")
     budget = options.budget if isinstance(options.budget, int) else 1
@@ -34,8 +34,9 @@ def validate(dump: Dump) -> None:
         raise ValueError("a figure in its plan is out of range")
     _check_calls(graph)
     _check_dataflow(graph)
+    _check_blocks(graph)
     _check_alternatives(graph, [plan.schedule.alternatives, dump.agreed.alternatives or ()])
-    _check_blocks(graph, plan.schedule)
+    _check_positions("block", plan.schedule.wrapped, len(graph.blocks or ()))
     planned = dump.planned_graph
     _check_positions("value", plan.schedule.saves, len(planned.values))
     _check_positions("op", plan.schedule.steps, len(planned.ops))
@@ -68,9 +69,11 @@ def _check_positions(what: str, positions: Collection[int], count: int, lowest: 
 
 def _check_alternatives(graph: Graph, choices: Sequence[Sequence[int]]) -> None:
     """Each choice must give a sound graph, and so must the alternatives that are tried together."""
-    together = graph.alternatives_by_setting()
+    together, captured = graph.alternatives_by_setting(), graph.captured_ops()
     for alternative in graph.alternatives:
         _check_positions("op", alternative.span, len(graph.ops))
+        if graph.blocks is not None and not all(position in captured for position in alternative.span):
+            raise ValueError("an alternative of a recorded step lies outside its captured blocks")
         ops = [(graph.ops[position], op) for position, some in alternative.replacements for op in some]
         touched = [value for _, op in ops for value in op.inputs + op.outputs]
         _check_positions("value", touched, len(graph.values) + len(alternative.values))
@@ -85,17 +88,13 @@ def _check_alternatives(graph: Graph, choices: Sequence[Sequence[int]]) -> None:
         if graph.without_overlaps(chosen) != tuple(chosen):
             raise ValueError("it takes alternatives that overlap, or lists them out of order")
     for chosen in filter(None, [*choices, *map(graph.without_overlaps, together.values())]):
-        _check_dataflow(graph.with_alternatives(chosen), is_rewritten=True)
+        _check_dataflow(rewritten := graph.with_alternatives(chosen), is_rewritten=True)
+        _check_blocks(rewritten)
 
 
-def _check_blocks(graph: Graph, schedule: Schedule) -> None:
-    _check_positions("block", schedule.wrapped, len(graph.blocks or ()))
-    if graph.blocks is None:
-        return
-    if graph.alternatives:
-        raise ValueError("a recorded step has alternatives")
+def _check_blocks(graph: Graph) -> None:
     end, count, producers = 0, sum(not op.backward for op in graph.ops), graph.producers()
-    for block in graph.blocks:
+    for block in graph.blocks or ():
         if not end <= block.start < block.replay_stop < block.stop <= count or len(graph.ops[block.start].outputs) != 1:
             raise ValueError("the ops of a recorded block are out of order")
         if block.backward != (0, 0) and not count <= block.backward[0] <= block.backward[1] <= len(graph.ops):
@@ -170,8 +169,8 @@ def _check_dataflow(graph: Graph, is_rewritten: bool = False) -> None:
 def _evaluate_all(graph: Graph, symbols: Mapping[str, int]) -> None:
     if not all(0 <= size < MAX_SIZE for size in symbols.values()):
         raise ValueError("a symbol's value is out of range")
-    values = [*graph.values, *(value for it in graph.alternatives for value in it.values)]
-    ops = [*graph.ops, *(op for it in graph.alternatives for _, some in it.replacements for op in some)]
+    values = [*graph.values, *(value for alternative in graph.alternatives for value in alternative.values)]
+    ops = [*graph.ops, *(op for alternative in graph.alternatives for _, some in alternative.replacements for op in some)]
     sizes = {size for value in values for size in (value.bytes, *value.shape)}
     sizes.update(*((op.flops, op.scratch_bytes, op.inner_bytes, op.inner_kernels, op.streamed_bytes) for op in ops))
     for size in sizes:

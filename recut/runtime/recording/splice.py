@@ -64,7 +64,10 @@ def splice(step: Graph, runs: Mapping[int, tuple[BlockGraph, Sizes]], scale: flo
         calls += [copy.module_call(call) for call in graph.calls[1:]]
         declined += [(rewrite, copy.path(path), reason) for rewrite, path, reason in graph.declined if path]
         replaced[forward], replaced[backward] = copy.passes(step.ops[forward])
-    blocks, alternatives, spliced = shift_blocks(step.blocks, len(step.ops), replaced), list[Alternative](), {}
+        for value in block.saves:  # it stood for all that the call saved, and no op makes it any more
+            values[value] = Value(values[value].name, 0, owner=Owner.INPUT)
+    unsaved = (dataclasses.replace(block, saves=()) if at in runs else block for at, block in enumerate(step.blocks))
+    blocks, alternatives, spliced = shift_blocks(unsaved, len(step.ops), replaced), list[Alternative](), {}
     for position, copy in copies.items():
         spliced[position] = Spliced(runs[position][0], copy.first_value, len(alternatives))
         places = _places(copy.graph, blocks[position].start, blocks[position].backward[0])
