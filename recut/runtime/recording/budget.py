@@ -56,7 +56,6 @@ from recut.runtime.replay.region_call import RegionConfig
 
 _REMEMBERED = 32  # kinds of input
 _MOST_OVERSHOOT = 2  # a plan with room to spare serves inputs up to this many times larger than its own
-_OTHER_GRAPH = 1.5  # a block's graph for other inputs, as with a mask, may take this many times its planned memory
 _GROWTHS, _HEADROOM = 4, 0.1  # once inputs have outgrown this many plans, each new one leaves this share free
 _CAPTURED = ("", -1)  # the place to which the growth of captured blocks is put down
 
@@ -133,7 +132,7 @@ class StepBudget:
                 self._transports.indivisible.update(dict.fromkeys(self._blocks, groups))
         agreement = StepAgreement(self._blocks, proposal, (weight.device for weight in self._weights(root)))
         overshoot = known.inputs.overshoot(inputs) if known else 1.0
-        captured = self._captured_blocks(planned, overshoot, is_recorded=recorder is not None)
+        captured = self._captured_blocks(known, planned, overshoot)
         plans = planned.blocks if planned else {}
         call = BudgetedCall(self._options, self._transports, agreement, plans, captured, recorder)
         if planned is not None:
@@ -172,10 +171,11 @@ class StepBudget:
             self._weight_tables = weight_tables(root)
         return (weight for table in self._weight_tables for weight in table.values() if weight is not None)
 
-    def _captured_blocks(self, planned: StepPlan | None, overshoot: float, is_recorded: bool) -> CapturedBlocks:
+    def _captured_blocks(self, known: _KnownInputs | None, planned: StepPlan | None, overshoot: float) -> CapturedBlocks:
         budget, copies = self._options.budget, self._in_flight * max(len(self._blocks), len(self._wrappers))
-        stretch = min(planned.slack, _OTHER_GRAPH * overshoot**2) if planned else 1.0
-        return CapturedBlocks(copies, budget if isinstance(budget, int) else None, stretch, is_recorded)
+        scale = known.inputs.scale if known else 1.0
+        expected, allowed = scale * overshoot**2, scale * (planned.slack if planned else 1.0)
+        return CapturedBlocks(copies, budget if isinstance(budget, int) else None, known is None, expected, allowed)
 
     def _serves(self, known: _KnownInputs, inputs: InputSignature) -> bool:
         """Whether a call needs no record of its own. Smaller inputs than those that were refused may yet fit."""
@@ -220,7 +220,7 @@ class StepBudget:
             known.planner = StepPlanner(step, self._options, call.saved_bytes, list(call.block_groups))
             if sum(other.inputs.form == inputs.form for other in self._known) >= _GROWTHS:
                 known.planner.headroom = _HEADROOM
-            for earlier in [it for it in self._known if it.is_outgrown and it.inputs == inputs]:
+            for earlier in [other for other in self._known if other.is_outgrown and other.inputs == inputs]:
                 known.largest |= earlier.largest
                 self._known.remove(earlier)
             known.planner.reserved_bytes = known.planner.growth_bytes(known.largest)
@@ -236,13 +236,14 @@ class StepBudget:
         if step is None or planned is None:
             return
         saved_bytes, scale = call.saved_bytes, known.inputs.scale * overshoot**2
+        peak_bytes = max(int(planned.plan.peak_bytes * overshoot**2), planned.plan.peak_bytes + call.head_growth_bytes)
+        peak_bytes += step.growth_bytes(saved_bytes, scale) + call.captured.growth_bytes
         saved_bytes[_CAPTURED] = call.captured.growth_bytes
         if overshoot == 1:
             known.largest |= saved_bytes
         given, recorded = call.input_elements, known.input_elements
-        grown = [name for name, count in given.items() if count > math.ceil(scale * recorded[name])]
+        grown = [name for name, count in given.items() if 0 < math.ceil(scale * recorded[name]) < count]
         rows = call.monitor.deliveries.excess(step.recorded.recorder.deliveries.all, self._options.imbalance)
-        peak_bytes = planned.plan.peak_bytes + step.growth_bytes(saved_bytes, scale) + call.head_growth_bytes
         causes = [
             f"{name} was given more than in the call that was planned: {given[name]} values, not {recorded[name]}."
             for name in grown[:1]
@@ -271,7 +272,7 @@ class StepBudget:
             stop = min((number for number in self._first_nodes if number >= outside), default=math.inf)
             later = nodes_since(roots_of_running_backward(), outside, is_own_thread=False)
             nodes = [node for node in later if sequence_number(node) < stop]
-            recorded.outside = max(before, unrecorded_peak(nodes), key=lambda it: it.likely_bytes)
+            recorded.outside = max(before, unrecorded_peak(nodes), key=lambda peak: peak.likely_bytes)
         if planned is not None:
             peak_bytes = planned.plan.peak_bytes + recorded.outside.likely_bytes - before.likely_bytes
             budget = self._options.budget

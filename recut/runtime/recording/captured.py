@@ -32,19 +32,21 @@ class Chosen(NamedTuple):
 class CapturedBlocks:
     """A block runs its share of the plan. One with another graph or larger sizes fits itself into that share's room.
 
-    `copies` is how many blocks may hold their saves at once. `stretch` is how many times its planned memory each block
-    may take, and still leave the step within its `budget`.
+    `copies` is how many blocks may hold their saves at once. As multiples of the memory that a block was planned with,
+    `expected` is what the call's inputs account for, and `allowed` is what still leaves the step within its `budget`.
     """
 
-    def __init__(self, copies: int, budget: int | None, stretch: float, is_recorded: bool) -> None:
-        self._copies, self._budget, self._stretch, self._is_recorded = max(1, copies), budget, stretch, is_recorded
-        self._over_bytes = 0  # how much more than their room the blocks have taken
-        self._given_bytes = 0  # and how much more one has been given, as with a mask, which they all share
+    def __init__(self, copies: int, budget: int | None, is_recorded: bool, expected: float, allowed: float) -> None:
+        self._copies, self._budget, self._is_recorded = max(1, copies), budget, is_recorded
+        self._expected, self._allowed = expected, allowed
+        # How much more than expected the blocks have saved, and one of them has worked with, or has been given.
+        self._saved_bytes = self._working_bytes = self._given_bytes = 0
         self.excess: str | None = None  # on the first size that depends on data and was over its plan
 
     @property
     def growth_bytes(self) -> int:
-        return self._over_bytes + self._given_bytes
+        """How much higher than expected the step may peak. A larger argument, such as a mask, serves every block."""
+        return self._saved_bytes + self._working_bytes + self._given_bytes
 
     def choose(self, planner: BlockPlanner, plan: CapturedPlan | None, args: Sequence[Any]) -> Chosen:
         """Settles a call's schedule with the other ranks."""
@@ -57,19 +59,13 @@ class CapturedBlocks:
         schedule = planner.agreed(wanted, args, other)
         if plan is None:
             return Chosen(schedule, Offloaded(), sizes, None)
-        if schedule is plan.schedule:
-            return Chosen(schedule, plan.offloaded, sizes, plan)
-        own, room = graph.footprint(schedule, sizes), self._room(plan)
-        self._over_bytes += max(0, own.saved_bytes - room.saved_bytes, own.peak_bytes - room.peak_bytes)
-        self._given_bytes = max(self._given_bytes, _given_bytes(args) - math.ceil(self._stretch * plan.given_bytes))
-        return Chosen(schedule, Offloaded(None if plan.offloaded.inputs else ()), sizes, None)
+        offloaded = plan.offloaded if schedule is plan.schedule else Offloaded(None if plan.offloaded.inputs else ())
+        return Chosen(schedule, offloaded, sizes, plan)
 
     def _suits(self, plan: CapturedPlan, sizes: Sizes) -> bool:
-        is_no_larger = all(size <= planned for (_, size), (_, planned) in zip(sizes, plan.sizes, strict=False))
-        if is_no_larger or self._budget is None:
+        if self._budget is None or _larger(plan.sizes, sizes) == plan.sizes:
             return True
-        planned = plan.graph.footprint(plan.schedule, plan.sizes)
-        return plan.graph.footprint(plan.schedule, sizes).fits_in(self._stretched(planned))
+        return plan.graph.footprint(plan.schedule, sizes).fits_in(_footprint(plan, self._allowed))
 
     def _in_place_of(
         self, planner: BlockPlanner, plan: CapturedPlan | None, sizes: Sizes, agreed: Agreement
@@ -77,17 +73,9 @@ class CapturedBlocks:
         if plan is not None and self._budget is not None:
             taken = (plan.graph.graph.alternatives[index] for index in plan.schedule.alternatives)
             rewrites = list(dict.fromkeys((one.rewrite, one.form, one.tiles) for one in taken))
-            if (found := planner.within(sizes, self._room(plan), rewrites, agreed)) is not None:
+            if (found := planner.within(sizes, _room(plan, self._allowed), rewrites, agreed)) is not None:
                 return found
         return planner.lowest(sizes, self._copies, agreed)
-
-    def _room(self, plan: CapturedPlan) -> Footprint:
-        """What another schedule may take. None of its own saves would wait on the host."""
-        planned = self._stretched(plan.graph.footprint(plan.schedule, plan.sizes))
-        return planned._replace(saved_bytes=0) if plan.offloaded.values else planned
-
-    def _stretched(self, footprint: Footprint) -> Footprint:
-        return Footprint(*(math.ceil(self._stretch * size) for size in footprint))
 
     def run(
         self, planner: BlockPlanner, chosen: Chosen, block: BlockCall, args: Sequence[Any]
@@ -101,9 +89,44 @@ class CapturedBlocks:
             return results, CapturedRun(
                 graph, chosen.schedule, graph.footprint(chosen.schedule, real), real, assumed, _given_bytes(args)
             )
-        if chosen.plan is not None and self.excess is None and (excess := _excess(graph, chosen.plan.sizes, observed)):
-            self.excess = excess.replace(graph.path, block.path, 1)
+        if chosen.plan is not None and self._budget is not None:
+            excess = self._measure_growth(graph, chosen, args, observed)
+            self.excess = self.excess or (excess and excess.replace(graph.path, block.path, 1))
         return results, None
+
+    def _measure_growth(
+        self, graph: BlockGraph, chosen: Chosen, args: Sequence[Any], observed: dict[str, int]
+    ) -> str | None:
+        """Counts what a call took beyond its plan. Returns a sentence on any size from data that was over it."""
+        schedule, _, sizes, plan = chosen
+        assert plan is not None
+        assumed = _larger(plan.sizes, sizes) if plan.graph is graph else sizes
+        excess, is_planned = _excess(graph, assumed, observed), schedule is plan.schedule
+        if excess or not is_planned or assumed != plan.sizes:
+            own = graph.footprint(schedule, (*sizes, *observed.items()) if excess else sizes)
+            expected = _footprint(plan, self._expected) if is_planned else _room(plan, self._expected)
+            saved_bytes = max(0, own.saved_bytes - expected.saved_bytes)
+            self._saved_bytes += saved_bytes
+            self._working_bytes = max(self._working_bytes, own.peak_bytes - expected.peak_bytes - saved_bytes)
+            self._given_bytes = max(self._given_bytes, _given_bytes(args) - int(self._expected * plan.given_bytes))
+        return excess
+
+
+def _footprint(plan: CapturedPlan, times: float) -> Footprint:
+    """Some multiple of the memory that a block was planned with."""
+    return Footprint(*(math.ceil(times * size) for size in plan.graph.footprint(plan.schedule, plan.sizes)))
+
+
+def _room(plan: CapturedPlan, times: float) -> Footprint:
+    """The same for another schedule, none of whose own saves would wait on the host."""
+    planned = _footprint(plan, times)
+    return planned._replace(saved_bytes=0) if plan.offloaded.values else planned
+
+
+def _larger(planned: Sizes, sizes: Sizes) -> Sizes:
+    """A plan's sizes, each raised to a call's where that is larger."""
+    given = dict(sizes)
+    return tuple([(name, max(size, given.get(name, 0))) for name, size in planned])
 
 
 def _given_bytes(args: Sequence[Any]) -> int:

@@ -40,12 +40,7 @@ class StepPlan(NamedTuple):
     fits_as_chunk: bool
     head_room: HeadRoom
     repeating_wrappers: frozenset[str]  # the blocks whose wrappers repeat their collectives
-
-    @property
-    def slack(self) -> float:
-        """How many times its peak the budget is. The lowest peak has no limit."""
-        budget = self.plan.budget_bytes
-        return math.inf if budget is None else max(1.0, budget / max(1, self.plan.peak_bytes))
+    slack: float  # how many times its peak would fit in what the budget has not reserved; infinite for the lowest peak
 
 
 class StepPlanner:
@@ -93,7 +88,7 @@ class StepPlanner:
         budget = self._options.budget
         if isinstance(budget, int) and (peak_bytes := self._recorded_peak(in_flight=in_flight)) > budget:
             warn_over_budget(
-                f"it was recorded with every block replayed, and may have peaked at {show_bytes(peak_bytes)} of a "
+                f"it was recorded before it had a plan, and may have peaked at {show_bytes(peak_bytes)} of a "
                 f"budget of {show_bytes(budget)}."
             )
 
@@ -110,10 +105,9 @@ class StepPlanner:
     def growth_bytes(self, saved_bytes: Mapping[Place, int], scale: float = 1.0) -> int:
         """How much higher than planned a forward that saved these bytes may peak. Routed rows have an allowance."""
         allowed = dict.fromkeys(saved_bytes, 1.0)
-        for it in self.recorded.recorder.deliveries.all:
-            allowed[it.place] = max(
-                allowed.get(it.place, 1.0), it.assumed_rows(self._options.imbalance) / max(1, it.rows)
-            )
+        for delivery in self.recorded.recorder.deliveries.all:
+            allowance = delivery.assumed_rows(self._options.imbalance) / max(1, delivery.rows)
+            allowed[delivery.place] = max(allowed.get(delivery.place, 1.0), allowance)
         grown = (
             size - max(scale, self.recorded.scale) * allowed[place] * self.saved_bytes.get(place, 0)
             for place, size in saved_bytes.items()
@@ -123,7 +117,7 @@ class StepPlanner:
     def _recorded_peak(self, is_lower_bound: bool = False, in_flight: int = 1) -> int:
         graph = self.recorded.graph(self._options.imbalance, is_lower_bound, as_recorded=True).graph
         deliveries = [] if is_lower_bound else self.recorded.recorder.deliveries.all
-        rows = {rows_symbol(at): it.rows for at, it in enumerate(deliveries)}
+        rows = {rows_symbol(at): delivery.rows for at, delivery in enumerate(deliveries)}
         return peak_with_every_wrapper(graph, dataclasses.replace(self._options, in_flight=in_flight), rows)
 
     def _plan(self, options: Options) -> StepPlan | BudgetError:
@@ -166,7 +160,8 @@ class StepPlanner:
         blocks = self.recorded.block_plans(step, plan)
         wrappers = ((name, own) for (name, _), own in blocks.items() if isinstance(own, BlockPlan) and own.is_wrapped)
         repeating = frozenset(name for name, own in wrappers if own.repeats_collectives)
-        return StepPlan(step.graph, plan, blocks, fits_as_chunk, room, repeating)
+        slack = max(1.0, (budget - self.reserved_bytes) / max(1, plan.peak_bytes)) if isinstance(budget, int) else math.inf
+        return StepPlan(step.graph, plan, blocks, fits_as_chunk, room, repeating, slack)
 
     def _refusal(self, graph: Graph, lowest: Plan, budget: int) -> BudgetError:
         """A budget must also hold the step that is recorded."""
