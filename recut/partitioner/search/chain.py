@@ -170,7 +170,7 @@ class Chain:
 
 def _peak(segment: Segment, entry: Candidate) -> int:
     forward_bytes = segment.forward_offset_bytes + entry.forward.peak_bytes
-    return max(forward_bytes, segment.backward_offset_bytes + entry.backward.peak_bytes)
+    return max(forward_bytes, segment.backward_offset_bytes + entry.backward.peak_bytes) + entry.copy_bytes
 
 
 def _undominated(peak_bytes: Integers, time_ns: Integers) -> Integers:

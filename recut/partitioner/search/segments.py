@@ -187,9 +187,11 @@ def _extract(
     ops = forward + backward + [op for it in stand_ins for op in (it.store, it.load)]
     touched = (value for op in ops[len(forward) :] for value in costs.inputs[op] + costs.outputs[op])
     others = (value for value in touched if not 0 <= costs.producer[value] < len(problem.forward))
-    values = tuple(
-        dict.fromkeys([*own, *(value for value in others if costs.bytes[value] or value in problem.stand_in_at)])
-    )
+    # Each captured block copies its own state, such as a generator's. In one graph, segments may share a copy.
+    read = (value for op in forward for value in costs.inputs[op] if problem.wrappers is not None)
+    state = [value for value in read if value in problem.copy_bytes]
+    sized = (value for value in others if costs.bytes[value] or value in problem.stand_in_at)
+    values = tuple(dict.fromkeys([*own, *sized, *state]))
     value_id = {value: index for index, value in enumerate(values)}
     op_id = {op: index for index, op in enumerate(ops)}
 
@@ -228,13 +230,14 @@ def _extract(
         backward=tuple(
             BackwardKernel(tuple([op_id[op] for op in kernel.ops]), local(kernel.needs)) for kernel in kernels
         ),
-        kept=among_own(problem.kept) | leaving,
+        kept=among_own(problem.kept) | leaving | frozenset(local(state)),
         dropped=among_own(problem.dropped) - among_own(relaxed) - leaving,
         forward_results=leaving,
         backward_results=frozenset(local(list(outlasting))),
         home=(-1,) * len(values),
         inlined=among_own(problem.inlined),
         once=among_own(problem.once),
+        copy_bytes={value_id[value]: problem.copy_bytes[value] for value in state},
         stand_ins=tuple(
             StandIn(
                 value_id[it.value], value_id[it.stand_in], op_id[it.after], op_id[it.store], op_id[it.load], it.method
