@@ -171,7 +171,9 @@ class StepBudget:
             self._weight_tables = weight_tables(root)
         return (weight for table in self._weight_tables for weight in table.values() if weight is not None)
 
-    def _captured_blocks(self, known: _KnownInputs | None, planned: StepPlan | None, overshoot: float) -> CapturedBlocks:
+    def _captured_blocks(
+        self, known: _KnownInputs | None, planned: StepPlan | None, overshoot: float
+    ) -> CapturedBlocks:
         budget, copies = self._options.budget, self._in_flight * max(len(self._blocks), len(self._wrappers))
         scale = known.inputs.scale if known else 1.0
         expected, allowed = scale * overshoot**2, scale * (planned.slack if planned else 1.0)

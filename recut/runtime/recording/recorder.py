@@ -32,6 +32,7 @@ from recut.ops.routes import holds_decisions
 from recut.ops.scratch import uncompiled_scratch_bytes
 from recut.options import Mark, Policy
 from recut.passes.marks import FIRST_CHECKPOINT
+from recut.passes.tiling.loop import TILED
 from recut.runtime.capture.call import offloadable_inputs
 from recut.runtime.recording.deliveries import Deliveries, Place
 from recut.runtime.recording.nodes import Edge, NodeRecord, edge_to
@@ -43,8 +44,10 @@ from recut.runtime.replay.recorded_results import ResultKey
 from recut.runtime.replay.region_call import RegionCall, RegionConfig
 from recut.runtime.replay.region_pass import site_of
 from recut.runtime.replay.routes import routes_among
+from recut.runtime.replay.samples import SAMPLE_SIZE
 
 _RNG_STATE_BYTES = 1 << 13  # the CPU generator's state, which a wrapper holds once, and twice more for each draw
+_HEAD_SAMPLE_BYTES = 4 * 8 * SAMPLE_SIZE  # of a deferred head's input, weight, bias and labels, which no mode sees
 # A wrapper's host time in launches, for its snapshot and for the modes and hooks of both passes. It is the price of the
 # block's first op, which only a wrapper's replay runs again. Measured on the CPU with benchmarks/finetune.py.
 _WRAPPER_LAUNCHES, _LAUNCHES_PER_WRAPPED_OP = 200, 8
@@ -131,7 +134,7 @@ class ForwardRecorder:
             outputs,
             work=Work.ELEMENTWISE if transport not in (None, TransportKind.COLLECTIVE) else facts.work,
             flops=math.prod(flop_factors(call, facts.work)),
-            scratch_bytes=uncompiled_scratch_bytes(call, facts),
+            scratch_bytes=uncompiled_scratch_bytes(call, facts) + (_HEAD_SAMPLE_BYTES if call.op is TILED else 0),
             pin=Pin.ROUTE if outputs and _is_recorded_anyway(call, handling) else None,
             group=group_name_of_call(call.op, tuple(call.args), dict(call.kwargs)) if facts.transport else "",
             call=module_call,
@@ -197,7 +200,7 @@ class ForwardRecorder:
         is_reentrant = call.is_reentrant(first.rows.dispatched)
         if is_reentrant:
             block.inner_nodes = [NodeRecord.of(node) for node in nodes_since(outputs, block.first_node)]
-            block.inner_roots = [edge_to(it.grad_fn, it.output_nr) for it in outputs if it.grad_fn is not None]
+            block.inner_roots = [edge_to(out.grad_fn, out.output_nr) for out in outputs if out.grad_fn is not None]
             block.replay_stop = len(tables.ops)
         block.may_chain = not is_reentrant and not call.sharded_weights
         block.weight_bytes = sum(weight.nbytes for weight in call.sharded_weights)
@@ -230,7 +233,9 @@ class ForwardRecorder:
         record.replay_stop = add_op("captured", inputs, record.saves, scratch_bytes=forward_bytes - saved_bytes) + 1
         made = (local for tensor in tensors_in(results) for local in local_tensors(tensor))
         outputs = [tables.add_value(local) for local in made if tables.find(local) is None]
-        record.stop, record.end_node = add_op("result", (), outputs) + 1, next_sequence_number()
+        state_bytes = _RNG_STATE_BYTES if record.captured.graph.draws and not self.is_cuda else 0
+        record.inputs.append(state := tables.add_bytes(state_bytes))
+        record.stop, record.end_node = add_op("result", (), [*outputs, state]) + 1, next_sequence_number()
         record.escaping = set(outputs)
         self.marks += record.captured.marks(len(self.blocks))
         self.blocks.append(record)
@@ -253,7 +258,7 @@ class ForwardRecorder:
 
     def note_backward_scratch(self, results: Sequence[Tensor], scratch_bytes: int) -> None:
         """Notes what the node behind some results is known to allocate, besides the gradients that it gives."""
-        self.node_scratch |= {sequence_number(it.grad_fn): scratch_bytes for it in results if it.grad_fn is not None}
+        self.node_scratch |= {sequence_number(out.grad_fn): scratch_bytes for out in results if out.grad_fn}
 
     def note_saves(self, nodes: Iterable[Any]) -> None:
         """At the end of forward: notes what the nodes outside every wrapper have saved."""
@@ -301,7 +306,7 @@ class ForwardRecorder:
 
     def _locate(self) -> tuple[int, int]:
         """The innermost module call that is running, and the number of the policy's region around it, or -1."""
-        running = [((frame, id(it)), it) for frame, it in calling_modules(None) if self._paths.get(id(it))]
+        running = [((frame, id(one)), one) for frame, one in calling_modules(None) if self._paths.get(id(one))]
         pairs = zip(self._stack, running, strict=False)
         del self._stack[len(list(itertools.takewhile(lambda pair: pair[0][0] == pair[1][0], pairs))) :]
         for identity, module in running[len(self._stack) :]:

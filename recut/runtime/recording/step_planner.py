@@ -160,7 +160,9 @@ class StepPlanner:
         blocks = self.recorded.block_plans(step, plan)
         wrappers = ((name, own) for (name, _), own in blocks.items() if isinstance(own, BlockPlan) and own.is_wrapped)
         repeating = frozenset(name for name, own in wrappers if own.repeats_collectives)
-        slack = max(1.0, (budget - self.reserved_bytes) / max(1, plan.peak_bytes)) if isinstance(budget, int) else math.inf
+        slack = (
+            max(1.0, (budget - self.reserved_bytes) / max(1, plan.peak_bytes)) if isinstance(budget, int) else math.inf
+        )
         return StepPlan(step.graph, plan, blocks, fits_as_chunk, room, repeating, slack)
 
     def _refusal(self, graph: Graph, lowest: Plan, budget: int) -> BudgetError:

@@ -63,7 +63,7 @@ class RootConfig:
         budget = scope.current.budget
         if self.budget is None:
             return budget is None
-        return (call := self.budget.running) is not None and call is budget and not call.is_in_block
+        return (call := self.budget.running) is not None and not call.is_in_block and call is budget
 
     def refuse_library_settings(self, model: nn.Module) -> None:
         """Raises if a library has changed a setting since the set-up, so that the step would be wrong."""
