@@ -180,8 +180,10 @@ def is_tracing_failure(error: BaseException) -> bool:
     return isinstance(error, torch._dynamo.exc.TorchDynamoException) and backend_error(error) is error
 
 
-def compile_apart(function: Callable[..., Any], backend: Callable[..., Any], fullgraph: bool) -> Callable[..., Any]:
+def compile_apart(
+    function: Callable[..., Any], backend: Callable[..., Any], fullgraph: bool, **keywords: Any
+) -> Callable[..., Any]:
     """torch.compile at fixed sizes, without using up the recompiles that Dynamo allows the user's code."""
     # Dynamo counts against a function's code. Only later releases can isolate the frames beneath it too.
     fresh = _with_own_code(function)
-    return torch.compile(fresh, backend=backend, fullgraph=fullgraph, dynamic=False, **OWN_RECOMPILE_LIMIT)
+    return torch.compile(fresh, backend=backend, fullgraph=fullgraph, dynamic=False, **OWN_RECOMPILE_LIMIT, **keywords)

@@ -61,10 +61,12 @@ def backend_of(callback: Any) -> tuple[Any, Mapping[str, Any]]:
     return callback, {}
 
 
-def compiler_apart(backend: Callable[..., Any], fullgraph: bool, dynamic: bool) -> Callable[[Any], Any]:
+def compiler_apart(
+    backend: Callable[..., Any], fullgraph: bool, dynamic: bool, **keywords: Any
+) -> Callable[[Any], Any]:
     """Like torch.compile. What it compiles shares graphs and, where PyTorch allows, its own recompile limit."""
     compiled: Any = torch.compile(
-        nn.Identity(), backend=backend, fullgraph=fullgraph, dynamic=dynamic, **OWN_RECOMPILE_LIMIT
+        nn.Identity(), backend=backend, fullgraph=fullgraph, dynamic=dynamic, **OWN_RECOMPILE_LIMIT, **keywords
     )
     return getattr(compiled, "dynamo_ctx", lambda target: target)
 
@@ -136,7 +138,7 @@ def copy_backend_options() -> None:
     same dict, and Dynamo would serve that one the old graph.
     """
     for wrapper in itertools.islice(_running_selves(torch._TorchCompileWrapper), 1):
-        wrapper.kwargs = {name: dict(it) if isinstance(it, dict) else it for name, it in wrapper.kwargs.items()}
+        wrapper.kwargs = {name: dict(arg) if isinstance(arg, dict) else arg for name, arg in wrapper.kwargs.items()}
 
 
 def on_recompile_limit(refuse: Callable[[], Exception]) -> None:
@@ -157,12 +159,12 @@ def on_recompile_limit(refuse: Callable[[], Exception]) -> None:
 
     for context in itertools.islice(_running_selves(eval_frame.OptimizeContext), 1):
         context.enter_exit_hooks[:] = [
-            *(it for it in context.enter_exit_hooks if getattr(it, "__module__", "") != __name__),
+            *(hook for hook in context.enter_exit_hooks if getattr(hook, "__module__", "") != __name__),
             enter,
         ]
 
 
 def has_compiled_parts(model: nn.Module) -> bool:
     """Whether torch.compile was called on any of a model's modules, or on their forwards or attributes."""
-    parts = (it for module in model.modules() for it in (module, type(module).forward, *vars(module).values()))
+    parts = (part for module in model.modules() for part in (module, type(module).forward, *vars(module).values()))
     return any(map(compile_call, parts))

@@ -21,7 +21,11 @@ MAX_SIZE = 1 << 62
 def validate(dump: Dump) -> None:
     """Raises a ValueError that says what is wrong, if anything is."""
     graph, plan, options = dump.graph, dump.plan, dump.options
-    methods = {options.save_format, *(save.save_method for save in plan.saved), *(name for _, name in plan.schedule.stored)}
+    methods = {
+        options.save_format,
+        *(save.save_method for save in plan.saved),
+        *(name for _, name in plan.schedule.stored),
+    }
     if strange := sorted(name for name in methods if name is not None and name not in SAVE_METHODS):
         raise ValueError(f"it uses the save method {strange[0][:40]!r}, which this release does not have")
     budget = options.budget if isinstance(options.budget, int) else 1
@@ -170,7 +174,10 @@ def _evaluate_all(graph: Graph, symbols: Mapping[str, int]) -> None:
     if not all(0 <= size < MAX_SIZE for size in symbols.values()):
         raise ValueError("a symbol's value is out of range")
     values = [*graph.values, *(value for alternative in graph.alternatives for value in alternative.values)]
-    ops = [*graph.ops, *(op for alternative in graph.alternatives for _, some in alternative.replacements for op in some)]
+    ops = [
+        *graph.ops,
+        *(op for alternative in graph.alternatives for _, some in alternative.replacements for op in some),
+    ]
     sizes = {size for value in values for size in (value.bytes, *value.shape)}
     sizes.update(*((op.flops, op.scratch_bytes, op.inner_bytes, op.inner_kernels, op.streamed_bytes) for op in ops))
     for size in sizes:

@@ -37,6 +37,7 @@ class StepResults:
     lossy_tolerance: float = 0.0  # for gradients: that of the save methods which its graphs or its blocks use
     one_graph: bool = False
     has_wrappers: bool = False
+    has_captured_blocks: bool = False
     draws_on_gpu: bool = False
     refusal: str = ""  # what the check by value said as backward ended
     unread: tuple[str, ...] = ()  # the paths of the outputs that are None

@@ -30,7 +30,8 @@ from recut.options import Compiler, Options, add_options, parse_options
 from recut.passes.origins import record_origins
 from recut.passes.pipeline import inductor_settings
 from recut.registry import plans
-from recut.runtime.replay import wrapper
+from recut.runtime.capture.blocks import calls_captured
+from recut.runtime.replay.wrapper import calls_wrapped
 from recut.runtime.setup.install import applied_options
 from recut.save_methods import SAVE_METHODS
 from recut.verification import isolation
@@ -103,7 +104,8 @@ def _run_as_training(model: nn.Module, inputs: Any, options: Mapping[str, Any]) 
         else:
             config = _RunConfig(outer and _with_options(outer, inner), inner, applied)
         got = _run(root, inputs, config)
-        if uses_backend or own or got.has_wrappers:  # `recut.checkpoint` and the decorator show only when they run
+        # `recut.checkpoint` and the decorator show only when they run.
+        if uses_backend or own or got.has_wrappers or got.has_captured_blocks:
             return config, got
     config = _RunConfig(CompileCall(backend, {"options": options}, fullgraph=True, dynamic=False), None)
     if not (applied and parsed.reentrant is True):  # only a wrapper can be reentrant
@@ -120,8 +122,8 @@ def _with_options(call: CompileCall, options: Mapping[str, Any]) -> CompileCall:
     """A call of recut's backend in which these options take precedence; any other call as it is."""
     if call.backend is not backend:
         return call
-    own = {**call.keywords.get("options", {}), **{key: it for key, it in call.keywords.items() if key == "mode"}}
-    kept = {name: it for name, it in own.items() if "compiler" not in options or name not in _COMPILER_OPTIONS}
+    own = {**call.keywords.get("options", {}), **{key: arg for key, arg in call.keywords.items() if key == "mode"}}
+    kept = {name: value for name, value in own.items() if "compiler" not in options or name not in _COMPILER_OPTIONS}
     return dataclasses.replace(call, keywords={"options": {**kept, **options}})
 
 
@@ -166,15 +168,19 @@ def _run(original: nn.Module, given: Any, config: _RunConfig, reference_for: Ste
         if config.outer is not None and inner is not None:
             call = compilers.get(config.outer)(model)
         elif config.outer is not None:
-            compiled = faking.compile_apart(_call, compilers.backend_for(config.outer), config.outer.fullgraph)
+            own = compilers.backend_for(config.outer)
+            compiled = faking.compile_apart(_call, own, config.outer.fullgraph, **_shown_keywords(config.outer))
             call = lambda *args, **kwargs: compiled(model, args, kwargs)  # noqa: E731
-        # Under a budget, wrappers record their first call, and the second is the first to follow the plan.
+        # Under a budget, the first call is recorded, and the second is the first to follow the plan.
         has_budget = inner is not None and any(options.budget for options in applied_options(model))
         compilers.outcome.unread = reference_for.unread if reference_for else ()
         _train(call, model, inputs, compilers.outcome, calls=2 if has_budget else 1)
         outer = config.outer or recompiling.in_place_call(original)
-        compilers.outcome.one_graph = not compilers.outcome.has_wrappers and compilers.is_whole(outer)
-    return compilers.outcome
+    outcome = compilers.outcome
+    outcome.one_graph = not (outcome.has_wrappers or outcome.has_captured_blocks) and compilers.is_whole(outer)
+    if (reference_for or outcome).has_captured_blocks:  # those report no routes, so the two lists would not line up
+        outcome.routes = {}
+    return outcome
 
 
 def _train(call: Callable[..., Any], model: nn.Module, inputs: Any, outcome: StepResults, calls: int) -> None:
@@ -182,7 +188,7 @@ def _train(call: Callable[..., Any], model: nn.Module, inputs: Any, outcome: Ste
     for leaf in (*leaves.values(), *model.parameters()):
         leaf.grad = None
     devices = sorted({leaf.device.index for leaf in (*leaves.values(), *model.parameters()) if leaf.is_cuda})
-    (args, kwargs), wrapped = _arguments(inputs), wrapper.calls_wrapped()
+    (args, kwargs), wrapped, captured = _arguments(inputs), calls_wrapped(), calls_captured()
     before = [torch.cuda.get_rng_state(index) for index in devices]
     for _ in range(calls):
         earlier = {id(leaf): leaf for _, leaf in contents(model, "")}
@@ -201,9 +207,9 @@ def _train(call: Callable[..., Any], model: nn.Module, inputs: Any, outcome: Ste
     outcome.draws_on_gpu = not all(map(torch.equal, before, after.values()))
     outcome.outputs = {f"the {path}": local_copy(leaf) for path, leaf in outputs.items() if isinstance(leaf, Tensor)}
     outcome.packed = sum(tensor.packed for plan in plans(model) for tensor in plan.saved)
-    outcome.has_wrappers = wrapper.calls_wrapped() > wrapped
-    methods = [SAVE_METHODS[it.save_method] for plan in plans(model) for it in plan.saved if it.save_method]
-    methods += [method for it in applied_options(model) if not it.budget for method in it.save_methods]
+    outcome.has_wrappers, outcome.has_captured_blocks = calls_wrapped() > wrapped, calls_captured() > captured
+    methods = [SAVE_METHODS[save.save_method] for plan in plans(model) for save in plan.saved if save.save_method]
+    methods += [method for own in applied_options(model) if not own.budget for method in own.save_methods]
     outcome.lossy_tolerance = max((method.tolerance for method in methods), default=0.0)
     outcome.routes, outcome.buffers = routes, {name: local_copy(value) for name, value in model_state(model)}
     # Backward reaches the last parameters first, and a wrong gradient spoils all that follow it.
@@ -250,7 +256,8 @@ class _Compilers:
     def get(self, call: CompileCall) -> Callable[[Any], Any]:
         """Equal calls share a compiler, so that identical blocks share their graphs."""
         if all(known != call for known, _ in self._made):
-            self._made.append((call, recompiling.compiler_apart(self.backend_for(call), call.fullgraph, call.dynamic)))
+            own, keywords = self.backend_for(call), _shown_keywords(call)
+            self._made.append((call, recompiling.compiler_apart(own, call.fullgraph, call.dynamic, **keywords)))
         return next(compiler for known, compiler in self._made if known == call)
 
     def is_whole(self, outer: CompileCall | None) -> bool:
@@ -258,7 +265,7 @@ class _Compilers:
         return outer is not None and (outer.fullgraph or self._graphs == 1)
 
     def backend_for(self, call: CompileCall) -> Backend:
-        def compile_graph(graph: fx.GraphModule, examples: Sequence[Any]) -> CompiledFn:
+        def compile_graph(graph: fx.GraphModule, examples: Sequence[Any], **_: Any) -> CompiledFn:
             self._graphs += 1
             values = (node.meta.get(EXAMPLE_VALUE) for node in graph.graph.nodes)
             self.outcome.dtypes.update(value.dtype for value in values if isinstance(value, Tensor))
@@ -277,6 +284,11 @@ class _Compilers:
             return functools.wraps(backend)(compile_graph)
         vars(compile_graph)["compiler_fn"] = call.backend
         return compile_graph
+
+
+def _shown_keywords(call: CompileCall) -> Mapping[str, Any]:
+    """A block that recut's backend would compile is captured, and takes its compiler from these."""
+    return call.keywords if call.backend is backend else {}
 
 
 def _stock(options: Options) -> Backend:

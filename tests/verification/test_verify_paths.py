@@ -12,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 
 import recut
 from recut import verify
+from recut.runtime.capture.blocks import calls_captured
 from tests.distributed.ranks import assert_passes
 from tests.integrations.test_megatron import RANDOM, TrackerDouble, forked_dropout, module_double
 from tests.runtime.paths import around
@@ -22,8 +23,15 @@ EAGER = {"backend": "recut", "options": {"compiler": "eager"}}
 WHOLE = {"backend": "recut", "options": PER_BLOCK, "fullgraph": True}
 
 
+WRAPPERS = {"policy": "per_block", "capture": False}
+
+
 def applied(model):
     return recut.apply(model, policy="per_block")
+
+
+def wrapped(model):
+    return recut.apply(model, **WRAPPERS)
 
 
 def by_method(model, **settings):
@@ -72,7 +80,8 @@ def as_compiled_class(model):
 # Each one's block, its set-up, and whether that is one graph.
 SET_UPS = {
     "apply": (Impure, applied, False),
-    "budget": (Impure, lambda model: recut.apply(model, budget="min"), False),
+    "wrappers": (Impure, wrapped, False),
+    "budget": (Impure, lambda model: recut.apply(model, budget="min", capture=False), False),
     "decorator": (Decorated, lambda model: model, False),
     "checkpoint": (Checkpointed, lambda model: model, False),
     "backend": (Impure, lambda model: torch.compile(model, **WHOLE), True),
@@ -105,14 +114,14 @@ def test_a_models_own_set_up_is_what_runs(block, set_up, one_graph):
         verify(set_up(faulty(block, lambda x, n: x + (n == 1))), x)
 
 
-@pytest.mark.parametrize("options", [{}, {"policy": "per_block"}], ids=["no options", "the same options"])
+@pytest.mark.parametrize("options", [{}, WRAPPERS], ids=["no options", "the same options"])
 def test_a_fault_that_only_a_wrapper_has_is_found(options):
     def counting(block, hidden, x):
         return hidden * torch.full((), 1 + (next(FAULT["calls"]) == 2))
 
     FAULT["calls"] = itertools.count()
     with pytest.raises(AssertionError, match=r"^the gradient of"):
-        verify(applied(around(counting)), torch.randn(8, 16), **options)
+        verify(wrapped(around(counting)), torch.randn(8, 16), **options)
 
 
 def test_a_replay_that_training_would_refuse_fails_though_its_gradients_match():
@@ -121,7 +130,19 @@ def test_a_replay_that_training_would_refuse_fails_though_its_gradients_match():
 
     FAULT["calls"] = itertools.count()
     with pytest.raises(AssertionError, match=r"^the replay of blocks\.1 differs from its forward"):
-        verify(applied(around(counting)), torch.randn(8, 16))
+        verify(wrapped(around(counting)), torch.randn(8, 16))
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_captured_blocks_run_with_their_own_compiler(is_compiled, monkeypatch):
+    class Choosing(Residual):
+        def forward(self, x):
+            return super().forward(x) * x.gather(1, x.topk(2).indices).mean()
+
+    monkeypatch.setattr("recut.runtime.capture.graph.compile_with_inductor", None)
+    model, before = applied(Stack(Choosing, 2)), calls_captured()
+    found = verify(by_method(model, **EAGER) if is_compiled else model, torch.randn(8, 16, requires_grad=True))
+    assert calls_captured() == before + 2 and found.worst_error < 1e-5
 
 
 def test_the_users_backend_compiles_both_steps_and_keeps_its_own_graphs():
@@ -154,7 +175,7 @@ def test_uncompiled_code_sets_the_tolerance_and_may_pack():
 def test_both_steps_start_from_the_same_tracker_and_leave_it_alone(monkeypatch):
     module_double(monkeypatch, RANDOM, _CUDA_RNG_STATE_TRACKER=(tracker := TrackerDouble(holds_generators=True)))
     before = tracker.state()
-    verify(applied(around(forked_dropout)), torch.randn(8, 16))
+    verify(wrapped(around(forked_dropout)), torch.randn(8, 16))
     assert torch.equal(tracker.state(), before)
 
 
@@ -189,16 +210,16 @@ def a_fault_on_one_rank_fails_all():
     with pytest.raises(AssertionError, match=r"^the gradient of blocks.1.down.weight") as caught:
         verify(applied(faulty(Exchanging, on_rank_one(lambda x, n: x.flip(0) if n == 1 else x))), x)
     assert ("raised on rank 1" in str(caught.value)) == (dist.get_rank() == 0)
-    assert verify(applied(faulty(Exchanging, lambda x, n: x)), x).worst_error == 0
+    assert verify(applied(faulty(Exchanging, lambda x, n: x)), x).worst_error < 1e-5
 
 
 def an_error_on_one_rank_stops_all():
     for call in range(3):  # in forward, in the replay and in the reference
-        model = applied(faulty(Exchanging, on_rank_one(lambda x, n, call=call: {}["absent"] if n == call else x)))
+        model = wrapped(faulty(Exchanging, on_rank_one(lambda x, n, call=call: {}["absent"] if n == call else x)))
         with pytest.raises(KeyError, match="absent"):
             verify(model, torch.randn(8, 16))
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
-        verify(applied(faulty(Exchanging, lambda x, n: x)), torch.randn(8, 16 + dist.get_rank()))
+        verify(wrapped(faulty(Exchanging, lambda x, n: x)), torch.randn(8, 16 + dist.get_rank()))
 
 
 def one_rank_may_verify_a_model_with_no_collectives():
@@ -219,7 +240,9 @@ def a_sharded_model_is_verified_and_left_as_it_was():
     for each in (model, untouched):
         torch.manual_seed(1)
         each(x).backward()
-        left.append([[it.grad.to_local() for it in each.parameters()], list(each.buffers()), each.blocks[0].calls])
+        left.append(
+            [[weight.grad.to_local() for weight in each.parameters()], list(each.buffers()), each.blocks[0].calls]
+        )
     torch.testing.assert_close(*left, rtol=0, atol=0)
     with pytest.raises(AssertionError, match=r"^the gradient of"):
         verify(sharded(faulty(Impure, on_rank_one(lambda x, n: x + (n == 1)))), x)

@@ -42,6 +42,12 @@ log = logging.getLogger("recut")
 _MOST_TRACES = 8
 _COMPILER_OPTIONS = {"compiler", "inductor", "mode"}
 _ANOTHER_RANK = "another rank could not capture it"
+_calls = 0
+
+
+def calls_captured() -> int:
+    """How many calls of blocks have run as graphs so far."""
+    return _calls
 
 
 class BlockKind:
@@ -116,12 +122,14 @@ class Capture:
         fall_back: Callable[[LeavingWatch | None], Any],
     ) -> Any:
         """Calls a block as a graph, or else calls `fall_back`, which must run it under the watch that it is given."""
+        global _calls
         if (kind := self._kind(module, is_region, dynamo)) is None or compile_call(function):
             return fall_back(None)
         block = BlockCall(path, module, kind)
         if (reason := kind.refusal if kind.is_wrapped else refusal_of_call()) is None:
             try:
                 result = _call_as_graph(block, function, args, kwargs)
+                _calls += 1
                 self._refused.pop(path, None)
                 if scope.current.offloads is not None:
                     scope.current.offloads.block_returned(result)
