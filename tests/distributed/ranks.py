@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import gc
 import importlib
 import multiprocessing.forkserver
 import os
@@ -67,11 +68,15 @@ def _run_all(module, cases):
         torch.compiler.reset()
         torch.manual_seed(0)
         try:
-            getattr(importlib.import_module(module), name)(*arguments)
+            function = getattr(importlib.import_module(module), name)
+            gc.collect()
+            gc.freeze()  # the meter collects before each peak, which takes far longer than a step if it scans PyTorch
+            function(*arguments)
             results[(name, *arguments)] = None
         except (Exception, pytest.fail.Exception):
             results[(name, *arguments)] = traceback.format_exc()
-            break  # another rank may be inside a collective
+            if dist.get_world_size() > 1:  # another rank may be inside a collective
+                break
     return results
 
 
