@@ -146,7 +146,7 @@ def _train(case: Case, answer: dict[str, Any], device: str) -> None:
         import peft
 
         model = peft.get_peft_model(model, peft.LoraConfig(r=case.lora, target_modules=answer["lora_targets"]))
-    recut.apply(model, **answer["options"])
+    recut.apply(model, **answer["options"], capture=False)  # uncompiled, the prediction is for wrappers
     if case.compile:
         model.compile(backend="recut", fullgraph=True)
     if _ranks() > 1 and case.sharding == "fsdp":

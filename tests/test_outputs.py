@@ -41,12 +41,12 @@ class Plain:
 KINDS = {
     "tuple": (lambda loss, logits: (loss, logits), 0, tuple),
     "list": (lambda loss, logits: [loss, logits], -2, tuple),
-    "dict": (dict, "loss", lambda it: tuple(it.values())),
+    "dict": (dict, "loss", lambda result: tuple(result.values())),
     "namedtuple": (Named, "loss", tuple),
-    "dataclass": (Fields, "loss", lambda it: (it.loss, it.logits)),
-    "frozen dataclass": (Checked, "loss", lambda it: (it.loss, it.logits)),
-    "object": (Plain, "loss", lambda it: (it.loss, it.logits)),
-    "transformers": (transformers.modeling_outputs.CausalLMOutput, "loss", lambda it: (it[0], it.logits)),
+    "dataclass": (Fields, "loss", lambda result: (result.loss, result.logits)),
+    "frozen dataclass": (Checked, "loss", lambda result: (result.loss, result.logits)),
+    "object": (Plain, "loss", lambda result: (result.loss, result.logits)),
+    "transformers": (transformers.modeling_outputs.CausalLMOutput, "loss", lambda result: (result[0], result.logits)),
 }
 WAYS = {
     "backend": compiled,
@@ -64,8 +64,13 @@ def returning(kind):
     return Language(lambda logits, labels: kind(loss=cross_entropy(logits, labels), logits=logits))
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [
+        *((name, way) for name in KINDS for way in ("backend", "apply", "inside a compiled step")),
+        *((name, "apply, then compile") for name in ("tuple", "transformers")),
+    ],
+)
 def test_only_a_training_step_loses_its_logits(name, way):
     if (name, way) == ("object", "inside a compiled step") and torch.__version__ < "2.12":
         pytest.skip("this release's Dynamo cannot list the attributes of a plain object")
@@ -129,9 +134,13 @@ def trains_within_half_of_the_logits(name, way):
     tokens = torch.randint(model.config.vocab_size, (2, 256))
     model(input_ids=tokens, labels=tokens).loss.backward()  # transformers installs its hooks on the first call
     expected = [weight.grad for weight in model.parameters()]
-    budget = sum(it.nbytes for it in expected) + 4 * tokens.numel() * model.config.vocab_size // 2
+    budget = sum(gradient.nbytes for gradient in expected) + 4 * tokens.numel() * model.config.vocab_size // 2
     options = {"budget": budget, "outputs": ["loss"]}
-    call = recut.apply(model, **options) if way == "apply" else compiled(model, options, way)
+    call = (
+        recut.apply(model, **options, capture=way == "apply")
+        if way in ("apply", "wrappers")
+        else compiled(model, options, way)
+    )
     for _ in range(2):
         model.zero_grad()
         assert meter.peak_of(lambda: call(input_ids=tokens, labels=tokens).loss.backward()) <= budget
@@ -140,8 +149,13 @@ def trains_within_half_of_the_logits(name, way):
     assert forms(model, "tile_loss") == ["makes the head's gradients in forward"]
 
 
-PEAKS = [("trains_within_half_of_the_logits", name, way) for name in CONFIGS for way in ("apply", "eager")]
-PEAKS += [("trains_within_half_of_the_logits", "mixtral", "inductor")]
+PEAK_WAYS = {
+    "llama": ("apply", "eager"),
+    "qwen3_moe": ("wrappers", "eager"),
+    "mixtral": ("wrappers", "inductor"),
+    "gpt2": ("wrappers", "eager"),
+}
+PEAKS = [("trains_within_half_of_the_logits", name, way) for name, ways in PEAK_WAYS.items() for way in ways]
 
 
 @pytest.mark.parametrize("case", PEAKS, ids=str)

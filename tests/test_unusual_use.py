@@ -21,10 +21,11 @@ from tests.support import Residual, Stack, assert_matches, compiled, one_step, r
 WAYS = {
     "region": lambda model, compiler: compiled(model, {"policy": "per_block"}, compiler),
     "budget": lambda model, compiler: compiled(model, {"budget": "min"}, compiler),
-    "wrappers": lambda model, _: recut.apply(model, policy="per_block"),
+    "captured": lambda model, _: recut.apply(model, budget="min"),
+    "wrappers": lambda model, _: recut.apply(model, policy="per_block", capture=False),
     "reentrant": lambda model, _: recut.apply(model, policy="per_block", reentrant=True),
     "chunk": lambda model, _: recut.apply(model, policy="chunk"),
-    "wrappers with a budget": lambda model, _: recut.apply(model, budget="min"),
+    "wrappers with a budget": lambda model, _: recut.apply(model, budget="min", capture=False),
     "wrapped graphs": lambda model, compiler: compile_blocks(recut.apply(model, policy="per_block"), "recut", compiler),
 }
 every_way = pytest.mark.parametrize("way", WAYS)
@@ -60,7 +61,7 @@ def test_a_second_derivative_is_right_or_refused(way):
         (loss + 1e4 * torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()).backward()
 
     model, call, reference = pair(way)
-    if way in ("wrappers", "chunk", "wrappers with a budget"):
+    if way in ("captured", "wrappers", "chunk", "wrappers with a budget"):
         penalise(call)
         penalise(reference)
         assert worst_error(model, reference) < 1e-4
@@ -180,7 +181,7 @@ def test_reduce_overhead():
     assert worst_error(model, reference) < 1e-5
 
 
-@pytest.mark.parametrize("way", ["budget", "reentrant", "wrappers with a budget", "wrapped graphs"])
+@pytest.mark.parametrize("way", ["budget", "captured", "reentrant", "wrappers with a budget", "wrapped graphs"])
 def test_200_steps_neither_grow_nor_recompile(way):
     def live():
         things = gc.get_objects()

@@ -49,7 +49,7 @@ def set_up_models():
     own.pool, own.checkpoint = recut.BufferPool(1, (2, 2)), recut.checkpoint
     own.blocks[0].forward = functools.partial(type(own.blocks[0]).forward, own.blocks[0])
     recut.apply(own, policy="per_block")
-    for model in models.values():  # a decorated instance is set up at its first call
+    for model in (models["one_region"], models["decorated"]):  # a decorated instance is set up at its first call
         model(batch()).sum().backward()
         model.zero_grad()
     return models

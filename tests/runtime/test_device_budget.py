@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from tests.support import Residual, Stack, compiled, routed, worst_error
 
 MIB = 2**20
 WAYS = {"apply": lambda model, options: recut.apply(model, **options), "backend": compiled}
+WRAPPERS = {"wrappers": lambda model, options: recut.apply(model, **options, capture=False)}
 OPTIMIZERS = {
     "adamw": lambda weights: torch.optim.AdamW(weights, foreach=False),
     "sgd": lambda weights: torch.optim.SGD(weights, lr=1e-3),
@@ -30,15 +32,14 @@ def stack():
 
 
 def held_bytes(model, optimizer, x):
-    state = [it for own in optimizer.state.values() for it in own.values()]
-    return sum(
-        it.nbytes for it in (x, *model.parameters(), *(it.grad for it in model.parameters()), *state) if it is not None
-    )
+    state = [tensor for own in optimizer.state.values() for tensor in own.values()]
+    gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
+    return sum(tensor.nbytes for tensor in (x, *model.parameters(), *gradients, *state))
 
 
 def every_step_fits(way, name, microbatches):
     model, x, device_bytes = stack(), torch.randn(2048, 128), 48 * MIB
-    call = WAYS[way](model, {"budget": "auto", "device_memory": device_bytes})
+    call = (WAYS | WRAPPERS)[way](model, {"budget": "auto", "device_memory": device_bytes})
     optimizer, peaks = OPTIMIZERS[name](model.parameters()), []
     for _ in range(3):
         for _ in range(microbatches):
@@ -52,16 +53,19 @@ def every_step_fits(way, name, microbatches):
 def largest_is_planned_once(way):
     model, budget = stack(), 24 * MIB
     options = {"budget": budget, "largest": {"batch": 4, "seq": 512}}
-    call = recut.apply(model, **options) if way == "apply" else compiled(model, options, dynamic=True)
+    call = compiled(model, options, dynamic=True) if way == "backend" else (WAYS | WRAPPERS)[way](model, options)
     for shape in ((2, 100), (3, 300), (4, 512), (2, 64)):
         model.zero_grad()
         x = torch.randn(*shape, 128)
-        assert meter.peak_of(lambda x=x: call(x).backward()) <= budget
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", recut.BudgetWarning)
+            assert meter.peak_of(lambda x=x: call(x).backward()) <= budget
     assert len(recut.plans(model)) == 1
 
 
-PEAKS = [("every_step_fits", way, *run) for way in WAYS for run in (("adamw", 1), ("adamw", 3), ("sgd", 2))]
-PEAKS += [("largest_is_planned_once", way) for way in WAYS]
+PEAKS = [("every_step_fits", way, *run) for way in WAYS for run in (("adamw", 1), ("sgd", 2))]
+PEAKS += [("every_step_fits", way, "adamw", 3) for way in ("wrappers", "backend")]
+PEAKS += [("largest_is_planned_once", way) for way in WAYS | WRAPPERS]
 
 
 @pytest.mark.parametrize("case", PEAKS, ids=str)

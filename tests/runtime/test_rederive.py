@@ -52,7 +52,7 @@ def test_the_cast_is_not_kept_and_gradients_are_equal(casts_first, hooked):
 def test_inside_a_region_and_where_the_cast_does_nothing(policy, dtype):
     model, x = Stack(Layer).to(dtype), batch().view(4, 64, 16).to(dtype)
     reference = copy.deepcopy(model)
-    for module in (reference, recut.apply(model, policy=policy)):
+    for module in (reference, recut.apply(model, policy=policy, capture=False)):
         module(x).backward()
     assert_same(model, reference, 0)
 
@@ -77,6 +77,6 @@ def test_the_expert_region_keeps_only_the_permuted_input():
     model, inputs = routed(dataclasses.replace(TINY, blocks=2))
     rows = inputs[0].numel() * TINY.top_k * TINY.width * 4
     plain = held_bytes(lambda: model(*inputs))[0]
-    recut.apply(model, policy="moe_expert")
+    recut.apply(model, policy="moe_expert", capture=False)
     # Two halves of the first product, the activation, the second product's input, and the unpermuted rows.
     assert plain - held_bytes(lambda: model(*inputs))[0] >= 5 * rows - 1024

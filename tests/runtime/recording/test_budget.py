@@ -1,4 +1,4 @@
-"""A budget that wrappers hold. test_peaks.py measures the peaks; these are its decisions."""
+"""A budget that no single graph holds. test_peaks.py measures the peaks; these are its decisions."""
 
 import copy
 import warnings
@@ -6,10 +6,9 @@ import warnings
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.utils import counters
 
 import recut
-from recut.dumps.load import load, survey
+from recut.dumps.load import load
 from tests.backend.test_faults import batch
 from tests.offline.support import answer
 from tests.offline.support import recut as command
@@ -17,22 +16,25 @@ from tests.passes.rewrites.experts import COMBINES, Routed
 from tests.runtime.paths import assert_same, compile_blocks, held_bytes
 from tests.support import Count, Residual, Stack, compiled, worst_error
 
+both_ways = pytest.mark.parametrize("capture", [True, False], ids=["captured", "wrapped"])
 
-def test_larger_inputs_are_learned_again_and_smaller_ones_are_not():
-    model, kept = recut.apply(Stack(Residual), budget="1GiB"), []
-    for rows in (256, 256, 128, 512, 512):
+
+@both_ways
+def test_only_inputs_over_twice_as_large_are_learned_again(capture):
+    model, kept = recut.apply(Stack(Residual), budget="1GiB", capture=capture), []
+    for rows in (256, 256, 128, 512, 768, 768):
         x = batch(rows)
         held, loss = held_bytes(lambda x=x: model(x))
         loss.backward()
         kept.append(held > 10 * x.nbytes)
-    assert kept == [False, True, True, False, True]
+    assert kept == [False, True, True, True, False, True]
     assert len(recut.plans(model)) == 2
 
 
 @pytest.mark.parametrize("looks", [[0], [0, 1, 2, 3]], ids=["once", "before each step"])
 def test_a_kept_output_that_gets_no_backward_does_not_hold_up_the_plan(looks):
     reference = copy.deepcopy(model := Stack(Residual))
-    recut.apply(model, budget="1GiB")
+    recut.apply(model, budget="1GiB", capture=len(looks) == 1)
     kept, matmuls = [], []
     for step in range(4):
         kept += [model(batch())] if step in looks else []
@@ -46,12 +48,25 @@ def test_a_kept_output_that_gets_no_backward_does_not_hold_up_the_plan(looks):
     assert_same(model, reference)
 
 
-def test_growth_that_the_inputs_do_not_show_is_reported():
-    class Repeats(Stack):
-        def forward(self, x, times):
-            return super().forward(x.repeat(times, 1))
+class Repeating(Stack):
+    def forward(self, x, times):
+        return super().forward(x.repeat(times, 1))
 
-    model = recut.apply(Repeats(Residual), budget="1GiB")
+
+def test_captured_blocks_take_growth_that_the_inputs_do_not_show_until_the_budget_is_spent():
+    model = recut.apply(Repeating(Residual), budget="4MiB")
+    model(batch(), 1).backward()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", recut.BudgetWarning)
+        held, loss = held_bytes(lambda: model(batch(), 3))
+        loss.backward()
+    assert held > 3 * 10 * batch().nbytes  # nothing is replayed
+    with pytest.warns(recut.BudgetWarning, match="larger than those that were recorded"):
+        model(batch(), 64).backward()
+
+
+def test_wrappers_report_growth_that_the_inputs_do_not_show():
+    model = recut.apply(Repeating(Residual), budget="1GiB", capture=False)
     model(batch(), 1).backward()
     with pytest.warns(recut.BudgetWarning, match=r"blocks\.0 was given more"):
         model(batch(), 2).backward()
@@ -59,8 +74,7 @@ def test_growth_that_the_inputs_do_not_show_is_reported():
     assert recut.plans(model)[-1].saved_bytes > 2 * 15 * batch().nbytes
 
 
-@pytest.mark.parametrize("is_recorded", [False, True])
-def test_a_compiled_block_warns_of_a_size_that_is_more_than_was_assumed(is_recorded):
+def test_a_captured_block_warns_of_a_size_that_is_more_than_was_assumed():
     class Repeats(Residual):
         def forward(self, x):
             torch._check((count := self.count.sum().item()) > 0)
@@ -71,23 +85,25 @@ def test_a_compiled_block_warns_of_a_size_that_is_more_than_was_assumed(is_recor
             block.count = torch.tensor([count])
         module(batch()).backward()
 
-    model = Stack(Repeats)
-    reference, counts = copy.deepcopy(model), [] if is_recorded else [100, 100]
-    for block in recut.apply(model, budget="1GiB").blocks:
-        block.compile(backend="recut", options={"compiler": "eager"}, fullgraph=True)
+    reference = copy.deepcopy(model := Stack(Repeats))
+    recut.apply(model, budget="16MiB")
     with warnings.catch_warnings():
         warnings.simplefilter("error", recut.BudgetWarning)
-        for count in counts:
+        for count in (100, 100):
             step(model, count)
     with pytest.warns(recut.BudgetWarning, match="data-dependent size took"):
         step(model, 5000)
-    for count in (*counts, 5000):
+    step(model, 5000)  # it is recorded, and the plan allows for its size
+    assert recut.plans(model)[-1].peak_bytes > 5000 * 64 * 4
+    with pytest.warns(recut.BudgetWarning, match="larger than those that were recorded"):
+        step(model, 100_000)
+    for count in (100, 100, 5000, 5000, 100_000):
         step(reference, count)
     assert_same(model, reference)
 
 
 def test_the_plan_counts_the_replayed_work():
-    model = recut.apply(Stack(Residual), budget="min")
+    model = recut.apply(Stack(Residual), budget="min", capture=False)
     model(batch()).backward()
     assert recut.plans(model)[-1].replay_flops == 3 * (2 * 256 * 16 * 64)  # a replay stops before the second matmul
 
@@ -110,7 +126,7 @@ def test_in_one_graph_the_planner_holds_the_budget():
 def test_a_graph_that_ends_at_a_break_does_not_take_the_budget_for_itself():
     class Growing(Stack):
         def forward(self, x, times):
-            return super().forward(x) + x.repeat(times, 1).mean()
+            return (super().forward(x) * x.repeat(times, 1)).mean()
 
     model = recut.apply(compile_blocks(Growing(Residual), broken=True), budget="1MiB")
     for _ in range(2):
@@ -129,10 +145,10 @@ def test_another_backend_in_one_graph_cannot_hold_a_budget():
 
 
 def roomy_budgets(model, x, shares):
-    """Budgets between the lowest peak and that of no recompute."""
+    """Budgets between the lowest peak of wrappers and that of no recompute."""
     peaks = []
     for budget in ("min", "1GiB"):
-        recut.apply(model, budget=budget)(x).backward()
+        recut.apply(model, budget=budget, capture=False)(x).backward()
         peaks.append(recut.plans(model)[-1].peak_bytes)
     model.zero_grad()
     return [int(peaks[0] + share * (peaks[1] - peaks[0])) for share in shares]
@@ -152,7 +168,7 @@ class Gated(nn.Module):
 def test_a_wrapper_keeps_the_results_that_its_plan_chose():
     model, x = Stack(Gated), batch()
     reference = copy.deepcopy(model)
-    recut.apply(model, budget=roomy_budgets(model, x, [0.1])[0])
+    recut.apply(model, budget=roomy_budgets(model, x, [0.1])[0], capture=False)
     matmuls = []
     for module in (model, model, reference, reference):
         with Count() as count:
@@ -160,34 +176,21 @@ def test_a_wrapper_keeps_the_results_that_its_plan_chose():
         matmuls.append(count.matmuls)
     assert_same(model, reference)
     assert len(recut.plans(model)[-1].regions) == 2
-    assert [it - matmuls[-1] for it in matmuls[:2]] == [6, 2]
+    assert [count - matmuls[-1] for count in matmuls[:2]] == [6, 2]
 
 
-def test_like_blocks_compile_one_variant_for_each_choice():
-    model, x = compile_blocks(Stack(Gated, count=8), broken=False), batch()
-    reference = Stack(Gated, count=8)
-    reference.load_state_dict(model.state_dict())
-    recut.apply(model, budget=roomy_budgets(model, x, [0.5])[0])
-    before = counters["aot_autograd"]["total"]
-    for module in (model, model, reference, reference):
-        module(x).backward()
-    assert_same(model, reference)
-    step = recut.plans(model)[-1]
-    assert step.replayed and not step.regions
-    assert 0 < counters["aot_autograd"]["total"] - before < 6
-
-
-def test_a_block_with_symbolic_sizes_is_compiled_again_for_its_schedule():
-    """A later trace has fewer checks on sizes, and so numbers its nodes differently."""
+def test_inductor_compiles_a_block_with_symbolic_sizes_for_each_schedule():
     reference = copy.deepcopy(model := Stack(lambda: Routed(COMBINES["squashed"][0]), count=2))
     for block in recut.apply(model, budget="1GiB", rewrites="none").blocks:
         block.compile(backend="recut", options={"compiler": "inductor"}, fullgraph=True, dynamic=True)
-    for x in (torch.randn(400, 16) for _ in range(3)):
+    for x in (torch.randn(rows, 16, requires_grad=True) for rows in (400, 400, 300)):
         torch.autograd.backward([model(x), reference(x)])
     assert worst_error(model, reference) < 1e-4
+    (plan,) = recut.plans(model)
+    assert not plan.regions and not plan.notes and not plan.replay_flops
 
 
-def test_a_block_that_reads_a_scalar_input_is_compiled_again_for_its_schedule():
+def test_a_block_that_reads_a_scalar_input_runs_each_schedule():
     class Truncates(Residual):
         length = torch.tensor(100)
 
@@ -204,14 +207,15 @@ def test_a_block_that_reads_a_scalar_input_is_compiled_again_for_its_schedule():
     assert_same(model, reference)
 
 
-@pytest.mark.parametrize("compiles", [False, True])
-def test_packing_is_weighed_against_replay(compiles):
-    model, x = Stack(lambda: Residual(256), count=6), torch.randn(2048, 256)
+@both_ways
+def test_packing_is_weighed_against_replay(capture):
+    width, count, rows, share = (256, 6, 2048, 0.4) if capture else (512, 4, 1024, 0.3)  # a wrapper costs host time
+    model, x = Stack(lambda: Residual(width), count), torch.randn(rows, width, requires_grad=True)
     reference = copy.deepcopy(model)
-    (budget,), flops = roomy_budgets(compile_blocks(model, broken=False) if compiles else model, x, [0.4]), []
+    (budget,), flops = roomy_budgets(model, x, [share]), []
     for options in ({}, {"save_format": "mxfp8"}):
-        recut.apply(model, budget=budget, hardware="a100", **options)
-        for _ in range(2):
+        recut.apply(model, budget=budget, hardware="a100", capture=capture, **options)
+        for _ in range(2 if options else 1):
             model.zero_grad()
             model(x).backward()
         flops.append(recut.plans(model)[-1].replay_flops)
@@ -220,10 +224,10 @@ def test_packing_is_weighed_against_replay(compiles):
     assert flops[1] < flops[0] and 0 < worst_error(model, reference) < 0.1
 
 
-def test_many_microbatches_in_flight_make_a_chunk():
+def test_many_microbatches_in_flight_make_a_chunk_of_wrappers():
     model, x = Stack(Residual, count=8), batch()
     reference = copy.deepcopy(model)
-    recut.apply(model, budget="min", in_flight=16)
+    recut.apply(model, budget="min", in_flight=16, capture=False)
     for module in (model, reference):
         module(x).backward()
         held, loss = held_bytes(lambda module=module: module(x))
@@ -232,14 +236,14 @@ def test_many_microbatches_in_flight_make_a_chunk():
     assert_same(model, reference)
 
 
-@pytest.mark.parametrize("compiles", [False, True])
-def test_a_recorded_step_is_dumped_for_the_offline_commands(tmp_path, compiles):
-    model, x = compile_blocks(Stack(Gated), broken=False) if compiles else Stack(Gated), batch()
+@both_ways
+def test_a_recorded_step_is_dumped_for_the_offline_commands(tmp_path, capture):
+    model, x = Stack(Gated), batch().requires_grad_()
     low, high = roomy_budgets(model, x, [0.1, 0.9])
-    recut.apply(model, budget=low, dump=tmp_path)(x).backward()
-    (path,) = [it.path for it in survey(tmp_path) if load(it.path).graph.blocks]
-    plan = recut.plans(model)[-1]
-    assert load(path).plan == plan
+    recut.apply(model, budget=low // 2 if capture else low, dump=tmp_path, capture=capture)(x).backward()
+    (path,), plan = tmp_path.iterdir(), recut.plans(model)[-1]
+    assert load(path).plan == plan and bool(plan.rewrites) == capture
+    assert [block.is_compiled for block in load(path).graph.blocks] == [capture] * 3
     assert answer("inspect", path)["peak_bytes"] == answer("plan", path)["peak_bytes"] == plan.peak_bytes
     assert answer("plan", path, "--budget", high)["replay_ns"] < plan.replay_ns
     assert answer("plan", path, "--compare")
@@ -270,11 +274,14 @@ def test_a_plan_cache_that_cannot_be_written_is_passed_over(tmp_path, monkeypatc
     assert recut.plans(model)[0].replayed
 
 
-def test_a_backward_that_creates_a_graph_takes_the_lowest_peak():
-    model, x = recut.apply(Stack(Gated), budget="1GiB"), batch().requires_grad_()
+@both_ways
+def test_a_backward_that_creates_a_graph_takes_the_lowest_peak(capture):
+    model, x = recut.apply(Stack(Gated), budget="1GiB", capture=capture), batch().requires_grad_()
     model(x).backward()
     assert not recut.plans(model)[-1].regions
     with pytest.warns(recut.BudgetWarning, match="creates a graph"):
+        torch.autograd.grad(model(x), x, create_graph=True)[0].square().sum().backward()
+    for _ in range(2 if capture else 0):  # the blocks now have wrappers, so the step is recorded again
         torch.autograd.grad(model(x), x, create_graph=True)[0].square().sum().backward()
     assert len(recut.plans(model)[-1].regions) == 3
 
@@ -299,7 +306,7 @@ class Towers(Stack):
         pair = x, x
         for block in self.blocks:
             pair = block(pair)
-        return [it.square().mean() for it in pair]
+        return [tower.square().mean() for tower in pair]
 
 
 @pytest.mark.parametrize("build", [lambda: Stack(Differentiating), lambda: Towers(TwoBranches)], ids=["inner", "two"])
@@ -311,8 +318,8 @@ def test_a_block_that_is_replayed_twice_does_not_run_out_of_kept_results(build):
 
     model = build()
     reference = copy.deepcopy(model)
-    step(recut.apply(model, budget="min"))
-    recut.apply(model, budget=int(1.2 * recut.plans(model)[-1].peak_bytes))
+    step(recut.apply(model, budget="min", capture=False))
+    recut.apply(model, budget=int(1.2 * recut.plans(model)[-1].peak_bytes), capture=False)
     model.zero_grad()
     for module in (model, model, reference, reference):
         step(module)
@@ -320,12 +327,11 @@ def test_a_block_that_is_replayed_twice_does_not_run_out_of_kept_results(build):
     assert_same(model, reference)
 
 
-def test_a_compiled_variant_is_not_taken_for_growth():
-    model, x = compile_blocks(Stack(Gated, count=4), broken=False), batch()
-    for budget in roomy_budgets(model, x, [0.5, 0.8]):
-        recut.apply(model, budget=budget)(x).backward()
-        recut.apply(model, budget=recut.plans(model)[-1].peak_bytes)(x).backward()
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", recut.BudgetWarning)
-            model(x).backward()
-        assert not recut.plans(model)[-1].regions
+def test_a_plan_with_no_slack_does_not_take_its_own_step_for_growth():
+    model, x = Stack(Gated, count=4), batch().requires_grad_()
+    recut.apply(model, budget=roomy_budgets(model, x, [0.5])[0])(x).backward()
+    recut.apply(model, budget=recut.plans(model)[-1].peak_bytes)(x).backward()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", recut.BudgetWarning)
+        model(x).backward()
+    assert not recut.plans(model)[-1].regions

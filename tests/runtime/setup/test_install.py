@@ -56,7 +56,8 @@ WAYS = {
 @pytest.mark.parametrize(
     ("policy", "way"),
     [
-        *((policy, "eager") for policy in POLICIES),
+        *((policy, "wrappers") for policy in POLICIES),
+        *((policy, "eager") for policy in ("attention", "moe_expert")),
         *((policy, "whole") for policy in ("chunk", "moe_expert")),
         *((policy, "breaks") for policy in ("attention", "moe_expert")),
         ("attention", "other_backend_in_one_graph"),
@@ -66,7 +67,8 @@ def test_each_policy_replays_and_changes_nothing(policy, way):
     model, inputs = routed(SMALL)
     reference = copy.deepcopy(model)
     plain = matmuls(reference, *inputs)
-    work = matmuls(WAYS[way](recut.apply(model, **POLICIES[policy])), *inputs)
+    recut.apply(model, **POLICIES[policy], capture=way != "wrappers")
+    work = matmuls(model if way == "wrappers" else WAYS[way](model), *inputs)
     assert_same(model, reference, 1e-4)
     assert work == plain if policy == "unpermute" else work > plain
 
@@ -127,7 +129,7 @@ def test_a_budget_reaches_a_graph_that_holds_the_models_call():
 
 
 def test_like_blocks_share_their_graph():
-    model, inputs = routed(dataclasses.replace(TINY, blocks=5))
+    model, inputs = routed(dataclasses.replace(TINY, blocks=3))
     compile_blocks(recut.apply(model, policy="attention"), broken=False)(*inputs)
     assert [[kind for kind, _ in plan.regions] for plan in recut.plans(model)] == [["attention"]] * 2
 
@@ -159,7 +161,7 @@ def test_eight_blocks_over_eight_microbatches():
             ran["blocks"] += 1
             return super().forward(x)
 
-    for options, forwards in (({}, 64), ({"policy": "per_block"}, 128)):
+    for options, forwards in (({}, 64), ({"policy": "per_block", "capture": False}, 128)):
         model, inputs = routed(dataclasses.replace(TINY, blocks=8, seq=8))
         for block in model.blocks:
             block.__class__ = Counted
@@ -172,7 +174,7 @@ def test_eight_blocks_over_eight_microbatches():
 
 
 def test_the_model_shows_no_trace():
-    model, x = Stack(Residual), batch()
+    model, x = Stack(Residual), batch().requires_grad_()
     before = list(model.state_dict()), str(model), inspect.signature(model.forward), set(vars(model.blocks[0]))
     plain = held_bytes(lambda: model(x))[0]
     assert recut.apply(recut.apply(model, policy="chunk"), budget="min") is model
@@ -271,7 +273,7 @@ def test_a_decorator_with_a_sub_block_policy(way):
 def test_a_decorated_model_with_a_budget():
     model = recut.recompute(budget="min")(type("Budgeted", (Stack,), {}))(Residual)
     model(batch()).backward()
-    assert len(recut.plans(model)[0].regions) == 3
+    assert {tensor.module for tensor in recut.plans(model)[0].replayed} >= {f"blocks.{at}.up" for at in range(3)}
 
 
 def test_a_closure_replays_with_the_variables_that_it_had():

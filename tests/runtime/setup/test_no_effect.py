@@ -75,7 +75,7 @@ def test_modules_are_named_by_glob_or_class(modules, count, way):
     model, options, tanhs = Stack(Layer), {"policy": "modules", "modules": modules}, []
     reference = copy.deepcopy(model)
     for call in (reference, recut.apply(model, **options) if way == "apply" else compiled(model, options)):
-        loss = call(batch())
+        loss = call(batch().requires_grad_())
         with Count() as counted:
             loss.backward()
         tanhs.append(counted.ops["tanh"])
