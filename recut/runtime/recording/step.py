@@ -143,8 +143,6 @@ class RecordedStep:
             others += [tables.add_bytes(it.bytes, Owner.TANGENT) for it in self._roots[: self._scalar_count]]
         captured = {at: block.captured for at, block in enumerate(recorder.blocks) if block.captured is not None}
         others += [value for at in captured if at not in builder.captured_ops for value in recorder.blocks[at].saves]
-        if not is_lower_bound and (sample_bytes := sum(run.graph.sample_bytes for run in captured.values())):
-            others.append(tables.add_bytes(sample_bytes, Owner.TANGENT))
         values, ops = _with_routed_sizes(tables, deliveries)
         if is_lower_bound and not self.has_backward:
             ops = [op if op.backward else dataclasses.replace(op, scratch_bytes=0) for op in ops]
