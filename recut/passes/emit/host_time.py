@@ -31,10 +31,10 @@ def cut_host_time(graph: fx.Graph) -> None:
         if node.target in _RESHAPES and not node.users:
             graph.erase_node(node)
         elif node.target in _METHODS and isinstance(_value(node.args[0]), Tensor):
+            # A real kernel may lay its result out otherwise than its fake one did, so that a view needs a copy.
+            name = "reshape" if node.target is _aten.view.default else op_name(node.target).partition("::")[2]
             with graph.inserting_before(node):
-                node.replace_all_uses_with(
-                    graph.call_method(op_name(node.target).partition("::")[2], node.args, node.kwargs)
-                )
+                node.replace_all_uses_with(graph.call_method(name, node.args, node.kwargs))
             graph.erase_node(node)
 
 

@@ -260,7 +260,7 @@ def _run(planner: BlockPlanner, *args: Any) -> Sequence[Any]:
             return budget.run_captured(planner, block, args)
         sizes = graph.sizes_of(args)
         schedule = planner.agreed(planner.by_policy(sizes), args, functools.partial(planner.by_policy, sizes))
-        return graph.run(schedule, args, Offloaded(), block.kind.wrap_from_now_on)[0]
+        return graph.run(schedule, args, Offloaded(), block.kind.wrap_from_now_on).results
     except RankLeft as left:
         block.told = left.told
         block.kind.leave(_ANOTHER_RANK)

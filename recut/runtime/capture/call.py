@@ -32,6 +32,7 @@ from recut.compat.frames import never_compiled
 from recut.compat.joint import saved_order
 from recut.compat.tensors import is_tensor, running_backward, storage_key, version_of
 from recut.errors import ReplayError
+from recut.ops import SMALL_BYTES
 from recut.runtime.capture.refusals import is_own_function
 from recut.runtime.capture.second_order import ForwardSettings, differentiate_again
 from recut.runtime.offloads import OffloadedTensor, is_offloadable
@@ -112,6 +113,7 @@ class CapturedCall:
         self.saves: list[Any] = []
         self._versions: list[int] | None = None  # of the saved tensors; None once they are freed
         self._is_packed = False
+        self.copied_bytes = 0
         self._result_of: dict[int, int] = {}  # by output of the node: its position among the block's results
         self._missing: frozenset[int] = frozenset()
         self._inner_hooks: list[dict[int, Any]] = []  # of each result that the graph reads too
@@ -145,6 +147,8 @@ class CapturedCall:
         for at in halves.returned:  # a result is about to refer to the node, which refers to this call
             saves[at] = saves[at].detach()
         count = len(halves.values)
+        if halves.rereads.inputs:
+            self._copy_small_rereads(count)
         self._versions = list(map(version_of, saves[:count]))
         if (hooks := current_saved_tensors_hooks()) is not None:
             saves[:count] = [HookedTensor(tensor, hooks) for tensor in saves[:count]]
@@ -152,6 +156,16 @@ class CapturedCall:
         elif scope.current.offloads is not None:
             self._offload(scope.current.offloads)
         return made[: halves.result_count]
+
+    def _copy_small_rereads(self, count: int) -> None:
+        """With no recompute, other code may write to a tensor that only a replay reads. A wrapper copies a small one."""
+        assert self._args is not None
+        reread = (self._args[at] for at in self._halves.rereads.inputs)
+        small = {storage_key(one) for one in reread if one.is_leaf and one.numel() * one.itemsize <= SMALL_BYTES}
+        for at, tensor in enumerate(self.saves[:count] if small else ()):
+            if storage_key(tensor) in small and tensor.nbytes <= SMALL_BYTES and tensor.is_contiguous():
+                self.saves[at] = tensor.clone()
+                self.copied_bytes += tensor.nbytes
 
     def _offload(self, offloads: Any) -> None:
         assert self._args is not None

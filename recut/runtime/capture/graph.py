@@ -7,7 +7,7 @@ import functools
 import glob
 import threading
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import fx, nn
 
@@ -44,6 +44,14 @@ from recut.runtime.rereads import find_rereads, most_sample_bytes
 
 _KNOWN = ("aten::", "prims::", "_c10d_functional::")
 _REMEMBERED = 64  # schedules with their halves, and footprints
+
+
+class ForwardResult(NamedTuple):
+    """What one forward of a block's graph gave."""
+
+    results: Sequence[Any]
+    observed: dict[str, int]  # the sizes that depended on data
+    copied_bytes: int  # of small inputs that it holds as copies, which its schedule does not show
 
 
 class BlockGraph:
@@ -116,6 +124,8 @@ class BlockGraph:
             replays_draws=is_eager,
         )
         self.graph = dataclasses.replace(self._offered.graph, donates_saves=False)
+        if any(op.backward and op.target == "aten::copy_" for op in self.graph.ops):
+            raise NotCaptured("its backward writes to a tensor that outlives it")
         return signatures_without_saves(joint, num_fwd_outputs)
 
     @functools.cached_property
@@ -156,14 +166,15 @@ class BlockGraph:
 
     def run(
         self, schedule: Schedule, args: Sequence[Any], offloaded: Offloaded, on_refusal: Callable[[str], None]
-    ) -> tuple[Sequence[Any], dict[str, int]]:
-        """Runs forward. Returns the block's results, and the sizes that depended on data."""
+    ) -> ForwardResult:
+        """Runs forward."""
         halves = self.halves(schedule)
         if halves.accepts is not None and not halves.accepts(dict(self.sizes_of(args))):
             halves = self.halves(schedule, compiles=False)
-        results = CapturedCall(self._traced, halves, args, offloaded, self.draws, on_refusal).run(self._call)
+        call = CapturedCall(self._traced, halves, args, offloaded, self.draws, on_refusal)
+        results = call.run(self._call)
         observed = dict(zip(reversed(self._signature.observed), reversed(results), strict=False))
-        return self._signature.users_results(results), observed
+        return ForwardResult(self._signature.users_results(results), observed, call.copied_bytes)
 
     def _emit(self, schedule: Schedule, compiles: bool = True) -> Halves:
         """The two halves for a schedule. Inductor's code may hold for fewer sizes than the graph itself does."""

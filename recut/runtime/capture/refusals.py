@@ -25,6 +25,7 @@ from recut.compat.meta import EXAMPLE_VALUE
 from recut.compat.modules import GLOBAL_HOOKS, forward_hooks
 from recut.compat.nodes import is_mutating
 from recut.compat.recompiling import has_compiled_parts
+from recut.compat.tensors import local_tensors, may_be_symmetric
 from recut.integrations import HOOKED_PACKAGES, INTEGRATIONS, TRACEABLE_PACKAGES, has_sharding_hooks, needs_replay
 from recut.ops import SMALL_BYTES, facts_of, tensors_in
 from recut.options import Compiler
@@ -98,6 +99,8 @@ def _graph_refusals(
             yield f"nothing reads the result of {name}, so a graph would drop the call"
     if compiler is Compiler.EAGER and any(inputs[at].nbytes > SMALL_BYTES for at in _written_state(graph, inputs)):
         yield "it writes to a large tensor in place, which a graph would copy"
+    if any(may_be_symmetric(part) for tensor in tensors_in(inputs) for part in local_tensors(tensor)):
+        yield "it uses symmetric memory, which a graph may replace with a copy"
     hooks = (hook for module in block.modules() if module is not block for hook in forward_hooks(module))
     if inner_results(graph) and not all(map(is_own_function, hooks)):
         yield "a hook on one of its submodules keeps a tensor whose gradient a graph would hide"

@@ -82,12 +82,20 @@ class CapturedBlocks:
     ) -> tuple[Sequence[Any], Any]:
         """Returns the call's results, and its CapturedRun if the forward is being recorded."""
         graph, sizes = planner.graph, chosen.sizes
-        results, observed = graph.run(chosen.schedule, args, chosen.offloaded, block.kind.wrap_from_now_on)
+        results, observed, copied_bytes = graph.run(
+            chosen.schedule, args, chosen.offloaded, block.kind.wrap_from_now_on
+        )
         if self._is_recorded:
             real = (*sizes, *observed.items())
             assumed = real if _excess(graph, sizes, observed) else sizes
             return results, CapturedRun(
-                graph, chosen.schedule, graph.footprint(chosen.schedule, real), real, assumed, _given_bytes(args)
+                graph,
+                chosen.schedule,
+                graph.footprint(chosen.schedule, real),
+                real,
+                assumed,
+                _given_bytes(args),
+                copied_bytes,
             )
         if chosen.plan is not None and self._budget is not None:
             excess = self._measure_growth(graph, chosen, args, observed)

@@ -234,7 +234,8 @@ class ForwardRecorder:
         made = (local for tensor in tensors_in(results) for local in local_tensors(tensor))
         outputs = [tables.add_value(local) for local in made if tables.find(local) is None]
         state_bytes = _RNG_STATE_BYTES if record.captured.graph.draws and not self.is_cuda else 0
-        record.inputs.append(state := tables.add_bytes(state_bytes + record.captured.graph.sample_bytes))
+        state_bytes += record.captured.graph.sample_bytes + record.captured.copied_bytes
+        record.inputs.append(state := tables.add_bytes(state_bytes))
         record.stop, record.end_node = add_op("result", (), [*outputs, state]) + 1, next_sequence_number()
         record.escaping = set(outputs)
         self.marks += record.captured.marks(len(self.blocks))

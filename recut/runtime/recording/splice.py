@@ -31,6 +31,7 @@ class CapturedRun(NamedTuple):
     sizes: Sizes  # of its inputs, and those that depended on data
     assumed: Sizes  # those to plan for. A size that is left out has its estimate, with room for `imbalance`.
     given_bytes: int  # of its arguments, other than weights
+    copied_bytes: int  # of those that it holds as copies
 
     def marks(self, position: int) -> list[Mark]:
         """Its regions, as the block at that position in a step has them."""

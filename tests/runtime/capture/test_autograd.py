@@ -117,13 +117,29 @@ def test_saved_tensor_hooks_see_the_saves():
 
 
 @pytest.mark.parametrize("through_data", [False, True])
-def test_a_write_to_what_a_replay_reads_is_refused(through_data):
-    model = recut.apply(Stack(Residual, 2), policy="per_block")
-    loss, bias = model(rows()), model.blocks[0].up.bias
-    with torch.no_grad():
-        (bias.data if through_data else bias).add_(1)
+def test_a_write_to_a_large_tensor_that_a_replay_reads_is_refused(through_data):
+    model = around(lambda block, hidden, x: hidden + block.table.sum(0), table=torch.zeros(2048, 64))
+    loss, table = recut.apply(model, policy="per_block")(rows()), model.blocks[0].table
+    (table.data if through_data else table).add_(1)
     with pytest.raises(RuntimeError, match=r"has changed since forward|inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+def test_a_replay_reads_a_small_tensor_as_forward_did(through_data):
+    shared = {"offset": None}
+
+    def train(module):
+        shared["offset"] = torch.ones(64)
+        loss = module(rows())
+        with torch.no_grad():
+            for tensor in (shared["offset"], module.blocks[0].up.bias):
+                (tensor.data if through_data else tensor).add_(1)
+        loss.backward()
+
+    model = around(lambda block, hidden, x: hidden + shared["offset"])
+    assert_matches(model, train)
+    assert_captured(model)
 
 
 def test_torch_func_is_no_worse_off_than_with_wrappers():
