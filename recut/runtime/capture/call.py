@@ -158,7 +158,7 @@ class CapturedCall:
         return made[: halves.result_count]
 
     def _copy_small_rereads(self, count: int) -> None:
-        """With no recompute, other code may write to a tensor that only a replay reads. A wrapper copies a small one."""
+        """With no recompute, other code may write to a tensor that only a replay reads. So a small one is copied."""
         assert self._args is not None
         reread = (self._args[at] for at in self._halves.rereads.inputs)
         small = {storage_key(one) for one in reread if one.is_leaf and one.numel() * one.itemsize <= SMALL_BYTES}

@@ -12,6 +12,7 @@ from typing import Any
 from recut.distributed.agreement import Proposal, agree
 from recut.distributed.host_reduce import on_accelerator
 from recut.ir.plan import NOTHING_AGREED, Agreement, Footprint, Plan, Schedule
+from recut.ir.sizes import evaluate
 from recut.ops import tensors_in
 from recut.options import Policy
 from recut.partitioner.planner import make_plan, schedules_by_speed
@@ -20,6 +21,7 @@ from recut.runtime.capture.graph import BlockGraph
 from recut.runtime.progress import noting_if_slow
 
 _AS_IN_EAGER = Agreement((), ())  # backward runs the collectives that it would with no recompute
+_WEIGHTS_OF_SAVES = (1, 3, 1024)  # beside the block's own peak
 _MOST_FOUND = 16  # schedules that are remembered for one graph
 
 
@@ -30,6 +32,7 @@ class BlockPlanner:
         self.graph = graph
         self.policy_plans: dict[Agreement, Plan] = {}
         self._lowest: dict[object, Schedule] = {}
+        self._low: dict[Schedule, list[Schedule]] = {}
         self._found: dict[object, list[Schedule]] = {}
 
     def by_policy(self, sizes: Sizes, agreed: Agreement = NOTHING_AGREED) -> Schedule:
@@ -38,8 +41,8 @@ class BlockPlanner:
             self.policy_plans[agreed] = make_plan(self.graph.graph, self.graph.options, dict(sizes), agreed)
         return self.policy_plans[agreed].schedule
 
-    def first(self, sizes: Sizes, copies: int, budget: int | None) -> Schedule:
-        """For a step with no plan yet, which holds the saves of `copies` blocks at once.
+    def first(self, sizes: Sizes, copies: int, earlier: int, budget: int | None) -> Schedule:
+        """For a step with no plan yet, which holds the saves of `copies` blocks at once. `earlier` of them have run.
 
         That step must fit if any plan does, so it takes the lowest peak, unless plain checkpointing fits with ease.
         """
@@ -47,7 +50,25 @@ class BlockPlanner:
             footprint = self.graph.footprint(self._checkpointed, sizes)
             if copies * (footprint.saved_bytes + footprint.gradient_bytes) + footprint.peak_bytes <= budget // 2:
                 return self._checkpointed
-        return self.lowest(sizes, copies)
+        graph, ways = self.graph.graph, self._low_schedules(self.lowest(sizes, copies), sizes)
+        symbols, footprints = graph.bind(1.0, dict(sizes)), [self.graph.footprint(way, sizes) for way in ways]
+        result_bytes, peak_bytes = sum(evaluate(graph.values[value].bytes, symbols) for value in graph.outputs), 0
+        # From the last block back to this one: each block's saves lie under the peaks of all the later ones.
+        for _ in range(max(1, copies - earlier)):
+            later_bytes = peak_bytes and peak_bytes + result_bytes
+            scores = [(max(own.peak_bytes, own.saved_bytes + later_bytes), own.saved_bytes) for own in footprints]
+            peak_bytes = min(scores)[0]
+        return ways[scores.index(min(scores))]
+
+    def _low_schedules(self, lowest: Schedule, sizes: Sizes) -> list[Schedule]:
+        """The lowest schedules with the same rewrites, from one that minds only its peak to one that saves least."""
+        if lowest not in self._low:
+            chosen = lowest.alternatives
+            graph = dataclasses.replace(self.graph.alone.with_alternatives(chosen), alternatives=())
+            options = (dataclasses.replace(self.graph.options, in_flight=count) for count in _WEIGHTS_OF_SAVES)
+            plans = (make_plan(graph, one, dict(sizes)) for one in options)
+            self._low[lowest] = [lowest, *(dataclasses.replace(plan.schedule, alternatives=chosen) for plan in plans)]
+        return self._low[lowest]
 
     @functools.cached_property
     def _checkpointed(self) -> Schedule:

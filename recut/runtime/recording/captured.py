@@ -39,6 +39,7 @@ class CapturedBlocks:
     def __init__(self, copies: int, budget: int | None, is_recorded: bool, expected: float, allowed: float) -> None:
         self._copies, self._budget, self._is_recorded = max(1, copies), budget, is_recorded
         self._expected, self._allowed = expected, allowed
+        self._count = 0  # of the calls so far
         # How much more than expected the blocks have saved, and one of them has worked with, or has been given.
         self._saved_bytes = self._working_bytes = self._given_bytes = 0
         self.excess: str | None = None  # on the first size that depends on data and was over its plan
@@ -53,10 +54,10 @@ class CapturedBlocks:
         graph, sizes = planner.graph, planner.graph.sizes_of(args)
         other = functools.partial(self._in_place_of, planner, plan, sizes)
         if plan is None:
-            wanted = planner.first(sizes, self._copies, self._budget)
+            wanted = planner.first(sizes, self._copies, self._count, self._budget)
         else:
             wanted = plan.schedule if plan.graph is graph and self._suits(plan, sizes) else other(NOTHING_AGREED)
-        schedule = planner.agreed(wanted, args, other)
+        schedule, self._count = planner.agreed(wanted, args, other), self._count + 1
         if plan is None:
             return Chosen(schedule, Offloaded(), sizes, None)
         offloaded = plan.offloaded if schedule is plan.schedule else Offloaded(None if plan.offloaded.inputs else ())
@@ -82,25 +83,17 @@ class CapturedBlocks:
     ) -> tuple[Sequence[Any], Any]:
         """Returns the call's results, and its CapturedRun if the forward is being recorded."""
         graph, sizes = planner.graph, chosen.sizes
-        results, observed, copied_bytes = graph.run(
-            chosen.schedule, args, chosen.offloaded, block.kind.wrap_from_now_on
-        )
+        ran = graph.run(chosen.schedule, args, chosen.offloaded, block.kind.wrap_from_now_on)
         if self._is_recorded:
-            real = (*sizes, *observed.items())
-            assumed = real if _excess(graph, sizes, observed) else sizes
-            return results, CapturedRun(
-                graph,
-                chosen.schedule,
-                graph.footprint(chosen.schedule, real),
-                real,
-                assumed,
-                _given_bytes(args),
-                copied_bytes,
-            )
+            real = (*sizes, *ran.observed.items())
+            assumed = real if _excess(graph, sizes, ran.observed) else sizes
+            footprint, given_bytes = graph.footprint(chosen.schedule, real), _given_bytes(args)
+            run = CapturedRun(graph, chosen.schedule, footprint, real, assumed, given_bytes, ran.copied_bytes)
+            return ran.results, run
         if chosen.plan is not None and self._budget is not None:
-            excess = self._measure_growth(graph, chosen, args, observed)
+            excess = self._measure_growth(graph, chosen, args, ran.observed)
             self.excess = self.excess or (excess and excess.replace(graph.path, block.path, 1))
-        return results, None
+        return ran.results, None
 
     def _measure_growth(
         self, graph: BlockGraph, chosen: Chosen, args: Sequence[Any], observed: dict[str, int]
