@@ -11,6 +11,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import torch._functorch.config
@@ -21,6 +22,7 @@ from torch._dynamo import convert_frame
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
+from torch.fx.experimental import proxy_tensor
 
 from recut.errors import NotCaptured, OptionError
 
@@ -52,6 +54,7 @@ _AUTOGRAD_SETTINGS = {
 }
 _THIS_FRAME_ONLY = eval_frame._FrameExecStrategy(eval_frame._FrameAction.DEFAULT, eval_frame._FrameAction.SKIP)
 _SERIAL = itertools.count()
+_SET_PROXY_SLOT: Any = proxy_tensor.set_proxy_slot
 
 
 def _call(module: Any, function: Any, args: Any, kwargs: Any) -> Any:
@@ -116,6 +119,7 @@ def _tracing(is_dynamic: bool) -> Iterator[None]:
         dynamo.patch(known | ({"assume_static_by_default": False} if is_dynamic else {})),
         autograd.patch(_AUTOGRAD_SETTINGS),
         symbols.patch(use_duck_shape=False),  # a length that happens to equal the width is still a symbol
+        mock.patch.object(proxy_tensor, "set_proxy_slot", _set_proxy_slot),
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore")
@@ -124,6 +128,19 @@ def _tracing(is_dynamic: bool) -> Iterator[None]:
             yield
         finally:
             logging.disable(disabled)
+
+
+def _set_proxy_slot(value: Any, tracer: Any, proxy: Any) -> None:
+    """PyTorch's, except that a symbol keeps its first node.
+
+    DTensor computes sizes out of the tracer's sight. If `batch * length // length` then became the node of `batch`, it
+    would be defined by itself, and the trace would recurse without end.
+    """
+    by_symbol = getattr(tracer, "sympy_expr_tracker", {})
+    first = by_symbol.get(value.node.expr) if isinstance(value, torch.SymInt) else None
+    _SET_PROXY_SLOT(value, tracer, proxy)
+    if first is not None:
+        by_symbol[value.node.expr] = first
 
 
 def _describe(error: BaseException) -> str:
