@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import recut
-from recut.backend import rereads
+from recut.runtime import rereads
 from recut.runtime.replay.samples import SAMPLE_SIZE, Sample
 from tests.support import PATHS, Residual, Stack, compiled, worst_error
 
