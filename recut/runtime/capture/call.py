@@ -243,9 +243,10 @@ class CapturedCall:
             )
         saves = list(self.saves)
         for at, version in enumerate(self._versions):
-            if self._is_packed and isinstance(saves[at], HookedTensor | OffloadedTensor):
-                saves[at] = saves[at].unpack()
-            elif version_of(saves[at]) != version:
+            kept = saves[at]
+            if self._is_packed and isinstance(kept, HookedTensor | OffloadedTensor):
+                saves[at] = kept.unpack()
+            if not isinstance(kept, HookedTensor) and version_of(saves[at]) != version:
                 raise modified_in_place(saves[at], version)
         return saves
 
