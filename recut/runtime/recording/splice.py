@@ -101,7 +101,9 @@ def _at_sizes(scale: float, block: BlockGraph, sizes: Sizes) -> Graph:
         return math.ceil(exact(size) * scale) if scale > 1 and (is_static or isinstance(size, str)) else exact(size)
 
     def value(old: Value) -> Value:
-        return dataclasses.replace(old, bytes=grown(old.bytes), shape=tuple(map(exact, old.shape)))
+        # Like a mask, a value whose width is a symbol cannot be packed: the block's graph must serve every length.
+        is_exact = old.is_mask or any(isinstance(width, str) for width in old.shape[-1:])
+        return dataclasses.replace(old, bytes=grown(old.bytes), shape=tuple(map(exact, old.shape)), is_mask=is_exact)
 
     def op(old: Op) -> Op:
         flops, scratch, inner, streamed = map(

@@ -224,6 +224,20 @@ def test_packing_is_weighed_against_replay(capture):
     assert flops[1] < flops[0] and 0 < worst_error(model, reference) < 0.1
 
 
+def test_a_captured_block_packs_nothing_whose_width_is_the_length():
+    class Scores(torch.nn.Linear):
+        def forward(self, x):
+            queries = super().forward(x)
+            return x + (queries @ queries.mT).tanh() @ x
+
+    model, x = Stack(lambda: Scores(200, 200), count=16), torch.randn(512, 200, requires_grad=True)
+    recut.apply(model, budget="24MiB", save_format="mxfp8", rewrites="none")
+    for _ in range(2):
+        model(x).backward()
+    plan = recut.plans(model)[-1]
+    assert plan.replayed and not any(tensor.packed for tensor in plan.saved)
+
+
 def test_many_microbatches_in_flight_make_a_chunk_of_wrappers():
     model, x = Stack(Residual, count=8), batch()
     reference = copy.deepcopy(model)
