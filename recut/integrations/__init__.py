@@ -20,6 +20,7 @@ from recut.integrations.flash_attn import FlashAttn
 from recut.integrations.lightning import Lightning
 from recut.integrations.megatron import Megatron
 from recut.integrations.olmo_core import OlmoCore
+from recut.integrations.peft import Peft
 from recut.integrations.torchao import Torchao
 from recut.integrations.torchtitan import Torchtitan
 from recut.integrations.transformer_engine import TransformerEngine
@@ -33,6 +34,7 @@ INTEGRATIONS: tuple[Integration, ...] = (
     FlashAttn(),
     Lightning(),
     OlmoCore(),
+    Peft(),
     Torchao(),
     Torchtitan(),
     TransformerEngine(),
@@ -40,23 +42,23 @@ INTEGRATIONS: tuple[Integration, ...] = (
     Transformers(),
 )
 
-FLASH_ATTENTION_OPS = frozenset(name for it in INTEGRATIONS for name in it.flash_attention_ops)
-GROUPED_MATMUL_OPS = frozenset(name for it in INTEGRATIONS for name in it.grouped_matmul_ops)
-PERMUTE_OPS = frozenset(name for it in INTEGRATIONS for name in it.permute_ops)
-TRANSPORT_NAMESPACES = frozenset(name for it in INTEGRATIONS for name in it.transport_namespaces)
-UNALIASED_NAMESPACES = frozenset(name for it in INTEGRATIONS for name in it.unaliased_namespaces)
-REVERSED_TRANSPORT_OPS = frozenset(name for it in INTEGRATIONS for name in it.reversed_transport_ops)
-BUFFER_QUERIES = frozenset(name for it in INTEGRATIONS for name in it.buffer_queries)
-DISPATCHER_CLASSES = frozenset(name for it in INTEGRATIONS for name in it.dispatcher_classes)
-BUFFER_ATTRIBUTES = frozenset(name for it in INTEGRATIONS for name in it.buffer_attributes)
-HOOKED_PACKAGES = frozenset(name for it in INTEGRATIONS for name in it.hooked_packages)
+FLASH_ATTENTION_OPS = frozenset(name for library in INTEGRATIONS for name in library.flash_attention_ops)
+GROUPED_MATMUL_OPS = frozenset(name for library in INTEGRATIONS for name in library.grouped_matmul_ops)
+PERMUTE_OPS = frozenset(name for library in INTEGRATIONS for name in library.permute_ops)
+TRANSPORT_NAMESPACES = frozenset(name for library in INTEGRATIONS for name in library.transport_namespaces)
+UNALIASED_NAMESPACES = frozenset(name for library in INTEGRATIONS for name in library.unaliased_namespaces)
+REVERSED_TRANSPORT_OPS = frozenset(name for library in INTEGRATIONS for name in library.reversed_transport_ops)
+BUFFER_QUERIES = frozenset(name for library in INTEGRATIONS for name in library.buffer_queries)
+DISPATCHER_CLASSES = frozenset(name for library in INTEGRATIONS for name in library.dispatcher_classes)
+BUFFER_ATTRIBUTES = frozenset(name for library in INTEGRATIONS for name in library.buffer_attributes)
+HOOKED_PACKAGES = frozenset(name for library in INTEGRATIONS for name in library.hooked_packages)
 SERVICE_MODULES = frozenset(name for library in INTEGRATIONS for name in library.service_modules)
 SERVICE_ATTRIBUTES = frozenset(name for library in INTEGRATIONS for name in library.service_attributes)
 _GATHERING_MODULES = frozenset(name for library in INTEGRATIONS for name in library.gathering_modules)
 _GATHERED_MARKS = frozenset(name for library in INTEGRATIONS for name in library.gathered_marks)
 _GATHERING_LIBRARIES = tuple(library for library in INTEGRATIONS if library.gathering_modules)
 TRACEABLE_PACKAGES = ("torch", "recut", *(name for library in INTEGRATIONS for name in library.traceable_packages))
-STEP_METHODS = frozenset(name for it in INTEGRATIONS for name in it.step_methods)
+STEP_METHODS = frozenset(name for library in INTEGRATIONS for name in library.step_methods)
 
 NamedModules = Sequence[tuple[str, nn.Module]]
 
@@ -64,7 +66,7 @@ NamedModules = Sequence[tuple[str, nn.Module]]
 def checkpointing_modules(model: nn.Module) -> NamedModules:
     """The modules on which some library could turn its own checkpointing on, deepest first."""
     named = ((path or type(module).__name__, module) for path, module in model.named_modules())
-    found = [pair for pair in named if any(it.has_checkpointing_switch(pair[1]) for it in INTEGRATIONS)]
+    found = [pair for pair in named if any(library.has_checkpointing_switch(pair[1]) for library in INTEGRATIONS)]
     return sorted(found, key=lambda pair: -pair[0].count("."))
 
 
@@ -96,5 +98,5 @@ def is_sharding_code(frame: FrameType) -> bool:
 
 
 def needs_replay(module: nn.Module) -> bool:
-    """Whether a module's gradients are right only if a wrapper replays it."""
-    return any(it.needs_replay(module) for it in INTEGRATIONS)
+    """Whether a module's gradients are right only if a wrapper replays library."""
+    return any(library.needs_replay(module) for library in INTEGRATIONS)
