@@ -1,4 +1,4 @@
-"""Measures `recut.apply` where the model is not one graph, on the reference model.
+"""Measures the wrappers of `recut.apply`, with `capture=False`, on the reference model.
 
 time:   an uncompiled per_block step, beside torch.utils.checkpoint
 peers:  the uncompiled peers, and a budget of each one's own peak and of half of no recompute's
@@ -74,7 +74,7 @@ class Bench:
         if "budget" in options and self.args.imbalance is not None:
             options["imbalance"] = self.args.imbalance
         if options:
-            recut.apply(subject.model, **options)
+            recut.apply(subject.model, capture=False, **options)
         return meter.Run(subject.model, lambda: subject.loss(subject.model))
 
     def time(self) -> None:

@@ -76,7 +76,9 @@ def train(name: str, model: LanguageModel, call: Callable[..., torch.Tensor], co
     router = next(module for module in model.modules() if isinstance(module, Router))
     counted = router.load.sum().item() / (STEPS * SHAPE.batch * SHAPE.seq * SHAPE.top_k)
     run = meter.Run(model, functools.partial(call, *batch(dist.get_rank())))
-    return Result(losses[0], losses[-1], meter.peak_bytes(run), statistics.median(seconds), meter.work(run)[1], counted)
+    # A budget must hold in every step. The others get their lowest, which leaves out gloo's late frees.
+    peak_bytes = meter.highest_peak_bytes(run) if recut.plans(model) else meter.peak_bytes(run)
+    return Result(losses[0], losses[-1], peak_bytes, statistics.median(seconds), meter.work(run)[1], counted)
 
 
 def main() -> None:

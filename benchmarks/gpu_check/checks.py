@@ -41,7 +41,7 @@ CHECKS = {
     "dense": Check(_ALL, "dense"),
     "moe": Check(_COMMON, "moe"),
     "values": Check(("atomic adds, FP32", "atomic adds, BF16", "a changed global")),
-    "cuda-graph": Check(("no dropout", "dropout")),
+    "cuda-graph": Check(("no dropout", "dropout", "dropout, captured blocks")),
     "dense-compiled": Check(_COMMON, "dense", Compiled.LAYERS),
     "moe-compiled": Check(_COMMON, "moe", Compiled.LAYERS),
     "one-graph": Check((SetUp.OFFLOAD.value,), "dense", Compiled.WHOLE),

@@ -1,4 +1,4 @@
-"""Checks of a wrapper that need a real GPU's habits: capture as a CUDA graph, and atomic adds in no fixed order."""
+"""Checks of a replay that need a real GPU's habits: capture as a CUDA graph, and atomic adds in no fixed order."""
 
 from __future__ import annotations
 
@@ -32,11 +32,13 @@ class Scaled(Residual):
         return super().forward(x * torch.tensor(SETTINGS["scale"], device=x.device))
 
 
-def _pair(make: Callable[[], nn.Module], dtype: torch.dtype = torch.float32) -> tuple[nn.Module, nn.Module]:
-    """A model with a wrapper around each block, and its copy with no recompute."""
+def _pair(
+    make: Callable[[], nn.Module], dtype: torch.dtype = torch.float32, capture: bool = False
+) -> tuple[nn.Module, nn.Module]:
+    """A model that replays each block, in a wrapper unless it is to `capture`, and its copy with no recompute."""
     torch.manual_seed(0)
     plain = Stack(make).to("cuda", dtype)
-    return recut.apply(copy.deepcopy(plain), policy="per_block"), plain
+    return recut.apply(copy.deepcopy(plain), policy="per_block", capture=capture), plain
 
 
 def _matmuls(model: nn.Module, x: Tensor) -> int:
@@ -68,9 +70,13 @@ def _uncaptured(model: nn.Module, x: Tensor) -> Callable[[], None]:
     return step
 
 
-def cuda_graph(dropout: float, is_gpu: bool) -> Result:
-    """A captured step with wrappers gives the gradients of one without, on inputs that the capture never saw."""
-    wrapped, plain = _pair(lambda: nn.Sequential(Residual(WIDTH), nn.Dropout(dropout), nn.LayerNorm(WIDTH), nn.Tanh()))
+def cuda_graph(dropout: float, is_gpu: bool, capture: bool = False) -> Result:
+    """A CUDA graph of a step that replays gives a plain step's gradients, on inputs that it never saw."""
+
+    def block() -> nn.Module:
+        return nn.Sequential(Residual(WIDTH), nn.Dropout(dropout), nn.LayerNorm(WIDTH), nn.Tanh())
+
+    wrapped, plain = _pair(block, capture=capture)
     x = torch.randn(256, WIDTH, device="cuda")
     steps = [(_captured if is_gpu else _uncaptured)(model, x) for model in (plain, wrapped)]
     errors = []
@@ -83,6 +89,7 @@ def cuda_graph(dropout: float, is_gpu: bool) -> Result:
     problems = [f"a gradient is off by {error:.2%}" for error in errors if not error <= 1e-4][:1]
     if _matmuls(wrapped, x) <= _matmuls(plain, x):
         problems.append("nothing was replayed")
+    problems += [note for plan in recut.plans(wrapped) for note in plan.notes]  # why a block was not captured
     if not is_gpu and not problems:
         return {"status": SKIPPED, "reason": "the rig cannot capture, so the steps ran uncaptured"}
     return {"gradient_error": max(errors), "gradient_tolerance": 1e-4} | verdict(problems)

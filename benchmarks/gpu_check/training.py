@@ -162,8 +162,9 @@ class Job:
             problems.append("nothing was replayed")
         if set_up is SetUp.OFFLOAD and not row["host_bytes"]:
             problems.append("nothing was offloaded")
-        if self._compiled is not Compiled.NOTHING and not counters["stats"]["unique_graphs"]:
+        if self._compiled is not Compiled.NOTHING and not counters["inductor"]:  # Dynamo also traces captured blocks
             problems.append("nothing was compiled")
+        problems += [note for plan in recut.plans(model) for note in plan.notes if "could not be captured" in note]
         if set_up is SetUp.TIGHT_OFFLOAD and not row["host_bytes"] and not problems:
             return row | {"status": SKIPPED, "reason": "the planner found nothing worth offloading"}
         return row | verdict(problems)

@@ -90,6 +90,7 @@ def _replay_rows(is_gpu: bool) -> Callable[[str], Result]:
         "a changed global": replays.changed_global,
         "no dropout": functools.partial(replays.cuda_graph, 0.0, is_gpu),
         "dropout": functools.partial(replays.cuda_graph, 0.1, is_gpu),
+        "dropout, captured blocks": functools.partial(replays.cuda_graph, 0.1, is_gpu, capture=True),
     }
     return lambda name: rows[name]()
 

@@ -54,7 +54,7 @@ def pipeline():
 
 
 WAYS = {
-    "wrappers": lambda: train(lambda model: recut.apply(model, budget="1GiB")),
+    "wrappers": lambda: train(lambda model: recut.apply(model, budget="1GiB", capture=False)),
     "backbone": lambda: train(lambda model: recut.apply(Root(model), budget="1GiB").backbone),
     "offload": lambda: train(lambda model: recut.apply(model, budget="min", offload="16MiB")),
     "one graph": lambda: train(lambda model: compiled(model, {"budget": "1GiB"})),

@@ -69,8 +69,9 @@ def test_a_peak_above_the_prediction_fails():
 
 def test_the_rows_that_need_a_gpu_are_skipped_without_one():
     is_gpu = rig.has_gpu()
-    rows = [replays.cuda_graph(0.1, is_gpu), replays.atomic_adds(torch.bfloat16, is_gpu)]
-    assert [row["status"] for row in rows] == ["passed" if is_gpu else "skipped"] * 2, rows
+    rows = [replays.cuda_graph(0.1, is_gpu, capture) for capture in (False, True)]
+    rows.append(replays.atomic_adds(torch.bfloat16, is_gpu))
+    assert [row["status"] for row in rows] == ["passed" if is_gpu else "skipped"] * 3, rows
 
 
 def test_a_changed_global_passes_only_if_it_is_refused():

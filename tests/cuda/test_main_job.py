@@ -32,7 +32,8 @@ def routed_with_dropout():
 
 
 MODELS = {"reference": lambda: routed(SHAPE), "encoder": encoder, "routed with dropout": routed_with_dropout}
-CASES = [(name, it) for name in MODELS for it in (DENSE if name == "encoder" else (*POLICIES, *BUDGETS))]
+VARIANTS = {"reference": ("per_block",), "encoder": DENSE, "routed with dropout": (*POLICIES, *BUDGETS)}
+CASES = [(name, variant) for name, variants in VARIANTS.items() for variant in variants]
 
 
 def build(name):

@@ -26,7 +26,8 @@ HOST = 1 << 30
 WAYS = {
     "inductor": lambda model, options: compiled(model, options, "inductor"),
     "eager": compiled,
-    "apply": lambda model, options: recut.apply(model, **options),
+    "captured": lambda model, options: recut.apply(model, **options),
+    "wrappers": lambda model, options: recut.apply(model, **options, capture=False),
 }
 
 
@@ -72,16 +73,17 @@ def test_a_removed_wait_is_caught_by_the_checker_and_shows_under_late_copies():
 def test_offload_cuts_the_replay_and_holds_its_plan():
     sizes = SIZES | {"blocks": 4, "vocab": 4096}
     budget = int(1.3 * cuda.measure("reference", {"budget": "min"}, **sizes).plan.peak_bytes)
-    plain, row = (cuda.measure("reference", {"budget": budget, "offload": it}, **sizes) for it in (None, "64GiB"))
+    plain, row = (cuda.measure("reference", {"budget": budget, "offload": host}, **sizes) for host in (None, "64GiB"))
     assert row.measured.peak_bytes <= row.plan.peak_bytes <= budget
     assert row.plan.host_bytes and row.plan.replay_flops <= 0.9 * plain.plan.replay_flops
 
 
-def test_wrappers_fit_below_their_floor_by_offloading():
+@pytest.mark.parametrize("capture", [True, False])
+def test_blocks_fit_below_their_floor_by_offloading(capture):
     def measure(**options):
         with rig.without_arithmetic(), torch.device("cuda"):
             model, x = Stack(lambda: Residual(256), 24), torch.empty(16384, 256)
-            recut.apply(model, **options)
+            recut.apply(model, **options, capture=capture)
             return observe.measure(lambda: model(x).backward(), model, warm_ups=2).peak_bytes, recut.plans(model)[-1]
 
     budget = int(0.7 * measure(budget="min")[0])
@@ -112,11 +114,11 @@ def test_changing_sizes_grow_neither_the_host_nor_the_device():
     assert len(seen) == 1 and pool.pinned_bytes
 
 
-@pytest.mark.parametrize("way", ["eager", "apply"])
+@pytest.mark.parametrize("way", ["eager", "captured", "wrappers"])
 def test_microbatches_before_the_plan_and_longer_inputs_stay_within_the_host(way):
     model, x = Stack(lambda: Residual(16), 6).cuda(), torch.randn(256, 16).cuda()
     reference, options = copy.deepcopy(model), {"budget": "min", "offload": 20_000, "in_flight": 2}
-    call = compiled(model, options, dynamic=True) if way == "eager" else recut.apply(model, **options)
+    call = compiled(model, options, dynamic=True) if way == "eager" else WAYS[way](model, options)
     for each in (call, reference):
         for rows in (64, 64, 256) if way == "eager" else (64, 64):
             (each(x[:rows].clone()) + each(x[-rows:].clone())).backward()
@@ -139,11 +141,11 @@ class Mixture(nn.Module):
         return x + weights * mixed
 
 
-@pytest.mark.parametrize("way", ["eager", "apply"])
+@pytest.mark.parametrize("way", ["eager", "wrappers"])
 def test_200_steps_with_changing_routes_grow_neither_the_host_nor_the_device(way):
     model, limit = Stack(Mixture, 2).cuda(), HOST + 1024
     reference, pool = copy.deepcopy(model), pool_for(limit, torch.device("cuda", 0))
-    regions = {"policy": "modules", "modules": Residual} if way == "apply" else {}
+    regions = {"policy": "modules", "modules": Residual} if way == "wrappers" else {}
     call, held = WAYS[way](model, regions | {"offload": limit}), []
     gc.collect()  # or the tensors of earlier tests would be freed partway
     with late_copies() as stream:

@@ -99,8 +99,9 @@ def test_a_peak_inside_attentions_backward_is_planned():
     assert 0.95 * plan.peak_bytes <= measured.peak_bytes <= plan.peak_bytes
 
 
-def test_wrappers_hold_their_lowest_budget():
+@pytest.mark.parametrize("capture", [True, False])
+def test_blocks_hold_their_lowest_budget(capture):
     with pytest.raises(recut.BudgetError) as refusal:
-        long_context(lambda model: recut.apply(model, budget=1))
-    _, measured = long_context(lambda model: recut.apply(model, budget=refusal.value.minimum_bytes))
+        long_context(lambda model: recut.apply(model, budget=1, capture=capture))
+    _, measured = long_context(lambda model: recut.apply(model, budget=refusal.value.minimum_bytes, capture=capture))
     assert measured.peak_bytes <= refusal.value.minimum_bytes

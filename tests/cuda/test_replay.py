@@ -29,8 +29,8 @@ def test_random_replay_in_a_graph(options, compiler, stock):
     assert torch.equal(*states)
 
 
-@pytest.mark.parametrize("path", ["eager", "reentrant", "budget"])
-def test_random_replay_in_a_wrapper(path):
+@pytest.mark.parametrize("path", ["eager", "reentrant", "budget", *paths.CAPTURED])
+def test_random_replay_in_a_block(path):
     states = []
 
     def train(module):
