@@ -57,20 +57,26 @@ def send_and_receive(x, **_):
 
 # Each takes a vector of even length and `async_op`, and returns the tensor that it fills and its Work.
 COLLECTIVES = {
-    "all_reduce": lambda x, **it: (x, dist.all_reduce(x, **it)),
-    "broadcast": lambda x, **it: (x, dist.broadcast(x, 1, **it)),
-    "reduce": lambda x, **it: (x if dist.get_rank() == 0 else x.clone(), dist.reduce(x, 0, **it)),
-    "all_gather": lambda x, **it: filled(twice(x), lambda out: dist.all_gather(list(out.chunk(2)), x, **it)),
-    "all_gather_base": lambda x, **it: filled(twice(x), lambda out: dist.all_gather_into_tensor(out, x, **it)),
-    "gather": lambda x, **it: filled(x.repeat(2), lambda out: dist.gather(x, only(0, list(out.chunk(2))), 0, **it)),
-    "scatter": lambda x, **it: filled(x.clone(), lambda out: dist.scatter(out, only(0, [x, 2 * x]), 0, **it)),
-    "reduce_scatter": lambda x, **it: filled(x.clone(), lambda out: dist.reduce_scatter(out, [x, 2 * x], **it)),
-    "reduce_scatter_base": lambda x, **it: filled(
-        x.clone(), lambda out: dist.reduce_scatter_tensor(out, x.repeat(2), **it)
+    "all_reduce": lambda x, **options: (x, dist.all_reduce(x, **options)),
+    "broadcast": lambda x, **options: (x, dist.broadcast(x, 1, **options)),
+    "reduce": lambda x, **options: (x if dist.get_rank() == 0 else x.clone(), dist.reduce(x, 0, **options)),
+    "all_gather": lambda x, **options: filled(twice(x), lambda out: dist.all_gather(list(out.chunk(2)), x, **options)),
+    "all_gather_base": lambda x, **options: filled(
+        twice(x), lambda out: dist.all_gather_into_tensor(out, x, **options)
     ),
-    "all_to_all_single": lambda x, **it: filled(x.clone(), lambda out: dist.all_to_all_single(out, x, **it)),
-    "coalesced": lambda x, **it: (x, coalesced(x, dist.all_reduce, **it)),
-    "barrier": lambda x, **it: (x, dist.barrier(**it)),
+    "gather": lambda x, **options: filled(
+        x.repeat(2), lambda out: dist.gather(x, only(0, list(out.chunk(2))), 0, **options)
+    ),
+    "scatter": lambda x, **options: filled(x.clone(), lambda out: dist.scatter(out, only(0, [x, 2 * x]), 0, **options)),
+    "reduce_scatter": lambda x, **options: filled(
+        x.clone(), lambda out: dist.reduce_scatter(out, [x, 2 * x], **options)
+    ),
+    "reduce_scatter_base": lambda x, **options: filled(
+        x.clone(), lambda out: dist.reduce_scatter_tensor(out, x.repeat(2), **options)
+    ),
+    "all_to_all_single": lambda x, **options: filled(x.clone(), lambda out: dist.all_to_all_single(out, x, **options)),
+    "coalesced": lambda x, **options: (x, coalesced(x, dist.all_reduce, **options)),
+    "barrier": lambda x, **options: (x, dist.barrier(**options)),
     "send_and_receive": send_and_receive,
 }
 
@@ -108,7 +114,7 @@ def gradients_match(collective):
         for async_op in (False, True):
             model = Stack(lambda: Routed(collective, dtype, async_op), count=1)  # noqa: B023
             reference = copy.deepcopy(model)
-            for module in (reference, recut.apply(model, **options)):
+            for module in (reference, recut.apply(model, **options, capture=False)):
                 module(batch(8, seed=dist.get_rank())).backward()
             assert_same(model, reference)
 
@@ -127,9 +133,9 @@ def null_works_of(collective, async_op):
         def handle(self, op, args, kwargs):
             result = op(*args, **kwargs)
             found.extend(
-                dist.Work.unbox(it) is None
-                for it in tree_leaves(result)
-                if op.namespace == "c10d" and not torch.is_tensor(it)
+                dist.Work.unbox(leaf) is None
+                for leaf in tree_leaves(result)
+                if op.namespace == "c10d" and not torch.is_tensor(leaf)
             )
             return result
 
@@ -201,7 +207,8 @@ def ranks_that_cannot_connect_warn_and_use_the_device():
     with unreachable, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert without_a_cpu_backend() == 1
-    assert ["no route" in str(it.message) and "GLOO_SOCKET_IFNAME" in str(it.message) for it in caught] == [True]
+    (message,) = (str(warning.message) for warning in caught)
+    assert "no route" in message and "GLOO_SOCKET_IFNAME" in message
     with (
         mock.patch.object(host_reduce, "is_capturing", lambda _: True),
         pytest.raises(recut.RankError, match="CUDA graph"),

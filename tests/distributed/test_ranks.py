@@ -1,4 +1,4 @@
-"""Wrappers on two gloo ranks: transport, budgets against the allocator's own count, DDP and FSDP2."""
+"""Captured blocks and wrappers on two gloo ranks: transport, budgets against the allocator's count, DDP and FSDP2."""
 
 import copy
 import dataclasses
@@ -19,15 +19,17 @@ from benchmarks import meter
 from examples import rowwise
 from tests.backend.test_faults import Counting, Stashing, batch
 from tests.distributed.ranks import assert_passes
-from tests.runtime.paths import assert_same, compile_blocks, held_bytes
+from tests.runtime.capture.support import assert_captured
+from tests.runtime.paths import assert_same, breaks, compile_blocks, held_bytes, set_up
 from tests.support import POLICIES, TINY, Count, Residual, Stack, compiled, routed
 
 SMALL = dataclasses.replace(TINY, blocks=2)
+WAYS = "wrappers", "captured"
 
 
 def expert_parallel(policy, way):
     reference, inputs = routed(SMALL, dist.group.WORLD, seed=dist.get_rank())
-    model = recut.apply(routed(SMALL, dist.group.WORLD)[0], **POLICIES[policy])
+    model = recut.apply(routed(SMALL, dist.group.WORLD)[0], **POLICIES[policy], capture=way != "wrappers")
     if way == "compiled":
         compile_blocks(model, broken=False)
     counts = []
@@ -37,9 +39,11 @@ def expert_parallel(policy, way):
         counts.append(count.ops["all_to_all_single"])
     assert_same(model, reference, 1e-4)
     assert counts == [5, 7 if policy == "per_block" else 5]  # the exchange of counts is a route
+    if way != "wrappers":
+        assert_captured(model)
 
 
-def an_asynchronous_collective_is_awaited_as_often_as_launched(ends):
+def an_asynchronous_collective_is_awaited_as_often_as_launched(ends, way):
     class Block(Residual):
         def forward(self, x):
             rows = collectives.all_to_all_single_autograd(x.tanh(), None, None, dist.group.WORLD)
@@ -50,12 +54,12 @@ def an_asynchronous_collective_is_awaited_as_often_as_launched(ends):
     reference = copy.deepcopy(model)
     reference(x).backward()
     expected, x.grad = x.grad, None
-    recut.apply(model, policy="per_block")(x).backward()
+    recut.apply(model, policy="per_block", capture=way == "captured")(x).backward()
     assert torch._C._distributed_c10d._get_work_registry_size() == 0
     torch.testing.assert_close(x.grad, expected)
 
 
-def a_rank_that_saves_less_still_replays_every_collective():
+def a_rank_that_saves_less_still_replays_every_collective(way):
     class Block(Residual):
         def forward(self, x):
             total = self.up(x).tanh().sum().detach()
@@ -64,7 +68,7 @@ def a_rank_that_saves_less_still_replays_every_collective():
 
     model = Stack(Block, count=1)
     reference = copy.deepcopy(model)
-    for module in (reference, recut.apply(model, policy="per_block")):
+    for module in (reference, recut.apply(model, policy="per_block", capture=way == "captured")):
         module(batch()).backward()
     assert_same(model, reference)
 
@@ -82,7 +86,8 @@ def holds(model, call, budget):
     """Runs three steps, the first included, and holds each against the budget."""
     for _ in range(3):
         model.zero_grad()
-        assert meter.peak_of(lambda: call().backward()) <= budget
+        peak_bytes = meter.peak_of(lambda: call().backward())
+        assert peak_bytes <= budget, (peak_bytes, budget)
 
 
 def floor_of(model, call, **options):
@@ -105,23 +110,25 @@ def every_accepted_budget_holds(kind):
         compile_blocks(model, kind)
     call().backward()
     model.zero_grad()
-    ceiling, floor, replayed = meter.peak_of(lambda: call().backward()), floor_of(model, call), []
+    capture = kind != "wrappers"
+    ceiling, floor, replayed = meter.peak_of(lambda: call().backward()), floor_of(model, call, capture=capture), []
     assert floor < ceiling / 2
     for budget in (floor, (floor + ceiling) // 2, 2 * ceiling):
-        recut.apply(model, budget=budget)
+        recut.apply(model, budget=budget, capture=capture)
         holds(model, call, budget)
-        replayed.append(len(recut.plans(model)[-1].regions))
+        replayed.append(recut.plans(model)[-1].replay_flops)
     assert replayed[0] > replayed[1] > replayed[2] == 0, (replayed, floor, ceiling)
 
 
-def ranks_with_different_inputs_agree(replay_transport):
+def wrappers_with_different_inputs_agree(replay_transport):
+    options = {"replay_transport": replay_transport, "capture": False}
     shape = dataclasses.replace(TINY, blocks=4, batch=2 + 6 * dist.get_rank(), seq=64)
     reference, inputs = routed(shape, dist.group.WORLD, seed=dist.get_rank())
     model = routed(shape, dist.group.WORLD)[0]
     reference(*inputs).backward()
-    floor = floor_of(model, lambda: model(*inputs), replay_transport=replay_transport)  # on both, though one may fit
+    floor = floor_of(model, lambda: model(*inputs), **options)  # on both, though one may fit
     assert len(set(meter.across_ranks(floor))) == 1
-    recut.apply(model, budget=int(1.2 * floor), replay_transport=replay_transport)
+    recut.apply(model, budget=int(1.2 * floor), **options)
     holds(model, lambda: model(*inputs), 1.2 * floor)
     for module in (model, reference):
         module.zero_grad()
@@ -150,17 +157,17 @@ def under_ddp(way):
     shared.unused = nn.Linear(2, 2)
     model = Stack(lambda: shared)
     reference = copy.deepcopy(model)
-    options = {"budget": "min"} if way == "budget" else {"policy": "per_block", "reentrant": way == "reentrant"}
-    for module in (reference, recut.apply(model, **options)):
+    for module in (reference, set_up(model, way)):
         train(module, DistributedDataParallel(module, find_unused_parameters=True, broadcast_buffers=False))
     assert_same(model, reference, 1e-4)
 
 
 def under_ddps_optimizer(option):
-    """Each weight fills a bucket, so the optimizer splits the graph inside every block."""
+    """Each weight fills a bucket, so the optimizer splits the graphs of a block that is not captured."""
     model = Stack(lambda: Residual(256), count=2)
     reference = copy.deepcopy(model)
     train(reference, DistributedDataParallel(reference), 256)
+    model.blocks[0].up.register_forward_hook(breaks)
     recut.apply(model, **{option: {"policy": "per_block", "budget": "min"}[option]})
     call = compiled(DistributedDataParallel(model, bucket_cap_mb=1), fullgraph=False)
     train(model, call, 256)
@@ -209,11 +216,12 @@ def a_budget_holds_on_every_rank(stack):
         call().backward()
     recut.apply(model, budget="min")
     call().backward()
-    floor = recut.plans(model)[-1].peak_bytes
-    for budget in (floor, int(1.5 * floor)):
+    lowest = recut.plans(model)[-1]
+    for budget in (lowest.peak_bytes, 2 * lowest.peak_bytes):
         recut.apply(model, budget=budget)
         holds(model, call, budget)
-    assert len(recut.plans(model)[-1].regions) < 7
+    assert_captured(model)
+    assert recut.plans(model)[-1].replay_flops < lowest.replay_flops
 
 
 def blocks_that_inductor_compiles_are_planned_by_tensor_under_fsdp():
@@ -228,7 +236,7 @@ def blocks_that_inductor_compiles_are_planned_by_tensor_under_fsdp():
 
 def under_tensor_parallelism():
     models = []
-    for options in ({}, {"policy": "per_block"}, {"budget": "min"}):
+    for options in ({}, {"policy": "per_block"}, {"budget": "min"}, {"budget": "min", "capture": False}):
         torch.manual_seed(0)
         models.append(Stack(Residual, count=2))
         for block in models[-1].blocks:
@@ -237,17 +245,23 @@ def under_tensor_parallelism():
             )
         recut.apply(models[-1], **options)(batch()).backward()
     for expected, *got in zip(*(model.parameters() for model in models), strict=True):
-        torch.testing.assert_close([weight.grad.to_local() for weight in got], [expected.grad.to_local()] * 2)
+        torch.testing.assert_close([weight.grad.to_local() for weight in got], [expected.grad.to_local()] * 3)
+    assert_captured(models[1])
+    assert_captured(models[2])
 
 
 CASES = [
-    *(("expert_parallel", policy, "eager") for policy in ("per_block", "attention", "moe_expert", "unpermute")),
+    *(("expert_parallel", policy, "wrappers") for policy in ("per_block", "attention", "moe_expert", "unpermute")),
     ("expert_parallel", "per_block", "compiled"),
-    *(("an_asynchronous_collective_is_awaited_as_often_as_launched", ends) for ends in ("inside", "outside")),
-    ("a_rank_that_saves_less_still_replays_every_collective",),
+    *(
+        ("an_asynchronous_collective_is_awaited_as_often_as_launched", ends, way)
+        for ends in ("inside", "outside")
+        for way in WAYS
+    ),
+    *(("a_rank_that_saves_less_still_replays_every_collective", way) for way in WAYS),
     ("the_pool_in_a_real_transport",),
-    *(("every_accepted_budget_holds", kind) for kind in ("eager", "twice", "recut", "aot_eager")),
-    *(("ranks_with_different_inputs_agree", transport) for transport in ("if_needed", "never")),
+    *(("every_accepted_budget_holds", kind) for kind in ("wrappers", "twice", "recut", "aot_eager")),
+    *(("wrappers_with_different_inputs_agree", transport) for transport in ("if_needed", "never")),
     *(("under_ddp", way) for way in ("eager", "reentrant", "budget")),
     *(("under_ddps_optimizer", option) for option in ("policy", "budget")),
     *(

@@ -1,4 +1,4 @@
-"""Under a budget that wrappers hold, ranks stay in step or fail by name, whatever one of them does alone."""
+"""Under a budget for a step of blocks, ranks stay in step or fail by name, whatever one of them does alone."""
 
 import contextlib
 import copy
@@ -34,10 +34,10 @@ def out_of_memory(*_):
     raise torch.OutOfMemoryError
 
 
-def uneven(count=4):
+def uneven(way):
     """A model, its copy, and a batch for which only rank 1 must replay."""
-    model, x = Stack(Synced, count), batch(2048 if dist.get_rank() else 64, seed=dist.get_rank())
-    return recut.apply(copy.deepcopy(model), budget="3MiB"), model, x
+    model, x = Stack(Synced, 4), batch(2048 if dist.get_rank() else 64, seed=dist.get_rank())
+    return recut.apply(copy.deepcopy(model), budget="3MiB", capture=way == "captured"), model, x
 
 
 def assert_step_matches(model, reference, x):
@@ -47,17 +47,17 @@ def assert_step_matches(model, reference, x):
     assert_same(model, reference, 1e-4)
 
 
-def a_collective_starts_after_warm_up():
-    model, reference, x = uneven()
+def a_collective_starts_after_warm_up(way):
+    model, reference, x = uneven(way)
     for step in range(5):
         for block in (*model.blocks, *reference.blocks):
             block.is_on = step >= 2
         assert_step_matches(model, reference, x)
-    assert bool(recut.plans(model)[-1].regions) == bool(dist.get_rank())
+    assert bool(recut.plans(model)[-1].replayed) == bool(dist.get_rank())
 
 
-def one_rank_evaluates_with_gradients_enabled():
-    model, reference, x = uneven()
+def one_rank_evaluates_with_gradients_enabled(way):
+    model, reference, x = uneven(way)
     for _ in range(3):
         assert_step_matches(model.train(), reference, x)
         if dist.get_rank() == 0:
@@ -65,9 +65,9 @@ def one_rank_evaluates_with_gradients_enabled():
         dist.barrier()
 
 
-def one_rank_runs_out_of_memory_and_all_skip_the_step(where, step):
+def one_rank_runs_out_of_memory_and_all_skip_the_step(where, step, way):
     """It fails once the step's own collectives are done, since otherwise no trainer could go on either."""
-    model, reference, x = uneven()
+    model, reference, x = uneven(way)
     for at in range(4):
         if at == int(step):
             last = model.blocks[-1 if where == "forward" else 0]
@@ -81,8 +81,8 @@ def one_rank_runs_out_of_memory_and_all_skip_the_step(where, step):
         assert_step_matches(model, reference, x)
 
 
-def kept_collectives_are_not_repeated():
-    model, reference, x = uneven()
+def kept_collectives_are_not_repeated(way):
+    model, reference, x = uneven(way)
     assert_step_matches(model, reference, x)
     counts = []
     for module in (model, reference):
@@ -102,14 +102,21 @@ def one_rank_passes_the_recompile_limit():
 
 
 CASES = [
-    ("a_collective_starts_after_warm_up",),
-    ("one_rank_evaluates_with_gradients_enabled",),
-    ("kept_collectives_are_not_repeated",),
     *(
-        ("one_rank_runs_out_of_memory_and_all_skip_the_step", where, step)
+        (name, way)
+        for name in (
+            "a_collective_starts_after_warm_up",
+            "one_rank_evaluates_with_gradients_enabled",
+            "kept_collectives_are_not_repeated",
+        )
+        for way in ("wrappers", "captured")
+    ),
+    *(
+        ("one_rank_runs_out_of_memory_and_all_skip_the_step", where, step, "wrappers")
         for where in ("forward", "backward")
         for step in "02"
     ),
+    ("one_rank_runs_out_of_memory_and_all_skip_the_step", "forward", "2", "captured"),
     ("one_rank_passes_the_recompile_limit",),
 ]
 

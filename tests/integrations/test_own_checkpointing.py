@@ -1,6 +1,7 @@
 """Wrappers in transformers' unedited models, and discovery in other stacks' layouts."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 import recut
 from recut.options import Names
 from recut.runtime.setup.layout import find_layout
+from tests.runtime.capture.support import assert_captured, assert_matches
 from tests.runtime.paths import assert_same, held_bytes
 from tests.support import POLICIES, Stack
 
@@ -32,14 +34,27 @@ def mixtral(experts="eager"):
 def test_mixtral_with_its_cache_and_its_auxiliary_loss(options, experts):
     model, held = mixtral(experts), []
     reference = copy.deepcopy(model)
-    for module in (reference, recut.apply(model, **options)):
+    for module in (reference, recut.apply(model, **options, capture=False)):
         torch.manual_seed(1)
-        size, out = held_bytes(lambda it=module: it(TOKENS, labels=TOKENS, use_cache=True, output_router_logits=True))
+        size, out = held_bytes(
+            functools.partial(module, TOKENS, labels=TOKENS, use_cache=True, output_router_logits=True)
+        )
         out.loss.backward()
         assert (out.past_key_values.get_seq_length(), len(out.router_logits)) == (16, 2)
         held.append(size)
     assert_same(model, reference, 1e-4)
     assert held[1] < held[0] or options["policy"] == "unpermute"
+
+
+def test_captured_mixtral_with_its_cache_its_auxiliary_loss_and_its_draws():
+    def train(module):
+        out = module(TOKENS, labels=TOKENS, use_cache=True, output_router_logits=True)
+        out.loss.backward()
+        return out.past_key_values.get_seq_length(), out.aux_loss.item(), out.loss.item()
+
+    _, (expected, got) = assert_matches(model := mixtral("grouped_mm"), train, 1e-4)
+    assert got == expected
+    assert_captured(model)
 
 
 def test_frozen_weights_with_a_few_trained():
@@ -54,7 +69,7 @@ def test_frozen_weights_with_a_few_trained():
 
 
 def test_the_models_own_checkpointing_is_refused_even_if_it_comes_later():
-    model = recut.apply(mixtral(), policy="per_block")
+    model = recut.apply(mixtral(), policy="per_block", capture=False)
     model.gradient_checkpointing_enable()
     with pytest.raises(ValueError, match=r"model\.layers\.0 .*gradient_checkpointing_disable"):
         model(TOKENS, labels=TOKENS)

@@ -3,11 +3,12 @@
 import torch
 
 SETUPS = {
-    "per_block": {"policy": "per_block"},
+    "captured": {"policy": "per_block"},
+    "per_block": {"policy": "per_block", "capture": False},
     "reentrant": {"policy": "per_block", "reentrant": True},
-    "min": {"budget": "min"},
-    "roomy": {"budget": "1GiB"},
-    "auto": {"budget": "auto", "device_memory": "1GiB"},
+    "min": {"budget": "min", "capture": False},
+    "roomy": {"budget": "1GiB", "capture": False},
+    "auto": {"budget": "auto", "device_memory": "1GiB", "capture": False},
 }
 
 

@@ -7,6 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import recut
+from tests.runtime.capture.support import assert_captured
 from tests.stacks.engine_support import SETUPS, assert_same_history, batch
 
 transformers = pytest.importorskip("transformers")
@@ -62,8 +63,10 @@ def plain(*job):
 @pytest.mark.parametrize("setup", SETUPS)
 @pytest.mark.parametrize(("quantized", "use_dora"), JOBS.values(), ids=JOBS)
 def test_adapters_on_quantized_weights(folder, quantized, use_dora, setup):
-    history = train(recut.apply(adapted(folder, quantized, use_dora), **SETUPS[setup]))
+    history = train(model := recut.apply(adapted(folder, quantized, use_dora), **SETUPS[setup]))
     assert_same_history(history, plain(folder, quantized, use_dora))
+    if setup == "captured" and quantized == "nf4" and not use_dora:  # Dynamo cannot trace how DoRA dequantizes
+        assert_captured(model)
 
 
 def test_the_scales_of_a_4_bit_weight_are_not_copied(folder):
@@ -78,6 +81,6 @@ def test_the_scales_of_a_4_bit_weight_are_not_copied(folder):
         stock = adapted(folder, quantized)
         for layer in stock.get_base_model().model.layers:
             layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
-        return clones(recut.apply(adapted(folder, quantized), policy="per_block")) - clones(stock)
+        return clones(recut.apply(adapted(folder, quantized), policy="per_block", capture=False)) - clones(stock)
 
     assert added_clones("nf4") == added_clones("nf4_single")

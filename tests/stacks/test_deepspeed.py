@@ -75,7 +75,7 @@ def same_training(zero, lora, setup, when):
     history, gathered, wrapped = train(engine_for(zero, lora, **{when: SETUPS[setup]}))
     assert_same_history(history, plain(zero, lora)[0])
     assert gathered == plain(zero, lora)[1], "a weight was left gathered"
-    assert (wrapped == 0) == (setup in ("roomy", "auto"))
+    assert (wrapped == 0) == (setup in ("roomy", "auto") or (setup, zero) == ("captured", "zero2"))
 
 
 def ranks_replay_the_same_blocks():

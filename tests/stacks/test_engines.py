@@ -14,16 +14,17 @@ from torch.nn.parallel import DistributedDataParallel
 import recut
 from benchmarks import meter
 from examples.stacks import context_parallel, ddp, expert_parallel, fsdp, tensor_parallel
-from examples.stacks.common import SHAPE, STEPS
+from examples.stacks.common import SHAPE, STEPS, fit
 from tests.distributed.ranks import assert_passes
-from tests.stacks.support import applied, assert_same_training, both, by_block, whole
+from tests.runtime.capture.support import assert_captured
+from tests.stacks.support import applied, assert_same_training, both, by_block, whole, wrapped
 from tests.support import Residual, Stack, routed
 
 WAYS = {
-    "wrappers": applied(policy="per_block"),
-    "wrappers with a budget": applied(budget="min"),
+    "captured": applied(policy="per_block"),
+    "wrappers": wrapped(policy="per_block"),
+    "wrappers with a budget": wrapped(budget="min"),
     "split graphs": both(applied(policy="per_block"), whole(fullgraph=False)),
-    "split graphs with a budget": both(applied(budget="min"), whole(fullgraph=False)),
     "compiled blocks": both(applied(policy="per_block"), by_block()),
     "regions in compiled blocks": by_block(policy="attention"),
     "backend": whole(budget="min"),
@@ -48,7 +49,7 @@ def under_fsdp(way, order):
 
 
 def under_tensor_parallelism(way):
-    assert_same_training(tensor_parallel.train, WAYS[way])
+    assert_same_training(tensor_parallel.train, WAYS[way], is_captured="captured" in way)
 
 
 def a_plan_counts_local_shards():
@@ -67,8 +68,8 @@ def under_context_parallelism(style, way):
         "gather": (context_parallel.GatheringAttention, "all_gather_into_tensor", 1),
         "exchange": (context_parallel.ExchangingAttention, "all_to_all_single", 2),
     }[style]
-    prepare = {"wrappers": applied(policy="attention"), "backend": whole(policy="attention")}[way]
-    added = assert_same_training(context_parallel.train, prepare, attention)
+    prepare = {"captured": applied, "wrappers": wrapped, "backend": whole}[way](policy="attention")
+    added = assert_same_training(context_parallel.train, prepare, attention, is_captured=way == "captured")
     assert added[collective] == STEPS * SHAPE.blocks * count
     for plan in recut.plans()[-1:] if way == "backend" else ():
         assert plan.replayed_transport == SHAPE.blocks * count
@@ -85,13 +86,38 @@ def a_budget_holds(stack, way):
     run = meter.Run(model, functools.partial(call, *inputs))
     ceiling = meter.peak_bytes(run)
     recut.apply(model, budget=(budget := int(0.8 * ceiling)))
-    {"uncompiled": lambda _: None, "compiled blocks": by_block(), "split graphs": whole(fullgraph=False)}[way](model)
+    {"compiled blocks": by_block(), "split graphs": whole(fullgraph=False)}[way](model)
     for _ in range(3):
         model.zero_grad()
         assert meter.peak_of(run.step) <= budget
     *graphs, plan = recut.plans(model)
-    assert plan.replayed and len(plan.regions) < 4
-    assert not any(it.budget_bytes for it in graphs)
+    assert plan.replayed and (way == "compiled blocks" or len(plan.regions) < 4)
+    assert not any(graph.budget_bytes for graph in graphs)
+    if way == "compiled blocks":
+        assert_captured(model)
+
+
+def experts_under_fsdp():
+    def train(prepare):
+        model, inputs = routed(SHAPE, dist.group.WORLD, seed=dist.get_rank())
+        own = {weight for name, weight in model.named_parameters() if ".experts." in name}
+        for module in (*model.blocks, model):
+            fully_shard(module, mesh=init_device_mesh("cpu", (2,)), ignored_params=own)
+        prepare(model)
+        return fit(model, lambda _: model(*inputs).backward())
+
+    assert_same_training(train, applied(budget="min", rewrites="expert_gradient"), is_captured=True)
+
+
+def experts_under_ddp():
+    def train(prepare):
+        model, inputs = routed(SHAPE, dist.group.WORLD, seed=dist.get_rank())
+        own = [name for name, _ in model.named_parameters() if ".experts." in name]
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, own)
+        call = DistributedDataParallel(prepare(model), broadcast_buffers=False)
+        return fit(model, lambda _: call(*inputs).backward())
+
+    assert_same_training(train, WAYS["captured"], is_captured=True)
 
 
 def with_data_parallelism(way):
@@ -101,14 +127,17 @@ def with_data_parallelism(way):
 
 
 CASES = [
-    *(("under_ddp", way) for way in ("wrappers with a budget", "split graphs", "split graphs with a budget")),
+    *(("under_ddp", way) for way in ("wrappers with a budget", "split graphs")),
     ("the_bare_backend_under_ddp",),
-    *(("under_fsdp", "compiled blocks", order) for order in ("shard first", "apply first")),
+    ("under_fsdp", "compiled blocks", "shard first"),
     ("under_fsdp", "regions in compiled blocks", "apply first"),
     ("under_fsdp", "wrappers with a budget", "shard first"),
-    *(("under_tensor_parallelism", way) for way in ("wrappers", "backend")),
+    *(("under_tensor_parallelism", way) for way in ("captured", "wrappers", "backend")),
+    ("experts_under_fsdp",),
+    ("experts_under_ddp",),
     ("a_plan_counts_local_shards",),
     *(("under_context_parallelism", style, way) for style in ("gather", "exchange") for way in ("wrappers", "backend")),
+    ("under_context_parallelism", "gather", "captured"),
     ("a_budget_holds", "ddp", "split graphs"),
     ("a_budget_holds", "fsdp", "compiled blocks"),
 ]

@@ -9,7 +9,7 @@ import torch
 import recut
 from examples.stacks.common import SHAPE, batch, fit
 from tests.distributed.ranks import assert_passes
-from tests.stacks.support import applied, assert_same_training, both, by_block, whole
+from tests.stacks.support import applied, assert_same_training, both, by_block, whole, wrapped
 
 pytest.importorskip("olmo_core.config")
 
@@ -74,7 +74,7 @@ def train_moe(prepare, own_recompute=False):
         tokens, targets = batch(index)
         call(tokens, labels=targets).loss.backward()
         routers = {key: block.routed_experts_router for key, block in model.blocks.items()}
-        metrics.append({key + name: getattr(it, name).clone() for key, it in routers.items() for name in METRICS})
+        metrics.append({key + name: getattr(one, name).clone() for key, one in routers.items() for name in METRICS})
 
     history = fit(model, step)
     assert metrics[0]["0batch_size_per_expert"].sum() == SHAPE.batch * SHAPE.seq * SHAPE.top_k
@@ -84,10 +84,10 @@ def train_moe(prepare, own_recompute=False):
 @pytest.mark.parametrize(
     "prepare",
     [
-        applied(policy="per_block"),
+        wrapped(policy="per_block"),
         applied(policy="per_block", reentrant=True),
         applied(policy="chunk"),
-        applied(policy=["attention", "moe_expert"]),
+        wrapped(policy=["attention", "moe_expert"]),
         applied(budget="min"),
         both(applied(policy="per_block"), by_block()),
     ],
@@ -99,14 +99,16 @@ def test_its_moe_blocks(cpu_doubles, prepare):
 
 def test_its_own_recompute_is_taken_over_and_given_back(cpu_doubles):
     models = []
-    ours = assert_same_training(train_moe, applied(policy="per_block"))
+    ours = assert_same_training(train_moe, wrapped(policy="per_block"))
+
+    has_its_own = iter([False, True])  # the run with no recompute comes first
 
     def with_its_own(prepare):
-        return train_moe(prepare, own_recompute=prepare is take_over)
+        return train_moe(prepare, own_recompute=next(has_its_own))
 
     def take_over(model):
         models.append(model)
-        return recut.apply(recut.apply(model))
+        return recut.apply(recut.apply(model), capture=False)
 
     assert assert_same_training(with_its_own, take_over)["mm"] == ours["mm"]
     assert not models[0].recompute_each_block
@@ -120,7 +122,7 @@ def test_its_dense_model_as_one_graph():
 
 
 def dense_and_sharded():
-    assert_same_training(olmo.train, applied(budget="min"))
+    assert_same_training(olmo.train, applied(budget="min"), is_captured=True)
 
 
 def test_its_dense_model_under_fsdp():
@@ -130,7 +132,7 @@ def test_its_dense_model_under_fsdp():
 def test_a_config_a_dict_and_a_model_read_alike():
     config = moe_config(own_recompute=True)
     expected = {"policy": ["per_block", "attention", "moe_expert", "unpermute"]}
-    assert [recut.from_olmo_core(it) for it in (config, config.as_config_dict(), config.build())] == [expected] * 3
+    assert list(map(recut.from_olmo_core, (config, config.as_config_dict(), config.build()))) == [expected] * 3
     assert recut.from_olmo_core(moe_config()) == {}
 
 

@@ -7,15 +7,17 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 import recut
 from benchmarks import meter
 from examples.stacks import pipeline
-from examples.stacks.common import SHAPE
+from examples.stacks.common import SHAPE, fit
 from recut.compat.distributed import local_stages
 from tests.distributed.ranks import assert_passes
-from tests.stacks.support import applied, assert_same_training, both, whole
-from tests.support import Residual, Stack, compiled, worst_error
+from tests.stacks.support import applied, assert_same_training, both, whole, wrapped
+from tests.support import Residual, Stack, compiled, routed, worst_error
 
 FOUR_BLOCKS = dataclasses.replace(SHAPE, blocks=4)
 
@@ -27,12 +29,13 @@ def compile_stages(schedule):
 
 def trains_alike(name, way):
     prepare = {
-        "wrappers": applied(policy="per_block"),
+        "captured": applied(policy="per_block"),
+        "wrappers": wrapped(policy="per_block"),
         "chunk": applied(policy="chunk"),
-        "wrappers with a budget": applied(budget="min"),
+        "wrappers with a budget": wrapped(budget="min"),
         "graphs with a budget": both(applied(budget="min"), compile_stages),
     }[way]
-    assert_same_training(pipeline.train, prepare, name)
+    assert_same_training(pipeline.train, prepare, name, is_captured="captured" in way)
 
 
 def the_count_is_what_the_schedule_really_holds(name):
@@ -52,7 +55,7 @@ def the_count_is_what_the_schedule_really_holds(name):
 
 
 def every_rank_is_within_its_budget(name, way):
-    shape = dataclasses.replace(SHAPE, blocks=8 if way == "wrappers" else 4, width=64, seq=128)
+    shape = dataclasses.replace(SHAPE, blocks=4 if way == "graphs" else 8, width=64, seq=128)
     schedule, modules, step = pipeline.build(name, shape)
 
     def peak():
@@ -60,9 +63,9 @@ def every_rank_is_within_its_budget(name, way):
         return meter.peak_of(lambda: step(0))
 
     step(0)
-    budget = int((0.9 if name != "1F1B" else 0.55 if way == "wrappers" else 0.38) * max(meter.across_ranks(peak())))
+    budget = int((0.9 if name != "1F1B" else 0.38 if way == "graphs" else 0.55) * max(meter.across_ranks(peak())))
     # The schedule's own: the gradient that it is sending, and the loss's two tensors, which here are no larger.
-    recut.apply(schedule, budget=budget - 3 * 4 * shape.batch * shape.seq * shape.width)
+    recut.apply(schedule, budget=budget - 3 * 4 * shape.batch * shape.seq * shape.width, capture=way != "wrappers")
     if way == "graphs":
         compile_stages(schedule)
     assert max(peak(), peak()) <= budget
@@ -73,7 +76,7 @@ def every_rank_is_within_its_budget(name, way):
 def a_policy_need_only_match_in_one_stage():
     schedule, modules, step = pipeline.build("1F1B", SHAPE)  # the first stage has only the dense block
     for options in ({"policy": "moe_expert"}, {"policy": "selected_blocks", "blocks": [1]}):
-        recut.apply(schedule, **options)
+        recut.apply(schedule, **options, capture=False)
         step(0)
     recut.remove(schedule)
     assert "forward" not in vars(modules[0])
@@ -100,9 +103,10 @@ CASES = [
     ("trains_alike", "GPipe", "chunk"),
     *(("trains_alike", name, "wrappers") for name in ("1F1B", "Interleaved1F1B", "ZBVZeroBubble")),
     *(("trains_alike", name, "wrappers with a budget") for name in ("GPipe", "InterleavedZeroBubble")),
+    ("trains_alike", "ZBVZeroBubble", "captured"),
     *(("trains_alike", name, "graphs with a budget") for name in ("1F1B", "ZBVZeroBubble")),
     *(("the_count_is_what_the_schedule_really_holds", name) for name in ("GPipe", "1F1B", "Interleaved1F1B")),
-    *(("every_rank_is_within_its_budget", "1F1B", way) for way in ("wrappers", "graphs")),
+    *(("every_rank_is_within_its_budget", "1F1B", way) for way in ("captured", "wrappers", "graphs")),
     *(("every_rank_is_within_its_budget", name, "wrappers") for name in ("Interleaved1F1B", "ZBVZeroBubble")),
     ("a_policy_need_only_match_in_one_stage",),
     ("a_refusal_reaches_every_rank",),
@@ -116,12 +120,34 @@ def test_on_two_ranks(case):
     assert_passes(__name__, CASES, case)
 
 
-@pytest.mark.parametrize("way", ["backend", "wrappers"])
+def with_expert_parallelism():
+    """Two stages, each on a pair of ranks that hold its experts between them."""
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("stages", "experts"))
+    index = mesh.get_local_rank("stages")
+
+    def train(prepare):
+        model, (tokens, targets) = routed(FOUR_BLOCKS, mesh.get_group("experts"), mesh.get_local_rank("experts"))
+        module = pipeline.Stage(model, index, 2)
+        stage = PipelineStage(module, index, 2, torch.device("cpu"), group=mesh.get_group("stages"))
+        schedule = prepare(Schedule1F1B(stage, 2, loss_fn=pipeline.loss))
+        return fit(module, lambda _: schedule.step(target=targets) if index else schedule.step(tokens))
+
+    assert_same_training(train, applied(budget="1GiB", rewrites="none"), is_captured=True)
+
+
+FOUR = [("with_expert_parallelism",)]
+
+
+def test_experts_on_four_ranks():
+    assert_passes(__name__, FOUR, FOUR[0], ranks=4)
+
+
+@pytest.mark.parametrize("way", ["backend", "wrappers", "captured"])
 def test_with_many_in_flight_a_budget_takes_a_chunk(way):
     model, reference, x = Stack(Residual, count=18), Stack(Residual, count=18), torch.randn(512, 16)
     reference.load_state_dict(model.state_dict())
     options = {"budget": "min", "in_flight": 256}
-    call = compiled(model, options) if way == "backend" else recut.apply(model, **options)
+    call = compiled(model, options) if way == "backend" else recut.apply(model, **options, capture=way == "captured")
     for run in (call, reference):
         sum(run(x) for _ in range(2)).backward()
     assert worst_error(model, reference) < 1e-5

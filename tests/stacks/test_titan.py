@@ -7,7 +7,7 @@ import torch.distributed as dist
 from examples.stacks import titan
 from examples.stacks.common import SHAPE
 from tests.distributed.ranks import assert_passes
-from tests.stacks.support import applied, assert_same_training, both, by_block, whole
+from tests.stacks.support import applied, assert_same_training, both, by_block, whole, wrapped
 
 pytest.importorskip("torchtitan")
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.12", reason="torchtitan 0.3 does not import")
@@ -15,14 +15,15 @@ pytestmark = pytest.mark.skipif(torch.__version__ < "2.12", reason="torchtitan 0
 WAYS = {
     "backend": whole(policy="per_block"),
     "backend with a budget": whole(policy="moe_expert", budget="min"),
-    "wrappers": applied(policy="per_block"),
-    "experts": applied(policy="moe_expert"),
+    "captured": applied(policy="per_block"),
+    "wrappers": wrapped(policy="per_block"),
+    "experts": wrapped(policy="moe_expert"),
     "compiled blocks": both(applied(budget="min"), by_block("layers", fullgraph=True)),
 }
 
 
 def trains_alike(name, way):
-    added = assert_same_training(titan.train, WAYS[way], name)
+    added = assert_same_training(titan.train, WAYS[way], name, is_captured=way in ("captured", "compiled blocks"))
     assert way != "experts" or not added["all_to_all_single"]
 
 
@@ -49,7 +50,7 @@ def its_own_wrapper_is_refused():
 
 CASES = [
     *(("trains_alike", "deepseek_v3", way) for way in ("backend", "wrappers", "experts", "compiled blocks")),
-    *(("trains_alike", "qwen3", way) for way in ("backend with a budget", "wrappers")),
+    *(("trains_alike", "qwen3", way) for way in ("backend with a budget", "captured")),
     ("its_hook_gets_whole_counts",),
     ("its_own_wrapper_is_refused",),
 ]

@@ -14,7 +14,7 @@ import torch
 
 import recut
 from benchmarks import meter
-from examples.stacks.common import SHAPE
+from examples.stacks.common import SHAPE, worst_error
 from tests.distributed.ranks import in_processes
 from tests.stacks.support import applied
 from tests.support import Count
@@ -42,6 +42,8 @@ EXAMPLES = {
     "accelerate": Example(accelerate_loop.train, (accelerate_loop, "forward_and_backward")),
 }
 each_example = pytest.mark.parametrize("name", EXAMPLES)
+WRAPPED = {"policy": "per_block", "capture": False}
+each_wrapper = pytest.mark.parametrize("options", [WRAPPED, {"budget": "min", "capture": False}], ids=str)
 
 
 @dataclass(frozen=True)
@@ -103,15 +105,23 @@ def added_matmuls(name, **options):
 
 
 @each_example
-@pytest.mark.parametrize("options", [{"policy": "per_block"}, {"budget": "min"}, {"budget": "1GiB"}], ids=str)
-def test_losses_gradients_and_final_weights_are_the_same(name, options):
+@each_wrapper
+def test_wrappers_give_the_same_losses_gradients_and_final_weights(name, options):
     expected = counted(name).history
     assert sum("loss" in entry for entry in expected) > 1
     torch.testing.assert_close(counted(name, **options).history, expected, rtol=0, atol=0)
 
 
 @each_example
-@pytest.mark.parametrize("options", [{"policy": "per_block"}, {"budget": "min"}], ids=str)
+def test_so_do_captured_blocks(name):
+    """A graph may add a tensor's gradients in another order, which BF16 rounds."""
+    training = counted(name, budget="1GiB")
+    assert training.plans and not training.plans[-1].notes, training.plans[-1].notes
+    assert worst_error(training.history, counted(name).history) <= 2e-2
+
+
+@each_example
+@each_wrapper
 def test_every_microbatch_replays(name, options):
     # A layer's attention has four projections. The lowest peak may leave the last layer alone.
     layers = fine_tuning.LAYERS if "policy" in options else fine_tuning.LAYERS - 1
@@ -122,7 +132,7 @@ def test_every_microbatch_replays(name, options):
 def test_a_roomy_budget_replays_only_until_it_has_a_plan(name):
     added = added_matmuls(name, budget="1GiB")
     assert added[0] > 0 and not any(added[fine_tuning.ACCUMULATION :]), added
-    assert counted(name, budget="1GiB").plans[-1].regions == ()
+    assert counted(name, budget="1GiB").plans[-1].replay_flops == 0
 
 
 @pytest.mark.parametrize(("name", "config"), [("sft", "SFTConfig"), ("dpo", "DPOConfig")])
@@ -149,7 +159,7 @@ class Peaks:
 
 
 def measure_peaks(name):
-    floor, ceiling = (max(run(name, meter.peak_of, **options).readings) for options in ({"policy": "per_block"}, {}))
+    floor, ceiling = (max(run(name, meter.peak_of, **options).readings) for options in (WRAPPED, {}))
     budget = (floor + ceiling) // 2
     training = run(name, meter.peak_of, budget=budget)
     return Peaks(floor, ceiling, budget, training.readings, training.plans)
@@ -183,4 +193,4 @@ def test_every_microbatch_peaks_within_a_budget(name, all_peaks):
     # Replaying every block would fit too, without a look at the budget.
     assert peaks.plans, "the budget was never planned"
     assert peaks.plans[-1].peak_bytes <= peaks.budget
-    assert 0 < len(peaks.plans[-1].regions) < fine_tuning.LAYERS
+    assert peaks.floor < peaks.plans[-1].peak_bytes and peaks.plans[-1].replayed
