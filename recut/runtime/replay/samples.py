@@ -16,7 +16,7 @@ from recut.runtime.replay.uninitialised import Gaps
 from recut.runtime.snapshot.storage import INTEGERS
 
 _AXES = 8
-SAMPLE_SIZE = 2**_AXES
+SAMPLE_SIZE: int = 2**_AXES
 _CUBE = (2,) * _AXES
 # Any other type, such as a pair of FP4 numbers, is read as integers.
 _NUMBERS = frozenset(
