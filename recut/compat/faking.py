@@ -123,7 +123,9 @@ class FakeCopies:
     def inside(self, model: object) -> Iterator[None]:
         """Puts copies in place of a model's parameters, buffers and tensor attributes, for a while."""
         modules = model.modules() if isinstance(model, nn.Module) else ()
-        tables: list[dict[str, Any]] = [table for it in modules for table in (vars(it), it._parameters, it._buffers)]
+        tables: list[dict[str, Any]] = [
+            table for one in modules for table in (vars(one), one._parameters, one._buffers)
+        ]
         held = [(table, name, it) for table in tables for name, it in table.items() if name not in MODULE_INTERNALS]
         replaced = [entry for entry in held if any(map(torch.is_tensor, tree_leaves(entry[2])))]
         try:

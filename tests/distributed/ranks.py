@@ -87,7 +87,7 @@ def _results(module, cases, ranks):
 
 def assert_passes(module, cases, case, ranks=2):
     """A case is a function's name and its arguments. The selected ones share ranks, and run when one is asked for."""
-    wanted = tuple(it for it in cases if it == case or (module, it) in selected)
+    wanted = tuple(other for other in cases if other == case or (module, other) in selected)
     for results in _results(module, wanted, ranks):
         failure = results.get(case, "not reached, because an earlier case failed")
         assert failure is None, failure

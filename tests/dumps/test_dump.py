@@ -8,6 +8,7 @@ import torch
 import recut
 from recut.dumps.load import load, survey
 from recut.dumps.write import encode_dump, save, write_file
+from recut.ir.dump_schema import NEWEST_VERSION
 from recut.ir.hardware import encode_hardware, load_hardware
 from recut.offline.replan import replan
 from recut.partitioner.check import check
@@ -35,7 +36,7 @@ def release_and_name(path):
 @pytest.mark.parametrize("path", sorted(GOLDEN.parent.parent.glob("*/dump*.json")), ids=release_and_name)
 def test_a_released_dump_opens_whole(path):
     written, dump = json.loads(path.read_text()), load(path)
-    assert_holds(json.loads(encode_dump(dump)), written | {"version": 3})
+    assert_holds(json.loads(encode_dump(dump)), written | {"version": NEWEST_VERSION})
     assert answer("inspect", path)["peak_bytes"] == written["plan"]["peak_bytes"]
     check(dump.graph, replan(dump, {}).plan)
 

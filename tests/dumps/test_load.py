@@ -41,8 +41,8 @@ def test_a_dump_or_a_profile_saved_again_gives_the_same_answer(tmp_path, save):
         (b"\x80\x04\x95 a pickle", "is not UTF-8"),
         (TEXT.encode("utf-16"), "save it as UTF-8"),
         (
-            b'{"format": "recut-dump", "version": 4, "graph": "unlike ours"}',
-            "format version 4; this recut reads up to 3",
+            b'{"format": "recut-dump", "version": 5, "graph": "unlike ours"}',
+            "format version 5; this recut reads up to 4",
         ),
         (b'{"format": "recut-dump", "version": true}', "its version"),
         (b'{"format": "recut-dump", "version": 1}', "missing required field"),

@@ -117,7 +117,9 @@ class Chain:
     def _member(self, segment: Segment, entry: Candidate) -> _Member:
         local, size = segment.problem, self._problem.costs.bytes
         pinned_bytes = sum([local.costs.bytes[value] for value in local.kept - local.forward_results])
-        replayed = [(it.last, size[it.value]) for it in segment.boundaries if it.value not in self._problem.kept]
+        replayed = [
+            (edge.last, size[edge.value]) for edge in segment.boundaries if edge.value not in self._problem.kept
+        ]
         return _Member(entry, _peak(segment, entry), entry.time_ns, pinned_bytes, replayed)
 
     def _single(self, start: int) -> list[_Link]:

@@ -183,8 +183,8 @@ def _extract(
     costs = problem.costs
     backward = [op for kernel in kernels for op in kernel.ops]
     own = [value for op in forward for value in costs.outputs[op]]
-    stand_ins = [it for value in own if problem.home[value] >= 0 for it in problem.stand_ins_of.get(value, ())]
-    ops = forward + backward + [op for it in stand_ins for op in (it.store, it.load)]
+    stand_ins = [way for value in own if problem.home[value] >= 0 for way in problem.stand_ins_of.get(value, ())]
+    ops = forward + backward + [op for way in stand_ins for op in (way.store, way.load)]
     touched = (value for op in ops[len(forward) :] for value in costs.inputs[op] + costs.outputs[op])
     others = (value for value in touched if not 0 <= costs.producer[value] < len(problem.forward))
     # Each captured block copies its own state, such as a generator's. In one graph, segments may share a copy.
@@ -201,13 +201,13 @@ def _extract(
     def among_own(some: Collection[int]) -> frozenset[int]:
         return frozenset([index for index, value in enumerate(own) if value in some])
 
-    def local_wrapper(it: Wrapper) -> Wrapper:
-        ops, later_ops = (tuple(map(op_id.__getitem__, some)) for some in (it.ops, it.later_ops))
-        saves, keepable, unwrapped = map(among_own, (it.saves, it.keepable, it.unwrapped_saves))
-        moved = it._replace(marker=value_id[it.marker], ops=ops, later_ops=later_ops)
+    def local_wrapper(wrapper: Wrapper) -> Wrapper:
+        ops, later_ops = (tuple(map(op_id.__getitem__, some)) for some in (wrapper.ops, wrapper.later_ops))
+        saves, keepable, unwrapped = map(among_own, (wrapper.saves, wrapper.keepable, wrapper.unwrapped_saves))
+        moved = wrapper._replace(marker=value_id[wrapper.marker], ops=ops, later_ops=later_ops)
         return moved._replace(saves=saves, keepable=keepable, unwrapped_saves=unwrapped)
 
-    inside = (it for it in problem.wrappers or () if costs.producer[it.marker] in op_id)
+    inside = (wrapper for wrapper in problem.wrappers or () if costs.producer[wrapper.marker] in op_id)
     leaving = frozenset([index for index, value in enumerate(own) if problem.home[value] < 0])
     return Problem(
         costs=Costs(
@@ -240,9 +240,14 @@ def _extract(
         copy_bytes={value_id[value]: problem.copy_bytes[value] for value in state},
         stand_ins=tuple(
             StandIn(
-                value_id[it.value], value_id[it.stand_in], op_id[it.after], op_id[it.store], op_id[it.load], it.method
+                value_id[way.value],
+                value_id[way.stand_in],
+                op_id[way.after],
+                op_id[way.store],
+                op_id[way.load],
+                way.method,
             )
-            for it in stand_ins
+            for way in stand_ins
         ),
         exact=among_own(problem.exact),
         pinned=among_own(problem.pinned) if problem.wrappers is not None else frozenset(),

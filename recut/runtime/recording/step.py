@@ -83,30 +83,36 @@ class RecordedStep:
         self.accumulates = False  # each weight's gradient is resident, and is added to as soon as autograd has it
         self.scale = 1.0  # how many times as many tokens the largest input has
         self.head_sizes = [size for own in heads for size in own.sizes]
-        self._applied = tuple(line for it in heads for line in it.applied)
+        self._applied = tuple(line for own in heads for line in own.applied)
         self._declined = tuple(line for own in heads for line in own.not_applied)
         self._declined += tuple((CAPTURE, *pair) for pair in recorder.uncaptured)
         self.outside = PeakEstimate()  # for a part of the root: what the rest of the step takes
         self.has_backward = False
-        roots = [it for it in outputs if it.grad_fn is not None and sequence_number(it.grad_fn) >= recorder.first_node]
+        roots = [
+            out for out in outputs if out.grad_fn is not None and sequence_number(out.grad_fn) >= recorder.first_node
+        ]
         nodes = nodes_since(roots, recorder.first_node)
         recorder.note_saves(nodes)
         # An output from which a scalar is computed, as logits give the loss, gets its gradient from that.
         scalars = [root for root in roots if not root.dim()]
         behind_scalars = set(nodes_since(scalars, recorder.first_node))
-        seeded = [*scalars, *(it for it in roots if it.grad_fn not in behind_scalars)]
-        self._roots = [edge_to(it.grad_fn, it.output_nr) for it in seeded]
+        seeded = [*scalars, *(out for out in roots if out.grad_fn not in behind_scalars)]
+        self._roots = [edge_to(out.grad_fn, out.output_nr) for out in seeded]
         self._scalar_count = len(scalars)
         self._nodes, self._meter = list(map(NodeRecord.of, nodes)), BackwardMeter(nodes, recorder.is_sharded)
         tables = recorder.tables
-        self._returned = {value for it in outputs for value in map(tables.find, local_tensors(it)) if value is not None}
+        self._returned = {
+            value for out in outputs for value in map(tables.find, local_tensors(out)) if value is not None
+        }
         self._alive, self._at_return = set(tables.live.values()), frozenset(tables.live.values())
         tables.release_inputs()
-        weights, own = [it for it in root.parameters() if it.requires_grad], set(model.parameters())
+        weights, own = [weight for weight in root.parameters() if weight.requires_grad], set(model.parameters())
         self._shard = _shard_of(root) if recorder.is_sharded else 1.0
-        self._other_gradient_bytes = sum(it.nbytes for it in weights if it not in own)
+        self._other_gradient_bytes = sum(weight.nbytes for weight in weights if weight not in own)
         in_blocks = sum({block.region.name: block.weight_bytes for block in recorder.blocks}.values())
-        self._root_weight_bytes = max(0, sum(it.nbytes for it in root.parameters()) - in_blocks) if in_blocks else 0
+        self._root_weight_bytes = (
+            max(0, sum(weight.nbytes for weight in root.parameters()) - in_blocks) if in_blocks else 0
+        )
 
     def backward_began(self) -> None:
         """Notes which of forward's results the caller still holds."""
@@ -140,7 +146,7 @@ class RecordedStep:
         if sharding := sharding_bytes(recorder.blocks) + self._root_weight_bytes:
             others.append(tables.add_bytes(sharding // SHARDED_COPIES if is_lower_bound else sharding, Owner.TANGENT))
         if not is_lower_bound:  # `backward()` holds a loss's own gradient until it returns
-            others += [tables.add_bytes(it.bytes, Owner.TANGENT) for it in self._roots[: self._scalar_count]]
+            others += [tables.add_bytes(root.bytes, Owner.TANGENT) for root in self._roots[: self._scalar_count]]
         captured = {at: block.captured for at, block in enumerate(recorder.blocks) if block.captured is not None}
         others += [value for at in captured if at not in builder.captured_ops for value in recorder.blocks[at].saves]
         values, ops = _with_routed_sizes(tables, deliveries)
@@ -163,7 +169,9 @@ class RecordedStep:
                 for at, block in enumerate(recorder.blocks)
             ),
         )
-        sizes = {rows_symbol(at): it.rows for at, it in enumerate(deliveries) if it.rows > imbalance * it.balanced_rows}
+        sizes = {
+            rows_symbol(at): got.rows for at, got in enumerate(deliveries) if got.rows > imbalance * got.balanced_rows
+        }
         scale = 1.0 if is_lower_bound or as_recorded else self.scale
         if scale > 1:
             graph = with_more_tokens(graph, scale, [*builder.gradients.values(), *others])
@@ -178,7 +186,7 @@ class RecordedStep:
         """The outputs that get a gradient. Beside a loss there may be some that get none, such as a cache."""
         losses, others = self._roots[: self._scalar_count], self._roots[self._scalar_count :]
         if self.has_backward and losses:
-            return [*losses, *(it for it in others if it.node not in self._meter.idle)]
+            return [*losses, *(root for root in others if root.node not in self._meter.idle)]
         return losses if losses and is_lower_bound else self._roots
 
     def _outputs_and_held(self, tables: GraphTables, is_lower_bound: bool) -> tuple[set[int], dict[int, list[int]]]:
@@ -208,7 +216,9 @@ class RecordedStep:
         ops = graph.ops
         saves, replayed, methods = set(schedule.saves), set(schedule.steps), dict(schedule.stored)
         for at, (block, placed) in enumerate(zip(self.recorder.blocks, graph.blocks or (), strict=True)):
-            offloaded = frozenset(it for it, value in block.offloadable.items() if methods.get(value) == Offload.name)
+            offloaded = frozenset(
+                index for index, value in block.offloadable.items() if methods.get(value) == Offload.name
+            )
             if block.captured is not None:
                 run, share = block.captured, shares.get(at, BlockShare(block.captured.schedule, frozenset()))
                 plans[block.place] = CapturedPlan(
@@ -232,8 +242,8 @@ def _with_routed_sizes(tables: GraphTables, deliveries: Sequence[Delivered]) -> 
     """The values and ops, with each size that follows a delivery as an expression in that delivery's rows."""
     routed, ops = tables.routed, []
     values = [
-        dataclasses.replace(it, bytes=routed_size(it.bytes, deliveries, routed[at])) if at in routed else it
-        for at, it in enumerate(tables.values)
+        dataclasses.replace(value, bytes=routed_size(value.bytes, deliveries, routed[at])) if at in routed else value
+        for at, value in enumerate(tables.values)
     ]
     for op in tables.ops:
         delivery = next((routed[value] for value in op.outputs if value in routed), None)
@@ -246,7 +256,7 @@ def _forget_late_frees(tables: GraphTables) -> None:
     sent = {value for op in tables.ops if op.work is Work.TRANSPORT for value in (*op.inputs, *op.outputs)}
     for at, op in enumerate(tables.ops):
         if op.target == "free":
-            tables.ops[at] = dataclasses.replace(op, inputs=tuple(it for it in op.inputs if it not in sent))
+            tables.ops[at] = dataclasses.replace(op, inputs=tuple(value for value in op.inputs if value not in sent))
 
 
 def _block_of(
@@ -278,6 +288,6 @@ def _block_of(
 
 def _shard_of(model: nn.Module) -> float:
     """The share of a model's weights that this rank holds. A weight that is gathered at present does not count."""
-    sharded = [it for it in model.parameters() if type(it.data) is not Tensor]
+    sharded = [weight for weight in model.parameters() if type(weight.data) is not Tensor]
     local = sum(part.numel() for weight in sharded for part in local_tensors(weight))
-    return local / sum(it.numel() for it in sharded) if sharded else 1.0
+    return local / sum(weight.numel() for weight in sharded) if sharded else 1.0

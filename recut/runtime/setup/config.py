@@ -91,7 +91,7 @@ class RootConfig:
         return [
             (path or type(module).__name__, module)
             for path, module in model.named_modules()
-            if any(it.may_need_replay(module) for it in INTEGRATIONS)
+            if any(library.may_need_replay(module) for library in INTEGRATIONS)
             and not any(not region or f"{path}.".startswith(f"{region}.") for _, region in self.wrappers)
         ]
 
@@ -216,7 +216,7 @@ class ModuleConfig:
             run = functools.partial(dynamo.call, function, args, kwargs)
             return self._storing(functools.partial(self._rederiving, run, args, kwargs), (args, kwargs))
         with contextlib.ExitStack() as contexts:
-            for context in filter(None, (it.while_wrapped(module) for it in INTEGRATIONS)):
+            for context in filter(None, (library.while_wrapped(module) for library in INTEGRATIONS)):
                 contexts.enter_context(context)
             return self._report(wrap(region, dynamo, function, args, kwargs))
 

@@ -1,6 +1,7 @@
 """A budget that no single graph holds. test_peaks.py measures the peaks; these are its decisions."""
 
 import copy
+import json
 import warnings
 
 import pytest
@@ -263,6 +264,12 @@ def test_a_recorded_step_is_dumped_for_the_offline_commands(tmp_path, capture):
     assert answer("plan", path, "--compare")
     command("report", path, "--output", tmp_path / "report.html")
     assert "blocks.1" in (tmp_path / "report.html").read_text()
+    if capture:
+        document = json.loads(path.read_text())
+        document["graph"]["blocks"][0]["is_compiled"] = False
+        path.write_text(json.dumps(document))
+        with pytest.raises(ValueError, match="lies outside its captured blocks"):
+            load(path)
 
 
 def test_an_edit_to_the_options_dict_reaches_the_next_compile():
