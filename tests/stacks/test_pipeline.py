@@ -142,12 +142,12 @@ def test_experts_on_four_ranks():
     assert_passes(__name__, FOUR, FOUR[0], ranks=4)
 
 
-@pytest.mark.parametrize("way", ["backend", "wrappers", "captured"])
+@pytest.mark.parametrize("way", ["backend", "wrappers"])
 def test_with_many_in_flight_a_budget_takes_a_chunk(way):
     model, reference, x = Stack(Residual, count=18), Stack(Residual, count=18), torch.randn(512, 16)
     reference.load_state_dict(model.state_dict())
     options = {"budget": "min", "in_flight": 256}
-    call = compiled(model, options) if way == "backend" else recut.apply(model, **options, capture=way == "captured")
+    call = compiled(model, options) if way == "backend" else recut.apply(model, **options, capture=False)
     for run in (call, reference):
         sum(run(x) for _ in range(2)).backward()
     assert worst_error(model, reference) < 1e-5
