@@ -13,11 +13,12 @@ class Torchtitan(Integration):
     transport_namespaces = ("minimal_async_ep",)
     reversed_transport_ops = ("minimal_async_ep::dispatch_backward", "minimal_async_ep::combine_backward")
     dispatcher_classes = ("DeepEPTokenDispatcher", "HybridEPTokenDispatcher", "MinimalAsyncEPTokenDispatcher")
+    traceable_packages = ("torchtitan.models",)  # in a graph they skip assertions, and call functional collectives
 
     def refuse_in_graph(self, model: nn.Module) -> None:
         """A graph counts each token once, yet torchtitan's optimizer hook halves the counts under its own wrapper."""
         for path, module in model.named_modules():
-            if is_checkpoint_wrapper(module) and any("tokens_per_expert" in it for it, _ in module.named_buffers()):
+            if is_checkpoint_wrapper(module) and any("tokens_per_expert" in name for name, _ in module.named_buffers()):
                 raise OptionError(
                     f"{path or 'this block'} is in torchtitan's checkpoint wrapper, so its optimizer hook would "
                     "halve token counts that recut makes once. Turn its activation checkpointing off, and give recut a "

@@ -18,7 +18,7 @@ WAYS = {
     "captured": applied(policy="per_block"),
     "wrappers": wrapped(policy="per_block"),
     "experts": wrapped(policy="moe_expert"),
-    "compiled blocks": both(applied(budget="min"), by_block("layers", fullgraph=True)),
+    "compiled blocks": both(applied(budget="1GiB"), by_block("layers", fullgraph=True)),
 }
 
 
