@@ -126,13 +126,20 @@ def with_expert_parallelism():
     index = mesh.get_local_rank("stages")
 
     def train(prepare):
-        model, (tokens, targets) = routed(FOUR_BLOCKS, mesh.get_group("experts"), mesh.get_local_rank("experts"))
+        model, (tokens, targets) = routed(SHAPE, mesh.get_group("experts"), mesh.get_local_rank("experts"))
         module = pipeline.Stage(model, index, 2)
         stage = PipelineStage(module, index, 2, torch.device("cpu"), group=mesh.get_group("stages"))
         schedule = prepare(Schedule1F1B(stage, 2, loss_fn=pipeline.loss))
-        return fit(module, lambda _: schedule.step(target=targets) if index else schedule.step(tokens))
 
-    assert_same_training(train, applied(budget="1GiB", rewrites="none"), is_captured=True)
+        def step(_):
+            schedule.step(target=targets) if index else schedule.step(tokens)
+
+        step(-1)  # the first step also runs each stage on blank inputs, whose routes are arbitrary
+        for metric in module.buffers():
+            metric.zero_()
+        return fit(module, step)
+
+    assert_same_training(train, applied(policy="per_block", budget="1GiB", rewrites="none"), is_captured=True)
 
 
 FOUR = [("with_expert_parallelism",)]
