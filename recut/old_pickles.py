@@ -15,8 +15,9 @@ from recut.ir.dump_schema import DEFAULT_SAVE_METHOD
 from recut.ir.hardware import Hardware
 from recut.ir.plan import Plan, PlannedTensor, Schedule
 from recut.options import Options
-from recut.runtime.setup.config import ModuleConfig, RootConfig, policy_region
+from recut.runtime.setup.config import ModuleConfig, policy_region
 from recut.runtime.setup.install import InstalledForward
+from recut.runtime.setup.root import RootConfig
 from recut.save_methods import SAVE_METHODS
 
 

@@ -93,8 +93,8 @@ class DeviceShare:
     percent: float | None = None  # None for "auto"
 
     def percent_of(self, device_type: str) -> float:
-        """On CUDA, "auto" leaves room for fragmentation, and for workspaces that libraries allocate at first use."""
-        return self.percent or (90.0 if device_type == "cuda" else 95.0)
+        """On an accelerator, "auto" leaves room for fragmentation, and for libraries' own workspaces."""
+        return self.percent or (95.0 if device_type == "cpu" else 90.0)
 
     def __str__(self) -> str:
         return "auto" if self.percent is None else f"{self.percent:g}%"
@@ -137,6 +137,11 @@ class Options:
     def recomputes(self) -> bool:
         """Whether a budget or any region is asked for."""
         return bool(self.budget or self.policy or self.marks)
+
+    @property
+    def replaces_checkpointing(self) -> bool:
+        """Whether every block may be recomputed whole, as by a library's own gradient checkpointing."""
+        return self.budget is not None or Policy.PER_BLOCK in self.policy or Policy.CHUNK in self.policy
 
     @property
     def limits_bytes(self) -> bool:

@@ -12,6 +12,8 @@ from recut.errors import OptionError
 
 def read_fields(names: Sequence[object], keys: Sequence[int | str], kind: str) -> list[bool]:
     """For each field of a result, whether the keys name it. `names` has None for a field that has only a position."""
+    if "loss" in keys and "loss" not in names and any(names):  # with no labels, the caller computes its own
+        return [True] * len(names)
     positions = []
     for key in keys:
         if key in names:
@@ -21,8 +23,7 @@ def read_fields(names: Sequence[object], keys: Sequence[int | str], kind: str) -
         else:
             fields = ", ".join([repr(at if name is None else name) for at, name in enumerate(names)])
             raise OptionError(
-                f"outputs names {key!r}, but the model returned a {kind} with {fields or 'no fields'}. Name only "
-                "those. A model may return its loss only when it is given labels."
+                f"outputs names {key!r}, but the model returned a {kind} with {fields or 'no fields'}. Name only those."
             )
     return [at in positions for at in range(len(names))]
 

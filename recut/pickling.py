@@ -17,8 +17,9 @@ from torch import nn
 
 from recut.ir.hardware import Hardware
 from recut.options import DeviceShare, Options, Policy, parse_options
-from recut.runtime.setup.config import ModuleConfig, RootConfig, policy_region
+from recut.runtime.setup.config import ModuleConfig, policy_region
 from recut.runtime.setup.install import InstalledForward
+from recut.runtime.setup.root import RootConfig
 from recut.save_methods import SAVE_METHODS
 
 VERSION = 2

@@ -24,7 +24,7 @@ class ModelCall:
     options: Options
     entry: Any  # the code in which its forward begins; None once a submodule's set-up has been entered
     wrappers: tuple[tuple[str, str], ...]  # each region's kind and path
-    called: set[Policy] = field(default_factory=set, compare=False)  # the policies whose modules it has called
+    called: set[Policy | str] = field(default_factory=set, compare=False)  # its blocks' paths and policies so far
 
 
 class InRegion(Protocol):

@@ -93,29 +93,29 @@ def trainer_inputs(folder):
 
 
 # These models fit in the guide's budget with no recompute, so "min" is what makes them replay.
-either_budget = pytest.mark.parametrize(("budget", "regions"), [("24GiB", 0), ("min", 2)])
+either_budget = pytest.mark.parametrize("budget", ["24GiB", "min"])
 
 
 @pytest.mark.slow
 @either_budget
-def test_the_guide_with_the_trainer(budget, regions, tmp_path):
+def test_the_guide_with_the_trainer(budget, tmp_path):
     names = run_guide_section(TRAINER, trainer_inputs(tmp_path), budget)
     plain = trainer_inputs(tmp_path)
     names["Trainer"](plain["model"], plain["args"], train_dataset=plain["dataset"]).train()
     torch.testing.assert_close(names["model"].state_dict(), plain["model"].state_dict())
-    assert len(recut.plans(names["model"])[-1].regions) == regions
+    assert bool(recut.plans(names["model"])[-1].replay_flops) == (budget == "min")
 
 
 @pytest.mark.slow
 @either_budget
-def test_the_guide_with_fsdp(budget, regions, group):
+def test_the_guide_with_fsdp(budget, group):
     model, (tokens, targets) = routed(SHAPE)
     reference = copy.deepcopy(model)
     run_guide_section(FSDP, {"model": model, "tokens": tokens, "targets": targets}, budget)
     reference(tokens, targets).backward()
     for sharded, plain in zip(model.parameters(), reference.parameters(), strict=True):
         torch.testing.assert_close(sharded.grad.full_tensor(), plain.grad)
-    assert len(recut.plans(model)[-1].regions) == regions
+    assert bool(recut.plans(model)[-1].replay_flops) == (budget == "min")
 
 
 @pytest.mark.slow

@@ -35,6 +35,7 @@ LAYERS = [
     "runtime.snapshot",
     "runtime.replay",
     "runtime",
+    "runtime.share",
     "runtime.capture",
     "runtime.deferred",
     "runtime.recording",

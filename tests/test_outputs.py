@@ -106,14 +106,19 @@ def test_a_tensor_that_the_model_also_keeps_is_still_made():
     assert model.last.shape[:2] == batch()[0].shape
 
 
-@pytest.mark.parametrize("way", ["backend", "apply"])
-def test_a_refusal_says_to_set_outputs_if_the_logits_hold_the_floor(way):
+def test_only_a_graph_needs_outputs_if_the_logits_would_hold_the_floor():
     options, inputs = {"budget": 256 * 4 * 300 * 4}, batch(256)  # one copy of the logits
     with pytest.raises(recut.BudgetError, match=r'outputs=\["loss"\]'):
-        for call in [WAYS[way](returning(dict), options)] * 2:
-            call(*inputs)["loss"].backward()
+        WAYS["backend"](returning(dict), options)(*inputs)
     torch.compiler.reset()
-    WAYS[way](returning(dict), options | {"outputs": ["loss"]})(*inputs)["loss"].backward()
+    WAYS["backend"](returning(dict), options | {"outputs": ["loss"]})(*inputs)["loss"].backward()
+    WAYS["apply"](returning(dict), options)(*inputs)["loss"].backward()
+
+
+@pytest.mark.parametrize("way", ["backend", "apply"])
+def test_a_result_with_no_loss_is_returned_whole(way):
+    model = Language(lambda logits, labels: {"logits": logits})
+    assert WAYS[way](model, {"outputs": ["loss"]})(*batch())["logits"].requires_grad
 
 
 SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}

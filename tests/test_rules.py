@@ -59,7 +59,7 @@ RULES = {
         (test_faults.test_a_replay_reads_what_an_effect_wrote_without_repeating_it, REGION),
     ),
     "a graph finds a maximum afresh": (
-        ("backend.compile.recompute_extrema", returning(None)),
+        ("passes.pipeline.recompute_extrema", returning(None)),
         (test_extrema.test_its_gradient_survives_a_kernel_whose_last_bits_vary, "amax", "eager"),
     ),
     "a graph obeys the user's saves": (

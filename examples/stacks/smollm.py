@@ -84,7 +84,7 @@ def main() -> None:
     batches = list(tokens[0, : args.steps * args.batch * args.length].view(args.steps, args.batch, args.length))
 
     stock = train(load(), batches, meter.peak_of, gradient_checkpointing=True)
-    model = recut.apply(load(), budget="auto", outputs=["loss"], device_memory=args.device_mib * MIB)
+    model = recut.apply(load(), budget="auto", device_memory=args.device_mib * MIB)
     ours = train(model, batches, meter.peak_of)
 
     for name, run in (("gradient checkpointing", stock), ("recut", ours)):

@@ -14,7 +14,7 @@ def train(prepare: Prepare) -> History:
     model, record = prepare(build_model()), Record()
     data = datasets.Dataset.from_dict({"prompt": sentences(0), "completion": [f" {it}" for it in sentences(1)]})
     with tempfile.TemporaryDirectory() as folder:
-        args = trl.SFTConfig(folder, activation_checkpointing=False, **TRL_SETTINGS)  # TRL's is on by default
+        args = trl.SFTConfig(folder, activation_checkpointing=False, **TRL_SETTINGS)  # for a plain reference run
         trl.SFTTrainer(model, args, train_dataset=data, processing_class=build_tokenizer(), callbacks=[record]).train()
     return record.history
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import fx
 
-from recut.backend.compile import compile_graph, raising
+from recut.backend.compile import compile_graph
+from recut.backend.variants import raising
 from recut.compat.compilers import CompiledFn
 from recut.errors import GraphBreakError, OptionError
 from recut.options import parse_options

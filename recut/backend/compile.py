@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
 import logging
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import fx
@@ -18,7 +17,7 @@ from recut.backend import plan_cache
 from recut.backend.call_site import WeakCallSite, locate_call_site
 from recut.backend.entry import GraphEntry
 from recut.backend.settings import GraphSettings, drop_outputs, resolve_settings
-from recut.backend.variants import CompiledGraph, Request, Variant
+from recut.backend.variants import CompiledGraph, Request, Variant, raising
 from recut.compat.compilers import (
     CompiledFn,
     PartitionFn,
@@ -40,7 +39,6 @@ from recut.errors import BudgetError, GraphBreakError, OptionError
 from recut.ir.axes import at_largest
 from recut.ir.graph import Graph
 from recut.ir.plan import Plan
-from recut.ops import tensors_in
 from recut.options import TILE_LOSS, Compiler, DeviceShare, Options
 from recut.partitioner.planner import make_plan
 from recut.passes.alternatives import Offered
@@ -52,7 +50,6 @@ from recut.passes.rewrites.dropout import DECOMPOSITIONS
 from recut.passes.rewrites.expose_sizes import expose_sizes
 from recut.passes.rewrites.tile_loss import loss_decompositions
 from recut.passes.routes import expose_routes
-from recut.runtime.device_budget import DeviceBudget
 from recut.runtime.progress import noting_if_slow
 from recut.runtime.rereads import NO_REREADS, Rereads, find_rereads
 from recut.runtime.snapshot.state_hooks import state_hooks
@@ -117,16 +114,15 @@ class _DynamoGraph:
                 variant = dataclasses.replace(variant, accepts=guards_since(self.guards))
             return _unless_guards_fail(variant, dict(request.sizes))
 
-        device = DeviceBudget(options) if isinstance(options.budget, DeviceShare) else None
         try:
-            request = Request(budget=device.update(tensors_in(args)) if device and torch.is_grad_enabled() else None)
+            request = Request(budget="min" if isinstance(options.budget, DeviceShare) else None)
             first = _Compilation(self.origins, setting, request).run(graph, inputs)
         except (OptionError, GraphBreakError) as error:
             return raising(error)
         if not isinstance(first, Variant):
             return (lambda *args: signature.users_results(first(*args))) if signature.observed else first
         variant = dataclasses.replace(first, accepts=guards_since(self.guards)) if late else first
-        return CompiledGraph(variant, recompile, signature, options, device)
+        return CompiledGraph(variant, recompile, signature, options)
 
 
 def _unless_guards_fail(variant: Variant, sizes: dict[str, int]) -> Variant:
@@ -286,12 +282,3 @@ def run_compiler(
     # With nothing asked of it, a graph overwrites its saves as stock does.
     recomputes = options.recomputes or setting.may_replay
     return compile_with_inductor(module, inputs, partition, key, inductor_settings(options), recomputes)
-
-
-def raising(error: Exception) -> CompiledFn:
-    blank = copy.copy(error)  # with no traceback, which would hold the compiler's frames and the first inputs
-
-    def run(*args: Any) -> NoReturn:
-        raise copy.copy(blank)
-
-    return run

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, NoReturn
 
 from recut import scope
 from recut.compat.autograd import is_compiled_node, next_sequence_number, nodes_since
@@ -22,14 +23,14 @@ from recut.ir.plan import NOTHING_AGREED, Agreement, Plan
 from recut.ir.sizes import evaluate
 from recut.ops import tensors_in
 from recut.ops.custom.accumulate import give_weights
-from recut.options import Options
+from recut.options import DeviceShare, Options
 from recut.partitioner.check import measure, measure_passes
 from recut.passes.rewrites.accumulate import accumulated_positions
 from recut.passes.rewrites.expose_sizes import Sizes, SizeSignature
 from recut.registry import register
-from recut.runtime.device_budget import DeviceBudget
 from recut.runtime.in_flight import InFlight, warn_of_more_in_flight
 from recut.runtime.rereads import NO_REREADS, Rereads
+from recut.runtime.share.graph import GraphShare
 
 
 @dataclass(frozen=True)
@@ -63,13 +64,23 @@ class Variant:
         return results
 
 
+def raising(error: Exception) -> CompiledFn:
+    """A compiled function that only raises an error."""
+    blank = copy.copy(error)  # with no traceback, which would hold the compiler's frames and the first inputs
+
+    def run(*args: Any) -> NoReturn:
+        raise copy.copy(blank)
+
+    return run
+
+
 class Request(NamedTuple):
     """What a variant is compiled for, besides the graph's settings."""
 
     sizes: Sizes = ()
     agreed: Agreement = NOTHING_AGREED
     in_flight: int | None = None  # if more forwards have been in flight than the options say
-    budget: int | None = None  # what a share of the device comes to
+    budget: int | Literal["min"] | None = None  # what a share of the device comes to
 
 
 class CompiledGraph:
@@ -78,20 +89,16 @@ class CompiledGraph:
     spans_graphs = False
 
     def __init__(
-        self,
-        first: Variant,
-        recompile: Callable[[Request], Variant],
-        signature: SizeSignature,
-        options: Options,
-        device: DeviceBudget | None = None,
+        self, first: Variant, recompile: Callable[[Request], Variant], signature: SizeSignature, options: Options
     ) -> None:
         self.graph = first.graph
         self.observed: dict[str, int] = {}  # the data-dependent sizes of the latest call, under a budget
         self._variants, self._recompile = [first], recompile
-        self._signature, self._options, self._device = signature, options, device
+        self._signature, self._options = signature, options
         self.models: weakref.WeakSet[Any] = weakref.WeakSet()  # models of one class share their graphs
         self._chosen: dict[Request, Variant] = {}
         self._in_flight, self._forwards = options.in_flight, InFlight()
+        self._share = GraphShare(options, self._forwards) if isinstance(options.budget, DeviceShare) else None
         self._agreed: Agreement = NOTHING_AGREED
         self._chosen[self._request(signature.traced)] = first
         # Whether ranks meet must not depend on sizes. Regions alone replay a collective on all ranks or on none.
@@ -137,14 +144,14 @@ class CompiledGraph:
     def __call__(self, *args: Any) -> Sequence[Any]:
         if current_shape_env() is not None:  # on fake tensors, no size is known and no rank is met
             return self._signature.users_results(self._variants[0].run(*args))
-        if self._device is None:
+        if self._share is None:
             return self._call(args)
         if self._forwards.is_idle:
-            self._device.update(tensors_in(args))
+            self._share.device.begin_batch(tensors_in(args))
         try:
             return self._call(args)
         except BudgetError as error:
-            raise self._device.explain(error) from None
+            raise self._share.device.explain(error) from None
 
     def _call(self, args: Sequence[Any]) -> Sequence[Any]:
         sizes = self._sizes(args)
@@ -152,11 +159,15 @@ class CompiledGraph:
             with on_accelerator(tensor.device for tensor in tensors_in(args)):
                 agree(self._groups, self._choose(sizes).proposal, functools.partial(self._adopt, sizes))
         variant = self._choose(sizes)
-        results = variant.call(args)
-        if self._device is not None and isinstance(variant.plan, Plan):
-            self._device.announce(variant.graph, variant.plan)
+        on_backward: Callable[[int], None] = functools.partial(self._backward_began, variant)
+        if self._share is None or not isinstance(variant.plan, Plan):
+            results = variant.call(args)
+        else:
+            with self._share.measuring(variant.graph, variant.plan, sizes):
+                results = variant.call(args)
+            on_backward = self._share.device.following(on_backward)
         if self._options.limits_bytes:
-            self._forwards.track(tensors_in(results), functools.partial(self._backward_began, variant))
+            self._forwards.track(tensors_in(results), on_backward)
         return self._watched(sizes, results)
 
     def _watched(self, sizes: Sizes, results: Sequence[Any]) -> Sequence[Any]:
@@ -174,28 +185,39 @@ class CompiledGraph:
         return self._choose(sizes).proposal
 
     def _request(self, sizes: Sizes) -> Request:
-        return Request(sizes, self._agreed, self._in_flight, budget=self._device.bytes if self._device else None)
+        return Request(sizes, self._agreed, self._in_flight, self._share.budget(sizes) if self._share else None)
 
     def _choose(self, sizes: Sizes) -> Variant:
         """The earliest variant that serves these sizes. Later ones were made for larger inputs, and are slower."""
-        key = self._request(sizes)
-        if key not in self._chosen:
-            variant = next((variant for variant in self._variants if self._serves(variant, dict(sizes))), None)
+        if self._share is not None and (error := self._share.refusal(sizes)) is not None:
+            return Variant(self.graph, error, raising(error), self._agreed)
+        variant = self._variant_for(request := self._request(sizes))
+        if isinstance(variant.plan, BudgetError) and isinstance(request.budget, int):  # a share refuses no estimate
+            return self._variant_for(request._replace(budget="min"))
+        return variant
+
+    def _variant_for(self, request: Request) -> Variant:
+        if request not in self._chosen:
+            variant = next((variant for variant in self._variants if self._serves(variant, request)), None)
             if variant is None:
-                self._variants.append(variant := self._recompile(key))
-            self._chosen[key] = variant
-        return self._chosen[key]
+                self._variants.append(variant := self._recompile(request))
+            self._chosen[request] = variant
+        return self._chosen[request]
 
     def _fits_host(self, graph: Graph, plan: Plan, sizes: dict[str, int]) -> bool:
         graph, symbols = graph.with_alternatives(plan.schedule.alternatives), graph.bind(self._options.imbalance, sizes)
         held = (graph.block_bytes(evaluate(graph.values[it].bytes, symbols)) for it, _, _ in plan.schedule.offloads)
         return plan.in_flight * sum(held) <= (self._options.offload or 0)
 
-    def _serves(self, variant: Variant, sizes: dict[str, int]) -> bool:
+    def _serves(self, variant: Variant, request: Request) -> bool:
+        sizes = dict(request.sizes)
         if not isinstance(variant.plan, Plan) or variant.agreed != self._agreed or not variant.accepts(sizes):
             return False
-        budget = self._device.bytes if self._device else variant.plan.budget_bytes
-        if (budget or 0) > (variant.plan.budget_bytes or 0) and variant.plan.replay_flops:  # there is more room now
+        own = variant.plan.budget_bytes
+        if request.budget is not None and (request.budget == "min") != (own is None):
+            return False
+        budget = request.budget if isinstance(request.budget, int) else own
+        if (budget or 0) > (own or 0) and variant.plan.replay_flops:  # there is more room now
             return False
         plan = dataclasses.replace(variant.plan, in_flight=self._in_flight, budget_bytes=budget)
         if plan.schedule.offloads and not self._fits_host(variant.graph, plan, sizes):

@@ -156,6 +156,18 @@ def after_backward(function: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(function)
 
 
+def after_backward_returns(function: Callable[[], None]) -> None:
+    """Calls a function once the engine has let go of the running backward, even after an error.
+
+    The engine undoes whatever a callback does to the thread's state, but not what happens as it drops the callback.
+    """
+
+    def callback() -> None: ...
+
+    weakref.finalize(callback, function).atexit = False
+    after_backward(callback)
+
+
 def saved_names(node: Any) -> list[str]:
     """The names of the tensors that a node's derivative saves, such as "self" and "result"."""
     kind: type = type(node)

@@ -64,7 +64,7 @@ def _call(module: Any, function: Any, args: Any, kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-class Tracer:
+class BlockTracer:
     """Calls a function as one graph of a backend, or raises NotCaptured before any of it has run.
 
     Dynamo keeps its cache on a code object. A tracer has one of its own, so no torch.compile sees its graphs.

@@ -11,9 +11,11 @@ from types import FrameType
 
 from torch import Tensor, nn
 
+from recut.compat.frames import calling_frames
 from recut.compat.modules import has_fsdp_hooks, is_fsdp_code
-from recut.integrations.base import Integration
+from recut.integrations.base import CheckpointMark, Integration
 from recut.integrations.bitsandbytes import Bitsandbytes
+from recut.integrations.checkpointing_switch import CheckpointingSwitch
 from recut.integrations.deepep import DeepEp
 from recut.integrations.deepspeed import DeepSpeed
 from recut.integrations.flash_attn import FlashAttn
@@ -25,10 +27,12 @@ from recut.integrations.torchao import Torchao
 from recut.integrations.torchtitan import Torchtitan
 from recut.integrations.transformer_engine import TransformerEngine
 from recut.integrations.transformers import Transformers
+from recut.integrations.trl import Trl
 
 # State hooks are restored in this order, and Megatron's tracker may rebind Transformer Engine's RNG states.
 INTEGRATIONS: tuple[Integration, ...] = (
     Bitsandbytes(),
+    CheckpointingSwitch(),
     DeepEp(),
     DeepSpeed(),
     FlashAttn(),
@@ -40,6 +44,7 @@ INTEGRATIONS: tuple[Integration, ...] = (
     TransformerEngine(),
     Megatron(),
     Transformers(),
+    Trl(),
 )
 
 FLASH_ATTENTION_OPS = frozenset(name for library in INTEGRATIONS for name in library.flash_attention_ops)
@@ -59,6 +64,8 @@ _GATHERED_MARKS = frozenset(name for library in INTEGRATIONS for name in library
 _GATHERING_LIBRARIES = tuple(library for library in INTEGRATIONS if library.gathering_modules)
 TRACEABLE_PACKAGES = ("torch", "recut", *(name for library in INTEGRATIONS for name in library.traceable_packages))
 STEP_METHODS = frozenset(name for library in INTEGRATIONS for name in library.step_methods)
+STEP_METHODS = frozenset(name for it in INTEGRATIONS for name in it.step_methods)
+_READS_WHOLE_RESULTS = frozenset(name for library in INTEGRATIONS for name in library.reads_whole_results)
 
 NamedModules = Sequence[tuple[str, nn.Module]]
 
@@ -68,6 +75,24 @@ def checkpointing_modules(model: nn.Module) -> NamedModules:
     named = ((path or type(module).__name__, module) for path, module in model.named_modules())
     found = [pair for pair in named if any(library.has_checkpointing_switch(pair[1]) for library in INTEGRATIONS)]
     return sorted(found, key=lambda pair: -pair[0].count("."))
+
+
+def take_over_checkpointing(modules: NamedModules) -> bool:
+    """Keeps some modules from checkpointing, or else raises. Returns whether that has changed any."""
+    taken = [library.take_over_checkpointing(module) for _, module in modules for library in INTEGRATIONS]
+    refuse_checkpointing(modules)
+    return any(taken)
+
+
+def checkpoint_mark(module: nn.Module) -> CheckpointMark | None:
+    """What some library's own checkpointing would do with a module."""
+    return next(filter(None, (library.checkpoint_mark(module) for library in INTEGRATIONS)), None)
+
+
+def is_whole_result_read() -> bool:
+    """Whether this call comes from a trainer that reads more of a model's result than its user can know."""
+    packages = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame in calling_frames(None))
+    return not _READS_WHOLE_RESULTS.isdisjoint(packages)
 
 
 def refuse_checkpointing(modules: NamedModules) -> None:

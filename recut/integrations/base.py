@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterable, Sequence
+import enum
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -39,6 +40,13 @@ class SharedArguments(NamedTuple):
     finish: Callable[[Any], Any]  # takes the call's result, does what is left to do, and gives the real result
 
 
+class CheckpointMark(enum.Enum):
+    """What a library's own checkpointing would do with a module."""
+
+    LAYER = enum.auto()  # it is checkpointed whole
+    PARENT = enum.auto()  # it checkpoints the layers that it holds in lists
+
+
 class Integration:
     """What recut knows about one outside library. A subclass overrides only what applies to its library.
 
@@ -68,6 +76,7 @@ class Integration:
     gathering_modules: ClassVar[Collection[str]] = ()  # its Python modules whose code gathers and releases weights
     gathered_marks: ClassVar[Collection[str]] = ()  # the attributes that it sets on those weights and their modules
     step_methods: ClassVar[Collection[str]] = ()  # the model's methods that its trainer calls in place of `forward`
+    reads_whole_results: ClassVar[Collection[str]] = ()  # its packages whose calls of a model `outputs` leaves alone
 
     # Its packages that compute the same when Dynamo traces them, though they may ask whether it does.
     traceable_packages: ClassVar[Collection[str]] = ()
@@ -106,12 +115,28 @@ class Integration:
         """Whether the library could turn its own checkpointing on for a module after the set-up."""
         return False
 
+    def checkpoint_mark(self, module: nn.Module) -> CheckpointMark | None:
+        """Whether the library's own checkpointing knows a module, be it on or off."""
+        return None
+
+    def take_over_checkpointing(self, module: nn.Module) -> bool:
+        """Keeps a module from checkpointing, if it has been told to. Called at every step; `give_back` undoes it."""
+        return False
+
     def refuse_checkpointing(self, name: str, module: nn.Module) -> None:
-        """Raises if the library's own checkpointing is on for a module.
+        """Raises if the library's own checkpointing is on for a module, and has not been taken over.
 
         A set-up from `recut.apply` asks at every step. The backend asks when a graph breaks; within one graph, that
         checkpointing is only another region.
         """
+
+    def has_training_defaults(self, module: nn.Module) -> bool:
+        """Whether `training_defaults` may have any for a module."""
+        return False
+
+    def training_defaults(self, module: nn.Module, args: Any, kwargs: Any) -> Mapping[str, Any]:
+        """Keywords to add to a training call, so that it does what it would under the library's own checkpointing."""
+        return {}
 
     def refuse_in_graph(self, model: nn.Module) -> None:
         """Raises if the library would go wrong with this model compiled by recut's backend."""

@@ -15,12 +15,14 @@ class Torchtitan(Integration):
     dispatcher_classes = ("DeepEPTokenDispatcher", "HybridEPTokenDispatcher", "MinimalAsyncEPTokenDispatcher")
     traceable_packages = ("torchtitan.models",)  # in a graph they skip assertions, and call functional collectives
 
+    def refuse_checkpointing(self, name: str, module: nn.Module) -> None:
+        """recut counts each token once, yet torchtitan's optimizer hook halves the counts under its own wrapper."""
+        if is_checkpoint_wrapper(module) and any("tokens_per_expert" in path for path, _ in module.named_buffers()):
+            raise OptionError(
+                f"{name} is in torchtitan's checkpoint wrapper, so its optimizer hook would halve token counts that "
+                "recut makes once. Turn its activation checkpointing off, and give recut a policy."
+            )
+
     def refuse_in_graph(self, model: nn.Module) -> None:
-        """A graph counts each token once, yet torchtitan's optimizer hook halves the counts under its own wrapper."""
         for path, module in model.named_modules():
-            if is_checkpoint_wrapper(module) and any("tokens_per_expert" in name for name, _ in module.named_buffers()):
-                raise OptionError(
-                    f"{path or 'this block'} is in torchtitan's checkpoint wrapper, so its optimizer hook would "
-                    "halve token counts that recut makes once. Turn its activation checkpointing off, and give recut a "
-                    "policy."
-                )
+            self.refuse_checkpointing(path or "this block", module)

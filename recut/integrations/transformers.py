@@ -1,19 +1,16 @@
-"""Hugging Face transformers: its grouped matmul, its collected outputs, and its own gradient checkpointing."""
+"""Hugging Face transformers: its grouped matmul, its collected outputs, and its KV cache."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
 
-from recut.errors import OptionError
 from recut.integrations.base import Integration, SharedArguments
-from recut.integrations.transformers_cache import with_unindexed_cache
-
-_SWITCH = "gradient_checkpointing"
+from recut.integrations.transformers_cache import is_pretrained_model, with_unindexed_cache, without_default_cache
 
 
 class Transformers(Integration):
@@ -27,17 +24,11 @@ class Transformers(Integration):
     def shared_arguments(self, block: nn.Module, args: Any, kwargs: Any) -> SharedArguments | None:
         return with_unindexed_cache(block, args, kwargs)
 
-    def has_checkpointing_switch(self, module: nn.Module) -> bool:
-        """The Trainer turns it on when training begins."""
-        return hasattr(type(module), _SWITCH) or _SWITCH in vars(module)
+    def has_training_defaults(self, module: nn.Module) -> bool:
+        return is_pretrained_model(module)
 
-    def refuse_checkpointing(self, name: str, module: nn.Module) -> None:
-        if getattr(module, _SWITCH, False) is True and module.training:
-            raise OptionError(
-                f"{name} has its own gradient checkpointing on, and would be recomputed twice. Call "
-                "model.gradient_checkpointing_disable(), or turn the Trainer's "
-                "gradient_checkpointing or activation_checkpointing off."
-            )
+    def training_defaults(self, module: nn.Module, args: Any, kwargs: Any) -> Mapping[str, Any]:
+        return without_default_cache(module, args, kwargs) if is_pretrained_model(module) else {}
 
 
 @contextlib.contextmanager

@@ -1,23 +1,63 @@
-"""The KV cache of transformers, for captured blocks.
+"""The KV cache of transformers in training.
 
-A model fills a new cache in training too, by default. Each layer indexes it with a number of its own, so Dynamo would
-trace each layer anew. An empty slot only gives back what it is given, so a graph can leave the indexing until after it.
+By default a model fills a new cache in training too, which holds every layer's keys and values. Its own checkpointing
+turns that off, and so does recut unless the call asks for a cache.
+
+Each layer indexes a cache with a number of its own, so Dynamo would trace each layer anew. An empty slot only gives
+back what it is given, so a graph can leave the indexing until after it.
 """
 
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
+import weakref
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from recut.compat.aliases import tree_map_only
-from recut.errors import ReplayError
+from recut.errors import OptionError, ReplayError
 from recut.integrations.base import SharedArguments
 
 _PLAIN_SLOTS = ("DynamicLayer", "DynamicSlidingWindowLayer")
+_USE_CACHE = "use_cache"
+_CACHE_ARGUMENTS = frozenset(("past_key_values", "cache_params", "state", "mems", "past_buckets_states", "cache"))
+_gave_no_cache: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # in their latest training call
+
+
+def is_pretrained_model(module: nn.Module) -> bool:
+    """Whether a module is a whole model of transformers, or a backbone."""
+    return isinstance(module, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ()))
+
+
+def without_default_cache(model: Any, args: Any, kwargs: Any) -> dict[str, bool]:
+    """The keyword that turns a training call's cache off, unless the call says whether it wants one, or names one."""
+    names = _parameter_names(type(model).forward)
+    given = dict(zip(names, args, strict=False)) | kwargs
+    had_none = model in _gave_no_cache
+    _gave_no_cache.discard(model)
+    if given.get(_USE_CACHE) is not None or not getattr(model.config.get_text_config(), _USE_CACHE, False):
+        return {}
+    if caches := sorted(_CACHE_ARGUMENTS.intersection(given)):
+        if had_none and all(given[name] is None for name in caches):
+            raise OptionError(
+                f"{type(model).__name__} was given {caches[0]}=None, perhaps from its last call. That call returned no "
+                "cache: like gradient checkpointing, recut turns it off in training. Pass use_cache=True to a call "
+                "whose cache you need, or use_cache=False to this one."
+            )
+        return {}
+    if _USE_CACHE in names[: len(args)] or not (_USE_CACHE in names or {"kwargs", "past_key_values"} <= set(names)):
+        return {}
+    _gave_no_cache.add(model)
+    return {_USE_CACHE: False}
+
+
+@functools.cache
+def _parameter_names(forward: Any) -> list[str]:
+    return list(inspect.signature(forward).parameters)[1:]
 
 
 def with_unindexed_cache(block: nn.Module, args: Any, kwargs: Any) -> SharedArguments | None:

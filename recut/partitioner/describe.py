@@ -10,7 +10,8 @@ from recut.errors import BudgetError, show_bytes, show_peak
 from recut.ir.graph import PRODUCTS, Graph, Op, Owner, Work
 from recut.ir.plan import Plan, PlannedTensor
 from recut.ir.sizes import evaluate
-from recut.options import CAPTURE, Options
+from recut.options import CAPTURE, TILE_LOSS, Options
+from recut.partitioner.analysis.blocks import find_blocks
 from recut.partitioner.check import measure, without_overheads
 from recut.partitioner.prepare import PreparedGraph
 from recut.partitioner.simulate import live_before, simulate
@@ -65,6 +66,17 @@ def notes_on_capture(refused: Iterable[tuple[str, str]]) -> tuple[str, ...]:
     for path, reason in dict.fromkeys(refused):
         paths[reason].append(path)
     return tuple(f"{', '.join(some)} could not be captured, because {reason}" for reason, some in paths.items())
+
+
+def notes_on_heads(graph: Graph) -> tuple[str, ...]:
+    """A note for each head that could not be tiled."""
+    tiled = {path for name, path, _ in graph.applied if name == TILE_LOSS}
+    paths = [block.path for block in graph.blocks or ()] or [graph.calls[at].path for at in find_blocks(graph.calls)]
+    outside = (line for line in graph.declined if not f"{line[1]}.".startswith(tuple(f"{path}." for path in paths)))
+    declined = {path: reason for name, path, reason in outside if name == TILE_LOSS and path not in tiled}
+    if graph.blocks is None:  # there, a reason with no path says that the graph has no head
+        declined.pop("", None)
+    return tuple(f"{path or 'The head'} could not be tiled: {reason}" for path, reason in declined.items())
 
 
 def _tensor(prepared: PreparedGraph, value: int, reason: str) -> PlannedTensor:
@@ -150,12 +162,13 @@ def budget_error(lowest: Plan, budget: int, notes: Sequence[str] = (), remedies:
     return BudgetError("\n".join(filter(None, lines)), lowest.peak_bytes)
 
 
-def advice_on_outputs(graph: Graph, options: Options, lowest: Plan) -> tuple[list[str], list[str]]:
-    """A note and a remedy for `budget_error`, if outputs that a step may never read matter to its peak."""
+def advice_on_peak(graph: Graph, options: Options, lowest: Plan) -> tuple[list[str], list[str]]:
+    """Notes and remedies for `budget_error`: what could not be captured or tiled, and outputs that may go unread."""
+    notes = [f"{note}." for note in (*lowest.notes, *notes_on_heads(graph))]
     outputs = [graph.values[value] for value in set(graph.outputs)]
     has_loss = any(value.is_float and not value.shape for value in outputs)
     count = sum(evaluate(value.bytes, dict(lowest.sizes)) for value in outputs if value.owner is Owner.STEP)
     if not has_loss or options.outputs is not None or 20 * count < lowest.peak_bytes:
-        return [], []
-    note = f"The model returns {show_bytes(count)} beside its loss."
-    return [note], ['name what a training step reads, as in outputs=["loss"]']
+        return notes, []
+    notes.append(f"The model returns {show_bytes(count)} beside its loss.")
+    return notes, ['name what a training step reads, as in outputs=["loss"]']

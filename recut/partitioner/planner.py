@@ -10,7 +10,7 @@ from recut.ir.graph import Graph, Kernel, RecordedBlock
 from recut.ir.plan import NOTHING_AGREED, Agreement, Plan, Schedule
 from recut.options import DeviceShare, Options, ReplayTransport
 from recut.partitioner.check import check
-from recut.partitioner.describe import advice_on_outputs, budget_error, describe
+from recut.partitioner.describe import advice_on_peak, budget_error, describe
 from recut.partitioner.frontier import Frontier
 from recut.partitioner.offload import (
     can_offload,
@@ -183,7 +183,7 @@ def schedules_by_speed(
 
 
 def _over_budget(prepared: PreparedGraph, plan: Plan) -> BudgetError:
-    notes, remedies = advice_on_outputs(prepared.graph, prepared.options, plan)
+    notes, remedies = advice_on_peak(prepared.graph, prepared.options, plan)
     kept = sum(prepared.costs.bytes[value] for value in prepared.payloads.intersection(plan.schedule.saves))
     if kept and prepared.options.replay_transport is ReplayTransport.NEVER:
         notes.append(f'{show_bytes(kept)} of the saves is transport output, kept because replay_transport="never".')

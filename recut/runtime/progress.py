@@ -1,4 +1,4 @@
-"""Tells a user why a step is taking long."""
+"""The lines that recut prints for a user, such as why a step is taking long."""
 
 from __future__ import annotations
 
@@ -13,6 +13,12 @@ from recut.distributed.agreement import own_rank
 _PATIENCE_S = 10.0
 
 
+def say(line: str) -> None:
+    """Prints a line to standard error, on rank 0."""
+    if own_rank() == 0:
+        print(f"recut: {line}", file=sys.stderr)
+
+
 @contextlib.contextmanager
 def noting_if_slow(work: str) -> Iterator[None]:
     """On rank 0, prints a line to standard error every few seconds until the context ends."""
@@ -22,7 +28,7 @@ def noting_if_slow(work: str) -> Iterator[None]:
         for count in itertools.count(1):
             if done.wait(_PATIENCE_S):
                 return
-            print(f"recut: {work} ({count * _PATIENCE_S:.0f} s)", file=sys.stderr)
+            say(f"{work} ({count * _PATIENCE_S:.0f} s)")
 
     if own_rank() == 0:
         threading.Thread(target=note, daemon=True).start()

@@ -68,15 +68,6 @@ def test_frozen_weights_with_a_few_trained():
     assert_same(model, reference, 1e-4)
 
 
-def test_the_models_own_checkpointing_is_refused_even_if_it_comes_later():
-    model = recut.apply(mixtral(), policy="per_block", capture=False)
-    model.gradient_checkpointing_enable()
-    with pytest.raises(ValueError, match=r"model\.layers\.0 .*gradient_checkpointing_disable"):
-        model(TOKENS, labels=TOKENS)
-    model.gradient_checkpointing_disable()
-    assert model(TOKENS, labels=TOKENS).loss.requires_grad
-
-
 def tree(**children):
     module = type("Part", (nn.Module,), {"forward": lambda self, x: x})()
     for name, child in children.items():

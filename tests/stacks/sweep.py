@@ -7,7 +7,9 @@ To add a check, list a function in CHECKS. It takes an architecture's name, and 
 
 import argparse
 import collections
+import contextlib
 import functools
+import gc
 import resource
 import sys
 import traceback
@@ -17,17 +19,20 @@ import torch
 import transformers
 
 import recut
+from benchmarks import launch, meter
 from recut.runtime.replay.wrapper import calls_wrapped
 from tests.stacks.architectures import NAMES, VOCABULARY, tiny_model
 
 STEPS = 3  # a budget records the first, and follows its plan from the second on; the third is padded
 TOLERANCE = 1e-4
+_MOST_PEAK = 1.05
+_CACHES = ("past_key_values", "cache_params", "state")
 _REVERSIBLE = ("reformer",)  # its layers run without gradients, and its own backward computes them again
 _MEMORY_BYTES = 6 * 2**30  # a forward may allocate by a default size, and must then fail alone
 
 
-def _batch(step):
-    tokens = torch.randint(3, VOCABULARY - 64, (2, 32), generator=torch.Generator().manual_seed(step))
+def _batch(step, shape):
+    tokens = torch.randint(3, VOCABULARY - 64, shape, generator=torch.Generator().manual_seed(step))
     mask = torch.ones_like(tokens)
     mask[0, 24:] = step < STEPS - 1
     return {"input_ids": tokens, "attention_mask": mask, "labels": tokens.masked_fill(mask == 0, -100)}
@@ -44,16 +49,25 @@ def _contents(value, path):
         yield from _contents(vars(value), path)
 
 
-def train(model):
-    """For each step: its gradients, and its loss with the buffers and the cache as they are after backward."""
-    history = []
+def train(model, peaks=None):
+    """For each step: its gradients, and its loss with the buffers and the cache as they are after backward.
+
+    Given a list for `peaks`, it trains as a trainer would instead: on more tokens, and with no word about the cache.
+    """
+    history, keeps_cache = [], peaks is None and getattr(model.config.get_text_config(), "use_cache", False)
+
+    def run(step):
+        torch.manual_seed(step)
+        inputs = _batch(step, (2, 32) if peaks is None else (8, 48)) | ({"use_cache": True} if keeps_cache else {})
+        result = model(**inputs)
+        result = {name: result.get(name) for name in ("loss", *(_CACHES if keeps_cache else ()))}
+        result["loss"].backward()
+        history.append(result)
+
     for step in range(STEPS):
         model.zero_grad()
-        torch.manual_seed(step)
-        result = model(**_batch(step))
-        result.loss.backward()
-        caches = {name: result.get(name) for name in ("past_key_values", "cache_params", "state")}
-        state = dict(_contents({"loss": result.loss, **caches, **dict(model.named_buffers())}, "result"))
+        run(step) if peaks is None else peaks.append(meter.peak_of(functools.partial(run, step)))
+        state = dict(_contents(history.pop() | dict(model.named_buffers()), "result"))
         gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
         history.append((gradients, state))
     return history
@@ -68,10 +82,29 @@ def plain_training(name):
     return history
 
 
+def assert_lowest_peak(name):
+    """The highest of three steps under "min", against the same with the library's own checkpointing if it has any."""
+    stock, stock_peaks, peaks = tiny_model(name), [], []
+    expected = train(stock, plain_peaks := [])
+    if stock.supports_gradient_checkpointing:
+        (stock := tiny_model(name)).activation_checkpointing_enable()
+        with contextlib.suppress(RuntimeError):  # some do not train with it
+            train(stock, stock_peaks)
+    notes = _assert_same(name, expected, peaks, budget="min")
+    ratio = max(peaks) / max(stock_peaks if len(stock_peaks) == STEPS else plain_peaks)
+    print(f"peak {name}: {ratio:.2f} of checkpointing's")
+    assert ratio <= _MOST_PEAK, f"its peak is {ratio:.2f} of checkpointing's"
+    return notes
+
+
 def assert_same_training(name, **options):
     """Returns why any blocks were not captured."""
-    expected, wrapped = plain_training(name), calls_wrapped()
-    history = train(model := recut.apply(tiny_model(name), **options))
+    return _assert_same(name, plain_training(name), None, **options)
+
+
+def _assert_same(name, expected, peaks, **options):
+    wrapped = calls_wrapped()
+    history = train(model := recut.apply(tiny_model(name), **options), peaks)
     is_replayed = calls_wrapped() > wrapped or any(plan.replayed for plan in recut.plans(model))
     assert is_replayed or name in _REVERSIBLE, "no block was recomputed"
     is_tiled = any(plan.rewrites for plan in recut.plans(model))
@@ -91,7 +124,7 @@ def assert_same_training(name, **options):
 
 
 CHECKS = {
-    "min": functools.partial(assert_same_training, budget="min"),
+    "min": assert_lowest_peak,
     "per_block": functools.partial(assert_same_training, policy="per_block"),
     "wrappers": functools.partial(assert_same_training, budget="min", capture=False),
 }
@@ -117,11 +150,15 @@ def main():
     options = parser.parse_args()
     if unknown := sorted(set(options.names) - set(NAMES)):
         parser.error(f"transformers has no causal language model named {', '.join(unknown)}")
+    if not launch.is_rank():  # which has the allocator meter
+        return launch.launch("tests.stacks.sweep", sys.argv[1:], ranks=1)
     resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, resource.getrlimit(resource.RLIMIT_DATA)[1]))
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     unbuilt, failed, uncaptured = {}, collections.defaultdict(list), set()
     for name in options.names:
+        gc.collect()
+        gc.freeze()  # the meter collects before each step, and need not scan the libraries
         if fault := _fault(plain_training, name, options.traceback):
             unbuilt[name] = fault
             continue
@@ -137,8 +174,8 @@ def main():
     print(f"{len(uncaptured)} have a block that is not captured", *sorted(uncaptured))
     for check in options.check:
         print(f"{check}: {built - len(failed[check])} of {built} hold", *failed[check])
-    sys.exit(any(failed.values()) or not built)
+    return any(failed.values()) or not built
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -93,8 +93,9 @@ def a_refusal_reaches_every_rank():
             recut.apply(schedule, **options)
     if dist.get_rank() == 1:
         block = modules[0].blocks["1"]
+        block.register_buffer("tokens_per_expert", torch.zeros(1))
         modules[0].blocks["1"] = checkpoint_wrapper(block)
-    with pytest.raises(ValueError, match=r"stage 1: blocks\.1 is in PyTorch's checkpoint_wrapper"):
+    with pytest.raises(ValueError, match=r"stage 1: blocks\.1 is in torchtitan's checkpoint wrapper"):
         recut.apply(schedule, policy="per_block")
     assert "forward" not in vars(modules[0])
 

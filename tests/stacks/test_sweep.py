@@ -8,6 +8,7 @@ import recut
 
 pytest.importorskip("transformers")
 
+from tests.distributed.ranks import in_processes
 from tests.stacks import sweep
 from tests.stacks.architectures import tiny_model
 
@@ -27,9 +28,12 @@ def test_an_architecture_with_wrappers(name):
     sweep.CHECKS["wrappers"](name)
 
 
-@pytest.mark.parametrize(("name", "check"), [("lfm2", "per_block"), ("mixtral", "min")])
-def test_an_architecture_is_captured(name, check):
-    assert sweep.CHECKS[check](name) == []
+def test_an_architecture_is_captured_with_its_cache():
+    assert sweep.CHECKS["per_block"]("lfm2") == []
+
+
+def test_an_architecture_is_captured_at_a_peak_below_checkpointings():
+    assert in_processes(sweep.CHECKS["min"], "mixtral", ranks=1) == [[]]
 
 
 def test_the_sweep_notices_a_wrong_gradient(monkeypatch):

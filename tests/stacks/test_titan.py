@@ -42,7 +42,7 @@ def its_own_wrapper_is_refused():
 
     model, _ = titan.build("qwen3")
     FullAC.Config().build(dump_folder="").apply(model)
-    with pytest.raises(ValueError, match="recomputed twice"):
+    with pytest.raises(ValueError, match="would halve token counts"):
         WAYS["wrappers"](model)
     with pytest.raises(ValueError, match="would halve token counts"):
         by_block("layers", fullgraph=True)(model)(torch.arange(SHAPE.seq)[None])

@@ -16,7 +16,6 @@ import recut
 from benchmarks import meter
 from examples.stacks.common import SHAPE, worst_error
 from tests.distributed.ranks import in_processes
-from tests.stacks.support import applied
 from tests.support import Count
 
 trl = pytest.importorskip("trl")
@@ -134,18 +133,6 @@ def test_a_roomy_budget_replays_only_until_it_has_a_plan(name):
     # In an FP32 graph, transformers calls a grouped matmul of its own, whose backward counts as one product for two.
     assert added[0] > 0 and set(added[fine_tuning.ACCUMULATION :]) <= {0, -2 * fine_tuning.LAYERS}, added
     assert counted(name, budget="1GiB").plans[-1].replay_flops == 0
-
-
-@pytest.mark.parametrize(("name", "config"), [("sft", "SFTConfig"), ("dpo", "DPOConfig")])
-def test_trls_default_checkpointing_is_refused(name, config):
-    build = getattr(trl, config)
-
-    def with_the_default(*args, activation_checkpointing, **settings):
-        return build(*args, **settings)
-
-    refused = pytest.raises(ValueError, match="recomputed twice")
-    with own_accelerate_state(), mock.patch.object(trl, config, with_the_default), refused:
-        EXAMPLES[name].train(applied(policy="per_block"))
 
 
 @dataclass(frozen=True)

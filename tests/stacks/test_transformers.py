@@ -48,14 +48,9 @@ def test_a_trainer_run_with_compiled_blocks():
     assert_same_training(trainer.train, prepare, False, is_captured=True)
 
 
-@pytest.mark.parametrize(
-    "prepare",
-    [applied(policy="per_block"), applied(policy="attention"), applied(budget="1GiB"), whole(False, budget="1GiB")],
-    ids=["per_block", "attention", "budget", "backend"],
-)
-def test_the_trainers_own_checkpointing_is_never_added(prepare):
-    with pytest.raises(ValueError, match=r"model\.layers\.0 .*gradient_checkpointing_disable"):
-        trainer.train(prepare, gradient_checkpointing=True)
+def test_the_backend_alone_refuses_the_trainers_own_checkpointing():
+    with pytest.raises(ValueError, match=r"model\.layers\.0 .*recut\.apply, which takes it over"):
+        trainer.train(whole(False, budget="1GiB"), gradient_checkpointing=True)
 
 
 def test_a_fine_tune_of_pretrained_distilgpt2():

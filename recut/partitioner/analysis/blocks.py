@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from recut.errors import unknown
 from recut.ir.graph import ModuleCall
@@ -13,20 +13,29 @@ from recut.ir.graph import ModuleCall
 _Finder = Callable[[Sequence[ModuleCall], int, dict[int, list[int]]], set[int]]
 
 
-def find_blocks(calls: Sequence[ModuleCall], globs: Sequence[str] = ()) -> list[int]:
-    """The calls that are blocks, in the order that they run. Parents precede their children in `calls`."""
+def find_blocks(
+    calls: Sequence[ModuleCall], globs: Sequence[str] = (), layers: Collection[int] = (), parents: Collection[int] = ()
+) -> list[int]:
+    """The calls that are blocks, in the order that they run. Parents precede their children in `calls`.
+
+    A library may have marked some `layers` to be checkpointed, and some `parents` that checkpoint what they list.
+    """
     if globs:
         return named_calls(calls, globs, "blocks")
     children: dict[int, list[int]] = defaultdict(list)
     for index, call in enumerate(calls):
         children[call.parent].append(index)
+    above_marks = {parent for parent in parents if _listed(calls, parent, children)}
+    for index in reversed(range(len(calls))):
+        if index in layers or index in above_marks:
+            above_marks.add(calls[index].parent)
 
     def beneath(parent: int, members_of: _Finder) -> list[int]:
         members = members_of(calls, parent, children)
         found = []
         for child in children[parent]:
-            is_block = child in members and not _is_stack(calls, child, children)
-            found += [child] if is_block else beneath(child, members_of)
+            is_guessed = child in members and child not in above_marks and not _is_stack(calls, child, children)
+            found += [child] if is_guessed or child in layers else beneath(child, members_of)
         return found
 
     for finder in (_listed, _repeated, _numbered):

@@ -15,7 +15,7 @@ from torch import fx, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from recut import scope
-from recut.compat.capture import Tracer
+from recut.compat.capture import BlockTracer
 from recut.compat.dynamo import original_module
 from recut.compat.frames import DynamoContext
 from recut.compat.recompiling import backend_of, compile_call
@@ -61,7 +61,7 @@ class BlockKind:
         self.ranks_know = False  # that it is wrapped
         self.shares_arguments = True  # it traces with those that a library offers
         self.trace_count = 0
-        self.tracer = Tracer(_backend, _before_trace, is_dynamic)
+        self.tracer = BlockTracer(_backend, _before_trace, is_dynamic)
 
     def wrap_from_now_on(self, reason: str) -> None:
         self.refusal, self.is_wrapped = reason, True

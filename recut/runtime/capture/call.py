@@ -44,7 +44,7 @@ _OBJECT, _NUMBER = 2, 3  # in `saved_order`
 _forward = threading.local()
 
 
-class Traced(NamedTuple):
+class TracedBlock(NamedTuple):
     """Dynamo's graph of a block, and what every call needs to know of it."""
 
     module: fx.GraphModule
@@ -100,7 +100,7 @@ class CapturedCall:
 
     def __init__(
         self,
-        traced: Traced,
+        traced: TracedBlock,
         halves: Halves,
         args: Sequence[Any],
         offloaded: Offloaded,
@@ -113,6 +113,7 @@ class CapturedCall:
         self.saves: list[Any] = []
         self._versions: list[int] | None = None  # of the saved tensors; None once they are freed
         self._is_packed = False
+        self._was_partial = False  # the backward that freed the saves had no gradient for some results
         self.copied_bytes = 0
         self._result_of: dict[int, int] = {}  # by output of the node: its position among the block's results
         self._missing: frozenset[int] = frozenset()
@@ -181,6 +182,8 @@ class CapturedCall:
     @never_compiled
     def _before_backward(self, gradients: Sequence[Tensor | None]) -> None:
         """The node's pre-hook. Only here is a missing gradient still None."""
+        if self._was_partial:
+            raise self._refuse("its results get a backward each", "The first of those has freed all its saved tensors")
         self._missing = frozenset([at for output, at in self._result_of.items() if gradients[output] is None])
         self._entered_in = running_backward()
         if torch.is_grad_enabled():
@@ -231,7 +234,7 @@ class CapturedCall:
         inputs[:] = [*inputs[first:], *inputs[:first], *tangents]
         tangents.clear()
         if not retains_graph():
-            self.saves, self._versions, self._args = [], None, None
+            self.saves, self._versions, self._args, self._was_partial = [], None, None, bool(self._missing)
         with torch.no_grad():
             return self._halves.backward(self._missing)(inputs)
 

@@ -38,7 +38,7 @@ from recut.passes.pipeline import inductor_settings, lower_joint
 from recut.passes.rewrites.dropout import EAGER_KERNELS
 from recut.passes.rewrites.expose_sizes import Sizes, expose_sizes
 from recut.passes.rewrites.missing_gradients import without_gradients
-from recut.runtime.capture.call import VALUE, CapturedCall, Halves, Offloaded, Traced, run_backward, run_forward
+from recut.runtime.capture.call import VALUE, CapturedCall, Halves, Offloaded, TracedBlock, run_backward, run_forward
 from recut.runtime.capture.refusals import has_custom_functions, inner_results
 from recut.runtime.rereads import find_rereads, most_sample_bytes
 
@@ -80,7 +80,7 @@ class BlockGraph:
         self._origins = _beneath(record_origins(module, inputs, [block]), block, path)
         self.options = _mark_regions(module, path, options, is_region)
         written = written_inputs(module.graph)
-        self._traced = Traced(copy_graph(module), written, inner_results(module), has_custom_functions(module))
+        self._traced = TracedBlock(copy_graph(module), written, inner_results(module), has_custom_functions(module))
         self._signature = expose_sizes(module, observe=options.budget is not None)
         self._output_count = 0
         self._call = self._compile(module, inputs)

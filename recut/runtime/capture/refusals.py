@@ -104,6 +104,8 @@ def _graph_refusals(
     hooks = (hook for module in block.modules() if module is not block for hook in forward_hooks(module))
     if inner_results(graph) and not all(map(is_own_function, hooks)):
         yield "a hook on one of its submodules keeps a tensor whose gradient a graph would hide"
+    if _has_independent_results(graph):
+        yield "two of its results have no history in common, so each may get a backward of its own"
 
 
 def all_calls(graph: fx.GraphModule) -> Iterator[fx.Node]:
@@ -128,6 +130,16 @@ def inner_results(graph: fx.GraphModule) -> list[int]:
         if _needs_gradient(node) and (node in feeding or node in results):
             feeding.update(node.all_input_nodes)
     return [at for at, node in enumerate(results) if node in feeding and _needs_gradient(node)]
+
+
+def _has_independent_results(graph: fx.GraphModule) -> bool:
+    """Whether autograd would let two of a graph's results free their saves apart. A graph frees them all at once."""
+    results = dict.fromkeys(filter(_needs_gradient, graph.graph.output_node().all_input_nodes))
+    feeds: dict[fx.Node, set[fx.Node]] = {}  # the results that each node's gradient comes from
+    for node in filter(_needs_gradient, reversed(graph.graph.nodes)):
+        feeds[node] = {node}.intersection(results).union(*(feeds.get(user, ()) for user in node.users))
+    shared = set(map(frozenset, feeds.values()))
+    return any(not any({*pair} <= some for some in shared) for pair in itertools.combinations(results, 2))
 
 
 def _needs_gradient(node: fx.Node) -> bool:

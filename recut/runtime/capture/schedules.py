@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -34,6 +35,7 @@ class BlockPlanner:
         self._lowest: dict[object, Schedule] = {}
         self._low: dict[Schedule, list[Schedule]] = {}
         self._found: dict[object, list[Schedule]] = {}
+        self._missed: collections.deque[object] = collections.deque(maxlen=_MOST_FOUND)
 
     def by_policy(self, sizes: Sizes, agreed: Agreement = NOTHING_AGREED) -> Schedule:
         """The fastest schedule that replays the block's regions. It is made once, since sizes hardly bear on it."""
@@ -92,13 +94,15 @@ class BlockPlanner:
         def fits(schedule: Schedule) -> bool:
             return self.graph.footprint(schedule, sizes).fits_in(room)
 
-        graph, found = self.graph.graph, self._found.setdefault((room, tuple(rewrites), agreed), [])
-        if (known := next(filter(fits, found), None)) is None:
+        graph, request = self.graph.graph, (room, tuple(rewrites), agreed)
+        found = self._found.setdefault(request, [])
+        if (known := next(filter(fits, found), None)) is None and (request, sizes) not in self._missed:
             wanted = (index for setting in rewrites for index in graph.alternatives_by_setting().get(setting, ()))
             free = (index for index in wanted if agreed.alternatives is None or not graph.changes_collectives(index))
             chosen = graph.without_overlaps(itertools.chain(agreed.alternatives or (), free))
             schedules = schedules_by_speed(self.graph.alone, self.graph.options, dict(sizes), chosen, agreed.replayed)
             found += filter(None, [known := next(filter(fits, schedules), None)])
+            self._missed += [(request, sizes)] if known is None else []
         while len(self._found) > _MOST_FOUND:
             del self._found[next(iter(self._found))]
         return known

@@ -65,7 +65,7 @@ class RecordedCall:
         with contextlib.ExitStack() as rewound:
             for operand in self.own_operands:
                 rewound.enter_context(operand.rewound())
-            return self.apply(lambda one: one.tensor if isinstance(one, Operand) else results[one])
+            return self.apply(lambda one: one.value if isinstance(one, Operand) else results[one])
 
     def _inputs(self, tensors: Sequence[Tensor]) -> dict[Any, Tensor]:
         values: dict[Any, Tensor] = dict(zip(self.operands, tensors, strict=True))

@@ -28,10 +28,12 @@ from recut.ops import tensors_in
 from recut.options import TILE_LOSS, Options
 from recut.passes.tiling.kernels import ROW_MULTIPLE
 from recut.runtime.deferred.operands import CopyOnWrite
+from recut.runtime.deferred.returned import ReturnedLogits
 from recut.runtime.deferred.tensor import DeferredTensor, Logits, may_defer
 
 # With "auto", a head is tiled if it makes rows this many times wider. Narrower logits take no more than a block does.
 _WIDER = 8
+_LOSS_BYTES = 12  # for each logit, with no gradients: its FP32 copy, one that is shifted or capped, and its softmax
 _PRODUCTS = frozenset(("linear", "matmul", "__matmul__", "mm"))
 # What Dynamo and the storage say of a deferred tensor that they cannot use.
 _NEEDS_MEMORY = (DeferredTensor.__name__, "Cannot access data pointer")
@@ -74,13 +76,23 @@ class HeadSize(NamedTuple):
 
 
 class Heads(TorchFunctionMode):
-    """The heads of one call of a model. As a mode, it is in force only where a head may run."""
+    """The heads of one call of a model. As a mode, it is in force only where a head may run.
 
-    def __init__(self, model: nn.Module, widening: int, block_paths: Collection[str]) -> None:
+    A call with no gradients gives `free_bytes`, and defers only the logits that would not fit in those.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        widening: int,
+        block_paths: Collection[str],
+        returned: ReturnedLogits,
+        free_bytes: Callable[[], int] | None,
+    ) -> None:
         super().__init__()
         self.logits: list[Logits] = []
         self.declined: list[tuple[str, str]] = []  # a head's path, and why it was not deferred
-        self._model, self._widening = model, widening
+        self._model, self._widening, self._returned, self._free_bytes = model, widening, returned, free_bytes
         self._block_paths, self._has_run_block = block_paths, False
         self._first_node = next_sequence_number()
         self._copies = CopyOnWrite()  # in force while a deferred call has yet to run, in either pass
@@ -92,20 +104,19 @@ class Heads(TorchFunctionMode):
 
     @never_compiled
     def _product(self, function: Any, args: Any) -> Any:
-        if len(args) < 2 or not may_defer(args) or not torch.is_grad_enabled() or args[1].dim() != 2:
+        is_training = self._free_bytes is None
+        if len(args) < 2 or not may_defer(args) or torch.is_grad_enabled() != is_training or args[1].dim() != 2:
             return function(*args)
         hidden, weight = args[:2]
         width = weight.shape[0 if function.__name__ == "linear" else 1]
         rows = math.prod(hidden.shape[:-1])
         is_head = hidden.dim() > 1 and width >= self._widening * hidden.shape[-1] and rows >= 2 * ROW_MULTIPLE
-        if not is_head or hidden.is_meta or not any(tensor.requires_grad for tensor in tensors_in(args)):
-            return function(*args)
-        if self._precedes_blocks(hidden):
+        if not is_head or hidden.is_meta or not self._gains_from_tiles(args, rows * width):
             return function(*args)
         callers = running_modules()
         innermost = next(callers, self._model)
         path = _path_in(self._model, innermost)
-        if (budget := scope.current.budget) is not None and budget.claim_whole_head(path, rows * width):
+        if (budget := scope.current.budget) is not None and is_training and budget.claim_whole_head(path, rows * width):
             return function(*args)
         around = [innermost, *callers]
         if any(map(_has_hooks, around[: around.index(self._model)] if self._model in around else around[:1])):
@@ -116,6 +127,11 @@ class Heads(TorchFunctionMode):
             deferred = logits.call(function, args, {})
         set_outermost_dispatch_mode(self._copies, is_on=True)
         return function(*args) if deferred is NotImplemented else deferred
+
+    def _gains_from_tiles(self, args: Any, elements: int) -> bool:
+        if self._free_bytes is None:
+            return any(tensor.requires_grad for tensor in tensors_in(args)) and not self._precedes_blocks(args[0])
+        return self._has_run_block and elements * (args[0].itemsize + _LOSS_BYTES) > self._free_bytes()
 
     def _precedes_blocks(self, hidden: Tensor) -> bool:
         """Whether no block has run yet. One that ran inside a graph shows only in autograd's history, if it trains."""
@@ -131,12 +147,14 @@ class Heads(TorchFunctionMode):
         return bool(weights) and weights.isdisjoint(map(id, leaves))
 
     def run(self, forward: Callable[[], Any]) -> Any:
-        """Calls the model, and returns its result with real tensors."""
-        reason = 'the model returns the logits; if a training step does not read them, set outputs=["loss"]'
+        """Calls the model. Its result has real tensors, but for logits whose loss has run in tiles."""
         try:
             with scope.entered(heads=self):
                 result = forward()
-            return self._made_real(result, reason)
+            if self._free_bytes is not None or not self._returned.are_read:
+                for logits in self.logits:
+                    logits.outlive_call(self._returned.note_read)
+            return self._made_real(result, "the model returns them, and its caller reads them")
         except RuntimeError as error:
             if not self.logits or not any(words in str(error) for words in _NEEDS_MEMORY):
                 raise
@@ -147,7 +165,7 @@ class Heads(TorchFunctionMode):
         finally:
             self._stop_copying()
             for logits in self.logits:
-                logits.abandon()
+                logits.end_call()
 
     def before_block(self, inputs: Any) -> Any:
         """A block's inputs with real tensors. No product stays deferred while a block runs, which may be compiled."""
@@ -163,11 +181,13 @@ class Heads(TorchFunctionMode):
 
     def _made_real(self, values: Any, reason: str) -> Any:
         """Any other deferred tensor that is still held is made too, while the weights last."""
-        if self.logits and any(isinstance(leaf, DeferredTensor) for leaf in tree_leaves(values)):
-            values = tree_map_only(DeferredTensor, lambda tensor: tensor.computed(reason), values)
+        leaves = tree_leaves(values) if self.logits else ()
+        if any(isinstance(leaf, DeferredTensor) and not leaf.is_lasting for leaf in leaves):
+            values = tree_map_only(DeferredTensor, lambda one: one if one.is_lasting else one.computed(reason), values)
         with without_torch_function():
             for logits in self.logits:
-                logits.make_real(reason)
+                if not logits.is_lasting:
+                    logits.make_real(reason)
         return values
 
     @property

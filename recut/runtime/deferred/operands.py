@@ -86,6 +86,16 @@ class Operand:
             self.tensor, self.held, self._memory = tensor, tensor.detach(), tensor.detach()
             self.layout = TensorLayout.of(tensor)
         self._version, self._node = version_of(tensor), tensor.grad_fn
+        self.is_frozen = False
+
+    def freeze(self) -> None:
+        """Gives it a copy of its own. From now on, a call that reads it must make no history."""
+        self.held, self.is_frozen = self.held.clone(), True
+
+    @property
+    def value(self) -> Tensor:
+        """What a call reads, within `rewound`."""
+        return self.held if self.is_frozen else self.tensor
 
     @property
     def sampled_values(self) -> Tensor | None:
@@ -93,7 +103,9 @@ class Operand:
 
     @property
     def has_changed(self) -> bool:
-        """Whether the tensor has been written, or its `.data` replaced."""
+        """Whether the tensor has been written, or its `.data` replaced, and that matters."""
+        if self.is_frozen:
+            return False
         places = ((storage_key(one), one.storage_offset(), one.shape, one.stride()) for one in (self.tensor, self.held))
         return len(set(places)) > 1 or version_of(self.tensor) != self._version
 

@@ -25,10 +25,11 @@ from recut.compat.deferring import (
     without_storage,
     without_torch_function,
 )
-from recut.compat.frames import never_compiled
+from recut.compat.frames import calling_frames, never_compiled
 from recut.compat.nodes import sympy_expression
 from recut.compat.tensors import PLAIN_TYPES, set_version_counter, storage_key, version_of
 from recut.errors import ReplayError
+from recut.integrations import is_sharding_code
 from recut.ir.sizes import Size, evaluate
 from recut.passes.symbols import expression_text
 from recut.passes.tiling.region import NARROWER
@@ -46,6 +47,8 @@ _ROW_WISE = (
     "masked_fill softmax log_softmax logsumexp gather take_along_dim sum mean amax max argmax cross_entropy "
     f"nll_loss {_ARITHMETIC}"
 )
+# After the model's call only these are, which a trainer may apply to every output.
+_CONVERSIONS = "float double bfloat16 half to detach contiguous"
 _METADATA = (
     "shape size dim ndim numel dtype device is_cuda is_cpu layout requires_grad is_floating_point is_contiguous "
     "stride element_size is_sparse is_nested __len__"
@@ -101,7 +104,9 @@ class Logits:
         self.reason = ""  # why they became real, if they did
         self.is_in_graph = False  # an autograd node takes one of their placeholders as an input
         self.is_open = True  # calls on them may still be recorded
-        self._device, self._copies = device, copies
+        self.is_lasting = False  # they have outlived the model's call, with copies of all that they come from
+        self._device, self._copies, self._is_training = device, copies, torch.is_grad_enabled()
+        self._on_early_read: Callable[[int], None] | None = None  # until backward reaches them
         self._calls: list[RecordedCall] = []
         self._members: list[weakref.ref[DeferredTensor]] = []
 
@@ -142,17 +147,52 @@ class Logits:
         tensor = without_storage(DeferredTensor, layout.shape, layout.strides, dtype=layout.dtype, device=layout.device)
         tensor.logits, tensor.call = self, call
         tensor.follow(call.placeholder)
-        self._members.append(weakref.ref(tensor))
+        self._members.append(weakref.ref(tensor, self._member_died))
         return tensor
+
+    def _held_members(self) -> list[DeferredTensor]:
+        return [member for reference in self._members if (member := reference()) is not None]
+
+    def _member_died(self, reference: object) -> None:
+        if self.is_lasting and not self._held_members():
+            self._release()
+
+    def _release(self) -> None:
+        calls, self._calls, self._members = self._calls, [], []
+        for call in calls:
+            call.release()
+
+    def outlive_call(self, on_early_read: Callable[[int], None]) -> None:
+        """As the model returns: leaves those that are still held unmade, if their loss has run in tiles.
+
+        Nothing watches for writes after the call, so they take copies of their operands, which go when they go.
+        """
+        members = self._held_members()
+        needed = dict.fromkeys(call for member in members for call in member.call.chain)
+        operands = [operand for call in needed for operand in call.own_operands]
+        if not (members and self.tiled) or self.is_in_graph != self._is_training:
+            return
+        if any(operand.has_changed for operand in operands):
+            return
+        if sum(operand.held.nbytes for operand in operands) > sum(tiled.whole_bytes(False) for tiled in self.tiled):
+            return
+        for operand in operands:
+            operand.freeze()
+        for call in set(self._calls).difference(needed):
+            call.release()
+        self._calls, self.is_lasting = list(needed), True
+        if self._is_training and (node := self._calls[0].placeholder.grad_fn) is not None:
+            self._on_early_read = on_early_read
+            node.register_prehook(functools.partial(_reached_by_backward, weakref.ref(self)))
 
     def make_real(self, reason: str) -> None:
         """Computes those that something still holds.
 
         If no autograd node takes their placeholders yet, they get the very history that they would have had.
         """
-        members = [member for reference in self._members if (member := reference()) is not None]
+        members = self._held_members()
         results: dict[RecordedCall, Tensor] = {}
-        with _with_history(not self.is_in_graph):
+        with _with_history(self._is_training and not self.is_in_graph):
             for call in dict.fromkeys(call for member in members for call in member.call.chain):
                 results[call] = call.apply_as_recorded(results)
         with _with_history(True), without_torch_function():
@@ -164,15 +204,19 @@ class Logits:
                 set_version_counter(member, version)  # its values are as they were, and a checkpoint may have saved it
             operands = [operand for call in results for operand in call.own_operands]
             check_in_backward(operands, (member.made for member in members if member.made is not None))
-        for call in self._calls:
-            call.release()
-        self._calls, self._members = [], []
+        self._release()
+        if members and (on_read := self._on_early_read) is not None:
+            on_read(sum(result.nbytes for call, result in results.items() if call.base is None))
 
-    def abandon(self) -> None:
+    def forget_reader(self) -> None:
+        self._on_early_read = None
+
+    def end_call(self) -> None:
         """Ends the recording, even after an error. A placeholder and its call form a cycle that Python cannot see."""
-        self.is_open = self.is_in_graph = False
-        for call in self._calls:
-            call.drop_placeholder()
+        if not self.is_lasting:
+            self.is_open = self.is_in_graph = False
+            for call in self._calls:
+                call.drop_placeholder()
 
     def call(self, function: Any, args: Any, kwargs: Any) -> Any:
         """Records a call or runs it in tiles. If it can do neither, it makes the logits and gives NotImplemented."""
@@ -184,7 +228,7 @@ class Logits:
             reason = "a tensor that they come from was changed before the loss"
         elif results is not None and all(layout.device == self._device for layout in results.layouts):
             if sum(math.prod(layout.shape) for layout in results.layouts) * NARROWER > self.count:
-                if results.container is None and torch.is_grad_enabled():
+                if results.container is None and (torch.is_grad_enabled() == self._is_training or self.is_lasting):
                     return self._defer(call, results.layouts[0])
             elif call.base is None:  # a write to a view has to reach the logits
                 if isinstance(tiled := tile_chain(call), TiledChain):
@@ -196,6 +240,11 @@ class Logits:
                 reason = tiled
         self.make_real(reason)
         return NotImplemented
+
+
+def _reached_by_backward(reference: weakref.ref[Logits], gradients: object) -> None:
+    if (logits := reference()) is not None:
+        logits.forget_reader()
 
 
 @contextlib.contextmanager
@@ -221,6 +270,11 @@ class DeferredTensor(Tensor):
     made: Tensor | None = None
     node: Any = None  # the `grad_fn` that recut gave it
     followed: Any = None  # the `grad_fn` to which `node` passes its gradient
+
+    @property
+    def is_lasting(self) -> bool:
+        """Whether it is still unmade after its model's call."""
+        return self.made is None and self.logits.is_lasting
 
     def computed(self, reason: str) -> Tensor:
         """The real tensor."""
@@ -256,7 +310,12 @@ class DeferredTensor(Tensor):
                 if name in _METADATA.split():
                     return func(*args, **kwargs)
                 others = (one for one in given if type(one) is not cls)
-                if name in _ROW_WISE.split() and "out" not in kwargs and may_defer(others):
+                if own[0].is_lasting and name == "register_hook" and any(map(is_sharding_code, calling_frames(None))):
+                    return own[0].call.placeholder.register_hook(*args[1:])
+                names = _CONVERSIONS if own[0].is_lasting else _ROW_WISE
+                if own[0].is_lasting and any(isinstance(one, Tensor) for one in given if type(one) is not cls):
+                    names = ""
+                if name in names.split() and "out" not in kwargs and may_defer(others):
                     result = own[0].logits.call(func, args, kwargs)
                     if result is not NotImplemented:
                         return result
@@ -276,6 +335,13 @@ class DeferredTensor(Tensor):
         with torch.overrides.enable_reentrant_dispatch():  # autograd is off here, and the real tensors need it
             args, kwargs = _real_arguments(func, args, kwargs or {})
         return func(*args, **kwargs)
+
+
+def real_parts(tensor: Tensor) -> list[Tensor]:
+    """A tensor itself or, for logits that are still unmade after their model's call, the copies that they hold."""
+    if isinstance(tensor, DeferredTensor) and tensor.is_lasting:
+        return [operand.held for operand in tensor.call.operands]
+    return [tensor]
 
 
 def _real_arguments(function: Any, args: Any, kwargs: Any) -> Any:

@@ -7,6 +7,7 @@ planner then plans that record like any other graph, in `StepPlanner.plan`, and 
 from __future__ import annotations
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -31,6 +32,7 @@ from recut.compat.autograd import (
     roots_of_running_backward,
     sequence_number,
 )
+from recut.compat.deferring import without_torch_function
 from recut.compat.dynamo import original_module
 from recut.compat.frames import DynamoContext, oldest_graph_first
 from recut.compat.modules import weight_tables
@@ -42,10 +44,10 @@ from recut.ir.plan import Plan
 from recut.ops import tensors_in
 from recut.options import DeviceShare, Options, ReplayTransport
 from recut.registry import register
-from recut.runtime.device_budget import DeviceBudget
+from recut.runtime.deferred.tensor import real_parts
 from recut.runtime.in_flight import InFlight, warn_of_more_in_flight, warn_of_retained_graph
 from recut.runtime.recording.call import BudgetedCall, Transports
-from recut.runtime.recording.captured import CapturedBlocks
+from recut.runtime.recording.captured import CapturedBlocks, Leeway
 from recut.runtime.recording.deliveries import Place
 from recut.runtime.recording.nodes import unrecorded_peak
 from recut.runtime.recording.recorder import ForwardRecorder
@@ -53,6 +55,8 @@ from recut.runtime.recording.signature import InputSignature, describe_inputs
 from recut.runtime.recording.step import RecordedStep
 from recut.runtime.recording.step_planner import StepPlan, StepPlanner
 from recut.runtime.replay.region_call import RegionConfig
+from recut.runtime.share.budget import DeviceBudget
+from recut.runtime.share.meter import Measured, OutsideMemory
 
 _REMEMBERED = 32  # kinds of input
 _MOST_OVERSHOOT = 2  # a plan with room to spare serves inputs up to this many times larger than its own
@@ -71,6 +75,16 @@ class _KnownInputs:
     largest: Counter[Place] = field(default_factory=Counter)  # the most that each place has saved in any of them
 
 
+@dataclass
+class _Ran:
+    """One call, until its step has been measured."""
+
+    inputs: InputSignature
+    planned: StepPlan | None
+    overshoot: float
+    known: _KnownInputs | None = None  # once it has returned
+
+
 class StepBudget:
     """One model's budget. `blocks` says, for each block that it may wrap, whether that holds an opaque transport."""
 
@@ -82,8 +96,9 @@ class StepBudget:
         self._known: collections.deque[_KnownInputs] = collections.deque(maxlen=_REMEMBERED)
         self._in_flight, self._forwards = options.in_flight, InFlight()
         self._first_nodes: collections.deque[int] = collections.deque(maxlen=_REMEMBERED)  # of the latest calls
-        self._device = DeviceBudget(options) if isinstance(options.budget, DeviceShare) else None
+        self._device = DeviceBudget(options, self._forwards) if isinstance(options.budget, DeviceShare) else None
         self._has_warned_of_rows = False
+        self._latest_peak: Callable[[], int] = lambda: 0  # of the latest call, as predicted
         self._weight_tables: list[dict[str, Any]] | None = None  # as of the latest call that was recorded
         self._running = threading.local()
         self.root: Callable[[], nn.Module | None] = lambda: None
@@ -104,67 +119,118 @@ class StepBudget:
         """Calls the forward of the root, or of a module between it and its blocks."""
         root = self.root() or model
         self.root = weakref.ref(root)  # a decorated model is first seen here
-        if self._device is None:
-            return self._run(forward, root, model, dynamo, given)
-        if self._forwards.is_idle and not any(known.planner is None for known in self._known):
-            budget = self._device.update([*root.parameters(), *root.buffers(), *tensors_in(tree_leaves(given))])
-            self._options = dataclasses.replace(self._options, budget=budget, accumulate=self._device.accumulates)
-            for known in self._known:
-                assert known.planner is not None
-                known.planner.follow(self._options)
+        if (device := self._device) is None or any(known.planner is None for known in self._known):
+            return self._run(forward, root, model, dynamo, given, None)  # one graph holds a share itself
+        if self._forwards.is_idle:
+            device.begin_batch([*self._weights(root), *tensors_in(tree_leaves(given))])
+            self._options = dataclasses.replace(self._options, budget=device.bytes, accumulate=device.accumulates)
+            for planner in filter(None, (known.planner for known in self._known)):
+                planner.follow(self._options)
+                planner.limit_bytes = device.limit_bytes
         try:
-            return self._run(forward, root, model, dynamo, given)
+            return self._run(forward, root, model, dynamo, given, device)
         except BudgetError as error:
-            raise self._device.explain(error) from None
+            raise device.explain(error) from None
+
+    def free_bytes(self, root: nn.Module) -> int:
+        """What a share of the device has left now."""
+        assert self._device is not None
+        return self._device.free_bytes(list(self._weights(root)))
+
+    def logits_were_read(self, count_bytes: int) -> None:
+        """The caller has made logits that no record counts. From now on the model makes them, so all are outdated."""
+        for known in self._known:
+            known.is_outgrown = True
+        budget = self._options.budget if self._device is None else None  # a share is measured
+        if isinstance(budget, int) and (peak_bytes := self._latest_peak() + count_bytes) > budget:
+            warn_over_budget(
+                f"its logits were read before backward, so it may peak at {show_bytes(peak_bytes)} of a budget of "
+                f"{show_bytes(budget)}. The next call plans for that."
+            )
 
     def _run(
-        self, forward: Callable[[], Any], root: nn.Module, model: nn.Module, dynamo: DynamoContext, given: Any
+        self,
+        forward: Callable[[], Any],
+        root: nn.Module,
+        model: nn.Module,
+        dynamo: DynamoContext,
+        given: Any,
+        device: DeviceBudget | None,
     ) -> Any:
         inputs = describe_inputs(model, self._weights(root), dynamo, given, self._options)
         known = next((known for known in self._known if self._serves(known, inputs)), None)
         proposal, planned = self._proposal(known)
         if proposal.error is not None and not proposal.groups:
             raise proposal.error
+        overshoot = known.inputs.overshoot(inputs) if known else 1.0
+        call = self._begin_call(root, given, known, proposal, planned, overshoot)
+        is_recorded, ran = known is None, _Ran(inputs, planned, overshoot)
+        listener = functools.partial(self._measured, ran)
+        with device.measuring(planned and planned[:2], listener) if device else contextlib.nullcontext():
+            try:
+                with scope.entered(budget=call), oldest_graph_first():
+                    result = call.run(forward)
+                outputs = _made_tensors([result] if known else [result, root])
+                call.count_saves(outputs)
+                known = ran.known = known or self._remember(call, inputs, root, model, outputs)
+                error = known.planner.early_error() if is_recorded and known.planner else None
+            except BaseException:
+                call.agreement.abandon()
+                raise
+            finally:
+                del self._running.call
+                if call.input_elements:
+                    self._transports.is_first_call = False
+            if error is not None:
+                self._known.remove(known)
+            call.agreement.finish(error)
+            if not is_recorded:
+                self._compare(call, known, planned, overshoot)
+        if known.planner is not None:
+            self._latest_peak = (lambda: planned.plan.peak_bytes) if planned else known.planner.recorded_peak
+        if known.planner is not None or device is not None:
+            outside = None if model is root or device else next_sequence_number()
+            on_backward = functools.partial(self._backward_began, known.planner, planned, is_recorded, outside)
+            is_waiting = self._forwards.track(outputs, device.following(on_backward) if device else on_backward)
+            if is_recorded and known.planner is not None:
+                known.planner.awaits_backward = is_waiting
+        return result
+
+    def _begin_call(
+        self,
+        root: nn.Module,
+        given: Any,
+        known: _KnownInputs | None,
+        proposal: RankProposal,
+        planned: StepPlan | None,
+        overshoot: float,
+    ) -> BudgetedCall:
         recorder = ForwardRecorder(root, given, self._wrappers) if known is None else None
         if recorder is not None:
             self._weight_tables = weight_tables(root)
             if groups := gathering_groups(root):  # every replay gathers weights again
                 self._transports.indivisible.update(dict.fromkeys(self._blocks, groups))
         agreement = StepAgreement(self._blocks, proposal, (weight.device for weight in self._weights(root)))
-        overshoot = known.inputs.overshoot(inputs) if known else 1.0
-        captured = self._captured_blocks(known, planned, overshoot)
-        plans = planned.blocks if planned else {}
-        call = BudgetedCall(self._options, self._transports, agreement, plans, captured, recorder)
+        captured, plans = self._captured_blocks(known, planned, overshoot), planned.blocks if planned else {}
+        call = self._running.call = BudgetedCall(self._options, self._transports, agreement, plans, captured, recorder)
         if planned is not None:
             call.head_room = planned.head_room
         self._first_nodes.append(next_sequence_number())
-        self._running.call = call
-        try:
-            with scope.entered(budget=call), oldest_graph_first():
-                result = call.run(forward)
-            outputs = RegionConfig("").reach().add([result] if known else [result, root]).tensors
-            call.count_saves(outputs)
-            known = known or self._remember(call, inputs, root, model, outputs)
-            error = known.planner.early_error() if recorder and known.planner else None
-        except BaseException:
-            agreement.abandon()
-            raise
-        finally:
-            del self._running.call
-            if call.input_elements:
-                self._transports.is_first_call = False
-        if error is not None:
-            self._known.remove(known)
-        agreement.finish(error)
-        if recorder is None:
-            self._compare(call, known, planned, overshoot)
-        if known.planner is not None:
-            outside = None if model is root else next_sequence_number()
-            on_backward = functools.partial(self._backward_began, known.planner, planned, recorder is not None, outside)
-            is_waiting = self._forwards.track(outputs, on_backward)
-            if recorder is not None:
-                known.planner.is_waiting = is_waiting
-        return result
+        return call
+
+    def _measured(self, ran: _Ran, measured: Measured) -> int | None:
+        """Learns from a step under a share. Returns the peak that one of its calls should have had."""
+        assert self._device is not None
+        if ran.known is None or (step := ran.known.planner) is None:
+            return None
+        is_full_size = ran.known.inputs.shapes == ran.inputs.shapes
+        grown_bytes = step.learn(measured.outside, is_full_size, self._device.tolerance_bytes)
+        if ran.planned is None:
+            if self._options.dump is not None:
+                step.plan(self._in_flight)
+            return step.recorded_peak(in_flight=measured.in_flight) if is_full_size else None
+        is_foreseen = measured.in_flight <= ran.planned.plan.in_flight
+        return int(ran.planned.plan.peak_bytes * ran.overshoot**2) + grown_bytes if is_foreseen else None
 
     def _weights(self, root: nn.Module) -> Iterator[Tensor]:
         if self._weight_tables is None:
@@ -175,9 +241,12 @@ class StepBudget:
         self, known: _KnownInputs | None, planned: StepPlan | None, overshoot: float
     ) -> CapturedBlocks:
         budget, copies = self._options.budget, self._in_flight * max(len(self._blocks), len(self._wrappers))
-        scale = known.inputs.scale if known else 1.0
-        expected, allowed = scale * overshoot**2, scale * (planned.slack if planned else 1.0)
-        return CapturedBlocks(copies, budget if isinstance(budget, int) else None, known is None, expected, allowed)
+        if not isinstance(budget, int):
+            return CapturedBlocks(copies, None, known is None, Leeway())
+        if known is None or planned is None:
+            return CapturedBlocks(copies, budget, known is None, Leeway())
+        scale, spare_bytes = known.inputs.scale, max(0, budget - int(planned.plan.peak_bytes * overshoot**2))
+        return CapturedBlocks(copies, budget, False, Leeway(scale * overshoot**2, scale * planned.slack, spare_bytes))
 
     def _serves(self, known: _KnownInputs, inputs: InputSignature) -> bool:
         """Whether a call needs no record of its own. Smaller inputs than those that were refused may yet fit."""
@@ -185,12 +254,12 @@ class StepBudget:
             return False
         step = known.planner
         if overshoot > 1:  # no tensor is taken to grow faster than the square of the tokens, as attention's scores do
-            planned = None if step is None or step.is_waiting() else step.plan(self._in_flight)
+            planned = None if step is None or step.is_waiting else step.plan(self._in_flight)
             return isinstance(planned, StepPlan) and overshoot**2 <= planned.slack
         return (
             known.inputs == inputs
             or step is None
-            or step.is_waiting()
+            or step.is_waiting
             or isinstance(step.plan(self._in_flight), StepPlan)
         )
 
@@ -198,7 +267,7 @@ class StepBudget:
         """What this rank will propose to the others, and the plan that it comes from, if there is one yet."""
         everything = () if self._options.replay_transport is ReplayTransport.NEVER else self._blocks
         step = known.planner if known else None
-        if step is None or step.is_waiting():  # in the latter case, its backward has yet to be measured
+        if step is None or step.is_waiting:
             return RankProposal(everything, is_recording=True), None
         if isinstance(planned := step.plan(self._in_flight), BudgetError):
             return RankProposal(everything, error=copy.copy(planned), groups=step.groups), None
@@ -226,10 +295,22 @@ class StepBudget:
                 known.largest |= earlier.largest
                 self._known.remove(earlier)
             known.planner.reserved_bytes = known.planner.growth_bytes(known.largest)
-            if not call.input_elements and not step.recorder.blocks and not step.recorder.graph_nodes:
-                warn_of_no_effect(f"no block of {type(model).__name__} was called, so its budget can replay nothing")
+            if self._device is not None:
+                known.planner.outside = OutsideMemory(self._outside_limit_bytes(inputs))
+                known.planner.limit_bytes = self._device.limit_bytes
+            if not self._blocks and not step.recorder.blocks and not step.recorder.graph_nodes:
+                warn_of_no_effect(f"{type(model).__name__} has no block, so its budget can replay nothing")
         self._known.append(known)
         return known
+
+    def _outside_limit_bytes(self, inputs: InputSignature) -> int | None:
+        """The most that code outside the model should take for new inputs, from what it took for others."""
+        limits = (
+            known.inputs.overshoot(inputs) ** 2 * known.planner.recorded.after_return.most_bytes
+            for known in self._known
+            if known.planner is not None and known.inputs.form == inputs.form and not known.planner.is_waiting
+        )
+        return min(map(math.ceil, limits), default=None)
 
     def _compare(self, call: BudgetedCall, known: _KnownInputs, planned: StepPlan | None, overshoot: float) -> None:
         """Warns if a forward has outgrown its plan, and has the next one recorded."""
@@ -239,7 +320,9 @@ class StepBudget:
             return
         saved_bytes, scale = call.saved_bytes, known.inputs.scale * overshoot**2
         peak_bytes = max(int(planned.plan.peak_bytes * overshoot**2), planned.plan.peak_bytes + call.head_growth_bytes)
-        peak_bytes += step.growth_bytes(saved_bytes, scale) + call.captured.growth_bytes
+        peak_bytes += step.growth_bytes(saved_bytes, scale) + call.captured.growth_bytes - call.captured.relief_bytes
+        if call.captured.is_short:
+            step.reserved_bytes = max(step.reserved_bytes, call.captured.growth_bytes)
         saved_bytes[_CAPTURED] = call.captured.growth_bytes
         if overshoot == 1:
             known.largest |= saved_bytes
@@ -263,12 +346,14 @@ class StepBudget:
             warn_over_budget(f"{' '.join(causes)} The next call plans again.")
 
     def _backward_began(
-        self, step: StepPlanner, planned: StepPlan | None, is_recorded: bool, outside: int | None, in_flight: int
+        self, step: StepPlanner | None, planned: StepPlan | None, is_recorded: bool, outside: int | None, in_flight: int
     ) -> None:
         """Warns of a backward that the plan did not foresee, and has later plans allow for it.
 
         `outside` is the first autograd node after a call that was not the root's.
         """
+        if step is None:
+            return
         recorded, before = step.recorded, step.recorded.outside
         if outside is not None:
             stop = min((number for number in self._first_nodes if number >= outside), default=math.inf)
@@ -278,7 +363,7 @@ class StepBudget:
         if planned is not None:
             peak_bytes = planned.plan.peak_bytes + recorded.outside.likely_bytes - before.likely_bytes
             budget = self._options.budget
-            if isinstance(budget, int) and peak_bytes > budget:
+            if isinstance(budget, int) and peak_bytes > budget and self._device is None:  # a share is measured
                 warn_over_budget(
                     f"by an estimate, it peaks at {show_bytes(peak_bytes)} of a budget of {show_bytes(budget)}."
                 )
@@ -295,9 +380,16 @@ class StepBudget:
         self._in_flight = max(self._in_flight, in_flight)
         if is_recorded:
             recorded.backward_began()
+        if is_recorded and self._device is None:
             after_backward(functools.partial(self._backward_ended, step, in_flight))
 
     def _backward_ended(self, step: StepPlanner, in_flight: int) -> None:
-        if isinstance(planned := step.plan(self._in_flight), StepPlan) and self._device is not None:
-            self._device.announce(planned.graph, planned.plan)
+        step.plan(self._in_flight)  # which writes any dump
         step.warn_if_recorded_over(in_flight)
+
+
+def _made_tensors(values: Sequence[Any]) -> list[Tensor]:
+    """The tensors within some values, with what unmade logits hold in place of those."""
+    with without_torch_function():
+        tensors = RegionConfig("").reach().add(values).tensors
+    return [part for tensor in tensors for part in real_parts(tensor)]

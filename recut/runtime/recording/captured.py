@@ -20,7 +20,7 @@ from recut.runtime.recording.splice import CapturedRun
 from recut.runtime.recording.step import CapturedPlan
 
 
-class Chosen(NamedTuple):
+class ChosenSchedule(NamedTuple):
     """How one call will run."""
 
     schedule: Schedule
@@ -29,19 +29,28 @@ class Chosen(NamedTuple):
     plan: CapturedPlan | None
 
 
+class Leeway(NamedTuple):
+    """How far a call may be from its plan. The first two are multiples of the memory that a block was planned with."""
+
+    expected: float = 1.0  # what the call's inputs account for
+    allowed: float = 1.0  # what still leaves the step within its budget
+    spare_bytes: int = 0  # the difference between those, for the whole step
+
+
 class CapturedBlocks:
     """A block runs its share of the plan. One with another graph or larger sizes fits itself into that share's room.
 
-    `copies` is how many blocks may hold their saves at once. As multiples of the memory that a block was planned with,
-    `expected` is what the call's inputs account for, and `allowed` is what still leaves the step within its `budget`.
+    `copies` is how many blocks may hold their saves at once. If the blocks are given more than the step has to spare,
+    as when a batch is the first with a mask, they all take their lowest peak.
     """
 
-    def __init__(self, copies: int, budget: int | None, is_recorded: bool, expected: float, allowed: float) -> None:
+    def __init__(self, copies: int, budget: int | None, is_recorded: bool, leeway: Leeway) -> None:
         self._copies, self._budget, self._is_recorded = max(1, copies), budget, is_recorded
-        self._expected, self._allowed = expected, allowed
+        self._expected, self._leeway = leeway.expected, leeway
         self._count = 0  # of the calls so far
         # How much more than expected the blocks have saved, and one of them has worked with, or has been given.
         self._saved_bytes = self._working_bytes = self._given_bytes = 0
+        self.relief_bytes = 0  # how much less than expected they have saved, to make up for what they were given
         self.excess: str | None = None  # on the first size that depends on data and was over its plan
 
     @property
@@ -49,29 +58,42 @@ class CapturedBlocks:
         """How much higher than expected the step may peak. A larger argument, such as a mask, serves every block."""
         return self._saved_bytes + self._working_bytes + self._given_bytes
 
-    def choose(self, planner: BlockPlanner, plan: CapturedPlan | None, args: Sequence[Any]) -> Chosen:
+    @property
+    def is_short(self) -> bool:
+        """Whether the blocks have been given more than the step has to spare."""
+        return self._given_bytes > self._leeway.spare_bytes
+
+    @property
+    def _allowed(self) -> float:
+        expected, allowed, spare_bytes = self._leeway
+        return allowed - (allowed - expected) * self._given_bytes / spare_bytes if self._given_bytes else allowed
+
+    def choose(self, planner: BlockPlanner, plan: CapturedPlan | None, args: Sequence[Any]) -> ChosenSchedule:
         """Settles a call's schedule with the other ranks."""
         graph, sizes = planner.graph, planner.graph.sizes_of(args)
         other = functools.partial(self._in_place_of, planner, plan, sizes)
         if plan is None:
             wanted = planner.first(sizes, self._copies, self._count, self._budget)
         else:
-            wanted = plan.schedule if plan.graph is graph and self._suits(plan, sizes) else other(NOTHING_AGREED)
+            wanted = plan.schedule if self._suits(plan, graph, sizes, args) else other(NOTHING_AGREED)
         schedule, self._count = planner.agreed(wanted, args, other), self._count + 1
         if plan is None:
-            return Chosen(schedule, Offloaded(), sizes, None)
+            return ChosenSchedule(schedule, Offloaded(), sizes, None)
         offloaded = plan.offloaded if schedule is plan.schedule else Offloaded(None if plan.offloaded.inputs else ())
-        return Chosen(schedule, offloaded, sizes, plan)
+        return ChosenSchedule(schedule, offloaded, sizes, plan)
 
-    def _suits(self, plan: CapturedPlan, sizes: Sizes) -> bool:
-        if self._budget is None or _larger(plan.sizes, sizes) == plan.sizes:
-            return True
+    def _suits(self, plan: CapturedPlan, graph: BlockGraph, sizes: Sizes, args: Sequence[Any]) -> bool:
+        if self._budget is None or (plan.graph is graph and _larger(plan.sizes, sizes) == plan.sizes):
+            return plan.graph is graph and not self.is_short
+        self._given_bytes = max(self._given_bytes, _given_bytes(args) - math.ceil(self._expected * plan.given_bytes))
+        if plan.graph is not graph or self.is_short:
+            return False
         return plan.graph.footprint(plan.schedule, sizes).fits_in(_footprint(plan, self._allowed))
 
     def _in_place_of(
         self, planner: BlockPlanner, plan: CapturedPlan | None, sizes: Sizes, agreed: Agreement
     ) -> Schedule:
-        if plan is not None and self._budget is not None:
+        if plan is not None and self._budget is not None and not self.is_short:
             taken = (plan.graph.graph.alternatives[index] for index in plan.schedule.alternatives)
             rewrites = list(dict.fromkeys((one.rewrite, one.form, one.tiles) for one in taken))
             if (found := planner.within(sizes, _room(plan, self._allowed), rewrites, agreed)) is not None:
@@ -79,7 +101,7 @@ class CapturedBlocks:
         return planner.lowest(sizes, self._copies, agreed)
 
     def run(
-        self, planner: BlockPlanner, chosen: Chosen, block: BlockCall, args: Sequence[Any]
+        self, planner: BlockPlanner, chosen: ChosenSchedule, block: BlockCall, args: Sequence[Any]
     ) -> tuple[Sequence[Any], Any]:
         """Returns the call's results, and its CapturedRun if the forward is being recorded."""
         graph, sizes = planner.graph, chosen.sizes
@@ -91,13 +113,11 @@ class CapturedBlocks:
             run = CapturedRun(graph, chosen.schedule, footprint, real, assumed, given_bytes, ran.copied_bytes)
             return ran.results, run
         if chosen.plan is not None and self._budget is not None:
-            excess = self._measure_growth(graph, chosen, args, ran.observed)
+            excess = self._measure_growth(graph, chosen, ran.observed)
             self.excess = self.excess or (excess and excess.replace(graph.path, block.path, 1))
         return ran.results, None
 
-    def _measure_growth(
-        self, graph: BlockGraph, chosen: Chosen, args: Sequence[Any], observed: dict[str, int]
-    ) -> str | None:
+    def _measure_growth(self, graph: BlockGraph, chosen: ChosenSchedule, observed: dict[str, int]) -> str | None:
         """Counts what a call took beyond its plan. Returns a sentence on any size from data that was over it."""
         schedule, _, sizes, plan = chosen
         assert plan is not None
@@ -109,7 +129,7 @@ class CapturedBlocks:
             saved_bytes = max(0, own.saved_bytes - expected.saved_bytes)
             self._saved_bytes += saved_bytes
             self._working_bytes = max(self._working_bytes, own.peak_bytes - expected.peak_bytes - saved_bytes)
-            self._given_bytes = max(self._given_bytes, _given_bytes(args) - int(self._expected * plan.given_bytes))
+            self.relief_bytes += max(0, expected.saved_bytes - own.saved_bytes) if self.is_short else 0
         return excess
 
 

@@ -60,7 +60,7 @@ def splice(step: Graph, runs: Mapping[int, tuple[BlockGraph, Sizes]], scale: flo
     for position, run in runs.items():
         block, graph = step.blocks[position], sized(*run)
         forward, backward = block.replay_stop - 1, block.backward[0]
-        copy = copies[position] = _Copy(graph, step, position, len(values), value_count, len(calls))
+        copy = copies[position] = _BlockCopy(graph, step, position, len(values), value_count, len(calls))
         values += copy.values(graph.values)
         calls += [copy.module_call(call) for call in graph.calls[1:]]
         declined += [(rewrite, copy.path(path), reason) for rewrite, path, reason in graph.declined if path]
@@ -123,7 +123,7 @@ def _at_sizes(scale: float, block: BlockGraph, sizes: Sizes) -> Graph:
     )
 
 
-class _Copy:
+class _BlockCopy:
     """Renumbers and renames a block's graph for one place in a step. Equal blocks have the paths of the first."""
 
     def __init__(

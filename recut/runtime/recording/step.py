@@ -28,6 +28,7 @@ from recut.runtime.recording.recorder import BlockRecord, ForwardRecorder
 from recut.runtime.recording.splice import BlockShare, Spliced, shares_of, splice
 from recut.runtime.recording.tables import GraphTables, routed_size, rows_symbol, symbols_of
 from recut.runtime.replay.recorded_results import ResultKey
+from recut.runtime.share.meter import Bounds
 from recut.save_methods import SAVE_METHODS
 from recut.save_methods.base import SaveMethod
 from recut.save_methods.offload import Offload
@@ -87,6 +88,7 @@ class RecordedStep:
         self._declined = tuple(line for own in heads for line in own.not_applied)
         self._declined += tuple((CAPTURE, *pair) for pair in recorder.uncaptured)
         self.outside = PeakEstimate()  # for a part of the root: what the rest of the step takes
+        self.after_return = Bounds()  # under a share: what other code was measured to add before backward
         self.has_backward = False
         roots = [
             out for out in outputs if out.grad_fn is not None and sequence_number(out.grad_fn) >= recorder.first_node
@@ -133,8 +135,9 @@ class RecordedStep:
         outputs, held = self._outputs_and_held(tables, is_lower_bound)
         if is_lower_bound:
             _forget_late_frees(tables)
-        else:  # what the caller drops before backward has still lived until here
-            tables.add_op("return", sorted(self._at_return - self._alive))
+        after_bytes = self.after_return.least_bytes if is_lower_bound else self.after_return.most_bytes
+        if after_bytes or not is_lower_bound:  # what the caller drops before backward has still lived until here
+            tables.add_op("return", sorted(self._at_return - self._alive), scratch_bytes=after_bytes)
         builder = RecordedBackward(recorder, tables, self._meter.costs, is_lower_bound)
         other_bytes = 0 if self.accumulates else self._other_gradient_bytes
         others = [tables.add_bytes(other_bytes)] if other_bytes else []

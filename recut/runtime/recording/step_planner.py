@@ -18,12 +18,13 @@ from recut.errors import BudgetError, show_bytes
 from recut.ir.graph import Graph
 from recut.ir.plan import Plan
 from recut.options import Compiler, Names, Options
-from recut.partitioner.describe import advice_on_outputs, budget_error
+from recut.partitioner.describe import advice_on_peak, budget_error
 from recut.partitioner.planner import chunk_fits, make_plan, peak_with_every_wrapper
 from recut.runtime.progress import noting_if_slow
 from recut.runtime.recording.deliveries import Place
 from recut.runtime.recording.step import BlockPlan, CapturedPlan, HeadRoom, RecordedStep, StepGraph
 from recut.runtime.recording.tables import rows_symbol
+from recut.runtime.share.meter import Bounds, OutsideMemory
 
 log = logging.getLogger("recut")
 
@@ -47,7 +48,8 @@ class StepPlanner:
     """A recorded step with the sizes that it was recorded at.
 
     Its memory is known in two forms. The *likely* one includes estimates, and plans are made for it. The *least* one
-    leaves them out, and only if that does not fit is the budget refused.
+    leaves them out, and only if that does not fit is the budget refused. Under a share of the device it must not fit
+    `limit_bytes` either, and there is no plan until `outside` has been measured.
     """
 
     def __init__(
@@ -57,7 +59,9 @@ class StepPlanner:
         self.reserved_bytes = 0  # for tensors that have been larger in another call with these inputs
         self.is_retained = False  # a backward has kept its saves, which are then counted as one more forward's
         self.creates_graph = False  # a backward was itself differentiated, which no plan covers
-        self.is_waiting: Callable[[], bool] = lambda: False  # for its backward
+        self.awaits_backward: Callable[[], bool] = lambda: False
+        self.outside: OutsideMemory | None = None
+        self.limit_bytes = self._least_bytes = 0  # the latter is the lower bound, if no plan fitted the budget
         self.headroom = 0.0  # the share of the budget to leave for inputs that keep growing
         compilers = {block.captured.graph.options.compiler for block in recorded.recorder.blocks if block.captured}
         compiler = Compiler.INDUCTOR if Compiler.INDUCTOR in compilers else Compiler.EAGER
@@ -72,13 +76,25 @@ class StepPlanner:
         self._options = dataclasses.replace(self._options, budget=options.budget, accumulate=options.accumulate)
         self.recorded.accumulates = options.accumulate
 
+    @property
+    def is_waiting(self) -> bool:
+        """Whether calls must take the lowest peak until more is known."""
+        return self.awaits_backward() or (self.outside is not None and self.outside.bounds is None)
+
+    def learn(self, outside: Bounds, is_full_size: bool, tolerance_bytes: int) -> int:
+        """Takes what a step added outside the model. Returns how much more that may be than plans allowed for."""
+        assert self.outside is not None
+        before = self.recorded.after_return
+        self.outside.learn(outside, is_full_size, tolerance_bytes)
+        self.recorded.after_return = self.outside.bounds or before
+        return max(0, self.recorded.after_return.most_bytes - before.most_bytes)
+
     def early_error(self) -> BudgetError | None:
         """At the end of forward: the error, if it is already certain that no plan fits."""
         options = self._options
-        if (
-            not isinstance(options.budget, int)
-            or self._recorded_peak(is_lower_bound=True, in_flight=options.in_flight) <= options.budget
-        ):
+        if not isinstance(options.budget, int):
+            return None
+        if self.recorded_peak(True, options.in_flight) <= max(options.budget, self.limit_bytes):
             return None
         result = self.plan(options.in_flight)
         return result if isinstance(result, BudgetError) else None
@@ -86,7 +102,7 @@ class StepPlanner:
     def warn_if_recorded_over(self, in_flight: int) -> None:
         """After the backward of the step that was recorded."""
         budget = self._options.budget
-        if isinstance(budget, int) and (peak_bytes := self._recorded_peak(in_flight=in_flight)) > budget:
+        if isinstance(budget, int) and (peak_bytes := self.recorded_peak(in_flight=in_flight)) > budget:
             warn_over_budget(
                 f"it was recorded before it had a plan, and may have peaked at {show_bytes(peak_bytes)} of a "
                 f"budget of {show_bytes(budget)}."
@@ -95,12 +111,16 @@ class StepPlanner:
     def plan(self, in_flight: int) -> StepPlan | BudgetError:
         """The plan for what is known now."""
         recorded = self.recorded
-        learned = recorded.has_backward, recorded.measured_nodes, recorded.outside, self.reserved_bytes
-        key = in_flight, self._options, learned, self.is_retained, self.creates_graph
-        if self._latest is None or self._latest[0] != key:
+        learned = recorded.has_backward, recorded.measured_nodes, recorded.outside, recorded.after_return
+        key = in_flight, self._options, learned, self.reserved_bytes, self.is_retained, self.creates_graph
+        if self._latest is None or self._latest[0] != key or self._is_refusal_outdated():
             with noting_if_slow("planning the recorded step"):
                 self._latest = key, self._plan(dataclasses.replace(self._options, in_flight=in_flight))
         return self._latest[1]
+
+    def _is_refusal_outdated(self) -> bool:
+        is_refused = self._latest is not None and isinstance(self._latest[1], BudgetError)
+        return self.outside is not None and is_refused != (self._least_bytes > max(1, self.limit_bytes))
 
     def growth_bytes(self, saved_bytes: Mapping[Place, int], scale: float = 1.0) -> int:
         """How much higher than planned a forward that saved these bytes may peak. Routed rows have an allowance."""
@@ -114,14 +134,15 @@ class StepPlanner:
         )
         return _GROWTH * int(sum(max(0, size) for size in grown))
 
-    def _recorded_peak(self, is_lower_bound: bool = False, in_flight: int = 1) -> int:
+    def recorded_peak(self, is_lower_bound: bool = False, in_flight: int = 1) -> int:
+        """The peak of the step as it was recorded."""
         graph = self.recorded.graph(self._options.imbalance, is_lower_bound, as_recorded=True).graph
         deliveries = [] if is_lower_bound else self.recorded.recorder.deliveries.all
         rows = {rows_symbol(at): delivery.rows for at, delivery in enumerate(deliveries)}
         return peak_with_every_wrapper(graph, dataclasses.replace(self._options, in_flight=in_flight), rows)
 
     def _plan(self, options: Options) -> StepPlan | BudgetError:
-        step, budget = self.recorded.graph(options.imbalance), options.budget
+        step, budget, self._least_bytes = self.recorded.graph(options.imbalance), options.budget, 0
         unreserved = (
             max(1, int(budget * (1 - self.headroom)) - self.reserved_bytes) if isinstance(budget, int) else budget
         )
@@ -139,10 +160,13 @@ class StepPlanner:
                     f"by an estimate from this smaller input, the largest peaks at {show_bytes(plan.peak_bytes)} of a "
                     f"budget of {show_bytes(budget)}."
                 )
-            if plan.peak_bytes > budget and make_plan(least.graph, lowest, least.sizes).peak_bytes > budget:
+            limit_bytes = max(budget, self.limit_bytes)
+            if plan.peak_bytes > budget:
+                self._least_bytes = make_plan(least.graph, lowest, least.sizes).peak_bytes
+            if self._least_bytes > limit_bytes:
                 refusal = (
-                    self._refusal(step.graph, plan, budget)
-                    if target != budget or self.is_retained or plan.peak_bytes < self._recorded_peak()
+                    self._refusal(step.graph, plan, limit_bytes)
+                    if target != limit_bytes or self.is_retained or plan.peak_bytes < self.recorded_peak()
                     else copy.copy(error)
                 )
                 self._dump(step, options, refusal)
@@ -167,9 +191,9 @@ class StepPlanner:
 
     def _refusal(self, graph: Graph, lowest: Plan, budget: int) -> BudgetError:
         """A budget must also hold the step that is recorded."""
-        peak_bytes = max(lowest.peak_bytes, self._recorded_peak())
+        peak_bytes = max(lowest.peak_bytes, self.recorded_peak())
         return budget_error(
-            dataclasses.replace(lowest, peak_bytes=peak_bytes), budget, *advice_on_outputs(graph, self._options, lowest)
+            dataclasses.replace(lowest, peak_bytes=peak_bytes), budget, *advice_on_peak(graph, self._options, lowest)
         )
 
     def _dump(self, step: StepGraph, options: Options, plan: Plan | BudgetError) -> None:

@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import itertools
-import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -20,18 +18,16 @@ from recut.compat.deferring import function_mode_paused
 from recut.compat.frames import DynamoContext, entry_code
 from recut.compat.recompiling import has_compiled_parts
 from recut.distributed.imbalance import warn_over_budget
-from recut.errors import warn_of_no_effect
-from recut.integrations import INTEGRATIONS, STEP_METHODS, NamedModules, checkpointing_modules, refuse_checkpointing
-from recut.options import SUB_BLOCK, Options, Policy
+from recut.integrations import INTEGRATIONS, STEP_METHODS, is_whole_result_read, take_over_checkpointing
+from recut.options import SUB_BLOCK, DeviceShare, Options, Policy
 from recut.outputs import keep_outputs
 from recut.passes.marks import Marker, shared_marker
-from recut.runtime.capture.blocks import capture_for
 from recut.runtime.deferred.heads import Heads, least_widening
 from recut.runtime.offloads import Offloads
-from recut.runtime.recording.budget import StepBudget
 from recut.runtime.rederive import Rederiver, may_cast
 from recut.runtime.replay.region_call import RegionConfig
 from recut.runtime.replay.wrapper import wrap
+from recut.runtime.setup.root import RootConfig
 from recut.runtime.stand_ins import BlockSaves
 from recut.save_methods.base import SaveMethod
 
@@ -43,57 +39,6 @@ def policy_region(
 ) -> RegionConfig:
     """How to wrap a module for a policy. With none, it is a block that a budget may wrap."""
     return RegionConfig(name, reentrant, transport_globs, policy is Policy.MOE_EXPERT, policy is Policy.CHUNK)
-
-
-class RootConfig:
-    """What only the module that was given to `recut.apply` or the decorator has: the options, and the budget."""
-
-    def __init__(self, options: Options, wrappers: tuple[tuple[str, str], ...], budget_blocks: dict[str, bool]) -> None:
-        self.options = options
-        self.wrappers = wrappers  # each region's policy and module path
-        self.budget_blocks = budget_blocks  # for each block that the budget may wrap: whether its transport is opaque
-        self.budget = StepBudget(options, budget_blocks, wrappers) if options.budget is not None else None
-        self.capture = capture_for(options)
-        self.in_evaluation = dataclasses.replace(options, outputs=None) if options.outputs else options
-        self._has_trained = False
-        self._to_check: tuple[NamedModules, NamedModules] | None = None
-
-    def may_capture(self) -> bool:
-        """Whether a block of its may run as a graph here: under its own budget alone, and in no other block."""
-        budget = scope.current.budget
-        if self.budget is None:
-            return budget is None
-        return (call := self.budget.running) is not None and not call.is_in_block and call is budget
-
-    def refuse_library_settings(self, model: nn.Module) -> None:
-        """Raises if a library has changed a setting since the set-up, so that the step would be wrong."""
-        if self._to_check is None:
-            replays = self.wrappers or self.options.budget
-            self._to_check = checkpointing_modules(model) if replays else (), self._may_miss_replay(model)
-        checkpointing, unwrapped = self._to_check
-        refuse_checkpointing(checkpointing)
-        for (name, module), integration in itertools.product(unwrapped, INTEGRATIONS):
-            if scope.current.region is None:
-                integration.refuse_unreplayed(name, module)
-
-    def warn_of_idle_options(self, model: nn.Module, called: Collection[Policy]) -> None:
-        """After an uncompiled training call with no budget. Only the first is looked at."""
-        has_trained, self._has_trained = self._has_trained, True
-        if has_trained or self.budget is not None or has_compiled_parts(model):
-            return
-        for kind, path in dict(reversed(self.wrappers)).items():
-            if Policy(kind) not in called:
-                warn_of_no_effect(f"no module that policy {kind!r} names, such as {path}, was called")
-        if self.options.dump is not None:
-            warnings.warn("recut writes no dump here: an uncompiled step has a plan only under a budget.", stacklevel=2)
-
-    def _may_miss_replay(self, model: nn.Module) -> NamedModules:
-        return [
-            (path or type(module).__name__, module)
-            for path, module in model.named_modules()
-            if any(library.may_need_replay(module) for library in INTEGRATIONS)
-            and not any(not region or f"{path}.".startswith(f"{region}.") for _, region in self.wrappers)
-        ]
 
 
 @dataclass(frozen=True)
@@ -124,55 +69,76 @@ class ModuleConfig:
 
     def call(self, dynamo: DynamoContext, module: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Calls the module's forward."""
-        model_call, root = scope.current.model_call, self.root
-        if root is not None and torch.is_grad_enabled():
-            root.refuse_library_settings(module)
-        if root is not None and not (model_call and root.options == _ONLY_A_REGION):
-            is_read_in_part = module.training and getattr(function, "__name__", "") not in STEP_METHODS
-            options = root.options if is_read_in_part else root.in_evaluation
-            model_call = scope.ModelCall(module, options, entry_code(function), root.wrappers)
-        elif model_call is not None and model_call.entry is not None:
-            # No graph from here down is the model's whole call.
-            model_call = dataclasses.replace(model_call, entry=None)
+        model_call, root, is_training = self._model_call(module, function), self.root, torch.is_grad_enabled()
+        if root is not None and is_training:
+            root.follow_library_settings(module)
+        if self.region is None and is_training and module.training:
+            kwargs = self._with_training_defaults(model_call, module, function, args, kwargs)
         run = functools.partial(self._enter, dynamo, module, function, args, kwargs)
         with scope.entered(model_call=model_call):
-            if not torch.is_grad_enabled() or scope.current.region is not None:
+            if scope.current.region is not None:
                 return run()
             if root is not None and model_call is not None and model_call.model is module:
                 run = functools.partial(self._as_model, run, model_call, dynamo)
+            if not is_training:
+                return run()
             owner = root or (self.budget_of if self.region is None and scope.current.budget is None else None)
             if owner is not None and owner.budget is not None and owner.budget.running is None:
                 run = run if root else functools.partial(_offloading, owner.options, run)
-                return owner.budget.run(run, module, dynamo, (args, kwargs))
+                run = functools.partial(owner.budget.run, run, module, dynamo, (args, kwargs))
             result = run()
             if root is not None and model_call is not None and dynamo.callback is None:
                 root.warn_of_idle_options(module, model_call.called)
             return result
 
+    def _model_call(self, module: nn.Module, function: Callable[..., Any]) -> scope.ModelCall | None:
+        outer, root = scope.current.model_call, self.root
+        if root is not None and not (outer and root.options == _ONLY_A_REGION):
+            may_drop = root.options.outputs and module.training and not _is_step_method(function)
+            options = root.options if may_drop and not is_whole_result_read() else root.with_all_outputs
+            return scope.ModelCall(module, options, entry_code(function), root.wrappers)
+        # No graph from here down is the model's whole call.
+        return dataclasses.replace(outer, entry=None) if outer is not None and outer.entry is not None else outer
+
+    def _with_training_defaults(
+        self, call: scope.ModelCall | None, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        options = self.budget_of.options if self.budget_of is not None else call and call.options
+        if options and options.replaces_checkpointing and not _is_step_method(function):
+            for library in INTEGRATIONS:
+                kwargs = {**kwargs, **library.training_defaults(module, args, kwargs)}
+        return kwargs
+
     def _as_model(self, run: Callable[[], Any], call: scope.ModelCall, dynamo: DynamoContext) -> Any:
-        """Runs the root's forward for a training step: with its head deferred, and returning only what is read."""
-        keys, budget = call.options.outputs, scope.current.budget
-        read = run if keys is None else lambda: keep_outputs(run(), keys)
-        read = functools.partial(_offloading, call.options, read)
+        """Runs the root's forward with its head deferred. A training step returns only what is read."""
+        root, budget, free_bytes = self.root, scope.current.budget, None
+        assert root is not None
+        if torch.is_grad_enabled():
+            keys, whole = call.options.outputs, run
+            run = functools.partial(_offloading, call.options, lambda: keep_outputs(whole(), keys) if keys else whole())
+        elif root.budget is not None and isinstance(root.options.budget, DeviceShare):
+            free_bytes = functools.partial(root.budget.free_bytes, call.model)
+        else:
+            return run()
         widening = least_widening(call.options)
         if widening is None or dynamo.callback is not None or self.region:
-            return read()
-        assert self.root is not None
-        heads = Heads(call.model, widening, [*self.root.budget_blocks, *(path for _, path in call.wrappers)])
-        if budget is not None:
+            return run()
+        paths = [*root.budget_blocks, *(path for _, path in call.wrappers)]
+        heads = Heads(call.model, widening, paths, root.returned_logits, free_bytes)
+        if budget is not None and free_bytes is None:
             budget.heads.append(heads)
         # A head that is no module can run anywhere outside the blocks. Dynamo would trace the mode into a compiled one.
         is_anywhere = not self.has_heads and not has_compiled_parts(call.model)
         with heads if is_anywhere else contextlib.nullcontext():
-            return heads.run(read)
+            return heads.run(run)
 
     def _enter(self, dynamo: DynamoContext, module: Any, function: Any, args: Any, kwargs: Any) -> Any:
         now = scope.current
         is_block = self.is_block or self.region is not None or self.captured_for is not None
         if now.heads is not None and (is_block or dynamo.callback is not None):
             args, kwargs = now.heads.before_block((args, kwargs))
-        if not torch.is_grad_enabled():
-            return dynamo.call(function, args, kwargs)
+        if is_block and now.model_call is not None:
+            now.model_call.called.add(self.path)
         run = functools.partial(self._run, dynamo, module, function, args, kwargs)
         if self.policy is not None and now.model_call is not None:
             now.model_call.called.add(self.policy)
@@ -182,9 +148,10 @@ class ModuleConfig:
         if now.heads is not None and now.region is None and is_block:
             with function_mode_paused(now.heads), scope.entered(heads=None):
                 return self._enter(dynamo, module, function, args, kwargs)
-        if now.region is not None or (self.region is None and self.captured_for is None):
+        if now.region is not None or not torch.is_grad_enabled() or (self.region is None and self.captured_for is None):
             return run(None)
-        refuse_checkpointing([(self.path, module)])  # a block may be called on its own
+        owner = self.captured_for or self.budget_of
+        (owner.take_over if owner else take_over_checkpointing)([(self.path, module)])  # it may be called on its own
         if (owner := self.captured_for) is None or not owner.may_capture():
             return self._wrapped(run, (args, kwargs), None)
         if now.model_call is not None:
@@ -214,6 +181,8 @@ class ModuleConfig:
     ) -> Any:
         if region is None:
             run = functools.partial(dynamo.call, function, args, kwargs)
+            if not torch.is_grad_enabled():
+                return run()
             return self._storing(functools.partial(self._rederiving, run, args, kwargs), (args, kwargs))
         with contextlib.ExitStack() as contexts:
             for context in filter(None, (library.while_wrapped(module) for library in INTEGRATIONS)):
@@ -242,6 +211,10 @@ class ModuleConfig:
         if self.is_experts and scope.current.rederiver is not None:
             scope.current.rederiver.experts_returned(result)
         return result
+
+
+def _is_step_method(function: Callable[..., Any]) -> bool:
+    return getattr(function, "__name__", "") in STEP_METHODS
 
 
 def _offloading(options: Options, run: Callable[[], Any]) -> Any:

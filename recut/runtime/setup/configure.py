@@ -15,14 +15,15 @@ from recut.compat.dynamo import original_module
 from recut.compat.modules import is_checkpoint_wrapper
 from recut.distributed.pipeline import refuse_together, splits_backward, stage_options
 from recut.errors import OptionError
-from recut.integrations import needs_replay
+from recut.integrations import INTEGRATIONS, needs_replay, refuse_checkpointing
 from recut.options import SUB_BLOCK, Options, Policy, matches_nothing
 from recut.partitioner.analysis.blocks import select_blocks
 from recut.runtime.deferred.heads import head_modules, least_widening
 from recut.runtime.replay.row_order import holds_transport
 from recut.runtime.replay.wrapper import check_opaque
-from recut.runtime.setup.config import ModuleConfig, RootConfig, policy_region
+from recut.runtime.setup.config import ModuleConfig, policy_region
 from recut.runtime.setup.layout import ModuleLayout, ModulesByPath, find_layout, named_modules
+from recut.runtime.setup.root import RootConfig
 
 
 def configure_modules(
@@ -52,7 +53,7 @@ def configure_modules(
                 wrappers.append((policy.value, path))
                 budget_blocks.pop(name, None)
     if wrappers or options.budget:
-        _refuse_wrapped_modules(model)
+        refuse_checkpointing([pair for pair in model.named_modules() if is_checkpoint_wrapper(pair[1])])
     for module, more in (*_routing_fields(layout, options), *_storing_fields(model, layout, options)):
         fields[module] |= more
     for head in head_modules(model, layout.blocks.values(), options):
@@ -67,6 +68,8 @@ def configure_modules(
         is_above = any(name == path or name.startswith(f"{path}.") for name in budget_blocks)
         if path and is_above and type(module).forward is not nn.Module.forward and module is original_module(module):
             fields[module]["budget_of"] = root
+        if options.replaces_checkpointing and any(library.has_training_defaults(module) for library in INTEGRATIONS):
+            fields[module] |= {}
     return {module: ModuleConfig(**own) for module, own in fields.items()}
 
 
@@ -190,13 +193,3 @@ def _policy_modules(
         for policy, found in modules.items()
         if policy in options.policy and policy is not Policy.UNPERMUTE
     ]
-
-
-def _refuse_wrapped_modules(model: nn.Module) -> None:
-    """PyTorch's checkpoint_wrapper would replay around our wrappers, and repeat the effects inside them."""
-    for path, module in model.named_modules():
-        if is_checkpoint_wrapper(module):
-            raise OptionError(
-                f"{path} is in PyTorch's checkpoint_wrapper, and would be recomputed twice. "
-                "Turn the stack's own activation checkpointing off, then call recut.apply."
-            )

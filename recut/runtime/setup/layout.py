@@ -11,6 +11,8 @@ from torch import nn
 from recut.compat.dynamo import original_module
 from recut.compat.modules import children_by_name
 from recut.errors import still_lazy
+from recut.integrations import checkpoint_mark
+from recut.integrations.base import CheckpointMark
 from recut.ir.graph import ModuleCall
 from recut.options import Names
 from recut.partitioner.analysis.blocks import enclosing, find_blocks, is_named_attention, named_calls
@@ -37,7 +39,10 @@ def find_layout(model: nn.Module, names: Names) -> ModuleLayout:
     if lazy := next((name for name, weight in model.named_parameters() if nn.parameter.is_lazy(weight)), None):
         raise still_lazy(lazy)
     calls, modules = _calls(model)
-    blocks = find_blocks(calls, names.blocks)
+    marks = list(enumerate(map(checkpoint_mark, modules)))
+    marked_layers = {index for index, mark in marks if mark is CheckpointMark.LAYER}
+    marked_parents = {index for index, mark in marks if mark is CheckpointMark.PARENT}
+    blocks = find_blocks(calls, names.blocks, marked_layers, marked_parents)
 
     def where(globs: Sequence[str], what: str, test: Callable[[ModuleCall, nn.Module], object]) -> list[int]:
         """The calls that the user's globs name or, with none, those that pass a test."""

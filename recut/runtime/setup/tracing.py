@@ -21,6 +21,7 @@ from recut.compat.frames import (
     run_while_tracing,
     runs_as_traced,
 )
+from recut.integrations import is_whole_result_read
 from recut.options import Policy
 from recut.outputs import keep_outputs
 from recut.passes import marks
@@ -56,7 +57,7 @@ def traced_outputs(marker: marks.Marker, module: Any, result: Any) -> Any:
 @run_while_tracing
 def _output_keys(key: str) -> tuple[int | str, ...] | None:
     options = marks.marker_of(key).options
-    return options.outputs if options else None
+    return options.outputs if options and not is_whole_result_read() else None
 
 
 def _is_ours(backend: Any) -> bool:

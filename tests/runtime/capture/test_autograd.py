@@ -6,7 +6,7 @@ from torch import nn
 
 import recut
 from tests.runtime.capture.support import assert_captured, assert_matches, notes_of, rows, step
-from tests.runtime.paths import around
+from tests.runtime.paths import around, assert_same
 from tests.support import Residual, Stack
 
 
@@ -22,6 +22,33 @@ def test_a_second_derivative(options):
     model.blocks[1].up.weight = model.blocks[0].up.weight
     assert_matches(model, lambda module: [penalised(module) for _ in range(3)], **options)
     assert "creates a graph" in notes_of(model)
+
+
+class Towers(Residual):
+    def __init__(self, is_joined):
+        super().__init__()
+        self.other, self.is_joined = Residual(), is_joined
+
+    def forward(self, x):
+        x = x + 1 if self.is_joined else x
+        return super().forward(x), self.other(x)
+
+
+@pytest.mark.parametrize("is_joined", [False, True])
+def test_a_backward_for_each_result(is_joined):
+    def train(module):
+        for result in module(rows()):
+            result.sum().backward()
+
+    model, reference = recut.recompute(Towers(is_joined)), Towers(is_joined)
+    reference.load_state_dict(model.state_dict())
+    if is_joined:  # by an operator that saves nothing
+        with pytest.raises(recut.ReplayError, match="a backward each"):
+            train(model)
+        model.zero_grad()
+    train(model)
+    train(reference)
+    assert_same(model, reference)
 
 
 def test_a_second_derivative_after_state_has_moved_is_refused():
@@ -43,8 +70,9 @@ class WithMetric(Residual):
         self.probe = nn.Parameter(torch.ones(16))
 
     def forward(self, x):
-        self.metric = (0 * x * self.probe).sum().sqrt()
-        return super().forward(x)
+        hidden = self.up(x).tanh()
+        self.metric = (0 * hidden[:, :16] * self.probe).sum().sqrt()
+        return x + self.down(hidden)
 
 
 def test_a_result_that_gets_no_gradient_adds_none():

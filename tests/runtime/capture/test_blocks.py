@@ -50,7 +50,8 @@ def test_a_replay_draws_again_and_holds_no_mask():
     model, x = recut.apply(Stack(Noisy, 2), policy="per_block"), rows(512)
     model(x).backward()
     held, _ = held_bytes(lambda: model(x))
-    assert held < 2 * x.nbytes + 12 * (1 << 14) + 1024  # the blocks' results, and two RNG states for each draw
+    # A copy of the small input, the blocks' results, and two RNG states for each draw.
+    assert held < 3 * x.nbytes + 12 * (1 << 14) + 1024
 
 
 def test_routes_and_counts_are_those_of_a_plain_step():
@@ -198,7 +199,7 @@ def test_layers_that_fill_a_cache_share_one_trace():
     tokens, before = torch.randint(32, (2, 6)), traces()
 
     def train(module):
-        result = module(input_ids=tokens, labels=tokens)
+        result = module(input_ids=tokens, labels=tokens, use_cache=True)
         result.loss.backward()
         return [(layer.keys, layer.values) for layer in result.past_key_values.layers]
 

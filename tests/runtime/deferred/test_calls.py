@@ -25,7 +25,7 @@ def test_returned_and_stored_logits_are_those_of_the_forward():
     expected = model(*batch())[1]
     _, logits = set_up(model)(*batch())
     model.head.weight.data.zero_()
-    assert type(logits) is torch.Tensor and logits.grad_fn is not None
+    assert isinstance(logits, torch.Tensor) and logits.grad_fn is not None
     assert torch.equal(logits, expected) and torch.equal(kept[-1], expected)
 
 

@@ -31,7 +31,8 @@ def test_a_wrapper_keeps_only_its_inputs(path):
     plain = held_bytes(lambda: model(x))[0]
     set_up(model, path)(x).backward()
     assert plain >= 3 * 5 * x.nbytes
-    assert held_bytes(lambda: model(x))[0] <= (1 if path == "chunk" else 3) * x.nbytes + 64
+    samples_bytes = x.nbytes // 2 if path == "captured" else 64  # a graph holds them from forward on
+    assert held_bytes(lambda: model(x))[0] <= (1 if path == "chunk" else 3) * x.nbytes + samples_bytes
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,6 @@ import types
 import pytest
 import torch
 from torch import nn
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import recut
 from benchmarks.model import Block, LanguageModel
@@ -293,7 +292,6 @@ def test_a_closure_replays_with_the_variables_that_it_had():
         (lambda: recut.apply(Stack(Residual), policy="attention"), ValueError, "matches nothing.*per_block"),
         (lambda: recut.apply(Stack(Residual), policy="selected_blocks", blocks=["blcks.1"]), ValueError, r"blocks\.1"),
         (lambda: recut.apply(torch.tanh), TypeError, r"recut\.recompute"),
-        (lambda: recut.apply(Stack(lambda: checkpoint_wrapper(Residual())), budget="min"), ValueError, "twice"),
         (lambda: recut.recompute("chunk"), TypeError, "policy='chunk'"),
         (lambda: recut.recompute(policy="attention")(torch.tanh)(batch()), ValueError, "no module's forward"),
         (lambda: recut.checkpoint(torch.tanh, batch(), context_fn=tuple), ValueError, "two context managers"),

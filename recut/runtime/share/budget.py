@@ -1,0 +1,220 @@
+"""Turns a share of the device into a budget in bytes, from what the process holds and what its steps have taken."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import warnings
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from recut.compat.autograd import after_backward, after_backward_returns
+from recut.errors import BudgetError, BudgetWarning, OptionError, show_bytes
+from recut.ir.graph import Graph
+from recut.ir.plan import Plan
+from recut.options import DeviceShare, Options
+from recut.runtime.in_flight import InFlight
+from recut.runtime.share.accelerator import AcceleratorMemory
+from recut.runtime.share.cpu import CpuMemory
+from recut.runtime.share.memory import DeviceMemory, Usage, gradients_of, storage_bytes_on
+from recut.runtime.share.meter import Bounds, Listener, Phase, StepMeter
+from recut.runtime.share.report import SteadyReport
+
+_PARTS = 200  # a budget is a whole number of these parts of the device, so that small changes leave it alone
+_WORTH_RAISING = 10  # such parts
+_WORTH_SEARCHING = 4  # such parts of a CPU's heap, which is within the margin of "auto"
+_FRAGMENT_STEP, _MOST_FRAGMENTS = 5, 40  # such parts, by which a plan is lowered each time the allocator runs short
+_REMEMBERED = 16  # calls, whose least room is the budget
+_BETWEEN = "between two steps"
+
+
+class OutOfShareError(BudgetError, torch.OutOfMemoryError):
+    """No plan fits a share of the device. A batch-size finder knows it by its one argument, and by the words in it."""
+
+    def __init__(self, message: str, minimum_bytes: int) -> None:
+        super().__init__(message, minimum_bytes)
+        self.args = (message,)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.minimum_bytes)
+
+
+class DeviceBudget:
+    """The budget of one model or graph whose options give a share of the device. `forwards` are that model's."""
+
+    def __init__(self, options: Options, forwards: InFlight) -> None:
+        assert isinstance(options.budget, DeviceShare)
+        self._options, self._share, self._forwards = options, options.budget, forwards
+        self._device: torch.device | None = None
+        self._rooms: deque[int] = deque(maxlen=_REMEMBERED)
+        self._report = SteadyReport()
+        self._plans_run: deque[Plan] = deque(maxlen=_REMEMBERED)
+        self._usage = Usage(None, 0, 0)
+        self._device_bytes = self._share_bytes = self._part_bytes = 0
+        self._coming_bytes = 0  # of gradients that later calls will find there
+        self._unplanned_bytes = 0  # the most by which a step has been over its prediction
+        self._fragment_bytes = self._warned_bytes = 0
+        self.bytes = 0  # for a plan
+        self.limit_bytes = 0  # a step that is known to take more is refused
+        self.accumulates = options.accumulate  # a call has found gradients there already, so later ones may too
+
+    @property
+    def tolerance_bytes(self) -> int:
+        """So much room is not worth a new plan."""
+        return _WORTH_RAISING * self._part_bytes
+
+    def begin_batch(self, tensors: Sequence[Tensor]) -> None:
+        """Sets the budget, given the model's tensors and a call's inputs. No other forward may be in flight."""
+        device = self._find_device(tensors)
+        self._finish_step()
+        self._saw_peak(Bounds(*2 * [self._memory.peak_between_steps()]), _BETWEEN)
+        usage = self._usage = self._read_usage(tensors)
+        weights = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter) and tensor.requires_grad]
+        gradient_bytes = storage_bytes_on(device, gradients_of(weights))
+        self._report.batch_began(gradient_bytes > 0, self._device_bytes)
+        self.accumulates |= gradient_bytes > 0
+        self._coming_bytes = max(0, storage_bytes_on(device, weights) - gradient_bytes) if self.accumulates else 0
+        self._allow_for_fragments()
+        held_bytes = usage.tensors + self._coming_bytes + self._unplanned_bytes + self._fragment_bytes
+        self._rooms.append((self._share_bytes - held_bytes) // self._part_bytes * self._part_bytes)
+        room_bytes = max(1, min(self._rooms))
+        if not self.bytes <= room_bytes < self.bytes + self.tolerance_bytes or not self.bytes:
+            self.bytes = room_bytes
+        self.limit_bytes = self._allowed_bytes(usage, self._share.percent or 100) - usage.known - self._coming_bytes
+
+    def free_bytes(self, tensors: Sequence[Tensor]) -> int:
+        """What is left of the share now, for a call with no gradients."""
+        self._find_device(tensors)
+        usage = self._read_usage(tensors)
+        return self._share_bytes - usage.tensors - self._fragment_bytes
+
+    def _find_device(self, tensors: Sequence[Tensor]) -> torch.device:
+        weights = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter)]
+        placed = (one.device for one in itertools.chain(weights, tensors) if not (one.is_cpu or one.is_meta))
+        device = next(placed, torch.device("cpu"))
+        if any(weight.is_cuda and weight.device != device for weight in weights):
+            raise OptionError(
+                f'budget="{self._share}" is a share of one device, but the model is on several. Give it in bytes.'
+            )
+        if device != self._device:
+            if self._device is not None:
+                self._finish_step()
+            is_counted = device.type != "cpu" and AcceleratorMemory.can_answer(device)
+            if not is_counted and self._options.device_memory is None:
+                raise OptionError(
+                    f'budget="{self._share}" is a share of the device, and recut cannot ask a {device.type} for its '
+                    'size. Add device_memory="16GiB", or give the budget in bytes.'
+                )
+            self._memory: DeviceMemory = AcceleratorMemory(device) if is_counted else CpuMemory(device)
+            self._device, self._meter = device, StepMeter(self._memory)
+            self._rooms.clear()
+        return device
+
+    def _read_usage(self, tensors: Sequence[Tensor]) -> Usage:
+        assert self._device is not None
+        usage = self._memory.usage(tensors, _WORTH_SEARCHING * self._part_bytes)
+        self._device_bytes = self._options.device_memory or usage.total or 0
+        self._part_bytes = max(1, self._device_bytes // _PARTS)
+        self._share_bytes = self._allowed_bytes(usage, self._share.percent_of(self._device.type))
+        return usage
+
+    def _allowed_bytes(self, usage: Usage, percent: float) -> int:
+        """What the process's tensors may take. The allocator's own limit leaves out what is not in its pool."""
+        own_limit = (usage.total or self._device_bytes) * usage.fraction * max(percent, 90) / 100
+        return int(min(self._device_bytes * percent / 100, own_limit + max(0, usage.other))) - usage.other
+
+    def _allow_for_fragments(self) -> None:
+        most_bytes = min(self._memory.fragmented_bytes(), _MOST_FRAGMENTS * self._part_bytes)
+        if most_bytes >= self._fragment_bytes + self._part_bytes:
+            if not self._fragment_bytes:
+                message = (
+                    "the allocator ran short because its memory is fragmented, so recut plans lower. Set "
+                    "PYTORCH_ALLOC_CONF=expandable_segments:True to avoid that."
+                )
+                warnings.warn(message, BudgetWarning, stacklevel=2)
+            self._fragment_bytes = min(most_bytes, self._fragment_bytes + _FRAGMENT_STEP * self._part_bytes)
+
+    @contextlib.contextmanager
+    def measuring(self, planned: tuple[Graph, Plan] | None, listener: Listener) -> Iterator[None]:
+        """For one call of the model. With no plan, it takes the lowest peak."""
+        is_new = planned is None or not any(plan is planned[1] for plan in self._plans_run)
+        if is_new and planned is not None:
+            self._plans_run.append(planned[1])
+        self._report.call_began(planned, is_new)
+        self._meter.call_began(listener, may_start=self._memory.is_always_counted or is_new)
+        try:
+            yield
+        except BaseException:
+            self._pass_ended()
+            raise
+        self._meter.move(Phase.OUTSIDE)
+
+    def following(self, on_backward: Callable[[int], None]) -> Callable[[int], None]:
+        """Adds to what is called as a forward's backward begins. If that is dropped instead, the step is over."""
+
+        def began(in_flight: int) -> None:
+            dropped.detach()
+            self._meter.backward_began(in_flight)
+            if self._meter.phase is not None:
+                (after_backward if self._memory.is_always_counted else after_backward_returns)(self._pass_ended)
+            on_backward(in_flight)
+
+        dropped = weakref.finalize(began, self._forward_dropped)
+        dropped.atexit = False
+        return began
+
+    def _pass_ended(self) -> None:
+        if self._forwards.is_idle:
+            self._finish_step()
+        else:
+            self._meter.move(Phase.OUTSIDE)
+
+    def _forward_dropped(self) -> None:
+        if self._meter.phase is Phase.OUTSIDE and self._forwards.is_idle:
+            self._finish_step()
+
+    def _finish_step(self) -> None:
+        """Learns from the step that is being measured, if there is one."""
+        if (result := self._meter.finish()) is None:
+            return
+        measured, predicted_bytes = result
+        if predicted_bytes is not None:
+            over_bytes = measured.peak.least_bytes - self._coming_bytes - predicted_bytes
+            self._unplanned_bytes = max(self._unplanned_bytes, over_bytes)
+        for peak, where in ((measured.peak, "in a step"), (measured.after, _BETWEEN)):
+            self._saw_peak(Bounds(*(self._usage.tensors + size for size in peak)), where)
+
+    def _saw_peak(self, peak: Bounds, where: str) -> None:
+        """Warns of a peak over the share, unless it has warned of one nearly as high."""
+        self._report.note_peak(Bounds(*(size and size + self._usage.other for size in peak)))
+        if peak.least_bytes > max(self._share_bytes, self._warned_bytes):
+            self._warned_bytes = peak.least_bytes + self._part_bytes
+            message = (
+                f"the process's tensors took {show_bytes(peak.least_bytes)} {where}, where their share is "
+                f"{show_bytes(self._share_bytes)}. Later steps take less if any plan can; a smaller batch may help."
+            )
+            warnings.warn(message, BudgetWarning, stacklevel=2)
+
+    def explain(self, error: BudgetError) -> BudgetError:
+        """A refusal as an out-of-memory error, with where its budget came from."""
+        assert self._device is not None
+        if isinstance(error, OutOfShareError):
+            return error
+        held = {
+            "resident": self._usage.known,
+            "of gradients to come": self._coming_bytes,
+            "outside this process's tensors": max(0, self._usage.other),
+        }
+        parts = ", ".join(f"{show_bytes(count)} {what}" for what, count in held.items() if count) or "nothing"
+        allocator = " DefaultCPUAllocator: can't allocate memory:" if self._device.type == "cpu" else ""
+        message = (
+            f"{self._device.type.upper()} out of memory.{allocator} {error}\n"
+            f"The budget is {self._share.percent or 100:g}% of {show_bytes(self._device_bytes)}, less {parts}. "
+            "Weights, gradients and optimizer state shrink only with sharding, LoRA or a smaller optimizer."
+        )
+        return OutOfShareError(message, error.minimum_bytes)
