@@ -45,6 +45,7 @@ _DYNAMO_SETTINGS = {
     "recompile_limit": 1 << 16,  # the caller keeps the count
     "accumulated_recompile_limit": 1 << 16,
     "automatic_dynamic_local_pgo": False,
+    "fake_tensor_cache_enabled": False,  # with symbolic sizes, its entries take longer to make than they save
 }
 _AUTOGRAD_SETTINGS = {
     "backward_pass_autocast": "off",  # an eager backward runs outside autocast

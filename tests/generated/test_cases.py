@@ -71,7 +71,7 @@ def test_a_replay_that_dynamo_compiles_otherwise_is_refused_and_the_advice_works
     kinds = iter([False, True])
     model, x = Stack(lambda: Looping(next(kinds)), count=2), torch.randn(8, 8, requires_grad=True)
     reference = copy.deepcopy(model)
-    compile_blocks(recut.apply(model, policy="selected_blocks", blocks=[0]), backend, broken=False)
+    compile_blocks(recut.apply(model, policy="selected_blocks", blocks=[0], capture=False), backend, broken=False)
     with pytest.raises(recut.ReplayError, match="call the model once before training"):
         model(x).backward()
     for module in (model, reference):

@@ -31,10 +31,10 @@ _REVERSIBLE = ("reformer",)  # its layers run without gradients, and its own bac
 _MEMORY_BYTES = 6 * 2**30  # a forward may allocate by a default size, and must then fail alone
 
 
-def _batch(step, shape):
+def _batch(step, shape, is_padded):
     tokens = torch.randint(3, VOCABULARY - 64, shape, generator=torch.Generator().manual_seed(step))
     mask = torch.ones_like(tokens)
-    mask[0, 24:] = step < STEPS - 1
+    mask[0, 24:] = not is_padded
     return {"input_ids": tokens, "attention_mask": mask, "labels": tokens.masked_fill(mask == 0, -100)}
 
 
@@ -52,14 +52,14 @@ def _contents(value, path):
 def train(model, peaks=None):
     """For each step: its gradients, and its loss with the buffers and the cache as they are after backward.
 
-    Given a list for `peaks`, it trains as a trainer would instead: on more tokens, and with no word about the cache.
+    Given a list for `peaks`, it trains as a trainer would instead: on larger, padded batches, with the default cache.
     """
     history, keeps_cache = [], peaks is None and getattr(model.config.get_text_config(), "use_cache", False)
 
     def run(step):
         torch.manual_seed(step)
-        inputs = _batch(step, (2, 32) if peaks is None else (8, 48)) | ({"use_cache": True} if keeps_cache else {})
-        result = model(**inputs)
+        inputs = _batch(step, (2, 32), step == STEPS - 1) if peaks is None else _batch(step, (8, 48), True)
+        result = model(**inputs, **({"use_cache": True} if keeps_cache else {}))
         result = {name: result.get(name) for name in ("loss", *(_CACHES if keeps_cache else ()))}
         result["loss"].backward()
         history.append(result)

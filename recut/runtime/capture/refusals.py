@@ -75,8 +75,10 @@ def refusal_after_trace(
 
 def _python_refusals(compiler: Compiler) -> Iterator[str]:
     users = [code for code in traced_code() if not _is_traceable(code.co_filename)]
+    # Dynamo answers PyTorch's own questions itself. A library's helper has been asked only if it was traced.
+    asked = {"is_compiling", "is_dynamo_compiling", *(code.co_name for code in traced_code())}
     for code in users if compiler is Compiler.EAGER else ():
-        if any(map(_ASKS_IF_COMPILING.fullmatch, code.co_names)):
+        if any(map(_ASKS_IF_COMPILING.fullmatch, asked.intersection(code.co_names))):
             yield f"{_name(code)} asks whether it is being compiled, and so may do something else in a graph"
     for code in users:
         if code.co_name == "backward" and _reads_outside_state(code):
