@@ -249,19 +249,16 @@ class StepBudget:
         return CapturedBlocks(copies, budget, False, Leeway(scale * overshoot**2, scale * planned.slack, spare_bytes))
 
     def _serves(self, known: _KnownInputs, inputs: InputSignature) -> bool:
-        """Whether a call needs no record of its own. Smaller inputs than those that were refused may yet fit."""
+        """Whether a call needs no record of its own. Smaller inputs do, if larger ones were refused or unmeasured."""
         if known.is_outgrown or (overshoot := known.inputs.overshoot(inputs)) > _MOST_OVERSHOOT:
             return False
         step = known.planner
         if overshoot > 1:  # no tensor is taken to grow faster than the square of the tokens, as attention's scores do
             planned = None if step is None or step.is_waiting else step.plan(self._in_flight)
             return isinstance(planned, StepPlan) and overshoot**2 <= planned.slack
-        return (
-            known.inputs == inputs
-            or step is None
-            or step.is_waiting
-            or isinstance(step.plan(self._in_flight), StepPlan)
-        )
+        if known.inputs == inputs or step is None or step.awaits_backward():
+            return True
+        return not step.is_waiting and isinstance(step.plan(self._in_flight), StepPlan)
 
     def _proposal(self, known: _KnownInputs | None) -> tuple[RankProposal, StepPlan | None]:
         """What this rank will propose to the others, and the plan that it comes from, if there is one yet."""

@@ -51,7 +51,9 @@ class AcceleratorMemory:
         stats = torch.accelerator.memory_stats(self._device)
         allocated, reserved = stats["allocated_bytes.all.current"], stats["reserved_bytes.all.current"]
         fraction = getattr(self._module, "get_per_process_memory_fraction", lambda _: 1.0)(self._device)
-        return Usage(total, allocated, allocated, max(-allocated, total - free - reserved), fraction)
+        # A driver that shows no use at all, not even its context, keeps no count.
+        other = max(-allocated, total - free - reserved) if free < total else 0
+        return Usage(total, allocated, allocated, other, fraction)
 
     def _read(self) -> _Counters:
         stats = torch.accelerator.memory_stats(self._device)
