@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from accelerate.state import AcceleratorState
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -65,6 +66,7 @@ class Training:
 
 def train(name: str, steps: int, device_bytes: int | None = None, **options: Any) -> Training:
     """Runs a job on a rank that has the meter, under recut if there is a device."""
+    AcceleratorState._reset_state(reset_partial_state=True)  # or it would keep an earlier job's settings
     job, training, models = find_job(name), Training(), []
 
     def prepare(model: torch.nn.Module) -> torch.nn.Module:

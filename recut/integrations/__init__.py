@@ -64,7 +64,6 @@ _GATHERED_MARKS = frozenset(name for library in INTEGRATIONS for name in library
 _GATHERING_LIBRARIES = tuple(library for library in INTEGRATIONS if library.gathering_modules)
 TRACEABLE_PACKAGES = ("torch", "recut", *(name for library in INTEGRATIONS for name in library.traceable_packages))
 STEP_METHODS = frozenset(name for library in INTEGRATIONS for name in library.step_methods)
-STEP_METHODS = frozenset(name for it in INTEGRATIONS for name in it.step_methods)
 _READS_WHOLE_RESULTS = frozenset(name for library in INTEGRATIONS for name in library.reads_whole_results)
 
 NamedModules = Sequence[tuple[str, nn.Module]]

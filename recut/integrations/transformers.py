@@ -39,10 +39,8 @@ def _collecting_traceably(collector: Any) -> Iterator[None]:
     serves them all. The hook for hidden states looks at its list's length, and runs outside the block.
     """
     collected = collector.context_var.get() or {}
-    own: Any = {
-        key: [] if type(value) is list and key != "hidden_states" else value for key, value in collected.items()
-    }
-    collector.compiling, collector.global_var = True, own
+    own: Any = {key: [] for key, value in collected.items() if type(value) is list and key != "hidden_states"}
+    collector.compiling, collector.global_var = True, collected | own
     try:
         yield
     finally:

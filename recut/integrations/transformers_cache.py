@@ -34,7 +34,11 @@ def is_pretrained_model(module: nn.Module) -> bool:
 
 
 def without_default_cache(model: Any, args: Any, kwargs: Any) -> dict[str, bool]:
-    """The keyword that turns a training call's cache off, unless the call says whether it wants one, or names one."""
+    """The keyword that turns a training call's cache off, unless the call says whether it wants one, or names one.
+
+    The cache also stays where the result depends on it: a tuple has a place for it, and packed rows are told apart only
+    when there is none.
+    """
     names = _parameter_names(type(model).forward)
     given = dict(zip(names, args, strict=False)) | kwargs
     had_none = model in _gave_no_cache
@@ -48,6 +52,9 @@ def without_default_cache(model: Any, args: Any, kwargs: Any) -> dict[str, bool]
                 "cache: like gradient checkpointing, recut turns it off in training. Pass use_cache=True to a call "
                 "whose cache you need, or use_cache=False to this one."
             )
+        return {}
+    is_packed = given.get("position_ids") is not None and given.get("attention_mask") is None
+    if is_packed or given.get("return_dict") is False or not model.config.return_dict:
         return {}
     if _USE_CACHE in names[: len(args)] or not (_USE_CACHE in names or {"kwargs", "past_key_values"} <= set(names)):
         return {}

@@ -128,6 +128,19 @@ def test_the_cache_is_off_in_training_unless_a_call_asks_for_it(options, is_nest
         call(TOKENS, past_key_values=cache)
 
 
+@pytest.mark.parametrize("given", [{"position_ids": TOKENS % 5}, {"return_dict": False}], ids=["packed", "tuple"])
+def test_the_cache_stays_if_the_result_depends_on_it(given):
+    expected = (model := llama())(TOKENS, labels=TOKENS, **given)
+    result = recut.apply(model, **WRAPPERS)(TOKENS, labels=TOKENS, **given)
+    assert len(result) == len(expected) and result[0] == expected[0]
+
+
+def test_a_captured_model_gives_the_hidden_states_of_chosen_layers():
+    model, given = llama(), {"output_hidden_states": [1]}
+    expected = model(TOKENS, **given).hidden_states
+    torch.testing.assert_close(recut.apply(model, policy="per_block")(TOKENS, **given).hidden_states, expected)
+
+
 @pytest.mark.parametrize("options", [WRAPPERS, {"budget": "min", "capture": False}], ids=str)
 def test_each_stack_that_is_never_called_has_a_warning(options):
     model = Stack(Residual)

@@ -55,6 +55,7 @@ def train(model, peaks=None):
     Given a list for `peaks`, it trains as a trainer would instead: on larger, padded batches, with the default cache.
     """
     history, keeps_cache = [], peaks is None and getattr(model.config.get_text_config(), "use_cache", False)
+    keeps_cache = keeps_cache and model.config.model_type != "rwkv"  # it writes to its cache in place
 
     def run(step):
         torch.manual_seed(step)

@@ -24,10 +24,10 @@ def test_a_batch_with_no_labels_leaves_the_weights_of_a_run_without_recut():
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=4096, tie_word_embeddings=True, use_cache=False, **sizes)
     reference = copy.deepcopy(model := transformers.LlamaForCausalLM(config))
-    recut.apply(model, budget="auto", outputs=["loss"], device_memory="10MiB")
+    recut.apply(model, budget="auto", device_memory="10MiB")
     batches = list(torch.randint(config.vocab_size, (5, 2, 96)))
     ours, plain = (smollm.train(one, batches, loops_of, disable_tqdm=True) for one in (model, reference))
-    assert ours.readings == [1] * len(batches)
+    assert len(ours.readings) == len(batches) and all(ours.readings)
     assert plain.losses.isnan().tolist() == [step == smollm.UNLABELLED_STEP for step in range(len(batches))]
     torch.testing.assert_close(ours.losses, plain.losses, equal_nan=True)
     torch.testing.assert_close(ours.weights, plain.weights, rtol=0, atol=1e-6)

@@ -29,7 +29,7 @@ def test_an_architecture_with_wrappers(name):
 
 
 def test_an_architecture_is_captured_with_its_cache():
-    assert sweep.CHECKS["per_block"]("lfm2") == []
+    assert sweep.CHECKS["per_block"]("gemma2") == []
 
 
 def test_an_architecture_is_captured_at_a_peak_below_checkpointings():

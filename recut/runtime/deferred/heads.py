@@ -87,7 +87,7 @@ class Heads(TorchFunctionMode):
         widening: int,
         block_paths: Collection[str],
         returned: ReturnedLogits,
-        free_bytes: Callable[[], int] | None,
+        free_bytes: Callable[[], float] | None,
     ) -> None:
         super().__init__()
         self.logits: list[Logits] = []

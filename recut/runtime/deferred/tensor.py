@@ -48,7 +48,7 @@ _ROW_WISE = (
     f"nll_loss {_ARITHMETIC}"
 )
 # After the model's call only these are, which a trainer may apply to every output.
-_CONVERSIONS = "float double bfloat16 half to detach contiguous"
+_CONVERSIONS = "float double bfloat16 half to"
 _METADATA = (
     "shape size dim ndim numel dtype device is_cuda is_cpu layout requires_grad is_floating_point is_contiguous "
     "stride element_size is_sparse is_nested __len__"

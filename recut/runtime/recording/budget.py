@@ -119,8 +119,9 @@ class StepBudget:
         """Calls the forward of the root, or of a module between it and its blocks."""
         root = self.root() or model
         self.root = weakref.ref(root)  # a decorated model is first seen here
-        if (device := self._device) is None or any(known.planner is None for known in self._known):
-            return self._run(forward, root, model, dynamo, given, None)  # one graph holds a share itself
+        is_one_graph = dynamo.callback is not None and any(known.planner is None for known in self._known)
+        if (device := self._device) is None or is_one_graph:  # which holds a share itself
+            return self._run(forward, root, model, dynamo, given, None)
         if self._forwards.is_idle:
             device.begin_batch([*self._weights(root), *tensors_in(tree_leaves(given))])
             self._options = dataclasses.replace(self._options, budget=device.bytes, accumulate=device.accumulates)
@@ -132,10 +133,15 @@ class StepBudget:
         except BudgetError as error:
             raise device.explain(error) from None
 
-    def free_bytes(self, root: nn.Module) -> int:
+    def free_bytes(self, root: nn.Module) -> float:
         """What a share of the device has left now."""
         assert self._device is not None
         return self._device.free_bytes(list(self._weights(root)))
+
+    def close(self) -> None:
+        """Stops measuring, as the set-up is removed."""
+        if self._device is not None:
+            self._device.close()
 
     def logits_were_read(self, count_bytes: int) -> None:
         """The caller has made logits that no record counts. From now on the model makes them, so all are outdated."""
@@ -172,7 +178,7 @@ class StepBudget:
                     result = call.run(forward)
                 outputs = _made_tensors([result] if known else [result, root])
                 call.count_saves(outputs)
-                known = ran.known = known or self._remember(call, inputs, root, model, outputs)
+                known = ran.known = known or self._remember(call, inputs, root, model, outputs, device)
                 error = known.planner.early_error() if is_recorded and known.planner else None
             except BaseException:
                 call.agreement.abandon()
@@ -278,7 +284,13 @@ class StepBudget:
         return proposal, planned
 
     def _remember(
-        self, call: BudgetedCall, inputs: InputSignature, root: nn.Module, model: nn.Module, outputs: Sequence[Tensor]
+        self,
+        call: BudgetedCall,
+        inputs: InputSignature,
+        root: nn.Module,
+        model: nn.Module,
+        outputs: Sequence[Tensor],
+        device: DeviceBudget | None,
     ) -> _KnownInputs:
         assert call.recorder is not None
         known = _KnownInputs(inputs, None, call.input_elements)
@@ -292,9 +304,9 @@ class StepBudget:
                 known.largest |= earlier.largest
                 self._known.remove(earlier)
             known.planner.reserved_bytes = known.planner.growth_bytes(known.largest)
-            if self._device is not None:
+            if device is not None:
                 known.planner.outside = OutsideMemory(self._outside_limit_bytes(inputs))
-                known.planner.limit_bytes = self._device.limit_bytes
+                known.planner.limit_bytes = device.limit_bytes
             if not self._blocks and not step.recorder.blocks and not step.recorder.graph_nodes:
                 warn_of_no_effect(f"{type(model).__name__} has no block, so its budget can replay nothing")
         self._known.append(known)

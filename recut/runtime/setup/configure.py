@@ -69,7 +69,7 @@ def configure_modules(
         if path and is_above and type(module).forward is not nn.Module.forward and module is original_module(module):
             fields[module]["budget_of"] = root
         if options.replaces_checkpointing and any(library.has_training_defaults(module) for library in INTEGRATIONS):
-            fields[module] |= {}
+            fields.setdefault(module, {})
     return {module: ModuleConfig(**own) for module, own in fields.items()}
 
 

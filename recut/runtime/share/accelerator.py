@@ -53,7 +53,7 @@ class AcceleratorMemory:
         fraction = getattr(self._module, "get_per_process_memory_fraction", lambda _: 1.0)(self._device)
         # A driver that shows no use at all, not even its context, keeps no count.
         other = max(-allocated, total - free - reserved) if free < total else 0
-        return Usage(total, allocated, allocated, other, fraction)
+        return Usage(total, allocated, allocated, other, fraction, stats["allocated_bytes.all.peak"])
 
     def _read(self) -> _Counters:
         stats = torch.accelerator.memory_stats(self._device)
@@ -74,6 +74,9 @@ class AcceleratorMemory:
     def peak_between_steps(self) -> int:
         before, self._peak_bytes = self._peak_bytes, self._read().peak
         return self._peak_bytes if self._peak_bytes != before else 0
+
+    def close(self) -> None:
+        """It has no hooks."""
 
     def fragmented_bytes(self) -> int:
         stats = torch.accelerator.memory_stats(self._device)

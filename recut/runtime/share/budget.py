@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
+import math
 import warnings
 import weakref
 from collections import deque
@@ -19,6 +21,7 @@ from recut.ir.graph import Graph
 from recut.ir.plan import Plan
 from recut.options import DeviceShare, Options
 from recut.runtime.in_flight import InFlight
+from recut.runtime.progress import say
 from recut.runtime.share.accelerator import AcceleratorMemory
 from recut.runtime.share.cpu import CpuMemory
 from recut.runtime.share.memory import DeviceMemory, Usage, gradients_of, storage_bytes_on
@@ -56,7 +59,9 @@ class DeviceBudget:
         self._plans_run: deque[Plan] = deque(maxlen=_REMEMBERED)
         self._usage = Usage(None, 0, 0)
         self._device_bytes = self._share_bytes = self._part_bytes = 0
-        self._coming_bytes = 0  # of gradients that later calls will find there
+        self._gradient_bytes = self._coming_bytes = 0  # the most that a call has found there, and what this one lacks
+        self._uncounted_calls = 0
+        self._late_error: Exception | None = None  # such as a warning that is an error, from where none can be raised
         self._unplanned_bytes = 0  # the most by which a step has been over its prediction
         self._fragment_bytes = self._warned_bytes = 0
         self.bytes = 0  # for a plan
@@ -72,24 +77,34 @@ class DeviceBudget:
         """Sets the budget, given the model's tensors and a call's inputs. No other forward may be in flight."""
         device = self._find_device(tensors)
         self._finish_step()
+        if (error := self._late_error) is not None:
+            self._late_error = None
+            raise error
         self._saw_peak(Bounds(*2 * [self._memory.peak_between_steps()]), _BETWEEN)
         usage = self._usage = self._read_usage(tensors)
         weights = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter) and tensor.requires_grad]
         gradient_bytes = storage_bytes_on(device, gradients_of(weights))
         self._report.batch_began(gradient_bytes > 0, self._device_bytes)
         self.accumulates |= gradient_bytes > 0
-        self._coming_bytes = max(0, storage_bytes_on(device, weights) - gradient_bytes) if self.accumulates else 0
+        self._gradient_bytes = max(self._gradient_bytes, gradient_bytes)
+        if self.accumulates:
+            self._coming_bytes = (self._gradient_bytes or storage_bytes_on(device, weights)) - gradient_bytes
+        if not self._rooms and usage.peak > self._share_bytes > usage.tensors:
+            say("the allocator's peak is already over the share, and hides lower ones. Reset it before training.")
         self._allow_for_fragments()
         held_bytes = usage.tensors + self._coming_bytes + self._unplanned_bytes + self._fragment_bytes
         self._rooms.append((self._share_bytes - held_bytes) // self._part_bytes * self._part_bytes)
         room_bytes = max(1, min(self._rooms))
         if not self.bytes <= room_bytes < self.bytes + self.tolerance_bytes or not self.bytes:
             self.bytes = room_bytes
-        self.limit_bytes = self._allowed_bytes(usage, self._share.percent or 100) - usage.known - self._coming_bytes
+        self.limit_bytes = self._allowed_bytes(usage, self._share.percent or 100) - usage.known
 
-    def free_bytes(self, tensors: Sequence[Tensor]) -> int:
-        """What is left of the share now, for a call with no gradients."""
-        self._find_device(tensors)
+    def free_bytes(self, tensors: Sequence[Tensor]) -> float:
+        """What is left of the share now, for a call with no gradients. That may run where a share means nothing."""
+        try:
+            self._find_device(tensors)
+        except OptionError:
+            return math.inf
         usage = self._read_usage(tensors)
         return self._share_bytes - usage.tensors - self._fragment_bytes
 
@@ -102,8 +117,7 @@ class DeviceBudget:
                 f'budget="{self._share}" is a share of one device, but the model is on several. Give it in bytes.'
             )
         if device != self._device:
-            if self._device is not None:
-                self._finish_step()
+            self.close()
             is_counted = device.type != "cpu" and AcceleratorMemory.can_answer(device)
             if not is_counted and self._options.device_memory is None:
                 raise OptionError(
@@ -146,7 +160,9 @@ class DeviceBudget:
         if is_new and planned is not None:
             self._plans_run.append(planned[1])
         self._report.call_began(planned, is_new)
-        self._meter.call_began(listener, may_start=self._memory.is_always_counted or is_new)
+        is_due = self._memory.is_always_counted or is_new or self._uncounted_calls >= _REMEMBERED
+        self._meter.call_began(listener, may_start=is_due)
+        self._uncounted_calls = self._uncounted_calls + 1 if self._meter.phase is None else 0
         try:
             yield
         except BaseException:
@@ -160,13 +176,27 @@ class DeviceBudget:
         def began(in_flight: int) -> None:
             dropped.detach()
             self._meter.backward_began(in_flight)
-            if self._meter.phase is not None:
-                (after_backward if self._memory.is_always_counted else after_backward_returns)(self._pass_ended)
+            if self._meter.phase is not None and self._memory.is_always_counted:
+                after_backward(self._pass_ended)
+            elif self._meter.phase is not None:
+                after_backward_returns(functools.partial(self._in_finalizer, self._pass_ended))
             on_backward(in_flight)
 
-        dropped = weakref.finalize(began, self._forward_dropped)
+        dropped = weakref.finalize(began, self._in_finalizer, self._forward_dropped)
         dropped.atexit = False
         return began
+
+    def _in_finalizer(self, function: Callable[[], None]) -> None:
+        try:
+            function()
+        except Exception as error:
+            self._late_error = error
+
+    def close(self) -> None:
+        """Stops measuring."""
+        if self._device is not None:
+            self._finish_step()
+            self._memory.close()
 
     def _pass_ended(self) -> None:
         if self._forwards.is_idle:
@@ -207,7 +237,6 @@ class DeviceBudget:
             return error
         held = {
             "resident": self._usage.known,
-            "of gradients to come": self._coming_bytes,
             "outside this process's tensors": max(0, self._usage.other),
         }
         parts = ", ".join(f"{show_bytes(count)} {what}" for what, count in held.items() if count) or "nothing"

@@ -33,7 +33,8 @@ class CpuMemory:
         self._other_heap_bytes: int | None = None  # the heap without the job's tensors, at the latest search
         self._tracing_thread: int | None = None
         self._hooks: list[Any] = []  # on optimizers, until one step has been measured
-        self._step_bytes = self._step_peak_bytes = 0
+        self._traced_step: tuple[int, int] | None = None  # the optimizer's id, and the bytes as its step began
+        self._step_peak_bytes = 0
 
     def usage(self, tensors: Sequence[Tensor], tolerance_bytes: int) -> Usage:
         known_bytes, heap = self._known_bytes(tensors), heap_bytes()
@@ -70,17 +71,17 @@ class CpuMemory:
             self._hooks.append(optimizer.register_step_post_hook(self._after_step))
 
     @never_compiled
-    def _before_step(self, *_: object) -> None:
-        is_traced = not self._step_peak_bytes and self.start()
-        self._step_bytes = self._known_bytes(()) + self._other_bytes if is_traced else 0
+    def _before_step(self, optimizer: Optimizer, *_: object) -> None:
+        if not self._step_peak_bytes and self.start():
+            self._traced_step = id(optimizer), self._known_bytes(()) + self._other_bytes
 
     @never_compiled
-    def _after_step(self, *_: object) -> None:
-        if (start_bytes := self._step_bytes) and (spans := self.stop()):
-            self._step_peak_bytes = start_bytes + spans[0].most_bytes
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+        if (step := self._traced_step) is not None and step[0] == id(optimizer) and (spans := self.stop()):
+            self._step_peak_bytes = step[1] + spans[0].most_bytes
 
     def start(self) -> bool:
-        if self._device.type != "cpu" or not start_allocation_trace():
+        if self._device.type != "cpu" or is_in_backward() or not start_allocation_trace():
             return False
         self._tracing_thread = threading.get_ident()
         return True
@@ -91,7 +92,7 @@ class CpuMemory:
     def stop(self) -> list[Span] | None:
         if self._tracing_thread != threading.get_ident() or is_in_backward():
             return None
-        self._tracing_thread, self._step_bytes, spans, start_bytes = None, 0, [], 0
+        self._tracing_thread, self._traced_step, spans, start_bytes = None, None, [], 0
         for changes in stop_allocation_trace():
             levels = list(itertools.accumulate(changes, initial=start_bytes))
             spans.append(Span(start_bytes, max(levels), max(levels)))
@@ -100,12 +101,16 @@ class CpuMemory:
 
     def peak_between_steps(self) -> int:
         """That of the optimizer's first step."""
-        if self._step_bytes:  # the step raised an error, or has called the model itself
+        if self._traced_step is not None:  # the step raised an error, or has called the model itself
             self.stop()
         peak_bytes, self._step_peak_bytes = self._step_peak_bytes, 0
-        while peak_bytes and self._hooks:
-            self._hooks.pop().remove()
+        if peak_bytes:
+            self.close()
         return peak_bytes
+
+    def close(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
 
     def fragmented_bytes(self) -> int:
         return 0

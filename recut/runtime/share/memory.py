@@ -19,6 +19,7 @@ class Usage(NamedTuple):
     known: int  # those of them that surely belong to the job
     other: int = 0  # in use besides. It is negative if the allocator counts memory that has been unmapped.
     fraction: float = 1.0  # of the device, above which the allocator fails
+    peak: int = 0  # of `tensors` so far, below which a new peak cannot be seen
 
 
 class Span(NamedTuple):
@@ -48,6 +49,9 @@ class DeviceMemory(Protocol):
 
     def peak_between_steps(self) -> int:
         """A peak that the process's tensors are known to have reached since the last `stop`, or 0."""
+
+    def close(self) -> None:
+        """Takes away any hooks."""
 
     def fragmented_bytes(self) -> int:
         """If the allocator has run short since this was last asked: the most that fragments have made unusable."""

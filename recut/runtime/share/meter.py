@@ -114,4 +114,4 @@ class StepMeter:
 def _highest(spans: Iterable[tuple[Span, int]]) -> Bounds:
     """The highest of some spans' peaks, each above a level of its own."""
     peaks = [Bounds(span.least_bytes - level, span.most_bytes - level) for span, level in spans]
-    return Bounds(*map(max, Bounds(), Bounds(), *peaks))
+    return Bounds(max([0, *(peak.least_bytes for peak in peaks)]), max([0, *(peak.most_bytes for peak in peaks)]))

@@ -60,7 +60,7 @@ class SteadyReport:
         sentences = [
             f"the plan is steady. The process peaks at {bound}{show_bytes(self._peak.most_bytes)} of the device's "
             f"{show_bytes(device_bytes)}, and a batch takes {batch_s:.3g} s, against {first_batch_s:.3g} s "
-            "in the first step, which was traced and took the lowest peak",
+            "in the first step, which was traced and had no plan",
             f"It repeats {plan.replay_flops / max(1, flops):.0%} of its FLOPs and {plan.replayed_transport} "
             f"collectives{', with ' if rewrites else ''}{' and '.join(rewrites)}",
             *plan.notes,

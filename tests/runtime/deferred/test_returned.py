@@ -30,7 +30,7 @@ def test_unread_logits_are_never_made_even_if_a_trainer_converts_them():
     inputs = batch(128)
 
     def call():
-        return {name: value.double().detach() for name, value in model(*inputs).items()}
+        return {name: value.double() for name, value in model(*inputs).items()}
 
     size, result = held_bytes(call)
     expected = reference(*inputs)["logits"]
@@ -82,6 +82,14 @@ def test_their_copies_go_when_they_go():
     finally:
         gc.enable()
     loss.backward()
+
+
+def test_detached_logits_are_real_and_hold_no_graph():
+    model, hidden = pair()[1], []
+    model.blocks[0].register_forward_hook(lambda module, args, result: hidden.append(weakref.ref(result)))
+    kept = model(*batch())["logits"].detach()
+    gc.collect()
+    assert type(kept) is torch.Tensor and hidden[0]() is None
 
 
 def test_a_read_before_backward_is_warned_of_once_and_then_counted():

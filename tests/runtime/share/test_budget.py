@@ -18,6 +18,7 @@ from recut.runtime import progress
 from recut.runtime.in_flight import InFlight
 from recut.runtime.share.budget import DeviceBudget
 from tests.distributed.ranks import assert_passes
+from tests.passes.rewrites.heads import Language, batch
 from tests.support import Count, Residual, Stack, compiled, routed, worst_error
 
 MIB = 2**20
@@ -122,6 +123,74 @@ def test_the_trace_of_allocations_ends_with_the_step(ending):
         else:
             loss.backward()
     assert not torch.autograd._profiler_enabled()
+
+
+def shared(model=None, device="8GiB"):
+    return recut.apply(model or stack(), budget="auto", device_memory=device, capture=False)
+
+
+class Nested(torch.optim.SGD):
+    """It steps through another optimizer, as ZeroRedundancyOptimizer does."""
+
+    def __init__(self, weights):
+        super().__init__(weights := list(weights))
+        self.inner = torch.optim.Adam(weights)
+
+    def step(self):
+        self.inner.step()
+
+
+@pytest.mark.parametrize("is_in_backward", [False, True])
+def test_an_unusual_optimizer_leaves_no_trace_running(is_in_backward):
+    model = shared()
+    optimizer = Nested(model.blocks[-1].parameters())
+    if is_in_backward:
+        model.blocks[0].up.weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+    for _ in range(5):
+        model(torch.randn(8, 128)).backward()
+        if not is_in_backward:
+            optimizer.step()
+        assert not torch.autograd._profiler_enabled()
+
+
+def test_remove_ends_a_trace():
+    loss = (model := shared())(torch.randn(8, 128))
+    recut.remove(model)
+    assert loss.requires_grad and not torch.autograd._profiler_enabled()
+
+
+def test_a_model_evaluates_where_a_share_means_nothing():
+    model = Language()
+    with torch.no_grad():
+        expected = model(*batch())
+        assert recut.apply(model, budget="auto")(*batch()) == expected
+
+
+@pytest.mark.filterwarnings("ignore::recut.BudgetWarning")
+def test_gradients_that_never_come_refuse_no_job():
+    model = stack()
+    model.unused = nn.Parameter(torch.zeros(4 * MIB))
+    shared(model, "32MiB")
+    for _ in range(3):
+        model(torch.randn(8, 128)).backward()
+    assert model.unused.grad is None
+
+
+def test_a_warning_that_is_an_error_is_raised_by_the_next_call():
+    model, x = shared(device="24MiB"), torch.randn(8, 128)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", recut.BudgetWarning)
+        (model(x) + torch.ones(8 * MIB).sum()).backward()
+        with pytest.raises(recut.BudgetWarning, match="in a step"):
+            model(x)
+
+
+def test_uncompiled_calls_are_measured_after_one_that_was_a_whole_graph():
+    model, x = shared(), torch.randn(8, 128)
+    for call in (compiled(model), model, model):
+        with Count() if call is model else contextlib.nullcontext() as count:
+            call(x).backward()
+    assert count.ops["tanh"] == 8
 
 
 def test_a_users_profiler_keeps_its_events_and_the_step_is_measured_after_it():
