@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import gc
 import itertools
 import logging
 import types
@@ -97,14 +98,18 @@ def _callback(backend: Backend, before_trace: Callable[[], None], is_dynamic: bo
             with _tracing(is_dynamic):
                 return dataclasses.replace(convert(frame, *cache), frame_exec_strategy=_THIS_FRAME_ONLY)
         except Exception as error:
-            cause = getattr(error, "inner_exception", error)
-            if isinstance(cause, OptionError):
-                raise cause from None
-            logging.getLogger("recut").debug("a block does not trace", exc_info=True)
-            reason = str(cause) if isinstance(cause, NotCaptured) else _describe(cause)
+            reason = _reason_for(getattr(error, "inner_exception", error))
+        gc.collect()  # Dynamo's errors are in cycles with their frames, which would keep the caller's activations
         raise NotCaptured(reason, is_lasting=True)
 
     return trace
+
+
+def _reason_for(cause: Exception) -> str:
+    if isinstance(cause, OptionError):
+        raise cause from None
+    logging.getLogger("recut").debug("a block does not trace", exc_info=True)
+    return str(cause) if isinstance(cause, NotCaptured) else _describe(cause)
 
 
 @contextlib.contextmanager

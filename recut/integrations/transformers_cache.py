@@ -56,7 +56,8 @@ def without_default_cache(model: Any, args: Any, kwargs: Any) -> dict[str, bool]
     is_packed = given.get("position_ids") is not None and given.get("attention_mask") is None
     if is_packed or given.get("return_dict") is False or not model.config.return_dict:
         return {}
-    if _USE_CACHE in names[: len(args)] or not (_USE_CACHE in names or {"kwargs", "past_key_values"} <= set(names)):
+    takes_it = _USE_CACHE in names or ("kwargs" in names and not _CACHE_ARGUMENTS.isdisjoint(names))
+    if not takes_it or _USE_CACHE in names[: len(args)]:
         return {}
     _gave_no_cache.add(model)
     return {_USE_CACHE: False}

@@ -38,6 +38,9 @@ _TEMPORARIES = 2
 _FEWER = dict.fromkeys(names("aten", "mm addmm bmm"), 1)
 _FEWER |= dict.fromkeys(names("aten", "softmax log_softmax nll_loss embedding to_copy add"), 0)
 _FEWER |= dict.fromkeys(names("aten", "gelu silu tanh sigmoid relu"), 0)
+# These put their gradient into zeros. To measure one would keep autograd from adding the next to it in place.
+_PADDING = names("aten", "select slice")
+_FEWER |= dict.fromkeys(_PADDING, 0)
 # These pass their gradient on, or a view of it.
 _ALIASING = names("aten", "view unsafe_view reshape_alias t transpose permute squeeze unsqueeze alias add clone _alias")
 
@@ -140,7 +143,8 @@ class BackwardMeter(ObserverMode):
         self._live: dict[int, tuple[int, weakref.ref[Any]]] = {}  # what nodes have made, other than gradients
         self._peak_bytes = self._flops = 0
         for node in nodes:
-            if not is_compiled_node(node):  # its kernels run out of sight, and a hook would hold its gradients
+            # A compiled node's kernels run out of sight, and a hook would hold its gradients.
+            if not is_compiled_node(node) and operator_of_node(node.name()) not in _PADDING:
                 self.idle.add(sequence_number(node))
                 node.register_prehook(self._before)
                 record = NodeRecord.of(node)

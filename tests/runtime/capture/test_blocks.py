@@ -46,6 +46,20 @@ def test_forward_is_the_eager_one_bit_for_bit(precision):
     assert_captured(model)
 
 
+def test_a_trace_that_fails_holds_none_of_the_callers_tensors():
+    def asking(block, hidden, x):
+        return hidden * (1 if torch.compiler.is_compiling() else 2)
+
+    model, made = recut.apply(around(asking), policy="per_block"), []
+    model.register_forward_hook(lambda module, args, result: made.append(weakref.ref(result)))
+    gc.disable()
+    try:
+        model(rows())
+        assert made[0]() is None
+    finally:
+        gc.enable()
+
+
 def test_a_replay_draws_again_and_holds_no_mask():
     model, x = recut.apply(Stack(Noisy, 2), policy="per_block"), rows(512)
     model(x).backward()
