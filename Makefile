@@ -11,7 +11,7 @@ CUDA_VENV ?= .venv-cuda
 # The demo's environment holds only recut and its dependencies. Its PyTorch is the one that the dev extra pins.
 DEMO_VENV ?= .venv-demo
 DEMO_TORCH := torch==2.13.0
-PYTEST := -m pytest -q -n 2
+PYTEST := -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 # Without cached bytecode, every rank that a test starts would compile PyTorch's source again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -27,16 +27,19 @@ lint: $(VENV)/.ready
 	$(if $(TORCH),,$(BIN)/mypy)
 
 quick: lint
-	$(BIN)/python $(PYTEST) --dist loadfile -m "not slow"
+	$(BIN)/python $(PYTEST) -m "not slow"
 
-test test-all: test-cpu $(if $(TORCH),,test-cuda)
+# Installing and mypy each keep only one core busy, so the two environments are set up side by side.
+test test-all:
+	$(MAKE) -j 2 lint $(if $(TORCH),,$(CUDA_VENV)/.ready)
+	$(MAKE) test-cpu $(if $(TORCH),,test-cuda)
 
 test-cpu: lint
-	$(BIN)/python $(PYTEST) --dist loadfile
+	$(BIN)/python $(PYTEST)
 
 test-cuda: $(CUDA_VENV)/.ready
 	$(CUDA_VENV)/bin/python -c "from tests import rig; rig.install()"
-	$(CUDA_VENV)/bin/python $(PYTEST) --dist loadfile tests/cuda
+	$(CUDA_VENV)/bin/python $(PYTEST) tests/cuda
 
 benchmark: $(VENV)/.ready
 	$(BIN)/python -m benchmarks.compare

@@ -1,3 +1,4 @@
+import collections
 import logging
 import os
 import re
@@ -22,6 +23,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if slow.search(item.nodeid):
             item.add_marker(pytest.mark.slow)
+    # A file runs on one worker. Those with the most slow tests go first, so that the workers end together.
+    slow_counts = collections.Counter(item.path for item in items if item.get_closest_marker("slow"))
+    items.sort(key=lambda item: (-slow_counts[item.path], item.path))
 
 
 def pytest_collection_finish(session):
