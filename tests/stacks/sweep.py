@@ -20,6 +20,7 @@ import transformers
 
 import recut
 from benchmarks import launch, meter
+from recut.runtime.capture.blocks import calls_captured
 from recut.runtime.replay.wrapper import calls_wrapped
 from tests.stacks.architectures import NAMES, VOCABULARY, tiny_model
 
@@ -104,9 +105,10 @@ def assert_same_training(name, **options):
 
 
 def _assert_same(name, expected, peaks, **options):
-    wrapped = calls_wrapped()
+    wrapped, captured = calls_wrapped(), calls_captured()
     history = train(model := recut.apply(tiny_model(name), **options), peaks)
     is_replayed = calls_wrapped() > wrapped or any(plan.replayed for plan in recut.plans(model))
+    is_replayed |= peaks is not None and calls_captured() > captured  # where gradients set the peak, none need be
     assert is_replayed or name in _REVERSIBLE, "no block was recomputed"
     is_tiled = any(plan.rewrites for plan in recut.plans(model))
     for step, ((gradients, state), (plain_gradients, plain_state)) in enumerate(zip(history, expected, strict=True)):

@@ -23,6 +23,7 @@ from recut.compat.deferring import (
 )
 from recut.compat.frames import never_compiled
 from recut.compat.modules import PATH_DETOURS
+from recut.compat.tensors import is_tensor
 from recut.errors import ReplayError
 from recut.ops import tensors_in
 from recut.options import TILE_LOSS, Options
@@ -105,7 +106,9 @@ class Heads(TorchFunctionMode):
     @never_compiled
     def _product(self, function: Any, args: Any) -> Any:
         is_training = self._free_bytes is None
-        if len(args) < 2 or not may_defer(args) or torch.is_grad_enabled() != is_training or args[1].dim() != 2:
+        if len(args) < 2 or not all(map(is_tensor, args[:2])) or torch.is_grad_enabled() != is_training:
+            return function(*args)
+        if scope.current.region is not None or any(operand.is_nested for operand in args[:2]) or args[1].dim() != 2:
             return function(*args)
         hidden, weight = args[:2]
         width = weight.shape[0 if function.__name__ == "linear" else 1]
@@ -121,6 +124,9 @@ class Heads(TorchFunctionMode):
         around = [innermost, *callers]
         if any(map(_has_hooks, around[: around.index(self._model)] if self._model in around else around[:1])):
             self.declined.append((path, "it has hooks, such as FSDP's, which may free its weight before the loss"))
+            return function(*args)
+        if not may_defer(args):
+            self.declined.append((path, "it runs under saved-tensor hooks, or on a sparse tensor or a tensor subclass"))
             return function(*args)
         self.logits.append(logits := Logits(path, rows * width, hidden.device, self._copies))
         with without_torch_function():
@@ -154,7 +160,7 @@ class Heads(TorchFunctionMode):
             if self._free_bytes is not None or not self._returned.are_read:
                 for logits in self.logits:
                     logits.outlive_call(self._returned.note_read)
-            return self._made_real(result, "the model returns them, and its caller reads them")
+            return self._made_real(result, "the model returns them, for its caller to read")
         except RuntimeError as error:
             if not self.logits or not any(words in str(error) for words in _NEEDS_MEMORY):
                 raise

@@ -130,10 +130,13 @@ def an_evaluation_is_tiled_only_if_it_must_be(mode, is_tight):
 
 
 def a_head_that_cannot_be_tiled_is_named_in_the_refusal():
-    model = Language()
+    model = recut.apply(Language(), budget="auto", device_memory="1MiB", capture=False)
+    refused = pytest.raises(recut.BudgetError, match="head could not be tiled: it runs under saved-tensor hooks")
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach), refused:
+        model(*batch(512))
     model.head.register_forward_hook(lambda *_: None)
     with pytest.raises(recut.BudgetError, match="head could not be tiled: it has hooks"):
-        recut.apply(model, budget="auto", device_memory="1MiB")(*batch(512))
+        model(*batch(512))
 
 
 CASES = [("an_outer_loss_is_counted_and_the_rest_is_spent", "apply", name) for name in LOSSES]
