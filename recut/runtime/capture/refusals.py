@@ -135,8 +135,10 @@ def inner_results(graph: fx.GraphModule) -> list[int]:
 
 
 def _has_independent_results(graph: fx.GraphModule) -> bool:
-    """Whether autograd would let two of a graph's results free their saves apart. A graph frees them all at once."""
-    results = dict.fromkeys(filter(_needs_gradient, graph.graph.output_node().all_input_nodes))
+    """Whether autograd would let two of a graph's last results free their saves apart. A graph frees all at once."""
+    given: Any = graph.graph.output_node().args[0]
+    inner = {given[at] for at in inner_results(graph)}
+    results = set(filter(_needs_gradient, graph.graph.output_node().all_input_nodes)) - inner
     feeds: dict[fx.Node, set[fx.Node]] = {}  # the results that each node's gradient comes from
     for node in filter(_needs_gradient, reversed(graph.graph.nodes)):
         feeds[node] = {node}.intersection(results).union(*(feeds.get(user, ()) for user in node.users))
