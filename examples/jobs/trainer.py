@@ -13,8 +13,8 @@ from examples.jobs.common import TOKENS, VOCABULARY, Prepare, language_model, te
 _IMAGE_TOKEN, _PIXELS, _PATCH = 3, 64, 8
 
 
-def _train(model: nn.Module, rows: list[dict[str, Any]], steps: int) -> None:
-    args = transformers.TrainingArguments(**trainer_arguments(steps))
+def _train(model: nn.Module, rows: list[dict[str, Any]], steps: int, **changes: Any) -> None:
+    args = transformers.TrainingArguments(**trainer_arguments(steps, **changes))
     transformers.Trainer(model, args, train_dataset=rows).train()
 
 
@@ -43,7 +43,7 @@ def vision_language(prepare: Prepare, steps: int) -> None:
         }
         for row in token_rows(TOKENS - patches)
     ]
-    _train(prepare(model), rows, steps)
+    _train(prepare(model), rows, steps, ddp_find_unused_parameters=True)  # the tower's last layer is unused
 
 
 def encoder_decoder(prepare: Prepare, steps: int) -> None:
