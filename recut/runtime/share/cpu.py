@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from recut.compat.allocations import heap_bytes, mark_allocation_trace, start_allocation_trace, stop_allocation_trace
@@ -53,16 +54,20 @@ class CpuMemory:
 
     def _search(self, tensors: Sequence[Tensor]) -> int:
         """Finds the model's optimizers, and returns the bytes of all the process's tensors."""
-        kinds, own = {*_with_subclasses(Tensor), *_with_subclasses(Optimizer)}, set(map(id, tensors))
+        kinds = {kind for base in (Tensor, Optimizer, DistributedDataParallel) for kind in _with_subclasses(base)}
+        own = set(map(id, tensors))
         found = [value for value in gc.get_objects() if type(value) in kinds]
         # A trainer's wrapper passes for an optimizer, and holds the real one.
         for optimizer in (one for one in found if isinstance(one, Optimizer) and "param_groups" in vars(one)):
             stepped = (id(weight) for group in optimizer.param_groups for weight in group["params"])
             if optimizer not in self._optimizers and not own.isdisjoint(stepped):
                 self._watch(optimizer)
+        # DDP's buckets, which hold a copy of each gradient, are no Python objects.
+        reduced = (weight for one in found if isinstance(one, DistributedDataParallel) for weight in one.parameters())
+        bucket_bytes = storage_bytes_on(self._device, (weight for weight in reduced if weight.requires_grad))
         with without_torch_function():
             everything = [value for value in found if isinstance(value, Tensor)]
-            return storage_bytes_on(self._device, [*everything, *gradients_of(everything)])
+            return bucket_bytes + storage_bytes_on(self._device, [*everything, *gradients_of(everything)])
 
     def _watch(self, optimizer: Optimizer) -> None:
         self._optimizers.add(optimizer)

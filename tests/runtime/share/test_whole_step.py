@@ -8,6 +8,7 @@ import warnings
 
 import pytest
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 import recut
 from benchmarks import meter
@@ -17,6 +18,7 @@ from tests.support import Residual, Stack, compiled
 
 MIB = 2**20
 WAYS = {"apply": lambda model, options: recut.apply(model, **options), "backend": compiled}
+UNDER_DDP = {"ddp": lambda model, options: DistributedDataParallel(recut.apply(model, **options))}
 
 
 class Backbone(Stack):
@@ -54,7 +56,7 @@ class Job:
     def __init__(self, way, device_bytes, loss=wide_loss, optimizer=torch.optim.AdamW):
         gc.collect()
         self.model, self.loss, self.peaks = Backbone(), loss, []
-        self.call = WAYS[way](self.model, {"budget": "auto", "device_memory": device_bytes})
+        self.call = (WAYS | UNDER_DDP)[way](self.model, {"budget": "auto", "device_memory": device_bytes})
         self.optimizer, self.x = optimizer(self.model.parameters()), torch.randn(2048, 128)
 
     def _step(self):
@@ -140,7 +142,7 @@ def a_head_that_cannot_be_tiled_is_named_in_the_refusal():
 
 
 CASES = [("an_outer_loss_is_counted_and_the_rest_is_spent", "apply", name) for name in LOSSES]
-CASES += [("an_outer_loss_is_counted_and_the_rest_is_spent", "backend", "wide_loss")]
+CASES += [("an_outer_loss_is_counted_and_the_rest_is_spent", way, "wide_loss") for way in ("backend", "ddp")]
 CASES += [
     (name, way)
     for name in (
