@@ -31,6 +31,7 @@ from recut.compat.tensors import PLAIN_TYPES, set_version_counter, storage_key, 
 from recut.errors import ReplayError
 from recut.integrations import is_sharding_code
 from recut.ir.sizes import Size, evaluate
+from recut.ops import tensors_in
 from recut.passes.symbols import expression_text
 from recut.passes.tiling.region import NARROWER
 from recut.runtime.deferred.calls import RecordedCall
@@ -48,7 +49,7 @@ _ROW_WISE = (
     f"nll_loss {_ARITHMETIC}"
 )
 # After the model's call only these are, which a trainer may apply to every output.
-_CONVERSIONS = "float double bfloat16 half to"
+_CASTS = "float double bfloat16 half to"
 _METADATA = (
     "shape size dim ndim numel dtype device is_cuda is_cpu layout requires_grad is_floating_point is_contiguous "
     "stride element_size is_sparse is_nested __len__"
@@ -208,6 +209,10 @@ class Logits:
         if members and (on_read := self._on_early_read) is not None:
             on_read(sum(result.nbytes for call, result in results.items() if call.base is None))
 
+    def note_as_input(self) -> None:
+        """Notes that an autograd node may be taking one of them as an input."""
+        self.is_in_graph = self.is_open and self._is_training
+
     def forget_reader(self) -> None:
         self._on_early_read = None
 
@@ -304,18 +309,17 @@ class DeferredTensor(Tensor):
         given = tree_leaves((args, kwargs))
         own = [one for one in given if isinstance(one, DeferredTensor)]
         for tensor in own if is_in_function_forward() else ():
-            tensor.logits.is_in_graph = tensor.logits.is_open
+            tensor.logits.note_as_input()
         if own and own[0].logits.is_open and all(one.made is None and one.logits is own[0].logits for one in own):
             with without_torch_function():
                 if name in _METADATA.split():
                     return func(*args, **kwargs)
-                others = (one for one in given if type(one) is not cls)
+                others = [one for one in given if type(one) is not cls]
                 if own[0].is_lasting and name == "register_hook" and any(map(is_sharding_code, calling_frames(None))):
                     return own[0].call.placeholder.register_hook(*args[1:])
-                names = _CONVERSIONS if own[0].is_lasting else _ROW_WISE
-                if own[0].is_lasting and any(isinstance(one, Tensor) for one in given if type(one) is not cls):
-                    names = ""
-                if name in names.split() and "out" not in kwargs and may_defer(others):
+                is_cast = name in _CASTS.split() and not tensors_in(others)
+                is_recorded = is_cast if own[0].is_lasting else name in _ROW_WISE.split()
+                if is_recorded and "out" not in kwargs and may_defer(others):
                     result = own[0].logits.call(func, args, kwargs)
                     if result is not NotImplemented:
                         return result
@@ -331,7 +335,7 @@ class DeferredTensor(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         for tensor in tree_leaves((args, kwargs)):
             if isinstance(tensor, DeferredTensor):
-                tensor.logits.is_in_graph = tensor.logits.is_open
+                tensor.logits.note_as_input()
         with torch.overrides.enable_reentrant_dispatch():  # autograd is off here, and the real tensors need it
             args, kwargs = _real_arguments(func, args, kwargs or {})
         return func(*args, **kwargs)

@@ -91,15 +91,17 @@ class StepMeter:
             self._phases.append(phase)
 
     def finish(self) -> tuple[Measured, int | None] | None:
-        """What the step took, and the peak that was predicted. None if it had no backward, or cannot end here."""
+        """What the step took, and the peak that was predicted. None if it cannot end here, or was not seen whole."""
         if not self._phases:
             return None
         if (spans := self._memory.stop()) is None:
             self.move(Phase.AFTER)
             return None
         phases, listeners, self._phases, self._listeners = self._phases, self._listeners, [], []
-        if not self._in_flight or len(spans) != len(phases):  # they differ if another thread ran a part of the step
+        if len(spans) != len(phases):  # another thread ran a part of the step
             return None
+        if not self._in_flight:  # with no backward it was no step, and only its peak matters
+            phases, listeners = [Phase.AFTER] * len(phases), []
         level, pairs = spans[0].start_bytes, list(zip(spans, phases, strict=True))
         measured = Measured(
             _highest((span, level) for span, phase in pairs if phase is not Phase.AFTER),

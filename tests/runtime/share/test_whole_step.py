@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 import recut
 from benchmarks import meter
 from tests.distributed.ranks import assert_passes
-from tests.passes.rewrites.heads import Language, batch
+from tests.passes.rewrites.heads import Language, batch, cross_entropy
 from tests.support import Residual, Stack, compiled
 
 MIB = 2**20
@@ -120,14 +120,17 @@ def one_line_says_what_was_measured(way):
 
 def an_evaluation_is_tiled_only_if_it_must_be(mode, is_tight):
     torch.manual_seed(0)
-    model, inputs = Language(), batch(512)
+    model, inputs = Language(lambda logits, labels: (cross_entropy(logits, labels), logits)), batch(512)
     with torch.no_grad():
-        expected, plain_bytes = model(*inputs), meter.peak_of(lambda: model(*inputs))
+        expected, plain_bytes = model(*inputs)[0], meter.peak_of(lambda: model(*inputs))
     device_bytes = meter.live_bytes() + (plain_bytes // 2 if is_tight else 4 * plain_bytes)
     recut.apply(model.eval(), budget="auto", device_memory=device_bytes)
     with getattr(torch, mode)():
-        peak_bytes = meter.live_bytes() + meter.peak_of(lambda: torch.testing.assert_close(model(*inputs), expected))
-        assert is_tight or torch.equal(model(*inputs), expected)
+        peak_bytes = meter.live_bytes() + meter.peak_of(lambda: torch.testing.assert_close(model(*inputs)[0], expected))
+        loss, logits = model(*inputs)
+    assert is_tight or loss == expected
+    torch.testing.assert_close(cross_entropy(logits, inputs[1]), expected)
+    del logits
     assert peak_bytes <= device_bytes and (is_tight or peak_bytes >= meter.live_bytes() + plain_bytes)
 
 
