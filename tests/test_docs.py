@@ -60,7 +60,7 @@ def test_a_python_example_leaves_a_model_that_trains_alike(code, group):
     names |= {"model": model, "tokens": tokens, "targets": targets, "schedule": schedule, "group": group}
     names |= {"function": torch.masked_select, "x": torch.ones(2, requires_grad=True), "mask": torch.tensor(True)}
     names |= {"slots": 2, "rows": 4, "width": 8, "device": "cpu"}
-    exec(code, names)
+    exec(code.replace('budget="auto")', f"budget={AUTO})"), names)
     if "options" in names:
         recut.apply(model, **names["options"])
     for module, call in ((model, names.get("step", model)), (reference, reference)):

@@ -72,8 +72,9 @@ def test_a_replay_that_dynamo_compiles_otherwise_is_refused_and_the_advice_works
     model, x = Stack(lambda: Looping(next(kinds)), count=2), torch.randn(8, 8, requires_grad=True)
     reference = copy.deepcopy(model)
     compile_blocks(recut.apply(model, policy="selected_blocks", blocks=[0], capture=False), backend, broken=False)
-    with pytest.raises(recut.ReplayError, match="call the model once before training"):
-        model(x).backward()
+    if backend != "recut":  # whose blocks are captured, and so replay no Python
+        with pytest.raises(recut.ReplayError, match="call the model once before training"):
+            model(x).backward()
     for module in (model, reference):
         module.zero_grad()
         module(x).backward()

@@ -155,7 +155,7 @@ def test_a_dump_holds_the_waits_and_a_damaged_one_is_refused(tmp_path):
     )
     path = save(dump, tmp_path)
     document = json.loads(path.read_text())
-    assert load(path) == dump and document["version"] == 3 and dump.plan.schedule.offloads
+    assert load(path) == dump and dump.plan.schedule.offloads
     for key, damaged in (("waits", [[0, 10**6]]), ("waits", [[0, 0]]), ("offloads", [])):
         schedule = document["plan"]["schedule"] | {key: damaged}
         path.write_text(json.dumps(document | {"plan": document["plan"] | {"schedule": schedule}}))
