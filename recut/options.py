@@ -52,7 +52,9 @@ class ReplayTransport(enum.Enum):
     IF_CHEAPER = "if_cheaper"
 
 
-TILE_LOSS, TILE_ROWS, EXPERT_GRADIENT = REWRITES = ("tile_loss", "tile_rows", "expert_gradient")
+TILE_LOSS, SKIP_ROWS, TILE_ROWS, TILE_ATTENTION = "tile_loss", "skip_rows", "tile_rows", "tile_attention"
+EXPERT_GRADIENT = "expert_gradient"
+REWRITES = (TILE_LOSS, SKIP_ROWS, TILE_ROWS, TILE_ATTENTION, EXPERT_GRADIENT)
 CAPTURE = "capture"  # beside the rewrites that a graph declined, it names a block that could not be captured
 
 

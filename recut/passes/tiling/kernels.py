@@ -48,7 +48,7 @@ _COMPLETED: dict[Hashable, str] = {}
 
 def trace_body(program: Program, fakes: Sequence[Any]) -> tuple[fx.GraphModule, Lowered]:
     """The body on fake tensors."""
-    module = trace_plainly(decode_body(program), fakes)
+    module = trace_plainly(decode_body(program.body, len(program.inputs)), fakes)
     options = Options(compiler=Compiler.INDUCTOR if program.is_compiled else Compiler.EAGER)
     count = len(tree_leaves(module.graph.output_node().args))
     return module, lower(module, count, (), Origins((), (), frozenset()), options, may_replay=False)
@@ -169,7 +169,7 @@ class TileFunction:
     """The body of one program. If it is compiled, one compile serves all the tiles that its guards allow."""
 
     def __init__(self, program: Program) -> None:
-        self._program, self._plain = program, decode_body(program)
+        self._program, self._plain = program, decode_body(program.body, len(program.inputs))
         self._compiles: dict[Hashable, list[tuple[Callable[[int], bool], CompiledFn]]] = defaultdict(list)
 
     def __call__(self, rows: int, inputs: Sequence[Tensor]) -> Sequence[Tensor]:

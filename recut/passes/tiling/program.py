@@ -102,10 +102,10 @@ def encode_body(graph: fx.Graph) -> str:
     return json.dumps([steps, graph.output_node().args[0]], default=encode)
 
 
-def decode_body(program: Program) -> fx.GraphModule:
-    """The body as a module."""
+def decode_body(text: str, input_count: int) -> fx.GraphModule:
+    """The body as a module. It takes the size of its tile, and then that many inputs."""
     graph = fx.Graph()
-    nodes = [graph.placeholder("rows"), *(graph.placeholder(f"input{at}") for at in range(len(program.inputs)))]
+    nodes = [graph.placeholder("rows"), *(graph.placeholder(f"input{at}") for at in range(input_count))]
 
     def decode(value: Any) -> Any:
         match value:
@@ -119,7 +119,7 @@ def decode_body(program: Program) -> fx.GraphModule:
                 return list(map(decode, value))
         return value
 
-    steps, results = json.loads(program.body)
+    steps, results = json.loads(text)
     for name, args, kwargs in steps:
         op = operator.attrgetter(name)(torch.ops) if name else operator.getitem
         nodes.append(graph.call_function(op, tuple(decode(args)), {key: decode(it) for key, it in kwargs.items()}))
