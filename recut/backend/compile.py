@@ -46,6 +46,7 @@ from recut.passes.emit.graphs import emit
 from recut.passes.marks import tag_checkpoints
 from recut.passes.origins import Origins, record_origins
 from recut.passes.pipeline import inductor_settings, lower_joint
+from recut.passes.rewrites.causal_masks import drop_causal_masks
 from recut.passes.rewrites.dropout import DECOMPOSITIONS
 from recut.passes.rewrites.expose_sizes import expose_sizes
 from recut.passes.rewrites.tile_loss import loss_decompositions
@@ -68,6 +69,7 @@ def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any], options: Options
     origins = record_origins(graph, inputs, (*([step.model] if step else ()), *site.modules))
     source = _DynamoGraph(graph, fake_inputs(inputs), origins, compile_scope(), guard_count())
     setting = resolve_settings(graph, site, origins, options)
+    drop_causal_masks(graph, reads_inputs=bool(setting.options.allowed_rewrites))
     first = source.build(setting, inputs, inputs)
     source.guards = guard_count()
     copy_backend_options()

@@ -43,6 +43,7 @@ from recut.options import Options
 from recut.passes.marks import tag_checkpoints
 from recut.passes.origins import record_origins
 from recut.passes.pipeline import lower_joint
+from recut.passes.rewrites.causal_masks import drop_causal_masks
 from recut.passes.rewrites.expose_sizes import expose_sizes
 
 Build = Callable[[], Any]
@@ -249,6 +250,7 @@ def _lower(module: fx.GraphModule, inputs: Sequence[Any], own: Options, is_compi
     if setting.refusal is not None:
         raise DumpError(setting.refusal[1])
     options = setting.options
+    drop_causal_masks(module, reads_inputs=False)
     tag_checkpoints(module, setting.checkpoints)
     drop_outputs(module, setting.unread)
     expose_sizes(module, observe=options.limits_bytes)
