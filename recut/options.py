@@ -155,7 +155,10 @@ class Options:
         """Under a budget, the rewrites that a plan may take. With none, those that it takes wherever they apply."""
         if self.rewrites == "auto":
             return () if self.budget is None else REWRITES
-        return (TILE_LOSS, EXPERT_GRADIENT) if self.rewrites == "free" else self.rewrites
+        if self.rewrites == "free":
+            return TILE_LOSS, SKIP_ROWS, EXPERT_GRADIENT
+        is_implied = SKIP_ROWS in self.rewrites and TILE_LOSS not in self.rewrites  # its loops are what skips rows
+        return (TILE_LOSS, *self.rewrites) if is_implied else self.rewrites
 
     @property
     def offered_rewrites(self) -> tuple[str, ...]:

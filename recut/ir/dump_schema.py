@@ -74,6 +74,7 @@ class AlternativeJson(msgspec.Struct):
     path: str = ""
     form: str = ""
     tiles: int = 1
+    along: tuple[tuple[str, str], ...] = ()
 
 
 class BlockJson(msgspec.Struct):

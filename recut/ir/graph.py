@@ -172,6 +172,7 @@ class Alternative:
     path: str = ""  # the module that it rewrites
     form: str = ""  # what it does, as a phrase. A plan takes all alternatives of one rewrite, form and tile count.
     tiles: int = 1
+    along: tuple[tuple[str, str], ...] = ()  # other rewrites that come with it: each one's name and description
 
     @property
     def span(self) -> list[int]:
@@ -180,6 +181,11 @@ class Alternative:
     @property
     def description(self) -> str:
         return f"{self.form}, in {self.tiles} tiles" if self.tiles > 1 else self.form
+
+    @property
+    def lines(self) -> list[tuple[str, str, str]]:
+        """What a plan that takes it says of that: each rewrite's name, module path and description."""
+        return [(name, self.path, text) for name, text in ((self.rewrite, self.description), *self.along)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -255,8 +261,7 @@ class Graph:
             values += alternative.values
             replaced |= {at: [op.renumbered(renumber) for op in ops] for at, ops in alternative.replacements}
         ops = (new for position, op in enumerate(self.ops) for new in replaced.get(position, [op]))
-        taken = ((it.rewrite, it.path, it.description) for it in map(self.alternatives.__getitem__, chosen))
-        applied = (*self.applied, *taken)
+        applied = (*self.applied, *(line for index in chosen for line in self.alternatives[index].lines))
         blocks = self.blocks and shift_blocks(self.blocks, len(self.ops), replaced)
         return dataclasses.replace(
             self, values=tuple(values), ops=tuple(ops), alternatives=(), applied=applied, blocks=blocks

@@ -33,6 +33,7 @@ class Offer:
     form: str  # what it does, as a phrase
     drafts: Sequence[Draft]
     tiles: Sequence[int] = (1,)  # the tile counts that its loops may take
+    along: tuple[tuple[str, str], ...] = ()  # as in `Alternative`
 
 
 class Site(NamedTuple):
@@ -157,7 +158,9 @@ def offer_alternatives(step: JointStep, sites: Iterable[Site], origins: Origins,
         except DataDependentError:
             declined.append((site.rewrite, site.path, "it would need to know a size that depends on data"))
         else:
-            named = dataclasses.replace(alternative, rewrite=site.rewrite, path=site.path, form=offer.form)
+            named = dataclasses.replace(
+                alternative, rewrite=site.rewrite, path=site.path, form=offer.form, along=offer.along
+            )
             alternatives += [_with_tiles(named, nodes, tiles) for tiles in offer.tiles]
             offers += [nodes] * len(offer.tiles)
     graph = dataclasses.replace(step.graph, alternatives=tuple(alternatives), declined=tuple(dict.fromkeys(declined)))

@@ -6,7 +6,7 @@ import math
 
 from torch import fx
 
-from recut.options import EXPERT_GRADIENT, TILE_LOSS, TILE_ROWS, Compiler, Options
+from recut.options import EXPERT_GRADIENT, SKIP_ROWS, TILE_LOSS, TILE_ROWS, Compiler, Options
 from recut.passes.alternatives import Offered, declined_site, offer_alternatives
 from recut.passes.drafts import JointStep
 from recut.passes.lower import Lowered
@@ -32,10 +32,12 @@ def offer_rewrites(joint: fx.Graph, lowered: Lowered, origins: Origins, options:
     heads, layers = find_regions(step, least_bytes) if {TILE_LOSS, TILE_ROWS} & {*allowed} else ([], [])
     found = {
         EXPERT_GRADIENT: expert_sites(step),
-        TILE_LOSS: loss_sites(step, heads, is_compiled),
+        TILE_LOSS: loss_sites(step, heads, options, is_compiled),
         TILE_ROWS: layer_sites(step, layers, is_compiled),
     }
     sites = []
     for rewrite in filter(allowed.__contains__, found):
         sites += list(found[rewrite]) or [declined_site(rewrite, "", _NOTHING_FOUND[rewrite])]
+    if SKIP_ROWS in allowed and all(isinstance(region, str) for _, region in heads):
+        sites.append(declined_site(SKIP_ROWS, "", "no head can run in tiles"))
     return offer_alternatives(step, sites, origins, options)

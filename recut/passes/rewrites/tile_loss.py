@@ -7,6 +7,7 @@ have no such number, so a second loop, in backward, computes each tile's logits 
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -17,19 +18,24 @@ from torch import Tensor, fx
 
 from recut.compat.aliases import tree_leaves
 from recut.compat.joint import decompositions_of, is_tangent
-from recut.compat.nodes import node_argument
+from recut.compat.nodes import DataDependentError, node_argument
+from recut.ir.sizes import evaluate
 from recut.ops.schema import names
-from recut.options import TILE_LOSS
+from recut.options import SKIP_ROWS, TILE_LOSS, Options
 from recut.passes.alternatives import Offer, Site, declined_site
 from recut.passes.drafts import Draft, JointStep, NotApplicable, fake, gives_tensor, shape_of_node
 from recut.passes.nodes import name_of_node, tensors
+from recut.passes.rewrites import skip_rows
 from recut.passes.tiling.body import constant_of
+from recut.passes.tiling.loop import is_loop, skips_rows
+from recut.passes.tiling.program import dtype_name
 from recut.passes.tiling.region import FoundRegion, Loop, WideRegion, replaying_loops
 from recut.passes.tiling.rows import CASTS, IDENTITIES, RESHAPES, TRANSPOSES
 
-TILE_COUNTS = (2, 4, 8, 16, 32, 64, 128)
+TILE_COUNTS = (2, 4, 8, 16, 32, 64, 128, 256, 512)
 IN_FORWARD, REPLAYED = "makes the head's gradients in forward", "computes the logits again in backward"
 _aten = torch.ops.aten
+_Form = Callable[[WideRegion, bool, type[Loop]], Offer]
 _MEAN, _SUM = 1, 2  # a loss's `reduction`
 
 # Operators that are linear in their first tensor, in any one tensor, or in all the floats that they combine.
@@ -68,22 +74,43 @@ def _nll_loss(
     return stock(scores, labels, weights, _SUM, ignored)[0] / total, total
 
 
-def loss_sites(step: JointStep, regions: Iterable[FoundRegion], is_compiled: bool) -> Iterator[Site]:
+def loss_sites(step: JointStep, regions: Iterable[FoundRegion], options: Options, is_compiled: bool) -> Iterator[Site]:
     """Two sites for each head: one for each form."""
     for seed, region in regions:
         path = step.path_of(seed)
         if isinstance(region, str):
             yield declined_site(TILE_LOSS, path, region)
-        else:
-            yield Site(TILE_LOSS, path, functools.partial(_in_forward, region, is_compiled))
-            yield Site(TILE_LOSS, path, functools.partial(_replayed, region, is_compiled))
+            continue
+        flops = evaluate(step.graph.ops[step.position[seed]].flops, step.symbols)
+        refusal = skip_rows.refusal(options, flops, dtype_name(fake(seed).dtype), step.graph.device)
+        masked, skips = region if refusal else skip_rows.through_masks(region), False
+        for form in (_in_forward, _replayed):
+            offer = None if refusal else _skipping(form, masked, is_compiled)
+            skips |= offer is not None and bool(offer.along)
+            yield Site(TILE_LOSS, path, functools.partial(_offer, offer, form, region, is_compiled))
+        if not skips and SKIP_ROWS in options.offered_rewrites:
+            yield declined_site(SKIP_ROWS, path, refusal or "no ignore index or mask rules a row out")
 
 
-def _replayed(region: WideRegion, is_compiled: bool) -> Offer:
-    return Offer(REPLAYED, replaying_loops(region, is_compiled), region.tile_counts(TILE_COUNTS))
+def _offer(made: Offer | None, form: _Form, region: WideRegion, is_compiled: bool) -> Offer:
+    return made or form(region, is_compiled, Loop)
 
 
-def _in_forward(region: WideRegion, is_compiled: bool) -> Offer:
+def _skipping(form: _Form, region: WideRegion, is_compiled: bool) -> Offer | None:
+    try:
+        offer = form(region, is_compiled, skip_rows.SkippingLoop)
+    except (NotApplicable, DataDependentError):
+        return None
+    skips = [skips_rows(node) for draft in offer.drafts for node in draft.nodes if is_loop(node)]
+    text = "computes only the rows that count" if all(skips) else "differentiates only the rows that get a gradient"
+    return dataclasses.replace(offer, along=((SKIP_ROWS, text),) if any(skips) else ())
+
+
+def _replayed(region: WideRegion, is_compiled: bool, kind: type[Loop]) -> Offer:
+    return Offer(REPLAYED, replaying_loops(region, is_compiled, kind), region.tile_counts(TILE_COUNTS))
+
+
+def _in_forward(region: WideRegion, is_compiled: bool, kind: type[Loop]) -> Offer:
     tiles, gradients = region.tile_counts(TILE_COUNTS), region.needed_exits(is_backward=True)
     reason = "its results are not summed into one loss"
     if region.is_returned:
@@ -94,21 +121,27 @@ def _in_forward(region: WideRegion, is_compiled: bool) -> Offer:
         carrying = _carrying_gradient(region.step, gradients)
         for scale in _scales(region.step, gradients, carrying):
             try:
-                return Offer(IN_FORWARD, _scaled_afterwards(region, gradients, scale, carrying, is_compiled), tiles)
+                drafts = _scaled_afterwards(region, gradients, scale, carrying, is_compiled, kind)
+                return Offer(IN_FORWARD, drafts, tiles)
             except NotApplicable as error:
                 reason = str(error)
     raise NotApplicable(f"the gradients cannot be made in forward: {reason}")
 
 
 def _scaled_afterwards(
-    region: WideRegion, gradients: Sequence[fx.Node], scale: fx.Node, carrying: Collection[fx.Node], is_compiled: bool
+    region: WideRegion,
+    gradients: Sequence[fx.Node],
+    scale: fx.Node,
+    carrying: Collection[fx.Node],
+    is_compiled: bool,
+    kind: type[Loop],
 ) -> list[Draft]:
     """One loop in forward, for which `scale` is one, and a product with `scale` in the place of each gradient."""
     step, results = region.step, region.needed_exits(is_backward=False)
     inside = {*region.descendants(False), *region.descendants(True, across=True, stop=scale)}
     forward = region.draft_for(results, is_backward=False)
     forward.substitutes[scale] = forward.full(shape_of_node(scale), 1, fake(scale))
-    loop = Loop(region, [*results, *gradients], inside, True, is_compiled)
+    loop = kind(region, [*results, *gradients], inside, True, is_compiled)
     loop.probe(gradients, scale, carrying)
     made = loop.add_to(forward)
     drafts, unscaled, probes = [forward], made[len(results) : -len(gradients)], made[-len(gradients) :]
@@ -118,9 +151,10 @@ def _scaled_afterwards(
         drafts.append(draft := Draft(step, step.lowered.op_nodes[step.producers[step.lowered.reads[old][0]]], old))
         depends = draft.call(_aten.isnan.default, probe)
         factor = draft.call(_aten.where.self, depends, draft.early(scale), draft.full([], 0, fake(scale)))
-        # A GPU would round the scale to the dtype of a tensor that it multiplies.
-        wide = draft.cast(gradient, torch.promote_types(fake(gradient).dtype, fake(scale).dtype))
-        draft.replace(old, loop.finish(draft, old, draft.call(_aten.mul.Tensor, wide, factor)))
+        # A GPU's kernel promotes a narrow gradient by itself, but it would round a factor with no dimensions to that.
+        if fake(gradient).is_cpu or not fake(factor).dim():
+            gradient = draft.cast(gradient, torch.promote_types(fake(gradient).dtype, fake(scale).dtype))
+        draft.replace(old, loop.finish(draft, old, draft.call(_aten.mul.Tensor, gradient, factor)))
     return drafts
 
 

@@ -194,12 +194,7 @@ class Body:
 
     def is_kept(self, slices: tuple[RowSlice, ...], like: fx.Node) -> fx.Node:
         """For each row of a tile, whether some slices keep it."""
-
-        def prepare(draft: Draft) -> fx.Node:
-            count = slices[-1].outer * slices[-1].length * slices[-1].inner
-            return restore_rows(draft, draft.cast(draft.full([count, 1], 1, fake(like)), torch.bool), slices)
-
-        return self.add_input(InputKind.ROWS, prepare)
+        return self.add_input(InputKind.ROWS, lambda draft: kept_rows(draft, slices, like))
 
     def offsets(self, node: fx.Node) -> fx.Node:
         """The ends of a grouped product's groups, within a tile."""
@@ -381,6 +376,12 @@ def restore_rows(draft: Draft, rows: fx.Node, slices: Sequence[RowSlice]) -> fx.
         rows = draft.call(_aten.slice_scatter.default, zeros, part, 1, draft.size(start), draft.size(start + length))
         rows = draft.reshape(rows, [outer * size * inner, width])
     return rows
+
+
+def kept_rows(draft: Draft, slices: Sequence[RowSlice], like: fx.Node) -> fx.Node:
+    """For each row, whether some slices keep it."""
+    count = slices[-1].outer * slices[-1].length * slices[-1].inner
+    return restore_rows(draft, draft.cast(draft.full([count, 1], 1, fake(like)), torch.bool), slices)
 
 
 def slice_rows(draft: Draft, rows: fx.Node, slices: Sequence[RowSlice]) -> fx.Node:

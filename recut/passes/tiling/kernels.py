@@ -85,8 +85,11 @@ def _with_outputs_and_cost(program: Program, kinds: Sequence[OutputKind], inputs
     products = sum(op.work in PRODUCTS for op in lowered.graph.ops) + kinds.count(OutputKind.PRODUCT)
     weights = (given for it, given in zip(program.inputs, inputs, strict=True) if it.kind is InputKind.WHOLE)
     streamed = [*(it.numel() * it.itemsize for it in weights), *(it.streamed_bytes for it in sums)]
+    with_rows = (it for it in program.inputs if it.kind is InputKind.ROWS and program.skips_rows)
+    gathered_bytes = sum(it.shape[0] * getattr(torch, it.dtype).itemsize for it in with_rows)
     cost = msgspec.structs.replace(
         body,
+        row_bytes=body.row_bytes + gathered_bytes,
         row_flops=body.row_flops + sum(it.row_flops for it in sums),
         fixed_bytes=body.fixed_bytes + max((it.fixed_bytes for it in sums), default=0),
         fixed_moved_bytes=sum(it.fixed_moved_bytes for it in sums),

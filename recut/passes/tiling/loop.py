@@ -5,16 +5,19 @@ It is one operator because Inductor would fuse unrolled tiles together again, an
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
 from torch.utils.flop_counter import register_flop_formula
 
+from recut.compat.tensors import is_capturing
 from recut.ir.allocator import most_rounding_bytes
 from recut.ir.graph import Op, Pin
 from recut.ir.sizes import product, total
@@ -24,6 +27,24 @@ from recut.passes.nodes import tensors
 from recut.passes.symbols import size_of
 from recut.passes.tiling.kernels import ROW_MULTIPLE, TileFunction, add_product
 from recut.passes.tiling.program import InputKind, OutputKind, Program, decode_program
+
+_INDEX_BYTES = 16  # for each row: its number, and as much again while `nonzero` finds it
+_counting = threading.local()
+
+
+def host_read_launches(is_cpu: bool) -> int:
+    """The time to find the needed rows, in kernel launches. A GPU's queue runs dry, and the host must fill it again."""
+    return 8 if is_cpu else 64
+
+
+@contextlib.contextmanager
+def counting_flops() -> Iterator[list[int]]:
+    """Gives a list that gets the FLOPs of each loop that this thread runs, which depend on the rows that it skips."""
+    flops = _counting.flops = list[int]()
+    try:
+        yield flops
+    finally:
+        del _counting.flops
 
 
 def _empty_results(inputs: Sequence[Tensor], program: Program) -> list[Tensor]:
@@ -51,29 +72,40 @@ def _function_of(text: str) -> TileFunction:
 @torch.library.custom_op("recut::tiled", mutates_args=())
 def _tiled(inputs: list[Tensor], program: str, tiles: int) -> list[Tensor]:
     loop, count = decode_program(program), len(inputs[0])
-    results = _empty_results(inputs, loop)
+    results, needed = _empty_results(inputs, loop), _needed_rows(inputs[-1]) if loop.skips_rows else None
     for result, output in zip(results, loop.outputs, strict=True):
-        if output.kind is not OutputKind.ROWS:
+        if output.kind is not OutputKind.ROWS or needed is not None:
             result.zero_()
-    step = max(1, _rows_per_tile(count, tiles))
+    step, stop = max(1, _rows_per_tile(count, tiles)), count if needed is None else len(needed)
+    getattr(_counting, "flops", []).append(stop * loop.cost.row_flops)
     with torch.autocast(inputs[0].device.type, enabled=False):  # the body has its own casts
-        for start in range(0, count, step):
-            _run_tile(program, inputs, results, start, min(start + step, count))
+        for start in range(0, stop, step):
+            rows = slice(start, min(start + step, stop))
+            _run_tile(program, inputs, results, rows if needed is None else needed[rows])
     return results
 
 
-def _run_tile(program: str, inputs: Sequence[Tensor], results: Sequence[Tensor], start: int, stop: int) -> None:
+def _needed_rows(is_needed: Tensor) -> Tensor | None:
+    """Their numbers, or None for all. A CUDA graph cannot wait for the host, and the body is right for any row."""
+    if is_capturing(is_needed.device):
+        return None
+    needed = is_needed.flatten().nonzero().flatten()
+    return needed if len(needed) < len(is_needed) else None
+
+
+def _run_tile(program: str, inputs: Sequence[Tensor], results: Sequence[Tensor], rows: slice | Tensor) -> None:
     def taken(given: Tensor, kind: InputKind) -> Tensor:
         if kind is InputKind.OFFSETS:
-            return (given - start).clamp_(0, stop - start)
-        return given[start:stop].contiguous() if kind is InputKind.ROWS else given
+            assert isinstance(rows, slice)
+            return (given - rows.start).clamp_(0, rows.stop - rows.start)
+        return cast("Tensor", given[rows]).contiguous() if kind is InputKind.ROWS else given
 
     loop = decode_program(program)
-    arguments = [taken(given, formal.kind) for given, formal in zip(inputs, loop.inputs, strict=True)]
-    parts = iter(_function_of(program)(stop - start, arguments))
+    arguments = [taken(given, formal.kind) for given, formal in zip(inputs, loop.inputs, strict=False)]
+    parts = iter(_function_of(program)(len(arguments[0]), arguments))
     for result, output in zip(results, loop.outputs, strict=True):
         if output.kind is OutputKind.ROWS:
-            result[start:stop].copy_(next(parts))
+            result[rows] = next(parts)
         elif output.kind is OutputKind.SUM:
             result.add_(next(parts))
         else:
@@ -81,10 +113,10 @@ def _run_tile(program: str, inputs: Sequence[Tensor], results: Sequence[Tensor],
 
 
 def _scratch_bytes(inputs: Sequence[Tensor], program: str, tiles: int) -> Any:
-    cost = decode_program(program).cost
+    cost, index_bytes = decode_program(program).cost, _INDEX_BYTES if decode_program(program).skips_rows else 0
     row_bytes = cost.row_bytes * _rows_per_tile(inputs[0].shape[0], tiles)
     rounding_bytes = most_rounding_bytes(row_bytes, cost.rounded_buffers, torch.sym_min) if cost.rounded_buffers else 0
-    return cost.fixed_bytes + row_bytes + rounding_bytes
+    return cost.fixed_bytes + row_bytes + rounding_bytes + index_bytes * inputs[0].shape[0]
 
 
 _tiled.register_fake(lambda inputs, program, tiles: _empty_results(inputs, decode_program(program)))
@@ -101,12 +133,19 @@ def is_loop(node: fx.Node) -> bool:
     return node.target is TILED
 
 
+def skips_rows(node: fx.Node) -> bool:
+    return is_loop(node) and decode_program(cast("str", node.args[1])).skips_rows
+
+
 def set_tiles(loop: fx.Node, tiles: int | fx.Node) -> None:
     loop.update_arg(2, tiles)
 
 
 def with_loop_costs(op: Op, loop: fx.Node, tiles: int) -> Op:
-    """The planner's op for a loop with that many tiles. One that gives integers has decided them, so it is pinned."""
+    """The planner's op for a loop with that many tiles. One that gives integers has decided them, so it is pinned.
+
+    How many rows it will skip depends on data, so it is priced with none skipped.
+    """
     inputs, text = tensors(loop.args[0]), cast("str", loop.args[1])
     program, rows = decode_program(text), size_of(inputs[0].shape[0])
     sums = (output for output in program.outputs if output.kind is not OutputKind.ROWS)
@@ -117,7 +156,7 @@ def with_loop_costs(op: Op, loop: fx.Node, tiles: int) -> Op:
         scratch_bytes=size_of(_scratch_bytes(inputs, text, tiles)),
         inner_bytes=total(product(cost.row_moved_bytes, rows), cost.fixed_moved_bytes * tiles + zeroed_bytes),
         streamed_bytes=cost.streamed_bytes * tiles,
-        inner_kernels=cost.kernels * tiles,
+        inner_kernels=cost.kernels * tiles + (host_read_launches(inputs[0].is_cpu) if program.skips_rows else 0),
         pin=Pin.ROUTE if any(map(is_discrete, tensors(loop))) else op.pin,
         arguments=(("tiles", tiles),),
     )

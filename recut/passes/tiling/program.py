@@ -68,6 +68,7 @@ class Program(msgspec.Struct, frozen=True):
     outputs: tuple[LoopOutput, ...]
     body: str
     is_compiled: bool  # Inductor generates the body's kernels
+    skips_rows: bool = False  # the loop has one more argument, true for each row that it runs; the rest give zeros
     cost: TileCost = TileCost()
 
 

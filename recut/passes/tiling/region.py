@@ -23,7 +23,7 @@ from recut.ops import is_view
 from recut.partitioner.analysis.blocks import enclosing, find_blocks
 from recut.passes.drafts import Draft, JointStep, NotApplicable, fake, gives_tensor, shape_of_node
 from recut.passes.nodes import name_of_node, tensors
-from recut.passes.tiling.body import Body, BodyInput, product_of, slice_rows
+from recut.passes.tiling.body import Body, product_of, slice_rows
 from recut.passes.tiling.kernels import ROW_MULTIPLE, complete_program
 from recut.passes.tiling.loop import TILED
 from recut.passes.tiling.probes import add_probes
@@ -72,7 +72,7 @@ class WideRegion:
         while more := self._joining(seeds):
             self._spread(more)
         self.least_width = min(width_of(node, layout) for node, layout in self.wide.items())
-        self.members = self._members()
+        self.members = self.find_members()
 
     def _spread(self, seed: fx.Node) -> None:
         self.wide[seed], worklist = RowLayout(-1), [seed]
@@ -117,7 +117,7 @@ class WideRegion:
                 worklist += source.all_input_nodes if is_view(source.target) or is_elementwise(source) else []
         return None
 
-    def _members(self) -> set[fx.Node]:
+    def find_members(self) -> set[fx.Node]:
         """The wide tensors, the exits, and whatever is computed only for them."""
         members = {*self.wide, *self.exits}
         members.update([node.all_input_nodes[0] for node in members if node.target is operator.getitem])
@@ -249,8 +249,8 @@ class Loop:
         transposed = body.call(_aten.permute.default, left, [1, 0])
         return OutputKind.SUM, [body.call(node.target, transposed, right, body.offsets(product.offsets))]
 
-    def _end_body(self) -> list[BodyInput]:
-        """Gives the body its results. Returns the inputs that they need, of which the first has rows."""
+    def _prepare(self, draft: Draft) -> dict[fx.Node, fx.Node]:
+        """Gives the body its results. Returns the loop's argument for each input that they need; the first has rows."""
         body = self._body
         body.graph.output(tuple(part for _, parts in self._outputs for part in parts))
         body.graph.eliminate_dead_code()
@@ -260,21 +260,23 @@ class Loop:
             body.graph.erase_node(unused)
         for placeholder in reversed(used):
             body.rows.append(placeholder)
-        return [body.inputs[node] for node in used]
+        return {node: body.inputs[node].prepare(draft) for node in used}
 
     def add_to(self, draft: Draft) -> list[fx.Node]:
         """Adds the loop. Returns its result for each exit, which `finish` takes, and then each probe."""
-        used = self._end_body()
-        kinds, given = [source.kind for source in used], [source.prepare(draft) for source in used]
+        return self._run(draft, self._prepare(draft))
+
+    def _run(self, draft: Draft, arguments: dict[fx.Node, fx.Node], needed: fx.Node | None = None) -> list[fx.Node]:
+        kinds, given = [self._body.inputs[node].kind for node in arguments], list(arguments.values())
         inputs = tuple(
             LoopInput(
                 kind, shape_of_node(it)[1:] if kind is InputKind.ROWS else shape_of_node(it), dtype_name(fake(it).dtype)
             )
             for kind, it in zip(kinds, given, strict=True)
         )
-        program = Program(inputs, (), encode_body(self._body.graph), self._body.is_compiled)
+        program = Program(inputs, (), encode_body(self._body.graph), self._body.is_compiled, needed is not None)
         text = complete_program(program, [kind for kind, _ in self._outputs], tensors(given))
-        loop = draft.call(TILED, given, text, 1)
+        loop = draft.call(TILED, [*given, *filter(None, [needed])], text, 1)
         return [draft.call(operator.getitem, loop, at) for at in range(len(self._outputs))]
 
     def finish(self, draft: Draft, node: fx.Node, result: fx.Node) -> fx.Node:
@@ -296,7 +298,7 @@ class Loop:
         return draft.move_dim(draft.reshape(result, [*shape[:axis], *shape[axis + 1 :], shape[axis]]), -1, axis)
 
 
-def replaying_loops(region: WideRegion, is_compiled: bool) -> list[Draft]:
+def replaying_loops(region: WideRegion, is_compiled: bool, kind: type[Loop] = Loop) -> list[Draft]:
     """A loop in forward, and one in backward that computes each tile's wide rows again."""
     private = {node for node in region.members if region.members.issuperset(region.step.users(node))}
     drafts = []
@@ -304,7 +306,7 @@ def replaying_loops(region: WideRegion, is_compiled: bool) -> list[Draft]:
         if exits := region.needed_exits(is_backward):
             inside = {*region.wide, *region.descendants(is_backward), *private}
             drafts.append(draft := region.draft_for(exits, is_backward))
-            loop = Loop(region, exits, inside, not is_backward, is_compiled)
+            loop = kind(region, exits, inside, not is_backward, is_compiled)
             for old, result in zip(exits, loop.add_to(draft), strict=True):
                 draft.replace(old, loop.finish(draft, old, result))
     if not drafts:

@@ -6,7 +6,7 @@ import contextlib
 import math
 import weakref
 from collections.abc import Callable, Collection, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,9 +26,13 @@ from recut.compat.modules import PATH_DETOURS
 from recut.compat.tensors import is_tensor
 from recut.errors import ReplayError
 from recut.ops import tensors_in
+from recut.ops.cost import device_name
 from recut.options import TILE_LOSS, Options
+from recut.passes.rewrites import skip_rows
 from recut.passes.tiling.kernels import ROW_MULTIPLE
+from recut.passes.tiling.program import dtype_name
 from recut.runtime.deferred.operands import CopyOnWrite
+from recut.runtime.deferred.record import HeadRecord
 from recut.runtime.deferred.returned import ReturnedLogits
 from recut.runtime.deferred.tensor import DeferredTensor, Logits, may_defer
 
@@ -67,15 +71,6 @@ def _has_hooks(module: nn.Module) -> bool:
     return has_forward_hooks(module) or type(module).__module__.startswith("torch.distributed")
 
 
-class HeadSize(NamedTuple):
-    """What a deferred head would take beyond what was recorded, if it had no tiles."""
-
-    path: str
-    elements: int  # of its logits
-    peak_bytes: int  # at most
-    forward_bytes: int  # all that its forward makes
-
-
 class Heads(TorchFunctionMode):
     """The heads of one call of a model. As a mode, it is in force only where a head may run.
 
@@ -85,15 +80,16 @@ class Heads(TorchFunctionMode):
     def __init__(
         self,
         model: nn.Module,
-        widening: int,
+        options: Options,
         block_paths: Collection[str],
         returned: ReturnedLogits,
         free_bytes: Callable[[], float] | None,
     ) -> None:
         super().__init__()
         self.logits: list[Logits] = []
-        self.declined: list[tuple[str, str]] = []  # a head's path, and why it was not deferred
-        self._model, self._widening, self._returned, self._free_bytes = model, widening, returned, free_bytes
+        self.declined: list[tuple[str, str, str]] = []  # the rewrite, a head's path, and why it was not deferred
+        self._model, self._options, self._returned, self._free_bytes = model, options, returned, free_bytes
+        self._widening = least_widening(options) or math.inf
         self._block_paths, self._has_run_block = block_paths, False
         self._first_node = next_sequence_number()
         self._copies = CopyOnWrite()  # in force while a deferred call has yet to run, in either pass
@@ -123,12 +119,19 @@ class Heads(TorchFunctionMode):
             return function(*args)
         around = [innermost, *callers]
         if any(map(_has_hooks, around[: around.index(self._model)] if self._model in around else around[:1])):
-            self.declined.append((path, "it has hooks, such as FSDP's, which may free its weight before the loss"))
+            self.declined.append(
+                (TILE_LOSS, path, "it has hooks, such as FSDP's, which may free its weight before the loss")
+            )
             return function(*args)
         if not may_defer(args):
-            self.declined.append((path, "it runs under saved-tensor hooks, or on a sparse tensor or a tensor subclass"))
+            self.declined.append(
+                (TILE_LOSS, path, "it runs under saved-tensor hooks, or on a sparse tensor or a tensor subclass")
+            )
             return function(*args)
-        self.logits.append(logits := Logits(path, rows * width, hidden.device, self._copies))
+        kind = hidden.device.type
+        dtype = dtype_name(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype)
+        no_skipping = skip_rows.refusal(self._options, 2 * rows * weight.numel(), dtype, device_name([hidden]))
+        self.logits.append(logits := Logits(HeadRecord(path, rows * width, no_skipping), hidden.device, self._copies))
         with without_torch_function():
             deferred = logits.call(function, args, {})
         set_outermost_dispatch_mode(self._copies, is_on=True)
@@ -195,26 +198,3 @@ class Heads(TorchFunctionMode):
                 if not logits.is_lasting:
                     logits.make_real(reason)
         return values
-
-    @property
-    def applied(self) -> tuple[tuple[str, str, str], ...]:
-        return tuple(
-            (TILE_LOSS, logits.path, tiled.alternative.description) for logits in self.logits for tiled in logits.tiled
-        )
-
-    @property
-    def not_applied(self) -> tuple[tuple[str, str, str], ...]:
-        made = ((one.path, f"the logits were made whole: {one.reason}") for one in self.logits if one.reason)
-        return tuple((TILE_LOSS, *pair) for pair in (*self.declined, *made))
-
-    @property
-    def sizes(self) -> list[HeadSize]:
-        return [
-            HeadSize(
-                logits.path,
-                logits.count,
-                sum(tiled.whole_bytes(with_backward=True) for tiled in logits.tiled),
-                sum(tiled.whole_bytes(with_backward=False) for tiled in logits.tiled),
-            )
-            for logits in self.logits
-        ]

@@ -36,7 +36,8 @@ from recut.passes.symbols import expression_text
 from recut.passes.tiling.region import NARROWER
 from recut.runtime.deferred.calls import RecordedCall
 from recut.runtime.deferred.operands import CopyOnWrite, Operand, TensorLayout, check_in_backward
-from recut.runtime.deferred.tiled import TiledChain, run_tiled, tile_chain
+from recut.runtime.deferred.record import HeadRecord
+from recut.runtime.deferred.tiled import TiledChain, TiledRun, run_tiled, tile_chain
 from recut.runtime.deferred.traces import traced
 
 # These compute the same for a Python number as for a tensor that holds it.
@@ -99,10 +100,8 @@ class Logits:
     They become real all at once, so that a later write to one of them reaches just the others that it should.
     """
 
-    def __init__(self, path: str, count: int, device: torch.device, copies: CopyOnWrite) -> None:
-        self.path, self.count = path, count  # the module that makes them, and their elements
-        self.tiled: list[TiledChain] = []
-        self.reason = ""  # why they became real, if they did
+    def __init__(self, record: HeadRecord, device: torch.device, copies: CopyOnWrite) -> None:
+        self.record = record
         self.is_in_graph = False  # an autograd node takes one of their placeholders as an input
         self.is_open = True  # calls on them may still be recorded
         self.is_lasting = False  # they have outlived the model's call, with copies of all that they come from
@@ -171,11 +170,11 @@ class Logits:
         members = self._held_members()
         needed = dict.fromkeys(call for member in members for call in member.call.chain)
         operands = [operand for call in needed for operand in call.own_operands]
-        if not (members and self.tiled) or self.is_in_graph != self._is_training:
+        if not (members and self.record.runs) or self.is_in_graph != self._is_training:
             return
         if any(operand.has_changed for operand in operands):
             return
-        if sum(operand.held.nbytes for operand in operands) > sum(tiled.whole_bytes(False) for tiled in self.tiled):
+        if sum(operand.held.nbytes for operand in operands) > self.record.whole_bytes(with_backward=False):
             return
         for operand in operands:
             operand.freeze()
@@ -198,7 +197,7 @@ class Logits:
                 results[call] = call.apply_as_recorded(results)
         with _with_history(True), without_torch_function():
             for member in members:
-                self.reason = reason
+                self.record.reason = reason
                 member.made = member.call.fill(results) if self.is_in_graph else results[member.call]
                 version = version_of(member)
                 member.follow(member.made)
@@ -232,15 +231,16 @@ class Logits:
         if any(operand.has_changed for operand in call.operands):
             reason = "a tensor that they come from was changed before the loss"
         elif results is not None and all(layout.device == self._device for layout in results.layouts):
-            if sum(math.prod(layout.shape) for layout in results.layouts) * NARROWER > self.count:
+            if sum(math.prod(layout.shape) for layout in results.layouts) * NARROWER > self.record.elements:
                 if results.container is None and (torch.is_grad_enabled() == self._is_training or self.is_lasting):
                     return self._defer(call, results.layouts[0])
             elif call.base is None:  # a write to a view has to reach the logits
-                if isinstance(tiled := tile_chain(call), TiledChain):
+                is_budgeted = self._is_training and scope.current.budget is not None
+                if isinstance(tiled := tile_chain(call, self.record.no_skipping is None, is_budgeted), TiledChain):
                     differentiable = [layout.requires_grad for layout in results.layouts]
-                    self.tiled.append(tiled)
+                    self.record.runs.append(run := TiledRun(tiled))
                     self.is_in_graph |= any(differentiable)
-                    made = run_tiled(call, tiled, differentiable, self._copies)
+                    made = run_tiled(call, run, differentiable, self._copies)
                     return made[0] if results.container is None else results.container(made)
                 reason = tiled
         self.make_real(reason)

@@ -30,9 +30,10 @@ from recut.runtime.deferred.heads import Heads
 from recut.runtime.offloads import KeptOffload
 from recut.runtime.recording.captured import CapturedBlocks
 from recut.runtime.recording.deliveries import Place
+from recut.runtime.recording.head_room import HeadRoom
 from recut.runtime.recording.monitor import StepMonitor
 from recut.runtime.recording.recorder import ForwardRecorder
-from recut.runtime.recording.step import BlockPlan, CapturedPlan, HeadRoom
+from recut.runtime.recording.step import BlockPlan, CapturedPlan
 from recut.runtime.replay.recorded_results import ResultKey
 from recut.runtime.replay.region_call import RegionConfig
 from recut.runtime.replay.wrapper import wrap
@@ -196,19 +197,22 @@ class BudgetedCall:
 
     def claim_whole_head(self, path: str, elements: int) -> bool:
         """Whether the plan has room for a head with no tiles. What that makes is then not taken for growth."""
-        sizes, spare_bytes = self.head_room
-        size = next((size for size in sizes if size.path == path), None)
-        if size is None:
+        whole, spare_bytes, _ = self.head_room
+        if (head := next((head for head in whole if head.path == path), None)) is None:
             return False
-        growth_bytes = max(0, size.peak_bytes * elements // size.elements - size.peak_bytes)
-        others = list(sizes)
-        others.remove(size)
+        peak_bytes = head.whole_bytes(with_backward=True)
+        growth_bytes = max(0, peak_bytes * elements // head.elements - peak_bytes)
         has_room = self.head_growth_bytes + growth_bytes <= spare_bytes
-        self.head_room = HeadRoom(others, spare_bytes)
+        self.head_room = HeadRoom([other for other in whole if other is not head], spare_bytes)
         if has_room:
             self.head_growth_bytes += growth_bytes
-            self.saved_bytes[self.monitor.place] -= size.forward_bytes * elements // size.elements
+            self.saved_bytes[self.monitor.place] -= head.whole_bytes(with_backward=False) * elements // head.elements
         return has_room
+
+    @property
+    def tile_room_bytes(self) -> int:
+        """How much more than the least the plan lets a tile of a head take."""
+        return self.head_room.tile_bytes
 
     def note_tiles(self, results: Sequence[torch.Tensor], scratch_bytes: int, backward_scratch_bytes: int) -> None:
         """Notes a loss that ran in tiles, whose temporaries no dispatch mode sees."""

@@ -19,7 +19,7 @@ from recut.options import CAPTURE
 from recut.passes.rewrites.expose_sizes import Sizes
 from recut.runtime.capture.call import Offloaded
 from recut.runtime.capture.graph import BlockGraph
-from recut.runtime.deferred.heads import Heads, HeadSize
+from recut.runtime.deferred.heads import Heads
 from recut.runtime.recording.backward import SHARDED_COPIES, RecordedBackward, sharding_bytes
 from recut.runtime.recording.deliveries import Delivered, Place
 from recut.runtime.recording.largest import with_more_tokens
@@ -54,13 +54,6 @@ class CapturedPlan(NamedTuple):
     given_bytes: int
 
 
-class HeadRoom(NamedTuple):
-    """The heads that a plan counts whole, and how much more than that they may take before they run in tiles again."""
-
-    sizes: Sequence[HeadSize] = ()
-    spare_bytes: int = 0
-
-
 class StepGraph(NamedTuple):
     """A recorded step, as the planner takes it."""
 
@@ -83,9 +76,8 @@ class RecordedStep:
         self.recorder = recorder
         self.accumulates = False  # each weight's gradient is resident, and is added to as soon as autograd has it
         self.scale = 1.0  # how many times as many tokens the largest input has
-        self.head_sizes = [size for own in heads for size in own.sizes]
-        self._applied = tuple(line for own in heads for line in own.applied)
-        self._declined = tuple(line for own in heads for line in own.not_applied)
+        self.heads = [logits.record for own in heads for logits in own.logits]
+        self._declined = tuple(line for own in heads for line in own.declined)
         self._declined += tuple((CAPTURE, *pair) for pair in recorder.uncaptured)
         self.outside = PeakEstimate()  # for a part of the root: what the rest of the step takes
         self.after_return = Bounds()  # under a share: what other code was measured to add before backward
@@ -165,8 +157,8 @@ class RecordedStep:
             device=recorder.device,
             caching_allocator=recorder.is_cuda,
             splits_runs=recorder.is_cuda,
-            applied=self._applied,
-            declined=self._declined,
+            applied=tuple(line for head in self.heads for line in head.applied()),
+            declined=(*self._declined, *(line for head in self.heads for line in head.declined)),
             blocks=tuple(
                 _block_of(block, ops[:count], held[at], at in builder.unreached, builder.captured_ops.get(at))
                 for at, block in enumerate(recorder.blocks)

@@ -22,7 +22,8 @@ from recut.partitioner.describe import advice_on_peak, budget_error
 from recut.partitioner.planner import chunk_fits, make_plan, peak_with_every_wrapper
 from recut.runtime.progress import noting_if_slow
 from recut.runtime.recording.deliveries import Place
-from recut.runtime.recording.step import BlockPlan, CapturedPlan, HeadRoom, RecordedStep, StepGraph
+from recut.runtime.recording.head_room import HeadRoom, with_head_room
+from recut.runtime.recording.step import BlockPlan, CapturedPlan, RecordedStep, StepGraph
 from recut.runtime.recording.tables import rows_symbol
 from recut.runtime.share.meter import Bounds, OutsideMemory
 
@@ -173,12 +174,7 @@ class StepPlanner:
                 return refusal
         plan = dataclasses.replace(plan, budget_bytes=budget if isinstance(budget, int) else None)
         self._dump(step, options, plan)
-        # The head was recorded in tiles. Later calls stop tiling it if the budget has room for all of it.
-        sizes, room = self.recorded.head_sizes, HeadRoom()
-        whole_bytes = plan.peak_bytes + in_flight * sum(size.peak_bytes for size in sizes)
-        if isinstance(target, int) and plan.peak_bytes < whole_bytes <= target:
-            room = HeadRoom(sizes, (target - whole_bytes) // in_flight)
-            plan = dataclasses.replace(plan, peak_bytes=whole_bytes, rewrites=())
+        plan, room = with_head_room(step.graph, plan, self.recorded.heads, target if isinstance(target, int) else None)
         log.info("%s", plan)
         fits_as_chunk = len(self.groups) == 1 and (plan.schedule.chained or chunk_fits(step.graph, options, step.sizes))
         blocks = self.recorded.block_plans(step, plan)

@@ -120,11 +120,10 @@ class ModuleConfig:
             free_bytes = functools.partial(root.budget.free_bytes, call.model)
         else:
             return run()
-        widening = least_widening(call.options)
-        if widening is None or dynamo.callback is not None or self.region:
+        if least_widening(call.options) is None or dynamo.callback is not None or self.region:
             return run()
         paths = [*root.budget_blocks, *(path for _, path in call.wrappers)]
-        heads = Heads(call.model, widening, paths, root.returned_logits, free_bytes)
+        heads = Heads(call.model, call.options, paths, root.returned_logits, free_bytes)
         if budget is not None and free_bytes is None:
             budget.heads.append(heads)
         # A head that is no module can run anywhere outside the blocks. Dynamo would trace the mode into a compiled one.

@@ -55,9 +55,19 @@ def test_the_minimum_that_is_given_before_any_backward_holds(name, head):
     assert recut.plans(model)[-1].peak_bytes > 0.8 * refusal.value.minimum_bytes
 
 
-@pytest.mark.parametrize(("length", "tiles"), [(8, 2), (2048, 32)])
-def test_a_tile_takes_three_times_the_input_unless_that_is_tiny(length, tiles):
-    model = set_up(Language())
-    model(*batch(length)).backward()
-    # Three tensors of 300 columns, for an input of 16: at least 19 tiles, and then a power of two.
-    assert recut.plans(model)[-1].rewrites[0][2].endswith(f"in {tiles} tiles")
+@pytest.mark.parametrize(("length", "tiles"), [(8, 2), (2048, 64)])
+def test_a_first_tile_takes_as_much_as_the_input_unless_that_is_tiny(length, tiles):
+    # Three tensors of 300 columns, for an input of 16: at least 57 tiles, and then a power of two.
+    assert tiles_of_step(set_up(Language(), budget="min", rewrites="tile_loss"), batch(length)) == tiles
+
+
+def test_later_tiles_take_the_room_that_the_plan_leaves():
+    model, inputs = set_up(Language(), budget="16MiB", rewrites="tile_loss"), batch(2048)
+    assert [tiles_of_step(model, inputs) for _ in range(2)] == [64, 32]  # of 256 rows, which are enough for a CPU
+    assert recut.plans(model)[-1].rewrites[0][2].endswith("in 32 tiles")
+
+
+def tiles_of_step(model, inputs):
+    with torch.profiler.profile(record_shapes=True) as profile:
+        model(*inputs).backward()
+    return [event.concrete_inputs[2] for event in profile.events() if event.name == "recut::tiled"][-1]
