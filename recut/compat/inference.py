@@ -86,3 +86,48 @@ def compile_inference(module: fx.GraphModule, fakes: Sequence[Any]) -> CompiledF
     settings: Any = torch._inductor.config
     with settings.patch({**IN_ORDER, "triton.cudagraphs": False, "comprehensive_padding": False}):
         return compile_in_order(module, list(fakes), is_inference=True)  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def symbolic_sizes(numbers: Sequence[int]) -> Iterator[tuple[list[Any], Callable[..., Tensor], Callable[[], Any]]]:
+    """A compile of its own, in which each of some numbers is a symbol.
+
+    It gives the symbols, a function that makes a fake tensor like a real one from a shape and any strides, and a
+    function that makes a test of all that was assumed about the symbols.
+    """
+    symbols = ShapeEnv()
+    mode = FakeTensorMode(shape_env=symbols)
+    sources = [ConstantSource(f"size{at}") for at in range(len(numbers))]
+    names = [symbols.create_symbol(*pair, DimDynamic.DYNAMIC) for pair in zip(numbers, sources, strict=True)]
+    sizes = [
+        symbols.create_symintnode(it, hint=n, source=of) for it, n, of in zip(names, numbers, sources, strict=True)
+    ]
+
+    def fake_like(real: Tensor, shape: Sequence[Any], strides: Sequence[int] | None) -> Tensor:
+        with mode:
+            if strides is None:
+                return torch.empty(shape, dtype=real.dtype, device=real.device)
+            return torch.empty_strided(shape, strides, dtype=real.dtype, device=real.device)
+
+    def guards() -> Callable[[Sequence[int]], bool]:
+        facts = [guard.expr for guard in symbols.guards]
+
+        @functools.lru_cache(maxsize=1024)
+        def holds(*given: int) -> bool:
+            values = dict(zip(names, map(sympy.Integer, given), strict=True))
+            return all(fact.xreplace(values) for fact in facts)
+
+        return lambda given: holds(*given)
+
+    with (
+        torch._dynamo.convert_frame.compile_lock,
+        _disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+        _with_all_dispatch_keys(),
+        tracing(TracingContext(mode)),
+        V.set_fake_mode(mode),
+        torch.no_grad(),
+        enable_python_dispatcher(),
+        torch._C._DisableAutocast(),
+    ):
+        yield sizes, fake_like, guards

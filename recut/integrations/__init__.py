@@ -49,6 +49,7 @@ INTEGRATIONS: tuple[Integration, ...] = (
 
 FLASH_ATTENTION_OPS = frozenset(name for library in INTEGRATIONS for name in library.flash_attention_ops)
 GROUPED_MATMUL_OPS = frozenset(name for library in INTEGRATIONS for name in library.grouped_matmul_ops)
+GROUPED_MATMUL_DERIVATIVES = dict(pair for it in INTEGRATIONS for pair in it.grouped_matmul_derivatives.items())
 PERMUTE_OPS = frozenset(name for library in INTEGRATIONS for name in library.permute_ops)
 TRANSPORT_NAMESPACES = frozenset(name for library in INTEGRATIONS for name in library.transport_namespaces)
 UNALIASED_NAMESPACES = frozenset(name for library in INTEGRATIONS for name in library.unaliased_namespaces)

@@ -57,6 +57,8 @@ class Integration:
     # formula of its own for FLOPs or scratch memory gets a case in `ops/cost.py` or `ops/scratch.py`.
     flash_attention_ops: ClassVar[Collection[str]] = ()  # forward kernels with flash-attn's layout and scratch memory
     grouped_matmul_ops: ClassVar[Collection[str]] = ()
+    # Operators that take such a product's arguments and its gradient, and give both gradients; each with that product.
+    grouped_matmul_derivatives: ClassVar[Mapping[str, str]] = {}
     permute_ops: ClassVar[Collection[str]] = ()  # they draw nothing, and their integers follow from integers alone
     transport_namespaces: ClassVar[Collection[str]] = ()  # every operator of these is an opaque transport's
     unaliased_namespaces: ClassVar[Collection[str]] = ()  # of those, the ones that return no view of a shared buffer

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Iterator, Mapping
+from types import MappingProxyType
 from typing import Any
 
 from torch import nn
@@ -15,6 +16,7 @@ from recut.integrations.transformers_cache import is_pretrained_model, with_unin
 
 class Transformers(Integration):
     grouped_matmul_ops = ("transformers::grouped_mm_fallback", "transformers::grouped_mm_fallback_backward")
+    grouped_matmul_derivatives = MappingProxyType({grouped_matmul_ops[1]: grouped_matmul_ops[0]})
     traceable_packages = ("transformers.integrations", "transformers.utils", "kernels")
 
     def while_captured(self) -> contextlib.AbstractContextManager[None] | None:

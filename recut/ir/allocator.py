@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from recut.ir.sizes import Size, total
+
 _MIB = 1 << 20
 _UNIT = 512  # every block is a multiple of this
 _SMALL = _MIB  # requests up to this size share small segments; a remainder of up to this size is not split off
@@ -30,6 +32,11 @@ def allocated_bytes(requested: int) -> int:
 def most_rounding_bytes(total_bytes: Any, count: int, minimum: Callable[[Any, Any], Any]) -> Any:
     """The most that `allocated_bytes` adds to some large storages, given their sum, which `minimum` must accept."""
     return minimum(count * _SMALL, total_bytes // (_OWN_SEGMENT // _SMALL))
+
+
+def with_most_rounding(size: Size, count: int) -> Size:
+    """The most that `allocated_bytes` gives for that many storages of any sizes, given their sum."""
+    return total(size, count * _UNIT, f"min({count * _SMALL},({size})//{_OWN_SEGMENT // _SMALL})")
 
 
 def _round_up(size: int, unit: int) -> int:

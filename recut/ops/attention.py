@@ -47,7 +47,7 @@ KERNELS = {
     ),
 }
 _BACKWARD = frozenset(name for name in KERNELS if name.endswith("_backward"))
-_SEQUENCE_FIRST = (KernelFamily.FLASH, KernelFamily.EFFICIENT)
+SEQUENCE_FIRST = (KernelFamily.FLASH, KernelFamily.EFFICIENT)
 _OPERANDS = (("query", "key", "value"), ("q", "k", "v"))
 _GRADIENTS = ("grad_out", "grad_out_", "grad_output", "dout")
 _SAMPLES = 64  # positions along each side of the square at which a flex mask is sampled
@@ -104,7 +104,7 @@ def shape_of(call: OpCall) -> AttentionShape | None:
     if len(query) != 4:
         return None
     # A kernel that is not listed is taken to have more tokens than heads.
-    sequence_first = family in _SEQUENCE_FIRST if family else _is_surely_less(query[2], query[1])
+    sequence_first = family in SEQUENCE_FIRST if family else _is_surely_less(query[2], query[1])
     heads, tokens = (2, 1) if sequence_first else (1, 2)
     return AttentionShape(query[0], query[heads], query[tokens], key[tokens], query[3], value[3], key[heads], 0)
 

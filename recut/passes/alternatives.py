@@ -92,7 +92,9 @@ class Offered:
         lowered, offers = self.lowered, [self.offers[index] for index in chosen]
         drafts = [draft for offer in offers for draft in offer.drafts]
         for index, offer in zip(chosen, offers, strict=True):
-            for loop in (node for draft in offer.drafts for node in draft.nodes if is_loop(node)):
+            for loop in (
+                node for draft in offer.drafts for node in draft.nodes if is_loop(node) or node in draft.loops
+            ):
                 set_tiles(loop, self.graph.alternatives[index].tiles)
         results = {old: new for draft in drafts for old, new in draft.results.items()}
         for old, new in results.items():
@@ -168,7 +170,11 @@ def offer_alternatives(step: JointStep, sites: Iterable[Site], origins: Origins,
 
 
 def _with_tiles(alternative: Alternative, nodes: _LoweredOffer, tiles: int) -> Alternative:
+    prices = {loop: price for draft in nodes.drafts for loop, price in draft.loops.items()}
+
     def priced(op: Op, node: fx.Node) -> Op:
+        if node in prices:
+            return prices[node](op, tiles)
         return with_loop_costs(op, node, tiles) if is_loop(node) else op
 
     replacements = tuple((at, tuple(map(priced, ops, nodes.op_nodes[at]))) for at, ops in alternative.replacements)
@@ -190,16 +196,21 @@ def _lower_offer(step: JointStep, offer: Offer, builder: GraphBuilder) -> tuple[
     own = [value for value in range(count, len(builder.values)) if value not in replaced]
     positions = replaced | {value: at for at, value in enumerate(own, count)}
     dead = _dead_ops(step, set(replaced.values()), {value for op in builder.ops for value in op.inputs})
+    gone = dead.union(step.position[node] for draft in offer.drafts for node in draft.moved)
     for draft in offer.drafts:
-        readers = (at for old in draft.results for at in step.readers[lowered.reads[old][0]] if at not in dead)
+        readers = (at for old in draft.results for at in step.readers[lowered.reads[old][0]] if at not in gone)
         if any(at <= step.position[draft.anchor] for at in readers):
             raise NotApplicable("one of its results is read before the others can be computed")
-    span = sorted(dead.union(added))
-    ops = {at: [] if at in dead else [step.graph.ops[at]] for at in span}
-    nodes = {at: [] if at in dead else [lowered.op_nodes[at]] for at in span}
+    span = sorted(gone.union(added))
+    ops = {at: [] if at in gone else [step.graph.ops[at]] for at in span}
+    nodes = {at: [] if at in gone else [lowered.op_nodes[at]] for at in span}
     for at, indices in added.items():
         ops[at] += [builder.ops[index].renumbered(positions) for index in indices]
         nodes[at] += [builder.op_nodes[index] for index in indices]
+    for draft in offer.drafts:
+        for node in (it for it in draft.moved if step.position[it] not in dead):
+            ops[step.position[draft.anchor]].append(step.graph.ops[step.position[node]])
+            nodes[step.position[draft.anchor]].append(node)
     # A gradient that forward has made is among them, so no save method may take any.
     values = tuple(dataclasses.replace(builder.values[value], is_dense=False) for value in own)
     _refuse_size_reads(step, [lowered.op_nodes[at] for at in dead])

@@ -6,6 +6,7 @@ The new nodes have no readers unless a plan takes them; see `alternatives.py`.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
@@ -17,7 +18,8 @@ from recut.compat.joint import is_tangent
 from recut.compat.meta import CHECKPOINT_ID, CHECKPOINT_POLICY, CUSTOM, FAKE_VALUE, STACK_TRACE
 from recut.compat.nodes import binds_sizes, create_node, symbol_bindings, sympy_expression
 from recut.compat.operators import fake_mode_of, is_surely_contiguous
-from recut.ir.graph import Op, Pin, Work
+from recut.ir.graph import Op, Owner, Pin, Work
+from recut.ir.sizes import evaluate
 from recut.ops import aten, is_built_in, is_view
 from recut.passes.fake_results import FakeResults
 from recut.passes.lower import Descriptions, Lowered
@@ -75,6 +77,25 @@ class JointStep:
     def bindings(self) -> dict[Any, fx.Node]:
         return symbol_bindings(self.joint)
 
+    @functools.cached_property
+    def tangents(self) -> list[frozenset[int]]:
+        """For each op, the gradients of the step's outputs from which it follows."""
+        of_value = {at: frozenset([at]) for at, value in enumerate(self.graph.values) if value.owner is Owner.TANGENT}
+        found = []
+        for op in self.graph.ops:
+            found.append(own := frozenset[int]().union(*filter(None, map(of_value.get, op.inputs))))
+            of_value.update(dict.fromkeys(op.outputs, own))
+        return found
+
+    def bytes_of(self, node: fx.Node) -> int:
+        """The bytes of a node's storage, at the traced sizes."""
+        return evaluate(self.graph.values[self.lowered.reads[node][0]].bytes, self.symbols)
+
+    def common_path(self, nodes: Iterable[fx.Node]) -> str:
+        """The innermost module around some ops."""
+        steps = zip(*(path.split(".") for path in set(map(self.path_of, nodes))), strict=False)
+        return ".".join(same[0] for same in itertools.takewhile(lambda names: len(set(names)) == 1, steps))
+
     def op_of(self, node: fx.Node) -> Op | None:
         return self.graph.ops[self.position[node]] if node in self.position else None
 
@@ -106,6 +127,8 @@ class Draft:
         self.nodes: list[fx.Node] = []
         self.results: dict[fx.Node, fx.Node] = {}  # for each old value, the node that stands for it
         self.substitutes: dict[fx.Node, fx.Node] = {}  # what `early` gives in place of a node
+        self.moved: list[fx.Node] = []  # old ops from before the anchor that must wait for the new ones
+        self.loops: dict[fx.Node, Callable[[Op, int], Op]] = {}  # what gives each loop's costs for a number of tiles
         self._shared: dict[Hashable, Any] = {}
 
     def call(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:

@@ -19,6 +19,7 @@ from recut.passes.reorder import reorder_forward
 from recut.passes.rewrites.accumulate import accumulate_gradients, noting_accumulation
 from recut.passes.rewrites.cse import merge_duplicates
 from recut.passes.rewrites.extrema import recompute_extrema
+from recut.passes.rewrites.frozen_experts import drop_unread_weight_gradients
 from recut.passes.rewrites.nested_regions import expose_aliases
 from recut.passes.rewrites.offers import offer_rewrites
 from recut.passes.rewrites.small_results import copy_small_results
@@ -39,6 +40,7 @@ def lower_joint(
     """The passes over the joint graph, and then the planner's graph with the alternatives that rewrites offer."""
     expose_aliases(joint.graph)
     merge_duplicates(joint.graph, origins, across_blocks=not options.recomputes)
+    drop_unread_weight_gradients(joint.graph)
     recompute_extrema(joint.graph, fuses=options.compiler is Compiler.INDUCTOR)
     copy_small_results(joint.graph, outputs)
     if options.offered_rewrites:

@@ -20,6 +20,8 @@ _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "Mul": operator.mul,
     "FloorDiv": operator.floordiv,
     "CleanDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
     "Max": torch.sym_max,
     "Min": torch.sym_min,
 }
@@ -40,7 +42,7 @@ def build_size(number: Any, of_symbol: Callable[[Any], fx.Node], call: Callable[
 
 def take_sizes_from_symbols(graph: fx.Graph) -> None:
     """Edits the joint graph in place, wherever it reads the size of a tensor that it computes."""
-    targets = torch.ops.aten.sym_size.int, torch.ops.aten.sym_numel.default
+    targets = torch.ops.aten.sym_size.int, torch.ops.aten.sym_stride.int, torch.ops.aten.sym_numel.default
     readers = [node for target in targets for node in graph.find_nodes(op="call_function", target=target)]
     inputs = {it: node for it, node in symbol_bindings(graph).items() if node.op == "placeholder"} if readers else {}
     for node in readers:

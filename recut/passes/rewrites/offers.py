@@ -6,20 +6,23 @@ import math
 
 from torch import fx
 
-from recut.options import EXPERT_GRADIENT, SKIP_ROWS, TILE_LOSS, TILE_ROWS, Compiler, Options
+from recut.options import EXPERT_GRADIENT, SKIP_ROWS, TILE_ATTENTION, TILE_LOSS, TILE_ROWS, Compiler, Options
 from recut.passes.alternatives import Offered, declined_site, offer_alternatives
 from recut.passes.drafts import JointStep
 from recut.passes.lower import Lowered
 from recut.passes.origins import Origins
 from recut.passes.rewrites.expert_gradient import expert_sites
+from recut.passes.rewrites.tile_attention import attention_sites
 from recut.passes.rewrites.tile_loss import loss_sites
-from recut.passes.rewrites.tile_rows import layer_sites, least_hidden_bytes
+from recut.passes.rewrites.tile_rows import row_sites
+from recut.passes.spans.scope import Scope
 from recut.passes.tiling.region import find_regions
 
 _NOTHING_FOUND = {
     EXPERT_GRADIENT: "no product's rows are multiplied by routing weights that need a gradient",
     TILE_LOSS: "no product widens rows that row-wise work then reduces to a loss",
-    TILE_ROWS: "no layer has hidden rows that are large beside the gradients, and only row-wise work on them",
+    TILE_ATTENTION: "no attention without dropout has several heads, and is large beside the gradients",
+    TILE_ROWS: "no span of row-wise work has tensors that are large beside its own results and the gradients",
 }
 
 
@@ -28,12 +31,12 @@ def offer_rewrites(joint: fx.Graph, lowered: Lowered, origins: Origins, options:
     if not (allowed := options.offered_rewrites):
         return Offered(lowered)
     step, is_compiled = JointStep(joint, lowered), options.compiler is Compiler.INDUCTOR
-    least_bytes = least_hidden_bytes(step, options) if TILE_ROWS in allowed else math.inf
-    heads, layers = find_regions(step, least_bytes) if {TILE_LOSS, TILE_ROWS} & {*allowed} else ([], [])
+    heads, scope = find_regions(step, math.inf)[0] if TILE_LOSS in allowed else [], Scope(step, options)
     found = {
         EXPERT_GRADIENT: expert_sites(step),
         TILE_LOSS: loss_sites(step, heads, options, is_compiled),
-        TILE_ROWS: layer_sites(step, layers, is_compiled),
+        TILE_ATTENTION: attention_sites(step, scope, is_compiled),
+        TILE_ROWS: row_sites(step, scope, is_compiled),
     }
     sites = []
     for rewrite in filter(allowed.__contains__, found):

@@ -1,46 +1,105 @@
-"""The `tile_rows` rewrite: runs an MLP or the experts a few rows at a time, so their hidden rows never exist whole.
+"""The `tile_rows` rewrite: runs all the work between two attention calls a few tokens at a time.
 
-Backward computes each tile's hidden rows again, and each tile costs a pass over the weights and their gradients. So it
-is slower than a plain replay, and serves where one layer's hidden rows set the peak, as at long context.
+Backward computes each tile again, and each tile costs a pass over the weights and their gradients. So it is slower than
+a plain replay, and serves where one block's own tensors set the peak, as at long context.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
-from recut.ir.graph import Work
+from torch import fx
+
+from recut.ir.graph import PRODUCTS, Work
 from recut.ir.sizes import evaluate
-from recut.options import TILE_ROWS, Options
-from recut.passes.alternatives import Offer, Site
-from recut.passes.drafts import JointStep, NotApplicable
-from recut.passes.tiling.region import FoundRegion, WideRegion, replaying_loops
+from recut.options import TILE_ROWS
+from recut.passes.alternatives import Offer, Site, declined_site
+from recut.passes.drafts import JointStep, NotApplicable, fake, shape_of_node
+from recut.passes.nodes import name_of_node, view_chain
+from recut.passes.spans.axis import Axis, may_split
+from recut.passes.spans.body import LoopWriter
+from recut.passes.spans.costs import Tiling
+from recut.passes.spans.places import Part, Place, Split, split_from
+from recut.passes.spans.routing import is_grouped_product, split_grouped
+from recut.passes.spans.runs import Run, escaping, find_spans
+from recut.passes.spans.scope import Scope
+from recut.passes.symbols import size_of
+from recut.passes.tiling.kernels import ROW_MULTIPLE
+from recut.passes.tiling.rows import RESHAPES
 
-_TILE_COUNTS = (4, 16)
-_SHARE_OF_GRADIENTS = 32  # hidden rows of under one part in this many of the gradients are not worth a loop
-
-
-def least_hidden_bytes(step: JointStep, options: Options) -> int:
-    """Hidden rows that are smaller than this could lower no peak by much, since every plan holds the gradients."""
-    graph = step.graph
-    may_grow = any(isinstance(symbol.size, int) for symbol in graph.symbols)
-    if options.rewrites != "auto" or may_grow:
-        return 0
-    return sum(evaluate(graph.values[it].bytes, step.symbols) for it in set(graph.gradients)) // _SHARE_OF_GRADIENTS
-
-
-def layer_sites(step: JointStep, regions: Iterable[FoundRegion], is_compiled: bool) -> Iterator[Site]:
-    """A site for each pair of products with only row-wise work between them."""
-    for seed, region in regions:
-        assert isinstance(region, WideRegion)
-        path = step.path_of(seed)
-        is_grouped = step.graph.ops[step.position[seed]].work is Work.GROUPED_MATMUL
-        layer = path if is_grouped else path.rpartition(".")[0]
-        yield Site(TILE_ROWS, layer, functools.partial(_offer, region, is_grouped, is_compiled))
+_TILE_COUNTS = (4, 16, 64)
+_SMALL_TILE = 4  # more tiles gain little once a tile holds one part in this many of what the loop is given and gives
+_LEAST_GAIN = 2.5  # a loop's own tensors must come to this many of the largest that it gives
+_SEEDS = ("aten::mm", "aten::addmm", "aten::mean", "aten::var_mean", "aten::native_layer_norm", "aten::_fused_rms_norm")
 
 
-def _offer(region: WideRegion, is_grouped: bool, is_compiled: bool) -> Offer:
-    if region.is_returned:
-        raise NotApplicable("the model returns its hidden rows")
-    form = f"replays and differentiates {'the experts' if is_grouped else 'a dense MLP'}"
-    return Offer(form, replaying_loops(region, is_compiled), region.tile_counts(_TILE_COUNTS))
+def row_sites(step: JointStep, scope: Scope, is_compiled: bool) -> Iterator[Site]:
+    """A site for each span that works token by token, among the ops that `scope` still has."""
+    for seed in scope.seeds(lambda node: name_of_node(node) in _SEEDS or is_grouped_product(node)):
+        if (found := _token_split(step, seed)) is None:
+            continue
+        left_out: set[fx.Node] = set()
+        while True:
+            axis = Axis(step, seed, *found, functools.partial(_accepts, scope, seed, left_out))
+            if not (more := escaping(axis, spans := find_spans(axis))):
+                break
+            left_out |= more
+        scope.take([*axis.splits, *left_out])
+        for span in spans:
+            if any(run.is_backward for run in span):
+                yield from _sites(axis, span, is_compiled)
+
+
+def _accepts(scope: Scope, seed: fx.Node, left_out: Collection[fx.Node], node: fx.Node, split: Split) -> bool:
+    return node not in left_out and scope.allows(node, seed)
+
+
+def _token_split(step: JointStep, seed: fx.Node) -> tuple[Split, object] | None:
+    """A seed's split, and the length of the axis. That is the longest dimension that its rows were flattened from."""
+    rows = seed.all_input_nodes[name_of_node(seed) == "aten::addmm"]
+    if not may_split(step, seed) or fake(rows).dim() < 2:
+        return None
+    if is_grouped_product(seed):
+        count = shape_of_node(rows)[0]
+        return (split := split_grouped(seed, Place(Part.TILE), count)) and (split, count)
+    chain = [rows]
+    while name_of_node(chain[-1]) in RESHAPES and fake(chain[-1]).dim() == 2:
+        chain.append(view_chain(chain[-1])[1])
+    shape = shape_of_node(chain[-1])
+    if len(shape) < 2 or shape[-1] != shape_of_node(rows)[-1]:
+        chain, shape = chain[:1], shape_of_node(rows)
+    dim = max(reversed(range(len(shape) - 1)), key=lambda at: evaluate(size_of(shape[at]), step.symbols))
+    place: Place | None = Place(Part.TILE, dim)
+    for view, source in zip(chain[-2::-1], chain[:0:-1], strict=True):
+        place = place and (split := split_from(view, source, place, shape[dim])) and split.results[0]
+    return place and (split := split_from(seed, rows, place, shape[dim])) and (split, shape[dim])
+
+
+def _sites(axis: Axis, span: Sequence[Run], is_compiled: bool) -> list[Site]:
+    """There is none if the span's own tensors are not much larger than those that it would have to hold whole."""
+    step, path = axis.step, axis.step.common_path(span[0].members)
+    try:
+        loops = [LoopWriter(axis, run, Tiling(axis.unit, ROW_MULTIPLE), is_compiled) for run in span if run.exits]
+    except NotApplicable as error:
+        return [declined_site(TILE_ROWS, path, str(error))]
+    whole_bytes = max(step.bytes_of(node) for run in span for node in run.exits)
+    ratio = max(loop.trace.untiled_bytes() for loop in loops) / max(1, whole_bytes)
+    return [Site(TILE_ROWS, path, functools.partial(_offer, axis, span, loops, ratio))] if ratio > _LEAST_GAIN else []
+
+
+def _offer(axis: Axis, span: Sequence[Run], loops: Sequence[LoopWriter], ratio: float) -> Offer:
+    step, length = axis.step, axis.unit
+    counts = [it for it in _TILE_COUNTS if it == _TILE_COUNTS[0] or it < _SMALL_TILE * ratio]
+    if not (counts := [it for it in counts if not isinstance(length, int) or length >= it * ROW_MULTIPLE]):
+        raise NotApplicable(f"it has only {length} rows")
+    ops = {node: step.graph.ops[step.position[node]] for node in span[0].members}
+    origin = max(ops, key=lambda node: (ops[node].work in PRODUCTS, evaluate(ops[node].flops, step.symbols)))
+    if any(op.work is Work.GROUPED_MATMUL for op in ops.values()):
+        what = "a routed layer" if any(op.target == "aten::sort" for op in ops.values()) else "the experts"
+    else:
+        widths = [shape_of_node(node)[-1] for node, op in ops.items() if op.target in _SEEDS[:2]]
+        given = {size for node in span[0].exits for size in shape_of_node(node)[-1:] if isinstance(size, int)}
+        is_wider = any(isinstance(width, int) and width > max(given, default=width) for width in widths)
+        what = "a dense MLP" if is_wider else "projections and norms"
+    return Offer(f"replays and differentiates {what}", [loop.draft(origin) for loop in loops], counts)

@@ -1,0 +1,138 @@
+"""Follows one axis, such as the tokens or the heads, through both passes of a block."""
+
+from __future__ import annotations
+
+import heapq
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from recut.compat.meta import FAKE_VALUE
+from recut.compat.nodes import binds_sizes
+from recut.ir.graph import Pin, Work
+from recut.ops import is_built_in, is_view
+from recut.passes.drafts import JointStep, gives_tensor, shape_of_node
+from recut.passes.nodes import elements, tensors
+from recut.passes.spans import routing
+from recut.passes.spans.places import WHOLE, Part, Place, Split, is_fill, quotient, result_shapes, split_from
+
+
+def maker_of(node: fx.Node) -> tuple[fx.Node, int]:
+    """The call that gives a tensor, and the tensor's position among those that it gives."""
+    if node.target is not operator.getitem:
+        return node, 0
+    maker = node.all_input_nodes[0]
+    earlier = (part for key, part in elements(maker.meta[FAKE_VALUE]) or () if key < node.args[1])
+    return maker, sum(hasattr(part, "shape") for part in earlier)
+
+
+def may_split(step: JointStep, node: fx.Node) -> bool:
+    """Whether an op may run in a loop at all. A route may, since backward then takes it from forward."""
+    op = step.op_of(node)
+    if op is None or op.is_random or op.pin not in (None, Pin.ROUTE) or binds_sizes(node) or is_fill(node):
+        return False
+    is_known = is_built_in(node.target) or op.work in (Work.GROUPED_MATMUL, Work.ATTENTION)
+    numbers = (source.meta.get(FAKE_VALUE) for source in node.all_input_nodes if not gives_tensor(source))
+    return is_known and all(isinstance(number, int | torch.SymInt) for number in numbers)
+
+
+class Axis:
+    """The ops that an axis reaches from one of them, each with its split.
+
+    `unit` divides the axis in every tensor. An op is taken only if `accepts` says so, and keeps the first split that is
+    found for it. Where two neighbours disagree, they cannot share a loop.
+    """
+
+    def __init__(
+        self, step: JointStep, seed: fx.Node, split: Split, unit: Any, accepts: Callable[[fx.Node, Split], bool]
+    ) -> None:
+        self.step, self.unit, self._accepts = step, unit, accepts
+        self.splits: dict[fx.Node, Split] = {}
+        self._places: dict[fx.Node, Place] = {}  # of tensors, as their makers or their first readers have them
+        self._readers: list[tuple[int, fx.Node]] = []  # a heap of ops that read one of those
+        self._wanted: list[tuple[fx.Node, Place]] = []
+        self._views: dict[tuple[fx.Node, Place], Split | None] = {}
+        self._take(seed, split)
+        while self._readers or self._wanted:
+            if self._readers:
+                self._follow_operands(heapq.heappop(self._readers)[1])
+            else:
+                self._follow_result(*self._wanted.pop())
+
+    def view_split(self, view: fx.Node, place: Place) -> Split | None:
+        """How a view splits, if its reader wants it at some place."""
+        if (view, place) not in self._views:
+            maker, position = maker_of(view)
+            passes = place.part is Part.TILE and (place.meaning is None or routing.keeps_meaning(maker))
+            is_followed = passes and is_view(maker.target) and not binds_sizes(maker)
+            self._views[view, place] = split_from(maker, position, place, self.unit) if is_followed else None
+        return self._views[view, place]
+
+    def source(self, node: fx.Node, place: Place) -> tuple[fx.Node, Place]:
+        """The furthest tensor of which one at some place is a view, with that tensor's place."""
+        while (split := self.view_split(node, place)) is not None:
+            ((node, place),) = split.operands.items()
+        return node, place
+
+    def sources(self, op: fx.Node) -> Iterator[tuple[fx.Node, Place]]:
+        return (self.source(*operand) for operand in self.splits[op].operands.items())
+
+    def gives(self, node: fx.Node, place: Place) -> bool:
+        """Whether the op that makes a tensor gives it at a place where another op of its loop could read it."""
+        maker, position = maker_of(node)
+        is_readable = place.part is not Part.TERM or place.meaning is not None
+        return maker in self.splits and self.splits[maker].results[position] == place and is_readable
+
+    def _take(self, node: fx.Node, split: Split | None) -> None:
+        if split is None or not self._divides(node, split) or not self._accepts(node, split):
+            return
+        self.splits[node] = split = routing.with_groups(node, split)
+        self._note_results(node, split)
+        self._wanted += [pair for pair in self.sources(node) if pair[1].part is Part.TILE]
+
+    def _divides(self, node: fx.Node, split: Split) -> bool:
+        shapes = (*map(shape_of_node, split.operands), *result_shapes(node))
+        tiled = zip(shapes, (*split.operands.values(), *split.results), strict=True)
+        sizes = {(shape[place.dim], place) for shape, place in tiled if place.part is Part.TILE}
+        is_divided = all(quotient(size, place.outer * self.unit) is not None for size, place in sizes)
+        return is_divided and all(routing.keeps_rows(*pair) for pair in sizes)
+
+    def _note_results(self, maker: fx.Node, split: Split) -> None:
+        picks = [maker] if gives_tensor(maker) else filter(gives_tensor, self.step.users(maker))
+        for result in picks:
+            self._note(result, split.results[maker_of(result)[1]])
+
+    def _note(self, node: fx.Node, place: Place) -> None:
+        if place.part is not Part.TILE and place.meaning is None:
+            return
+        self._places[node] = place
+        for user in self.step.users(node):
+            if user in self.step.position:
+                heapq.heappush(self._readers, (self.step.position[user], user))
+            elif is_view(user.target) and tensors(user) and (split := self._plainly(user, node, place)):
+                self._note_results(user, split)
+
+    def _plainly(self, node: fx.Node, operand: fx.Node, place: Place) -> Split | None:
+        if place.part is not Part.TILE or (place.meaning is not None and not routing.keeps_meaning(node)):
+            return None
+        return split_from(node, operand, place, self.unit)
+
+    def _follow_operands(self, node: fx.Node) -> None:
+        if node in self.splits or not may_split(self.step, node):
+            return
+        known = [(operand, self._places[operand]) for operand in node.all_input_nodes if operand in self._places]
+        routed = routing.split_routed(node, self._places.get, self.unit)
+        self._take(node, routed or next(filter(None, (self._plainly(node, *pair) for pair in known)), None))
+
+    def _follow_result(self, node: fx.Node, place: Place) -> None:
+        """A reader wants a tensor at a place. Its maker may then be split so, and so may its other readers."""
+        if node in self._places or is_fill(node) or routing.is_local(place) or place == WHOLE:
+            return
+        maker, position = maker_of(node)
+        if maker not in self.splits and may_split(self.step, maker):
+            self._take(maker, split_from(maker, position, place, self.unit))
+        if node not in self._places:
+            self._note(node, place)

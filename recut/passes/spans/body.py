@@ -1,0 +1,202 @@
+"""Writes the loop for one run. Its body calls the joint graph's own operators, on tensors with a shorter axis."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import torch
+from torch import fx
+
+from recut.compat.meta import FAKE_VALUE
+from recut.compat.modes import named_arguments
+from recut.compat.nodes import sympy_expression
+from recut.ir.graph import Pin
+from recut.ops import is_discrete
+from recut.passes.drafts import Draft, NotApplicable, fake, gives_tensor, shape_of_node
+from recut.passes.layout import memory_order
+from recut.passes.nodes import name_of_node
+from recut.passes.spans.axis import Axis, maker_of
+from recut.passes.spans.costs import Tiling, Trace, loop_prices
+from recut.passes.spans.loop import SPLIT_LOOP, LoopTensor, Number, SpanProgram
+from recut.passes.spans.places import Part, Place, Split, is_fill, is_whole_slice, quotient, result_shapes
+from recut.passes.spans.routing import is_local
+from recut.passes.spans.runs import Run, computed_in, is_route
+from recut.passes.tiling.body import constant_of, positional_arguments
+from recut.passes.tiling.program import dtype_name, encode_body
+from recut.passes.tiling.rows import RESHAPES, counts_up
+
+_aten = torch.ops.aten
+_SHAPE_ARGUMENTS = ("size", "shape", "input_sizes")
+_LARGE_TERM = 1 << 20  # elements; a product this large is added to its sum by its own kernel
+
+
+class LoopWriter:
+    """The loop of one run, as a draft. `trace` has what its body holds, and when."""
+
+    def __init__(self, axis: Axis, run: Run, tiling: Tiling, is_compiled: bool) -> None:
+        self._axis, self._run, self._tiling, self._is_compiled = axis, run, tiling, is_compiled
+        self._step, self._computed = axis.step, computed_in(axis, run)
+        self._graph = fx.Graph()
+        self._graph.placeholder("count")
+        self._inputs: dict[tuple[fx.Node, Place], fx.Node] = {}
+        self._numbers: dict[tuple[Any, bool], fx.Node] = {}  # each with whether it is for one step of the axis
+        self._tiles: dict[tuple[fx.Node, Place], fx.Node] = {}
+        self._calls: dict[fx.Node, fx.Node] = {}
+        self._shapes: dict[fx.Node, Sequence[Any]] = {}
+        self.trace = Trace(self._step, self._graph)
+        products = {node for node in run.exits if self._is_large_product(node)}
+        for node in run.members:
+            if node not in products:
+                self._op(node)
+        parts = [
+            part for node in run.exits for part in (self._factors(node) if node in products else [self._exit(node)])
+        ]
+        self._graph.output(tuple(parts))
+        self._results = [self._result(node, node in products) for node in run.exits]
+
+    def _place_of(self, node: fx.Node) -> Place:
+        maker, position = maker_of(node)
+        if not gives_tensor(node) or is_local(place := self._axis.splits[maker].results[position]):
+            raise NotApplicable(f"a result of {name_of_node(maker)} that no tile could give is needed")
+        return place
+
+    def _exit(self, node: fx.Node) -> fx.Node:
+        self._place_of(node)
+        return self._picked(node, self._calls[maker_of(node)[0]])
+
+    def _is_large_product(self, node: fx.Node) -> bool:
+        if name_of_node(node) != "aten::mm" or self._place_of(node).part is not Part.TERM:
+            return False
+        return isinstance(count := math.prod(shape_of_node(node)), int) and count >= _LARGE_TERM
+
+    def _factors(self, node: fx.Node) -> list[fx.Node]:
+        self.trace.note_product(node)
+        return [self._tile(operand, self._axis.splits[node].operands[operand]) for operand in node.all_input_nodes]
+
+    def _number(self, size: Any, is_scaled: bool = False) -> Any:
+        if isinstance(size, int) and not is_scaled:
+            return size
+        if (size, is_scaled) not in self._numbers:
+            self._numbers[size, is_scaled] = self._graph.placeholder(f"number{len(self._numbers)}")
+        return self._numbers[size, is_scaled]
+
+    def _shape(self, whole: Sequence[Any], place: Place) -> list[Any]:
+        shape = list(map(self._number, whole[: place.dim] if place.part is Part.TILE else whole))
+        if place.part is Part.TILE:
+            if (per_step := quotient(whole[place.dim], self._tiling.length)) is None:
+                raise NotApplicable("the tiles do not divide one of its tensors")
+            shape += [self._number(per_step, True), *map(self._number, whole[place.dim + 1 :])]
+        return shape
+
+    def _tile(self, node: fx.Node, place: Place) -> fx.Node:
+        if (node, place) not in self._tiles:
+            self._tiles[node, place] = tile = self._new_tile(node, place)
+            self._shapes[tile] = self._shape(shape_of_node(node), place)
+        return self._tiles[node, place]
+
+    def _new_tile(self, node: fx.Node, place: Place) -> fx.Node:
+        maker, call = maker_of(node)[0], self._graph.call_function
+        if (split := self._axis.view_split(node, place)) is not None:
+            return self.trace.note_view(self._picked(node, self.trace.note_view(self._repeat(maker, split))))
+        if maker in self._computed and self._axis.gives(node, place):
+            return self._picked(node, self._op(maker))
+        shape, like = self._shape(shape_of_node(node), place), {"dtype": fake(node).dtype, "device": fake(node).device}
+        if is_fill(node) and (number := constant_of(node)) is not None:
+            tile = call(_aten.full.default, (shape, number), like)
+        elif is_fill(node):
+            tile = call(_aten.empty.memory_format, (shape,), like)
+        elif place.meaning is not None and counts_up(node):
+            tile = call(
+                torch.ops.prims.iota.default, (*shape,), {"start": 0, "step": 1, "requires_grad": False, **like}
+            )
+        elif is_local(place) or place.part is Part.TERM:
+            raise NotApplicable("it reads routed rows that were ordered or counted elsewhere")
+        else:
+            tile = self._inputs[node, place] = self._graph.placeholder(f"input{len(self._inputs)}")
+        self.trace.note_tensor(tile, node, place)
+        return tile
+
+    def _picked(self, node: fx.Node, made: fx.Node) -> fx.Node:
+        if node.target is not operator.getitem:
+            return made
+        return self.trace.note_view(self._graph.call_function(operator.getitem, (made, node.args[1])))
+
+    def _op(self, node: fx.Node) -> fx.Node:
+        if node not in self._calls:
+            self._calls[node] = made = self._repeat(node, self._axis.splits[node])
+            self.trace.note_op(made, node, self._axis.splits[node])
+        return self._calls[node]
+
+    def _repeat(self, node: fx.Node, split: Split) -> fx.Node:
+        """A call on tiles. A view becomes a reshape, since a tile need not have the whole tensor's strides."""
+        tiles = {operand: self._tile(operand, place) for operand, place in split.operands.items()}
+        name, shape = name_of_node(node), self._shape(result_shapes(node)[0], split.results[0])
+        if name in RESHAPES or name in ("aten::detach", "aten::alias") or is_whole_slice(node):
+            (source,) = tiles.values()
+            while source.target is _aten.reshape.default and self._shapes[source] != shape:
+                source = source.all_input_nodes[0]
+            if self._shapes[source] == shape:
+                return source
+            return self._graph.call_function(_aten.reshape.default, (source, shape))
+        given = named_arguments(node.target, node.args, dict(node.kwargs))
+        shaped = {key: shape for key in _SHAPE_ARGUMENTS if key in given}
+        others = {key: value for key, value in given.items() if key not in shaped}
+        named = dict(
+            fx.map_arg(others, lambda it: tiles.get(it) or self._number(sympy_expression(it.meta[FAKE_VALUE])))
+        )
+        named |= shaped
+        return self._graph.call_function(node.target, tuple(positional_arguments(node.target, named)), named)
+
+    def _formal(self, size: Any) -> int | Number:
+        return size if isinstance(size, int) else Number(list(self._numbers.values()).index(size))
+
+    def _result(self, node: fx.Node, is_product: bool) -> LoopTensor:
+        place, value = self._place_of(node), fake(node)
+        if (order := memory_order(value)) is None:
+            raise NotApplicable(f"the result of {name_of_node(maker_of(node)[0])} has gaps in memory")
+        is_widened = place.part is Part.TERM and not is_discrete(value)
+        dtype = torch.promote_types(value.dtype, torch.float32) if is_widened else value.dtype
+        shape = tuple(self._formal(self._number(size)) for size in shape_of_node(node))
+        outer, is_on_host = self._formal(self._number(place.outer)), value.device.type == "cpu"
+        return LoopTensor(place.part, place.dim, outer, shape, dtype_name(dtype), order, is_on_host, is_product)
+
+    def draft(self, origin: fx.Node) -> Draft:
+        """The loop in the place of its run, with the source and the module of `origin`."""
+        step, run = self._step, self._run
+        draft = Draft(step, self._anchor(), origin)
+        draft.moved = [node for node in run.followers if step.position[node] < step.position[draft.anchor]]
+        given = [draft.early(node) for node, _ in self._inputs]
+        program = msgspec.json.encode(self._program()).decode()
+        loop = draft.call(SPLIT_LOOP, given, program, 1, [draft.size(size) for size, _ in self._numbers])
+        for at, node in enumerate(run.exits):
+            draft.results[node] = draft.cast(draft.call(operator.getitem, loop, at), fake(node).dtype)
+        decides = any(is_route(self._axis, node) for node in run.members if not run.is_backward)
+        prices = loop_prices(self.trace, self._tiling, self._is_compiled)
+        draft.loops[loop] = functools.partial(prices, Pin.ROUTE if decides else None)
+        return draft
+
+    def _anchor(self) -> fx.Node:
+        """The last member before any follower, unless an input is made later than that."""
+        step, run = self._step, self._run
+        members = [step.position[node] for node in run.members]
+        ready = max((step.producers[it] for node, _ in self._inputs for it in step.lowered.reads[node]), default=-1)
+        awaited = step.position[run.followers[0]] if run.followers else math.inf
+        at = max(max(at for at in members if at < awaited), min(at for at in members if at > ready))
+        return step.lowered.op_nodes[at]
+
+    def _program(self) -> SpanProgram:
+        inputs = []
+        for (_, place), tile in self._inputs.items():
+            shape = tuple(map(self._formal, self._shapes[tile]))
+            inputs.append(LoopTensor(place.part, place.dim, self._formal(self._number(place.outer)), shape))
+        length, last = self._formal(self._number(self._tiling.length)), next(iter(self._graph.nodes))
+        for placeholder in (*self._inputs.values(), *self._numbers.values()):
+            last.append(last := placeholder)
+        scaled, body = tuple(is_scaled for _, is_scaled in self._numbers), encode_body(self._graph)
+        multiple = self._tiling.multiple
+        return SpanProgram(tuple(inputs), tuple(self._results), scaled, length, multiple, body, self._is_compiled)

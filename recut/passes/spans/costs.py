@@ -1,0 +1,157 @@
+"""What a span's loop takes, from the planner's own account of the ops that it runs."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from recut.ir.allocator import with_most_rounding
+from recut.ir.graph import PRODUCTS, Kernel, Op, Pin, Work
+from recut.ir.sizes import Size, evaluate, product, total
+from recut.passes.drafts import JointStep, fake, shape_of_node
+from recut.passes.nodes import tensors
+from recut.passes.spans.places import Part, Place, Split, result_shapes
+from recut.passes.symbols import size_of
+
+_LONGER = 1 << 10  # the peak is also looked for with every symbol this many times larger, where a square may lead
+
+
+class Tiling(NamedTuple):
+    """An axis that has `length` steps. Each tile but the last takes a multiple of `multiple` of them."""
+
+    length: Any
+    multiple: int
+
+    def share(self, size: Size, tiles: int) -> Size:
+        """The part of a size that the longest tile has."""
+        length, step = size_of(self.length), tiles * self.multiple
+        return f"({size})*min({length},({length}+{step - 1})//{step}*{self.multiple})/max(1,{length})"
+
+
+class _Buffer(NamedTuple):
+    whole_bytes: Size
+    is_tiled: bool
+
+
+class Trace:
+    """The buffers and the ops of a body, noted as it is written."""
+
+    def __init__(self, step: JointStep, body: fx.Graph) -> None:
+        self.step, self._body = step, body
+        self.ops: list[Op] = []
+        self.buffers: dict[fx.Node, list[_Buffer]] = {}
+        self.whole_inputs: list[Size] = []
+        self._scratch: dict[fx.Node, _Buffer] = {}
+        self._bases: dict[fx.Node, fx.Node] = {}
+        self._product_bytes = 0
+
+    def note_tensor(self, tile: fx.Node, node: fx.Node, place: Place) -> None:
+        """An input, of which the loop copies a tile, or a constant."""
+        size = _bytes(shape_of_node(node), fake(node).itemsize)
+        if place.part is Part.TILE or tile.op != "placeholder":
+            self.buffers[tile] = [_Buffer(size, place.part is Part.TILE)]
+        else:
+            self.whole_inputs.append(size)
+
+    def note_view(self, view: fx.Node) -> fx.Node:
+        if view not in self.buffers and view not in self._bases and view.all_input_nodes:
+            source = view.all_input_nodes[0]
+            self._bases[view] = self._bases.get(source, source)
+        return view
+
+    def note_op(self, made: fx.Node, node: fx.Node, split: Split) -> None:
+        if made in self.buffers or made in self._bases or made.op == "placeholder":  # it does nothing to a tile
+            return
+        self.ops.append(op := self.step.graph.ops[self.step.position[node]])
+        sizes = (_bytes(shape, it.itemsize) for shape, it in zip(result_shapes(node), tensors(node), strict=True))
+        self.buffers[made] = list(map(_Buffer, sizes, (place.part is Part.TILE for place in split.results)))
+        self._scratch[made] = _Buffer(op.scratch_bytes, True)
+
+    def note_product(self, node: fx.Node) -> None:
+        """A product that the loop adds to its sum."""
+        self.ops.append(self.step.graph.ops[self.step.position[node]])
+        if fake(node).itemsize < torch.float32.itemsize:  # it may be made in parts, of under a byte for each element
+            self._product_bytes = max(self._product_bytes, fake(node).numel())
+
+    @functools.cached_property
+    def peaks(self) -> list[Counter[_Buffer]]:
+        """The buffers that are live wherever the body may peak. The loop holds a tile's inputs throughout."""
+        nodes = [node for node in self._body.nodes if node.op != "placeholder"]
+        last = {self._bases.get(source, source): node for node in nodes for source in node.all_input_nodes}
+        live = Counter(it for node, some in self.buffers.items() if node.op == "placeholder" for it in some)
+        moments = []
+        for node in nodes:
+            live.update(self.buffers.get(node, ()))
+            if node in self.buffers or node.op == "output":
+                extra = _Buffer(self._product_bytes, False) if node.op == "output" else self._scratch.get(node)
+                moments.append(live + Counter([extra] if extra else []))
+            bases = {self._bases.get(source, source) for source in (node, *node.all_input_nodes)}
+            for base in (it for it in bases if last.get(it, node) is node and it.op != "placeholder"):
+                live.subtract(self.buffers.get(base, ()))
+        longer = {name: size * _LONGER for name, size in self.step.symbols.items()}
+        measures = [_measure(symbols, share) for symbols in (self.step.symbols, longer) for share in (1, 1 / _LONGER)]
+        found = [max(moments, key=measure) for measure in measures]
+        return [moment for at, moment in enumerate(found) if moment not in found[:at]]
+
+    def untiled_bytes(self) -> int:
+        """The most that the body's own tensors would take with one tile, at the traced sizes."""
+        given = (it for node, some in self.buffers.items() if node.op == "placeholder" for it in some)
+        measure = _measure(self.step.symbols, 1)
+        return int(max(map(measure, self.peaks)) - measure(Counter(given)))
+
+
+def _bytes(shape: Iterable[Any], itemsize: int) -> Size:
+    return product(itemsize, *map(size_of, shape))
+
+
+def _measure(symbols: Mapping[str, int], share: float) -> Callable[[Counter[_Buffer]], float]:
+    size = functools.cache(lambda it: evaluate(it.whole_bytes, symbols) * (share if it.is_tiled else 1))
+    return lambda live: sum(size(buffer) * count for buffer, count in live.items())
+
+
+def _sum(sizes: Iterable[Size]) -> Size:
+    return total(*(product(count, size) for size, count in Counter(sizes).items()))
+
+
+def _largest(sizes: list[Size], has_symbols: bool) -> Size:
+    text = f"max({','.join(map(str, sizes))})"
+    return text if has_symbols else evaluate(text, {})
+
+
+def loop_prices(trace: Trace, tiling: Tiling, is_compiled: bool) -> Callable[[Pin | None, Op, int], Op]:
+    """A function that gives the planner's op for a loop, with some number of tiles."""
+    graph, ops = trace.step.graph, trace.ops
+    work = next((kind for kind in PRODUCTS[::-1] if any(op.work is kind for op in ops)), Work.ELEMENTWISE)
+    flops = _sum(op.flops for op in ops if op.work in PRODUCTS)
+    kernels = [op for op in ops if op.kernel is not Kernel.FUSED or not is_compiled]
+    touched = (graph.values[value] for op in kernels for value in (*op.inputs, *op.outputs))
+    moved_bytes = _sum(value.bytes for value in touched if value.bytes not in trace.whole_inputs)
+    fixed = (it.whole_bytes for some in trace.buffers.values() for it in some if not it.is_tiled)
+    streamed_bytes, peaks = _sum([*trace.whole_inputs, *(product(3, size) for size in fixed)]), trace.peaks
+    launches = len(kernels) + sum(node.op == "placeholder" for node in trace.buffers)
+
+    def held_bytes(live: Counter[_Buffer], tiles: int) -> Size:
+        tiled, whole = (_sum(it.whole_bytes for it in live.elements() if it.is_tiled == kind) for kind in (True, False))
+        size, count = total(tiling.share(tiled, tiles), whole), live.total()
+        return with_most_rounding(size, count) if graph.caching_allocator else size
+
+    def priced(pin: Pin | None, op: Op, tiles: int) -> Op:
+        return dataclasses.replace(
+            op,
+            work=work,
+            flops=flops,
+            pin=pin,
+            scratch_bytes=_largest([held_bytes(live, tiles) for live in peaks], bool(graph.symbols)),
+            inner_bytes=moved_bytes,
+            inner_kernels=launches * tiles,
+            streamed_bytes=product(tiles, streamed_bytes),
+            arguments=(("tiles", tiles),),
+        )
+
+    return priced
