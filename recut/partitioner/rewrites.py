@@ -6,6 +6,8 @@ and then changes one at a time for as long as that gives a better plan.
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -13,7 +15,7 @@ from typing import NamedTuple
 from recut.ir.graph import PRODUCTS, Graph, Op, Work
 from recut.ir.plan import Agreement, PlannedTensor
 from recut.ir.sizes import evaluate
-from recut.options import TILE_ROWS, Options, ReplayTransport
+from recut.options import TILE_ATTENTION, TILE_ROWS, Options, ReplayTransport
 from recut.partitioner.prepare import PreparedGraph
 from recut.partitioner.problem import Costs, costs_of
 from recut.partitioner.simulate import simulate
@@ -25,6 +27,8 @@ _MOST_ATTEMPTS = 9
 _TILE_SHARE = 8  # at first, a tile's temporaries may take one part in this many of the budget
 _LOWEST_SHARE = 4  # the lowest peak is guessed to be one part in this many of what forward's products write
 _USUAL_TILES = 8  # with no budget
+_SLOW = (TILE_ROWS, TILE_ATTENTION)  # they replay what a plain replay would, and more slowly
+_LEAST_SLOW_BYTES = 1 << 20  # "auto" tries those only for ops that write this much between them
 
 Chosen = tuple[int, ...]  # positions among a graph's alternatives, in ascending order
 Planner = Callable[[Chosen], TimedSchedule | None]  # plans with those alternatives; None if they do not go together
@@ -93,12 +97,13 @@ def choose_alternatives(
         attempt(())
         if best().fits and not best().replays([*PRODUCTS, Work.TRANSPORT]):
             return best()
-    usual = (form for form in forms if form.rewrite != TILE_ROWS or options.budget is None)
+    usual = (form for form in forms if form.rewrite not in _SLOW or options.budget is None)
     if not attempt([index for form in usual for index in form.levels[form.first]]):
         attempt(())
     allowed = min(_MOST_ATTEMPTS, 1 + _PLANNED_OPS // max(1, len(graph.ops)))
-    if options.budget == "min":
-        allowed += sum(form.rewrite == TILE_ROWS for form in forms)
+    slow = [index for form in forms if form.rewrite in _SLOW for index in form.levels[-1]]
+    if slow and options.budget is not None and not best().has_room:  # the peak may move from one span to the next
+        allowed += sum(form.rewrite in _SLOW for form in forms) * attempt([*slow, *best().alternatives])
     tried: set[object] = set()  # each change is tried once, unless the peak has since come down
     while options.budget is not None and (len(attempts) < allowed or not best().fits):
         peak = None if best().has_room else best().rank[1]
@@ -125,6 +130,8 @@ def _forms(graph: Graph, options: Options, symbols: Mapping[str, int], agreed: A
         free = [index for index in offered if agreed.alternatives is None or not graph.changes_collectives(index)]
         if options.rewrites == "free":
             free = [index for index in free if _is_free(graph, index, symbols)]
+        if options.rewrites == "auto" and rewrite in _SLOW:
+            free = [index for index in free if _written_bytes(graph, index, symbols) >= _LEAST_SLOW_BYTES]
         if free and (options.budget if options.rewrites == "auto" else rewrite in options.allowed_rewrites):
             by_form[rewrite, form].append((tiles, free))
 
@@ -137,11 +144,24 @@ def _forms(graph: Graph, options: Options, symbols: Mapping[str, int], agreed: A
         return max((evaluate(op.scratch_bytes, symbols) for op in ops), default=0) * _TILE_SHARE <= budget
 
     forms = []
-    for (rewrite, _), levels in by_form.items():
-        levels.sort()
+    for (rewrite, _), counts in by_form.items():
+        levels = _with_every_site(graph, sorted(counts))
         first = next((at for at, level in enumerate(levels) if suffices(*level)), len(levels) - 1)
         forms.append(_Form(rewrite, [level for _, level in levels], first))
     return forms
+
+
+def _with_every_site(graph: Graph, levels: Sequence[tuple[int, list[int]]]) -> list[tuple[int, list[int]]]:
+    """A site that lacks some tile count, as one with few heads may, takes its nearest."""
+    by_site = [{graph.alternatives[index].span[0]: index for index in level} for _, level in levels]
+    fewest = {site: index for level in reversed(by_site) for site, index in level.items()}
+    filled = list(itertools.accumulate(by_site, operator.or_, initial=fewest))[1:]
+    return [(tiles, sorted(level.values())) for (tiles, _), level in zip(levels, filled, strict=True)]
+
+
+def _written_bytes(graph: Graph, index: int, symbols: Mapping[str, int]) -> int:
+    written = (value for at in graph.alternatives[index].span for value in graph.ops[at].outputs)
+    return sum(evaluate(graph.values[value].bytes, symbols) for value in written)
 
 
 def _is_free(graph: Graph, index: int, symbols: Mapping[str, int]) -> bool:
@@ -176,8 +196,8 @@ def _neighbours(best: Attempt, forms: Sequence[_Form]) -> list[_Neighbour]:
             nearby = (level - 1, level + 1) if best.has_room else (level + 1, level - 1)
             resized += [_Neighbour((position, at), form.levels[at] + others) for at in nearby if 0 <= at <= last]
             removed.append(_Neighbour((position, None), others))
-        elif form.rewrite != TILE_ROWS or is_short:  # it replays what a plain replay would, and more slowly
-            level = last if form.rewrite == TILE_ROWS and not best.has_room else form.first
+        elif form.rewrite not in _SLOW or is_short:
+            level = last if form.rewrite in _SLOW and not best.has_room else form.first
             added.insert(0, _Neighbour((position, level), form.levels[level] + others))
     ordered = [*added, *resized, *removed] if is_short else [*resized, *removed, *added]
     return [*ordered, _Neighbour((-1, None), [])]

@@ -15,13 +15,13 @@ from torch import fx
 from recut.compat.meta import FAKE_VALUE
 from recut.compat.modes import named_arguments
 from recut.compat.nodes import sympy_expression
-from recut.ir.graph import Pin
+from recut.ir.graph import Pin, Work
 from recut.ops import is_discrete
 from recut.passes.drafts import Draft, NotApplicable, fake, gives_tensor, shape_of_node
 from recut.passes.layout import memory_order
 from recut.passes.nodes import name_of_node
 from recut.passes.spans.axis import Axis, maker_of
-from recut.passes.spans.costs import Tiling, Trace, loop_prices
+from recut.passes.spans.costs import Tiling, Trace, bytes_of, loop_prices
 from recut.passes.spans.loop import SPLIT_LOOP, LoopTensor, Number, SpanProgram
 from recut.passes.spans.places import Part, Place, Split, is_fill, is_whole_slice, quotient, result_shapes
 from recut.passes.spans.routing import is_local
@@ -32,6 +32,7 @@ from recut.passes.tiling.rows import RESHAPES, counts_up
 
 _aten = torch.ops.aten
 _SHAPE_ARGUMENTS = ("size", "shape", "input_sizes")
+_FROM_ZERO = {"start": 0, "step": 1, "requires_grad": False}
 _LARGE_TERM = 1 << 20  # elements; a product this large is added to its sum by its own kernel
 
 
@@ -46,6 +47,7 @@ class LoopWriter:
         self._inputs: dict[tuple[fx.Node, Place], fx.Node] = {}
         self._numbers: dict[tuple[Any, bool], fx.Node] = {}  # each with whether it is for one step of the axis
         self._tiles: dict[tuple[fx.Node, Place], fx.Node] = {}
+        self._strided: dict[fx.Node, tuple[fx.Node, Place]] = {}  # the inputs of which a tile is only a view
         self._calls: dict[fx.Node, fx.Node] = {}
         self._shapes: dict[fx.Node, Sequence[Any]] = {}
         self.trace = Trace(self._step, self._graph)
@@ -117,8 +119,20 @@ class LoopWriter:
         elif is_local(place) or place.part is Part.TERM:
             raise NotApplicable("it reads routed rows that were ordered or counted elsewhere")
         else:
-            tile = self._inputs[node, place] = self._graph.placeholder(f"input{len(self._inputs)}")
+            return self._input(node, place)
         self.trace.note_tensor(tile, node, place)
+        return tile
+
+    def _input(self, node: fx.Node, place: Place) -> fx.Node:
+        """A tile is a view of its input if it can be. An attention kernel assumes the strides of its own results."""
+        tile = self._inputs[node, place] = self._graph.placeholder(f"input{len(self._inputs)}")
+        maker = self._step.op_of(maker_of(node)[0])
+        if place.part is not Part.TILE:
+            self.trace.whole_inputs.append(bytes_of(node))
+        elif place.outer != 1 or self._is_compiled or (maker is not None and maker.work is Work.ATTENTION):
+            self.trace.note_tensor(tile, node, place)
+        else:
+            self._strided[tile] = node, place
         return tile
 
     def _picked(self, node: fx.Node, made: fx.Node) -> fx.Node:
@@ -142,6 +156,8 @@ class LoopWriter:
                 source = source.all_input_nodes[0]
             if self._shapes[source] == shape:
                 return source
+            if split.results[0].outer != 1 and (base := self.trace.base_of(source)) in self._strided:
+                self.trace.note_tensor(base, *self._strided.pop(base))
             return self._graph.call_function(_aten.reshape.default, (source, shape))
         given = named_arguments(node.target, node.args, dict(node.kwargs))
         shaped = {key: shape for key in _SHAPE_ARGUMENTS if key in given}
@@ -163,7 +179,7 @@ class LoopWriter:
         dtype = torch.promote_types(value.dtype, torch.float32) if is_widened else value.dtype
         shape = tuple(self._formal(self._number(size)) for size in shape_of_node(node))
         outer, is_on_host = self._formal(self._number(place.outer)), value.device.type == "cpu"
-        return LoopTensor(place.part, place.dim, outer, shape, dtype_name(dtype), order, is_on_host, is_product)
+        return LoopTensor(place.part, place.dim, outer, shape, True, dtype_name(dtype), order, is_on_host, is_product)
 
     def draft(self, origin: fx.Node) -> Draft:
         """The loop in the place of its run, with the source and the module of `origin`."""
@@ -193,7 +209,8 @@ class LoopWriter:
         inputs = []
         for (_, place), tile in self._inputs.items():
             shape = tuple(map(self._formal, self._shapes[tile]))
-            inputs.append(LoopTensor(place.part, place.dim, self._formal(self._number(place.outer)), shape))
+            outer = self._formal(self._number(place.outer))
+            inputs.append(LoopTensor(place.part, place.dim, outer, shape, tile in self.trace.buffers))
         length, last = self._formal(self._number(self._tiling.length)), next(iter(self._graph.nodes))
         for placeholder in (*self._inputs.values(), *self._numbers.values()):
             last.append(last := placeholder)

@@ -53,16 +53,16 @@ class Trace:
 
     def note_tensor(self, tile: fx.Node, node: fx.Node, place: Place) -> None:
         """An input, of which the loop copies a tile, or a constant."""
-        size = _bytes(shape_of_node(node), fake(node).itemsize)
-        if place.part is Part.TILE or tile.op != "placeholder":
-            self.buffers[tile] = [_Buffer(size, place.part is Part.TILE)]
-        else:
-            self.whole_inputs.append(size)
+        self.buffers[tile] = [_Buffer(bytes_of(node), place.part is Part.TILE)]
+
+    def base_of(self, tile: fx.Node) -> fx.Node:
+        """The node whose storage a tile has."""
+        return self._bases.get(tile, tile)
 
     def note_view(self, view: fx.Node) -> fx.Node:
         if view not in self.buffers and view not in self._bases and view.all_input_nodes:
             source = view.all_input_nodes[0]
-            self._bases[view] = self._bases.get(source, source)
+            self._bases[view] = self.base_of(source)
         return view
 
     def note_op(self, made: fx.Node, node: fx.Node, split: Split) -> None:
@@ -83,7 +83,7 @@ class Trace:
     def peaks(self) -> list[Counter[_Buffer]]:
         """The buffers that are live wherever the body may peak. The loop holds a tile's inputs throughout."""
         nodes = [node for node in self._body.nodes if node.op != "placeholder"]
-        last = {self._bases.get(source, source): node for node in nodes for source in node.all_input_nodes}
+        last = {self.base_of(source): node for node in nodes for source in node.all_input_nodes}
         live = Counter(it for node, some in self.buffers.items() if node.op == "placeholder" for it in some)
         moments = []
         for node in nodes:
@@ -91,7 +91,7 @@ class Trace:
             if node in self.buffers or node.op == "output":
                 extra = _Buffer(self._product_bytes, False) if node.op == "output" else self._scratch.get(node)
                 moments.append(live + Counter([extra] if extra else []))
-            bases = {self._bases.get(source, source) for source in (node, *node.all_input_nodes)}
+            bases = set(map(self.base_of, (node, *node.all_input_nodes)))
             for base in (it for it in bases if last.get(it, node) is node and it.op != "placeholder"):
                 live.subtract(self.buffers.get(base, ()))
         longer = {name: size * _LONGER for name, size in self.step.symbols.items()}
@@ -104,6 +104,10 @@ class Trace:
         given = (it for node, some in self.buffers.items() if node.op == "placeholder" for it in some)
         measure = _measure(self.step.symbols, 1)
         return int(max(map(measure, self.peaks)) - measure(Counter(given)))
+
+
+def bytes_of(node: fx.Node) -> Size:
+    return _bytes(shape_of_node(node), fake(node).itemsize)
 
 
 def _bytes(shape: Iterable[Any], itemsize: int) -> Size:

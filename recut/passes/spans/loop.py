@@ -40,6 +40,7 @@ class LoopTensor(msgspec.Struct, frozen=True):
     dim: int
     outer: int | Number
     shape: tuple[int | Number, ...]  # an input's is that of a tile
+    is_dense: bool = False  # an input whose tile must have no gaps in memory
     dtype: str = ""
     order: tuple[int, ...] = ()  # of a result's dimensions in memory
     is_on_host: bool = False
@@ -124,9 +125,8 @@ class _Tile:
         """A view of the tile, in which the axis has a dimension of its own."""
         outer = _value(formal.outer, self._numbers)
         inner = whole.shape[formal.dim] // max(1, outer * self._length)
-        return whole.unflatten(formal.dim, (outer, self._length, inner)).narrow(
-            formal.dim + 1, self._start, self._count
-        )
+        apart = whole.unflatten(formal.dim, (outer, self._length, inner))
+        return apart.narrow(formal.dim + 1, self._start, self._count)
 
     def _taken(self, whole: Tensor, formal: LoopTensor) -> Tensor:
         if formal.part is Part.ENDS:
@@ -134,7 +134,8 @@ class _Tile:
         if formal.part is not Part.TILE:
             return whole
         tile = self._within(whole, formal)
-        return (tile if tile.is_contiguous() else tile.clone()).flatten(formal.dim, formal.dim + 2)
+        is_copied = formal.is_dense and not tile.is_contiguous()
+        return (tile.clone() if is_copied else tile).flatten(formal.dim, formal.dim + 2)
 
 
 class _Body:

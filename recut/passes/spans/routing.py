@@ -90,11 +90,16 @@ def split_routed(node: fx.Node, known: KnownPlace, unit: Any) -> Split | None:
     if name == "aten::sort" and is_discrete(fake(source)) and not node_argument(node, "descending"):
         return _sorted(node, source, place)
     is_floor = name == "aten::floor_divide" or node_argument(node, "rounding_mode") in ("floor", "trunc")
-    if is_floor and isinstance(positions := place.meaning, Positions) and isinstance(divisor := node.args[1], int):
-        if positions.order is None and divisor > 0 and quotient(positions.count, place.outer * unit * divisor):
-            after = place._replace(meaning=Positions(None, quotient(positions.count, divisor)))
-            return Split({source: place}, [after])
-    return None
+    return _divided(source, node.args[1], place, unit) if is_floor else None
+
+
+def _divided(source: fx.Node, divisor: object, place: Place, unit: Any) -> Split | None:
+    """A route's position, divided by the routes of each token, is that token's position."""
+    if not isinstance(positions := place.meaning, Positions) or positions.order is not None:
+        return None
+    if not isinstance(divisor, int) or divisor < 1 or not quotient(positions.count, place.outer * unit * divisor):
+        return None
+    return Split({source: place}, [place._replace(meaning=Positions(None, quotient(positions.count, divisor)))])
 
 
 def _sorted(node: fx.Node, source: fx.Node, place: Place) -> Split | None:

@@ -82,11 +82,10 @@ def _runs(axis: Axis) -> Iterator[Run]:
                 yield (run := Run(op.backward, key))
             run.members[node], run.key = None, key or run.key
             run.made.update(op.outputs)
-        elif run is not None and not is_fill(node):
-            if not (run.made.isdisjoint(op.inputs) and following.isdisjoint(op.inputs)):
-                run.followers.append(node)
-                following.update(op.outputs)
-                run = run if _may_move(step, node) else None
+        elif run is not None and not is_fill(node) and any(it in run.made or it in following for it in op.inputs):
+            run.followers.append(node)
+            following.update(op.outputs)
+            run = run if _may_move(step, node) else None
 
 
 def _stretches(step: JointStep, positions: Sequence[int]) -> Iterable[int]:
