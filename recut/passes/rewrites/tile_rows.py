@@ -79,8 +79,10 @@ def _token_split(step: JointStep, seed: fx.Node) -> tuple[Split, object] | None:
 def _sites(axis: Axis, span: Sequence[Run], is_compiled: bool) -> list[Site]:
     """There is none if the span's own tensors are not much larger than those that it would have to hold whole."""
     step, path = axis.step, axis.step.common_path(span[0].members)
+    is_one_sequence = all(place.outer == 1 for node in span[0].members for place in axis.splits[node].results)
+    tiling = Tiling(axis.unit, ROW_MULTIPLE if is_one_sequence else 1)
     try:
-        loops = [LoopWriter(axis, run, Tiling(axis.unit, ROW_MULTIPLE), is_compiled) for run in span if run.exits]
+        loops = [LoopWriter(axis, run, tiling, is_compiled) for run in span if run.exits]
     except NotApplicable as error:
         return [declined_site(TILE_ROWS, path, str(error))]
     whole_bytes = max(step.bytes_of(node) for run in span for node in run.exits)
@@ -91,7 +93,7 @@ def _sites(axis: Axis, span: Sequence[Run], is_compiled: bool) -> list[Site]:
 def _offer(axis: Axis, span: Sequence[Run], loops: Sequence[LoopWriter], ratio: float) -> Offer:
     step, length = axis.step, axis.unit
     counts = [it for it in _TILE_COUNTS if it == _TILE_COUNTS[0] or it < _SMALL_TILE * ratio]
-    if not (counts := [it for it in counts if not isinstance(length, int) or length >= it * ROW_MULTIPLE]):
+    if not (counts := [it for it in counts if not isinstance(length, int) or length >= it * loops[0].tiling.multiple]):
         raise NotApplicable(f"it has only {length} rows")
     ops = {node: step.graph.ops[step.position[node]] for node in span[0].members}
     origin = max(ops, key=lambda node: (ops[node].work in PRODUCTS, evaluate(ops[node].flops, step.symbols)))

@@ -21,9 +21,9 @@ from recut.passes.drafts import Draft, NotApplicable, fake, gives_tensor, shape_
 from recut.passes.layout import memory_order
 from recut.passes.nodes import name_of_node
 from recut.passes.spans.axis import Axis, maker_of
-from recut.passes.spans.costs import Tiling, Trace, bytes_of, loop_prices
+from recut.passes.spans.costs import Tiling, Trace, bytes_of, is_narrow, loop_prices
 from recut.passes.spans.loop import SPLIT_LOOP, LoopTensor, Number, SpanProgram
-from recut.passes.spans.places import Part, Place, Split, is_fill, is_whole_slice, quotient, result_shapes
+from recut.passes.spans.places import TERM, Part, Place, Split, is_fill, is_whole_slice, quotient, result_shapes
 from recut.passes.spans.routing import is_local
 from recut.passes.spans.runs import Run, computed_in, is_route
 from recut.passes.tiling.body import constant_of, positional_arguments
@@ -33,14 +33,14 @@ from recut.passes.tiling.rows import RESHAPES, counts_up
 _aten = torch.ops.aten
 _SHAPE_ARGUMENTS = ("size", "shape", "input_sizes")
 _FROM_ZERO = {"start": 0, "step": 1, "requires_grad": False}
-_LARGE_TERM = 1 << 20  # elements; a product this large is added to its sum by its own kernel
+_LARGE_TERM = 1 << 20  # elements
 
 
 class LoopWriter:
     """The loop of one run, as a draft. `trace` has what its body holds, and when."""
 
     def __init__(self, axis: Axis, run: Run, tiling: Tiling, is_compiled: bool) -> None:
-        self._axis, self._run, self._tiling, self._is_compiled = axis, run, tiling, is_compiled
+        self._axis, self._run, self.tiling, self._is_compiled = axis, run, tiling, is_compiled
         self._step, self._computed = axis.step, computed_in(axis, run)
         self._graph = fx.Graph()
         self._graph.placeholder("count")
@@ -51,7 +51,7 @@ class LoopWriter:
         self._calls: dict[fx.Node, fx.Node] = {}
         self._shapes: dict[fx.Node, Sequence[Any]] = {}
         self.trace = Trace(self._step, self._graph)
-        products = {node for node in run.exits if self._is_large_product(node)}
+        products = {node for node in run.exits if self._is_added_in_place(node)}
         for node in run.members:
             if node not in products:
                 self._op(node)
@@ -71,10 +71,12 @@ class LoopWriter:
         self._place_of(node)
         return self._picked(node, self._calls[maker_of(node)[0]])
 
-    def _is_large_product(self, node: fx.Node) -> bool:
+    def _is_added_in_place(self, node: fx.Node) -> bool:
+        """Whether a product's own kernel adds it to its sum, so that no term is held, or rounded."""
         if name_of_node(node) != "aten::mm" or self._place_of(node).part is not Part.TERM:
             return False
-        return isinstance(count := math.prod(shape_of_node(node)), int) and count >= _LARGE_TERM
+        is_large = isinstance(count := math.prod(shape_of_node(node)), int) and count >= _LARGE_TERM
+        return isinstance(count, int) and (is_large or is_narrow(node))
 
     def _factors(self, node: fx.Node) -> list[fx.Node]:
         self.trace.note_product(node)
@@ -90,7 +92,7 @@ class LoopWriter:
     def _shape(self, whole: Sequence[Any], place: Place) -> list[Any]:
         shape = list(map(self._number, whole[: place.dim] if place.part is Part.TILE else whole))
         if place.part is Part.TILE:
-            if (per_step := quotient(whole[place.dim], self._tiling.length)) is None:
+            if (per_step := quotient(whole[place.dim], self.tiling.length)) is None:
                 raise NotApplicable("the tiles do not divide one of its tensors")
             shape += [self._number(per_step, True), *map(self._number, whole[place.dim + 1 :])]
         return shape
@@ -160,6 +162,8 @@ class LoopWriter:
                 self.trace.note_tensor(base, *self._strided.pop(base))
             return self._graph.call_function(_aten.reshape.default, (source, shape))
         given = named_arguments(node.target, node.args, dict(node.kwargs))
+        if name == "aten::sum" and split.results[0] == TERM and is_narrow(node):
+            given["dtype"] = torch.float32
         shaped = {key: shape for key in _SHAPE_ARGUMENTS if key in given}
         others = {key: value for key, value in given.items() if key not in shaped}
         named = dict(
@@ -192,7 +196,7 @@ class LoopWriter:
         for at, node in enumerate(run.exits):
             draft.results[node] = draft.cast(draft.call(operator.getitem, loop, at), fake(node).dtype)
         decides = any(is_route(self._axis, node) for node in run.members if not run.is_backward)
-        prices = loop_prices(self.trace, self._tiling, self._is_compiled)
+        prices = loop_prices(self.trace, self.tiling, self._is_compiled)
         draft.loops[loop] = functools.partial(prices, Pin.ROUTE if decides else None)
         return draft
 
@@ -211,9 +215,9 @@ class LoopWriter:
             shape = tuple(map(self._formal, self._shapes[tile]))
             outer = self._formal(self._number(place.outer))
             inputs.append(LoopTensor(place.part, place.dim, outer, shape, tile in self.trace.buffers))
-        length, last = self._formal(self._number(self._tiling.length)), next(iter(self._graph.nodes))
+        length, last = self._formal(self._number(self.tiling.length)), next(iter(self._graph.nodes))
         for placeholder in (*self._inputs.values(), *self._numbers.values()):
             last.append(last := placeholder)
         scaled, body = tuple(is_scaled for _, is_scaled in self._numbers), encode_body(self._graph)
-        multiple = self._tiling.multiple
+        multiple = self.tiling.multiple
         return SpanProgram(tuple(inputs), tuple(self._results), scaled, length, multiple, body, self._is_compiled)

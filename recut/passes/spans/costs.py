@@ -49,7 +49,7 @@ class Trace:
         self.whole_inputs: list[Size] = []
         self._scratch: dict[fx.Node, _Buffer] = {}
         self._bases: dict[fx.Node, fx.Node] = {}
-        self._product_bytes = 0
+        self._adding: list[_Buffer] = []  # the scratch of each product that the loop adds
 
     def note_tensor(self, tile: fx.Node, node: fx.Node, place: Place) -> None:
         """An input, of which the loop copies a tile, or a constant."""
@@ -76,8 +76,10 @@ class Trace:
     def note_product(self, node: fx.Node) -> None:
         """A product that the loop adds to its sum."""
         self.ops.append(self.step.graph.ops[self.step.position[node]])
-        if fake(node).itemsize < torch.float32.itemsize:  # it may be made in parts, of under a byte for each element
-            self._product_bytes = max(self._product_bytes, fake(node).numel())
+        if is_narrow(node) and fake(node).device.type == "cpu":
+            self._adding.append(_Buffer(product(2, total(*map(bytes_of, node.all_input_nodes))), True))
+        elif is_narrow(node):  # it may be made in parts, of under a byte for each element
+            self._adding.append(_Buffer(fake(node).numel(), False))
 
     @functools.cached_property
     def peaks(self) -> list[Counter[_Buffer]]:
@@ -88,9 +90,10 @@ class Trace:
         moments = []
         for node in nodes:
             live.update(self.buffers.get(node, ()))
-            if node in self.buffers or node.op == "output":
-                extra = _Buffer(self._product_bytes, False) if node.op == "output" else self._scratch.get(node)
-                moments.append(live + Counter([extra] if extra else []))
+            if node.op == "output":
+                moments += [+live, *(live + Counter([scratch]) for scratch in self._adding)]
+            elif node in self.buffers:
+                moments.append(live + Counter([self._scratch[node]] if node in self._scratch else []))
             bases = set(map(self.base_of, (node, *node.all_input_nodes)))
             for base in (it for it in bases if last.get(it, node) is node and it.op != "placeholder"):
                 live.subtract(self.buffers.get(base, ()))
@@ -104,6 +107,11 @@ class Trace:
         given = (it for node, some in self.buffers.items() if node.op == "placeholder" for it in some)
         measure = _measure(self.step.symbols, 1)
         return int(max(map(measure, self.peaks)) - measure(Counter(given)))
+
+
+def is_narrow(node: fx.Node) -> bool:
+    """Whether a result has floats whose sum is kept in FP32."""
+    return fake(node).is_floating_point() and fake(node).itemsize < torch.float32.itemsize
 
 
 def bytes_of(node: fx.Node) -> Size:

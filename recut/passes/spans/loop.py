@@ -114,7 +114,8 @@ class _Tile:
         parts = iter(_body_of(program)(self._count, list(map(self._taken, inputs, loop.inputs)), numbers))
         for result, formal in zip(results, loop.results, strict=True):
             if formal.is_product:
-                add_product(result, next(parts).T, next(parts))
+                factors = next(parts).T, next(parts)  # a CPU has no kernel that adds a product to a wider float
+                add_product(result, *(it.to(result.dtype) if it.is_cpu else it for it in factors))
             elif formal.part is Part.TERM:
                 result.add_(next(parts))
             else:

@@ -21,7 +21,7 @@ from recut.ops import facts_of, is_discrete
 from recut.ops.schema import names
 from recut.passes.drafts import fake, gives_tensor, shape_of_node
 from recut.passes.nodes import name_of_node, tensors, view_chain
-from recut.passes.spans.places import TERM, WHOLE, Part, Place, Split, quotient
+from recut.passes.spans.places import TERM, WHOLE, Part, Place, Split, is_whole_slice, quotient
 from recut.passes.tiling.body import constant_of
 from recut.passes.tiling.rows import CASTS, IDENTITIES, RESHAPES, counts_up
 
@@ -59,7 +59,7 @@ def keeps_rows(size: Any, place: Place) -> bool:
 def keeps_meaning(node: fx.Node) -> bool:
     """Whether a node may pass positions on. Arithmetic on them would differ from one tile to the next."""
     is_exact_cast = name_of_node(node) in CASTS and is_discrete(fake(node)) and fake(node).itemsize >= 4
-    return is_exact_cast or name_of_node(node) in IDENTITIES | RESHAPES | {"aten::expand"}
+    return is_exact_cast or is_whole_slice(node) or name_of_node(node) in IDENTITIES | RESHAPES | {"aten::expand"}
 
 
 def is_grouped_product(node: fx.Node) -> bool:
@@ -178,7 +178,7 @@ def _counted_routes(node: fx.Node) -> fx.Node | None:
 
 
 def _stripped(node: fx.Node) -> fx.Node:
-    while name_of_node(node) in _KEEPING_ELEMENTS:
+    while name_of_node(node) in _KEEPING_ELEMENTS or is_whole_slice(node):
         node = node.all_input_nodes[0]
     return node
 

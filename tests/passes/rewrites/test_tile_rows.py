@@ -1,6 +1,7 @@
-"""An MLP or the experts, a tile of rows at a time."""
+"""The work between two attention calls, a few tokens at a time."""
 
 import copy
+import dataclasses
 
 import pytest
 import torch
@@ -11,11 +12,11 @@ from torch import nn
 import recut
 from benchmarks import meter
 from tests.distributed.ranks import assert_passes
-from tests.passes.rewrites.experts import Routed
+from tests.passes.rewrites.experts import COMBINES, Routed
 from tests.passes.rewrites.heads import forms
-from tests.support import Stack, assert_matches, compiled, one_step, routed, worst_error
+from tests.support import TINY, Stack, assert_matches, compiled, one_step, routed, worst_error
 
-TILED = {"rewrites": ["tile_rows"]}
+TILED, REPLAYS = {"rewrites": ["tile_rows"]}, "replays and differentiates"
 # Each way from two products to the hidden rows, and whether it works row by row.
 ACTIVATIONS = {
     "gelu": (lambda up, gate: F.gelu(up), True),
@@ -44,12 +45,13 @@ def test_it_applies_only_to_row_wise_work(name):
     activation, applies = ACTIVATIONS[name]
     model = Stack(lambda: Mlp(activation), count=2)
     assert_matches(model, one_step(torch.randn(3, 50, 16, requires_grad=True)), TILED, tolerance=1e-4)
-    assert len(forms(model, "tile_rows")) == (2 if applies else 0)
+    assert (forms(model, "tile_rows") == [f"{REPLAYS} a dense MLP"] * 2) == applies
 
 
 def test_dropout_is_not_drawn_again():
     model = Stack(lambda: Mlp(lambda up, gate: F.dropout(up.tanh(), 0.5)), count=2)
     assert_matches(model, one_step(torch.randn(150, 16)), TILED)
+    assert forms(model, "tile_rows")
 
 
 @pytest.mark.parametrize("compiler", ["eager", "inductor"])
@@ -61,7 +63,70 @@ def test_experts_with_empty_and_split_groups_at_changing_sizes(compiler):
     model = Stack(Routed, count=1)
     model.blocks[0].router.bias.data[1] = -100
     assert_matches(model, train, TILED, compiler, dynamic=True)
-    assert forms(model, "tile_rows") == ["replays and differentiates the experts"]
+    assert forms(model, "tile_rows") == [f"{REPLAYS} a routed layer"]
+
+
+# These make a row depend on its place among all the sorted rows.
+BY_POSITION = ("masked", "repeated rows", "filled with one", "read twice")
+
+
+@pytest.mark.parametrize("name", COMBINES)
+def test_a_routed_layer_is_tiled_by_tokens_unless_its_order_matters(name):
+    model = Stack(lambda: Routed(COMBINES[name][0], bias=True), count=1)
+    assert_matches(model, one_step(torch.randn(150, 16, requires_grad=True)), TILED)
+    assert (f"{REPLAYS} a routed layer" in forms(model, "tile_rows")) == (name not in BY_POSITION)
+
+
+def test_the_counts_of_a_tiled_routed_layer_are_whole():
+    model, inputs = routed(dataclasses.replace(TINY, blocks=2, seq=64))
+    assert_matches(model, one_step(*inputs), TILED | {"policy": "per_block"}, tolerance=1e-4)
+    assert f"{REPLAYS} a routed layer" in forms(model, "tile_rows")
+    assert model.blocks[1].ffn.router.load.sum() == inputs[0].numel() * TINY.top_k
+
+
+def test_backward_takes_the_routes_of_forward():
+    model = Stack(Routed, count=1)
+    loss = compiled(model, TILED)(torch.randn(150, 16))
+    with torch.profiler.profile() as profile:
+        loss.backward()
+    names = {event.name for event in profile.events()}
+    assert "aten::_softmax" in names and "aten::topk" not in names
+
+
+class WithSideResult(Mlp):
+    def __init__(self):
+        super().__init__(ACTIVATIONS["gated"][0])
+        self.side = nn.Linear(16, 64)
+
+    def forward(self, x):
+        x = x.tanh()
+        return super().forward(x), self.side(x).relu().sqrt().sum(-1)
+
+
+def test_a_result_that_gets_no_gradient_gives_none():
+    reference = copy.deepcopy(model := nn.Sequential(WithSideResult()))
+    x = torch.randn(150, 16, requires_grad=True)
+    for each in (reference, recut.apply(model, policy="per_block", **TILED)):
+        each(x)[0].sum().backward()
+    assert worst_error(model, reference) < 1e-5 and model[0].side.weight.grad is None and forms(model, "tile_rows")
+
+
+def test_in_bf16_it_is_no_further_from_fp32_than_plain_autograd():
+    exact, x = (
+        Stack(lambda: Mlp(ACTIVATIONS["gated"][0]), count=2).bfloat16().float(),
+        torch.randn(2, 512, 16).bfloat16(),
+    )
+    plain, model = (copy.deepcopy(exact).bfloat16() for _ in range(2))
+    for each, given in ((exact, x.float()), (plain, x), (recut.apply(model, policy="per_block", **TILED), x)):
+        each(given).backward()
+    errors = [
+        sum(
+            (own.grad - true.grad).square().sum()
+            for own, true in zip(each.parameters(), exact.parameters(), strict=True)
+        )
+        for each in (model, plain)
+    ]
+    assert errors[0].sqrt() <= 1.02 * errors[1].sqrt() and forms(model, "tile_rows")
 
 
 def experts_across_ranks():
@@ -70,7 +135,7 @@ def experts_across_ranks():
     reference(*inputs).backward()
     compiled(model, TILED)(*inputs).backward()
     assert worst_error(model, reference) < 1e-5
-    assert forms(model, "tile_rows").count("replays and differentiates the experts") == 2
+    assert forms(model, "tile_rows").count(f"{REPLAYS} the experts") == 2
 
 
 def it_sets_the_floor_at_long_context(compiler):

@@ -68,6 +68,25 @@ def test_a_replay_draws_again_and_holds_no_mask():
     assert held < 3 * x.nbytes + 12 * (1 << 14) + 1024
 
 
+class DropsAView(Residual):
+    def __init__(self, view):
+        super().__init__()
+        self.view = view
+
+    def forward(self, x):
+        dropped = torch.nn.functional.dropout(self.view(self.up(x).unflatten(-1, (4, 16))))
+        return x + dropped.square().sum((0, 1)).mean() * dropped.cumsum(0).mean()
+
+
+@pytest.mark.parametrize(
+    "view", [lambda x: x.transpose(0, 1), lambda x: x.permute(2, 0, 1)[::2], lambda x: x[:, :1].expand(-1, 3, -1)]
+)
+def test_dropout_draws_the_eager_mask_whatever_the_strides(view):
+    model = Stack(lambda: DropsAView(view), 1)
+    assert_matches(model, lambda module: module(rows(24)).backward())
+    assert_captured(model)
+
+
 def test_routes_and_counts_are_those_of_a_plain_step():
     model, batch = routed()
     assert_matches(model, lambda module: module(*batch).backward())
