@@ -26,7 +26,7 @@ def _numbers(x, dim):
 
 
 def _along_last(x, dim, function):
-    """Flattened, since PyTorch's fake kernels give the gradient of a transposed layer norm other strides than it has."""
+    """Flattened, since a fake kernel gets the strides of a transposed layer norm's gradient wrong."""
     moved = x.movedim(dim, -1)
     return function(moved.flatten(0, -2)).view(moved.shape).movedim(-1, dim)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from recut.compat.modules import is_checkpoint_wrapper
 from recut.distributed.pipeline import refuse_together, splits_backward, stage_options
 from recut.errors import OptionError
 from recut.integrations import INTEGRATIONS, needs_replay, refuse_checkpointing
-from recut.options import SUB_BLOCK, Options, Policy, matches_nothing
+from recut.options import SUB_BLOCK, TILE_ROWS, Options, Policy, matches_nothing
 from recut.partitioner.analysis.blocks import select_blocks
 from recut.runtime.deferred.heads import head_modules, least_widening
 from recut.runtime.replay.row_order import holds_transport
@@ -61,8 +62,10 @@ def configure_modules(
     for block in layout.blocks.values() if least_widening(options) else ():
         fields[block]["is_block"] = True
     root = fields[model]["root"] = RootConfig(options, tuple(wrappers), budget_blocks)
-    for path, module in _captured_modules(model, layout, options, fields).items():
+    for path, module in (captured := _captured_modules(model, layout, options, fields)).items():
         fields[module] |= {"path": path or type(module).__name__, "captured_for": root}
+    for path, module in _final_norms(model, captured, options).items():
+        fields[module] |= {"path": path, "captured_for": root, "is_final_norm": True}
     # A trainer may call the backbone and not the root, so every module above the blocks is a way in.
     for path, module in model.named_modules():
         is_above = any(name == path or name.startswith(f"{path}.") for name in budget_blocks)
@@ -116,6 +119,20 @@ def _captured_modules(
                 captured[path] = module
             passed_over.append(f"{path}." if path else "")
     return captured
+
+
+def _final_norms(model: nn.Module, blocks: ModulesByPath, options: Options) -> ModulesByPath:
+    """The norm after each stack of captured blocks. Once those are tiled, its own backward could set the peak."""
+    if not (options.budget and options.capture and TILE_ROWS in options.allowed_rewrites):
+        return {}
+    norms: ModulesByPath = {}
+    for stack in dict.fromkeys(path.rpartition(".")[0] for path in blocks):
+        owner, _, name = stack.rpartition(".")
+        children = dict(model.get_submodule(owner).named_children())
+        for key in itertools.dropwhile(name.__ne__, children):
+            is_norm = "norm" in type(children[key]).__name__.lower() and not list(children[key].children())
+            norms |= {f"{owner}.{key}".lstrip("."): children[key]} if is_norm else {}
+    return {path: module for path, module in norms.items() if path not in blocks}
 
 
 def _needing_replay(model: nn.Module, by_policy: Sequence[tuple[Policy, ModulesByPath]]) -> ModulesByPath:

@@ -24,9 +24,9 @@ ACTIVATIONS = {
     "halves": (lambda up, gate: torch.cat([part.relu().square() for part in up.chunk(2, -1)[::-1]], -1), True),
     "interleaved": (lambda up, gate: torch.cat([up[..., ::2].clamp(max=1), gate[..., 1::2]], -1), True),
     "normalised": (lambda up, gate: up * up.square().mean(-1, keepdim=True).rsqrt(), True),
-    "over tokens": (lambda up, gate: up.softmax(0), False),
-    "batch statistics": (lambda up, gate: up - up.mean(0), False),
-    "rolled": (lambda up, gate: up.roll(1, 0) * gate, False),
+    "over tokens": (lambda up, gate: up * up.softmax(-2), False),
+    "batch statistics": (lambda up, gate: up - up.mean(-2, keepdim=True) / 2, False),
+    "rolled": (lambda up, gate: up.roll(1, -2) * gate, False),
 }
 
 
@@ -150,8 +150,34 @@ def it_sets_the_floor_at_long_context(compiler):
     assert peaks["auto"] < peaks["none"] / 3
 
 
+class Normed(Stack):
+    def __init__(self):
+        super().__init__(lambda: Mlp(ACTIVATIONS["gated"][0], 32, 256), count=1)
+        self.norm = WrittenOutNorm()
+
+    def forward(self, x):
+        return self.norm(self.blocks[0](x))[..., 0].sum()
+
+
+class WrittenOutNorm(nn.Module):
+    def forward(self, x):
+        wide = x.double()
+        return (wide * wide.pow(2).mean(-1, keepdim=True).rsqrt()).float()
+
+
+def the_final_norm_does_not_set_the_floor():
+    reference, x = copy.deepcopy(model := Normed()), torch.randn(16384, 32)
+    reference(x).backward()
+    recut.apply(model, budget="min")
+    for _ in range(2):
+        model.zero_grad()
+        assert meter.peak_of(lambda: model(x).backward()) < 5 * x.nbytes
+    assert worst_error(model, reference) < 1e-4
+
+
 CASES = [("experts_across_ranks",)]
 PEAKS = [("it_sets_the_floor_at_long_context", compiler) for compiler in ("eager", "inductor")]
+PEAKS.append(("the_final_norm_does_not_set_the_floor",))
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
