@@ -109,7 +109,8 @@ class LoopWriter:
             return self.trace.note_view(self._picked(node, self.trace.note_view(self._repeat(maker, split))))
         if maker in self._computed and self._axis.gives(node, place):
             return self._picked(node, self._op(maker))
-        shape, like = self._shape(shape_of_node(node), place), {"dtype": fake(node).dtype, "device": fake(node).device}
+        shape = self._shape(shape_of_node(node), place)
+        like: dict[str, Any] = {"dtype": fake(node).dtype, "device": fake(node).device}
         if is_fill(node) and (number := constant_of(node)) is not None:
             tile = call(_aten.full.default, (shape, number), like)
         elif is_fill(node):
@@ -170,7 +171,7 @@ class LoopWriter:
             fx.map_arg(others, lambda it: tiles.get(it) or self._number(sympy_expression(it.meta[FAKE_VALUE])))
         )
         named |= shaped
-        return self._graph.call_function(node.target, tuple(positional_arguments(node.target, named)), named)
+        return self._graph.create_node(node.op, node.target, tuple(positional_arguments(node.target, named)), named)
 
     def _formal(self, size: Any) -> int | Number:
         return size if isinstance(size, int) else Number(list(self._numbers.values()).index(size))

@@ -126,7 +126,7 @@ class _Tile:
         """A view of the tile, in which the axis has a dimension of its own."""
         outer = _value(formal.outer, self._numbers)
         inner = whole.shape[formal.dim] // max(1, outer * self._length)
-        apart = whole.unflatten(formal.dim, (outer, self._length, inner))
+        apart: Tensor = whole.unflatten(formal.dim, (outer, self._length, inner))
         return apart.narrow(formal.dim + 1, self._start, self._count)
 
     def _taken(self, whole: Tensor, formal: LoopTensor) -> Tensor:
