@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import warnings
 from collections.abc import Iterable
+from typing import Any
 
 import humanfriendly
 
@@ -13,6 +14,8 @@ BYTE_UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB")  # those that a budget may ha
 
 class BudgetError(RuntimeError):
     """No plan fits the budget. `minimum_bytes` is the lowest budget that the same options accept."""
+
+    plan: Any = None  # the plan that the message describes, if the planner raised it
 
     def __init__(self, message: str, minimum_bytes: int) -> None:
         super().__init__(message, minimum_bytes)

@@ -63,6 +63,6 @@ def make_dump(
         options=dataclasses.replace(options, dump=None, hardware=hardware, inductor=inductor),
         sizes=dict(sizes or {}),
         agreed=agreed,
-        plan=plan if isinstance(plan, Plan) else make_plan(graph, lowest, sizes, agreed),
+        plan=plan if isinstance(plan, Plan) else plan.plan or make_plan(graph, lowest, sizes, agreed),
         graph=graph,
     )

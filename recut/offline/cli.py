@@ -349,6 +349,8 @@ def _options(
     if blocks:
         options["blocks"] = [_literal(key) for keys in blocks for key in keys.split(",")]
         options.setdefault("policy", Policy.SELECTED_BLOCKS.value)
+    if isinstance(budget := flags.get("budget"), str):  # it may be pasted from the report
+        flags["budget"] = budget.removeprefix("budget=").strip("\"'")
     return options | {name: value for name, value in flags.items() if value is not None}
 
 

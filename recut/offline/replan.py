@@ -15,7 +15,7 @@ from recut.dumps.load import DumpError
 from recut.dumps.validate import check_sizes
 from recut.errors import OptionError
 from recut.ir.axes import at_largest
-from recut.ir.graph import Graph
+from recut.ir.graph import Graph, Owner
 from recut.ir.hardware import Hardware
 from recut.ir.plan import NOTHING_AGREED
 from recut.offline.axes import length, resize
@@ -80,6 +80,25 @@ def replan(dump: Dump, changes: Mapping[str, Any], batch: int | None = None, seq
     agreed = dump.agreed if (options, sizes) == (dump.options, dump.sizes) else NOTHING_AGREED
     answer = make_dump(dump.graph, options, sizes, agreed)
     return dataclasses.replace(answer, rank=dump.rank, wrappers=dump.wrappers)
+
+
+def as_if_traced_with(dump: Dump, changes: Mapping[str, Any]) -> Dump:
+    """An estimate of the dump that `outputs` or `accumulate` would give, which only a new trace can make exactly.
+
+    Dropped outputs are still computed here, and no rewrite gains from their absence, so it errs on the high side.
+    """
+    graph = dump.graph
+    if "outputs" in changes:
+        values = (
+            dataclasses.replace(value, bytes=0) if value.owner is Owner.TANGENT and value.shape else value
+            for value in graph.values
+        )
+        outputs = tuple(value for value in graph.outputs if not graph.values[value].shape)
+        graph = dataclasses.replace(graph, values=tuple(values), outputs=outputs)
+    if "accumulate" in changes:
+        vectors = tuple(value for value in graph.gradients if len(graph.values[value].shape) < 2)
+        graph = dataclasses.replace(graph, gradients=vectors)
+    return make_dump(graph, dump.options, dump.sizes)
 
 
 def _unmarked(dump: Dump) -> Dump:
@@ -222,6 +241,8 @@ class BudgetSweep:
         options = dataclasses.replace(self._options, budget=budget, replay_transport=transport)
         attempt = functools.partial(self._attempt, options)
         best = choose_alternatives(graph, options, plain.symbols, NOTHING_AGREED, attempt)
+        if not best.fits:  # as `make_plan` does
+            return self.plan("min", transport)
         return BudgetPlan(best.timed.peak_bytes, best.timed.time_ns, best.prepared.graph.applied)
 
     def _attempt(self, options: Options, alternatives: Chosen) -> TimedSchedule | None:

@@ -9,14 +9,15 @@ from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 from recut.dumps.dump import Dump
+from recut.errors import show_peak
 from recut.ir.graph import Graph, Pin, Work
 from recut.ir.plan import Plan
 from recut.ir.sizes import evaluate
 from recut.offline.axes import length
-from recut.offline.tensors import HeldTensor, held_tensors
 from recut.offline.timeline import Timeline, timeline_of
 from recut.options import REWRITES
 from recut.partitioner.check import measure
+from recut.partitioner.peak import HeldTensor, PeakAccount
 
 NO_BUDGET = "there is no budget"
 MADE_WITHOUT = "this dump was made without it; make a new one under a budget"
@@ -24,20 +25,10 @@ MADE_WITHOUT = "this dump was made without it; make a new one under a budget"
 _LARGEST = 8
 _INDEX = re.compile(r"(?<![^.])\d{1,9}(?![^.])")  # the first whole step of a path that is a number
 _BOOKKEEPING = re.compile("_assert|sym_constrain|wait_tensor")  # pinned as effects, but the user wrote none of them
+_LOWEST_PEAK = re.compile(r"the lowest peak is [\d.]+ \w+ \((\d{1,18}) bytes\)")
 _Fact = TypeVar("_Fact", bound=Hashable)
 
 RewriteStatus = Literal["taken", "not taken", "limited", "does not apply", "not looked for"]
-
-
-@dataclass(frozen=True)
-class TensorAtPeak:
-    """A tensor at the peak. `role` is saved, replayed, gradient, output or working."""
-
-    name: str
-    op: str
-    module: str
-    bytes: int
-    role: str
 
 
 @dataclass(frozen=True)
@@ -105,6 +96,7 @@ class Summary:
     balanced_peak_bytes: int
     fits: bool
     error: str | None
+    minimum_bytes: int | None  # the error's; more than the peak if a first step under `apply` took more than any plan
     rank: int
     policy: list[str]
     budget: int | str | None
@@ -121,7 +113,7 @@ class Summary:
     replay_flops: int
     replayed_transport: int
     held_at_peak: dict[str, int]
-    largest_at_peak: list[TensorAtPeak]
+    largest_at_peak: list[HeldTensor]
     holders: list[Holder]
     modules: list[ModuleGroup]
     regions: list[RegionGroup]
@@ -137,12 +129,14 @@ def summarise(dump: Dump, timeline: Timeline | None = None) -> Summary:
     timeline = timeline or timeline_of(dump)
     forward = [index for index, op in enumerate(graph.ops) if not op.backward]
     effects = [i for i in forward if graph.ops[i].pin is Pin.EFFECT and not _BOOKKEEPING.search(graph.ops[i].target)]
+    stated = _LOWEST_PEAK.search(dump.error or "")
     return Summary(
         peak_bytes=plan.peak_bytes,
-        peak_place=plan.peak_place,
+        peak_place=timeline.peak.place,
         balanced_peak_bytes=_balanced_peak(dump),
         fits=dump.error is None,
-        error=dump.error,
+        error=dump.error and _LOWEST_PEAK.sub(_rounded_up, dump.error),
+        minimum_bytes=None if dump.error is None else max(plan.peak_bytes, int(stated[1]) if stated else 0),
         rank=dump.rank,
         policy=list(dict.fromkeys(p.value for p in (*options.policy, *(mark.policy for mark in options.marks)))),
         budget=options.budget if isinstance(options.budget, int | None) else str(options.budget),
@@ -158,9 +152,9 @@ def summarise(dump: Dump, timeline: Timeline | None = None) -> Summary:
         replay_ns=plan.replay_ns,
         replay_flops=plan.replay_flops,
         replayed_transport=plan.replayed_transport,
-        held_at_peak=dict(plan.held_at_peak),
-        largest_at_peak=_largest(timeline.graph, plan, timeline.at_peak),
-        holders=_holders(dump, timeline),
+        held_at_peak=dict(timeline.peak.by_kind),
+        largest_at_peak=list(timeline.peak.tensors.values())[:_LARGEST],
+        holders=_holders(timeline.peak),
         modules=[ModuleGroup(path, count, *totals) for path, count, totals in fold(module_totals(plan).items())],
         regions=[RegionGroup(*folded) for folded in fold((path, kind) for kind, path in plan.regions)],
         wrappers=[RegionGroup(*folded) for folded in fold((path, kind) for kind, path in dump.wrappers)],
@@ -168,6 +162,11 @@ def summarise(dump: Dump, timeline: Timeline | None = None) -> Summary:
         effects=_sites(graph, plan, effects),
         rewrites=rewrite_groups(dump),
     )
+
+
+def _rounded_up(stated: re.Match[str]) -> str:
+    """The errors in old dumps round their peak to the nearest."""
+    return f"the lowest peak is {show_peak(int(stated[1]))} ({stated[1]} bytes)"
 
 
 def rewrite_groups(dump: Dump) -> list[RewriteGroup]:
@@ -185,9 +184,13 @@ def rewrite_groups(dump: Dump) -> list[RewriteGroup]:
         is_limited = (name, path) in offered or (name, path) in taken
         facts.append((path, (name, "limited" if is_limited else "does not apply", reason)))
     groups = [RewriteGroup(path, count, *fact) for path, count, fact in fold(facts)]
-    cause = MADE_WITHOUT if graph.blocks is None else "this step was recorded as it ran, and is not one graph"
-    unseen = [name for name in REWRITES if all(group.rewrite != name for group in groups)]
-    return groups + [RewriteGroup("", 0, name, "not looked for", _ruled_out(dump, name) or cause) for name in unseen]
+    seen = {group.rewrite for group in groups}.intersection(REWRITES)
+    for name in (name for name in REWRITES if name not in seen):
+        if cause := _ruled_out(dump, name) or (None if seen or graph.blocks is not None else MADE_WITHOUT):
+            groups.append(RewriteGroup("", 0, name, "not looked for", cause))
+        else:
+            groups.append(RewriteGroup("", 0, name, "does not apply", "this dump holds no place for it"))
+    return groups
 
 
 def _ruled_out(dump: Dump, rewrite: str) -> str | None:
@@ -261,37 +264,21 @@ def _natural(path: str) -> str:
     return _INDEX.sub(lambda match: match[0].zfill(9), path)
 
 
-def _largest(graph: Graph, plan: Plan, at_peak: Mapping[int, str]) -> list[TensorAtPeak]:
-    symbols, producers = dict(plan.sizes), graph.producers()
-    known = {size: evaluate(size, symbols) for size in {graph.values[value].bytes for value in at_peak}}
-    held = []
-    for index in sorted(at_peak, key=lambda value: -known[graph.values[value].bytes])[:_LARGEST]:
-        value, op = graph.values[index], graph.ops[producers[index]] if producers[index] >= 0 else None
-        target, module = (op.target, graph.path(op)) if op else ("input", "")
-        held.append(TensorAtPeak(value.name, target, module, known[value.bytes], at_peak[index]))
-    return held
+def share_key(tensor: HeldTensor) -> tuple[str, str]:
+    """What the tensors of one share have in common."""
+    return tensor.kind, _INDEX.sub("0", tensor.module, count=1)
 
 
-def _holders(dump: Dump, timeline: Timeline) -> list[Holder]:
+def _holders(peak: PeakAccount) -> list[Holder]:
     """The peak by what holds it, largest first. The shares add up to it."""
     groups: dict[tuple[str, str], list[HeldTensor]] = defaultdict(list)
-    for tensor in held_tensors(dump, timeline):
-        groups[tensor.kind, _INDEX.sub("0", tensor.module, count=1)].append(tensor)
-    holders = []
+    for tensor in peak.tensors.values():
+        groups[share_key(tensor)].append(tensor)
+    holders = [Holder(kind, "", "", 0, size, []) for kind, size in peak.rest.items()]
     for (kind, _), some in groups.items():
         path, _, _ = fold((tensor.module, None) for tensor in some)[0]
-        holders.append(
-            Holder(kind, path, some[0].module_class, len(some), sum(it.bytes for it in some), some[:_LARGEST])
-        )
-    if timeline.moments:
-        op = timeline.graph.ops[max(timeline.moments, key=lambda it: (it.bytes, it.backward)).op]
-        if size := evaluate(op.scratch_bytes, dict(dump.plan.sizes)):
-            holders.append(Holder("a kernel's scratch memory", timeline.graph.path(op), "", 0, size, []))
-    others = dict(dump.plan.held_at_peak).get("other microbatches", 0)
-    rest = dump.plan.peak_bytes - others - sum(holder.bytes for holder in holders)
-    for kind, size in (("other microbatches in flight", others), ("allocator rounding and other overheads", rest)):
-        if size > 0:
-            holders.append(Holder(kind, "", "", 0, size, []))
+        size = sum(tensor.bytes for tensor in some)
+        holders.append(Holder(kind, path, some[0].module_class, len(some), size, some[:_LARGEST]))
     return sorted(holders, key=lambda holder: -holder.bytes)
 
 

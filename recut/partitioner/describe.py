@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from recut.errors import BudgetError, show_bytes, show_peak
-from recut.ir.graph import PRODUCTS, Graph, Op, Owner, Work
+from recut.ir.graph import PRODUCTS, Graph, Kernel, Op, Owner, Work
 from recut.ir.plan import Plan, PlannedTensor
 from recut.ir.sizes import evaluate
-from recut.options import CAPTURE, TILE_LOSS, Options
+from recut.options import CAPTURE, TILE_LOSS, DeviceShare, Options
 from recut.partitioner.analysis.blocks import find_blocks
 from recut.partitioner.check import measure, without_overheads
+from recut.partitioner.peak import explain_peak, has_loss
 from recut.partitioner.prepare import PreparedGraph
-from recut.partitioner.simulate import live_before, simulate
+from recut.partitioner.simulate import simulate
 from recut.partitioner.timed import TimedSchedule
 
 _NO_OP = Op("", "input", (), ())
+_LARGE_OUTPUTS, _LARGE_GRADIENTS = 0.05, 0.25  # shares of the lowest peak; less is not worth a change to the job
 
 
 def describe(timed: TimedSchedule, rewrite_ns: int = 0, rewrite_flops: int = 0) -> Plan:
@@ -32,7 +36,7 @@ def describe(timed: TimedSchedule, rewrite_ns: int = 0, rewrite_flops: int = 0) 
     hidden_ns, stalled_ns = (timed.clocks.hidden_ns, timed.clocks.stalled_ns) if schedule.waits else (0, 0)
     serial_ns = max(0, timed.backward.time_ns - plain.time_ns) + storing_ns + rewrite_ns
     flops = sum(evaluate(graph.ops[i].flops, prepared.symbols) for i in replays if graph.ops[i].work in PRODUCTS)
-    place, held = _at_peak(timed)
+    peak = explain_peak(timed.expanded, schedule, costs, prepared.symbols, timed.peak_bytes)
     wrappers = (("chunk" if schedule.chained else "wrapper", (graph.blocks or ())[at].path) for at in schedule.wrapped)
     idle = ["offload does nothing on a CPU"] if options.offload and graph.device == "cpu" else []
     plan = Plan(
@@ -44,10 +48,10 @@ def describe(timed: TimedSchedule, rewrite_ns: int = 0, rewrite_flops: int = 0) 
         budget_bytes=options.budget if isinstance(options.budget, int) else None,
         regions=(*((region.kind, region.path) for region in prepared.regions), *wrappers),
         sizes=tuple(prepared.symbols.items()),
-        peak_place=place,
+        peak_place=peak.place,
         saved=_saved_tensors(timed),
-        replayed=_replayed_tensors(prepared, replays),
-        held_at_peak=held,
+        replayed=_replayed_tensors(prepared, schedule.steps),
+        held_at_peak=peak.by_kind,
         in_flight=options.in_flight,
         schedule=schedule,
         rewrites=graph.applied,
@@ -71,6 +75,7 @@ def notes_on_capture(refused: Iterable[tuple[str, str]]) -> tuple[str, ...]:
 def notes_on_heads(graph: Graph) -> tuple[str, ...]:
     """A note for each head that could not be tiled."""
     tiled = {path for name, path, _ in graph.applied if name == TILE_LOSS}
+    tiled.update(offer.path for offer in graph.alternatives if offer.rewrite == TILE_LOSS)
     paths = [block.path for block in graph.blocks or ()] or [graph.calls[at].path for at in find_blocks(graph.calls)]
     outside = (line for line in graph.declined if not f"{line[1]}.".startswith(tuple(f"{path}." for path in paths)))
     declined = {path: reason for name, path, reason in outside if name == TILE_LOSS and path not in tiled}
@@ -100,17 +105,32 @@ def _saved_tensors(timed: TimedSchedule) -> tuple[PlannedTensor, ...]:
     return tuple(saved(value) for value in timed.schedule.saves if prepared.graph.values[value].bytes)
 
 
-def _replayed_tensors(prepared: PreparedGraph, replays: Sequence[int]) -> tuple[PlannedTensor, ...]:
-    graph = prepared.graph
-    cheaper = (
-        "replaying it is the cheapest way to fit" if prepared.options.budget else "it costs next to nothing to replay"
-    )
-    values = (value for index in replays for value in graph.ops[index].outputs)
-    return tuple(
-        _tensor(prepared, value, prepared.rules.dropped.get(value, cheaper))
-        for value in values
-        if graph.blocks is None or graph.values[value].bytes
-    )
+def _replayed_tensors(prepared: PreparedGraph, steps: Sequence[int]) -> tuple[PlannedTensor, ...]:
+    graph, replayed = prepared.graph, []
+    readers: dict[int, Op] = {}  # going from the end: the op of backward that reads each value, or else a replay
+    for index in reversed(steps):
+        op = graph.ops[index]
+        for value in () if op.backward else reversed(op.outputs):
+            reason = prepared.rules.dropped.get(value) or _why_replayed(prepared, value, readers.pop(value, None))
+            if graph.blocks is None or graph.values[value].bytes:
+                replayed.append(_tensor(prepared, value, reason))
+        readers |= {value: op for value in op.inputs if op.backward or value not in readers}
+    return tuple(reversed(replayed))
+
+
+def _why_replayed(prepared: PreparedGraph, value: int, reader: Op | None) -> str:
+    graph, costs = prepared.graph, prepared.costs
+    op = graph.ops[costs.producer[value]]
+    if reader is None:
+        return f"the replay of {op.name} makes it too"
+    if not reader.backward:
+        return f"{reader.name} is replayed from it"
+    if op.kernel is Kernel.FUSED:
+        sources = " and ".join(graph.values[read].name for read in op.inputs[:3] if graph.values[read].bytes)
+        price = f"a fused op makes it again from {sources or 'its sizes'}"
+    else:
+        price = f"its op takes {costs.time_ns[costs.producer[value]] / 1e6:.3g} ms to run again"
+    return f"a save would hold {show_bytes(costs.bytes[value])}, and {price}"
 
 
 def _why_saved(prepared: PreparedGraph, value: int) -> str:
@@ -129,46 +149,59 @@ def _why_not_replayed(prepared: PreparedGraph, value: int) -> str:
     return prepared.rules.boundary.get(value, "saving it is cheaper than replaying it")
 
 
-def _at_peak(timed: TimedSchedule) -> tuple[str, tuple[tuple[str, int], ...]]:
-    """Where the peak falls, and its bytes by what holds them."""
-    problem, graph, size = timed.prepared.problem, timed.expanded.graph, timed.costs.bytes
-    if in_forward := timed.forward.peak_bytes > timed.backward.peak_bytes:
-        steps, at, results = timed.expanded.forward, timed.forward.peak_at, timed.held | problem.forward_results
-    else:
-        steps, at, results = timed.expanded.steps, timed.backward.peak_at, problem.backward_results
-    live = live_before(timed.costs, steps[at:], results)
-    replayed = set() if in_forward else {value for op in steps[:at] for value in timed.costs.outputs[op]}
-    saves = (live & timed.held) - replayed - problem.forward_results
-    held = {
-        "saved tensors": timed.copy_bytes + sum(size[value] for value in saves),
-        "gradients": sum(size[value] for value in live.intersection(graph.gradients)),
-        "outputs and their gradients": sum(size[it] for it in live & (problem.backward_results - {*graph.gradients})),
-        "other microbatches": timed.peak_bytes - timed.own_peak_bytes,
-    }
-    held["working tensors"] = timed.peak_bytes - sum(held.values())
-    module = next(filter(None, (graph.path(graph.ops[op]) for op in steps[at : at + 8])), "the model")
-    return f"the {'forward' if in_forward else 'backward'} of {module}", tuple(held.items())
+class Obstacle(NamedTuple):
+    """Memory that no replay can free."""
+
+    note: str  # a sentence
+    options: dict[str, Any]  # those that take it out of the budget, if any do
 
 
-def budget_error(lowest: Plan, budget: int, notes: Sequence[str] = (), remedies: Sequence[str] = ()) -> BudgetError:
+def find_obstacles(graph: Graph, options: Options, lowest: Plan) -> list[Obstacle]:
+    """The large outputs and gradients. They are there at the end of backward, wherever the peak falls."""
+    found = []
+    output_bytes, gradient_bytes = (_own_bytes(graph, lowest, values) for values in (graph.outputs, graph.gradients))
+    if has_loss(graph) and options.outputs is None and output_bytes > _LARGE_OUTPUTS * lowest.peak_bytes:
+        found.append(Obstacle(f"The model returns {show_bytes(output_bytes)} beside its loss.", {"outputs": ["loss"]}))
+    if not options.accumulate and gradient_bytes > _LARGE_GRADIENTS * lowest.peak_bytes:
+        note = f"Backward ends with {show_bytes(gradient_bytes)} of weight gradients, whatever the microbatch."
+        # A recorded step already adds each gradient as it is made, and a share counts them wherever they are.
+        is_cured = graph.blocks is None and not isinstance(options.budget, DeviceShare)
+        found.append(Obstacle(note, {"accumulate": True} if is_cured else {}))
+    return found
+
+
+def _own_bytes(graph: Graph, plan: Plan, values: Iterable[int]) -> int:
+    own = (graph.values[value] for value in set(values) if graph.values[value].owner is Owner.STEP)
+    return sum(evaluate(value.bytes, dict(plan.sizes)) for value in own)
+
+
+def spell(options: Mapping[str, Any]) -> str:
+    """Options as Python keywords."""
+    return ", ".join(f"{name}={it if isinstance(it, bool) else json.dumps(it)}" for name, it in options.items())
+
+
+def advice_on_peak(graph: Graph, options: Options, lowest: Plan) -> tuple[list[str], dict[str, Any]]:
+    """The notes and the options for `budget_error`: what could not be captured or tiled, and the obstacles."""
+    obstacles = find_obstacles(graph, options, lowest)
+    notes = [*(obstacle.note for obstacle in obstacles), *(f"{it}." for it in (*lowest.notes, *notes_on_heads(graph)))]
+    return notes, {name: value for obstacle in obstacles for name, value in obstacle.options.items()}
+
+
+def budget_error(lowest: Plan, budget: int, notes: Sequence[str], options: Mapping[str, Any]) -> BudgetError:
     """The error for a budget that even the plan with the lowest peak exceeds. `notes` are whole sentences."""
-    holders = ", ".join(f"{show_bytes(size)} of {what}" for what, size in lowest.held_at_peak if size)
+    held = dict(lowest.held_at_peak)
+    if (more := lowest.peak_bytes - sum(held.values())) > 0:
+        notes = [f"The step that was measured took {show_bytes(more)} more.", *notes]
+    holders = ", ".join(
+        f"{show_bytes(size)} of {kind}" for kind, size in held.items() if 100 * size > lowest.peak_bytes
+    )
+    is_fixed = held.get("weight gradients", 0) >= budget and "accumulate" not in options
+    otherwise = "train fewer weights or shard them" if is_fixed else "use a smaller microbatch"
+    remedy = f"Set {spell(options)}. If that is not enough, raise" if options else "Raise"
     lines = [
         f"no plan fits in {show_bytes(budget)}; the lowest peak is {show_peak(lowest.peak_bytes)} "
         f"({lowest.peak_bytes} bytes), in {lowest.peak_place}.",
         " ".join([f"It holds {holders}.", *notes] if holders else notes),
-        ", or ".join(["Raise the budget", "use a smaller microbatch", *remedies]) + ".",
+        f"{remedy} the budget, or {otherwise}.",
     ]
     return BudgetError("\n".join(filter(None, lines)), lowest.peak_bytes)
-
-
-def advice_on_peak(graph: Graph, options: Options, lowest: Plan) -> tuple[list[str], list[str]]:
-    """Notes and remedies for `budget_error`: what could not be captured or tiled, and outputs that may go unread."""
-    notes = [f"{note}." for note in (*lowest.notes, *notes_on_heads(graph))]
-    outputs = [graph.values[value] for value in set(graph.outputs)]
-    has_loss = any(value.is_float and not value.shape for value in outputs)
-    count = sum(evaluate(value.bytes, dict(lowest.sizes)) for value in outputs if value.owner is Owner.STEP)
-    if not has_loss or options.outputs is not None or 20 * count < lowest.peak_bytes:
-        return notes, []
-    notes.append(f"The model returns {show_bytes(count)} beside its loss.")
-    return notes, ['name what a training step reads, as in outputs=["loss"]']

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -42,7 +43,7 @@ def make_plan(
             "Give a number of bytes, or ask `recut fit`."
         )
 
-    def attempt(chosen: Chosen) -> TimedSchedule | None:
+    def attempt(options: Options, chosen: Chosen) -> TimedSchedule | None:
         if (prepared := prepare_rewritten(graph, chosen, options, sizes)) is None:
             return None
         if options.budget is None:
@@ -50,12 +51,17 @@ def make_plan(
         return schedule_for_budget(prepared, agreed.replayed)
 
     symbols = graph.bind(options.imbalance, sizes)
-    best = choose_alternatives(graph, options, symbols, agreed, attempt)
+    best = choose_alternatives(graph, options, symbols, agreed, functools.partial(attempt, options))
+    if not best.fits and graph.alternatives:  # where the search among them ends depends on the budget
+        lowest = replace(options, budget="min")
+        best = choose_alternatives(graph, lowest, symbols, agreed, functools.partial(attempt, lowest))
     plan = describe(best.timed, *price_of(graph, best.prepared))
-    if not best.fits:
-        raise _over_budget(best.prepared, plan)
     replayed = (*plan.replayed, *replayed_in_tiles(graph, best.alternatives, symbols))
     plan = replace(plan, replayed=replayed, schedule=replace(plan.schedule, alternatives=best.alternatives))
+    if isinstance(options.budget, int):
+        if plan.peak_bytes > options.budget:
+            raise _over_budget(graph, best.prepared, replace(plan, budget_bytes=None), options.budget)
+        plan = replace(plan, budget_bytes=options.budget)
     check(graph, plan, best.prepared.exact)
     return plan
 
@@ -182,16 +188,17 @@ def schedules_by_speed(
                 yield replace(timed_candidate(prepared, frontier.candidate(point)).schedule, alternatives=chosen)
 
 
-def _over_budget(prepared: PreparedGraph, plan: Plan) -> BudgetError:
-    notes, remedies = advice_on_peak(prepared.graph, prepared.options, plan)
+def _over_budget(graph: Graph, prepared: PreparedGraph, plan: Plan, budget: int) -> BudgetError:
+    notes, remedies = advice_on_peak(graph, prepared.options, plan)
     kept = sum(prepared.costs.bytes[value] for value in prepared.payloads.intersection(plan.schedule.saves))
     if kept and prepared.options.replay_transport is ReplayTransport.NEVER:
         notes.append(f'{show_bytes(kept)} of the saves is transport output, kept because replay_transport="never".')
-        remedies.append('set replay_transport="if_needed"')
+        remedies["replay_transport"] = ReplayTransport.IF_NEEDED.value
     if any(symbol.received for symbol in prepared.graph.symbols) and prepared.options.imbalance > 1:
-        remedies.append(f"lower imbalance from {prepared.options.imbalance:g}")
-    assert plan.budget_bytes is not None
-    return budget_error(plan, plan.budget_bytes, notes, remedies)
+        notes.append(f"It allows for imbalance={prepared.options.imbalance:g}, which you can lower.")
+    error = budget_error(plan, budget, notes, remedies)
+    error.plan = plan
+    return error
 
 
 def peak_with_every_wrapper(graph: Graph, options: Options, sizes: Mapping[str, int]) -> int:

@@ -29,7 +29,7 @@ def test_the_modules_and_the_holders_add_up():
     found = answer("inspect", GOLDEN)
     assert sum(module["count"] * module["saved_bytes"] for module in found["modules"]) == WRITTEN["saved_bytes"] + 4
     assert sum(found["held_at_peak"].values()) == found["peak_bytes"] == WRITTEN["peak_bytes"]
-    assert max(moment.bytes for moment in timeline_of(load(GOLDEN)).moments) == WRITTEN["peak_bytes"]
+    assert max(kernel.bytes for kernel in timeline_of(load(GOLDEN)).peak.kernels) == WRITTEN["peak_bytes"]
 
 
 def test_only_equal_facts_about_numbered_blocks_fold():
@@ -138,8 +138,8 @@ def test_a_dumps_text_cannot_steer_the_terminal(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["ascii", "cp1252"])
 def test_names_that_the_output_cannot_encode_are_spelled_out(tmp_path, encoding):
-    path = edited(tmp_path, lambda document: document["plan"].update(peak_place="层"))
-    assert "predicted, in \\u5c42" in CliRunner(encoding).invoke(app, ["inspect", str(path)]).stdout
+    path = edited(tmp_path, lambda document: document["options"]["hardware"].update(name="层"))
+    assert "hardware \\u5c42" in CliRunner(encoding).invoke(app, ["inspect", str(path)]).stdout
 
 
 def test_reading_a_dump_never_imports_torch(tmp_path):

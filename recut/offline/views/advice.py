@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from recut.dumps.dump import Dump
 from recut.errors import show_bytes, show_peak
-from recut.ir.sizes import evaluate
 from recut.offline import replan
 from recut.offline.summary import MADE_WITHOUT, NO_BUDGET, Summary
-from recut.offline.views.choices import Choices, OtherPlan, spell
+from recut.offline.views.choices import Choices, OtherPlan, budget_for
 from recut.offline.views.text import show_share
 from recut.options import REWRITES
+from recut.partitioner.describe import find_obstacles, spell
+from recut.partitioner.peak import OTHER_MICROBATCHES
 
 _LARGE_SHARE = 0.05  # of the peak; a smaller holder is not worth a change to the job
-_NEXT_LIMIT = 0.5  # of the peak; gradients this large set the next peak, wherever this one falls
+_NOTABLE_PEAK = 0.02  # a budget this close to the lowest is as good
 _NOTABLE_TIME = 0.01  # of the step; no cost profile is more accurate
-_FAMILIES = {"logits": "the logits and their gradients", "outputs": "the model's outputs and their gradients"}
+_LENGTHS = {"batch": "a microbatch of {}", "seq": "sequences of {} tokens"}
+_OPTIONS = {
+    "outputs": ("return only the loss", "The training step must read nothing else."),
+    "accumulate": (
+        "add each gradient to .grad as it is made",
+        "Gradients then count as resident, outside the budget, which frees memory only if the job accumulates them.",
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -38,33 +45,33 @@ def verdict(summary: Summary, choices: Choices) -> str:
     if summary.fits:
         return f"This step peaks at {peak} and {added}."
     asked = show_peak(summary.budget, round_up=False) if isinstance(summary.budget, int) else "its budget"
-    return f"This step does not fit in {asked}. It needs a budget of {peak}."
+    return f"This step does not fit in {asked}. It needs a budget of {show_peak(summary.minimum_bytes or 0)}."
 
 
-def main_cause(summary: Summary) -> str:
-    """The kind of tensor that holds most of the peak."""
-    totals: Counter[str] = Counter()
-    for holder in summary.holders:
-        family = next((name for word, name in _FAMILIES.items() if holder.kind.endswith(word)), holder.kind)
-        totals[family] += holder.bytes
-    if not totals or not summary.peak_bytes:
+def main_cause(dump: Dump, summary: Summary) -> str:
+    """What stands in the way of a budget that failed, and the kind of memory that holds most of the peak."""
+    if not summary.peak_bytes or not summary.held_at_peak:
         return "It allocates nothing."
-    ((family, size),) = totals.most_common(1)
-    share = min(100, 100 * size // summary.peak_bytes)
-    return f"{share}% of the peak is {family}. It falls in {summary.peak_place}."
+    obstacles = [] if summary.fits else find_obstacles(dump.graph, dump.options, dump.plan)
+    kind, size = next(iter(summary.held_at_peak.items()))
+    largest = f"{min(100, 100 * size // summary.peak_bytes)}% of the peak is {kind}."
+    return f"{' '.join(obstacle.note for obstacle in obstacles) or largest} The peak falls in {summary.peak_place}."
 
 
 def advise(dump: Dump, summary: Summary, choices: Choices, progress: replan.Progress) -> list[Advice]:
-    """For a budget that failed, the ways to fit. Otherwise the ways to a faster step or a lower peak."""
-    holders = _other_memory(dump, summary)
+    """For a budget that failed, the ways to fit, each by itself. Otherwise, to a faster step or a lower peak."""
+    obstacles = _without_obstacles(dump, progress)
     budgets = [*_other_budgets(summary, choices), *_lower_than_any_budget(choices)]
     if summary.fits:
-        found = [*budgets, *holders]
+        found = [*budgets, *obstacles]
     else:
-        found = [*_ways_to_fit(dump, choices), *holders, *_shorter_inputs(dump, progress), *budgets]
-    found += _missing_rewrites(dump, summary)
+        others = _ways_to_fit(dump, choices) if summary.minimum_bytes == summary.peak_bytes else ()
+        found = [*others, *obstacles, *_shorter_inputs(dump, progress), *budgets]
+    if (size := summary.held_at_peak.get(OTHER_MICROBATCHES, 0)) > _LARGE_SHARE * summary.peak_bytes:
+        effect = f"With {summary.in_flight} in flight, the others hold {show_bytes(size)} of the peak."
+        found.append(Advice("Keep fewer microbatches in flight", effect))
     distinct: dict[str, Advice] = {}
-    for change in found:
+    for change in [*found, *_missing_rewrites(dump, summary)]:
         distinct.setdefault(change.options or change.title, change)
     return list(distinct.values())
 
@@ -95,26 +102,28 @@ def _ways_to_fit(dump: Dump, choices: Choices) -> Iterator[Advice]:
             return
 
 
-def _other_memory(dump: Dump, summary: Summary) -> Iterator[Advice]:
-    """The large holders that no recompute can free."""
-    large = max(1, _LARGE_SHARE * summary.peak_bytes)
-    graph, symbols = dump.planned_graph, dict(dump.plan.sizes)
-    outputs = [graph.values[value] for value in set(graph.outputs)]
-    has_loss = any(value.is_float and not value.shape for value in outputs)
-    size = sum(evaluate(value.bytes, symbols) for value in outputs)
-    if has_loss and dump.options.outputs is None and size >= large:
-        effect = f"The model returns {show_bytes(size)} beside its loss. If the training step reads only the loss, "
-        effect += "that is freed early and gets no gradient of its own. Make a new dump to see the plan."
-        yield Advice("Return only the loss", effect, spell({"outputs": ["loss"]}))
-    size = sum(evaluate(graph.values[value].bytes, symbols) for value in set(graph.gradients))
-    at_peak = sum(holder.bytes for holder in summary.holders if holder.kind == "weight gradients")
-    if (at_peak >= large or size > _NEXT_LIMIT * summary.peak_bytes) and not dump.options.accumulate:
-        effect = f"Backward ends with {show_bytes(size)} of gradients. They would count as resident, outside the "
-        effect += "budget. That frees memory if the job accumulates gradients; if not, only LoRA or sharding does."
-        yield Advice("Add each gradient to .grad as soon as it exists", effect, spell({"accumulate": True}))
-    if (size := summary.held_at_peak.get("other microbatches", 0)) >= large:
-        effect = f"With {summary.in_flight} in flight, the others hold {show_bytes(size)} of the peak."
-        yield Advice("Keep fewer microbatches in flight", effect)
+def _without_obstacles(dump: Dump, progress: replan.Progress) -> Iterator[Advice]:
+    """The options that the error names, as one change, with whatever else a failed budget then needs."""
+    obstacles = find_obstacles(dump.graph, dump.options, dump.plan)
+    if not (options := {name: value for obstacle in obstacles for name, value in obstacle.options.items()}):
+        return
+    steps, effect = ([_OPTIONS[name][part] for name in options] for part in (0, 1))
+    if dump.error is None:
+        effect[:0] = [obstacle.note for obstacle in obstacles if obstacle.options]
+    else:
+        progress(f"planning {spell(options)}")
+        if (estimate := replan.as_if_traced_with(dump, options)).error is not None:
+            shorter = (
+                (words, found) for axis, words in _LENGTHS.items() if (found := replan.fitting_length(estimate, axis))
+            )
+            if first := next(shorter, None):
+                words, (length, estimate) = first
+                steps.append(f"use {words.format(length)}")
+            else:
+                steps.append("raise the budget")
+                options["budget"] = budget_for(estimate.plan.peak_bytes)
+        effect.insert(0, f"That fits, by an estimate from this dump, at {show_peak(estimate.plan.peak_bytes)}.")
+    yield Advice(", and ".join(steps).capitalize(), " ".join(effect), spell(options))
 
 
 def _missing_rewrites(dump: Dump, summary: Summary) -> Iterator[Advice]:
@@ -124,33 +133,33 @@ def _missing_rewrites(dump: Dump, summary: Summary) -> Iterator[Advice]:
     effect = "Rewrites such as a tiled loss can give a lower peak and a faster step than any on this page."
     if isinstance(dump.options.rewrites, tuple) and set(dump.options.rewrites) != set(REWRITES):
         yield Advice("Allow every rewrite", effect, spell({"rewrites": "auto"}))
-    elif any(group.detail in (MADE_WITHOUT, NO_BUDGET) and not group.count for group in summary.rewrites):
+    elif all(group.detail in (MADE_WITHOUT, NO_BUDGET) and not group.count for group in summary.rewrites):
         yield Advice("Make a new dump under a budget", f"This one holds no rewrites. {effect}")
 
 
 def _shorter_inputs(dump: Dump, progress: replan.Progress) -> Iterator[Advice]:
-    for axis, title in (("batch", "Use a microbatch of {}"), ("seq", "Use sequences of {} tokens")):
+    for axis, words in _LENGTHS.items():
         if found := replan.fitting_length(dump, axis, progress):
             length, answer = found
-            effect = f"The budget then holds, with a peak of {show_peak(answer.plan.peak_bytes)}."
-            yield Advice(title.format(length), effect)
+            yield Advice(f"Use {words.format(length)}", f"That fits, at {show_peak(answer.plan.peak_bytes)}.")
 
 
 def _other_budgets(summary: Summary, choices: Choices) -> Iterator[Advice]:
     if not choices.budgets:
         return
-    own, lowest, fastest = choices.own, choices.budgets[0], choices.budgets[-1]
+    own, floor, fastest = choices.own, choices.budgets[0], choices.budgets[-1]
+    lowest = [plan for plan in choices.budgets if plan.peak_bytes <= (1 + _NOTABLE_PEAK) * floor.peak_bytes][-1]
     budget = summary.budget if isinstance(summary.budget, int) else 0
     if not summary.fits:
-        if lowest.peak_bytes > budget:
-            title = "Raise the budget to the lowest that works" + (", with no policy" if summary.policy else "")
+        if floor.peak_bytes > budget or summary.minimum_bytes != summary.peak_bytes:
+            title = "Raise the budget" + (", with no policy" if summary.policy else "")
             yield Advice(title, _outcome(lowest), spell(lowest.options))
     else:
         within = [plan for plan in choices.budgets if plan.peak_bytes <= own.peak_bytes]
         if within and within[-1].added_time < own.added_time - _NOTABLE_TIME:
             yield Advice("Run faster in no more memory", _outcome(within[-1]), spell(within[-1].options))
         if lowest.peak_bytes < 0.99 * own.peak_bytes:
-            yield Advice("Use the least memory that a budget can", _outcome(lowest), spell(lowest.options))
+            yield Advice("Use the least memory", _outcome(lowest), spell(lowest.options))
     knee = _knee(choices.budgets)
     is_a_gain = knee.peak_bytes < 0.99 * own.peak_bytes or knee.added_time < own.added_time - _NOTABLE_TIME
     if knee not in (lowest, fastest) and is_a_gain:

@@ -8,29 +8,28 @@ from typing import Any
 from recut.dumps.dump import Dump
 from recut.errors import BYTE_UNITS, show_peak
 from recut.offline.timeline import Timeline
-from recut.offline.views.choices import Choices, OtherPlan, spell
+from recut.offline.views.choices import Choices, OtherPlan
 from recut.offline.views.text import show_share, show_time
 from recut.partitioner.clocks import COMPUTE, HOST_LINK, INTERCONNECT, Clocks
+from recut.partitioner.describe import spell
 
 _MAX_COLUMNS = 240
 
 
 def memory_chart(dump: Dump, timeline: Timeline) -> dict[str, Any]:
     """The bytes held at each kernel. Where there are many, a column stands for several and shows the highest."""
-    moments, peak = timeline.moments, dump.plan.peak_bytes
+    kernels, peak = timeline.peak.kernels, dump.plan.peak_bytes
     unit, name = _unit(peak)
-    stride = max(1, math.ceil(len(moments) / _MAX_COLUMNS))
-    highest = [max(moments[at : at + stride], key=lambda it: it.bytes) for at in range(0, len(moments), stride)]
+    stride = max(1, math.ceil(len(kernels) / _MAX_COLUMNS))
+    spans = (reversed(kernels[at : at + stride]) for at in range(0, len(kernels), stride))
     columns = []
-    for moment in highest:
-        op = timeline.graph.ops[moment.op]
-        kind = "replay" if moment.replays else "backward" if moment.backward else "forward"
-        tip = [f"{show_peak(moment.bytes)} in the {kind}", f"of {timeline.graph.path(op) or 'the model'}", op.target]
-        columns.append({"kind": kind, "y": moment.bytes / unit, "tip": tip})
+    for kernel in (max(span, key=lambda kernel: kernel.bytes) for span in spans):
+        tip = [f"{show_peak(kernel.bytes)} in {kernel.place}", timeline.graph.ops[kernel.ops[0]].target]
+        columns.append({"kind": kernel.phase, "y": kernel.bytes / unit, "tip": tip})
     return {
         "unit": name,
         "columns": columns,
-        "peak": max(range(len(highest)), key=lambda at: (highest[at].bytes, highest[at].backward), default=0),
+        "peak": timeline.peak.at // stride,
         "peakLabel": f"peak {show_peak(peak)}",
         "budget": _budget_line(dump, unit, 0, 2 * peak),
     }

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,25 +38,24 @@ class Choices:
     transport_budgets: list[OtherPlan]  # the same under the first other `replay_transport` that changes a plan
 
 
-def spell(options: Mapping[str, Any]) -> str:
-    """Options as Python keywords."""
-    return ", ".join(f"{name}={it if isinstance(it, bool) else json.dumps(it)}" for name, it in options.items())
-
-
 def budget_for(peak_bytes: int) -> str:
     """The shortest text, to two decimals, of a budget that holds this peak."""
     return show_peak(max(1, peak_bytes)).replace(" bytes", "B").replace(" ", "")
 
 
-def find_choices(dump: Dump, progress: replan.Progress) -> Choices:
-    """Plans a dump under every policy, and under budgets from the lowest to that of no recompute."""
+def find_choices(dump: Dump, least_bytes: int, progress: replan.Progress) -> Choices:
+    """Plans a dump under every policy, and under budgets from the lowest to that of no recompute.
+
+    No budget is below `least_bytes`.
+    """
     *policies, own = replan.compare(dump, progress, lowest=False)
     base_ns, asked = max(1, policies[0].step_ns), replan.policy_options(dump)
     progress("planning budgets")
     sweep, transport = replan.BudgetSweep(dump, progress), dump.options.replay_transport
-    budgets = _curve(dump, sweep, transport, policies[0].peak_bytes, base_ns)
+    bounds = least_bytes, policies[0].peak_bytes
+    budgets = _curve(dump, sweep, transport, bounds, base_ns)
     rules = [rule for rule in _TRANSPORT_RULES if rule is not transport and sweep.has_transport]
-    curves = (_curve(dump, sweep, rule, policies[0].peak_bytes, base_ns) for rule in rules)
+    curves = (_curve(dump, sweep, rule, bounds, base_ns) for rule in rules)
     others = next((curve for curve in curves if _figures(curve) != _figures(budgets)), [])
     return Choices(
         base_ns=base_ns,
@@ -69,12 +67,12 @@ def find_choices(dump: Dump, progress: replan.Progress) -> Choices:
 
 
 def _curve(
-    dump: Dump, sweep: replan.BudgetSweep, transport: ReplayTransport, top: int, base_ns: int
+    dump: Dump, sweep: replan.BudgetSweep, transport: ReplayTransport, bounds: tuple[int, int], base_ns: int
 ) -> list[OtherPlan]:
     """Each figure comes from the budget as it is written. They crowd near the floor, where time changes fastest."""
-    floor = sweep.plan("min", transport).peak_bytes
+    floor = max(bounds[0], sweep.plan("min", transport).peak_bytes)
     count = _BUDGETS if dump.graph.blocks is None else _RECORDED_BUDGETS
-    span = max(0, top - floor)
+    span = max(0, bounds[1] - floor)
     between = [floor + math.ceil(span * (step / count) ** 2) for step in range(1, count)]
     wanted = [floor, *(_round_number(size, (size - floor) // 3) for size in between), floor + span]
     extra = {} if transport is dump.options.replay_transport else {"replay_transport": transport.value}
@@ -82,9 +80,7 @@ def _curve(
     for text in dict.fromkeys(map(budget_for, sorted(wanted))):
         budget = parse_options({"budget": text}).budget
         assert isinstance(budget, int)
-        if (plan := sweep.plan(budget, transport)).peak_bytes > budget:
-            # A number of bytes starts the search among rewrites elsewhere than "min" does, and may not get as low.
-            text, plan = "min", sweep.plan("min", transport)
+        plan = sweep.plan(budget, transport)
         added = plan.step_ns / base_ns - 1
         if not curve or round(added, 3) < round(curve[-1].added_time, 3):
             curve.append(OtherPlan(text, {"budget": text, **extra}, plan.peak_bytes, added, _names(plan.rewrites)))

@@ -6,7 +6,7 @@ from recut.dumps.dump import Dump
 from recut.errors import show_bytes
 from recut.offline.tensors import TensorRow, tensor_rows
 from recut.offline.views.dataflow import COLOURS, by_block, sources
-from recut.offline.views.text import printable
+from recut.offline.views.text import printable, show_type
 
 _MAX_LINE = 200  # Graphviz refuses a string of over 16 KiB
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
@@ -25,7 +25,7 @@ def render(dump: Dump) -> str:
 
 
 def _node(value: int, row: TensorRow) -> str:
-    label = _quoted(row.name, row.module or "(root)", f"{row.type}, {show_bytes(row.bytes)}", row.decision)
+    label = _quoted(row.name, row.module or "(root)", f"{show_type(row)}, {show_bytes(row.bytes)}", row.decision)
     return f'  v{value} [label={label}, tooltip={_quoted(row.reason)}, fillcolor="{COLOURS[row.decision]}"];'
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -16,7 +15,8 @@ from recut.dumps.load import DumpListing
 from recut.errors import show_bytes, show_peak
 from recut.offline.diff import Difference
 from recut.offline.summary import MADE_WITHOUT, Holder, OpGroup, RewriteGroup, Summary
-from recut.offline.tensors import HeldTensor, TensorRow
+from recut.offline.tensors import TensorRow
+from recut.partitioner.peak import HeldTensor
 from recut.save_methods import SAVE_METHODS
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _MAX_ROWS = 100
 _MAX_HOLDERS = 8
 _MAX_CELL = 300
-_LOWEST_PEAK = re.compile(r"the lowest peak is [\d.]+ \w+ \((\d{1,19}) bytes\)")
+_REST = "everything else"
 _UNWRAPPED = 2_000  # the width of a file or a pipe
 
 
@@ -34,12 +34,7 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def show_error(error: str) -> str:
-    """A dump's BudgetError, with its lowest peak rounded as every other peak is."""
-    return _LOWEST_PEAK.sub(lambda it: f"the lowest peak is {show_peak(int(it[1]))} ({it[1]} bytes)", error)
-
-
-def show_type(tensor: HeldTensor) -> str:
+def show_type(tensor: HeldTensor | TensorRow) -> str:
     """A tensor's dtype and shape."""
     if tensor.dtype == "uint8" and not tensor.shape:  # a stand-in, or memory that a recorded backward allocated
         return "plain bytes"
@@ -61,7 +56,12 @@ def main_holders(holders: Sequence[Holder]) -> list[Holder]:
         return list(holders)
     largest = sorted((tensor for holder in rest for tensor in holder.largest), key=lambda tensor: -tensor.bytes)
     tensors, size = sum(holder.tensors for holder in rest), sum(holder.bytes for holder in rest)
-    return [*holders[:count], Holder("everything else", "", "", tensors, size, largest[:_MAX_HOLDERS])]
+    return [*holders[:count], Holder(_REST, "", "", tensors, size, largest[:_MAX_HOLDERS])]
+
+
+def show_module(holder: Holder) -> str:
+    """Where a share's tensors were made."""
+    return holder.module or ("-" if not holder.largest else "other modules" if holder.kind == _REST else "(root)")
 
 
 def show_share(added_time: float) -> str:
@@ -113,16 +113,17 @@ def progress() -> Iterator[Callable[[str], None]]:
 
 def print_headline(summary: Summary) -> None:
     """The request, and what its plan comes to."""
-    for line in show_error(summary.error or "").splitlines():
+    for line in (summary.error or "").splitlines():
         say(line)
     if summary.error:
-        say("The rest describes the plan with the lowest peak.")
         say()
     say(f"Request  {show_request(summary)}")
     say(f"Peak     {show_peak(summary.peak_bytes)} predicted, in {summary.peak_place}")
     if summary.balanced_peak_bytes != summary.peak_bytes:
         say(f"         {show_peak(summary.balanced_peak_bytes)} if routes are balanced across ranks")
-    say("Holds    " + ", ".join(f"{show_bytes(n)} of {what}" for what, n in summary.held_at_peak.items() if n))
+    if summary.fits:  # otherwise the error has said so
+        held = ((kind, size) for kind, size in summary.held_at_peak.items() if 100 * size > summary.peak_bytes)
+        say("Holds    " + ", ".join(f"{show_bytes(size)} of {kind}" for kind, size in held))
     say(f"Saves    {show_bytes(summary.saved_bytes)}")
     for name, size in summary.stored_bytes.items():
         say(f"         {show_bytes(size)} of it {SAVE_METHODS[name].description}")
@@ -137,11 +138,11 @@ def print_headline(summary: Summary) -> None:
 def print_details(summary: Summary) -> None:
     """The tables of `recut inspect`."""
     shares = [
-        (h.kind, show_bytes(h.bytes), h.tensors or "-", h.module or "-", show_type(h.largest[0]) if h.largest else "-")
+        (h.kind, show_bytes(h.bytes), h.tensors or "-", show_module(h), show_type(h.largest[0]) if h.largest else "-")
         for h in main_holders(summary.holders)
     ]
     _table("What holds the peak", ("what", ">size", ">tensors", "module", "largest"), shares)
-    held = [(h.name, h.role, show_bytes(h.bytes), h.op, h.module or "(root)") for h in summary.largest_at_peak]
+    held = [(h.name, h.kind, show_bytes(h.bytes), h.op, h.module or "(root)") for h in summary.largest_at_peak]
     _table("Largest tensors at the peak", ("tensor", "held as", ">size", "op", "module"), held)
     modules = sorted(summary.modules, key=lambda module: -module.count * module.saved_bytes)
     _table(
@@ -179,7 +180,7 @@ def print_tensors(rows: Sequence[TensorRow]) -> None:
     if len(rows) == 1:
         (row,) = rows
         say(f"{row.name} is {row.decision}: {row.reason}.")
-        say(f"Tensor   {row.type}, {show_bytes(row.bytes)}, from {row.op}")
+        say(f"Tensor   {show_type(row)}, {show_bytes(row.bytes)}, from {row.op}")
         say(f"Module   {row.module or '(root)'}")
         say(f"Source   {row.source or 'unknown'}")
         return

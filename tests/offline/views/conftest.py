@@ -38,10 +38,10 @@ def visit(browser, report_of):
         page.on(kind, lambda event: events.append(str(event)))
     page.on("request", lambda request: events.append(request.url))
 
-    def open_report(dump, width=1400):
+    def open_report(dump, width=1400, goes_back=False):
         page.set_viewport_size({"width": width, "height": 900})
         opened.append(report_of(dump).as_uri())
-        page.goto(opened[-1])
+        page.go_back() if goes_back else page.goto(opened[-1])
         return page
 
     yield open_report

@@ -24,6 +24,7 @@ def build():
     tokens = torch.randint(32768, (4, 1024))
     return transformers.Qwen3ForCausalLM(config).to(torch.bfloat16), {"input_ids": tokens, "labels": tokens}
 """
+TRACED_WITH = ("--hardware", "h100", "--budget", "500MiB", "--option", "rewrites=none")
 
 
 @pytest.fixture(scope="module")
@@ -31,8 +32,7 @@ def qwen(tmp_path_factory):
     """A dump whose budget fails. The logits are 4 * 1024 * 32768 BF16 numbers, or 256 MiB."""
     folder = tmp_path_factory.mktemp("qwen")
     (folder / "qwen_job.py").write_text(QWEN)
-    arguments = ("--hardware", "h100", "--budget", "500MiB", "--option", "rewrites=none", "-o", folder / "dumps")
-    recut("trace", f"{folder / 'qwen_job.py'}:build", *arguments, status=1)
+    recut("trace", f"{folder / 'qwen_job.py'}:build", *TRACED_WITH, "-o", folder / "dumps", status=1)
     (path,) = (folder / "dumps").iterdir()
     return path
 
@@ -102,21 +102,30 @@ def test_a_policy_that_peaks_below_the_lowest_budget_is_pointed_out(peak_bytes, 
 def test_a_language_model_that_does_not_fit_is_explained_on_the_first_screen(visit, qwen):
     page = visit(qwen)
     assert page.text_content("#verdict").startswith("This step does not fit in 500 MiB.")
-    assert "of the peak is the logits and their gradients" in page.text_content("#cause")
+    assert page.text_content("#cause").startswith("The model returns 256 MiB beside its loss.")
     holders = [" ".join(text.split()) for text in page.locator("#holders .holder").all_text_contents()]
-    assert holders[:2] == ["Gradients of the logits in lm_head Linear 512 MiB", "Logits in lm_head Linear 256 MiB"]
+    assert "Logits in lm_head Linear 256 MiB" in holders[:3]
     assert "bfloat16[4, 1024, 32768]" in page.inner_text("#holders")
     for section in ("#holders", "#advice"):
         assert page.locator(section).evaluate("it => it.getBoundingClientRect().bottom") < 900
-    page.click("#holders .module >> nth=0")
-    assert set(page.locator("#tensors td:nth-child(4)").all_text_contents()) == {"lm_head"}
+    page.fill("#search", "logits")
+    assert page.locator("#tensors td:first-child span").all_text_contents()[0] in page.inner_text("#holders")
     assert re.search(r"^logits +256 MiB +1 +lm_head", recut("inspect", qwen).stdout, re.MULTILINE)
 
 
-def test_it_advises_options_and_shorter_inputs_that_fit(visit, qwen):
+def test_the_advice_taken_whole_fits(visit, qwen, tmp_path):
     changes = advice(visit(qwen))
-    assert pasted(changes["Return only the loss"]) == {"outputs": ["loss"]}
     assert pasted(changes["Allow every rewrite"]) == {"rewrites": "auto"}
-    titles = " ".join(changes)
-    for flag, pattern in (("--batch", r"a microbatch of (\d+)"), ("--seq", r"sequences of (\d+) tokens")):
-        assert answer("plan", qwen, flag, re.search(pattern, titles)[1])["fits"]
+    for flag, pattern in (("--batch", r"^Use a microbatch of (\d+)"), ("--seq", r"^Use sequences of (\d+) tokens")):
+        assert answer("plan", qwen, flag, re.search(pattern, "\n".join(changes), re.MULTILINE)[1])["fits"]
+    title, keywords = next(iter(changes.items()))
+    assert pasted(keywords) == {"outputs": ["loss"]} and f"Set {keywords}." in load(qwen).error
+    (batch,) = re.fullmatch(r"Return only the loss, and use a microbatch of (\d+)", title).groups()
+    job = f"{qwen.parent.parent / 'qwen_job.py'}:build"
+    recut("trace", job, *TRACED_WITH, "--outputs", "loss", "-o", tmp_path, status=1)
+    assert answer("plan", tmp_path, "--batch", batch)["fits"]
+
+
+def test_a_copied_budget_works_after_the_commands_flag():
+    for text in ("budget=30KiB", 'budget="30KiB"'):
+        assert answer("plan", GOLDEN, "--budget", text)["budget"] == 30 * 1024

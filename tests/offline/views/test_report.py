@@ -27,6 +27,8 @@ from tests.support import ROOT
 SAVED = {tensor["name"] for tensor in json.loads(GOLDEN.read_text())["plan"]["saved"]}
 NAMES = "#tensors td:first-child span"
 BOXES = "shapes => shapes.map(shape => shape.getBoundingClientRect().toJSON())"
+LABELS = """Chart.getChart("frontier").$datalabels._labels.filter(label => label.$layout._visible)
+    .map(label => ({...label.$layout._box._rect, text: label.model().lines}))"""
 
 
 def drawn(page, chart):
@@ -68,6 +70,9 @@ def test_a_released_dump_opens_with_a_readable_frontier_and_graphs_in_view(visit
     area = page.evaluate("Chart.getChart('frontier').chartArea")
     for side, extent, least in (("left", "width", 0.2), ("top", "height", 0.1)):
         assert max(it[side] for it in budgets) - min(it[side] for it in budgets) > least * area[extent]
+    for label in page.evaluate(LABELS):
+        assert area["left"] <= label["x"] <= area["right"] - label["w"], label
+        assert area["top"] <= label["y"] <= area["bottom"] - label["h"], label
     for block in range(page.locator("#block option").count()):
         page.select_option("#block", index=block)
         (pane,), nodes = (page.locator(it).evaluate_all(BOXES) for it in ("#graph-pane", ".node rect"))
@@ -78,7 +83,7 @@ def test_a_released_dump_opens_with_a_readable_frontier_and_graphs_in_view(visit
 def test_the_table_is_searched_by_hand_or_from_a_blocks_graph(visit):
     page = visit(GOLDEN)
     names = page.locator(NAMES)
-    assert names.count() == len(tensor_rows(load(GOLDEN)))
+    assert {row.name for row in tensor_rows(load(GOLDEN)).values()} < set(names.all_text_contents())
     page.fill("#search", "ROUTE  saved blocks.0")
     assert "getitem_1" in names.all_text_contents() and set(names.all_text_contents()) < SAVED
     for query in ("nothing like it", "[z-a]", "(\\ {9}"):
@@ -105,7 +110,8 @@ def test_a_glob_finds_the_same_tensors_in_the_page_and_in_inspect(visit, glob, m
     expected = {row.name for row in tensor_rows(load(GOLDEN)).values() if row.module in modules}
     page = visit(GOLDEN)
     page.fill("#search", glob)
-    assert set(page.locator(NAMES).all_text_contents()) == expected
+    of_forward = {row.name for row in tensor_rows(load(GOLDEN)).values()}
+    assert of_forward.intersection(page.locator(NAMES).all_text_contents()) == expected
     assert {row["name"] for row in answer("inspect", GOLDEN, glob)["tensors"]} == expected
 
 
@@ -113,7 +119,7 @@ def test_the_table_sorts_both_ways(visit):
     page, rows = visit(GOLDEN), {row.name: row for row in tensor_rows(load(GOLDEN)).values()}
 
     def column(field):
-        return [getattr(rows[name], field) for name in page.locator(NAMES).all_text_contents()]
+        return [getattr(rows[name], field) for name in page.locator(NAMES).all_text_contents() if name in rows]
 
     assert column("bytes") == sorted(column("bytes"), reverse=True)
     for field, order in [("bytes", "ascending"), ("decision", "ascending"), ("decision", "descending")]:
@@ -132,7 +138,7 @@ def test_everything_works_by_keyboard(visit):
                 return page.locator(":focus")
         pytest.fail(f"Tab never reaches {selector}")
 
-    tab_to("#advice .copy[aria-label*=budget]").press("Enter")
+    tab_to("#plans .copy[aria-label*=budget]").press("Enter")
     page.get_by_text("Copied").wait_for()
     assert page.evaluate("navigator.clipboard.readText()") == 'budget="64.51KiB"'
     frontier = tab_to("#frontier")
@@ -148,6 +154,32 @@ def test_everything_works_by_keyboard(visit):
     assert page.locator(NAMES).first.text_content() == page.locator(".node").nth(1).get_attribute("data-name")
     tab_to("th[data-key=name] button").press("Space")
     assert page.get_attribute("th[data-key=name]", "aria-sort") == "ascending"
+
+
+def test_a_node_shows_its_reason_and_source_within_the_window(visit):
+    page = visit(GOLDEN, 1280)
+    page.select_option("#block", "blocks.0")
+    page.locator("#graph-pane").evaluate("pane => scrollBy(0, pane.getBoundingClientRect().top - innerHeight + 300)")
+    page.locator(".node").first.click()
+    assert re.search(r" is (saved|replayed|freed): \w.*model.py:", page.text_content("#graph-readout"), re.DOTALL)
+    assert page.locator("#graph-readout").evaluate("it => it.getBoundingClientRect().bottom <= innerHeight")
+
+
+def test_the_controls_match_the_content_after_going_back(visit):
+    page = visit(GOLDEN)
+    count, nodes = page.text_content("#count"), page.locator(".node title").all_text_contents()
+    page.fill("#search", "router")
+    page.select_option("#block", index=1)
+    page.goto("about:blank")
+    visit(GOLDEN, goes_back=True)
+    assert (page.input_value("#search") == "") == (page.text_content("#count") == count)
+    is_first = page.locator("#block").evaluate("select => select.selectedIndex === 0")
+    assert is_first == (page.locator(".node title").all_text_contents() == nodes)
+
+
+def test_a_narrow_table_shows_each_name_with_its_reason(visit):
+    cells = visit(GOLDEN, 375).locator("#tensors tr:first-child td").evaluate_all(BOXES)
+    assert all(cell["left"] >= 0 and cell["right"] <= 375 for cell in cells)
 
 
 def test_a_dumps_text_stays_text_in_the_page(visit, tmp_path):

@@ -95,3 +95,18 @@ def test_a_rewrites_text_stays_text(visit, tmp_path):
     assert sum(MARKUP in line for line in page.locator("#rewrites li").all_text_contents()) == 2
     assert page.evaluate("[window.ran, document.images.length]") == [None, 0]
     assert "\x1b" not in recut("inspect", path).stdout
+
+
+def test_a_rewrite_that_no_view_knows_is_shown(tmp_path):
+    dump = make_dump(GRAPH, TIGHT)
+    offers = tuple(dataclasses.replace(it, rewrite=f"new_{it.rewrite}") for it in GRAPH.alternatives)
+    rewrites = tuple((f"new_{name}", *rest) for name, *rest in dump.plan.rewrites)
+    plan, graph = dataclasses.replace(dump.plan, rewrites=rewrites), dataclasses.replace(GRAPH, alternatives=offers)
+    shown = recut("inspect", save(dataclasses.replace(dump, plan=plan, graph=graph), tmp_path)).stdout
+    assert "new_tile_loss in blocks.{0-2} is taken" in shown and "new_tile_loss rewrites the same ops" in shown
+
+
+def test_a_failed_budget_is_dumped_with_the_plan_that_its_error_describes():
+    dump, lowest = (make_dump(GRAPH, Options(budget=budget)) for budget in (1000, "min"))
+    assert dump.plan == lowest.plan and f"({dump.plan.peak_bytes} bytes), in {dump.plan.peak_place}." in dump.error
+    assert make_plan(GRAPH, Options(budget=dump.plan.peak_bytes)).peak_bytes == dump.plan.peak_bytes

@@ -75,7 +75,7 @@ function drawMemory({ unit, columns, peak, peakLabel, budget }) {
     data: points.slice(peak, peak + 1).map(({ x, y }) => ({ x, y })),
     backgroundColor: RED,
     pointRadius: 4,
-    datalabels: { display: true, formatter: () => peakLabel, align: peak > 0.8 * points.length ? 205 : peak < 0.2 * points.length ? 335 : "top" },
+    datalabels: { display: true, formatter: () => peakLabel, align: peak > 0.7 * points.length ? 205 : peak < 0.3 * points.length ? 335 : "top" },
   };
   const [min, max] = [-0.5, points.length - 0.5];
   const line = budgetLine(budget, (y) => [{ x: min, y }, { x: max, y }]);
@@ -113,8 +113,8 @@ function drawClocks({ end, lanes, unit, host }) {
   });
 }
 
-// Points that fall together share a label. It goes to their right, unless the edge or another point is there.
-function pointLabels() {
+// Points that fall together share a label. It goes at a corner that keeps it inside the axes, and off its neighbours.
+function pointLabels(side, more) {
   const pixels = ({ scales }, point) => [scales.x.getPixelForValue(point.x), scales.y.getPixelForValue(point.y)];
   const beside = ({ chart, dataset, dataIndex }, from, to) => {
     const [x, y] = pixels(chart, dataset.data[dataIndex]);
@@ -123,12 +123,17 @@ function pointLabels() {
       return from <= otherX - x && otherX - x < to && Math.abs(otherY - y) < 14;
     });
   };
+  const formatter = (_, context) => beside(context, -16, 16).map((point) => point.name).join("\n");
   const align = (context) => {
-    const room = context.chart.chartArea.right - pixels(context.chart, context.dataset.data[context.dataIndex])[0];
-    return room < 0.3 * context.chart.chartArea.width || beside(context, 16, 100).length ? 200 : -20;
+    const { chart, dataset, dataIndex } = context;
+    const [[x, y], lines] = [pixels(chart, dataset.data[dataIndex]), formatter(null, context).split("\n")];
+    const [width, height] = [Math.max(...lines.map((line) => chart.ctx.measureText(line).width)) + 16, 15 * lines.length + 8];
+    const prefersLeft = side === "below" || beside(context, 16, width).length;
+    const isLeft = x + width > chart.chartArea.right || (prefersLeft && x - width > chart.chartArea.left);
+    const isBelow = side === "below" ? y + height < chart.chartArea.bottom : y - height < chart.chartArea.top;
+    return (isLeft ? 135 : 45) * (isBelow ? 1 : -1);
   };
-  const formatter = (_, context) => beside(context, -16, 16).map((point) => point.name).join(", ");
-  return { display: "auto", formatter, align, padding: 0, offset: 8 };
+  return { display: "auto", formatter, align, padding: 0, offset: 4, ...more };
 }
 
 function drawFrontier({ unit, curves, policies, own, budget }) {
@@ -148,7 +153,7 @@ function drawFrontier({ unit, curves, policies, own, budget }) {
   const line = budgetLine(budget, (x) => [{ x, y: 0 }, { x, y: 1 }], { yAxisID: "whole", order: 3 });
   // With no curve to show, a narrow axis would only make a few bytes look like a great difference.
   const leastRange = curves.every(({ points }) => points.length < 2) ? { suggestedMin: 0.9 * own.x, suggestedMax: 1.1 * own.x } : {};
-  const chart = drawChart("frontier", "scatter", [{ ...ours, datalabels: { display: true, formatter: () => own.name, align: "top", color: RED } }, ...lines, ...line, { ...dots, datalabels: pointLabels() }], {
+  const chart = drawChart("frontier", "scatter", [{ ...ours, datalabels: pointLabels("below", { display: true, color: RED }) }, ...lines, ...line, { ...dots, datalabels: pointLabels("above") }], {
     interaction: { mode: "nearest", intersect: false },
     layout: { padding: { top: 16 } },
     scales: {

@@ -21,7 +21,7 @@ function layOut(block) {
 
 function addNode(tensor, { x, y }, isInput) {
   const shorten = (text) => (text.length > NODE_LETTERS ? `${text.slice(0, NODE_LETTERS - 1)}…` : text);
-  const words = `${tensor.name} is ${tensor.decision}: ${tensor.reason}\n${tensor.type} in ${tensor.module || "(root)"}\n${tensor.source}`;
+  const words = `${tensor.name} is ${tensor.decision}: ${tensor.reason}\n${tensor.type} in ${tensor.module}\n${tensor.source}`;
   const module = tensor.module.split(".").slice(/\.\d+$/.test(tensor.module) ? -2 : -1).join(".");
   const kind = `node ${tensor.decision}${isInput ? " input" : ""}`;
   const node = addShape(byId("graph"), "g", { class: kind, transform: `translate(${x} ${y})`, role: "button", tabindex: -1 });
@@ -29,7 +29,7 @@ function addNode(tensor, { x, y }, isInput) {
   addShape(node, "title", {}, words);
   addShape(node, "rect", { x: -NODE_WIDTH / 2, y: -NODE_HEIGHT / 2, width: NODE_WIDTH, height: NODE_HEIGHT, rx: 5 });
   addShape(node, "text", { y: -3 }, shorten(tensor.op.split("::").at(-1)));
-  addShape(node, "text", { y: 12, class: "size" }, shorten(`${tensor.size} · ${module || "(root)"}`));
+  addShape(node, "text", { y: 12, class: "size" }, shorten(`${tensor.size} · ${module}`));
   return node;
 }
 
@@ -54,10 +54,11 @@ function openOnContent(places) {
 
 function showBlock() {
   const block = data.blocks[byId("block").selectedIndex];
-  const notes = [block ? "Choose a tensor to find it in the table. A dashed one comes from outside." : "Forward computes nothing."];
+  const notes = [block ? "Choose a tensor for its reason and its source line. A dashed one comes from outside." : "Forward computes nothing."];
   if (block?.left_out) notes.push(`${block.left_out} more tensors follow, which the DOT export has.`);
   if (data.moreBlocks) notes.push(`${data.moreBlocks} more distinct blocks are in the DOT export.`);
   byId("graph-note").textContent = notes.join(" ");
+  byId("graph-readout").textContent = "";
   if (!block) return;
   const graph = layOut(block);
   byId("graph").replaceChildren();
@@ -74,12 +75,17 @@ function showBlock() {
   openOnContent(placed);
 }
 
+function explain(node) {
+  byId("graph-readout").textContent = node.querySelector("title").textContent;
+  findTensors(node.dataset.name);
+}
+
 // The graph is one stop for the Tab key, and the arrow keys move within it.
 byId("graph").addEventListener("keydown", (event) => {
   const at = drawn.nodes.indexOf(event.target);
   const next = { ArrowUp: at - 1, ArrowLeft: at - 1, ArrowDown: at + 1, ArrowRight: at + 1, Home: 0, End: drawn.nodes.length - 1 }[event.key];
   if (next !== undefined) drawn.nodes[next]?.focus();
-  else if (event.key === "Enter" || event.key === " ") findTensors(event.target.dataset.name);
+  else if (event.key === "Enter" || event.key === " ") explain(event.target);
   else return;
   event.preventDefault();
 });
@@ -88,7 +94,7 @@ byId("graph-pane").addEventListener("focusin", ({ target }) => {
 });
 byId("graph").addEventListener("click", ({ target }) => {
   const node = target.closest(".node");
-  if (node) findTensors(node.dataset.name);
+  if (node) explain(node);
 });
 byId("zoom-in").addEventListener("click", () => zoomTo(drawn.zoom * 1.25));
 byId("zoom-out").addEventListener("click", () => zoomTo(drawn.zoom / 1.25));

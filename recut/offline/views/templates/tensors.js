@@ -1,8 +1,9 @@
 // The table of tensors: its search, its order and its rows. A dump's text only ever becomes `textContent`.
 const PAGE_ROWS = 300;
-const tensors = data.tensors.map(([value, name, module, op, decision, bytes, size, type, atPeak, reason, source]) => {
-  const words = [name, module, op, decision, size, type, atPeak ? "at the peak" : "", reason, source].join(" ").toLowerCase();
-  return { value, name, module, op, decision, bytes, size, type, atPeak, reason, source, words };
+const tensors = data.tensors.map(([value, name, path, op, source, bytes, size, type, decision, reason, kind, share]) => {
+  const [module, atPeak] = [path || "(root)", kind && `at the peak, among the ${kind}`];
+  const words = [name, module, op, decision, size, type, atPeak, reason, source].join(" ").toLowerCase();
+  return { value, name, module, op, decision, bytes, size, type, atPeak, share, reason, source, words };
 });
 const collator = new Intl.Collator("en", { numeric: true });
 const table = { key: "bytes", descending: true, limit: PAGE_ROWS };
@@ -22,6 +23,7 @@ function globPattern(glob) {
 
 // A word is looked for anywhere in a row. A glob must match a tensor's name, its op, or whole steps of its module's path.
 function matcher(word) {
+  if (/^share:\d+$/.test(word)) return (tensor) => `share:${tensor.share}` === word;
   const asText = (tensor) => tensor.words.includes(word);
   const isPath = /\.\d+$/.test(word) && tensors.some((tensor) => `.${tensor.module}.`.toLowerCase().includes(`.${word}.`));
   if (!/[*?[{]/.test(word) && !isPath) return asText;
@@ -46,8 +48,8 @@ function addRow(tensor) {
   const line = byId("tensors").insertRow();
   addCell(line, tensor.name, tensor.op);
   addCell(line, tensor.size, tensor.type).className = "number";
-  addCell(line, tensor.decision, tensor.atPeak && "at the peak").firstChild.className = tensor.decision;
-  addCell(line, tensor.module || "(root)");
+  addCell(line, tensor.decision, tensor.atPeak).firstChild.className = tensor.decision;
+  addCell(line, tensor.module);
   addCell(line, tensor.reason, tensor.source.split(/[\\/]/).slice(-2).join("/")).title = tensor.source;
 }
 
@@ -96,7 +98,7 @@ for (const header of document.querySelectorAll("th[data-key]")) {
 }
 for (const button of document.querySelectorAll("button.module")) {
   button.addEventListener("click", () => {
-    findTensors(button.textContent);
+    findTensors(`share:${button.dataset.share}`);
     byId("search").focus();
     byId("tensor-pane").scrollIntoView({ block: "nearest" });
   });
