@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import fx, nn
 
+from recut.compat.autograd import BACKWARD_OWNS_GRADIENTS
 from recut.compat.compilers import (
     BoxedFn,
     as_python,
@@ -123,7 +124,10 @@ class BlockGraph:
             self.options,
             replays_draws=is_eager,
         )
-        self.graph = dataclasses.replace(self._offered.graph, donates_saves=False)
+        # Any other holder of a result's gradient is in the recorded step, and is counted there.
+        self.graph = dataclasses.replace(
+            self._offered.graph, donates_saves=False, frees_tangents=BACKWARD_OWNS_GRADIENTS
+        )
         if any(op.backward and op.target == "aten::copy_" for op in self.graph.ops):
             raise NotCaptured("its backward writes to a tensor that outlives it")
         return signatures_without_saves(joint, num_fwd_outputs)
