@@ -82,7 +82,7 @@ def replan(dump: Dump, changes: Mapping[str, Any], batch: int | None = None, seq
     return dataclasses.replace(answer, rank=dump.rank, wrappers=dump.wrappers)
 
 
-def as_if_traced_with(dump: Dump, changes: Mapping[str, Any]) -> Dump:
+def as_if_traced_with(dump: Dump, changes: Mapping[str, Any], budget: int) -> Dump:
     """An estimate of the dump that `outputs` or `accumulate` would give, which only a new trace can make exactly.
 
     Dropped outputs are still computed here, and no rewrite gains from their absence, so it errs on the high side.
@@ -98,7 +98,7 @@ def as_if_traced_with(dump: Dump, changes: Mapping[str, Any]) -> Dump:
     if "accumulate" in changes:
         vectors = tuple(value for value in graph.gradients if len(graph.values[value].shape) < 2)
         graph = dataclasses.replace(graph, gradients=vectors)
-    return make_dump(graph, dump.options, dump.sizes)
+    return make_dump(graph, dataclasses.replace(dump.options, budget=budget), dump.sizes)
 
 
 def _unmarked(dump: Dump) -> Dump:

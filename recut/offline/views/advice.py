@@ -60,12 +60,13 @@ def main_cause(dump: Dump, summary: Summary) -> str:
 
 def advise(dump: Dump, summary: Summary, choices: Choices, progress: replan.Progress) -> list[Advice]:
     """For a budget that failed, the ways to fit, each by itself. Otherwise, to a faster step or a lower peak."""
-    obstacles = _without_obstacles(dump, progress)
-    budgets = [*_other_budgets(summary, choices), *_lower_than_any_budget(choices)]
+    excess_bytes = (summary.minimum_bytes or summary.peak_bytes) - summary.peak_bytes  # a first step's, over any plan
+    obstacles = _without_obstacles(dump, excess_bytes, progress)
+    budgets = [*_other_budgets(summary, choices), *(() if excess_bytes else _lower_than_any_budget(choices))]
     if summary.fits:
         found = [*budgets, *obstacles]
     else:
-        others = _ways_to_fit(dump, choices) if summary.minimum_bytes == summary.peak_bytes else ()
+        others = () if excess_bytes else _ways_to_fit(dump, choices)
         found = [*others, *obstacles, *_shorter_inputs(dump, progress), *budgets]
     if (size := summary.held_at_peak.get(OTHER_MICROBATCHES, 0)) > _LARGE_SHARE * summary.peak_bytes:
         effect = f"With {summary.in_flight} in flight, the others hold {show_bytes(size)} of the peak."
@@ -102,17 +103,18 @@ def _ways_to_fit(dump: Dump, choices: Choices) -> Iterator[Advice]:
             return
 
 
-def _without_obstacles(dump: Dump, progress: replan.Progress) -> Iterator[Advice]:
+def _without_obstacles(dump: Dump, excess_bytes: int, progress: replan.Progress) -> Iterator[Advice]:
     """The options that the error names, as one change, with whatever else a failed budget then needs."""
     obstacles = find_obstacles(dump.graph, dump.options, dump.plan)
     if not (options := {name: value for obstacle in obstacles for name, value in obstacle.options.items()}):
         return
     steps, effect = ([_OPTIONS[name][part] for name in options] for part in (0, 1))
-    if dump.error is None:
+    if dump.error is None or not isinstance(dump.options.budget, int):
         effect[:0] = [obstacle.note for obstacle in obstacles if obstacle.options]
     else:
         progress(f"planning {spell(options)}")
-        if (estimate := replan.as_if_traced_with(dump, options)).error is not None:
+        budget = max(1, dump.options.budget - excess_bytes)
+        if (estimate := replan.as_if_traced_with(dump, options, budget)).error is not None:
             shorter = (
                 (words, found) for axis, words in _LENGTHS.items() if (found := replan.fitting_length(estimate, axis))
             )
@@ -121,7 +123,7 @@ def _without_obstacles(dump: Dump, progress: replan.Progress) -> Iterator[Advice
                 steps.append(f"use {words.format(length)}")
             else:
                 steps.append("raise the budget")
-                options["budget"] = budget_for(estimate.plan.peak_bytes)
+                options["budget"] = budget_for(estimate.plan.peak_bytes + excess_bytes)
         effect.insert(0, f"That fits, by an estimate from this dump, at {show_peak(estimate.plan.peak_bytes)}.")
     yield Advice(", and ".join(steps).capitalize(), " ".join(effect), spell(options))
 
