@@ -41,15 +41,28 @@ def is_in_function_forward() -> bool:
     return not torch._C._is_fwd_grad_enabled()
 
 
-def has_forward_hooks(module: nn.Module) -> bool:
-    """Whether a module has hooks of its own that see its result."""
-    return bool(module._forward_hooks)
+def hooks_after_forward(module: nn.Module) -> Iterable[object]:
+    """A module's own hooks that see its result."""
+    return module._forward_hooks.values()
 
 
-def running_modules() -> Iterator[nn.Module]:
-    """The modules whose calls are running, innermost first. The stack is read only as far as it is asked for."""
+def is_fsdp2_unit(module: nn.Module) -> bool:
+    """Whether `fully_shard` was called on this very module."""
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def reshards_after_forward(unit: Any) -> bool:
+    """Whether such a module may free its gathered weights as it returns."""
+    state = unit._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return any(getattr(group, "_reshard_after_forward", True) for group in groups if group is not None)
+
+
+def modules_running_in(model: nn.Module | None) -> list[nn.Module]:
+    """The modules that are running within a model's call, innermost first. If it was not called, only the innermost."""
     call_code = nn.Module._call_impl.__code__
-    return (frame.f_locals["self"] for frame in calling_frames(None) if frame.f_code is call_code)
+    running = [frame.f_locals["self"] for frame in calling_frames(None) if frame.f_code is call_code]
+    return running[: running.index(model)] if model in running else running[:1]
 
 
 @contextlib.contextmanager

@@ -13,11 +13,13 @@ from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._guards import TracingContext, tracing
+from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._triton import has_triton
 
 from recut.compat.compilers import IN_ORDER, CompiledFn, compile_in_order
 
@@ -29,10 +31,26 @@ def fake_tensors_of(fake: Any) -> Iterator[None]:
         yield
 
 
-def trace_plainly(function: Callable[..., Any], fakes: Sequence[Any]) -> fx.GraphModule:
-    """A function's operators on fake tensors, with none decomposed."""
+def trace_plainly(function: Callable[..., Any], fakes: Sequence[Any], for_inductor: bool = False) -> fx.GraphModule:
+    """A function's operators on fake tensors, with none decomposed unless Inductor needs that."""
     with fakes[-1].fake_mode:
-        return make_fx(lambda *some: function(*some))(*fakes)
+        return make_fx(lambda *some: function(*some), select_decomp_table() if for_inductor else None)(*fakes)
+
+
+@functools.cache
+def can_compile_for(device: torch.device) -> bool:
+    """Whether Inductor has all that it needs to make a kernel for a GPU, and the user has not turned compilers off."""
+    if torch._dynamo.config.disable or not has_triton():
+        return False
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        given = torch.zeros(2, 2, device=device)
+        try:
+            with symbolic_rows(len(given), [given], [True]) as (fakes, _):
+                run = compile_inference(trace_plainly(lambda rows, some: [some + 1], fakes), fakes)
+            run([len(given), given])
+        except Exception:  # such as Triton's, when it finds no C compiler or no Python headers
+            return False
+    return True
 
 
 @contextlib.contextmanager

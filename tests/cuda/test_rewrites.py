@@ -37,6 +37,16 @@ def test_an_uncompiled_tiled_loss_matches_under_autocast(dtype):
     assert worst_error(model, reference) <= 1e-2 and forms(model, "tile_loss")
 
 
+def test_an_uncompiled_tile_is_fused_and_skips_rows():
+    reference = copy.deepcopy(model := Language(lambda x, y: LOSSES["plain"][0](x / 0.7, y)).cuda())
+    for each in (reference, recut.apply(model, policy="none", rewrites="skip_rows")):
+        with observe.launched_kernels() as kernels:
+            each(*(tensor.cuda() for tensor in batch())).backward()
+    assert worst_error(model, reference) <= 1e-4
+    assert any("softmax" in kernel.fn.src for kernel in kernels)
+    assert all(cubin.startswith(b"\x7fELF") for cubin in observe.compile_kernels(kernels, 90))
+
+
 @pytest.mark.parametrize("rewrite", ["expert_gradient", "tile_rows"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 3e-2)], ids=str)
 def test_the_experts_rewrites_match(rewrite, dtype, tolerance):

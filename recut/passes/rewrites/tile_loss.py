@@ -34,6 +34,7 @@ from recut.passes.tiling.rows import CASTS, IDENTITIES, RESHAPES, TRANSPOSES
 
 TILE_COUNTS = (2, 4, 8, 16, 32, 64, 128, 256, 512)
 IN_FORWARD, REPLAYED = "makes the head's gradients in forward", "computes the logits again in backward"
+SKIPS_IN_EVERY_LOOP = "computes only the rows that count"
 _aten = torch.ops.aten
 _Form = Callable[[WideRegion, bool, type[Loop]], Offer]
 _MEAN, _SUM = 1, 2  # a loss's `reduction`
@@ -102,7 +103,7 @@ def _skipping(form: _Form, region: WideRegion, is_compiled: bool) -> Offer | Non
     except (NotApplicable, DataDependentError):
         return None
     skips = [skips_rows(node) for draft in offer.drafts for node in draft.nodes if is_loop(node)]
-    text = "computes only the rows that count" if all(skips) else "differentiates only the rows that get a gradient"
+    text = SKIPS_IN_EVERY_LOOP if all(skips) else "differentiates only the rows that get a gradient"
     return dataclasses.replace(offer, along=((SKIP_ROWS, text),) if any(skips) else ())
 
 

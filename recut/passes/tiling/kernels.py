@@ -48,7 +48,7 @@ _COMPLETED: dict[Hashable, str] = {}
 
 def trace_body(program: Program, fakes: Sequence[Any]) -> tuple[fx.GraphModule, Lowered]:
     """The body on fake tensors."""
-    module = trace_plainly(decode_body(program.body, len(program.inputs)), fakes)
+    module = trace_plainly(decode_body(program.body, len(program.inputs)), fakes, program.is_compiled)
     options = Options(compiler=Compiler.INDUCTOR if program.is_compiled else Compiler.EAGER)
     count = len(tree_leaves(module.graph.output_node().args))
     return module, lower(module, count, (), Origins((), (), frozenset()), options, may_replay=False)

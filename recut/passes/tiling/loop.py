@@ -97,8 +97,8 @@ def _run_tile(program: str, inputs: Sequence[Tensor], results: Sequence[Tensor],
     def taken(given: Tensor, kind: InputKind) -> Tensor:
         if kind is InputKind.OFFSETS:
             assert isinstance(rows, slice)
-            return (given - rows.start).clamp_(0, rows.stop - rows.start)
-        return cast("Tensor", given[rows]).contiguous() if kind is InputKind.ROWS else given
+            return torch.sub(given, rows.start).clamp_(0, rows.stop - rows.start)
+        return given[rows].contiguous() if kind is InputKind.ROWS else given
 
     loop = decode_program(program)
     arguments = [taken(given, formal.kind) for given, formal in zip(inputs, loop.inputs, strict=False)]

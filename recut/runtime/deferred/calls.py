@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch.fx.node import map_aggregate
 
 from recut.compat.aliases import tree_leaves
 from recut.compat.autograd import is_partial_backward, pending_gradient_hooks
-from recut.compat.deferring import unobserved
+from recut.compat.deferring import unobserved, without_torch_function
 from recut.runtime.deferred.operands import Operand, TensorLayout, compared
 
 
@@ -30,6 +30,7 @@ class RecordedCall:
     def __init__(self, function: Callable[..., Any], arguments: Any, device: torch.device) -> None:
         self.function, self.arguments = function, arguments
         self.autocast = device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
+        self.has_history = torch.is_grad_enabled()
         given: list[Any] = []
         map_aggregate(arguments, given.append)
         self.sources = list(dict.fromkeys(one for one in given if isinstance(one, RecordedCall)))
@@ -38,9 +39,10 @@ class RecordedCall:
         self._earlier: list[RecordedCall] = list(
             dict.fromkeys(call for source in self.sources for call in source.chain)
         )
-        # Those of the whole chain. The first two are the head's input and weight.
+        # Those of the whole chain. The first two are a head's input and weight.
         self.operands: list[Operand] = [operand for call in self.chain for operand in call.own_operands]
         self.base: RecordedCall | None = None  # the call whose result this one's is a view of
+        self.is_narrow = False  # its result has only a few numbers for each row
         self._hooks: Mapping[int, Any] = {}
         self._filled: Callable[[], Tensor | None] = lambda: None
 
@@ -48,6 +50,21 @@ class RecordedCall:
     def chain(self) -> list[RecordedCall]:
         """The calls that this one needs, and then itself."""
         return [*self._earlier, self]
+
+    @property
+    def kind(self) -> Hashable:
+        """All but its arguments."""
+        return self.function, self.autocast, self.has_history
+
+    @property
+    def views(self) -> list[RecordedCall]:
+        """The views that lead from `root` to this call."""
+        return [] if self.base is None else [*self.base.views, self]
+
+    @property
+    def root(self) -> RecordedCall:
+        """The call that makes its result's storage."""
+        return self if self.base is None else self.base.root
 
     def apply(self, value_of: Callable[[Any], Any], arguments: Any = None) -> Any:
         """Runs the call, on what `value_of` gives for each operand and each earlier call among its arguments.
@@ -57,7 +74,8 @@ class RecordedCall:
         args, kwargs = map_aggregate(
             arguments or self.arguments, lambda one: value_of(one) if isinstance(one, Operand | RecordedCall) else one
         )
-        with torch.autocast(*self.autocast, cache_enabled=False):
+        has_history = self.has_history and torch.is_grad_enabled()
+        with torch.autocast(*self.autocast, cache_enabled=False), torch.set_grad_enabled(has_history):
             return self.function(*args, **kwargs)
 
     def apply_as_recorded(self, results: Mapping[RecordedCall, Tensor]) -> Any:
@@ -74,9 +92,12 @@ class RecordedCall:
         return {one: values[one] for one in (*self.own_operands, *self.sources)}
 
     def add_placeholder(self) -> None:
-        """A view's placeholder is a view too, so that autograd follows a later write from one to the other."""
+        """A view's placeholder is a view too, so that autograd follows a later write from one to the other.
+
+        A narrow call is affine, so it is run on its sources' placeholders, and has its true history.
+        """
         with unobserved():
-            if self.base is not None:
+            if self.base is not None or self.is_narrow:
                 self.placeholder = self.apply(lambda one: one.tensor if isinstance(one, Operand) else one.placeholder)
             else:
                 with torch.set_grad_enabled(self.layout.requires_grad):
@@ -86,7 +107,8 @@ class RecordedCall:
         """Makes the placeholder the call's real result, and returns it."""
         if self.base is not None:
             self.base.fill(results)
-        self.placeholder.data = results[self]
+        with without_torch_function():
+            self.placeholder.data = results[self]
         if self.placeholder.requires_grad:
             self._hooks, self._filled = pending_gradient_hooks(self.placeholder), weakref.ref(self.placeholder)
         return self.placeholder

@@ -14,27 +14,31 @@ from torch.overrides import TorchFunctionMode
 
 from recut import scope
 from recut.compat.aliases import tree_leaves, tree_map_only
-from recut.compat.autograd import next_sequence_number, nodes_since
+from recut.compat.autograd import current_saved_tensors_hooks, next_sequence_number, nodes_since
 from recut.compat.deferring import (
-    has_forward_hooks,
-    running_modules,
-    set_outermost_dispatch_mode,
+    hooks_after_forward,
+    is_fsdp2_unit,
+    is_in_function_forward,
+    modules_running_in,
     without_torch_function,
 )
 from recut.compat.frames import never_compiled
+from recut.compat.inference import can_compile_for
 from recut.compat.modules import PATH_DETOURS
 from recut.compat.tensors import is_tensor
 from recut.errors import ReplayError
 from recut.ops import tensors_in
 from recut.ops.cost import device_name
-from recut.options import TILE_LOSS, Options
+from recut.options import TILE_LOSS, Compiler, Options
 from recut.passes.rewrites import skip_rows
 from recut.passes.tiling.kernels import ROW_MULTIPLE
 from recut.passes.tiling.program import dtype_name
+from recut.runtime.deferred.logits import Logits
 from recut.runtime.deferred.operands import CopyOnWrite
 from recut.runtime.deferred.record import HeadRecord
 from recut.runtime.deferred.returned import ReturnedLogits
-from recut.runtime.deferred.tensor import DeferredTensor, Logits, may_defer
+from recut.runtime.deferred.tensor import OFFLOADING, DeferredTensor, may_defer, new_deferred
+from recut.runtime.deferred.tiled import TileSettings
 
 # With "auto", a head is tiled if it makes rows this many times wider. Narrower logits take no more than a block does.
 _WIDER = 8
@@ -67,12 +71,16 @@ def _path_in(model: nn.Module, module: nn.Module) -> str:
     return _PATHS[module]
 
 
-def _has_hooks(module: nn.Module) -> bool:
-    return has_forward_hooks(module) or type(module).__module__.startswith("torch.distributed")
+def _has_strange_hooks(module: nn.Module) -> bool:
+    """Whether something may see a module's result, or free its weight, in a way that recut does not know."""
+    owners = (str(getattr(hook, "__module__", "")) for hook in hooks_after_forward(module))
+    if not all(owner.startswith("torch.distributed.fsdp.") or OFFLOADING.search(owner) for owner in owners):
+        return True
+    return type(module).__module__.startswith("torch.distributed") and not is_fsdp2_unit(module)
 
 
 class Heads(TorchFunctionMode):
-    """The heads of one call of a model. As a mode, it is in force only where a head may run.
+    """The heads of one call of a model. As a mode it is in force in wide linear layers, or `is_anywhere` but in blocks.
 
     A call with no gradients gives `free_bytes`, and defers only the logits that would not fit in those.
     """
@@ -84,6 +92,7 @@ class Heads(TorchFunctionMode):
         block_paths: Collection[str],
         returned: ReturnedLogits,
         free_bytes: Callable[[], float] | None,
+        is_anywhere: bool,
     ) -> None:
         super().__init__()
         self.logits: list[Logits] = []
@@ -91,6 +100,8 @@ class Heads(TorchFunctionMode):
         self._model, self._options, self._returned, self._free_bytes = model, options, returned, free_bytes
         self._widening = least_widening(options) or math.inf
         self._block_paths, self._has_run_block = block_paths, False
+        self.is_anywhere, self._is_training = is_anywhere, free_bytes is None
+        self._outer_hooks = current_saved_tensors_hooks()
         self._first_node = next_sequence_number()
         self._copies = CopyOnWrite()  # in force while a deferred call has yet to run, in either pass
 
@@ -101,46 +112,60 @@ class Heads(TorchFunctionMode):
 
     @never_compiled
     def _product(self, function: Any, args: Any) -> Any:
-        is_training = self._free_bytes is None
-        if len(args) < 2 or not all(map(is_tensor, args[:2])) or torch.is_grad_enabled() != is_training:
+        if not (elements := self._elements_of_head(function, args)):
             return function(*args)
-        if scope.current.region is not None or any(operand.is_nested for operand in args[:2]) or args[1].dim() != 2:
+        around, budget = modules_running_in(self._model), scope.current.budget if self._is_training else None
+        path = _path_in(self._model, around[0]) if around else ""
+        if budget is not None and budget.claim_whole_head(path, elements):
+            return function(*args)
+        if (reason := self._refusal(path, around, args)) is not None:
+            self.declined.append((TILE_LOSS, path, reason))
             return function(*args)
         hidden, weight = args[:2]
-        width = weight.shape[0 if function.__name__ == "linear" else 1]
-        rows = math.prod(hidden.shape[:-1])
-        is_head = hidden.dim() > 1 and width >= self._widening * hidden.shape[-1] and rows >= 2 * ROW_MULTIPLE
-        if not is_head or hidden.is_meta or not self._gains_from_tiles(args, rows * width):
-            return function(*args)
-        callers = running_modules()
-        innermost = next(callers, self._model)
-        path = _path_in(self._model, innermost)
-        if (budget := scope.current.budget) is not None and is_training and budget.claim_whole_head(path, rows * width):
-            return function(*args)
-        around = [innermost, *callers]
-        if any(map(_has_hooks, around[: around.index(self._model)] if self._model in around else around[:1])):
-            self.declined.append(
-                (TILE_LOSS, path, "it has hooks, such as FSDP's, which may free its weight before the loss")
-            )
-            return function(*args)
-        if not may_defer(args):
-            self.declined.append(
-                (TILE_LOSS, path, "it runs under saved-tensor hooks, or on a sparse tensor or a tensor subclass")
-            )
-            return function(*args)
         kind = hidden.device.type
         dtype = dtype_name(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype)
-        no_skipping = skip_rows.refusal(self._options, 2 * rows * weight.numel(), dtype, device_name([hidden]))
-        self.logits.append(logits := Logits(HeadRecord(path, rows * width, no_skipping), hidden.device, self._copies))
+        no_skipping = skip_rows.refusal(self._options, 2 * elements * hidden.shape[-1], dtype, device_name([hidden]))
+        fuses = self._options.compiler is Compiler.INDUCTOR and hidden.is_cuda and can_compile_for(hidden.device)
+        room_bytes = None if budget is None else budget.tile_room_bytes
+        settings = TileSettings(
+            weakref.ref(self._model), hidden.device, no_skipping is None, fuses, room_bytes, self._outer_hooks
+        )
+        record = HeadRecord(path, elements, isinstance(weight, nn.Parameter), no_skipping)
+        self.logits.append(logits := Logits(record, settings, self._copies, new_deferred, self._is_training))
         with without_torch_function():
-            deferred = logits.call(function, args, {})
-        set_outermost_dispatch_mode(self._copies, is_on=True)
-        return function(*args) if deferred is NotImplemented else deferred
+            if (deferred := logits.call(function, args, {})) is NotImplemented:
+                return function(*args)
+        if any(map(is_fsdp2_unit, around)):
+            logits.on_read = lambda count_bytes: None if record.runs else self._returned.sharded_in_vain.add(path)
+        return deferred
 
-    def _gains_from_tiles(self, args: Any, elements: int) -> bool:
-        if self._free_bytes is None:
-            return any(tensor.requires_grad for tensor in tensors_in(args)) and not self._precedes_blocks(args[0])
-        return self._has_run_block and elements * (args[0].itemsize + _LOSS_BYTES) > self._free_bytes()
+    def _elements_of_head(self, function: Any, args: Any) -> int:
+        """The elements of a product's result, or 0 unless it may be a head that gains from tiles."""
+        if len(args) < 2 or not all(map(is_tensor, args[:2])) or scope.current.region is not None:
+            return 0
+        hidden, weight = args[:2]
+        if hidden.is_nested or weight.is_nested or hidden.is_meta or hidden.dim() < 2 or weight.dim() != 2:
+            return 0
+        rows, width = math.prod(hidden.shape[:-1]), weight.shape[0 if function.__name__ == "linear" else 1]
+        if width < self._widening * hidden.shape[-1] or rows < 2 * ROW_MULTIPLE:
+            return 0
+        if self._free_bytes is not None:
+            gains = self._has_run_block and rows * width * (hidden.itemsize + _LOSS_BYTES) > self._free_bytes()
+            gains &= not torch.is_grad_enabled()
+        elif torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(args)):
+            gains = not self._precedes_blocks(hidden)
+        else:  # a teacher's, which may meet a head that trains
+            gains = self._has_run_block and not is_in_function_forward()
+        return rows * width if gains else 0
+
+    def _refusal(self, path: str, around: Iterable[nn.Module], args: Any) -> str | None:
+        if any(map(_has_strange_hooks, around)):
+            return "it has hooks, which may free its weight before the loss"
+        if path in self._returned.sharded_in_vain:
+            return "it is an FSDP unit, and its logits had to be made whole in an earlier call"
+        if not may_defer(args, self._outer_hooks):
+            return "it runs under a checkpoint or unknown saved-tensor hooks, or on a sparse tensor or a subclass"
+        return None
 
     def _precedes_blocks(self, hidden: Tensor) -> bool:
         """Whether no block has run yet. One that ran inside a graph shows only in autograd's history, if it trains."""
@@ -156,14 +181,14 @@ class Heads(TorchFunctionMode):
         return bool(weights) and weights.isdisjoint(map(id, leaves))
 
     def run(self, forward: Callable[[], Any]) -> Any:
-        """Calls the model. Its result has real tensors, but for logits whose loss has run in tiles."""
+        """Calls the model. Its result has real tensors, but for logits whose loss has run in tiles or may yet."""
         try:
-            with scope.entered(heads=self):
+            with scope.entered(heads=self), self if self.is_anywhere else contextlib.nullcontext():
                 result = forward()
             if self._free_bytes is not None or not self._returned.are_read:
                 for logits in self.logits:
                     logits.outlive_call(self._returned.note_read)
-            return self._made_real(result, "the model returns them, for its caller to read")
+            return self._made_real(result, "the model returns them, for its caller to read", lambda one: one.is_lasting)
         except RuntimeError as error:
             if not self.logits or not any(words in str(error) for words in _NEEDS_MEMORY):
                 raise
@@ -172,29 +197,24 @@ class Heads(TorchFunctionMode):
                 'before recut had computed them. Give it logits.view_as(logits), or set rewrites="none".'
             ) from error
         finally:
-            self._stop_copying()
+            self._copies.stop()
             for logits in self.logits:
                 logits.end_call()
 
     def before_block(self, inputs: Any) -> Any:
-        """A block's inputs with real tensors. No product stays deferred while a block runs, which may be compiled."""
-        self._has_run_block, inputs = True, self._made_real(inputs, "a block runs after them")
+        """A block's inputs with real tensors. Only a teacher's logits stay deferred while a block runs."""
+        self._has_run_block, inputs = True, self._made_real(inputs, "a block runs after them", Logits.outlast_blocks)
         if not any(logits.is_in_graph for logits in self.logits):
-            self._stop_copying()
+            self._copies.stop()
         return inputs
 
-    def _stop_copying(self) -> None:
-        if self.logits:
-            set_outermost_dispatch_mode(self._copies, is_on=False)
-            self._copies.release()
-
-    def _made_real(self, values: Any, reason: str) -> Any:
-        """Any other deferred tensor that is still held is made too, while the weights last."""
+    def _made_real(self, values: Any, reason: str, stays: Callable[[Logits], bool]) -> Any:
+        """Any other deferred tensor that is still held is made too, while the weights last, unless it `stays`."""
         leaves = tree_leaves(values) if self.logits else ()
         if any(isinstance(leaf, DeferredTensor) and not leaf.is_lasting for leaf in leaves):
             values = tree_map_only(DeferredTensor, lambda one: one if one.is_lasting else one.computed(reason), values)
         with without_torch_function():
             for logits in self.logits:
-                if not logits.is_lasting:
+                if not stays(logits):
                     logits.make_real(reason)
         return values

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from recut.compat.deferring import unobserved
+from recut.compat.deferring import set_outermost_dispatch_mode, unobserved
 from recut.compat.modes import ObserverMode
 from recut.compat.tensors import set_version_counter, storage_key, version_of
 from recut.errors import ReplayError
@@ -60,12 +60,28 @@ class CopyOnWrite(ObserverMode):
     def __init__(self) -> None:
         super().__init__()
         self._by_storage: dict[int, list[Tensor]] = defaultdict(list)
+        self.is_watching = False
+
+    def watch(self, is_on: bool) -> None:
+        if is_on != self.is_watching:
+            set_outermost_dispatch_mode(self, is_on)
+            self.is_watching = is_on
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        was_watching = self.is_watching
+        self.watch(False)
+        try:
+            yield
+        finally:
+            self.watch(was_watching)
 
     def protect(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
             self._by_storage[storage_key(tensor)].append(tensor)
 
-    def release(self) -> None:
+    def stop(self) -> None:
+        self.watch(False)
         self._by_storage.clear()
 
     def handle(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -90,7 +106,8 @@ class Operand:
 
     def freeze(self) -> None:
         """Gives it a copy of its own. From now on, a call that reads it must make no history."""
-        self.held, self.is_frozen = self.held.clone(), True
+        if not self.is_frozen:
+            self.held, self.is_frozen = self.held.clone(), True
 
     @property
     def value(self) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from recut.options import SKIP_ROWS, TILE_LOSS
-from recut.runtime.deferred.tiled import TiledRun
+from recut.runtime.deferred.running import TiledRun
 
 _FASTER_SHARE = 7 / 8  # of a whole head's FLOPs; the rest pays for the tiles' passes over the weight
 
@@ -16,6 +16,7 @@ class HeadRecord:
 
     path: str
     elements: int  # of its logits
+    has_weight: bool  # it multiplies by a parameter
     no_skipping: str | None  # why it may not skip rows
     runs: list[TiledRun] = field(default_factory=list)
     reason: str = ""  # why the logits were made whole, if they were

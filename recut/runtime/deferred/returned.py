@@ -14,6 +14,7 @@ class ReturnedLogits:
 
     def __init__(self, on_read: Callable[[int], None] | None) -> None:
         self.are_read, self._on_read = False, on_read
+        self.sharded_in_vain: set[str] = set()  # heads in FSDP units that were deferred, and then had to be made whole
 
     def note_read(self, count_bytes: int) -> None:
         if not self.are_read:

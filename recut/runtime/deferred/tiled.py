@@ -1,46 +1,52 @@
-"""Runs a chain of recorded calls as the `tile_loss` rewrite would in a graph."""
+"""Traces a chain of recorded calls, and rewrites it as `tile_loss` would a graph."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
-from recut import scope
 from recut.compat.aliases import tree_leaves
-from recut.compat.autograd import saved_data_of
-from recut.compat.deferring import Symbols, set_outermost_dispatch_mode, with_joint_graph
-from recut.compat.tensors import storage_key
+from recut.compat.deferring import Symbols, with_joint_graph
 from recut.ir.graph import PRODUCTS, Alternative, Graph, Op
 from recut.ir.sizes import Size, evaluate, total
-from recut.ops import tensors_in
 from recut.options import SKIP_ROWS, TILE_LOSS, Compiler, Options
 from recut.partitioner.planner import make_plan
+from recut.passes.alternatives import offer_alternatives
+from recut.passes.drafts import JointStep
 from recut.passes.emit.graphs import emit
 from recut.passes.lower import lower
 from recut.passes.origins import Origins
-from recut.passes.rewrites.offers import offer_rewrites
-from recut.passes.rewrites.tile_loss import loss_decompositions
+from recut.passes.rewrites.tile_loss import SKIPS_IN_EVERY_LOOP, loss_decompositions, loss_sites
 from recut.passes.size_nodes import take_sizes_from_symbols
-from recut.passes.tiling.loop import counting_flops, is_loop, set_tiles
+from recut.passes.tiling.loop import is_loop, set_tiles
+from recut.passes.tiling.region import find_regions
 from recut.runtime.deferred.calls import RecordedCall
-from recut.runtime.deferred.operands import CopyOnWrite, check_in_backward
 from recut.runtime.deferred.traces import traced
 
-LOOP_TARGETS = ("recut::tiled", "_TiledLossBackward")  # the ops of a recorded step in which a chain's tiles run
 _UNPLANNED_COPIES = 3  # with no budget to say, a tile's temporaries may take this many copies of the head's input
 _LEAST_TILE_BYTES = 128 << 10  # even a CPU takes longer to launch a smaller tile's kernels than to run them
 # With this many rows, a product hides the pass over its weight. On a CPU, more would only push a tile out of the cache.
 _ENOUGH_ROWS, _ENOUGH_CPU_ROWS = 4096, 256
 _OPTIONS = Options(compiler=Compiler.EAGER, rewrites=(TILE_LOSS,))
+
+
+class TileSettings(NamedTuple):
+    """How one head's losses are to run."""
+
+    model: Callable[[], nn.Module | None]  # a weak reference
+    device: torch.device
+    skips_rows: bool
+    fuses: bool  # Inductor generates a tile's kernels
+    room_bytes: int | None  # how much more than the least the plan lets a tile take; None with no budget
+    outer_hooks: object  # the saved-tensor hooks that were in force as the model's call began
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,7 @@ class TiledChain:
     """A chain's graphs, with the sizes and the tiles of one call."""
 
     graphs: _TiledGraphs
+    settings: TileSettings
     sizes: Mapping[str, int]
     alternative: Alternative
     fewest_tiles: int  # fewer would be no faster
@@ -68,6 +75,20 @@ class TiledChain:
     def tile_bytes(self) -> int:
         """What one tile's temporaries take."""
         return _most_scratch_bytes(_ops_of(self.alternative), self.sizes)
+
+    @property
+    def skips(self) -> bool:
+        """Whether its forward skips rows."""
+        return (SKIP_ROWS, SKIPS_IN_EVERY_LOOP) in self.alternative.along
+
+    @property
+    def made_bytes(self) -> int:
+        """All that it makes in both passes, besides a tile's temporaries."""
+        graph = self.graphs.untiled
+        values = *graph.values, *self.alternative.values
+        return sum(
+            evaluate(values[value].bytes, self.sizes) for op in _ops_of(self.alternative) for value in op.outputs
+        )
 
     @property
     def whole_flops(self) -> int:
@@ -95,30 +116,23 @@ class TiledChain:
         return forward_bytes, tile_bytes + evaluate(self.graphs.between_bytes, self.sizes)
 
 
-@dataclass(eq=False)
-class TiledRun:
-    """One run of a chain."""
-
-    chain: TiledChain
-    flops: int = 0  # those that its loops have spent so far
-
-
-def tile_chain(call: RecordedCall, skips_rows: bool, is_budgeted: bool) -> TiledChain | str:
+def tile_chain(call: RecordedCall, settings: TileSettings) -> TiledChain | str:
     """The chain that ends in a call in its smallest tiles, or the reason why it has no tiled form."""
-    hidden, weight = (operand.held for operand in call.operands[:2])
-    # A tile's width cannot be a symbol, so each shape of the weight has its own traces.
-    key = weight.shape, skips_rows, torch.is_grad_enabled(), *((link.function, link.autocast) for link in call.chain)
+    hidden, weights = zip(*(link.own_operands[:2] for link in call.chain if not link.sources), strict=True)
+    # A tile's width cannot be a symbol, so each shape of a weight has its own traces.
+    key = settings.skips_rows, settings.fuses, *(one.layout.shape for one in weights), *(one.kind for one in call.chain)
     arguments = [(link, link.arguments) for link in call.chain], [(one, one.layout) for one in call.operands]
-    graphs, sizes = traced(key, arguments, functools.partial(_trace_chain, skips_rows))
+    graphs, sizes = traced(key, arguments, functools.partial(_trace_chain, settings))
     if isinstance(graphs, str):
         return graphs
-    if is_budgeted:
-        limit_bytes = tile_limit_bytes(hidden.nbytes, weight.nbytes if call.operands[1].layout.requires_grad else 0)
+    input_bytes = max(one.held.nbytes for one in hidden)
+    if settings.room_bytes is None:
+        limit_bytes = tile_limit_bytes(_UNPLANNED_COPIES * input_bytes, max(one.held.nbytes for one in weights))
     else:
-        limit_bytes = tile_limit_bytes(_UNPLANNED_COPIES * hidden.nbytes, weight.nbytes)
+        limit_bytes = tile_limit_bytes(input_bytes, sum(one.held.nbytes for one in weights if one.layout.requires_grad))
     chosen = choose_tiles(graphs.untiled, limit_bytes, sizes)
-    fewest = math.prod(hidden.shape[:-1]) // (_ENOUGH_CPU_ROWS if hidden.is_cpu else _ENOUGH_ROWS)
-    return TiledChain(graphs, sizes, graphs.untiled.alternatives[chosen], fewest)
+    fewest = math.prod(hidden[0].layout.shape[:-1]) // (_ENOUGH_CPU_ROWS if hidden[0].held.is_cpu else _ENOUGH_ROWS)
+    return TiledChain(graphs, settings, sizes, graphs.untiled.alternatives[chosen], fewest)
 
 
 def tile_limit_bytes(input_bytes: int, gradient_bytes: int) -> int:
@@ -153,7 +167,7 @@ def _total_bytes(graph: Graph, values: Iterable[int]) -> Size:
     return total(*(graph.values[value].bytes for value in values))
 
 
-def _trace_chain(skips_rows: bool, symbols: Symbols, symbolic_arguments: Callable[[], Any]) -> _TiledGraphs | str:
+def _trace_chain(settings: TileSettings, symbols: Symbols, symbolic_arguments: Callable[[], Any]) -> _TiledGraphs | str:
     def run_chain(*inputs: Any) -> list[Tensor]:
         values = dict(zip(fakes, inputs, strict=False))
         for call, arguments in symbolic_arguments()[0]:  # so that the graph has any arithmetic on the symbols
@@ -165,7 +179,7 @@ def _trace_chain(skips_rows: bool, symbols: Symbols, symbolic_arguments: Callabl
     with symbols.fake_mode:
         fakes = {operand: layout.empty() for operand, layout in symbolic_arguments()[1]}
     inputs = [*fakes.values(), *(symbols.numbers[at] for at in symbols.positions.values())]
-    return with_joint_graph(run_chain, inputs, loss_decompositions(), functools.partial(_rewrite, skips_rows))
+    return with_joint_graph(run_chain, inputs, loss_decompositions(), functools.partial(_rewrite, settings))
 
 
 def _equate_sizes(first: Tensor, second: Tensor) -> None:
@@ -174,14 +188,16 @@ def _equate_sizes(first: Tensor, second: Tensor) -> None:
         bool(one == other)
 
 
-def _rewrite(skips_rows: bool, joint: fx.GraphModule, count: int) -> _TiledGraphs | str:
+def _rewrite(settings: TileSettings, joint: fx.GraphModule, count: int) -> _TiledGraphs | str:
     take_sizes_from_symbols(joint.graph)
     origins = Origins((), (), frozenset())
-    options = dataclasses.replace(_OPTIONS, rewrites=(TILE_LOSS, SKIP_ROWS)) if skips_rows else _OPTIONS
-    offered = offer_rewrites(joint.graph, lower(joint, count, (), origins, options, False), origins, options)
+    options = dataclasses.replace(_OPTIONS, rewrites=(TILE_LOSS, SKIP_ROWS)) if settings.skips_rows else _OPTIONS
+    step = JointStep(joint.graph, lower(joint, count, (), origins, options, False))
+    sites = loss_sites(step, find_regions(step, math.inf)[0], options, settings.fuses)
+    offered = offer_alternatives(step, sites, origins, options)
     untiled = offered.graph
     if not untiled.alternatives:
-        return [reason for name, _, reason in untiled.declined if name == TILE_LOSS][-1]
+        return next((why for name, _, why in untiled.declined[::-1] if name == TILE_LOSS), "it does not end in a loss")
     lowered = offered.take([choose_tiles(untiled, 0, untiled.bind(1.0))])
     graph = lowered.graph
     schedule = make_plan(graph, _OPTIONS).schedule
@@ -199,78 +215,3 @@ def _taking_tiles(module: fx.GraphModule) -> fx.GraphModule:
         set_tiles(loop, tiles)
     module.recompile()
     return module
-
-
-def run_tiled(
-    call: RecordedCall, run: TiledRun, differentiable: Sequence[bool], copies: CopyOnWrite
-) -> tuple[Tensor, ...]:
-    """The results of a chain's last call. `differentiable` says which of them need a gradient."""
-    operands, budget = call.operands, scope.current.budget
-    tiled = run.chain if budget is None else run.chain.grown(budget.tile_room_bytes)
-    set_outermost_dispatch_mode(copies, is_on=False)  # the graph writes to no operand
-    try:
-        made: tuple[Tensor, ...] = _TiledLoss.apply(call, run, tiled, differentiable, copies, *call.edges(operands))
-    finally:
-        set_outermost_dispatch_mode(copies, is_on=True)
-    check_in_backward(operands, made)
-    if budget is not None:
-        budget.note_tiles(made, *run.chain.scratch_bytes())
-    return made
-
-
-@contextlib.contextmanager
-def _running(run: TiledRun, device: torch.device) -> Iterator[None]:
-    with torch.autocast(device.type, enabled=False), counting_flops() as flops:  # the graphs have their own casts
-        yield
-    run.flops += sum(flops)
-
-
-class _TiledLoss(torch.autograd.Function):
-    """Its inputs are the chain's operands, and then the placeholders that its last call reads.
-
-    Backward gives its gradients to the operands, in tiles, or else whole to what the last call reads.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        call: RecordedCall,
-        run: TiledRun,
-        tiled: TiledChain,
-        differentiable: Sequence[bool],
-        copies: CopyOnWrite,
-        *edges: Tensor,
-    ) -> tuple[Tensor, ...]:
-        held = [operand.held for operand in call.operands]
-        with _running(run, held[0].device):
-            made = tiled.graphs.forward(tiled.alternative.tiles, *held, *tiled.sizes.values())
-        count = tiled.graphs.result_count
-        results, saves = made[:count], tensors_in(made[count:])
-        ctx.numbers = [save for save in made[count:] if not isinstance(save, Tensor)]
-        ctx.call, ctx.run, ctx.tiled, ctx.differentiable = call, run, tiled, differentiable
-        ctx.usual_edges = len(held)  # tells a recording that the placeholders get no gradient
-        own, storages = call.to_save(), set(map(storage_key, held))
-        ctx.save_for_backward(*own, *saves)
-        shared = [save for save in saves if storage_key(save) in storages]
-        ctx.call_saves, ctx.reads_operands = len(own), tiled.graphs.replays or bool(shared)
-        copies.protect(shared)
-        results = tuple(result.detach() for result in results)  # a view could not be written in place
-        ctx.mark_non_differentiable(*(one for one, needs in zip(results, differentiable, strict=True) if not needs))
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, *tangents: Tensor) -> tuple[Tensor | None, ...]:
-        call, tiled, count = ctx.call, ctx.tiled, ctx.call_saves
-        # Tiles have no graph, and no whole gradient of the logits.
-        if torch.is_grad_enabled() or any(earlier.is_watched for earlier in call.chain):
-            gradients = call.gradients(ctx.saved_tensors[:count], tangents)
-        else:
-            # Unless backward reads an operand, a write to one since forward does no harm, and is not checked for.
-            saved = ctx.saved_tensors if ctx.reads_operands else saved_data_of(ctx)
-            if tiled.graphs.replays:
-                call.check_saved(saved[:count])
-            given = [tangent.contiguous() for tangent in itertools.compress(tangents, ctx.differentiable)]
-            with _running(ctx.run, saved[0].device):
-                made = tiled.graphs.backward(tiled.alternative.tiles, *ctx.numbers, *saved[count:], *given)
-            gradients = [*made[: len(call.operands)], *[None] * len(call.sources)]
-        return *[None] * (len(ctx.needs_input_grad) - len(gradients)), *gradients

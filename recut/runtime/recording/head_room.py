@@ -11,7 +11,7 @@ from recut.ir.plan import Plan
 from recut.ir.sizes import total
 from recut.partitioner.check import measure
 from recut.runtime.deferred.record import HeadRecord
-from recut.runtime.deferred.tiled import LOOP_TARGETS
+from recut.runtime.deferred.running import LOOP_TARGETS
 
 
 class HeadRoom(NamedTuple):
@@ -24,7 +24,7 @@ class HeadRoom(NamedTuple):
 
 def with_head_room(graph: Graph, plan: Plan, heads: Sequence[HeadRecord], budget: int | None) -> tuple[Plan, HeadRoom]:
     """The plan with its heads whole, if they fit and are faster so, and otherwise in tiles as large as are of use."""
-    if not (heads := [head for head in heads if head.runs]):
+    if not any(head.runs for head in heads):
         return plan, HeadRoom()
     recorded = {line for head in heads for line in head.applied()}
     others = tuple(line for line in plan.rewrites if line not in recorded)

@@ -20,6 +20,7 @@ from recut.passes.rewrites.expose_sizes import Sizes
 from recut.runtime.capture.call import Offloaded
 from recut.runtime.capture.graph import BlockGraph
 from recut.runtime.deferred.heads import Heads
+from recut.runtime.deferred.running import LOOP_TARGETS
 from recut.runtime.recording.backward import SHARDED_COPIES, RecordedBackward, sharding_bytes
 from recut.runtime.recording.deliveries import Delivered, Place
 from recut.runtime.recording.largest import with_more_tokens
@@ -136,6 +137,7 @@ class RecordedStep:
         outside_bytes = self.outside.least_bytes if is_lower_bound else self.outside.likely_bytes
         if outside_bytes or others:
             builder.add_op("outside", (), others, scratch_bytes=max(0, outside_bytes - other_bytes))
+        others += [] if is_lower_bound else self._add_late_losses(builder, tables)
         builder.seed(self._used_roots(is_lower_bound))
         builder.run(self._nodes, held, self._at_return, self._shard)
         if sharding := sharding_bytes(recorder.blocks) + self._root_weight_bytes:
@@ -176,6 +178,17 @@ class RecordedStep:
         }
         graph, spliced = splice(graph, runs, scale)
         return StepGraph(graph, sizes, spliced)
+
+    def _add_late_losses(self, builder: RecordedBackward, tables: GraphTables) -> list[int]:
+        """One op for the tiled losses that the caller ran, which nothing recorded. Returns their weights' gradients."""
+        if not (runs := [run for head in self.heads for run in head.runs if run.is_late]):
+            return []
+        gradient_bytes = 0 if self.accumulates else sum(run.gradient_bytes for run in runs)
+        peak_bytes = sum(run.operand_bytes + run.chain.made_bytes for run in runs)
+        peak_bytes += max(run.chain.tile_bytes for run in runs)
+        gradients = [tables.add_bytes(gradient_bytes)]
+        builder.add_op(LOOP_TARGETS[0], (), gradients, scratch_bytes=max(0, peak_bytes - gradient_bytes))
+        return gradients
 
     def _used_roots(self, is_lower_bound: bool) -> list[Edge]:
         """The outputs that get a gradient. Beside a loss there may be some that get none, such as a cache."""

@@ -113,7 +113,8 @@ class StepPlanner:
         """The plan for what is known now."""
         recorded = self.recorded
         learned = recorded.has_backward, recorded.measured_nodes, recorded.outside, recorded.after_return
-        key = in_flight, self._options, learned, self.reserved_bytes, self.is_retained, self.creates_graph
+        tiled = [len(head.runs) for head in recorded.heads]  # a loss may come after the model has returned
+        key = in_flight, self._options, learned, tiled, self.reserved_bytes, self.is_retained, self.creates_graph
         if self._latest is None or self._latest[0] != key or self._is_refusal_outdated():
             with noting_if_slow("planning the recorded step"):
                 self._latest = key, self._plan(dataclasses.replace(self._options, in_flight=in_flight))

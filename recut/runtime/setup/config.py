@@ -16,7 +16,6 @@ from recut import scope
 from recut.compat.autograd import is_in_backward
 from recut.compat.deferring import function_mode_paused
 from recut.compat.frames import DynamoContext, entry_code
-from recut.compat.recompiling import has_compiled_parts
 from recut.distributed.imbalance import warn_over_budget
 from recut.integrations import INTEGRATIONS, STEP_METHODS, is_whole_result_read, take_over_checkpointing
 from recut.ops import tensors_in
@@ -126,13 +125,12 @@ class ModuleConfig:
         if least_widening(call.options) is None or dynamo.callback is not None or self.region:
             return run()
         paths = [*root.budget_blocks, *(path for _, path in call.wrappers)]
-        heads = Heads(call.model, call.options, paths, root.returned_logits, free_bytes)
+        # A teacher's head may be no module even if the student's is. Dynamo would trace the mode into a compiled one.
+        is_anywhere = (free_bytes is None or not self.has_heads) and not root.has_compiled_parts(call.model)
+        heads = Heads(call.model, call.options, paths, root.returned_logits, free_bytes, is_anywhere)
         if budget is not None and free_bytes is None:
             budget.heads.append(heads)
-        # A head that is no module can run anywhere outside the blocks. Dynamo would trace the mode into a compiled one.
-        is_anywhere = not self.has_heads and not has_compiled_parts(call.model)
-        with heads if is_anywhere else contextlib.nullcontext():
-            return heads.run(run)
+        return heads.run(run)
 
     def _enter(self, dynamo: DynamoContext, module: Any, function: Any, args: Any, kwargs: Any) -> Any:
         now = scope.current
@@ -146,7 +144,7 @@ class ModuleConfig:
         run = functools.partial(self._run, dynamo, module, function, args, kwargs)
         if self.policy is not None and now.model_call is not None:
             now.model_call.called.add(self.policy)
-        if self.is_head and now.heads is not None and dynamo.callback is None:
+        if self.is_head and now.heads is not None and not now.heads.is_anywhere and dynamo.callback is None:
             with now.heads:
                 return run(None)
         if now.heads is not None and now.region is None and is_block:

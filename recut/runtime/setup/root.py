@@ -37,6 +37,7 @@ class RootConfig:
         self.with_all_outputs = dataclasses.replace(options, outputs=None) if options.outputs else options
         self.returned_logits = ReturnedLogits(self.budget.logits_were_read if self.budget else None)
         self._has_trained = self._has_taken_over = False
+        self._has_compiled_parts: bool | None = None
         self._to_check: tuple[NamedModules, NamedModules] | None = None
 
     def may_capture(self) -> bool:
@@ -45,6 +46,12 @@ class RootConfig:
         if self.budget is None:
             return budget is None
         return (call := self.budget.running) is not None and not call.is_in_block and call is budget
+
+    def has_compiled_parts(self, model: nn.Module) -> bool:
+        """As of the first call that asks, since it takes a walk over every module."""
+        if self._has_compiled_parts is None:
+            self._has_compiled_parts = has_compiled_parts(model)
+        return self._has_compiled_parts
 
     def take_over(self, modules: NamedModules) -> None:
         """Takes over any checkpointing that a library has turned on for some modules, and says so once."""

@@ -48,7 +48,8 @@ SKIPPING = {
     "added to the mask": (lambda x, y: (token_losses(x, y) + (y >= 0)).square().mean(), 3, 3),
     "a mask of another row": (lambda x, y: (token_losses(x, y).flip(1) * (y >= 0)).mean(), 4, 1),
 }
-UNCOMPILED = ("ignored", "smoothed", "classes second")
+# Uncompiled, each sum is a loop of its own.
+UNCOMPILED = ("ignored", "multiplied", "gathered", "filled", "for each sequence", "a mask of another row")
 
 
 def sparse_batch(share=4):

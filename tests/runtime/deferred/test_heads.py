@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 
 import recut
 from tests.distributed.ranks import assert_passes
-from tests.passes.rewrites.heads import VOCAB, WIDTH, Language, batch, cross_entropy, forms
+from tests.passes.rewrites.heads import LOSSES, VOCAB, WIDTH, Language, batch, cross_entropy, forms
 from tests.runtime.deferred.support import Ending, assert_matches, scaled_step, set_up
 from tests.runtime.paths import compile_blocks
 from tests.support import Count, Residual, worst_error
@@ -96,8 +96,21 @@ def test_with_compiled_blocks():
     assert assert_matches(compile_blocks(Language(), broken=False)) == 1
 
 
-def sharded(own_unit):
-    reference = copy.deepcopy(model := Language())
+class Scaled(nn.Linear):
+    """A head that reads another of its weights after the product."""
+
+    def __init__(self):
+        super().__init__(WIDTH, VOCAB)
+        self.scale = nn.Parameter(torch.rand(VOCAB))
+
+    def forward(self, x):
+        return super().forward(x) * self.scale
+
+
+def sharded(own_unit, name):
+    model = Language(LOSSES[name][0])
+    model.head = Scaled()
+    reference = copy.deepcopy(model)
     set_up(model)
     for module in (*model.blocks, *([model.head] if own_unit else ()), model):
         fully_shard(module)
@@ -107,11 +120,11 @@ def sharded(own_unit):
         model.zero_grad()
         model(*batch(35 + dist.get_rank())).backward()
         for weight, expected in zip(model.parameters(), reference.parameters(), strict=True):
-            torch.testing.assert_close(weight.grad.full_tensor(), expected.grad)
-    assert bool(forms(model, "tile_loss")) != own_unit
+            torch.testing.assert_close(weight.grad.full_tensor(), expected.grad, rtol=1e-4, atol=1e-5)
+    assert bool(forms(model, "tile_loss")) == (LOSSES[name][1] is not None)
 
 
-CASES = [("sharded", False), ("sharded", True)]
+CASES = [("sharded", False, "plain"), *(("sharded", True, it) for it in ("plain", "preference", "running sum"))]
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

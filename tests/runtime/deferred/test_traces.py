@@ -17,7 +17,7 @@ def tracers(monkeypatch):
     """The tracer of each trace that a test makes, from an empty cache."""
 
     def new_trace(arguments, tracer, *more, original=traces._new_trace):
-        called.append(tracer.func)
+        called.append(getattr(tracer, "func", None))
         return original(arguments, tracer, *more)
 
     called = []

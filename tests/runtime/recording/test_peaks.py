@@ -163,6 +163,13 @@ def the_lowest_peak_holds_as_a_budget(loss, peak_in, capture):
     assert outcomes(model, budget, steps) == ["fits"] * 2
 
 
+def a_tiled_loss_outside_the_model_is_counted(head):
+    model, (tokens, labels) = heads.Language(lambda logits, labels: logits, head), heads.batch(512)
+    recut.apply(model, budget="min", capture=False)
+    used = [peak(model, lambda: heads.cross_entropy(model(tokens, labels), labels)) for _ in range(3)]
+    assert used[-1] <= recut.plans(model)[-1].peak_bytes < 4 * tokens.numel() * heads.VOCAB
+
+
 def longer_documents_are_packed_into_the_same_rows(capture):
     class Attends(Residual):
         def forward(self, x, length):
@@ -373,6 +380,7 @@ CASES = [
     ("more_positions_have_labels",),
     *(("a_head_that_had_room_goes_back_to_tiles", growth) for growth in ("labels", "largest")),
     ("other_growth_is_seen_while_the_head_is_whole",),
+    *(("a_tiled_loss_outside_the_model_is_counted", head) for head in ("biased", "frozen")),
     *(
         ("the_lowest_peak_holds_as_a_budget", loss, peak_in, loss == "plain")
         for loss in ("plain", "z-loss", "preference")

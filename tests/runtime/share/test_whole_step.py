@@ -136,9 +136,9 @@ def an_evaluation_is_tiled_only_if_it_must_be(mode, is_tight):
 
 def a_head_that_cannot_be_tiled_is_named_in_the_refusal():
     model = recut.apply(Language(), budget="auto", device_memory="1MiB", capture=False)
-    refused = pytest.raises(recut.BudgetError, match="head could not be tiled: it runs under saved-tensor hooks")
-    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach), refused:
-        model(*batch(512))
+    refused = pytest.raises(recut.BudgetError, match="head could not be tiled: it runs under a checkpoint")
+    with refused:
+        torch.utils.checkpoint.checkpoint(model, *batch(512), use_reentrant=False)
     model.head.register_forward_hook(lambda *_: None)
     with pytest.raises(recut.BudgetError, match="head could not be tiled: it has hooks"):
         model(*batch(512))
