@@ -10,6 +10,7 @@ import argparse
 import random
 import sys
 import warnings
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -68,11 +69,11 @@ def make_batch(generator: random.Random, may_pad: bool, longest: int) -> tuple[T
 
 def train(batches: int, layers: int, longest: int, device_bytes: int) -> None:
     import recut
-    from recut.integrations.transformers_models import as_uncompiled
 
     model, generator = recut.apply(build(layers), budget="auto", device_memory=device_bytes), random.Random(0)
     optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad])
-    with as_uncompiled(), warnings.catch_warnings(record=True) as caught:
+    unpacked = mock.patch("transformers.masking_utils.find_packed_sequence_indices", lambda positions: None)
+    with unpacked, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", recut.BudgetWarning)
         for index in range(batches):
             model(*make_batch(generator, index >= batches // 10, longest)).loss.backward()

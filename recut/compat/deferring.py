@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from recut.compat.aliases import tree_leaves
 from recut.compat.frames import calling_frames
+from recut.compat.modes import FakingMode
 
 _Subclass = TypeVar("_Subclass", bound=Tensor)
 _Result = TypeVar("_Result")
@@ -98,8 +99,10 @@ def without_saved_tensor_hooks() -> Any:
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """A context in which no mode and no saved-tensor hook sees anything."""
-    with _disable_current_modes(), without_torch_function(), without_saved_tensor_hooks():
-        yield
+    with _disable_current_modes() as modes, without_torch_function(), without_saved_tensor_hooks():
+        device = next((mode for mode in modes if isinstance(mode, FakingMode)), None)
+        with device or contextlib.nullcontext():
+            yield
 
 
 class Symbols:

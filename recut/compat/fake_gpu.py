@@ -12,6 +12,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch._functorch.config
 import torch._inductor.config
 from torch._dynamo import trace_rules
 from torch._inductor.fx_passes.joint_graph import UniformValueConstantFolder
@@ -56,6 +57,7 @@ def fake_gpu(name: str, capability: tuple[int, int], memory_bytes: int) -> Itera
         answers |= {"_lazy_init": None, "set_rng_state": None, "get_rng_state": torch.zeros(16, dtype=torch.uint8)}
         answers |= {"_exchange_device": 0, "_maybe_exchange_device": 0}
     settings: Any = torch._inductor.config
+    tracing: Any = torch._functorch.config
     with contextlib.ExitStack() as stack:
         if is_absent:
             stack.enter_context(fake_driver.installed())
@@ -65,6 +67,9 @@ def fake_gpu(name: str, capability: tuple[int, int], memory_bytes: int) -> Itera
         stack.enter_context(mock.patch.object(fake_tensor.FakeTensorMode, "avoid_device_init", True))
         stack.enter_context(mock.patch.object(UniformValueConstantFolder, "run_node", _fold_on_cpu))
         stack.enter_context(settings.patch(shape_padding=False))  # it pads a matmul only where that times faster
+        # A model that was built here may hold a tensor out of reach, such as in a closure, which is still on the CPU.
+        stack.enter_context(tracing.patch(fake_tensor_prefer_device_type="cuda"))
+        stack.enter_context(mock.patch("torch._prims_common.check_same_device", _answering(None)))
         stack.enter_context(attention_as_on(capability))
         yield
 

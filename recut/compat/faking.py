@@ -18,17 +18,20 @@ from torch import fx, nn
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
-    FakeTensor,
     FakeTensorMode,
     is_fake,
 )
+from torch.distributed import _functional_collectives
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from recut.compat.fake_values import ValuedFakeMode
 from recut.compat.modules import MODULE_INTERNALS
 from recut.compat.recompiling import OWN_RECOMPILE_LIMIT
 
+all_to_all = _functional_collectives.all_to_all_single
+all_to_all_with_gradient = _functional_collectives.all_to_all_single_autograd
 _MAX_REAL_ELEMENTS = 1 << 17  # enough for a mesh of the most ranks that a trace may simulate
 
 
@@ -111,8 +114,8 @@ class _Building(TorchFunctionMode):
 class FakeCopies:
     """Makes fake copies of tensors on one device. A tensor that is met twice, such as a tied weight, gets one copy."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._mode = device, FakeTensorMode(allow_non_fake_inputs=True)
+    def __init__(self, device: str) -> None:
+        self._device, self.mode = torch.device("cuda:0" if device == "cuda" else device), ValuedFakeMode()
         self._copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # holding the original keeps its id its own
 
     def of(self, tree: Any) -> Any:
@@ -138,10 +141,13 @@ class FakeCopies:
 
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
         if id(tensor) not in self._copies:
-            if is_traceable_wrapper_subclass(tensor):
-                raise TypeError(f"a {type(tensor).__name__} cannot be moved to a fake device")
-            blank = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-            copy = FakeTensor(self._mode, blank.requires_grad_(tensor.requires_grad), self._device)
+            if is_traceable_wrapper_subclass(tensor):  # such as a DTensor
+                names, context = tensor.__tensor_flatten__()
+                parts = {name: self.of(getattr(tensor, name)) for name in names}
+                copy = tensor.__tensor_unflatten__(parts, context, tensor.shape, tensor.stride())
+                copy = copy.detach().requires_grad_(tensor.requires_grad)
+            else:
+                copy = self.mode.copy_of(tensor, self._device)
             copy._is_param = isinstance(tensor, nn.Parameter)
             self._copies[id(tensor)] = tensor, copy
         return self._copies[id(tensor)][1]

@@ -12,14 +12,14 @@ from typing import Any
 
 import torch
 from torch._library import custom_ops
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 
 from recut.compat.frames import never_compiled
 from recut.compat.tensors import PLAIN_TYPES, has_own_dispatch
 
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
-_PLAIN = frozenset(PLAIN_TYPES)
 _dispatch_mode = torch._C._get_dispatch_mode
 
 
@@ -41,7 +41,7 @@ class ObserverMode(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _dispatch_mode(_FAKE) is not None:
             return func(*args, **(kwargs or {}))
-        if types and not self.sees_subclasses and not _PLAIN.issuperset(types):
+        if types and not self.sees_subclasses and not PLAIN_TYPES.issuperset(types):
             self.before_subclass(args)
             if any(map(has_own_dispatch, types)):  # `.data` lists any subclass, even one that could not take the call
                 return NotImplemented  # a subclass, such as DTensor, first lowers the call to its local tensors
@@ -54,9 +54,21 @@ class ObserverMode(TorchDispatchMode):
         """Sees the arguments of a call on a tensor subclass."""
 
 
+class FakingMode(ObserverMode):
+    """Runs each operator under a fake mode. It stands in for the device, so it lies beneath every other observer."""
+
+    def __init__(self, fake_mode: Any) -> None:
+        super().__init__()
+        self._fake_mode = fake_mode
+
+    def handle(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self._fake_mode:
+            return op(*args, **kwargs)
+
+
 def without_dispatch_modes() -> Any:
     """A context in which plain tensors' operators reach no mode."""
-    return torch._C._DisableTorchDispatch()
+    return _disable_current_modes() if FakeTensor in PLAIN_TYPES else torch._C._DisableTorchDispatch()
 
 
 def users_modes() -> list[Any]:

@@ -9,12 +9,12 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import is_fake
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from recut.compat.direct import call_directly
 
-PLAIN_TYPES = (Tensor, nn.Parameter)
+PLAIN_TYPES: set[type] = {Tensor, nn.Parameter}  # and FakeTensor, while `recut fit` records a step
 # As `isinstance(value, Tensor)`, with no Python frame.
 is_tensor: Callable[[object], bool] = functools.partial(type.__instancecheck__, Tensor)
 _storage_address: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
@@ -40,6 +40,8 @@ def local_tensors(tensor: Tensor) -> list[Tensor]:
 def is_readable(tensor: Tensor) -> bool:
     """Whether a plain tensor has elements that a kernel may read now. A copy to pinned memory may be under way."""
     if not storage_key(tensor) or tensor.is_meta or tensor.is_nested or tensor.is_quantized or not tensor.numel():
+        return False
+    if type(tensor) is FakeTensor:
         return False
     is_pinned = torch.cuda.is_initialized() and tensor.is_cpu and call_directly(Tensor.is_pinned, tensor)
     return not is_pinned and tensor.untyped_storage().nbytes() > 0
@@ -140,7 +142,7 @@ def fail_if(flag: Tensor, message: str) -> None:
 
 def is_being_traced(tensor: Tensor) -> bool:
     """Whether a tensor only stands for one, as while an uncompiled `torch.cond` works out its branches."""
-    return type(tensor) not in PLAIN_TYPES and is_fake(tensor)
+    return type(tensor) not in (Tensor, nn.Parameter) and is_fake(tensor)
 
 
 def reference_count(tensor: Tensor) -> int:

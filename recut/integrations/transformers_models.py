@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import inspect
 import json
 import logging
 import re
@@ -39,6 +40,8 @@ _HEADS = {
     "ForTokenClassification": ("MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING", 2),
     "ForSequenceClassification": ("MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING", 1),
 }
+_IMAGE_SIDE = 32  # in tokens, for a model that takes images of any size
+_MARKS_IMAGES = {"mm_token_type_ids", "token_type_ids"}
 _SEQ2SEQ = "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING"
 
 
@@ -148,12 +151,37 @@ def _fused_attention(
     return result[..., :width].transpose(1, 2), None
 
 
-def example_inputs(model: Any, batch: int, seq: int) -> dict[str, Tensor]:
-    """The keywords of a training call with no padding, on the meta device."""
-    name = type(model).__name__
+def example_inputs(model: Any, batch: int, seq: int, images: int) -> dict[str, Tensor]:
+    """The keywords of a training call with no padding. Each sequence begins with its images, a text token apart."""
+    name, config = type(model).__name__, model.config
     rank = next((rank for suffix, (_, rank) in _HEADS.items() if name.endswith(suffix)), 2)
-    shapes = {"input_ids": (batch, seq), "labels": (batch, seq)[:rank]}
-    return {key: torch.empty(shape, dtype=torch.long, device="meta") for key, shape in shapes.items()}
+    tokens = torch.ones(batch, seq, dtype=torch.long)
+    inputs = {"input_ids": tokens, "labels": torch.ones((batch, seq)[:rank], dtype=torch.long)}
+    if not images:
+        return inputs
+    span, vision = image_tokens(model) + 1, config.vision_config
+    tokens[:, : images * span].view(batch, images, span)[..., 1:] = config.image_token_id
+    if hasattr(vision, "spatial_merge_size"):
+        side = _IMAGE_SIDE * vision.spatial_merge_size
+        shape = [batch * images * side**2, 3 * vision.temporal_patch_size * vision.patch_size**2]
+        inputs["image_grid_thw"] = torch.tensor([[1, side, side]] * batch * images)
+    else:
+        shape = [batch * images, 3, vision.image_size, vision.image_size]
+    for key in _MARKS_IMAGES.intersection(inspect.signature(model.forward).parameters):
+        inputs[key] = (tokens == config.image_token_id).long()
+    return inputs | {"pixel_values": torch.empty(shape, device="meta")}
+
+
+def image_tokens(model: Any) -> int:
+    """How many tokens an image takes."""
+    config = model.config
+    if not hasattr(config, "vision_config") or "pixel_values" not in inspect.signature(model.forward).parameters:
+        raise OptionError(f"--images does not apply: {type(model).__name__} takes no images. Drop it.")
+    if hasattr(config.vision_config, "spatial_merge_size") and hasattr(config.vision_config, "temporal_patch_size"):
+        return _IMAGE_SIDE**2
+    if not (count := getattr(config, "mm_tokens_per_image", None) or getattr(config, "image_seq_length", None)):
+        raise OptionError(f"recut cannot make images for a {config.model_type} model. {_OWN_FUNCTION}")
+    return int(count)
 
 
 def longest_sequence(model: Any) -> int | None:
@@ -162,14 +190,16 @@ def longest_sequence(model: Any) -> int | None:
     return positions if isinstance(positions, int) and positions > 0 else None
 
 
+def has_position_table(model: Any) -> bool:
+    """Whether a model has a row of weights for each position, and so cannot run a longer sequence at all."""
+    positions, tokens = longest_sequence(model) or 0, model.get_input_embeddings()
+    tables = (module for module in model.modules() if isinstance(module, nn.Embedding) and module is not tokens)
+    return any(positions <= table.num_embeddings <= positions + 2 for table in tables)  # some reserve two rows
+
+
 def has_unfused_attention(model: Any) -> bool:
     """Whether a model writes out its attention scores, and could use flash attention instead."""
     return bool(model.config._attn_implementation == "eager" and model._supports_flash_attn)
-
-
-def is_quantized(document: dict[str, Any]) -> bool:
-    """Whether a config describes a quantized checkpoint."""
-    return bool(document.get("quantization_config"))
 
 
 @contextlib.contextmanager
@@ -184,16 +214,31 @@ def quietly() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def as_uncompiled() -> Iterator[None]:
-    """Traced code cannot see that a row holds one sequence, and so builds a mask where uncompiled code needs none."""
-    masking = _library("transformers.masking_utils", "a config")
-    with mock.patch.object(masking, "find_packed_sequence_indices", lambda positions: None, create=True):
+def as_on_real_tensors() -> Iterator[None]:
+    """transformers takes a fake tensor as a sign of tracing, and would then build masks that training does without."""
+    checks = _library("transformers.utils.import_utils", "a config")
+    with mock.patch.object(checks, "is_fake_tensor", lambda tensor: False, create=True):
         yield
+
+
+def embeddings_below_adapters(model: Any) -> set[nn.Module]:
+    """The input embeddings of each tower that has weights to train."""
+    found = set()
+    for tower in (module for module in model.modules() if hasattr(module, "get_input_embeddings")):
+        with contextlib.suppress(NotImplementedError):
+            found |= {tower.get_input_embeddings()} if any(one.requires_grad for one in tower.parameters()) else set()
+    return found - {None}
+
+
+def stacked_experts(model: nn.Module) -> list[nn.Module]:
+    """The modules that hold all of a layer's experts, in weights of three dimensions."""
+    named = (module for path, module in model.named_modules() if "expert" in path)
+    return [module for module in named if any(weight.dim() == 3 for weight in module.parameters(recurse=False))]
 
 
 def _default_lora_targets(model: nn.Module) -> tuple[str, ...]:
     """Every linear layer; or, where PEFT would take stacked experts for linear layers too, those of attention."""
-    if not any(weight.dim() == 3 and "expert" in path for path, weight in model.named_parameters()):
+    if not stacked_experts(model):
         return (_ALL_LINEAR,)
     paths = (path.rpartition(".") for path, module in model.named_modules() if isinstance(module, nn.Linear))
     in_attention = dict.fromkeys(name for parent, _, name in paths if re.search("attn|attention", parent))
@@ -208,9 +253,4 @@ def add_lora(model: nn.Module, rank: int, targets: Sequence[str]) -> tuple[nn.Mo
         adapted = peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules=target_modules)).get_base_model()
     except ValueError as error:
         raise OptionError(f"PEFT cannot add these adapters: {' '.join(str(error).split())}") from None
-    if any(type(module).__name__ == "ParamWrapper" for module in adapted.modules()):
-        raise OptionError(
-            "with these targets PEFT rewrites the experts' weights in every call, which recut fit cannot trace. "
-            "Give --lora-targets the layers of attention alone, or drop it."
-        )
     return adapted, target_modules

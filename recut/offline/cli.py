@@ -7,6 +7,7 @@ import io
 import json
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -26,6 +27,7 @@ from recut.offline.fit.job import (
     Job,
     Optimizer,
     Precision,
+    Quantization,
     Sharding,
     parse_card,
     parse_choice,
@@ -49,7 +51,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-_NO, _BAD_INPUT = 1, 2
+_NO, _BAD_INPUT, _INTERNAL_ERROR = 1, 2, 3
 _MAX_RANKS = 1 << 17
 
 
@@ -95,11 +97,18 @@ def fit(
     optimizer: Annotated[str, Option(metavar="NAME", help=_one_of(Optimizer))] = "adamw",
     lora: Annotated[str | None, Option(metavar="RANK", help="Train only LoRA adapters of this rank.")] = None,
     lora_targets: Annotated[str, Option(metavar="NAMES", help="Such as q_proj,v_proj or all-linear.")] = "",
-    gpus: Annotated[str, Option(metavar="N", help="How many GPUs train together.")] = "1",
+    quantize: Annotated[
+        str | None, Option(metavar="NAME", help=f"{_one_of(Quantization)} [default: as the config says]")
+    ] = None,
+    gpus: Annotated[str | None, Option(metavar="N", help="How many GPUs train together. [default: --ep]")] = None,
+    ep: Annotated[str, Option(metavar="N", help="Among how many of them each layer's experts are divided.")] = "1",
     sharding: Annotated[str, Option(metavar="NAME", help=f"How they do: {_one_of(Sharding)}")] = "fsdp",
     grad_accum: Annotated[str, Option(metavar="N", help="Microbatches in one step of the optimizer.")] = "1",
     attention: Annotated[str, Option(metavar="NAME", help=_one_of(AttentionKernel))] = "auto",
     compile: Annotated[bool, Option(help="The model is compiled whole, with recut's backend.")] = False,
+    offload: Annotated[str | None, Option(metavar="SIZE", help="Host memory for one GPU's activations.")] = None,
+    reference: Annotated[str | None, Option(metavar="MODEL", help="A frozen reference or teacher, or self.")] = None,
+    images: Annotated[str, Option(metavar="N", help="Images in each sequence.")] = "0",
     memory: Memory = None,
     budget: Annotated[str, Option(metavar="SHARE", help="The process's share of one GPU, such as 85%.")] = "auto",
     hardware: Profile = None,
@@ -109,7 +118,7 @@ def fit(
     as_json: Json = False,
 ) -> None:
     """Say whether a training job fits on a GPU, and if not, what would. It needs no GPU and no weights."""
-    with _refusing(), text.progress() as progress:
+    with _failing_apart(), _refusing():
         job = Job(
             card=parse_card(gpu, memory),
             batch=None if batch is None else parse_count("--batch", batch),
@@ -118,22 +127,27 @@ def fit(
             optimizer=parse_choice(Optimizer, "optimizer", optimizer),
             lora=None if lora is None else parse_count("--lora", lora),
             lora_targets=tuple(_words([lora_targets])),
-            gpus=parse_count("--gpus", gpus, _MAX_RANKS),
+            quantize=None if quantize is None else parse_choice(Quantization, "quantization", quantize),
+            ep=parse_count("--ep", ep, _MAX_RANKS),
+            gpus=parse_count("--gpus", ep if gpus is None else gpus, _MAX_RANKS),
             sharding=parse_choice(Sharding, "sharding", sharding),
             grad_accum=parse_count("--grad-accum", grad_accum),
             attention=parse_choice(AttentionKernel, "attention", attention),
             compile=compile,
+            reference=reference,
+            images=parse_count("--images", images, least=0),
             share=parse_share(budget),
-            options=_options(others, None, None, hardware=hardware, **_rewriting(rewrites, outputs)),
+            options=_options(others, None, None, hardware=hardware, offload=offload, **_rewriting(rewrites, outputs)),
         )
-        progress("importing PyTorch and the model")
-        from recut.offline.fit.command import fit_job
+        with text.progress() as progress:
+            progress("importing PyTorch and the model")
+            from recut.offline.fit.command import fit_job
 
-        job, answer, suggestions = fit_job(model, job, progress)
-    if as_json:
-        _print_json(answer, suggestions=suggestions)
-    else:
-        print_fit(job, answer, suggestions)
+            job, answer = fit_job(model, job, progress)
+        if as_json:
+            _print_json(answer)
+        else:
+            print_fit(job, answer)
     raise typer.Exit(0 if answer.fits else _NO)
 
 
@@ -168,7 +182,7 @@ def trace(
         from recut.offline import trace as tracing
 
         machine = tracing.Machine(device, world_size, rank)
-        dump = tracing.trace(tracing.find_function(target), options, machine, not static, progress, text.note)
+        dump = tracing.trace(tracing.find_function(target), options, machine, not static, progress)
         written = save(dump, output)
     text.print_answer(summarise(dump), None, None, str(written))
     raise typer.Exit(_NO if dump.error else 0)
@@ -324,6 +338,19 @@ def _refusing() -> Iterator[None]:
     except (DumpError, OptionError, PlanError) as error:  # only a damaged dump gives a plan that is not valid
         text.note(f"recut: {error}")
         raise typer.Exit(_BAD_INPUT) from None
+
+
+@contextlib.contextmanager
+def _failing_apart() -> Iterator[None]:
+    """Python's own status for an uncaught error is 1, which a script would take for an answer."""
+    try:
+        yield
+    except typer.Exit:
+        raise
+    except Exception:
+        traceback.print_exc()
+        text.note("recut: an internal error stopped the command. It says nothing about whether the job fits.")
+        raise typer.Exit(_INTERNAL_ERROR) from None
 
 
 def _open(path: Path, rank: int | None) -> tuple[list[DumpListing], DumpListing, Dump]:

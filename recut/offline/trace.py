@@ -29,16 +29,14 @@ from recut.compat.compilers import without_graph_cache
 from recut.compat.dynamo import original_module
 from recut.compat.fake_gpu import can_fake_gpu, fake_gpu
 from recut.compat.joint import is_nested_region
-from recut.compat.meta import CHECKPOINT_ID
 from recut.dumps.dump import Dump, make_dump
 from recut.dumps.load import DumpError
 from recut.errors import OptionError
 from recut.ir.axes import at_largest
 from recut.ir.graph import Graph
 from recut.offline.fit.cards import Card, card_for_profile
-from recut.offline.fit.layers import LastResult, find_repeats, skipping
-from recut.offline.fit.repeat import Repeats, with_skipped_layers
 from recut.offline.replan import Progress
+from recut.ops import tensors_in
 from recut.options import Options
 from recut.passes.marks import tag_checkpoints
 from recut.passes.origins import record_origins
@@ -51,9 +49,6 @@ Build = Callable[[], Any]
 _RETURN = "Return the model and its inputs: a tensor, a tuple of arguments or a dict of keywords."
 _NO_DATA = "Large tensors hold no data: build from a configuration, load no weights and read no values."
 _ONE_GRAPH = "Make it compile with fullgraph=True and take devices from its inputs, or run it with dump=."
-_STOOD_IN = (
-    "Fake CUDA tensors did not work here, so CPU tensors stood in. Code that tests the device took its CPU path."
-)
 _NOT_THE_USERS = re.compile(r"^<|[\\/](torch|importlib|recut[\\/](compat|offline))[\\/]")
 
 
@@ -100,85 +95,62 @@ class ModelStep(NamedTuple):
     kwargs: Mapping[str, Any]
     autocast: torch.dtype | None = None
 
+    def casting(self, device: str) -> contextlib.AbstractContextManager[Any]:
+        return torch.autocast(device, self.autocast) if self.autocast else contextlib.nullcontext()
+
 
 class TracedStep(NamedTuple):
     """A step as the planner takes it."""
 
     graph: Graph
     options: Options  # once those of `apply` and the decorator have joined them
-    note: str | None = None  # how the graph differs from the one that the device would give
 
 
-@dataclass(frozen=True)
-class Tracer:
-    """Traces steps for one machine."""
+def standing_in(card: Card) -> contextlib.AbstractContextManager[None]:
+    """A context in which PyTorch takes a card for its own, if the tensors on it are fake."""
+    if card.device == "cpu":
+        return contextlib.nullcontext()
+    if not can_fake_gpu():
+        raise OptionError(
+            f"PyTorch {torch.__version__} on {sys.platform} cannot stand in for a GPU. Run this on Linux or on a "
+            "machine with an NVIDIA GPU, or ask about a CPU."
+        )
+    return fake_gpu(card.profile, card.capability, card.memory_bytes)
 
-    options: Options
-    machine: Machine
-    symbolic: bool = False  # dimensions 0 and 1 of the inputs stay symbols
-    is_compiled: bool = True  # otherwise the graph keeps to the tensors that uncompiled code makes
 
-    def run(self, step: ModelStep) -> TracedStep:
-        """The graph that compiling the step with `fullgraph=True` gives."""
-        machine, failure = self.machine, None
-        with blaming("cannot trace the model as one graph", _ONE_GRAPH), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Dynamo detected a call to a `functools.lru_cache`")
-            if machine.device == "cpu" or not (machine.is_absent or machine.card):
-                return self._on(torch.device(machine.device), step, moves=machine.card is not None)
-            if can_fake_gpu():
-                card = machine.card or card_for_profile(self.options.hardware)
-                try:
-                    with fake_gpu(card.profile, card.capability, card.memory_bytes):
-                        return self._on(torch.device("cuda", 0), step)
-                except Exception as error:  # such as for a CPU tensor that the model holds out of reach
-                    if _is_refusal(error):
-                        raise
-                    failure = error
-            try:
-                graph, options, _ = self._on(torch.device("cpu"), step, moves=machine.card is not None)
-            except Exception as error:
-                raise failure or error from None
-        graph = dataclasses.replace(graph, device=machine.device, caching_allocator=True, splits_runs=True)
-        return TracedStep(graph, options, _STOOD_IN)
+def trace_step(step: ModelStep, options: Options, machine: Machine, symbolic: bool) -> TracedStep:
+    """The graph that compiling with `fullgraph=True` gives. With `symbolic`, batch and length are symbols."""
+    card = machine.card or (card_for_profile(options.hardware) if machine.is_absent else None)
+    with contextlib.ExitStack() as contexts:
+        contexts.enter_context(blaming("cannot trace the model as one graph", _ONE_GRAPH))
+        contexts.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "Dynamo detected a call to a `functools.lru_cache`")
+        if card is not None:  # the step's tensors are not on the device yet
+            copies = faking.FakeCopies(card.device)
+            contexts.enter_context(standing_in(card))
+            contexts.enter_context(copies.inside(step.model))
+            step = step._replace(args=copies.of(step.args), kwargs=copies.of(dict(step.kwargs)))
+        for tensor in tensors_in(tree_leaves((step.args, step.kwargs))) if symbolic else ():
+            for dimension in range(min(2, tensor.dim())):
+                faking.make_symbolic(tensor, dimension)
+        return _capture(step, options, machine.device)
 
-    def _on(self, device: torch.device, step: ModelStep, moves: bool = True) -> TracedStep:
-        """With `moves`, the step's tensors are not on the device yet."""
-        copies = faking.FakeCopies(device)
-        with copies.inside(step.model if moves else None):
-            if moves:
-                step = step._replace(args=copies.of(step.args), kwargs=copies.of(dict(step.kwargs)))
-            for tensor in tree_leaves((step.args, step.kwargs)) if self.symbolic else ():
-                for dimension in range(min(2, tensor.dim())) if isinstance(tensor, torch.Tensor) else ():
-                    faking.make_symbolic(tensor, dimension)
-            for repeats in find_repeats(step.model):
-                try:
-                    part = self._capture(device, step, repeats)
-                except Exception as error:  # if the skipped layers are not the cause, the whole model will show it too
-                    if _is_refusal(error):
-                        raise
-                    break
-                if (graph := with_skipped_layers(part.graph, repeats)) is not None:
-                    return part._replace(graph=graph)
-            return self._capture(device, step, None)
 
-    def _capture(self, device: torch.device, step: ModelStep, repeats: Repeats | None) -> TracedStep:
-        @functools.wraps(backend)  # so that regions leave their marks
-        def stopping(module: fx.GraphModule, inputs: Sequence[Any]) -> NoReturn:
-            if device.type != self.machine.device:
-                _check_stand_in(module)
-            _lower(module, inputs, self.options, self.is_compiled)
+def _capture(step: ModelStep, options: Options, device: str) -> TracedStep:
+    @functools.wraps(backend)  # so that regions leave their marks
+    def stopping(module: fx.GraphModule, inputs: Sequence[Any]) -> NoReturn:
+        _lower(module, inputs, options)
 
-        call = torch.compile(faking.forget_traces(_call), backend=stopping, fullgraph=True)
-        casting = torch.autocast(device.type, step.autocast) if step.autocast else contextlib.nullcontext()
-        try:
-            with _without_collector(), torch.enable_grad(), casting, skipping(step.model, repeats) as last:
-                call(step.model, step.args, step.kwargs, last)
-        except Exception as error:
-            if not isinstance(captured := faking.backend_error(error), _Captured):
-                raise
-            if captured.args:
-                return TracedStep(*captured.args)
-        raise DumpError("the model has no backward: none of its outputs needs a gradient.")
+    call = torch.compile(faking.forget_traces(_call), backend=stopping, fullgraph=True)
+    try:
+        with without_collector(), torch.enable_grad(), step.casting(device):
+            call(step.model, step.args, step.kwargs)
+    except Exception as error:
+        if not isinstance(captured := faking.backend_error(error), _Captured):
+            raise
+        if captured.args:
+            return TracedStep(*captured.args)
+    raise DumpError("the model has no backward: none of its outputs needs a gradient.")
 
 
 def build_step(build: Build, device: str) -> ModelStep:
@@ -188,21 +160,16 @@ def build_step(build: Build, device: str) -> ModelStep:
     return _unpack(built)
 
 
-def trace(
-    build: Build, options: Options, machine: Machine, symbolic: bool, progress: Progress, note: Progress = print
-) -> Dump:
+def trace(build: Build, options: Options, machine: Machine, symbolic: bool, progress: Progress) -> Dump:
     """The dump that compiling the model with `fullgraph=True` gives. Batch and sequence length may stay symbols."""
     with faking.fake_ranks(machine.world_size, machine.rank):
         progress("building the model")
         step = build_step(build, "cpu" if machine.is_absent else machine.device)
         progress("tracing forward and backward")
         for_a_dump = dataclasses.replace(options, dump="")  # which holds the rewrites for any later budget
-        graph, options, difference = Tracer(for_a_dump, machine, symbolic).run(step)
+        graph, options = trace_step(step, for_a_dump, machine, symbolic)
     progress("planning")
-    dump = dataclasses.replace(make_dump(graph, options, at_largest(graph, {}, options.largest)), rank=machine.rank)
-    if difference:
-        note(difference)
-    return dump
+    return dataclasses.replace(make_dump(graph, options, at_largest(graph, {}, options.largest)), rank=machine.rank)
 
 
 def _unpack(built: Any) -> ModelStep:
@@ -218,12 +185,8 @@ class _Captured(Exception):
     """Ends a compile before any code is generated or run. It holds the graph and its options, or nothing."""
 
 
-def _is_refusal(error: Exception) -> bool:
-    return isinstance(faking.backend_error(error), DumpError | OptionError)
-
-
 @contextlib.contextmanager
-def _without_collector() -> Iterator[None]:
+def without_collector() -> Iterator[None]:
     """Tracing makes many objects that all stay alive, and collecting would take a sixth of its time."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -234,17 +197,12 @@ def _without_collector() -> Iterator[None]:
             gc.enable()
 
 
-def _call(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], last: LastResult) -> Any:
-    result = model(*args, **kwargs)
-    last.value = None
-    return result
+def _call(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    return model(*args, **kwargs)
 
 
-def _lower(module: fx.GraphModule, inputs: Sequence[Any], own: Options, is_compiled: bool) -> NoReturn:
+def _lower(module: fx.GraphModule, inputs: Sequence[Any], own: Options) -> NoReturn:
     site = locate_call_site(module)
-    if not is_compiled:
-        _bypass_idle_dropout(module.graph)
-        module.recompile()
     origins = record_origins(module, inputs, site.modules)
     setting = resolve_settings(module, site, origins, own)
     if setting.refusal is not None:
@@ -258,38 +216,12 @@ def _lower(module: fx.GraphModule, inputs: Sequence[Any], own: Options, is_compi
     def partition(joint: fx.GraphModule, joint_inputs: Any, *, num_fwd_outputs: int, **more: Any) -> Any:
         if is_nested_region(joint_inputs):
             return partition_nested(joint, num_fwd_outputs, origins, setting)
-        for number, node in enumerate(() if is_compiled else joint.graph.nodes):
-            node.meta.setdefault(CHECKPOINT_ID, -1 - number)  # this marks no region, and only nodes of one region merge
         static = more.get("static_lifetime_input_indices")
         raise _Captured(lower_joint(joint, num_fwd_outputs, static, origins, options).graph, options)
 
     with without_graph_cache():
         run_compiler(module, inputs, partition, setting, key="trace")
     raise _Captured
-
-
-def _bypass_idle_dropout(graph: fx.Graph) -> None:
-    """Dropout that drops nothing returns its input, but is traced as a copy of it."""
-    for node in graph.find_nodes(op="call_function", target=torch.nn.functional.dropout):
-        given = dict(zip(("input", "p", "training"), node.args, strict=False)) | dict(node.kwargs)
-        if given.get("p") == 0 or given.get("training") is False:
-            node.replace_all_uses_with(given["input"])
-
-
-def _check_stand_in(module: fx.GraphModule) -> None:
-    """Refuses the two things that CPU tensors would trace quite unlike a GPU's."""
-    for node in module.graph.nodes:
-        name = getattr(node.target, "__name__", "")
-        if name == "_enter_autocast" and node.args[0] == "cuda" and (len(node.args) < 3 or node.args[2]):
-            raise DumpError(
-                'autocast("cuda") would pass over the CPU tensors that stand in for a GPU here. '
-                "Give it the device type of an input, or trace on a machine with a GPU."
-            )
-        if name == "scaled_dot_product_attention" and node.kwargs.get("dropout_p", (*node.args[4:5], 0)[0]):
-            raise DumpError(
-                "attention with dropout is not fused on the CPU that stands in for a GPU here, which misstates memory. "
-                "Set its dropout to 0, or trace on a machine with a GPU."
-            )
 
 
 @contextlib.contextmanager

@@ -12,13 +12,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from recut.compat.aliases import tree_leaves
 from recut.compat.autograd import retains_graph
 from recut.compat.frames import never_compiled
 from recut.compat.modes import without_dispatch_modes
-from recut.compat.tensors import set_version_counter, version_of
+from recut.compat.tensors import PLAIN_TYPES, set_version_counter, version_of
 from recut.errors import ReplayError
 from recut.ops import tensors_in
 from recut.ops.host.copies import HostCopy
@@ -88,8 +88,9 @@ class KeptOffload(Offload):
 
 def is_offloadable(tensor: Tensor) -> bool:
     """Whether a tensor is the whole of a storage on a GPU."""
-    is_plain = type(tensor) is Tensor and tensor.is_cuda and tensor.dim() and memory_order(tensor) is not None
-    return bool(is_plain) and tensor.nbytes == tensor.untyped_storage().nbytes() > 0
+    is_plain = type(tensor) in PLAIN_TYPES and not isinstance(tensor, nn.Parameter)
+    is_dense = is_plain and tensor.is_cuda and tensor.dim() and memory_order(tensor) is not None
+    return bool(is_dense) and tensor.nbytes == tensor.untyped_storage().nbytes() > 0
 
 
 class Offloads:

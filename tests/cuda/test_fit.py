@@ -35,7 +35,7 @@ def test_attention_takes_the_kernel_that_pytorch_chooses():
 
 
 def test_the_total_is_within_a_tenth_of_the_caching_allocators_peak():
-    answer = predict(case := Case("llama", room="tight", batch=4), "h100")
+    predicted = predict(case := Case("llama", "tight", {"batch": 4}), "h100")
     with rig.without_arithmetic():
-        measure(case, answer, "cuda")  # cuBLAS takes its workspaces once, and they belong to the reserve
-        assert answer["peak_bytes"] == pytest.approx(measure(case, answer, "cuda"), rel=0.1)
+        measure(case, predicted)  # cuBLAS takes its workspaces once, and they belong to the reserve
+        assert predicted.peak_bytes == pytest.approx(measure(case, predicted), rel=0.1)

@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
 
 from benchmarks import meter
 from benchmarks.model import LanguageModel, Shape
@@ -127,15 +128,8 @@ def calling(then):
     return lambda: (Calling(then), torch.randn(2, 2, 3, 4))
 
 
-def cast_for_cuda(x):
-    with torch.autocast("cuda"):
-        return x @ x.mT
-
-
 breaking = calling(lambda x: print(x) or x)
 detached = calling(lambda x: x.detach())
-autocasting = calling(cast_for_cuda)
-dropping = calling(lambda x: nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.1))
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="nothing stands in for a GPU that is there")
 
 
@@ -179,14 +173,11 @@ def on_the_gpu(x):
 @without_gpu
 @pytest.mark.parametrize("compiler", ["eager", "inductor"])
 def test_autocast_attention_and_tests_of_the_device_are_traced_as_on_a_gpu(compiler):
-    notes = []
-    graph = trace(
-        calling(on_the_gpu), parse_options({"compiler": compiler}), Machine(), False, print, notes.append
-    ).graph
+    graph = trace(calling(on_the_gpu), parse_options({"compiler": compiler}), Machine(), False, print).graph
     forward = {op.target.removeprefix("aten::"): op for op in graph.ops if not op.backward}
     assert {"_scaled_dot_product_efficient_attention", "_scaled_dot_product_flash_attention"} <= forward.keys()
     assert "tanh" not in forward and graph.values[forward["mm"].outputs[0]].dtype == "bfloat16"
-    assert graph.caching_allocator and any(op.scratch_bytes for op in graph.ops) and not notes
+    assert graph.caching_allocator and any(op.scratch_bytes for op in graph.ops)
     assert not torch.cuda.is_available() and not torch.accelerator.is_available()
     assert (torch.accelerator.current_accelerator() is not None) == torch.backends.cuda.is_built()
 
@@ -196,12 +187,24 @@ def out_of_reach():
     return calling(lambda x: x + offset)()
 
 
+def with_a_dtensor():
+    model, x = calling(lambda x: x)()
+    mesh = init_device_mesh("cuda", (2,))
+    model.scale = nn.Parameter(DTensor.from_local(torch.ones(4), mesh, [Shard(0)]))
+    model.then = lambda x: x * model.scale.to_local()
+    return model, x
+
+
 @without_gpu
-def test_cpu_tensors_stand_in_where_fake_cuda_tensors_cannot(tmp_path, monkeypatch):
-    assert "CPU tensors stood in" in recut("trace", f"{__name__}:out_of_reach", *EAGER, "-o", tmp_path).stderr
+@pytest.mark.parametrize("build", ["out_of_reach", "with_a_dtensor"])
+def test_tensors_that_are_not_plain_weights_are_traced_on_the_gpu_too(tmp_path, build):
+    recut("trace", f"{__name__}:{build}", *EAGER, "--world-size", 2, "-o", tmp_path)
+    assert only_dump(tmp_path).graph.caching_allocator
+
+
+def test_a_pytorch_that_cannot_stand_in_for_a_gpu_says_so(tmp_path, monkeypatch):
     monkeypatch.setattr("recut.offline.trace.can_fake_gpu", lambda: False)
-    for build, cause in (("autocasting", 'autocast("cuda")'), ("dropping", "attention with dropout")):
-        assert cause in refusal("trace", f"{__name__}:{build}", "-o", tmp_path)
+    assert "cannot stand in for a GPU" in refusal("fit", f"{__name__}:dense", "--gpu", "h100")
 
 
 class Head(nn.Linear):

@@ -10,6 +10,7 @@ from recut.errors import OptionError
 from recut.ir.hardware import AMPERE, Hardware
 
 _MIB = 1 << 20
+_DRIVER_MIB = 475  # by which PyTorch sees less than nvidia-smi: it reports 79.19 GiB on an H100, and 23.52 on a 4090
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Card:
 
 
 def _card(name: str, memory_mib: int, profile: str, major: int, minor: int) -> Card:
-    return Card(name, memory_mib * _MIB, profile, (major, minor))
+    return Card(name, (memory_mib - _DRIVER_MIB) * _MIB, profile, (major, minor))
 
 
 # Memory is the total that nvidia-smi shows, with ECC as the card is shipped. A name alone means its first size.

@@ -1,163 +1,239 @@
-"""Adds up one GPU's memory for a job, with the best plan for the room that is left."""
+"""Adds up one GPU's memory for a job, with the plan that training would make for the room that is left."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any, Literal, NamedTuple
 
+import torch
+
+from recut.compat.aliases import tree_leaves
 from recut.dumps.load import DumpError
-from recut.errors import BudgetError, show_bytes
+from recut.errors import BudgetError
 from recut.ir.graph import Graph
 from recut.ir.hardware import PROFILES
 from recut.ir.plan import Plan
-from recut.ir.sizes import evaluate
-from recut.offline.fit.job import Job, Optimizer, Precision
-from recut.offline.fit.memory import TrainingState, training_state, usable_bytes
-from recut.offline.fit.models import TracedJob
-from recut.offline.fit.uncompiled import as_recorded, with_tiled_head
-from recut.offline.replan import MAX_TOTAL
-from recut.partitioner.planner import make_plan, peak_with_every_wrapper
+from recut.offline.axes import resize
+from recut.offline.fit.dry_run import DryRun
+from recut.offline.fit.experts import is_split
+from recut.offline.fit.job import SELF, Job, Precision
+from recut.offline.fit.memory import Weight, training_state, usable_bytes
+from recut.offline.fit.models import ModelSource, open_model
+from recut.offline.replan import MAX_TOTAL, Progress
+from recut.offline.trace import Machine, ModelStep, TracedStep, trace_step
+from recut.ops import tensors_in
+from recut.options import Options, parse_options
+from recut.partitioner.planner import make_plan
 from recut.partitioner.problem import costs_of
 from recut.partitioner.simulate import simulate
+from recut.runtime.recording.step import RecordedStep
+from recut.runtime.recording.step_planner import StepPlan, StepPlanner
 
 
-@dataclass(frozen=True)
-class FitAnswer:
-    """The JSON of `recut fit`, so a key is never taken away. docs/fit.md describes each. Every figure is predicted."""
+class FakeModel:
+    """One built model, with what has been learned of its step at each size."""
+
+    def __init__(self, source: ModelSource, job: Job) -> None:
+        self.source, self.built = source, source.build(job)
+        self.dry_run = DryRun(self.built.module, _options(job), job.card)
+        self._records: dict[Hashable, RecordedStep] = {}
+        self._graph: tuple[Job, TracedStep] | None = None
+
+    def call(self, job: Job) -> ModelStep:
+        step = self.source.call(self.built, job)
+        if job.precision is not Precision.MIXED:
+            return step
+        return step._replace(autocast=torch.float16 if job.card.is_before_ampere else torch.bfloat16)
+
+    def recorded(self, job: Job, budget_bytes: int | None) -> RecordedStep:
+        if (key := (job.batch, job.seq, budget_bytes)) not in self._records:
+            with self.source.running(self.built):
+                self._records[key] = self.dry_run.record(self.call(job), budget_bytes)
+        return self._records[key]
+
+    def inference_bytes(self, job: Job) -> int:
+        with self.source.running(self.built):
+            return self.dry_run.inference_bytes(self.call(job))
+
+    def whole_graph(self, job: Job) -> tuple[Graph, Options, dict[str, int]]:
+        """The model as one graph, which is traced once, with the values of its symbols for a job."""
+        if self._graph is None:
+            fresh = self.source.build(job)
+            step = self.source.call(fresh, job)._replace(autocast=self.call(job).autocast)
+            with self.source.running(fresh):
+                self._graph = job, trace_step(step, _options(job), Machine(job.card.device, card=job.card), True)
+        traced_for, (graph, options) = self._graph
+        sizes = {"batch": job.batch, "seq": job.seq}
+        changed = {axis: size for axis, size in sizes.items() if size != getattr(traced_for, axis)}
+        return graph, options, resize(graph, **changed)
+
+    @functools.cached_property
+    def weights(self) -> list[Weight]:
+        """Once a step has been recorded, which shows those that get a gradient."""
+        module = self.built.module
+        split = tuple(f"{path.partition('.base_layer')[0]}." for path, one in module.named_modules() if is_split(one))
+        return [
+            Weight(path, weight.numel(), weight.nbytes, path in self.dry_run.reached, path.startswith(split))
+            for path, weight in module.named_parameters()
+        ]
+
+    @property
+    def buffer_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self.built.module.buffers())
+
+
+def _options(job: Job) -> Options:
+    options = parse_options({**job.options, "budget": "min", "accumulate": job.accumulates})
+    return dataclasses.replace(options, hardware=options.hardware or PROFILES[job.card.profile])
+
+
+class Models:
+    """Builds each distinct model of one command once."""
+
+    def __init__(self, target: str, progress: Progress) -> None:
+        self.progress, self._target, self._open = progress, target, functools.cache(open_model)
+        self.estimates: dict[str, Estimate] = {}  # by job
+        self._models: dict[Hashable, FakeModel] = {}
+
+    def trained(self, job: Job) -> FakeModel:
+        return self._model(self._target, job)
+
+    def reference(self, job: Job) -> FakeModel:
+        """A frozen model. Only the job's own model is quantized or split as the job's flags say."""
+        assert job.reference is not None
+        frozen = dataclasses.replace(job, is_frozen=True, lora=None, lora_targets=())
+        if job.reference == SELF:
+            return self._model(self._target, dataclasses.replace(frozen, quantize=self.trained(job).built.quantization))
+        return self._model(job.reference, dataclasses.replace(frozen, quantize=None, ep=1))
+
+    def _model(self, target: str, job: Job) -> FakeModel:
+        key = target, job.is_frozen, job.precision, job.lora, job.quantize, job.attention, job.card.is_before_ampere
+        if key not in self._models:
+            self.progress("building the reference" if job.is_frozen else "building the model")
+            self._models[key] = FakeModel(self._open(target), job)
+        return self._models[key]
+
+
+class Outcome(NamedTuple):
+    """A job's fastest plan that fits, or else its lowest."""
 
     fits: bool
-    weight_bytes: int
-    gradient_bytes: int
-    optimizer_bytes: int
-    activation_bytes: int
-    peak_bytes: int
-    device_bytes: int
-    usable_bytes: int
-    budget_bytes: int
-    step_peak_bytes: int
+    peak_bytes: int  # of the whole GPU
     peak_place: str
+    plan: Plan
     added_time: float
-    options: dict[str, Any]
-    rewrites: list[str]
-    lora_targets: str | list[str] | None
-    parameters: int
-    trained_parameters: int
-    gpu: str
-    gpus: int
-    batch: int | None
-    seq: int | None
-    notes: list[str]
 
 
 class Estimate:
-    """One job's memory."""
+    """One job's memory. Each peak is that of the whole GPU."""
 
-    def __init__(self, job: Job, traced: TracedJob) -> None:
-        self._job, self._traced, graph = job, traced, traced.graph
-        self._options = dataclasses.replace(
-            traced.options, hardware=traced.options.hardware or PROFILES[job.card.profile]
-        )
-        sizes = graph.bind(1.0)
-        reached_bytes = sum(evaluate(graph.values[value].bytes, sizes) for value in graph.gradients)
-        self.state: TrainingState = training_state(
-            job, traced.weights, traced.buffer_bytes, None if self._options.accumulate else reached_bytes
-        )
-        held = self.state.weight_bytes + self.state.optimizer_bytes + self.state.bucket_bytes + traced.input_bytes
-        self._state_bytes = held + self.state.gradient_bytes
-        self._resident_bytes = self._state_bytes if job.accumulates else held
-        self.budget_bytes, self._budget = _rounded(usable_bytes(job) - self._resident_bytes)
+    def __init__(self, job: Job, models: Models) -> None:
+        self.job, self.options, self.models, self.model = job, _options(job), models, models.trained(job)
+        if not self.model.dry_run.reached:
+            models.progress("tracing each kind of block")
+            self.model.recorded(job, None)
+        self.state = state = training_state(job, self.model.weights, self.model.buffer_bytes)
+        self.usable_bytes, self.reference_bytes = usable_bytes(job), 0
+        self._reference = models.reference(job) if job.reference else None
+        if self._reference and not (job.reference == SELF and job.lora):  # which only turns the adapters off
+            self.reference_bytes = self._reference.buffer_bytes + sum(one.bytes for one in self._reference.weights)
+        held_bytes = state.weight_bytes + state.optimizer_bytes + state.bucket_bytes + self.reference_bytes
+        self.state_bytes = held_bytes + state.gradient_bytes
+        self.resident_bytes = self.state_bytes if job.accumulates else held_bytes  # at any size of input
+        step = self.model.call(job)
+        self._input_bytes = sum(tensor.nbytes for tensor in tensors_in(tree_leaves((step.args, step.kwargs))))
+        self.budget_bytes = max(0, self.usable_bytes - self.resident_bytes - self._input_bytes)
+        models.estimates[repr(job)] = self
+
+    def changed(self, **changes: Any) -> Estimate:
+        """That of the job with some fields replaced. Asking again gives the same one, with all that it has found."""
+        job = dataclasses.replace(self.job, **changes)
+        return self.models.estimates.get(repr(job)) or Estimate(job, self.models)
 
     @property
     def has_room(self) -> bool:
         """Whether the job would fit if it had no activations."""
-        return self._state_bytes < usable_bytes(self._job)
+        return self.state_bytes < self.usable_bytes
 
-    def lowest_peak_bytes(self) -> int:
-        """The least that forward and backward can take of the budget."""
-        return make_plan(self._as_run(self._with_head()[0]), self._options).peak_bytes
+    def stock_bytes(self) -> int:
+        """The peak with PyTorch's own checkpointing of each block, and no offload."""
+        return self._total(self._planner(is_stock=True, offload=None).recorded_peak())
 
-    def fits(self) -> bool:
-        return self.has_room and self.lowest_peak_bytes() <= self.budget_bytes
+    def stock_added_time(self) -> float:
+        """What replaying every block adds."""
+        graph = self._plain_graph
+        replayed = [at for block in graph.blocks or () for at in range(block.start, block.stop)]
+        return self._time_ns(graph, ops=replayed) / max(1, self._time_ns(graph))
 
-    def answer(self) -> FitAnswer:
-        job, state, (graph, whole_head_bytes) = self._job, self.state, self._with_head()
-        plan = self._plan(graph)
-        if whole_head_bytes and plan.peak_bytes + whole_head_bytes <= self.budget_bytes:
-            plan = self._plan(graph := self._traced.graph)  # with that much room, uncompiled code takes no tiles
-        plain_ns = self._time_ns(self._traced.graph)
-        fits = self.has_room and plan.peak_bytes <= self.budget_bytes
-        peak_bytes = max(self._state_bytes, self._resident_bytes + plan.peak_bytes)
-        gradient_bytes = state.gradient_bytes + state.bucket_bytes
-        return FitAnswer(
-            fits=fits,
-            weight_bytes=state.weight_bytes,
-            gradient_bytes=gradient_bytes,
-            optimizer_bytes=state.optimizer_bytes,
-            activation_bytes=peak_bytes - state.weight_bytes - gradient_bytes - state.optimizer_bytes,
-            peak_bytes=peak_bytes,
-            device_bytes=job.card.memory_bytes,
-            usable_bytes=usable_bytes(job),
-            budget_bytes=self.budget_bytes,
-            step_peak_bytes=plan.peak_bytes,
-            peak_place=plan.peak_place,
-            added_time=max(0, plan.replay_ns + self._time_ns(graph) - plain_ns) / max(1, plain_ns),
-            options={
-                "budget": self._budget if fits else "min",
-                **job.options,
-                **({"accumulate": True} if job.accumulates else {}),
-            },
-            rewrites=sorted({name for name, _, _ in plan.rewrites}),
-            lora_targets=self._traced.lora_targets,
-            parameters=sum(weight.elements for weight in self._traced.weights),
-            trained_parameters=sum(weight.elements for weight in self._traced.weights if weight.is_trained),
-            gpu=job.card.name,
-            gpus=job.gpus,
-            batch=job.batch,
-            seq=job.seq,
-            notes=[*self._traced.notes, *self._notes(fits)],
-        )
+    def first_step_bytes(self) -> int:
+        """The peak of the step that training records before it has a plan. One graph has no such step."""
+        return self.lowest_bytes() if self.job.compile else self._total(self._first_step_bytes)
 
-    def _with_head(self) -> tuple[Graph, int]:
-        """The graph with the head that uncompiled code would tile, and that head's bytes with no tiles."""
-        graph = self._traced.graph
-        if self._time_ns(graph) >= MAX_TOTAL or self._state_bytes >= MAX_TOTAL:
+    def lowest_bytes(self) -> int:
+        return self._total(max(self._first_step_bytes, self._plan("min")[0].peak_bytes))
+
+    def outcome(self) -> Outcome:
+        may_fit = self.has_room and self._total(self._first_step_bytes) <= self.usable_bytes
+        planned = None
+        with contextlib.suppress(BudgetError):
+            planned = self._plan(max(1, self.budget_bytes)) if may_fit else None
+        plan, time_ns = planned or self._plan("min")
+        plain_ns = time_ns if self.job.compile else self._time_ns(self._plain_graph)
+        if max(plain_ns, self.state_bytes) >= MAX_TOTAL:
             raise DumpError("the step's memory or time is out of range with these sizes. Change them.")
-        return (graph, 0) if self._job.compile else with_tiled_head(graph, self._job)
+        peaks = {
+            plan.peak_place: plan.peak_bytes,
+            "the first step": self._first_step_bytes,
+            "the reference model's forward": self._reference_peak_bytes,
+            "the optimizer's step": self.state_bytes - self.resident_bytes,
+        }
+        place = max(peaks, key=peaks.__getitem__)
+        peak_bytes, added_ns = self._total(peaks[place]), max(0, time_ns + plan.replay_ns - plain_ns)
+        return Outcome(peak_bytes <= self.usable_bytes, peak_bytes, place, plan, added_ns / max(1, plain_ns))
 
-    def _as_run(self, graph: Graph) -> Graph:
-        job = self._job
-        return graph if job.compile else as_recorded(graph, self._options.structure.blocks, self._traced.weights, job)
+    def _total(self, step_bytes: int) -> int:
+        own_bytes = max(step_bytes, self._reference_peak_bytes, self.state_bytes - self.resident_bytes)
+        return self.resident_bytes + self._input_bytes + own_bytes
 
-    def _plan(self, graph: Graph) -> Plan:
-        """The fastest plan within the budget, or else the one with the lowest peak."""
-        graph = self._as_run(graph)
-        # Uncompiled code records its first step with a wrapper around every block, and that step must fit too.
-        first_bytes = 0 if self._job.compile else peak_with_every_wrapper(graph, self._options, {})
-        if self.has_room and first_bytes <= self.budget_bytes:
-            with contextlib.suppress(BudgetError):
-                plan = make_plan(graph, dataclasses.replace(self._options, budget=max(1, self.budget_bytes)))
-                return dataclasses.replace(plan, peak_bytes=max(plan.peak_bytes, first_bytes))
-        return make_plan(graph, self._options)
+    @functools.cached_property
+    def _reference_peak_bytes(self) -> int:
+        return self._reference.inference_bytes(self.job) if self._reference else 0
 
-    def _time_ns(self, graph: Graph) -> int:
-        """Forward and backward with no recompute."""
-        assert self._options.hardware is not None
-        costs = costs_of(graph, graph.bind(self._options.imbalance), self._options.hardware)
-        return simulate(costs, range(len(graph.ops)), graph.backward_results()).time_ns
+    @functools.cached_property
+    def _first_step_bytes(self) -> int:
+        return 0 if self.job.compile else self._planner(is_stock=False).recorded_peak()
 
-    def _notes(self, fits: bool) -> Iterator[str]:
-        job, extra_bytes = self._job, self.state.gradient_bytes
-        if fits and job.optimizer is Optimizer.ADAMW and self._state_bytes + extra_bytes > usable_bytes(job):
-            yield f"Give AdamW fused=True. Its default form takes {show_bytes(extra_bytes)} more, which would not fit."
-        if job.precision is Precision.BF16 and job.card.is_before_ampere:
-            yield f"A {job.card.name} has no BF16 arithmetic, so attention is not fused. Use --precision mixed."
+    @functools.cached_property
+    def _plain_graph(self) -> Graph:
+        return self._planner(is_stock=True).recorded.graph(self.options.imbalance).graph
 
+    def _planner(self, is_stock: bool, **changes: Any) -> StepPlanner:
+        job, recorded = self.job, self.model.recorded(self.job, None if is_stock else self.budget_bytes)
+        gathered = {weight.path: weight.bytes for weight in self.model.weights if weight.shards(job) > 1}
+        whole_bytes = sum(weight.bytes for weight in self.model.weights if weight.is_trained)
+        recorded.assume_sharding(gathered, self.state.gradient_bytes / max(1, whole_bytes))
+        return StepPlanner(recorded, dataclasses.replace(self.options, **changes), {}, ())
 
-def _rounded(size: int) -> tuple[int, str]:
-    """A size rounded down to a hundredth of its unit, and the text that means just that many bytes."""
-    power, unit = next(((power, unit) for power, unit in ((30, "GiB"), (20, "MiB")) if size >= 1 << power), (10, "KiB"))
-    hundredths = max(0, size) * 100 >> power
-    return (hundredths << power) // 100, f"{hundredths // 100}.{hundredths % 100:02}{unit}"
+    def _plan(self, budget: int | Literal["min"]) -> tuple[Plan, int]:
+        """A plan, and the time of its graph before the plan adds any. It raises BudgetError."""
+        own = self.options
+        if self.job.compile:
+            graph, options, sizes = self.model.whole_graph(self.job)
+            plan = make_plan(graph, dataclasses.replace(options, budget=budget, hardware=own.hardware), sizes)
+            return plan, self._time_ns(graph, sizes)
+        planned = self._planner(is_stock=False, budget=budget).plan(own.in_flight)
+        if isinstance(planned, StepPlan) and planned.head_room.whole:  # later steps have room for the whole logits
+            planned = self._planner(is_stock=True, budget=budget).plan(own.in_flight)
+        if isinstance(planned, BudgetError):
+            raise planned
+        return planned.plan, self._time_ns(planned.graph)
+
+    def _time_ns(self, graph: Graph, sizes: dict[str, int] | None = None, ops: Sequence[int] | None = None) -> int:
+        """Of some ops, or else of forward and backward with no recompute."""
+        options = self.options
+        assert options.hardware is not None
+        costs = costs_of(graph, graph.bind(options.imbalance, sizes), options.hardware)
+        return simulate(costs, range(len(graph.ops)) if ops is None else ops, graph.backward_results()).time_ns

@@ -16,6 +16,7 @@ from recut.options import DeviceShare, parse_options
 
 _Choice = TypeVar("_Choice", bound=enum.Enum)
 _CHOSEN = {"budget", "policy", "blocks", "modules", "device_memory", "largest", "compiler", "dump"}
+SELF = "self"
 _AUTO = DeviceShare()
 _MAX_COUNT = 1 << 24
 _MAX_MEMORY_BYTES = 1 << 50
@@ -55,6 +56,16 @@ class AttentionKernel(enum.Enum):
     EAGER = "eager"
 
 
+class Quantization(enum.Enum):
+    """How frozen weights are stored."""
+
+    NONE = "none"
+    NF4 = "nf4"
+    INT8 = "int8"
+    MXFP4 = "mxfp4"
+    FP8 = "fp8"
+
+
 # By their letters and digits alone.
 _SPELLINGS: dict[str, enum.Enum] = {
     "bfloat16": Precision.BF16,
@@ -67,6 +78,8 @@ _SPELLINGS: dict[str, enum.Enum] = {
     **dict.fromkeys(("fsdp2", "zero3", "fullshard"), Sharding.FSDP),
     **dict.fromkeys(("none", "noshard"), Sharding.DDP),
     **dict.fromkeys(("flashattention", "flashattention2", "flashattention3", "fa2", "fa3"), AttentionKernel.FLASH),
+    **dict.fromkeys(("4bit", "fp4", "qlora"), Quantization.NF4),
+    "8bit": Quantization.INT8,
 }
 
 
@@ -81,11 +94,16 @@ class Job:
     optimizer: Optimizer = Optimizer.ADAMW
     lora: int | None = None  # the adapters' rank
     lora_targets: tuple[str, ...] = ()  # with none, those that suit the model
+    quantize: Quantization | None = None  # with none, as the config says
     gpus: int = 1
+    ep: int = 1  # among how many of them each layer's experts are divided
     sharding: Sharding = Sharding.FSDP
     grad_accum: int = 1  # microbatches in one step of the optimizer
     attention: AttentionKernel = AttentionKernel.AUTO
     compile: bool = False
+    reference: str | None = None  # a frozen model that scores each batch too, or SELF
+    is_frozen: bool = False  # this is the job of such a model
+    images: int = 0  # in each sequence
     share: DeviceShare = _AUTO  # of the card, for the whole process
     options: Mapping[str, Any] = field(default_factory=dict)  # recut's own, but for the budget
 
@@ -95,12 +113,24 @@ class Job:
         parse_options({**self.options, "budget": "min"})
         if self.lora_targets and self.lora is None:
             raise OptionError("--lora-targets needs a rank. Add one, such as --lora 16.")
+        if self.quantize not in (None, Quantization.NONE) and not (self.lora or self.is_frozen):
+            raise OptionError("quantized weights cannot be trained, so --quantize needs adapters. Add --lora 16.")
+        if self.gpus % self.ep:
+            raise OptionError(f"--ep {self.ep} does not divide --gpus {self.gpus}. Give a multiple, or drop --gpus.")
+        if self.options.get("offload") is not None and self.card.device == "cpu":
+            raise OptionError("--offload does not apply to a CPU, whose memory is the host's. Drop it.")
         if self.compile and self.gpus > 1:
             raise OptionError("--compile predicts one whole graph, which FSDP and DDP would split. Drop it.")
         if self.attention is AttentionKernel.FLASH and self.precision is Precision.FP32:
             raise OptionError("flash attention does not compute in FP32. Drop it, or use --precision mixed.")
         if self.attention is AttentionKernel.FLASH and self.card.is_before_ampere:
             raise OptionError(f"flash attention does not run on a {self.card.name}. Use --attention sdpa.")
+
+    def keywords(self, fits: bool) -> dict[str, Any]:
+        """For `recut.apply`. A share finds accumulated gradients by itself, but one graph must add to them."""
+        keywords = {"budget": str(self.share) if fits else "min", **self.options}
+        keywords |= {"device_memory": self.card.memory_bytes} if fits and self.card.device == "cpu" else {}
+        return keywords | ({"accumulate": True} if self.accumulates and self.compile else {})
 
     @property
     def accumulates(self) -> bool:
@@ -109,7 +139,7 @@ class Job:
 
     @property
     def shards(self) -> int:
-        """Among how many GPUs each weight, its gradient and its optimizer state are divided."""
+        """Among how many GPUs FSDP divides the weights."""
         return self.gpus if self.sharding is Sharding.FSDP else 1
 
 
@@ -122,12 +152,14 @@ def parse_choice(kind: type[_Choice], flag: str, text: str) -> _Choice:
     return found
 
 
-def parse_count(flag: str, text: str, most: int = _MAX_COUNT) -> int:
+def parse_count(flag: str, text: str, most: int = _MAX_COUNT, least: int = 1) -> int:
     """A whole number such as 8192, 8,192 or 8k. As in a context length, k is 1,024."""
     match = re.fullmatch(r"(\d{1,3}(?:[,_]\d{3}){1,3}|\d{1,12}(?:\.\d{1,3}(?= ?[km]))?) ?([km]?)", text.strip().lower())
-    count = Fraction(re.sub("[,_]", "", match[1])) * 1024 ** " km".index(match[2] or " ") if match else Fraction(0)
-    if count.denominator != 1 or not 1 <= count <= most:
-        raise OptionError(f"{flag} {text!r} is not valid: give a whole number from 1 to {most:,}, such as 16 or 8k.")
+    count = Fraction(re.sub("[,_]", "", match[1])) * 1024 ** " km".index(match[2] or " ") if match else Fraction(-1)
+    if count.denominator != 1 or not least <= count <= most:
+        raise OptionError(
+            f"{flag} {text!r} is not valid: give a whole number from {least} to {most:,}, such as 16 or 8k."
+        )
     return int(count)
 
 

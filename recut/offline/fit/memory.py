@@ -20,12 +20,17 @@ class Weight:
 
     path: str
     elements: int
-    element_bytes: int
-    is_trained: bool
+    bytes: int
+    is_trained: bool  # it gets a gradient, and so has optimizer state
+    is_split: bool  # it holds only this GPU's experts
 
-    @property
-    def bytes(self) -> int:
-        return self.elements * self.element_bytes
+    def shards(self, job: Job) -> int:
+        """Among how many GPUs FSDP divides it, its gradient and its optimizer state."""
+        return self.replicas(job) if job.sharding is Sharding.FSDP else 1
+
+    def replicas(self, job: Job) -> int:
+        """How many GPUs compute with it."""
+        return job.gpus // job.ep if self.is_split else job.gpus
 
 
 @dataclass(frozen=True)
@@ -38,17 +43,14 @@ class TrainingState:
     bucket_bytes: int  # DDP's copy of the gradients
 
 
-def training_state(job: Job, weights: Sequence[Weight], buffer_bytes: int, reached_bytes: int | None) -> TrainingState:
-    """`reached_bytes` is the size of the gradients that backward makes. A weight that gets none has no state either."""
+def training_state(job: Job, weights: Sequence[Weight], buffer_bytes: int) -> TrainingState:
+    """What a job keeps for these weights."""
     trained = [weight for weight in weights if weight.is_trained]
-    gradient_bytes = sum(weight.bytes for weight in trained)
-    reached = 1.0 if reached_bytes is None else min(1.0, reached_bytes / max(1, gradient_bytes))
-    optimizer_bytes = sum(_state_bytes(job.optimizer, weight) for weight in trained)
     return TrainingState(
-        weight_bytes=math.ceil(sum(weight.bytes for weight in weights) / job.shards) + buffer_bytes,
-        gradient_bytes=math.ceil(gradient_bytes * reached / job.shards),
-        optimizer_bytes=math.ceil(optimizer_bytes * reached / job.shards),
-        bucket_bytes=gradient_bytes if job.gpus > 1 and job.sharding is Sharding.DDP else 0,
+        weight_bytes=math.ceil(sum(weight.bytes / weight.shards(job) for weight in weights)) + buffer_bytes,
+        gradient_bytes=math.ceil(sum(weight.bytes / weight.shards(job) for weight in trained)),
+        optimizer_bytes=math.ceil(sum(_state_bytes(job.optimizer, weight) / weight.shards(job) for weight in trained)),
+        bucket_bytes=sum(weight.bytes for weight in trained if weight.replicas(job) > weight.shards(job)),
     )
 
 

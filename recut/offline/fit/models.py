@@ -7,9 +7,7 @@ import contextlib
 import dataclasses
 import os
 import re
-import warnings
-from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -19,208 +17,196 @@ from recut.compat.aliases import tree_leaves, tree_map_only
 from recut.dumps.load import DumpError
 from recut.errors import OptionError
 from recut.integrations import transformers_models
-from recut.ir.graph import Graph
-from recut.offline.fit.job import AttentionKernel, Job, Precision
-from recut.offline.fit.memory import Weight
-from recut.offline.replan import Progress
-from recut.offline.trace import Machine, ModelStep, Tracer, blaming, build_step, find_function
-from recut.options import TILE_LOSS, Compiler, Options, parse_options
+from recut.offline.fit.experts import split_experts
+from recut.offline.fit.job import AttentionKernel, Job, Precision, Quantization
+from recut.offline.fit.linear_attention import fused_linear_attention, has_linear_attention
+from recut.offline.fit.quantized import quantization_of, quantize
+from recut.offline.trace import ModelStep, blaming, build_step, find_function
+from recut.ops import tensors_in
 
 _DTYPES = {Precision.BF16: torch.bfloat16, Precision.FP16: torch.float16}
 _DEFAULT_SEQ = 2048
-_LOSS_ALONE = {"outputs": ["loss"]}
 
 
-@dataclass(frozen=True)
-class TracedJob:
-    """A job's model, as far as memory goes."""
+@dataclasses.dataclass
+class BuiltModel:
+    """One GPU's model, with no data. The counts are those of the whole model."""
 
-    graph: Graph
-    options: Options
-    weights: tuple[Weight, ...]
-    buffer_bytes: int
-    input_bytes: int
-    lora_targets: str | list[str] | None
-    notes: tuple[str, ...]
+    module: nn.Module
+    parameters: int
+    trained_parameters: int
+    lora_targets: str | list[str] | None  # PEFT's `target_modules`
+    quantization: Quantization
+    example: ModelStep | None = None  # a function's own call of it
 
 
 class ModelSource(abc.ABC):
-    """Builds and traces a model for any job. Each distinct model is built once, and each distinct step traced once."""
+    """Builds a model and its inputs for any job."""
 
-    def __init__(self, progress: Progress) -> None:
-        self._lora_targets: str | list[str] | None = None  # PEFT's `target_modules`, once there are adapters
-        self._progress = progress
-        self._models: dict[Hashable, ModelStep] = {}
-        self._traces: dict[Hashable, TracedJob] = {}
+    quantization_config: Mapping[str, Any] = {}
 
     @abc.abstractmethod
-    def complete(self, job: Job) -> Job:
-        """The job, with this model's defaults for what the user left out."""
+    def build(self, job: Job) -> BuiltModel:
+        """A new model."""
 
     @abc.abstractmethod
-    def _build(self, job: Job) -> ModelStep:
-        """The model, with any inputs."""
+    def complete(self, model: BuiltModel, job: Job) -> Job:
+        """The job, with this model's defaults for the sizes that the user left out."""
 
     @abc.abstractmethod
-    def _with_inputs(self, step: ModelStep, job: Job) -> ModelStep:
-        """The model, with the job's inputs."""
+    def call(self, model: BuiltModel, job: Job) -> ModelStep:
+        """A call of the model with the job's inputs."""
 
-    def may_use_flash(self, job: Job) -> bool:
+    def running(self, model: BuiltModel) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def lengths(self, model: BuiltModel, job: Job) -> tuple[int, int | None]:
+        """The shortest sequence that the model can run, and the longest if there is one."""
+        return 1, None
+
+    def positions(self, model: BuiltModel) -> int | None:
+        """The length that the model was made for."""
+        return None
+
+    def may_use_flash(self, model: BuiltModel) -> bool:
         """Whether flash attention could replace a form that holds more."""
         return False
 
-    def _tracing(self, job: Job) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
+    def omissions(self, model: BuiltModel, job: Job) -> Iterator[str]:
+        """Sentences on what the model leaves out."""
+        is_bitsandbytes = model.quantization in (Quantization.NF4, Quantization.INT8)
+        if is_bitsandbytes and transformers_models.stacked_experts(model.module):
+            yield "The experts are not quantized: bitsandbytes packs only linear layers."
 
-    def _notes(self, job: Job, graph: Graph) -> Iterator[str]:
-        if all(graph.values[value].shape for value in graph.outputs):
-            yield "The model returns no scalar, so the memory of its loss is not counted."
-
-    def _with_lora(self, model: nn.Module, job: Job) -> nn.Module:
+    def _for_training(self, module: nn.Module, job: Job) -> BuiltModel:
+        """With the job's share of the experts, its adapters and its quantized weights."""
+        whole, targets = _elements(module), None
+        if job.ep > 1:
+            split_experts(module, job.ep)
+        absent = whole - _elements(module)
         if job.lora:
-            with transformers_models.quietly():
-                model, self._lora_targets = transformers_models.add_lora(model, job.lora, job.lora_targets)
-        return model
-
-    def built(self, job: Job) -> ModelStep:
-        key = _model_key(job)
-        if key not in self._models:
-            self._progress("building the model" + (" with LoRA" if job.lora else ""))
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # they concern weights, and there are none
-                self._models[key] = self._build(job)
-        return self._models[key]
-
-    def traced(self, job: Job) -> TracedJob:
-        options = _options_to_trace(job)
-        key = _model_key(job), job.batch, job.seq, job.card.is_before_ampere, options
-        if key not in self._traces:
-            self._traces[key] = self._trace(job, options)
-        return self._traces[key]
-
-    def _trace(self, job: Job, options: Options) -> TracedJob:
-        step = self._with_inputs(self.built(job), job)
-        if job.precision is Precision.MIXED:
-            step = step._replace(autocast=torch.float16 if job.card.is_before_ampere else torch.bfloat16)
-        self._progress(f"tracing a batch of {job.batch}" + (f" by {job.seq:,}" if job.seq else ""))
-        with self._tracing(job):
-            graph, options, note = Tracer(
-                options, Machine(job.card.device, card=job.card), is_compiled=job.compile
-            ).run(step)
-        assert isinstance(step.model, nn.Module)
-        inputs = [leaf for leaf in tree_leaves((step.args, step.kwargs)) if isinstance(leaf, Tensor)]
-        weights = (
-            Weight(path, it.numel(), it.itemsize, it.requires_grad) for path, it in step.model.named_parameters()
-        )
-        targets = self._lora_targets if job.lora else None
-        notes = (*self._notes(job, graph), *filter(None, [note]))
-        return TracedJob(graph, options, tuple(weights), _bytes(step.model.buffers()), _bytes(inputs), targets, notes)
+            module, targets = transformers_models.add_lora(module, job.lora, job.lora_targets)
+        trained = sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
+        count, kind = _elements(module) + absent, Quantization.NONE
+        if job.is_frozen:
+            module.requires_grad_(False)
+        if job.lora or job.is_frozen:
+            kind = job.quantize or quantization_of(self.quantization_config) or kind
+        if kind is not Quantization.NONE:
+            quantize(module, kind, self.quantization_config)
+        return BuiltModel(module, count, trained if job.lora else trained + absent, targets, kind)
 
 
-def _model_key(job: Job) -> Hashable:
-    return job.precision, job.lora, job.lora_targets, job.attention
+def _elements(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
 
 
-def _options_to_trace(job: Job) -> Options:
-    """Uncompiled code has only the tiled loss among the rewrites, and autograd itself accumulates its gradients."""
-    options = parse_options({**job.options, "budget": "min", "accumulate": job.accumulates and job.compile})
-    if job.compile:
-        return options
-    rewrites = tuple(name for name in options.allowed_rewrites if name == TILE_LOSS)
-    return dataclasses.replace(options, compiler=Compiler.EAGER, rewrites=rewrites)
-
-
-def _bytes(tensors: Any) -> int:
-    return sum(tensor.numel() * tensor.itemsize for tensor in tensors)
-
-
-def open_model(target: str, progress: Progress) -> ModelSource:
+def open_model(target: str) -> ModelSource:
     """The source that a folder, a config, a hub name or module:function stands for."""
     if re.fullmatch(r".+:\w+", target) and not os.path.exists(target):
-        return _FromFunction(target, progress)
-    return _FromConfig(target, progress)
+        return _FromFunction(target)
+    return _FromConfig(target)
 
 
 class _FromConfig(ModelSource):
-    def __init__(self, target: str, progress: Progress) -> None:
-        super().__init__(progress)
+    def __init__(self, target: str) -> None:
         self._config = transformers_models.read_config(target)
+        self.quantization_config = self._config.get("quantization_config") or {}
+        if not isinstance(self.quantization_config, dict):
+            raise OptionError("the config's quantization_config is not a JSON object.")
 
-    def complete(self, job: Job) -> Job:
-        longest = transformers_models.longest_sequence(self.built(job).model) or _DEFAULT_SEQ
-        seq = job.seq or min(_DEFAULT_SEQ, longest)
-        return dataclasses.replace(job, batch=job.batch or 1, seq=seq, options=_LOSS_ALONE | dict(job.options))
-
-    def may_use_flash(self, job: Job) -> bool:
-        return transformers_models.has_unfused_attention(self.built(job).model)
-
-    def _build(self, job: Job) -> ModelStep:
+    def build(self, job: Job) -> BuiltModel:
         dtype = _DTYPES.get(job.precision, torch.float32)
-        with blaming("cannot build a model from this config", "Check its values."), transformers_models.quietly():
-            model = transformers_models.build_model(self._config, dtype, job.attention.value)
+        with blaming("cannot build a model from this config", "Check its values."):
+            module: Any = transformers_models.build_model(self._config, dtype, job.attention.value)
             with torch.device("meta"):
-                model = self._with_lora(model, job)
-        return ModelStep(model, (), {})
+                built = self._for_training(module, job)
+        for embeddings in transformers_models.embeddings_below_adapters(module) if job.lora and not job.compile else ():
+            embeddings.register_forward_hook(_needing_gradient)
+        return built
 
-    def _with_inputs(self, step: ModelStep, job: Job) -> ModelStep:
+    def complete(self, model: BuiltModel, job: Job) -> Job:
+        shortest, _ = self.lengths(model, job)
+        seq = job.seq or max(shortest, min(_DEFAULT_SEQ, self.positions(model) or _DEFAULT_SEQ))
+        if seq < shortest:
+            raise OptionError(f"--seq {seq} cannot hold --images {job.images}, which takes {shortest:,} tokens.")
+        return dataclasses.replace(job, batch=job.batch or 1, seq=seq)
+
+    def call(self, model: BuiltModel, job: Job) -> ModelStep:
         assert job.batch and job.seq
-        return step._replace(kwargs=transformers_models.example_inputs(step.model, job.batch, job.seq))
+        inputs = transformers_models.example_inputs(model.module, job.batch, job.seq, job.images)
+        return ModelStep(model.module, (), inputs)
 
     @contextlib.contextmanager
-    def _tracing(self, job: Job) -> Iterator[None]:
-        with (
-            transformers_models.quietly(),
-            contextlib.nullcontext() if job.compile else transformers_models.as_uncompiled(),
-        ):
+    def running(self, model: BuiltModel) -> Iterator[None]:
+        with transformers_models.as_on_real_tensors(), fused_linear_attention(model.module):
             yield
 
-    def _notes(self, job: Job, graph: Graph) -> Iterator[str]:
-        longest = transformers_models.longest_sequence(self.built(job).model)
-        if longest and job.seq and job.seq > longest:
-            yield f"The config has only {longest:,} positions."
-        if transformers_models.is_quantized(self._config):
-            yield f"The checkpoint is quantized. These figures are for its weights in {job.precision.value}."
-        if self.may_use_flash(job):
-            yield "Attention is transformers' eager form, which holds every score. --attention flash would not."
+    def lengths(self, model: BuiltModel, job: Job) -> tuple[int, int | None]:
+        in_images = job.images * (transformers_models.image_tokens(model.module) + 1) if job.images else 0
+        return in_images + 1, self.positions(model) if transformers_models.has_position_table(model.module) else None
+
+    def positions(self, model: BuiltModel) -> int | None:
+        return transformers_models.longest_sequence(model.module)
+
+    def may_use_flash(self, model: BuiltModel) -> bool:
+        return transformers_models.has_unfused_attention(model.module)
+
+    def omissions(self, model: BuiltModel, job: Job) -> Iterator[str]:
+        yield from super().omissions(model, job)
+        if self.quantization_config and model.quantization is Quantization.NONE and job.quantize is None:
+            cause = "recut does not know its format" if job.lora else "only with --lora can they stay packed"
+            yield f"The checkpoint's weights are counted in {job.precision.value}, not quantized: {cause}."
+        if model.quantization is Quantization.MXFP4:
+            yield "The experts are counted in MXFP4. transformers trains them only unpacked, which is --quantize none."
+        if "vision_config" in self._config and not job.images:
+            yield "No image is counted. Add --images N."
+        if "audio_config" in self._config:
+            yield "No audio is counted."
+        if has_linear_attention(model.module):
+            yield "Linear attention is counted as a fused kernel that is captured. Any other form takes more."
+
+
+def _needing_gradient(module: nn.Module, args: Any, embedded: Tensor) -> Tensor:
+    """A hook for frozen embeddings, as in transformers' checkpointing. It saves a trace for the first block."""
+    return embedded + embedded.new_zeros(()).requires_grad_()
 
 
 class _FromFunction(ModelSource):
-    def __init__(self, target: str, progress: Progress) -> None:
-        super().__init__(progress)
+    def __init__(self, target: str) -> None:
         self._function = find_function(target)
 
-    def complete(self, job: Job) -> Job:
-        if job.attention is not AttentionKernel.AUTO:
-            raise OptionError("--attention only applies to a transformers config. Choose it in your function.")
-        batch, seq = _sizes(self.built(job))
-        if job.seq and seq is None:
-            raise OptionError("--seq does not apply: the function's first input has no sequence dimension.")
-        job = dataclasses.replace(job, batch=job.batch or batch, seq=job.seq or seq)
-        if "outputs" not in job.options and len(self.traced(job).graph.outputs) > 1:
-            with contextlib.suppress(DumpError):  # none of its results is called "loss"
-                self.traced(narrowed := dataclasses.replace(job, options=_LOSS_ALONE | dict(job.options)))
-                return narrowed
-        return job
+    def build(self, job: Job) -> BuiltModel:
+        if job.attention is not AttentionKernel.AUTO or job.images:
+            flag = "--images" if job.images else "--attention"
+            raise OptionError(f"{flag} only applies to a transformers config. Choose it in your function.")
+        dtype, built = _DTYPES.get(job.precision, torch.float32), list[BuiltModel]()
 
-    def _build(self, job: Job) -> ModelStep:
-        dtype = _DTYPES.get(job.precision, torch.float32)
+        def cast(tensor: Tensor) -> Tensor:
+            return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
-        def build() -> Any:
-            match built := self._function():
-                case (nn.Module() as model, inputs):
-                    model.to(dtype)
+        def prepared() -> Any:
+            match result := self._function():
+                case (nn.Module() as module, inputs):
+                    built.append(self._for_training(module.to(dtype), job))
                     inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
-                    inputs = tree_map_only(Tensor, lambda it: it.to(dtype) if it.is_floating_point() else it, inputs)
-                    return self._with_lora(model, job), inputs
-            return built
+                    return built[0].module, tree_map_only(Tensor, cast, inputs)
+            return result
 
-        step = build_step(build, "cpu")
+        step = build_step(prepared, "cpu")
         if not isinstance(step.model, nn.Module):
             raise DumpError("the function returned a model that is no nn.Module, so its weights cannot be counted.")
-        return step
+        return dataclasses.replace(built[0], module=step.model, example=step)
 
-    def _with_inputs(self, step: ModelStep, job: Job) -> ModelStep:
-        batch, seq = _sizes(step)
+    def complete(self, model: BuiltModel, job: Job) -> Job:
+        batch, seq = _sizes(model)
+        if job.seq and seq is None:
+            raise OptionError("--seq does not apply: the function's first input has no sequence dimension.")
+        return dataclasses.replace(job, batch=job.batch or batch, seq=job.seq or seq)
+
+    def call(self, model: BuiltModel, job: Job) -> ModelStep:
+        assert model.example is not None
+        batch, seq = _sizes(model)
 
         def resized(tensor: Tensor) -> Tensor:
             shape = list(tensor.shape)
@@ -228,16 +214,19 @@ class _FromFunction(ModelSource):
                 shape[0] = job.batch
             for at in range(1, 2 if tensor.is_floating_point() and len(shape) == 3 else len(shape)):
                 shape[at] = job.seq if job.seq and shape[at] == seq else shape[at]
+            if shape == list(tensor.shape):
+                return tensor
             return torch.empty(shape, dtype=tensor.dtype, device="meta", requires_grad=tensor.requires_grad)
 
-        args, kwargs = tree_map_only(Tensor, resized, (step.args, step.kwargs))
-        return step._replace(args=args, kwargs=kwargs)
+        args, kwargs = tree_map_only(Tensor, resized, (model.example.args, model.example.kwargs))
+        return ModelStep(model.module, args, kwargs)
 
 
-def _sizes(step: ModelStep) -> tuple[int, int | None]:
+def _sizes(model: BuiltModel) -> tuple[int, int | None]:
     """The batch and sequence length of the first input. Tokens and their embeddings have a sequence; images do not."""
-    tensors = (leaf for leaf in tree_leaves((step.args, step.kwargs)) if isinstance(leaf, Tensor) and leaf.dim())
-    if (first := next(tensors, None)) is None:
+    assert model.example is not None
+    tensors = tensors_in(tree_leaves((model.example.args, model.example.kwargs)))
+    if (first := next((tensor for tensor in tensors if tensor.dim()), None)) is None:
         raise DumpError("the function returned no input with a batch dimension.")
     has_sequence = first.dim() == (3 if first.is_floating_point() else 2)
     return first.shape[0], first.shape[1] if has_sequence else None

@@ -53,8 +53,8 @@ def calls_captured() -> int:
 class BlockKind:
     """Blocks of one class, with submodules and weights of the same kinds and shapes. They share their graphs."""
 
-    def __init__(self, options: Options, is_region: bool, is_dynamic: bool) -> None:
-        self.options, self.is_region = options, is_region
+    def __init__(self, options: Options, is_region: bool, is_dynamic: bool, graph_type: type[BlockGraph]) -> None:
+        self.options, self.is_region, self.graph_type = options, is_region, graph_type
         self.planners: list[BlockPlanner] = []
         self.refusal: str | None = None  # why no more graphs are traced
         self.is_wrapped = False  # nor does any run that was traced earlier
@@ -86,6 +86,7 @@ class Capture:
     """The captured blocks of one set-up, or of all the instances of one decorated class."""
 
     spans_graphs = False
+    graph_type = BlockGraph  # `recut fit` has one that runs no kernel
 
     def __init__(self, options: Options) -> None:
         self._options = options
@@ -162,7 +163,7 @@ class Capture:
         if (kind := self._kinds.get(key := (number, is_region, repr(compiler)))) is None:
             own = compiler or Options(compiler=Compiler.EAGER)
             options = dataclasses.replace(self._options, **{name: getattr(own, name) for name in _COMPILER_OPTIONS})
-            kind = self._kinds[key] = BlockKind(options, is_region, is_dynamic=compiler is None)
+            kind = self._kinds[key] = BlockKind(options, is_region, compiler is None, self.graph_type)
         return kind
 
 
@@ -238,7 +239,7 @@ def _backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Seq
     if reason := refusal_after_trace(block.module, module, inputs, kind.options.compiler):
         raise NotCaptured(reason)
     with noting_if_slow(f"tracing {block.path}"):
-        graph = BlockGraph(module, inputs, block.module, block.path, kind.options, kind.is_region)
+        graph = kind.graph_type(module, inputs, block.module, block.path, kind.options, kind.is_region)
     kind.planners.append(planner := BlockPlanner(graph))
     return functools.partial(_run, planner)
 

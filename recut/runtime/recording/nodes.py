@@ -141,7 +141,7 @@ class BackwardMeter(ObserverMode):
         self.idle: set[int] = set()  # the nodes that it watches and that have not run
         self._is_sharded = is_sharded
         self._live: dict[int, tuple[int, weakref.ref[Any]]] = {}  # what nodes have made, other than gradients
-        self._peak_bytes = self._flops = 0
+        self.peak_bytes = self._flops = 0
         for node in nodes:
             # A compiled node's kernels run out of sight, and a hook would hold its gradients.
             if not is_compiled_node(node) and operator_of_node(node.name()) not in _PADDING:
@@ -164,7 +164,7 @@ class BackwardMeter(ObserverMode):
             if (key := storage_key(tensor)) and key not in given:
                 storage = tensor.untyped_storage()
                 live[key] = storage.nbytes(), weakref.ref(storage, functools.partial(_forget, live, key))
-        self._peak_bytes = max(self._peak_bytes, self._live_bytes() + uncompiled_scratch_bytes(call, handling.facts))
+        self.peak_bytes = max(self.peak_bytes, self._live_bytes() + uncompiled_scratch_bytes(call, handling.facts))
         if handling.facts.work in PRODUCTS:
             self._flops += math.prod(flop_factors(call, handling.facts.work))
         return result
@@ -173,7 +173,7 @@ class BackwardMeter(ObserverMode):
         return sum(size for size, _ in list(self._live.values()))
 
     def _before(self, incoming: object) -> None:
-        self._peak_bytes, self._flops = self._live_bytes(), 0
+        self.peak_bytes, self._flops = self._live_bytes(), 0
         push_mode_for_node(self)
 
     def _after(
@@ -194,7 +194,7 @@ class BackwardMeter(ObserverMode):
                 seen_bytes += self._live.pop(key, (0, None))[0]
         if is_partial_backward() and any(outputs[at] is None for at in wanted):  # a later one may ask for them all
             return
-        self.costs[number] = NodeCost(tuple(made), max(0, self._peak_bytes - seen_bytes), self._flops)
+        self.costs[number] = NodeCost(tuple(made), max(0, self.peak_bytes - seen_bytes), self._flops)
 
 
 def _forget(live: dict[int, Any], key: int, _: object) -> None:

@@ -104,10 +104,20 @@ class RecordedStep:
         weights, own = [weight for weight in root.parameters() if weight.requires_grad], set(model.parameters())
         self._shard = _shard_of(root) if recorder.is_sharded else 1.0
         self._other_gradient_bytes = sum(weight.nbytes for weight in weights if weight not in own)
-        in_blocks = sum({block.region.name: block.weight_bytes for block in recorder.blocks}.values())
-        self._root_weight_bytes = (
-            max(0, sum(weight.nbytes for weight in root.parameters()) - in_blocks) if in_blocks else 0
-        )
+        self._weight_bytes = sum(weight.nbytes for weight in root.parameters())
+
+    def assume_sharding(self, gathered_bytes: Mapping[str, int], shard: float) -> None:
+        """Counts the step as if FSDP gathered these weights, by path, and left a rank this share of each gradient."""
+        self.recorder.is_sharded, self._shard = bool(gathered_bytes), shard
+        self._weight_bytes = sum(gathered_bytes.values())
+        for block in self.recorder.blocks:
+            prefix = f"{block.region.name}."
+            block.weight_bytes = sum(size for path, size in gathered_bytes.items() if path.startswith(prefix))
+
+    @property
+    def _root_weight_bytes(self) -> int:
+        in_blocks = sum({block.region.name: block.weight_bytes for block in self.recorder.blocks}.values())
+        return max(0, self._weight_bytes - in_blocks) if in_blocks else 0
 
     def backward_began(self) -> None:
         """Notes which of forward's results the caller still holds."""

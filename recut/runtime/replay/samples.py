@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from recut.compat.direct import call_directly
-from recut.compat.tensors import PLAIN_TYPES, is_readable, local_tensors
+from recut.compat.tensors import PLAIN_TYPES, is_being_traced, is_readable, local_tensors
 from recut.runtime.replay.uninitialised import Gaps
 from recut.runtime.snapshot.storage import INTEGERS
 
@@ -54,7 +54,8 @@ class Sample:
     def of(data: Tensor, is_input: bool = False) -> Sample:
         """From a tensor that `data_of` has given."""
         phase, source = next(_PHASES), Source(data.shape, data.dtype, data.device, data.requires_grad, is_input)
-        return Sample(call_directly(_take, data, source, phase), source, phase)
+        values = data.new_empty(_CUBE) if is_being_traced(data) else call_directly(_take, data, source, phase)
+        return Sample(values, source, phase)
 
     def retake(self, data: Tensor) -> Tensor | None:
         """The same elements of another tensor, if it is like the first."""

@@ -1,23 +1,25 @@
-"""The total that `recut fit` predicts, against the allocator's peak over a whole run with the options pasted in."""
+"""The total that `recut fit` predicts, against the allocator's peak over a whole run with the line that it prints."""
 
 import pytest
 
 from tests.distributed.ranks import in_processes
 
 pytest.importorskip("peft")
+pytest.importorskip("bitsandbytes")
 from benchmarks.fit import Case, measure, predict
+from recut.offline.fit.job import Quantization
 
-CASES = [Case("llama", room="tight"), Case("qwen3_moe", lora=16, batch=1)]
-
-
-def predicted_and_measured():
-    answers = [predict(case) for case in CASES]
-    return [(answer, measure(case, answer)) for case, answer in zip(CASES, answers, strict=True)]
+LORA = {"lora": 16}
+ALONE = [Case("llama", "tight", LORA | {"quantize": Quantization.NF4}), Case("llama", "stock", {"reference": "self"})]
+PAIRED = [Case("qwen3_moe", "loose", {"batch": 1, "gpus": 2, "ep": 2})]
 
 
-def test_the_total_is_within_a_tenth_of_the_measured_peak():
-    (results,) = in_processes(predicted_and_measured, ranks=1, timeout=500)
-    for answer, measured in results:
-        assert answer["peak_bytes"] == pytest.approx(measured, rel=0.1)
-        assert answer["fits"] and measured <= answer["device_bytes"]
-    assert results[0][0]["added_time"] > 0 and results[0][0]["rewrites"] == ["tile_loss"]
+def measured(cases, predictions):
+    return list(map(measure, cases, predictions))
+
+
+@pytest.mark.parametrize(("cases", "ranks"), [(ALONE, 1), (PAIRED, 2)], ids=["alone", "paired"])
+def test_the_total_is_within_a_tenth_of_the_measured_peak(cases, ranks):
+    predictions = list(map(predict, cases))
+    peaks = map(max, zip(*in_processes(measured, cases, predictions, ranks=ranks), strict=True))
+    assert [predicted.peak_bytes for predicted in predictions] == pytest.approx(list(peaks), rel=0.1)

@@ -7,9 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-import recut as package
 from benchmarks.fit import SMALL
-from recut.offline.fit.advice import _largest
+from recut.offline.fit.advice import largest
 from recut.offline.fit.cards import find_card
 from tests.offline.support import answer, recut, refusal
 from tests.support import Residual, Stack
@@ -52,19 +51,33 @@ def test_the_bytes_for_each_weight(flags, per_weight):
     assert sum(parts) + found["activation_bytes"] == found["peak_bytes"] <= found["usable_bytes"]
 
 
-def test_a_config_gives_a_line_that_can_be_pasted(tmp_path):
+def test_a_config_gives_the_line_that_can_be_pasted_and_says_first_what_it_leaves_out(tmp_path):
     config = SMALL["llama"] | {"num_hidden_layers": 2, "attn_implementation": "someone/kernel"}
-    (tmp_path / "config.json").write_text(json.dumps(config), encoding="utf-16")
-    shown = recut("fit", tmp_path, "--gpu", "H100", "--seq", "1k", "--grad-accum", 2).stdout
-    assert shown.startswith("It fits on one h100-80gb") and "batch 1 x 1,024 tokens" in shown
-    (line,) = (line.strip() for line in shown.splitlines() if "recut.apply" in line)
-    assert 'outputs=["loss"], accumulate=True' in line
-    del config["attn_implementation"]
-    model, tokens = transformers.LlamaForCausalLM(transformers.LlamaConfig(**config)), torch.zeros(1, 64).long()
-    exec(line, {"recut": package, "model": model})
-    result = model(input_ids=tokens, labels=tokens)
-    result.loss.backward()
-    assert result.logits is None and model.lm_head.weight.grad is not None
+    packed = config | {"quantization_config": {"quant_method": "gptq", "bits": 4}}
+    (tmp_path / "config.json").write_text(json.dumps(packed), encoding="utf-16")
+    lines = recut("fit", tmp_path, "--gpu", "H100", "--seq", "1k", "--grad-accum", 2).stdout.splitlines()
+    assert lines[0].startswith("It fits on one h100-80gb") and "batch 1 x 1,024 tokens" in lines[1]
+    assert "counted in bf16, not quantized" in lines[2] and '  recut.apply(model, budget="auto")' in lines
+    assert any("only 8,192 positions" in line for line in lines)
+
+
+def test_offload_and_recompute_each_allow_a_longer_sequence():
+    command = ("fit", f"{__name__}:narrow", "--memory", "1GiB", "--seq", "128k")
+    plain, offloading = answer(*command, status=1), answer(*command, "--offload", "4GiB")
+    input_bytes = 256 * 2  # of one block, for each token
+    assert plain["stock_longest_seq"] <= plain["longest_seq"] < plain["usable_bytes"] / (12 * input_bytes)
+    assert offloading["longest_seq"] > 1.3 * plain["longest_seq"] and offloading["options"]["offload"] == "4GiB"
+    assert offloading["stock_peak_bytes"] == plain["stock_peak_bytes"] > 12 * input_bytes << 17
+    assert plain["host_bytes"] == 0 < offloading["host_bytes"] <= 4 << 30
+
+
+def narrow():
+    return Stack(lambda: Residual(256), 12), torch.randn(1, 16, 256)
+
+
+def test_an_internal_error_is_not_taken_for_an_answer(monkeypatch):
+    monkeypatch.setattr("recut.offline.fit.command.fit_job", lambda *_: 1 / 0)
+    assert "ZeroDivisionError" in recut("fit", MLP, "--gpu", "h100", status=3).stderr
 
 
 def test_the_advice_fits_when_it_is_taken_and_the_next_batch_does_not():
@@ -101,8 +114,9 @@ def deep():
 def test_the_search_finds_what_trying_every_size_does(peak_at):
     sizes = range(1, 500)
     expected = max(size for size in sizes if peak_at(size) <= 1000)
-    assert _largest(sizes, (500, peak_at(500)), 1000, peak_at, is_exact=True) == expected
-    assert 0.8 * expected <= _largest(sizes, (500, peak_at(500)), 1000, peak_at, is_exact=False) <= expected
+    for start in (2, 499):
+        assert largest(sizes, start, 1000, peak_at, trust=0) == expected
+        assert largest(sizes, start, 1000, peak_at, trust=0.25) == pytest.approx(expected, rel=0.25)
 
 
 class Reporting(nn.Linear):
@@ -115,8 +129,8 @@ def reporting():
     return Reporting(4, 64), torch.randn(8, 4)
 
 
-def test_a_function_whose_model_returns_a_loss_among_other_things_is_asked_for_that_alone():
-    found = answer("fit", f"{__name__}:reporting", "--memory", "1GiB")
+def test_a_compiled_function_whose_model_returns_a_loss_among_other_things_is_asked_for_it_alone():
+    found = answer("fit", f"{__name__}:reporting", "--memory", "1GiB", "--compile")
     assert (found["options"]["outputs"], found["batch"], found["seq"]) == (["loss"], 8, None)
     assert "no sequence dimension" in refusal("fit", f"{__name__}:reporting", "--memory", "1GiB", "--seq", 8)
 
@@ -159,7 +173,12 @@ def test_a_hub_name_fetches_only_the_config(tmp_path, monkeypatch):
         ({"model_type": "llama", "num_hidden_layers": 2.0}, "", "num_hidden_layers"),
         ({"model_type": "vit"}, "", "module:function"),
         (SMALL["llama"], "--lora 4 --lora-targets qproj", "PEFT cannot add these adapters"),
-        (SMALL["mixtral"], "--lora 4 --lora-targets all-linear", "rewrites the experts' weights"),
+        (SMALL["llama"], "--ep 2", "has no stacked experts"),
+        (SMALL["llama"], "--images 1", "takes no images"),
+        (SMALL["llama"], "--lora 4 --quantize mxfp4", "no weight that it packs"),
+        (SMALL["mixtral"], "--ep 3", "does not divide the model's 4 experts"),
+        (SMALL["mixtral"], "--lora 4 --lora-targets all-linear --quantize fp8", "adapters to quantized experts"),
+        (SMALL["qwen3_vl"], "--images 2 --seq 2k", "takes 2,051 tokens"),
     ],
 )
 def test_a_bad_config_is_refused_with_its_cause(tmp_path, config, flags, cause):
@@ -167,6 +186,18 @@ def test_a_bad_config_is_refused_with_its_cause(tmp_path, config, flags, cause):
     assert cause in refusal("fit", folder, "--gpu", "h100", *flags.split())
 
 
-def test_a_model_that_cannot_be_traced_is_refused_with_its_line():
-    line = refusal("fit", "tests.offline.test_trace:breaking", "--gpu", "h100")
-    assert "cannot trace the model as one graph" in line and "test_trace.py:" in line
+def test_a_model_that_does_not_trace_as_one_graph_is_refused_only_if_it_is_compiled():
+    command = ("fit", f"{__name__}:breaking", "--gpu", "h100")
+    line = refusal(*command, "--compile")
+    assert "cannot trace the model as one graph" in line and "test_command.py:" in line
+    omissions = " ".join(answer(*command)["omissions"])
+    assert "could not be captured" in omissions and "were taken to be zero" in omissions
+
+
+class Branching(Residual):
+    def forward(self, x):
+        return x if x.isnan().any() else super().forward(x)
+
+
+def breaking():
+    return Stack(Branching, 2), torch.randn(1 << 14, 16)

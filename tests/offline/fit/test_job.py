@@ -31,7 +31,7 @@ def test_every_card_answers_to_its_own_name_and_has_a_profile_and_about_its_nomi
     for card in CARDS:
         nominal = int(card.name.rpartition("-")[2].removesuffix("gb"))
         assert find_card(card.name) is card and card.profile in PROFILES
-        assert 0.93 * nominal <= card.memory_bytes / 2**30 <= nominal
+        assert 0.9 * nominal <= card.memory_bytes / 2**30 <= nominal
 
 
 def test_sizes_counts_and_choices():
@@ -64,6 +64,12 @@ def test_sizes_counts_and_choices():
         ("--gpu h100 --optimizer adamx", "Did you mean 'adamw'?"),
         ("--gpu h100 --precision sgd", "unknown precision"),
         ("--gpu h100 --lora-targets q_proj", "needs a rank"),
+        ("--gpu h100 --quantize nf4", "needs adapters"),
+        ("--gpu h100 --lora 8 --quantize nf3", "Did you mean 'nf4'?"),
+        ("--gpu h100 --ep 8 --gpus 4", "does not divide --gpus 4"),
+        ("--gpu h100 --images many", "from 0 to"),
+        ("--gpu h100 --offload lots", "offload"),
+        ("--gpu cpu --memory 1GiB --offload 1GiB", "does not apply to a CPU"),
         ("--gpu h100 --gpus 2 --compile", "one whole graph"),
         ("--gpu t4 --attention flash", "does not run on a t4"),
         ("--gpu h100 --attention flash --precision fp32", "does not compute in FP32"),
