@@ -21,6 +21,7 @@ _TILE = 128  # rows of a tile of queries, to which accumulators are padded
 _ROW_PART = 8192  # the fewest elements in one part of a row that Inductor splits
 _SORTED_IN_PLACE = 4096  # the longest row that `sort` handles within one thread block
 _INDEX_PUTS = names("aten", "index_put index_put_ _index_put_impl_ _unsafe_index_put")
+_CPU_ATTENTION = "aten::_scaled_dot_product_flash_attention_for_cpu"
 
 
 def scratch_bytes(call: OpCall, facts: OpFacts, is_cuda: bool, is_generated: bool = False) -> Any:
@@ -34,6 +35,8 @@ def scratch_bytes(call: OpCall, facts: OpFacts, is_cuda: bool, is_generated: boo
         return declared(*call.args, **call.kwargs)
     if facts.borrows:  # its results are copied, and may have been fresh tensors after all
         return sum(map(_bytes, call.results))
+    if name.startswith(_CPU_ATTENTION) and (shape := attention.shape_of(call)):
+        return _cpu_attention(call, shape)
     if not is_cuda:  # its mask is cast to a float first
         return _bytes(call.results[0]) if name == "aten::native_dropout_backward" else 0
     if name in attention.KERNELS and (shape := attention.shape_of(call)):
@@ -61,6 +64,14 @@ def derivative_scratch_bytes(call: OpCall) -> Any:
     if family is None or attention.is_backward(call) or not call.results[0].is_cuda:
         return 0
     return _attention_backward(call, family, shape, call.results[0]) if (shape := attention.shape_of(call)) else 0
+
+
+def _cpu_attention(call: OpCall, shape: AttentionShape) -> Any:
+    """Each thread has a block of scores in FP32, with a copy in a narrower float, and in backward their gradients."""
+    queries, itemsize = shape.queries, call.results[0].itemsize
+    rows = torch.sym_min(queries, 32 + 32 * torch.sym_min(1, queries // 192) + 192 * torch.sym_min(1, queries // 768))
+    score_bytes = (itemsize if itemsize >= 4 else 4 + itemsize) * (2 if attention.is_backward(call) else 1)
+    return torch.get_num_threads() * rows * torch.sym_min(shape.keys, 512) * score_bytes
 
 
 def _attention(call: OpCall, family: KernelFamily, shape: AttentionShape) -> Any:

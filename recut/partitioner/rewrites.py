@@ -182,7 +182,7 @@ def _product_bytes(graph: Graph, symbols: Mapping[str, int]) -> int:
 
 class _Neighbour(NamedTuple):
     change: tuple[int, int | None]  # a form's position, and its new level
-    wanted: list[int]  # where they overlap, the earlier are taken
+    wanted: tuple[int, ...]  # where they overlap, the earlier are taken
 
 
 def _neighbours(best: Attempt, forms: Sequence[_Form]) -> list[_Neighbour]:
@@ -190,17 +190,21 @@ def _neighbours(best: Attempt, forms: Sequence[_Form]) -> list[_Neighbour]:
     taken, is_short = set(best.alternatives), best.rank[0] > 0
     added, resized, removed = list[_Neighbour](), list[_Neighbour](), list[_Neighbour]()
     for position, form in enumerate(forms):
-        others, last = sorted(taken.difference(*form.levels)), len(form.levels) - 1
+        others, last = tuple(sorted(taken.difference(*form.levels))), len(form.levels) - 1
         level = next((at for at, some in enumerate(form.levels) if not taken.isdisjoint(some)), None)
         if level is not None:
             nearby = (level - 1, level + 1) if best.has_room else (level + 1, level - 1)
-            resized += [_Neighbour((position, at), form.levels[at] + others) for at in nearby if 0 <= at <= last]
+            resized += [_Neighbour((position, at), (*form.levels[at], *others)) for at in nearby if 0 <= at <= last]
             removed.append(_Neighbour((position, None), others))
         elif form.rewrite not in _SLOW or is_short:
             level = last if form.rewrite in _SLOW and not best.has_room else form.first
-            added.insert(0, _Neighbour((position, level), form.levels[level] + others))
+            added.insert(0, _Neighbour((position, level), (*form.levels[level], *others)))
     ordered = [*added, *resized, *removed] if is_short else [*resized, *removed, *added]
-    return [*ordered, _Neighbour((-1, None), [])]
+    if any(form.rewrite in _SLOW and not taken.isdisjoint(itertools.chain(*form.levels)) for form in forms):
+        # Fewer tiles would tie with a peak that lies in another loop, and so would hide the gain of dropping that one.
+        slow = [it for it in (*added, *removed, *resized) if forms[it.change[0]].rewrite in _SLOW]
+        return list(dict.fromkeys([*(it for it in slow if is_short), *ordered]))
+    return [*ordered, _Neighbour((-1, None), ())]
 
 
 def price_of(graph: Graph, rewritten: PreparedGraph) -> tuple[int, int]:

@@ -71,7 +71,9 @@ class Trace:
         self.ops.append(op := self.step.graph.ops[self.step.position[node]])
         sizes = (_bytes(shape, it.itemsize) for shape, it in zip(result_shapes(node), tensors(node), strict=True))
         self.buffers[made] = list(map(_Buffer, sizes, (place.part is Part.TILE for place in split.results)))
-        self._scratch[made] = _Buffer(op.scratch_bytes, True)
+        self._scratch[made] = _Buffer(
+            op.scratch_bytes, tensors(node)[0].device.type != "cpu"
+        )  # a CPU's is for each thread
 
     def note_product(self, node: fx.Node) -> None:
         """A product that the loop adds to its sum."""
