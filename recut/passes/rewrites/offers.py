@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from torch import fx
 
 from recut.options import EXPERT_GRADIENT, SKIP_ROWS, TILE_ATTENTION, TILE_LOSS, TILE_ROWS, Compiler, Options
@@ -16,7 +14,7 @@ from recut.passes.rewrites.tile_attention import attention_sites
 from recut.passes.rewrites.tile_loss import loss_sites
 from recut.passes.rewrites.tile_rows import row_sites
 from recut.passes.spans.scope import Scope
-from recut.passes.tiling.region import find_regions
+from recut.passes.tiling.region import find_heads
 
 _NOTHING_FOUND = {
     EXPERT_GRADIENT: "no product's rows are multiplied by routing weights that need a gradient",
@@ -31,7 +29,7 @@ def offer_rewrites(joint: fx.Graph, lowered: Lowered, origins: Origins, options:
     if not (allowed := options.offered_rewrites):
         return Offered(lowered)
     step, is_compiled = JointStep(joint, lowered), options.compiler is Compiler.INDUCTOR
-    heads, scope = find_regions(step, math.inf)[0] if TILE_LOSS in allowed else [], Scope(step, options)
+    heads, scope = find_heads(step) if TILE_LOSS in allowed else [], Scope(step, options)
     found = {
         EXPERT_GRADIENT: expert_sites(step),
         TILE_LOSS: loss_sites(step, heads, options, is_compiled),

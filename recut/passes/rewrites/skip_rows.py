@@ -26,7 +26,7 @@ from recut.ops.schema import names
 from recut.options import SKIP_ROWS, Options
 from recut.passes.drafts import Draft, NotApplicable, fake, gives_tensor, shape_of_node
 from recut.passes.nodes import name_of_node
-from recut.passes.tiling.body import Body, constant_of, kept_rows
+from recut.passes.tiling.body import TileBody, constant_of, kept_rows
 from recut.passes.tiling.loop import host_read_launches
 from recut.passes.tiling.program import InputKind, OutputKind
 from recut.passes.tiling.region import Exit, ExitKind, Loop, WideRegion
@@ -169,7 +169,7 @@ def _all_of(*supports: Support) -> Support:
 class _Supports:
     """The support of each node of a loop's body. `given` has the loop's argument for each placeholder."""
 
-    def __init__(self, draft: Draft, body: Body, given: Mapping[fx.Node, fx.Node]) -> None:
+    def __init__(self, draft: Draft, body: TileBody, given: Mapping[fx.Node, fx.Node]) -> None:
         self._draft, self._given = draft, dict(given)
         # The nodes that are the same in every column and cost next to nothing, and whether each differs by row.
         self._uniform: dict[fx.Node, bool] = {}

@@ -27,7 +27,6 @@ from recut.passes.nodes import name_of_node, view_chain
 from recut.passes.tiling.program import InputKind
 from recut.passes.tiling.rows import (
     ALONG_A_DIMENSION,
-    CASTS,
     IDENTITIES,
     REDUCING,
     RESHAPES,
@@ -93,6 +92,11 @@ def product_of(node: fx.Node) -> Product | None:
     return None
 
 
+def matmul_of(node: fx.Node) -> Product | None:
+    """A node's operands, if it is a product that treats all its rows alike."""
+    return product if (product := product_of(node)) and product.offsets is None else None
+
+
 class BodyInput(NamedTuple):
     """What a placeholder of the body stands for."""
 
@@ -101,7 +105,7 @@ class BodyInput(NamedTuple):
     source: fx.Node | None = None  # the joint node whose floats it holds
 
 
-class Body:
+class TileBody:
     """A loop's body as it is built.
 
     It computes the nodes in `inside`, and any other tensor that is as wide as `least_width` if it can. The rest are
@@ -196,17 +200,6 @@ class Body:
         """For each row of a tile, whether some slices keep it."""
         return self.add_input(InputKind.ROWS, lambda draft: kept_rows(draft, slices, like))
 
-    def offsets(self, node: fx.Node) -> fx.Node:
-        """The ends of a grouped product's groups, within a tile."""
-        source = view_chain(node)[-1]
-        while name_of_node(source) in CASTS:
-            source = view_chain(source.all_input_nodes[0])[-1]
-        if name_of_node(source) != "aten::cumsum" or node in self._inside:
-            raise NotApplicable("its groups are not given by a running sum of rows")
-        if node not in self._tiles:
-            self._tiles[node] = self.add_input(InputKind.OFFSETS, lambda draft: draft.early(node))
-        return self._tiles[node]
-
     def _compute(self, node: fx.Node, layout: RowLayout) -> fx.Node:
         maker = node.all_input_nodes[0] if node.target is operator.getitem else node
         op = self._step.op_of(maker)
@@ -241,7 +234,7 @@ class Body:
         if is_elementwise(node):
             args, kwargs = fx.map_arg((node.args, dict(node.kwargs)), lambda arg: self._operand(arg, node, layout))
             return self.call(node.target, *args, **kwargs)
-        if (product := product_of(node)) is not None and axis == -1:
+        if (product := matmul_of(node)) is not None and axis == -1:
             return self._product(node, product, layout)
         if name == "aten::constant_pad_nd" and axis == -1 and not any(node_argument(node, "pad")[2:]):
             pad, value = node_argument(node, "pad")[:2], node_argument(node, "value")
@@ -274,13 +267,9 @@ class Body:
         return self.tile(node.all_input_nodes[0], layout.axis and order[layout.axis], layout.slices)
 
     def _product(self, node: fx.Node, product: Product, layout: RowLayout) -> fx.Node:
-        if fake(node).dim() != 2 or (product.offsets and (layout.slices or fake(product.right).dim() != 3)):
-            raise NotApplicable("a grouped product does not take whole rows")
         operands = [self.tile(product.left, -1, layout.slices, is_given=True), self._shared(product.right)]
         if product.bias is not None:
             operands.insert(0, self._operand(product.bias, node, layout))
-        if product.offsets is not None:
-            operands.append(self.offsets(product.offsets))
         return self.call(node.target, *operands)
 
     def _picked(self, node: fx.Node, labels: fx.Node, slices: tuple[RowSlice, ...]) -> fx.Node:

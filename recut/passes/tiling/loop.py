@@ -94,14 +94,9 @@ def _needed_rows(is_needed: Tensor) -> Tensor | None:
 
 
 def _run_tile(program: str, inputs: Sequence[Tensor], results: Sequence[Tensor], rows: slice | Tensor) -> None:
-    def taken(given: Tensor, kind: InputKind) -> Tensor:
-        if kind is InputKind.OFFSETS:
-            assert isinstance(rows, slice)
-            return torch.sub(given, rows.start).clamp_(0, rows.stop - rows.start)
-        return given[rows].contiguous() if kind is InputKind.ROWS else given
-
     loop = decode_program(program)
-    arguments = [taken(given, formal.kind) for given, formal in zip(inputs, loop.inputs, strict=False)]
+    pairs = zip(inputs, loop.inputs, strict=False)
+    arguments = [given[rows].contiguous() if formal.kind is InputKind.ROWS else given for given, formal in pairs]
     parts = iter(_function_of(program)(len(arguments[0]), arguments))
     for result, output in zip(results, loop.outputs, strict=True):
         if output.kind is OutputKind.ROWS:

@@ -25,7 +25,6 @@ class InputKind(enum.Enum):
 
     ROWS = "rows"
     WHOLE = "whole"
-    OFFSETS = "offsets"  # the ends of groups of rows, which it takes relative to its own
 
 
 class OutputKind(enum.Enum):

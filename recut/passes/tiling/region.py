@@ -18,12 +18,11 @@ import torch
 from torch import fx
 
 from recut.ir.graph import PRODUCTS
-from recut.ir.sizes import evaluate
 from recut.ops import is_view
 from recut.partitioner.analysis.blocks import enclosing, find_blocks
 from recut.passes.drafts import Draft, JointStep, NotApplicable, fake, gives_tensor, shape_of_node
 from recut.passes.nodes import name_of_node, tensors
-from recut.passes.tiling.body import Body, product_of, slice_rows
+from recut.passes.tiling.body import TileBody, matmul_of, slice_rows
 from recut.passes.tiling.kernels import ROW_MULTIPLE, complete_program
 from recut.passes.tiling.loop import TILED
 from recut.passes.tiling.probes import add_probes
@@ -52,7 +51,7 @@ def widening_products(step: JointStep) -> list[fx.Node]:
     """Forward's products with a weight that make rows wider, in order."""
     found = []
     for op, node in zip(step.graph.ops, step.lowered.op_nodes, strict=True):
-        if op.work in PRODUCTS and not op.backward and (product := product_of(node)) and fake(node).dim() == 2:
+        if op.work in PRODUCTS and not op.backward and (product := matmul_of(node)) and fake(node).dim() == 2:
             weight = shape_of_node(product.right)
             if all(isinstance(size, int) for size in weight) and weight[-1] > weight[-2]:
                 found.append(node)
@@ -89,7 +88,7 @@ class WideRegion:
         if (kind := _summing_kind(node, source, layout)) is not None:
             self.exits[node] = Exit(kind, layout)
             return []
-        if (product := product_of(node)) is not None and source is not product.bias:
+        if (product := matmul_of(node)) is not None and source is not product.bias:
             self.exits[node] = Exit(ExitKind.ROWS, layout)
             return []
         after, wide = layout if product else layout_after(node, source, layout), []
@@ -105,7 +104,7 @@ class WideRegion:
         return wide
 
     def _joining(self, seeds: Collection[fx.Node]) -> fx.Node | None:
-        """A product whose result meets the wide tensors, as a gated MLP's second does."""
+        """A product whose result meets the wide tensors, as an adapter's or a teacher's does."""
         for node in [it for it in self.wide if not self.step.is_backward(it) and is_elementwise(it)]:
             worklist = list(node.all_input_nodes)
             while worklist:
@@ -167,7 +166,7 @@ class WideRegion:
 
 def _summing_kind(node: fx.Node, source: fx.Node, layout: RowLayout) -> ExitKind | None:
     """How a node sums a wide tensor over its rows, if it does."""
-    if (product := product_of(node)) is not None and source is not product.bias:
+    if (product := matmul_of(node)) is not None and source is not product.bias:
         if source is product.left and layout.axis == -1:
             return None
         if product.bias is None and layout.axis == (-2 if source is product.left else -1):
@@ -195,7 +194,7 @@ class Loop:
         is_compiled: bool,
     ) -> None:
         self._region, self._exits = region, exits
-        self._body = Body(region.step, inside, region.least_width, is_forwards, is_compiled)
+        self._body = TileBody(region.step, inside, region.least_width, is_forwards, is_compiled)
         self._outputs = [self._output(node, region.exits[node]) for node in exits]
 
     def probe(self, exits: Sequence[fx.Node], scale: fx.Node, varying: Collection[fx.Node]) -> None:
@@ -241,13 +240,10 @@ class Loop:
         if kind is ExitKind.COLUMNS:
             source, dtype = node.all_input_nodes[0], torch.promote_types(fake(node).dtype, torch.float32)
             return OutputKind.SUM, [body.call(_aten.sum.dim_IntList, body.tile(source, *layout), [0], dtype=dtype)]
-        product = product_of(node)
+        product = matmul_of(node)
         assert product is not None
         left, right = body.tile(product.left, -2, is_given=True), body.tile(product.right, -1, is_given=True)
-        if product.offsets is None:
-            return OutputKind.PRODUCT, [left, right]
-        transposed = body.call(_aten.permute.default, left, [1, 0])
-        return OutputKind.SUM, [body.call(node.target, transposed, right, body.offsets(product.offsets))]
+        return OutputKind.PRODUCT, [left, right]
 
     def _prepare(self, draft: Draft) -> dict[fx.Node, fx.Node]:
         """Gives the body its results. Returns the loop's argument for each input that they need; the first has rows."""
@@ -298,7 +294,7 @@ class Loop:
         return draft.move_dim(draft.reshape(result, [*shape[:axis], *shape[axis + 1 :], shape[axis]]), -1, axis)
 
 
-def replaying_loops(region: WideRegion, is_compiled: bool, kind: type[Loop] = Loop) -> list[Draft]:
+def replaying_loops(region: WideRegion, is_compiled: bool, kind: type[Loop]) -> list[Draft]:
     """A loop in forward, and one in backward that computes each tile's wide rows again."""
     private = {node for node in region.members if region.members.issuperset(region.step.users(node))}
     drafts = []
@@ -321,32 +317,24 @@ class FoundRegion(NamedTuple):
     region: WideRegion | str  # not the exception, whose traceback would keep the model's frames and their tensors
 
 
-def find_regions(step: JointStep, least_block_bytes: float) -> tuple[list[FoundRegion], list[FoundRegion]]:
-    """The regions that end in a few numbers for each row, as a head's does, and those that end in a product.
+def find_heads(step: JointStep) -> list[FoundRegion]:
+    """The regions that end in a few numbers for each row. Of the products with no region, only the last is listed.
 
-    Of the products with no region, only a likely head is listed. Inside a block, a product whose result is
-    smaller than `least_block_bytes` is passed over.
+    A product inside a block is passed over, unless it is the last.
     """
     graph, seeds = step.graph, dict.fromkeys(widening_products(step))
     block = enclosing(graph.calls, find_blocks(graph.calls))
-    heads, layers, covered = list[FoundRegion](), list[FoundRegion](), set[fx.Node]()
+    heads, covered = list[FoundRegion](), set[fx.Node]()
     for seed in seeds:
-        is_in_block = block[graph.ops[step.position[seed]].call] >= 0
-        is_small = is_in_block and result_bytes(step, seed) < least_block_bytes and seed is not next(reversed(seeds))
-        if seed in covered or is_small:
+        is_in_block, is_last = block[graph.ops[step.position[seed]].call] >= 0, seed is next(reversed(seeds))
+        if seed in covered or (is_in_block and not is_last):
             continue
         try:
             region = WideRegion(step, seed, seeds)
         except NotApplicable as error:
-            if seed is next(reversed(seeds)) and not is_in_block:
-                heads.append(FoundRegion(seed, str(error)))
+            heads += [FoundRegion(seed, str(error))] if is_last and not is_in_block else []
             continue
         covered.update(region.wide)
-        narrows = any(product_of(node) for node in region.in_pass(region.exits, is_backward=False))
-        (layers if narrows else heads).append(FoundRegion(seed, region))
-    return heads, layers
-
-
-def result_bytes(step: JointStep, node: fx.Node) -> int:
-    """The bytes of a node's result, at the traced sizes."""
-    return evaluate(step.graph.values[step.lowered.reads[node][0]].bytes, step.symbols)
+        if not any(map(matmul_of, region.in_pass(region.exits, is_backward=False))):  # as an MLP's does
+            heads.append(FoundRegion(seed, region))
+    return heads

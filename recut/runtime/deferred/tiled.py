@@ -27,7 +27,7 @@ from recut.passes.origins import Origins
 from recut.passes.rewrites.tile_loss import SKIPS_IN_EVERY_LOOP, loss_decompositions, loss_sites
 from recut.passes.size_nodes import take_sizes_from_symbols
 from recut.passes.tiling.loop import is_loop, set_tiles
-from recut.passes.tiling.region import find_regions
+from recut.passes.tiling.region import find_heads
 from recut.runtime.deferred.calls import RecordedCall
 from recut.runtime.deferred.traces import traced
 
@@ -193,7 +193,7 @@ def _rewrite(settings: TileSettings, joint: fx.GraphModule, count: int) -> _Tile
     origins = Origins((), (), frozenset())
     options = dataclasses.replace(_OPTIONS, rewrites=(TILE_LOSS, SKIP_ROWS)) if settings.skips_rows else _OPTIONS
     step = JointStep(joint.graph, lower(joint, count, (), origins, options, False))
-    sites = loss_sites(step, find_regions(step, math.inf)[0], options, settings.fuses)
+    sites = loss_sites(step, find_heads(step), options, settings.fuses)
     offered = offer_alternatives(step, sites, origins, options)
     untiled = offered.graph
     if not untiled.alternatives:

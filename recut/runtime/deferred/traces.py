@@ -22,7 +22,7 @@ _MOST_PATTERNS, _MOST_TRACES = 256, 64  # the latter for each pattern
 Tracer = Callable[[Symbols, Callable[[], Any]], _Result | str]
 
 
-class _Trace(NamedTuple):
+class _CachedTrace(NamedTuple):
     result: Any
     numbers: Sequence[int]  # those that it was traced with
     positions: dict[str, int]  # of each symbol among them
@@ -52,7 +52,7 @@ def traced(key: Hashable, arguments: Any, tracer: Tracer[_Result]) -> tuple[_Res
 
 
 @functools.lru_cache(maxsize=_MOST_PATTERNS)
-def _traces_of(key: Hashable, pattern: str) -> list[_Trace]:
+def _traces_of(key: Hashable, pattern: str) -> list[_CachedTrace]:
     """The traces of calls that differ only in their numbers, oldest first. The caller adds to the list."""
     return []
 
@@ -62,12 +62,12 @@ def _may_vary(value: Any) -> bool:
     return type(value) is int and abs(value) > 1
 
 
-def _varying(trace: _Trace, numbers: Sequence[int]) -> set[int]:
+def _varying(trace: _CachedTrace, numbers: Sequence[int]) -> set[int]:
     """The positions that need symbols, if one trace is to serve these numbers and those of another."""
     return {*trace.positions.values(), *(at for at, number in enumerate(numbers) if number != trace.numbers[at])}
 
 
-def _new_trace(arguments: Any, tracer: Tracer[Any], numbers: Sequence[int], varying: Collection[int]) -> _Trace:
+def _new_trace(arguments: Any, tracer: Tracer[Any], numbers: Sequence[int], varying: Collection[int]) -> _CachedTrace:
     symbols = Symbols(numbers, varying)
 
     def symbolic_arguments() -> Any:
@@ -85,4 +85,4 @@ def _new_trace(arguments: Any, tracer: Tracer[Any], numbers: Sequence[int], vary
         if not varying:
             raise
         result = f"it cannot be traced with symbolic sizes: {error}"
-    return _Trace(result, numbers, symbols.positions, symbols.guard())
+    return _CachedTrace(result, numbers, symbols.positions, symbols.guard())
