@@ -7,6 +7,7 @@ With no GPU it runs on the rig, which skips every kernel.
 from __future__ import annotations
 
 import argparse
+import contextlib
 import random
 import sys
 import warnings
@@ -46,17 +47,22 @@ class MaskedOnlyIfPadded(nn.Module):
         return self.model(tokens, attention_mask=None if mask.all() else mask.cuda(), labels=tokens)
 
 
-def build(layers: int) -> nn.Module:
+def build(layers: int, rank: int = 16, **changes: object) -> nn.Module:
     import transformers
 
     with torch.device("cuda"):
-        config = transformers.LlamaConfig(num_hidden_layers=layers, **_SHAPE, **_HEADS)
+        config = transformers.LlamaConfig(num_hidden_layers=layers, **_SHAPE | _HEADS | changes)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).requires_grad_(False)
         for parent in list(model.model.layers.modules()):
             for name, child in list(parent.named_children()):
                 if isinstance(child, nn.Linear):
-                    setattr(parent, name, Lora(child))
+                    setattr(parent, name, Lora(child, rank))
     return MaskedOnlyIfPadded(model).train()
+
+
+def without_packing() -> contextlib.AbstractContextManager[object]:
+    """The rig has no values, so it cannot tell transformers that each row holds one sequence."""
+    return mock.patch("transformers.masking_utils.find_packed_sequence_indices", lambda positions: None)
 
 
 def make_batch(generator: random.Random, may_pad: bool, longest: int) -> tuple[Tensor, Tensor]:
@@ -72,8 +78,7 @@ def train(batches: int, layers: int, longest: int, device_bytes: int) -> None:
 
     model, generator = recut.apply(build(layers), budget="auto", device_memory=device_bytes), random.Random(0)
     optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad])
-    unpacked = mock.patch("transformers.masking_utils.find_packed_sequence_indices", lambda positions: None)
-    with unpacked, warnings.catch_warnings(record=True) as caught:
+    with without_packing(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", recut.BudgetWarning)
         for index in range(batches):
             model(*make_batch(generator, index >= batches // 10, longest)).loss.backward()

@@ -29,7 +29,7 @@ from recut.passes.tiling.kernels import ROW_MULTIPLE
 from recut.passes.tiling.rows import RESHAPES
 
 _TILE_COUNTS = (4, 16, 64)
-_SMALL_TILE = 4  # more tiles gain little once a tile holds one part in this many of what the loop is given and gives
+_SMALL_TILE = 16  # more tiles gain little once each holds one part in this many of the largest result
 _LEAST_GAIN = 2.5  # a loop's own tensors must come to this many of the largest that it gives
 _SEEDS = ("aten::mm", "aten::addmm", "aten::mean", "aten::var_mean", "aten::native_layer_norm", "aten::_fused_rms_norm")
 

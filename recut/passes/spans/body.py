@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -15,8 +15,8 @@ from torch import fx
 from recut.compat.meta import FAKE_VALUE
 from recut.compat.modes import named_arguments
 from recut.compat.nodes import sympy_expression
-from recut.ir.graph import Pin, Work
-from recut.ops import is_discrete
+from recut.ir.graph import Pin
+from recut.ops import attention, is_discrete
 from recut.passes.drafts import Draft, NotApplicable, fake, gives_tensor, shape_of_node
 from recut.passes.layout import memory_order
 from recut.passes.nodes import name_of_node
@@ -127,16 +127,19 @@ class LoopWriter:
         return tile
 
     def _input(self, node: fx.Node, place: Place) -> fx.Node:
-        """A tile is a view of its input if it can be. An attention kernel assumes the strides of its own results."""
+        """A tile is a view of its input, unless something needs it dense."""
         tile = self._inputs[node, place] = self._graph.placeholder(f"input{len(self._inputs)}")
-        maker = self._step.op_of(maker_of(node)[0])
         if place.part is not Part.TILE:
             self.trace.whole_inputs.append(bytes_of(node))
-        elif place.outer != 1 or self._is_compiled or (maker is not None and maker.work is Work.ATTENTION):
+        elif place.outer != 1 or self._is_compiled:
             self.trace.note_tensor(tile, node, place)
         else:
             self._strided[tile] = node, place
         return tile
+
+    def _make_dense(self, tiles: Iterable[fx.Node]) -> None:
+        for base in self._strided.keys() & set(map(self.trace.base_of, tiles)):
+            self.trace.note_tensor(base, *self._strided.pop(base))
 
     def _picked(self, node: fx.Node, made: fx.Node) -> fx.Node:
         if node.target is not operator.getitem:
@@ -159,9 +162,9 @@ class LoopWriter:
                 source = source.all_input_nodes[0]
             if self._shapes[source] == shape:
                 return source
-            if split.results[0].outer != 1 and (base := self.trace.base_of(source)) in self._strided:
-                self.trace.note_tensor(base, *self._strided.pop(base))
+            self._make_dense([source] if split.results[0].outer != 1 else [])
             return self._graph.call_function(_aten.reshape.default, (source, shape))
+        self._make_dense(tiles.values() if name in attention.KERNELS else [])  # which would copy it, or misread it
         given = named_arguments(node.target, node.args, dict(node.kwargs))
         if name == "aten::sum" and split.results[0] == TERM and is_narrow(node):
             given["dtype"] = torch.float32
