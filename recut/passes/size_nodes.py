@@ -33,7 +33,10 @@ def build_size(number: Any, of_symbol: Callable[[Any], fx.Node], call: Callable[
         return int(number)
     if number.is_Symbol:
         return of_symbol(number)
-    if number.is_Pow and number.exp.is_Integer and number.exp > 0:
+    if type(number).__name__ == "CeilToInt" and type(number.args[0]).__name__ == "IntTrueDiv":
+        dividend, divisor = number.args[0].args
+        combine, parts = _ARITHMETIC["FloorDiv"], [dividend + divisor - 1, divisor]
+    elif number.is_Pow and number.exp.is_Integer and number.exp > 0:
         combine, parts = _ARITHMETIC["Mul"], [number.base] * int(number.exp)
     else:
         combine, parts = _ARITHMETIC[type(number).__name__], number.args

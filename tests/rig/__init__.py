@@ -84,7 +84,7 @@ def without_arithmetic():
     """Runs ATen's own CUDA host code and skips every kernel, so that real sizes cost no time and no memory.
 
     Tensors that are made or written inside hold no meaningful values, so the check by value takes its samples and
-    judges none. On a real GPU this changes nothing.
+    judges none, and a loss skips no row. On a real GPU this changes nothing.
     """
     install()
     if not _overrides:
@@ -96,7 +96,10 @@ def without_arithmetic():
             ctypes.memset(block["address"], 0, block["size"])
     _set_computing(False)
     try:
-        with mock.patch("recut.runtime.replay.value_check._Comparison.failure", return_value=None):
+        with (
+            mock.patch("recut.runtime.replay.value_check._Comparison.failure", return_value=None),
+            mock.patch("recut.passes.tiling.loop._needed_rows", return_value=None),
+        ):
             yield
     finally:
         torch.cuda.empty_cache()

@@ -13,7 +13,7 @@ from recut.passes.rewrites.expert_gradient import expert_sites
 from recut.passes.rewrites.tile_attention import attention_sites
 from recut.passes.rewrites.tile_loss import loss_sites
 from recut.passes.rewrites.tile_rows import row_sites
-from recut.passes.spans.scope import Scope
+from recut.passes.spans.free_ops import FreeOps
 from recut.passes.tiling.region import find_heads
 
 _NOTHING_FOUND = {
@@ -29,12 +29,12 @@ def offer_rewrites(joint: fx.Graph, lowered: Lowered, origins: Origins, options:
     if not (allowed := options.offered_rewrites):
         return Offered(lowered)
     step, is_compiled = JointStep(joint, lowered), options.compiler is Compiler.INDUCTOR
-    heads, scope = find_heads(step) if TILE_LOSS in allowed else [], Scope(step, options)
+    heads, free = find_heads(step) if TILE_LOSS in allowed else [], FreeOps(step, options)
     found = {
         EXPERT_GRADIENT: expert_sites(step),
         TILE_LOSS: loss_sites(step, heads, options, is_compiled),
-        TILE_ATTENTION: attention_sites(step, scope, is_compiled),
-        TILE_ROWS: row_sites(step, scope, is_compiled),
+        TILE_ATTENTION: attention_sites(step, free, is_compiled),
+        TILE_ROWS: row_sites(step, free, is_compiled),
     }
     sites = []
     for rewrite in filter(allowed.__contains__, found):

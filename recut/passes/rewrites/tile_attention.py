@@ -21,22 +21,22 @@ from recut.passes.nodes import name_of_node, view_chain
 from recut.passes.spans.axis import Axis, may_split
 from recut.passes.spans.body import LoopWriter
 from recut.passes.spans.costs import Tiling
+from recut.passes.spans.free_ops import FreeOps
 from recut.passes.spans.places import Part, Place, Split, head_dimension, quotient, result_shapes, split_from
 from recut.passes.spans.runs import Run, find_spans
-from recut.passes.spans.scope import Scope
 
 _MOST_GROUPS = 8
 
 
-def attention_sites(step: JointStep, scope: Scope, is_compiled: bool) -> Iterator[Site]:
-    """A site for each span that works head by head. `scope` loses their ops."""
-    for seed in scope.seeds(functools.partial(_is_core, step)):
-        axes = (Axis(step, seed, *found, functools.partial(_accepts, scope, seed)) for found in _head_splits(seed))
+def attention_sites(step: JointStep, free: FreeOps, is_compiled: bool) -> Iterator[Site]:
+    """A site for each span that works head by head. `free` loses their ops."""
+    for seed in free.seeds(functools.partial(_is_core, step)):
+        axes = (Axis(step, seed, *found, functools.partial(_accepts, free, seed)) for found in _head_splits(seed))
         if (axis := next(filter(_divides_features, axes), None)) is None:
             continue
         for span in find_spans(axis):
             if any(_is_core(step, node) for node in span[0].members):
-                scope.take(node for run in span for node in run.members)
+                free.take(node for run in span for node in run.members)
                 path = step.common_path(span[0].members)
                 yield Site(TILE_ATTENTION, path, functools.partial(_offer, axis, span, is_compiled))
 
@@ -71,10 +71,10 @@ def _in_features(shape: Sequence[object], place: Place) -> bool:
     return place.part is Part.TILE and place.dim == len(shape) - 1
 
 
-def _accepts(scope: Scope, seed: fx.Node, node: fx.Node, split: Split) -> bool:
+def _accepts(free: FreeOps, seed: fx.Node, node: fx.Node, split: Split) -> bool:
     """The span ends where the heads are one dimension with their features, as a projection has them."""
     is_projection = name_of_node(node) in ("aten::mm", "aten::addmm")
-    return not is_projection and not _in_features(result_shapes(node)[0], split.results[0]) and scope.allows(node, seed)
+    return not is_projection and not _in_features(result_shapes(node)[0], split.results[0]) and free.allows(node, seed)
 
 
 def _divides_features(axis: Axis) -> bool:

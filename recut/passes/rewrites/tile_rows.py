@@ -20,10 +20,10 @@ from recut.passes.nodes import name_of_node, view_chain
 from recut.passes.spans.axis import Axis, may_split
 from recut.passes.spans.body import LoopWriter
 from recut.passes.spans.costs import Tiling
+from recut.passes.spans.free_ops import FreeOps
 from recut.passes.spans.places import Part, Place, Split, split_from
 from recut.passes.spans.routing import is_grouped_product, split_grouped
 from recut.passes.spans.runs import Run, escaping, find_spans
-from recut.passes.spans.scope import Scope
 from recut.passes.symbols import size_of
 from recut.passes.tiling.kernels import ROW_MULTIPLE
 from recut.passes.tiling.rows import RESHAPES
@@ -34,25 +34,25 @@ _LEAST_GAIN = 2.5  # a loop's own tensors must come to this many of the largest 
 _SEEDS = ("aten::mm", "aten::addmm", "aten::mean", "aten::var_mean", "aten::native_layer_norm", "aten::_fused_rms_norm")
 
 
-def row_sites(step: JointStep, scope: Scope, is_compiled: bool) -> Iterator[Site]:
-    """A site for each span that works token by token, among the ops that `scope` still has."""
-    for seed in scope.seeds(lambda node: name_of_node(node) in _SEEDS or is_grouped_product(node)):
+def row_sites(step: JointStep, free: FreeOps, is_compiled: bool) -> Iterator[Site]:
+    """A site for each span that works token by token, among the ops that `free` still has."""
+    for seed in free.seeds(lambda node: name_of_node(node) in _SEEDS or is_grouped_product(node)):
         if (found := _token_split(step, seed)) is None:
             continue
         left_out: set[fx.Node] = set()
         while True:
-            axis = Axis(step, seed, *found, functools.partial(_accepts, scope, seed, left_out))
+            axis = Axis(step, seed, *found, functools.partial(_accepts, free, seed, left_out))
             if not (more := escaping(axis, spans := find_spans(axis))):
                 break
             left_out |= more
-        scope.take([*axis.splits, *left_out])
+        free.take([*axis.splits, *left_out])
         for span in spans:
             if any(run.is_backward for run in span):
                 yield from _sites(axis, span, is_compiled)
 
 
-def _accepts(scope: Scope, seed: fx.Node, left_out: Collection[fx.Node], node: fx.Node, split: Split) -> bool:
-    return node not in left_out and scope.allows(node, seed)
+def _accepts(free: FreeOps, seed: fx.Node, left_out: Collection[fx.Node], node: fx.Node, split: Split) -> bool:
+    return node not in left_out and free.allows(node, seed)
 
 
 def _token_split(step: JointStep, seed: fx.Node) -> tuple[Split, object] | None:

@@ -14,9 +14,10 @@ from typing import Any
 import msgspec
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode, register_flop_formula
 
 from recut.compat.compilers import CompiledFn
-from recut.compat.inference import compile_inference, symbolic_sizes, trace_plainly
+from recut.compat.inference import compile_inference, symbolic_sizes, trace_plainly, without_data
 from recut.ops.declared import declare_op
 from recut.options import Compiler, Options
 from recut.passes.emit.fence import fence
@@ -97,7 +98,23 @@ def _split_loop(inputs: list[Tensor], program: str, tiles: int, numbers: list[in
 
 _split_loop.register_fake(_empty_results)
 SPLIT_LOOP = torch.ops.recut.split_loop.default
-declare_op(SPLIT_LOOP, results="value")
+declare_op(SPLIT_LOOP, results="value", flops=lambda *_: 0)  # `costs.py` prices it for the planner
+
+
+@register_flop_formula(torch.ops.recut.split_loop, get_raw=True)
+def _(inputs: Sequence[Tensor], program: str, tiles: int, numbers: Sequence[int], **_: Any) -> int:
+    """Those of one tile that has the whole axis."""
+    loop = _decode(program)
+    length, body = _value(loop.length, numbers), _body_of(program).plain
+    with without_data(), FlopCounterMode(display=False) as counter:
+        parts = iter(body(length, *(it.new_empty(it.shape) for it in inputs), *_scaled(loop, numbers, length)))
+        for formal in loop.results:
+            _ = next(parts) @ next(parts) if formal.is_product else next(parts)
+    return int(counter.get_total_flops())
+
+
+def _scaled(loop: SpanProgram, numbers: Sequence[int], count: int) -> list[int]:
+    return [number * count if is_scaled else number for number, is_scaled in zip(numbers, loop.scaled, strict=True)]
 
 
 class _Tile:
@@ -108,9 +125,7 @@ class _Tile:
 
     def run(self, program: str, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
         loop = _decode(program)
-        numbers = [
-            it * self._count if is_scaled else it for it, is_scaled in zip(self._numbers, loop.scaled, strict=True)
-        ]
+        numbers = _scaled(loop, self._numbers, self._count)
         parts = iter(_body_of(program)(self._count, list(map(self._taken, inputs, loop.inputs)), numbers))
         for result, formal in zip(results, loop.results, strict=True):
             if formal.is_product:
@@ -144,12 +159,12 @@ class _Body:
 
     def __init__(self, program: SpanProgram) -> None:
         self._program = program
-        self._plain = decode_body(program.body, len(program.inputs) + len(program.scaled))
+        self.plain = decode_body(program.body, len(program.inputs) + len(program.scaled)).forward
         self._compiles: dict[Hashable, list[tuple[Callable[[Sequence[int]], bool], CompiledFn]]] = defaultdict(list)
 
     def __call__(self, count: int, inputs: Sequence[Tensor], numbers: Sequence[int]) -> Sequence[Tensor]:
         if not self._program.is_compiled or min(numbers, default=2) < 2:  # a size of one is never symbolic
-            return self._plain(count, *inputs, *numbers)  # type: ignore[no-any-return]
+            return self.plain(count, *inputs, *numbers)  # type: ignore[no-any-return]
         formals = self._program.inputs
         varies = [not all(isinstance(size, int) for size in formal.shape) for formal in formals]
         inputs = [it.contiguous() if is_varying else it for it, is_varying in zip(inputs, varies, strict=True)]
@@ -165,7 +180,7 @@ class _Body:
 
     def _compile(self, fakes: Sequence[Any]) -> CompiledFn:
         count = len(self._program.scaled)
-        module = trace_plainly(lambda *given: self._plain(0, *given[count:], *given[:count]), fakes)
+        module = trace_plainly(lambda *given: self.plain(0, *given[count:], *given[:count]), fakes)
         results = len(module.graph.output_node().args[0])  # type: ignore[arg-type]
         options = Options(compiler=Compiler.INDUCTOR)
         lowered = lower(module, results, (), Origins((), (), frozenset()), options, may_replay=False)

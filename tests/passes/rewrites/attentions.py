@@ -28,9 +28,9 @@ def biased(q, k, v):
 
 
 def rotated(x):
-    angles = torch.arange(x.shape[2], device=x.device, dtype=x.dtype)[:, None]
+    angles = torch.arange(x.shape[2], device=x.device, dtype=torch.float32)[:, None]
     first, second = F.rms_norm(x, x.shape[-1:]).chunk(2, -1)
-    return x * angles.cos() + torch.cat([-second, first], -1) * angles.sin()
+    return x * angles.cos().to(x.dtype) + torch.cat([-second, first], -1) * angles.sin().to(x.dtype)
 
 
 def linear(q, k, v):

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import recut
 from benchmarks import meter
@@ -91,6 +92,17 @@ def test_backward_takes_the_routes_of_forward():
         loss.backward()
     names = {event.name for event in profile.events()}
     assert "aten::_softmax" in names and "aten::topk" not in names
+
+
+@pytest.mark.parametrize("make", [Routed, lambda: Mlp(ACTIVATIONS["gated"][0])], ids=["routed", "dense"])
+def test_a_flop_counter_sees_the_products_in_a_loop(make):
+    model, x, counts = Stack(make, count=1), torch.randn(150, 16), []
+    (loss := compiled(model, TILED)(x)).backward(retain_graph=True)
+    for each in (model(x), loss):
+        with FlopCounterMode(display=False) as counter:
+            each.backward()
+        counts.append(counter.get_total_flops())
+    assert counts[0] < counts[1] < 2 * counts[0]
 
 
 class WithSideResult(Mlp):

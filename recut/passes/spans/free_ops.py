@@ -18,7 +18,7 @@ _SHARE_OF_GRADIENTS = 32  # a tensor of under one part in this many of the gradi
 _INSIDE_BLOCKS = (*SUB_BLOCK, Policy.MODULES)
 
 
-class Scope:
+class FreeOps:
     """A span stays within one block, and within the blocks if the model has any. No two spans share an op."""
 
     def __init__(self, step: JointStep, options: Options) -> None:
