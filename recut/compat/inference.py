@@ -50,49 +50,13 @@ def can_compile_for(device: torch.device) -> bool:
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         given = torch.zeros(2, 2, device=device)
         try:
-            with symbolic_rows(len(given), [given], [True]) as (fakes, _):
+            with symbolic_sizes([len(given)]) as (fakes, fake_like, _):
+                fakes.append(fake_like(given, (fakes[0], 2), None))
                 run = compile_inference(trace_plainly(lambda rows, some: [some + 1], fakes), fakes)
             run([len(given), given])
         except Exception:  # such as Triton's, when it finds no C compiler or no Python headers
             return False
     return True
-
-
-@contextlib.contextmanager
-def symbolic_rows(
-    rows: int, inputs: Sequence[Tensor], has_rows: Sequence[bool]
-) -> Iterator[tuple[list[Any], Callable[[], Callable[[int], bool]]]]:
-    """A compile of its own, in which the number of rows is a symbol.
-
-    It gives that symbol and fake inputs, and a function that makes a test of all that was assumed about the symbol.
-    """
-    symbols = ShapeEnv()
-    mode = FakeTensorMode(shape_env=symbols)
-    source = ConstantSource("rows")
-    symbol = symbols.create_symbol(rows, source, DimDynamic.DYNAMIC)
-    count = symbols.create_symintnode(symbol, hint=rows, source=source)
-
-    def guards() -> Callable[[int], bool]:
-        facts = [guard.expr for guard in symbols.guards]
-        return functools.cache(lambda number: all(fact.xreplace({symbol: sympy.Integer(number)}) for fact in facts))
-
-    with (
-        torch._dynamo.convert_frame.compile_lock,
-        _disable_current_modes(),
-        torch._C.DisableTorchFunction(),
-        _with_all_dispatch_keys(),
-        tracing(TracingContext(mode)),
-        V.set_fake_mode(mode),
-    ):
-        with mode:
-            fakes = [
-                torch.empty_strided(
-                    (count, *it.shape[1:]) if has else it.shape, it.stride(), dtype=it.dtype, device=it.device
-                )
-                for it, has in zip(inputs, has_rows, strict=True)
-            ]
-        with torch.no_grad(), enable_python_dispatcher(), torch._C._DisableAutocast():
-            yield [count, *fakes], guards
 
 
 def _with_all_dispatch_keys() -> Any:

@@ -23,7 +23,7 @@ from recut.passes.drafts import Draft, JointStep, NotApplicable
 from recut.passes.lower import GraphBuilder, Lowered
 from recut.passes.nodes import name_of_node
 from recut.passes.origins import Origins
-from recut.passes.tiling.loop import is_loop, set_tiles, with_loop_costs
+from recut.passes.tiling.loop import set_tiles
 
 
 @dataclass(frozen=True)
@@ -92,9 +92,7 @@ class Offered:
         lowered, offers = self.lowered, [self.offers[index] for index in chosen]
         drafts = [draft for offer in offers for draft in offer.drafts]
         for index, offer in zip(chosen, offers, strict=True):
-            for loop in (
-                node for draft in offer.drafts for node in draft.nodes if is_loop(node) or node in draft.loops
-            ):
+            for loop in (node for draft in offer.drafts for node in draft.loops):
                 set_tiles(loop, self.graph.alternatives[index].tiles)
         results = {old: new for draft in drafts for old, new in draft.results.items()}
         for old, new in results.items():
@@ -173,9 +171,7 @@ def _with_tiles(alternative: Alternative, nodes: _LoweredOffer, tiles: int) -> A
     prices = {loop: price for draft in nodes.drafts for loop, price in draft.loops.items()}
 
     def priced(op: Op, node: fx.Node) -> Op:
-        if node in prices:
-            return prices[node](op, tiles)
-        return with_loop_costs(op, node, tiles) if is_loop(node) else op
+        return prices[node](op, tiles) if node in prices else op
 
     replacements = tuple((at, tuple(map(priced, ops, nodes.op_nodes[at]))) for at, ops in alternative.replacements)
     return dataclasses.replace(alternative, replacements=replacements, tiles=tiles)

@@ -17,7 +17,7 @@ from torch import Tensor, fx
 
 from recut.compat.aliases import tree_leaves
 from recut.compat.compilers import CompiledFn
-from recut.compat.inference import compile_inference, fake_tensors_of, symbolic_rows, trace_plainly
+from recut.compat.inference import compile_inference, fake_tensors_of, symbolic_sizes, trace_plainly
 from recut.ir.graph import PRODUCTS, Graph, Kernel
 from recut.ir.hardware import AMPERE, FALLBACK
 from recut.ir.sizes import evaluate
@@ -173,16 +173,18 @@ class TileFunction:
 
     def __init__(self, program: Program) -> None:
         self._program, self._plain = program, decode_body(program.body, len(program.inputs))
-        self._compiles: dict[Hashable, list[tuple[Callable[[int], bool], CompiledFn]]] = defaultdict(list)
+        self._compiles: dict[Hashable, list[tuple[Callable[[Sequence[int]], bool], CompiledFn]]] = defaultdict(list)
 
     def __call__(self, rows: int, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if not self._program.is_compiled or rows == 1:  # a size of one is never symbolic
             return self._plain(rows, *inputs)  # type: ignore[no-any-return]
         compiles = self._compiles[tuple((it.device, it.stride()) for it in inputs)]
-        run = next((run for accepts, run in compiles if accepts(rows)), None)
+        run = next((run for accepts, run in compiles if accepts([rows])), None)
         if run is None:
             has_rows = [it.kind is InputKind.ROWS for it in self._program.inputs]
-            with symbolic_rows(rows, inputs, has_rows) as (fakes, guards):
+            with symbolic_sizes([rows]) as (fakes, fake_like, guards):
+                for given, has in zip(inputs, has_rows, strict=True):
+                    fakes.append(fake_like(given, (fakes[0], *given.shape[1:]) if has else given.shape, given.stride()))
                 module, lowered = trace_body(self._program, fakes)
                 fence(module.graph, list(zip(lowered.graph.ops, lowered.op_nodes, strict=True)))
                 run = compile_inference(module, fakes)

@@ -136,7 +136,7 @@ def set_tiles(loop: fx.Node, tiles: int | fx.Node) -> None:
     loop.update_arg(2, tiles)
 
 
-def with_loop_costs(op: Op, loop: fx.Node, tiles: int) -> Op:
+def with_loop_costs(loop: fx.Node, op: Op, tiles: int) -> Op:
     """The planner's op for a loop with that many tiles. One that gives integers has decided them, so it is pinned.
 
     How many rows it will skip depends on data, so it is priced with none skipped.

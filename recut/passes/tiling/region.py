@@ -24,7 +24,7 @@ from recut.passes.drafts import Draft, JointStep, NotApplicable, fake, gives_ten
 from recut.passes.nodes import name_of_node, tensors
 from recut.passes.tiling.body import TileBody, matmul_of, slice_rows
 from recut.passes.tiling.kernels import ROW_MULTIPLE, complete_program
-from recut.passes.tiling.loop import TILED
+from recut.passes.tiling.loop import TILED, with_loop_costs
 from recut.passes.tiling.probes import add_probes
 from recut.passes.tiling.program import InputKind, LoopInput, OutputKind, Program, dtype_name, encode_body
 from recut.passes.tiling.rows import RowLayout, dimensions_of, is_elementwise, layout_after, layout_of, width_of
@@ -273,6 +273,7 @@ class Loop:
         program = Program(inputs, (), encode_body(self._body.graph), self._body.is_compiled, needed is not None)
         text = complete_program(program, [kind for kind, _ in self._outputs], tensors(given))
         loop = draft.call(TILED, [*given, *filter(None, [needed])], text, 1)
+        draft.loops[loop] = functools.partial(with_loop_costs, loop)
         return [draft.call(operator.getitem, loop, at) for at in range(len(self._outputs))]
 
     def finish(self, draft: Draft, node: fx.Node, result: fx.Node) -> fx.Node:
