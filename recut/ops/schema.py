@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import torch
+
 from recut.compat.aliases import OpOverload
 from recut.compat.modes import schema_of
 from recut.compat.nodes import op_name
@@ -25,8 +27,8 @@ def names(namespace: str, short_names: str) -> frozenset[str]:
 
 @functools.cache
 def name_of(op: Any) -> str:
-    """An operator's name without its overload, such as "aten::mm"."""
-    return op_name(op)
+    """An operator's name without its overload, such as "aten::mm". A view as another dtype is no reshape."""
+    return "aten::view_dtype" if op is torch.ops.aten.view.dtype else op_name(op)
 
 
 def is_view(op: Any) -> bool:

@@ -126,7 +126,9 @@ class _Tile:
     def run(self, program: str, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
         loop = _decode(program)
         numbers = _scaled(loop, self._numbers, self._count)
-        parts = iter(_body_of(program)(self._count, list(map(self._taken, inputs, loop.inputs)), numbers))
+        order = torch.contiguous_format if loop.is_compiled else torch.preserve_format
+        taken = [self._taken(*pair, order) for pair in zip(inputs, loop.inputs, strict=True)]
+        parts = iter(_body_of(program)(self._count, taken, numbers))
         for result, formal in zip(results, loop.results, strict=True):
             if formal.is_product:
                 factors = next(parts).T, next(parts)  # a CPU has no kernel that adds a product to a wider float
@@ -144,14 +146,14 @@ class _Tile:
         apart: Tensor = whole.unflatten(formal.dim, (outer, self._length, inner))
         return apart.narrow(formal.dim + 1, self._start, self._count)
 
-    def _taken(self, whole: Tensor, formal: LoopTensor) -> Tensor:
+    def _taken(self, whole: Tensor, formal: LoopTensor, order: torch.memory_format) -> Tensor:
         if formal.part is Part.ENDS:
             return (whole - self._start).clamp_(0, self._count)
         if formal.part is not Part.TILE:
             return whole
         tile = self._within(whole, formal)
         is_copied = formal.is_dense and not tile.is_contiguous()
-        return (tile.clone() if is_copied else tile).flatten(formal.dim, formal.dim + 2)
+        return (tile.clone(memory_format=order) if is_copied else tile).flatten(formal.dim, formal.dim + 2)
 
 
 class _Body:

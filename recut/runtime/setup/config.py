@@ -18,7 +18,6 @@ from recut.compat.deferring import function_mode_paused
 from recut.compat.frames import DynamoContext, entry_code
 from recut.distributed.imbalance import warn_over_budget
 from recut.integrations import INTEGRATIONS, STEP_METHODS, is_whole_result_read, take_over_checkpointing
-from recut.ops import tensors_in
 from recut.options import SUB_BLOCK, DeviceShare, Options, Policy
 from recut.outputs import keep_outputs
 from recut.passes.marks import Marker, shared_marker
@@ -31,7 +30,6 @@ from recut.runtime.setup.root import RootConfig
 from recut.runtime.stand_ins import BlockSaves
 from recut.save_methods.base import SaveMethod
 
-_LEAST_NORM_BYTES = 1 << 20
 _ONLY_A_REGION = Options(policy=(Policy.PER_BLOCK,))  # which leaves the set-up around it in force
 
 
@@ -54,7 +52,6 @@ class ModuleConfig:
     budget_of: RootConfig | None = None  # the set-up whose budget covers this block, or this way in to its blocks
     captured_for: RootConfig | None = None  # the set-up for which its calls may run as graphs
     is_block: bool = False  # of a model whose head may be deferred
-    is_final_norm: bool = False  # it is captured only when its input is large
     is_layer: bool = False  # it calls a router or experts
     is_router: bool = False
     is_experts: bool = False
@@ -134,8 +131,6 @@ class ModuleConfig:
 
     def _enter(self, dynamo: DynamoContext, module: Any, function: Any, args: Any, kwargs: Any) -> Any:
         now = scope.current
-        if self.is_final_norm and all(it.numel() * it.itemsize < _LEAST_NORM_BYTES for it in tensors_in(args)):
-            return self._run(dynamo, module, function, args, kwargs, None)
         is_block = self.is_block or self.region is not None or self.captured_for is not None
         if now.heads is not None and (is_block or dynamo.callback is not None):
             args, kwargs = now.heads.before_block((args, kwargs))

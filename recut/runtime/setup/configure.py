@@ -62,10 +62,9 @@ def configure_modules(
     for block in layout.blocks.values() if least_widening(options) else ():
         fields[block]["is_block"] = True
     root = fields[model]["root"] = RootConfig(options, tuple(wrappers), budget_blocks)
-    for path, module in (captured := _captured_modules(model, layout, options, fields)).items():
+    captured = _captured_modules(model, layout, options, fields)
+    for path, module in (captured | _final_norms(model, captured, options)).items():
         fields[module] |= {"path": path or type(module).__name__, "captured_for": root}
-    for path, module in _final_norms(model, captured, options).items():
-        fields[module] |= {"path": path, "captured_for": root, "is_final_norm": True}
     # A trainer may call the backbone and not the root, so every module above the blocks is a way in.
     for path, module in model.named_modules():
         is_above = any(name == path or name.startswith(f"{path}.") for name in budget_blocks)
@@ -122,7 +121,10 @@ def _captured_modules(
 
 
 def _final_norms(model: nn.Module, blocks: ModulesByPath, options: Options) -> ModulesByPath:
-    """The norm after each stack of captured blocks. Once those are tiled, its own backward could set the peak."""
+    """The norm after each stack of captured blocks, unless it is one of PyTorch's, which have kernels of their own.
+
+    One that is written out holds several FP32 copies of its input, and would set the peak once the blocks are tiled.
+    """
     if not (options.budget and options.capture and TILE_ROWS in options.allowed_rewrites):
         return {}
     norms: ModulesByPath = {}
@@ -130,9 +132,14 @@ def _final_norms(model: nn.Module, blocks: ModulesByPath, options: Options) -> M
         owner, _, name = stack.rpartition(".")
         children = dict(model.get_submodule(owner).named_children())
         for key in itertools.dropwhile(name.__ne__, children):
-            is_norm = "norm" in type(children[key]).__name__.lower() and not list(children[key].children())
+            kind, is_leaf = type(children[key]), not list(children[key].children())
+            is_norm = is_leaf and "norm" in kind.__name__.lower() and not _is_pytorchs(kind)
             norms |= {f"{owner}.{key}".lstrip("."): children[key]} if is_norm else {}
-    return {path: module for path, module in norms.items() if path not in blocks}
+    return norms
+
+
+def _is_pytorchs(kind: type[nn.Module]) -> bool:
+    return kind.forward.__module__.startswith("torch.nn.")
 
 
 def _needing_replay(model: nn.Module, by_policy: Sequence[tuple[Policy, ModulesByPath]]) -> ModulesByPath:

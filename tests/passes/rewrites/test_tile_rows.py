@@ -49,6 +49,28 @@ def test_it_applies_only_to_row_wise_work(name):
     assert (forms(model, "tile_rows") == [f"{REPLAYS} a dense MLP"] * 2) == applies
 
 
+@pytest.mark.parametrize(
+    "scale",
+    [
+        lambda x: ((x.detach().int() + 127) * (1 << 23)).view(torch.float32),
+        lambda x: (x.detach().view(torch.int32) & -(1 << 23)).view(torch.float32),
+    ],
+    ids=["made from bits", "truncated"],
+)
+@pytest.mark.parametrize("rewrite", ["tile_rows", "tile_loss"])
+def test_a_view_as_another_dtype_is_no_reshape(scale, rewrite):
+    class Scaled(Mlp):
+        def forward(self, x):
+            hidden = 3 * self.up(x)
+            return (
+                self.down(hidden * scale(hidden)) if rewrite == "tile_rows" else (hidden * scale(hidden)).logsumexp(-1)
+            )
+
+    assert_matches(
+        Stack(lambda: Scaled(None), count=1), one_step(torch.randn(150, 16)), {"rewrites": [rewrite]}, tolerance=1e-4
+    )
+
+
 def test_dropout_is_not_drawn_again():
     model = Stack(lambda: Mlp(lambda up, gate: F.dropout(up.tanh(), 0.5)), count=2)
     assert_matches(model, one_step(torch.randn(150, 16)), TILED)
@@ -181,9 +203,9 @@ def the_final_norm_does_not_set_the_floor():
     reference, x = copy.deepcopy(model := Normed()), torch.randn(16384, 32)
     reference(x).backward()
     recut.apply(model, budget="min")
-    for _ in range(2):
+    for rows in (len(x), len(x) // 3, len(x)):
         model.zero_grad()
-        assert meter.peak_of(lambda: model(x).backward()) < 5 * x.nbytes
+        assert meter.peak_of(lambda rows=rows: model(x[:rows]).backward()) < 5 * x.nbytes
     assert worst_error(model, reference) < 1e-4
 
 
