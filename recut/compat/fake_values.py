@@ -28,7 +28,7 @@ from recut.compat.tensors import PLAIN_TYPES
 
 _MOST_INTEGERS = 1 << 24  # enough for the token ids of a batch
 _MOST_FLOATS = 1 << 17
-_TENSOR = torch.tensor
+_TENSOR, _TOLIST = torch.tensor, FakeTensor.tolist
 _CPU = torch.device("cpu")
 
 
@@ -105,12 +105,25 @@ class ValuedFakeMode(FakeTensorMode):
         torch._C._set_only_lift_cpu_tensors(True)  # or `torch.tensor` would copy to the device by itself
         PLAIN_TYPES.add(FakeTensor)
         try:
-            one_thread = torch.autograd.set_multithreading_enabled(False)  # an absent device has no thread
-            with FakingMode(self), one_thread, mock.patch("torch.tensor", _tensor):
+            with (
+                FakingMode(self),
+                torch.autograd.set_multithreading_enabled(False),  # an absent device has no thread
+                mock.patch.object(torch, "tensor", _tensor),
+                mock.patch.object(FakeTensor, "tolist", _tolist),
+            ):
                 yield
         finally:
             PLAIN_TYPES.discard(FakeTensor)
             torch._C._set_only_lift_cpu_tensors(lifted_on_cpu)
+
+
+def _tolist(tensor: FakeTensor) -> Any:
+    """PyTorch's own takes an operator for each element, and a model may ask for every token."""
+    mode = tensor.fake_mode
+    if not isinstance(mode, ValuedFakeMode) or tensor.untyped_storage() not in mode._data:
+        return _TOLIST(tensor)
+    with _disable_current_modes():
+        return mode._values_of(tensor).tolist()
 
 
 def _tensor(data: Any, *args: Any, **kwargs: Any) -> Tensor:

@@ -22,6 +22,7 @@ _GPU_COUNTS = [1 << power for power in range(1, 11)]
 _LENGTHS = [steps << power for power in range(1, 18) for steps in range(16, 32)]  # 16 to each doubling
 _TRUST = 0.25  # a peak follows its curve closely this near a length that was tried
 _NEAR = 2  # provided that the two trials behind the curve are within this ratio
+_USUAL_GAIN = 6  # in length over stock checkpointing; a good start saves planning blocks at other lengths
 _GUESSES = 4  # after which a search bisects
 
 
@@ -47,8 +48,9 @@ class Advisor:
             return None, None
         self._progress("planning for the longest sequence")
         try:
-            stock = self._search("seq", self._sizes("seq", {}), None, Estimate.stock_bytes, _TRUST, {})
-            own = self._largest_planned("seq", stock if outcome.fits else None)
+            stock = self._search("seq", lengths := self._sizes("seq", {}), None, Estimate.stock_bytes, _TRUST, {})
+            start = min(max(_USUAL_GAIN * stock, self._job.seq), lengths[-1]) if outcome.fits else None
+            own = self._largest_planned("seq", start)
             return max(own, self._job.seq if outcome.fits else 0), stock
         except DumpError:  # the model runs at one length only
             return None, None

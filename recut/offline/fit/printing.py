@@ -102,7 +102,7 @@ def _length(tokens: int | None) -> str:
 def _print_options(job: Job, answer: FitAnswer) -> None:
     options = ", ".join(f"{name}={_literal(value)}" for name, value in answer.options.items())
     if answer.rewrites:
-        say(f"The plan uses {' and '.join(answer.rewrites)}.")
+        say(f"The plan uses {', '.join(answer.rewrites)}.")
     say("Add this before training:")
     if job.lora:
         say(
