@@ -69,6 +69,8 @@ class DryRun:
             torch.autograd.backward(roots, list(map(torch.ones_like, roots)))
             self.reached |= {path for path, weight in self._model.named_parameters() if weight.grad is not None}
             self._model.zero_grad()
+        for run in (run for head in budget.recorded.heads for run in head.runs):
+            run.flops = run.chain.whole_flops  # its loop did not run, and would have skipped no row
         return budget.recorded
 
     def inference_bytes(self, step: ModelStep) -> int:

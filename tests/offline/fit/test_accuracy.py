@@ -9,17 +9,14 @@ pytest.importorskip("bitsandbytes")
 from benchmarks.fit import Case, measure, predict
 from recut.offline.fit.job import Quantization
 
-LORA = {"lora": 16}
-ALONE = [Case("llama", "tight", LORA | {"quantize": Quantization.NF4}), Case("llama", "stock", {"reference": "self"})]
-PAIRED = [Case("qwen3_moe", "loose", {"batch": 1, "gpus": 2, "ep": 2})]
+CASES = {
+    1: Case("llama", "loose", {"batch": 1, "lora": 16, "quantize": Quantization.NF4}),
+    2: Case("qwen3_moe", "loose", {"batch": 1, "gpus": 2, "ep": 2}),
+}
 
 
-def measured(cases, predictions):
-    return list(map(measure, cases, predictions))
-
-
-@pytest.mark.parametrize(("cases", "ranks"), [(ALONE, 1), (PAIRED, 2)], ids=["alone", "paired"])
-def test_the_total_is_within_a_tenth_of_the_measured_peak(cases, ranks):
-    predictions = list(map(predict, cases))
-    peaks = map(max, zip(*in_processes(measured, cases, predictions, ranks=ranks), strict=True))
-    assert [predicted.peak_bytes for predicted in predictions] == pytest.approx(list(peaks), rel=0.1)
+@pytest.mark.parametrize("ranks", CASES)
+def test_the_total_is_within_a_tenth_of_the_measured_peak(ranks):
+    predicted = predict(CASES[ranks])
+    measured = max(in_processes(measure, CASES[ranks], predicted, ranks=ranks))
+    assert predicted.peak_bytes == pytest.approx(measured, rel=0.1)

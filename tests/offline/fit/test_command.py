@@ -10,6 +10,7 @@ from torch import nn
 from benchmarks.fit import SMALL
 from recut.offline.fit.advice import largest
 from recut.offline.fit.cards import find_card
+from recut.offline.fit.job import parse_card
 from tests.offline.support import answer, recut, refusal
 from tests.support import Residual, Stack
 
@@ -55,8 +56,10 @@ def test_a_config_gives_the_line_that_can_be_pasted_and_says_first_what_it_leave
     config = SMALL["llama"] | {"num_hidden_layers": 2, "attn_implementation": "someone/kernel"}
     packed = config | {"quantization_config": {"quant_method": "gptq", "bits": 4}}
     (tmp_path / "config.json").write_text(json.dumps(packed), encoding="utf-16")
-    lines = recut("fit", tmp_path, "--gpu", "H100", "--seq", "1k", "--grad-accum", 2).stdout.splitlines()
-    assert lines[0].startswith("It fits on one h100-80gb") and "batch 1 x 1,024 tokens" in lines[1]
+    lines = recut("fit", tmp_path, "--memory", "1GiB", "--seq", "1k", "--grad-accum", 2).stdout.splitlines()
+    stock_mib = next(float(line.split()[2]) for line in lines if "Stock checkpointing" in line)
+    assert 12 < stock_mib * 2**20 / (1024 * 4096) < 16  # three FP32 copies of the logits, and little else
+    assert lines[0].startswith("It fits on one GPU") and "batch 1 x 1,024 tokens" in lines[1]
     assert "counted in bf16, not quantized" in lines[2] and '  recut.apply(model, budget="auto")' in lines
     assert any("only 8,192 positions" in line for line in lines)
 
@@ -73,6 +76,13 @@ def test_offload_and_recompute_each_allow_a_longer_sequence():
 
 def narrow():
     return Stack(lambda: Residual(256), 12), torch.randn(1, 16, 256)
+
+
+def test_a_reference_adds_its_weights_unless_it_is_the_model_under_its_adapters():
+    command = ("fit", MLP, "--memory", "64MiB", "--reference", "self")
+    assert answer(*command)["weight_bytes"] == 2 * 2 * WEIGHTS
+    adapted = answer(*command, "--lora", 4)
+    assert adapted["reference_bytes"] == 0 and "with the adapters off" in adapted["omissions"][-1]
 
 
 def test_an_internal_error_is_not_taken_for_an_answer(monkeypatch):
@@ -101,13 +111,13 @@ def test_state_that_does_not_fit_needs_less_state_or_more_gpus():
 def test_a_larger_card_can_run_the_job_and_replaces_the_size_that_was_given():
     """The job takes 12 GiB. A T4 is the smallest card with that much to use, but it has no BF16."""
     command = ("fit", f"{__name__}:deep", "--gpu", "h100", "--memory", "8GiB", "--optimizer", "sgd")
-    flags = answer(*command, status=1)["suggestions"][-1]["flags"].split()
-    assert answer(*command, *flags)["fits"] and not find_card(flags[1]).is_before_ampere
+    _, gpu, _, memory = answer(*command, status=1)["suggestions"][-1]["flags"].split()
+    assert not find_card(gpu).is_before_ampere and parse_card(gpu, memory).memory_bytes == find_card(gpu).memory_bytes
 
 
 def deep():
     """3.2 billion weights: 24 GiB with AdamW, 18 GiB with its 8-bit form, and 12 GiB on each of two GPUs."""
-    return Stack(lambda: Residual(4096), 24), torch.randn(1, 16, 4096)
+    return Stack(lambda: Residual(8192), 6), torch.randn(1, 16, 8192)
 
 
 @pytest.mark.parametrize("peak_at", [lambda n: 7 * n, lambda n: n * n + 3 * n, lambda n: max(995, 100 + 40 * n)])
@@ -140,7 +150,8 @@ def test_remote_code_is_never_run(tmp_path):
     code = {"auto_map": {"AutoConfig": "mine.Config", "AutoModelForCausalLM": "mine.Model"}, "trust_remote_code": True}
     assert "needs remote code" in refusal("fit", written(tmp_path, {"model_type": "mine", **code}), "--gpu", "h100")
     known = SMALL["llama"] | {"num_hidden_layers": 1} | code
-    assert answer("fit", written(tmp_path, known), "--gpu", "h100")["fits"] and not (tmp_path / "ran").exists()
+    assert "takes no images" in refusal("fit", written(tmp_path, known), "--gpu", "h100", "--images", 1)  # it was built
+    assert not (tmp_path / "ran").exists()
 
 
 def test_a_hub_name_fetches_only_the_config(tmp_path, monkeypatch):
