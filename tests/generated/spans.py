@@ -57,8 +57,6 @@ ALONG = {
     "written in place": lambda x, dim: x.clone().index_fill_(dim, _numbers(x, dim).flatten()[:1], 0),
     "total": lambda x, dim: x / (1 + x.square().mean()),
     "scaled by bits": lambda x, dim: x * ((_numbers(x, dim).int() % 2 + 127) * (1 << 23)).view(torch.float32),
-        x * ((_numbers(x, dim).int() % 2 + 127) * (1 << 23) + 0 * x.int()).view(torch.float32)
-    ),
     "clipped gradient": lambda x, dim: Clip.apply(x),
     "dropout": lambda x, dim: F.dropout(x, 0.25),
 }

@@ -116,9 +116,7 @@ class LoopWriter:
         elif is_fill(node):
             tile = call(_aten.empty.memory_format, (shape,), like)
         elif place.meaning is not None and counts_up(node):
-            tile = call(
-                torch.ops.prims.iota.default, (*shape,), {"start": 0, "step": 1, "requires_grad": False, **like}
-            )
+            tile = call(torch.ops.prims.iota.default, (*shape,), _FROM_ZERO | like)
         elif is_local(place) or place.part is Part.TERM:
             raise NotApplicable("it reads routed rows that were ordered or counted elsewhere")
         else:
