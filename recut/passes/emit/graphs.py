@@ -149,7 +149,7 @@ class _BackwardBuilder:
         self._latest: dict[fx.Node, fx.Node] = {}
         self._views: dict[tuple[fx.Node, ...], fx.Node] = {}
         self._inputs: dict[tuple[fx.Node, bool], fx.Node] = {}
-        self._replaying = False
+        self._replaying = self._looping = False
 
     def run(self, index: int, overwritten: int | None, is_waited_later: bool) -> None:
         """Adds one op, whose result may take the storage of a value."""
@@ -161,7 +161,7 @@ class _BackwardBuilder:
             self._load(op)
             return
         node = self._lowered.op_nodes[index]
-        self._replaying = not op.backward
+        self._replaying, self._looping = not op.backward, bool(op.inner_kernels)
         if node.op == "output":
             return
         if op.target == WAIT:
@@ -228,7 +228,8 @@ class _BackwardBuilder:
         if owner in (Owner.STEP, Owner.STATE) and self._value[node] not in self._saves:
             raise AssertionError(f"backward reads {node.name}, which the plan does not save")
         # Backward's own ops read state as they would with no recompute, unless forward has overwritten it.
-        is_copy = owner is Owner.STATE and (self._replaying or node in self._lowered.written_in_forward)
+        is_replay = self._replaying or self._looping  # a loop computes its tiles again
+        is_copy = owner is Owner.STATE and (is_replay or node in self._lowered.written_in_forward)
         return self._input(self._lowered.waits.get(node, node), is_copy)
 
     def _input(self, node: fx.Node, is_copy: bool) -> fx.Node:

@@ -71,6 +71,27 @@ def test_a_view_as_another_dtype_is_no_reshape(scale, rewrite):
     )
 
 
+@pytest.mark.parametrize("rewrite", ["tile_rows", "tile_loss"])
+@pytest.mark.parametrize("through_data", [False, True])
+def test_a_loop_reads_state_as_forward_did(rewrite, through_data):
+    class Shifted(Mlp):
+        def __init__(self):
+            super().__init__(None)
+            self.register_buffer("shift", torch.randn(64))
+
+        def forward(self, x):
+            hidden = (self.up(x) + self.shift).tanh()
+            return self.down(hidden) if rewrite == "tile_rows" else hidden.logsumexp(-1).sin()
+
+    def train(call, module):
+        loss, shift = call(torch.randn(150, 16)), module.blocks[0].shift
+        (shift.data if through_data else shift).add_(1)
+        loss.backward()
+
+    assert_matches(model := Stack(Shifted, count=1), train, {"rewrites": [rewrite]})
+    assert forms(model, rewrite)
+
+
 def test_dropout_is_not_drawn_again():
     model = Stack(lambda: Mlp(lambda up, gate: F.dropout(up.tanh(), 0.5)), count=2)
     assert_matches(model, one_step(torch.randn(150, 16)), TILED)
