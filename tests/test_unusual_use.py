@@ -95,6 +95,7 @@ def test_an_exception_in_a_replay_leaves_no_trace(way, monkeypatch):
     states = []
     for run, module in ((call, model), (reference, reference)):
         torch.manual_seed(1)
+        run(batch()).backward()  # so that a budget has its plan
         loss = run(batch())
         if module is model:
             with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError, match="in the replay"):
