@@ -1,4 +1,4 @@
-"""Holds recut's plans against the peak of Inductor's CUDA code, on a GPU or else on the rig of docs/rig.md.
+"""Holds recut's plans against the peak of Inductor's CUDA code, on a GPU or else on the rig of docs/contributing.md.
 
 `python -m benchmarks.cuda --models reference --vocabs 50280 --variants per_block` runs one row.
 A variant is stock (Inductor with no recut), none (recut with no options), a policy, min, a share of the peak with no

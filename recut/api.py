@@ -43,7 +43,7 @@ _OPTIONS_THAT_ACT = ("policy", "budget", "save_format", "rewrites", "outputs", "
 
 
 def apply(model: Model, /, **options: Any) -> Model:
-    """Sets a model or a pipeline schedule up for recompute, in place, and returns it. See docs/runtime.md.
+    """Sets a model or a pipeline schedule up for recompute, in place, and returns it. See docs/options.md.
 
     Run it eagerly, or compile it whole or block by block, before or after. A second call replaces the first.
     """
@@ -92,7 +92,7 @@ def recompute(**options: Any) -> Callable[[Target], Target]: ...
 
 
 def recompute(target: Any = None, /, **options: Any) -> Any:
-    """Makes each call of a module class, a forward or a function a region. See docs/runtime.md.
+    """Makes each call of a module class, a forward or a function a region. See docs/options.md.
 
     With another policy or a budget, each instance is set up as by `apply`.
     """

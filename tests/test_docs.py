@@ -15,6 +15,9 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 import recut
 from recut.compat import releases
+from recut.ir.hardware import PROFILES
+from recut.options import Options
+from tests.offline.support import GOLDEN, answer
 from tests.offline.support import recut as command
 from tests.support import ROOT, TINY, routed, worst_error
 
@@ -41,7 +44,7 @@ GUIDE_SECTIONS = {
     if (blocks := [block for block in re.findall(r"```(\w*)\n(.*?)```", section, re.DOTALL) if block[0] != "text"])
 }
 AUTO = '"auto", device_memory="24GiB"'  # a CPU has to be told its size
-TRAINER, FSDP = "With transformers' Trainer", "With FSDP2"
+TRAINER, TRL, PEFT, FSDP = "transformers' Trainer", "TRL", "PEFT and QLoRA", "Accelerate and FSDP2"
 
 
 @pytest.fixture
@@ -70,6 +73,7 @@ def test_a_python_example_leaves_a_model_that_trains_alike(code, group):
 
 
 def run_guide_section(title, names, budget="24GiB"):
+    names |= {"torch": torch, "recut": recut}
     for language, code in GUIDE_SECTIONS[title]:
         if language == "python":
             exec(code.replace('"auto"', AUTO if budget == "24GiB" else '"24GiB"').replace("24GiB", budget), names)
@@ -107,6 +111,34 @@ def test_the_guide_with_the_trainer(budget, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_guide_with_trl(tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    from examples.jobs import common
+
+    def inputs():
+        args = trl.SFTConfig(**common.trainer_arguments(2, output_dir=str(tmp_path), optim="sgd", learning_rate=0.1))
+        dataset = datasets.Dataset.from_dict({"text": common.texts(32)})
+        return {"model": common.language_model(), "args": args, "dataset": dataset, "tokenizer": common.tokenizer()}
+
+    names = run_guide_section(TRL, inputs(), "min")
+    plain, args, dataset, tokenizer = inputs().values()
+    trl.SFTTrainer(plain, args, train_dataset=dataset, processing_class=tokenizer).train()
+    torch.testing.assert_close(names["model"].state_dict(), plain.state_dict())
+    assert recut.plans(names["model"])[-1].replay_flops
+
+
+@pytest.mark.slow
+def test_the_guide_with_peft(tmp_path):
+    pytest.importorskip("peft")
+    model = run_guide_section(PEFT, trainer_inputs(tmp_path), "min")["model"]
+    plain, tokens = recut.remove(copy.deepcopy(model)), torch.randint(64, (2, 32))
+    for module in (model, plain):
+        module(tokens, labels=tokens).loss.backward()
+    torch.testing.assert_close(*([weight.grad for weight in module.parameters()] for module in (model, plain)))
+    assert recut.plans(model)[-1].replay_flops
+
+
+@pytest.mark.slow
 @either_budget
 def test_the_guide_with_fsdp(budget, group):
     model, (tokens, targets) = routed(SHAPE)
@@ -119,12 +151,12 @@ def test_the_guide_with_fsdp(budget, group):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("title", [title for title in GUIDE_SECTIONS if title not in (TRAINER, FSDP)])
+@pytest.mark.parametrize("title", [title for title in GUIDE_SECTIONS if title not in (TRAINER, TRL, PEFT, FSDP)])
 def test_the_rest_of_the_guide(title, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model, (tokens, targets) = routed(SHAPE)
     reference = copy.deepcopy(model)
-    names = {"torch": torch, "recut": recut, "model": model, "tokens": tokens, "targets": targets}
+    names = {"model": model, "tokens": tokens, "targets": targets}
     run_guide_section(title, names)
     if any("lowest" in code for _, code in GUIDE_SECTIONS[title]):  # the guide says that this budget is accepted
         options = {"budget": names["lowest"]}
@@ -153,7 +185,26 @@ def test_the_commands_for_dumps(tmp_path, monkeypatch):
         assert command(*shlex.split(line, comments=True)[1:]).output
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def keys(document):
+    if isinstance(document, dict):
+        return set(document) | keys(list(document.values()))
+    return {key for item in document for key in keys(item)} if isinstance(document, list) else set()
+
+
+def test_every_key_of_the_json_answers_and_of_a_profile_is_documented():
+    answers = answer("inspect", GOLDEN, "blocks.0") | answer("plan", GOLDEN, "--compare", "--policy", "none")
+    del answers["held_at_peak"], answers["stored_bytes"]  # their keys are kinds of tensor and save methods
+    manual = (ROOT / "docs" / "dumps.md").read_text()
+    assert {key for key in keys([answers, dataclasses.asdict(PROFILES["cpu"])]) if f"`{key}`" not in manual} == set()
+
+
+def test_every_option_is_documented():
+    manual = (ROOT / "docs" / "options.md").read_text()
+    undocumented = {field.name for field in dataclasses.fields(Options) if f"`{field.name}`" not in manual}
+    assert undocumented == {"marks"}  # those come from the graph, not from the user
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
@@ -161,6 +212,12 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", it.lower()).replace(" ", "-") for it in headings]
+
+
+def test_the_code_names_only_pages_that_exist():
+    files = (file for folder in ("recut", "benchmarks", "examples", "tests") for file in (ROOT / folder).rglob("*.py"))
+    named = {path for file in files for path in re.findall(r"docs/[\w-]+\.md", file.read_text())}
+    assert [path for path in named if not (ROOT / path).exists()] == []
 
 
 def test_the_readme_lists_every_page():

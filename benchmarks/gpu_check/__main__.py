@@ -1,6 +1,6 @@
 """Checks recut on one GPU, offline: gradients, peaks and step times, beside no recompute and stock checkpointing.
 
-It exits with 1 if a row failed, and with 2 if this machine cannot run it. docs/rig.md explains the table.
+It exits with 1 if a row failed, and with 2 if this machine cannot run it. docs/contributing.md says when a row fails.
 """
 
 from __future__ import annotations

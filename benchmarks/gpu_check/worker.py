@@ -45,7 +45,7 @@ def describe_machine() -> Result:
     versions = {"torch": torch.__version__, "transformers": transformers.__version__, "cuda": torch.version.cuda}
     if not torch.cuda.is_available():
         build = "sees no GPU" if torch.version.cuda or torch.version.hip else "is a build for the CPU, and uses no GPU"
-        return verdict([f"PyTorch {torch.__version__} {build}. docs/rig.md says how to run this on a simulated one."])
+        return verdict([f"PyTorch {torch.__version__} {build}. See docs/contributing.md for a simulated one."])
     import triton
 
     card, capability = torch.cuda.get_device_name(), torch.cuda.get_device_capability()

@@ -1,4 +1,4 @@
-"""Every private PyTorch name that recut uses, strings included. A PyTorch release can break only this package.
+"""The private PyTorch modules and functions that recut uses. Operators' names are in `recut.ops` and the passes.
 
 Import each name from the module that defines it.
 """

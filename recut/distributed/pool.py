@@ -51,7 +51,7 @@ class Lease:
 
 
 class BufferPool:
-    """`slots` equal buffers for a transport's payloads. See docs/buffer-pool.md.
+    """`slots` equal buffers for a transport's payloads. See docs/distributed.md.
 
     With a CUDA device and a group they are symmetric memory, so every rank must make and use the pool alike.
     """

@@ -1,4 +1,4 @@
-"""DeepEP, and its fork HybridEP. docs/deepep.md describes how recut replays them."""
+"""DeepEP, and its fork HybridEP. docs/distributed.md describes how recut replays them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The dump file's format. docs/dump-format.md describes every key.
+"""The dump file's format. docs/dumps.md gives its limits.
 
 Old dumps must open whole, so a key may be added here, with a default, but never renamed, narrowed or removed. Nothing
 but `recut.dumps.convert` uses these classes, so the planner's own are free to change.
@@ -21,94 +21,95 @@ _Constant = int | float | bool | str | None
 _Policy = Literal["none", "per_block", "chunk", "selected_blocks", "attention", "moe_expert", "unpermute", "modules"]
 
 
-class ValueJson(msgspec.Struct, gc=False):
+class ValueJson(msgspec.Struct, gc=False):  # a storage; a view has none
     name: str
-    bytes: _Size
+    bytes: _Size  # a size is a whole number, or text that `recut.ir.sizes` parses
     dtype: str = "float32"
     shape: tuple[_Size, ...] = ()
     owner: Literal["step", "weight", "input", "state", "tangent"] = "step"
     packable: bool = False  # the default save method suits it, so it is dense whatever `dense` says
-    dense: bool = False
-    mask: bool = False
+    dense: bool = False  # it has no gaps in memory
+    mask: bool = False  # it is an attention mask
 
 
 class OpJson(msgspec.Struct, gc=False):
-    name: str
-    target: str
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
+    name: str  # the node's
+    target: str  # its operator
+    inputs: tuple[int, ...]  # the values that it reads
+    outputs: tuple[int, ...]  # the values that it writes
     backward: bool = False
-    kernel: Literal["fused", "stored", "extern"] = "extern"
+    kernel: Literal["fused", "stored", "extern"] = "extern"  # stored is fused, and always written
     work: Literal["elementwise", "matmul", "grouped_matmul", "attention", "transport", "unknown"] = "elementwise"
     flops: _Size = 0
-    scratch_bytes: _Size = 0
-    pin: Literal["route", "random", "effect", "user"] | None = None
-    widens: bool = False
-    group: str = ""
-    call: int = -1
-    checkpoint: int = -1
-    source: str = ""
-    aligned_inputs: tuple[int, ...] = ()
+    scratch_bytes: _Size = 0  # allocated and freed within the call
+    pin: Literal["route", "random", "effect", "user"] | None = None  # why it never runs twice
+    widens: bool = False  # it casts to a wider float
+    group: str = ""  # a collective's process group
+    call: int = -1  # its innermost module call
+    checkpoint: int = -1  # the number of the user's checkpoint around it
+    source: str = ""  # its source line
+    aligned_inputs: tuple[int, ...] = ()  # those that it reads only at the offset that it writes
+    # Those that are no tensors, by name. A dtype, a symbolic number or an infinity is text.
     arguments: tuple[tuple[str, _Constant | tuple[_Constant, ...]], ...] = ()
-    inner_bytes: _Size = 0
-    inner_kernels: int = 0
-    streamed_bytes: _Size = 0
+    inner_bytes: _Size = 0  # for a loop over tiles: its memory traffic besides its products'
+    inner_kernels: int = 0  # the kernels that such a loop launches
+    streamed_bytes: _Size = 0  # its products' traffic in weights and sums
 
 
-class CallJson(msgspec.Struct):
+class CallJson(msgspec.Struct):  # a call of a module
     path: str
-    kind: str
+    kind: str  # its class
     parent: int = -1
 
 
 class SymbolJson(msgspec.Struct):
     name: str
-    size: _Size
-    received: bool = False
+    size: _Size  # the traced number, or an estimate over earlier symbols
+    received: bool = False  # it counts rows that `imbalance` scales
 
 
-class AlternativeJson(msgspec.Struct):
-    rewrite: str
-    replacements: tuple[tuple[int, tuple[OpJson, ...]], ...]
-    values: tuple[ValueJson, ...] = ()
-    path: str = ""
+class AlternativeJson(msgspec.Struct):  # other ops for a span
+    rewrite: str  # a plan takes together all those of one rewrite, form and number of tiles
+    replacements: tuple[tuple[int, tuple[OpJson, ...]], ...]  # an op's position, and the ops in its place
+    values: tuple[ValueJson, ...] = ()  # its own, which its ops number from the end of the graph's
+    path: str = ""  # the module that it rewrites
     form: str = ""
     tiles: int = 1
-    along: tuple[tuple[str, str], ...] = ()
+    along: tuple[tuple[str, str], ...] = ()  # the name and description of each other rewrite that comes with it
 
 
-class BlockJson(msgspec.Struct):
+class BlockJson(msgspec.Struct):  # a call of a block in a recorded step
     path: str
-    start: int
+    start: int  # with `stop`, its span of forward ops
     stop: int
-    replay_stop: int
-    saves: tuple[int, ...]
-    keepable: tuple[int, ...] = ()
-    held: tuple[int, ...] = ()
-    is_compiled: bool = False
-    must_wrap: bool = False
-    may_chain: bool = False
-    must_chain: bool = False
-    inputs: tuple[int, ...] = ()
-    backward: tuple[int, int] = (0, 0)
+    replay_stop: int  # the op after its last save
+    saves: tuple[int, ...]  # the values that autograd saves
+    keepable: tuple[int, ...] = ()  # those that a wrapper can keep
+    held: tuple[int, ...] = ()  # those that something else holds until its backward ends
+    is_compiled: bool = False  # it was captured
+    must_wrap: bool = False  # it always has a wrapper
+    may_chain: bool = False  # it may be part of a chunk
+    must_chain: bool = False  # it must be
+    inputs: tuple[int, ...] = ()  # the values that it holds as inputs, and could offload
+    backward: tuple[int, int] = (0, 0)  # if captured: its first backward op, and the op after its last
 
 
-class GraphJson(msgspec.Struct):
+class GraphJson(msgspec.Struct):  # things refer to each other by position, and -1 is none
     values: tuple[ValueJson, ...]
-    ops: tuple[OpJson, ...]
-    outputs: tuple[int, ...]
+    ops: tuple[OpJson, ...]  # forward ops come first, in the order that they run
+    outputs: tuple[int, ...]  # with `gradients`, the values that outlive the step
     gradients: tuple[int, ...]
     calls: tuple[CallJson, ...] = ()
     symbols: tuple[SymbolJson, ...] = ()
     device: str = "cpu"
-    caching_allocator: bool = False
-    splits_runs: bool = False
-    donates_saves: bool = False
-    frees_tangents: bool = False
+    caching_allocator: bool = False  # storages are rounded as on CUDA
+    splits_runs: bool = False  # unrelated parts of a run are separate kernels
+    donates_saves: bool = False  # a backward with no recompute may overwrite its saves
+    frees_tangents: bool = False  # backward frees the outputs' gradients
     alternatives: tuple[AlternativeJson, ...] = ()
-    applied: tuple[tuple[str, str, str], ...] = ()
-    declined: tuple[tuple[str, str, str], ...] = ()
-    blocks: tuple[BlockJson, ...] | None = None
+    applied: tuple[tuple[str, str, str], ...] = ()  # rewrites already in its ops: name, module path and description
+    declined: tuple[tuple[str, str, str], ...] = ()  # rewrites that do not apply: name, module path and reason
+    blocks: tuple[BlockJson, ...] | None = None  # null unless the step was recorded
 
 
 class TensorJson(msgspec.Struct, gc=False):
@@ -118,34 +119,34 @@ class TensorJson(msgspec.Struct, gc=False):
     module: str
     source: str
     reason: str
-    packed: bool = False
+    packed: bool = False  # its save method is lossy
     save_method: str | None = None
 
 
-class ScheduleJson(msgspec.Struct):
-    saves: tuple[int, ...]
-    steps: tuple[int, ...]
-    packed: tuple[int, ...] = ()
+class ScheduleJson(msgspec.Struct):  # positions are in the graph once `alternatives` have replaced their spans
+    saves: tuple[int, ...]  # values
+    steps: tuple[int, ...]  # every op that backward runs, replays included
+    packed: tuple[int, ...] = ()  # the saves that are kept as stand-ins
     save_methods: tuple[str, ...] = ()  # one for each of `packed`; empty if all use the default save method
-    unpacks: tuple[tuple[int, int], ...] = ()
-    fused: bool = True
-    overwrites: tuple[tuple[int, int], ...] = ()
+    unpacks: tuple[tuple[int, int], ...] = ()  # a position in `steps`, and the value that is loaded before it
+    fused: bool = True  # Inductor runs the unpacks
+    overwrites: tuple[tuple[int, int], ...] = ()  # a position, counting unpacks and waits, and the value replaced
     alternatives: tuple[int, ...] = ()
-    wrapped: tuple[int, ...] = ()
-    chained: bool = False
-    offloads: tuple[tuple[int, int, int], ...] = ()
-    waits: tuple[tuple[int, int], ...] = ()
+    wrapped: tuple[int, ...] = ()  # in a recorded step, the blocks that have a wrapper
+    chained: bool = False  # those are replayed as one chunk
+    offloads: tuple[tuple[int, int, int], ...] = ()  # a value, and the forward ops before its copy and its wait
+    waits: tuple[tuple[int, int], ...] = ()  # a position in `steps`, and the value that is waited for before it
 
 
-class PlanJson(msgspec.Struct):
+class PlanJson(msgspec.Struct):  # as `recut.Plan`, which docs/options.md describes
     peak_bytes: int
     saved_bytes: int
     replay_ns: int
     replay_flops: int
     replayed_transport: int
     budget_bytes: int | None
-    regions: tuple[tuple[str, str], ...]
-    sizes: tuple[tuple[str, int], ...]
+    regions: tuple[tuple[str, str], ...]  # each one's kind and module path
+    sizes: tuple[tuple[str, int], ...]  # each symbol's value
     peak_place: str
     saved: tuple[TensorJson, ...]
     replayed: tuple[TensorJson, ...]
@@ -156,7 +157,7 @@ class PlanJson(msgspec.Struct):
     host_bytes: int = 0
     hidden_ns: int = 0
     notes: tuple[str, ...] = ()
-    rewrites: tuple[tuple[str, str, str], ...] = ()
+    rewrites: tuple[tuple[str, str, str], ...] = ()  # each one's name, module path and description
 
 
 class StructureJson(msgspec.Struct):
@@ -167,13 +168,13 @@ class StructureJson(msgspec.Struct):
     transport: tuple[str, ...] = ()
 
 
-class MarkJson(msgspec.Struct):
+class MarkJson(msgspec.Struct):  # a region from `recut.apply` or the decorator
     policy: _Policy
-    checkpoints: tuple[int, ...]
-    within: bool = False
+    checkpoints: tuple[int, ...]  # the numbers in its ops' `checkpoint`
+    within: bool = False  # the policy applies within them
 
 
-class OptionsJson(msgspec.Struct):
+class OptionsJson(msgspec.Struct):  # as in docs/options.md, with the budget in bytes and the profile spelled out
     policy: tuple[_Policy, ...] = ()
     blocks: tuple[int | str, ...] = ()
     modules: tuple[str, ...] = ()
@@ -205,12 +206,12 @@ class OptionsJson(msgspec.Struct):
 class DumpJson(msgspec.Struct, kw_only=True):
     format: str = FORMAT
     version: int = 1
-    rank: int = 0
-    error: str | None = None
+    rank: int = 0  # the one that wrote it
+    error: str | None = None  # the budget error; with one, `plan` has the lowest peak
     options: OptionsJson
-    sizes: dict[str, int] = {}
-    transport: tuple[int, ...] | None = None
-    agreed_alternatives: tuple[int, ...] | None = None
-    wrappers: tuple[tuple[str, str], ...] = ()
+    sizes: dict[str, int] = {}  # symbols whose values replace the traced ones
+    transport: tuple[int, ...] | None = None  # the forward collectives, by order, that the ranks agreed to replay
+    agreed_alternatives: tuple[int, ...] | None = None  # likewise; both are null if no agreement was needed
+    wrappers: tuple[tuple[str, str], ...] = ()  # the kind and module path of each wrapper around this graph
     plan: PlanJson
     graph: GraphJson

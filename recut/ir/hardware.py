@@ -33,7 +33,7 @@ Nanoseconds = Annotated[int, msgspec.Meta(ge=0, le=10**10)]
 
 @dataclass(frozen=True)
 class Hardware:
-    """Rates that a device sustains. docs/hardware.md describes each field and its sources."""
+    """Rates that a device sustains. docs/dumps.md describes each field and its sources."""
 
     name: str
     matmul_fp32_flops: Rate
@@ -98,7 +98,7 @@ def _gpu(
     link_gb: float,
     host_gb: float,
 ) -> Hardware:
-    """A profile from datasheet peaks (dense, the link both ways), at the shares that docs/hardware.md assumes."""
+    """A profile from datasheet peaks (dense, the link both ways), at assumed shares of them."""
     return Hardware(
         name=name,
         matmul_fp32_flops=0.7 * fp32_tflops * 1e12,

@@ -51,7 +51,7 @@ def declare_op(
     flops: int | Formula | None = None,
     scratch_bytes: int | Formula | None = None,
 ) -> None:
-    """Tells recut about a custom operator. Call it before the model is compiled. See docs/operators.md.
+    """Tells recut about a custom operator. Call it before the model is compiled. See docs/runtime.md.
 
     `results` says what each tensor that it returns or writes is: "value", "route", "random", "transport" or "effect".
     `flops` and `scratch_bytes` are numbers, or functions of the operator's own arguments.

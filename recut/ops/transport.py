@@ -16,6 +16,6 @@ class TransportKind(enum.Enum):
 
 
 def transport_direction(name: str) -> TransportKind:
-    """Which way an opaque transport's operator, method or function goes. docs/deepep.md states the rule."""
+    """Which way an opaque transport's operator, method or function goes. docs/distributed.md states the rule."""
     says_combine = "combine" in name
     return TransportKind.DISPATCH if says_combine == (name in REVERSED_TRANSPORT_OPS) else TransportKind.COMBINE

@@ -48,7 +48,7 @@ class SaveMethod(abc.ABC):
 
     name: ClassVar[str]  # in options, plans and dumps
     description: ClassVar[str]  # completes "the tensor is ..."
-    is_lossy: ClassVar[bool]  # if so, it is not used for what docs/packing.md says stays exact
+    is_lossy: ClassVar[bool]  # if so, it is not used for what docs/budgets.md says stays exact
     # If so, its store and its load only start a copy, and the plan says where each is waited for.
     is_asynchronous: ClassVar[bool] = False
     tolerance: ClassVar[float] = 0.0  # the relative error in a gradient that `recut.verify` allows it

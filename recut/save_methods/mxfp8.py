@@ -1,4 +1,4 @@
-"""The MXFP8 save method: E4M3 data, with one power-of-two scale for every 32 values. See docs/packing.md."""
+"""The MXFP8 save method: E4M3 data, with one power-of-two scale for every 32 values. See docs/budgets.md."""
 
 from __future__ import annotations
 

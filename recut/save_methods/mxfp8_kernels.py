@@ -1,6 +1,6 @@
 """Packs a tensor as MXFP8 and unpacks it, with one scale for each block of its last dimension.
 
-Both directions are pointwise ops and one small reduction, which Inductor fuses. docs/packing.md gives the edge cases.
+Both directions are pointwise ops and one small reduction, which Inductor fuses. docs/budgets.md gives the edge cases.
 """
 
 from __future__ import annotations

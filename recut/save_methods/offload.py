@@ -1,4 +1,4 @@
-"""The offload save method: the tensor waits for backward in the host's memory. See docs/offload.md."""
+"""The offload save method: the tensor waits for backward in the host's memory. See docs/budgets.md."""
 
 from __future__ import annotations
 

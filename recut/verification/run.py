@@ -71,7 +71,7 @@ def verify(model: nn.Module, inputs: Any, **options: Any) -> Verified:
     `inputs` is a tensor, a tuple of arguments or a dict of keywords. A model that is set up or compiled runs that way.
     For any other, `options` are the backend's, and go to `apply` if the graph breaks. The reference is stock PyTorch
     with the same compiler. The model, its inputs and the random state stay as they were. Where the model runs
-    collectives, call this on every rank; all get one verdict. See docs/verify.md.
+    collectives, call this on every rank; all get one verdict. See docs/options.md.
     """
     root = original_module(model)
     if not isinstance(root, nn.Module):

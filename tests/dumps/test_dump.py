@@ -13,7 +13,7 @@ from recut.ir.hardware import encode_hardware, load_hardware
 from recut.offline.replan import replan
 from recut.partitioner.check import check
 from tests.offline.support import GOLDEN, PROFILE, answer
-from tests.support import ROOT, Residual, Stack, compiled
+from tests.support import Residual, Stack, compiled
 
 
 def assert_holds(new, old, path="$"):
@@ -43,21 +43,6 @@ def test_a_released_dump_opens_whole(path):
 
 def test_a_released_profile_opens_whole():
     assert_holds(json.loads(encode_hardware(load_hardware(PROFILE))), json.loads(PROFILE.read_text()))
-
-
-def keys(document):
-    if isinstance(document, dict):
-        return set(document) | keys(list(document.values()))
-    return {key for item in document for key in keys(item)} if isinstance(document, list) else set()
-
-
-def test_every_key_of_the_format_and_of_the_json_answers_is_documented():
-    dump = json.loads(encode_dump(load(GOLDEN)))
-    del dump["options"]  # they are the backend's
-    answers = answer("inspect", GOLDEN, "blocks.0") | answer("plan", GOLDEN, "--compare", "--policy", "none")
-    del answers["held_at_peak"], answers["stored_bytes"]
-    manual = "".join((ROOT / "docs" / page).read_text() for page in ("dumps.md", "dump-format.md"))
-    assert {key for key in keys([dump, answers]) if f"`{key}`" not in manual} == set()
 
 
 def run(folder, rows=32, **options):

@@ -1,4 +1,4 @@
-"""The CUDA rig: runs the CUDA build of PyTorch on a machine with no GPU. See docs/rig.md."""
+"""The CUDA rig: runs the CUDA build of PyTorch on a machine with no GPU. See docs/contributing.md."""
 
 import contextlib
 import ctypes
@@ -18,7 +18,7 @@ _overrides = []  # the library that overrides ATen's CUDA kernels, while it does
 def why_unavailable():
     """The reason that this environment can run neither a GPU nor the rig, or None."""
     if torch.version.cuda is None or importlib.util.find_spec("triton") is None:
-        return f"needs the CUDA build of PyTorch and Triton, and this is PyTorch {torch.__version__}; see docs/rig.md"
+        return f"needs Triton and the CUDA build of PyTorch, not {torch.__version__}; see docs/contributing.md"
     if _count_gpus() == 0:
         return "needs a GPU or no CUDA driver at all, and this machine has a driver that shows no GPU"
     return None

@@ -19,7 +19,7 @@ class ReplayRules:
 
 
 def replay_rules(graph: Graph, structure: Structure, regions: tuple[Region, ...]) -> ReplayRules:
-    """Applies the table in docs/policies.md. A pin outranks a region."""
+    """Applies the rules in docs/runtime.md. A pin outranks a region."""
     region_of = {index: region for region in regions for index in region.ops}
     readers = graph.forward_readers()
     outputs = set(graph.outputs)

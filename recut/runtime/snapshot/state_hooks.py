@@ -20,7 +20,7 @@ _REGISTERED: collections.OrderedDict[int, StateHook] = collections.OrderedDict()
 
 
 def register_replay_state(get_state: Callable[[], _State], set_state: Callable[[_State], object]) -> RemovableHandle:
-    """Makes every replay see some state as its forward saw it, and leave it as it was found. See docs/state.md.
+    """Makes every replay see some state as its forward saw it, and leave it as it was found. See docs/runtime.md.
 
     The handle's `remove` ends that for later forwards. The handle is also a context manager.
     """
