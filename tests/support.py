@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import json
 import re
 from pathlib import Path
 
@@ -71,6 +72,9 @@ class Count(ObserverMode):
             self._looped += len(re.findall(r"mm\b", loop.body)) + sum(
                 it.kind is OutputKind.PRODUCT for it in loop.outputs
             )
+        if op_name(op) == "recut::split_loop":
+            loop = json.loads(args[1])
+            self._looped += len(re.findall(r"mm\b", loop["body"])) + sum(it["is_product"] for it in loop["results"])
         return op(*args, **kwargs)
 
     @property

@@ -32,9 +32,9 @@ every_way = pytest.mark.parametrize("way", WAYS)
 fails = {"now": False}
 
 
-def pair(way, block=Residual, compiler="eager"):
+def pair(way, block=Residual, compiler="eager", count=2):
     """A model, its call under recut, and a copy with no recompute."""
-    model = Stack(block, count=2)
+    model = Stack(block, count)
     reference = copy.deepcopy(model)
     return model, WAYS[way](model, compiler), reference
 
@@ -91,11 +91,10 @@ class Fragile(Counting):
 
 @every_way
 def test_an_exception_in_a_replay_leaves_no_trace(way, monkeypatch):
-    model, call, reference = pair(way, Fragile)
+    model, call, reference = pair(way, Fragile, count=3)  # so that the lowest peak needs a replay
     states = []
     for run, module in ((call, model), (reference, reference)):
         torch.manual_seed(1)
-        run(batch()).backward()  # so that a budget has its plan
         loss = run(batch())
         if module is model:
             with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError, match="in the replay"):
