@@ -56,7 +56,8 @@ class Job:
     def __init__(self, way, device_bytes, loss=wide_loss, optimizer=torch.optim.AdamW):
         gc.collect()
         self.model, self.loss, self.peaks = Backbone(), loss, []
-        self.call = (WAYS | UNDER_DDP)[way](self.model, {"budget": "auto", "device_memory": device_bytes})
+        options = {"budget": "auto", "device_memory": device_bytes} if device_bytes else {"budget": "min"}
+        self.call = (WAYS | UNDER_DDP)[way](self.model, options)
         self.optimizer, self.x = optimizer(self.model.parameters()), torch.randn(2048, 128)
 
     def _step(self):
@@ -93,10 +94,10 @@ def room_is_given_back_when_the_job_grows(way):
 
 
 def a_job_within_the_margin_is_warned_and_not_refused(way):
-    lowest_bytes = max(Job(way, 54 * MIB).train(3).peaks)
+    lowest_bytes = max(Job(way, None).train(3).peaks)
     torch.compiler.reset()
     with pytest.warns(recut.BudgetWarning, match="in a step, where their share is"):
-        Job(way, int(0.97 * lowest_bytes)).train(3)
+        Job(way, int(1.05 * lowest_bytes)).train(3)
 
 
 class Hungry(torch.optim.SGD):
