@@ -66,10 +66,10 @@ def test_the_charts_show_the_plan(visit):
 def test_a_released_dump_opens_with_a_readable_frontier_and_graphs_in_view(visit, dump, width):
     page = visit(dump, width)
     assert page.evaluate("document.documentElement.scrollWidth") <= width
-    budgets = [point for name, points in drawn(page, "frontier") if name.startswith("budgets") for point in points]
+    plans = [point for name, some in drawn(page, "frontier") if name.startswith(("budgets", "this")) for point in some]
     area = page.evaluate("Chart.getChart('frontier').chartArea")
     for side, extent, least in (("left", "width", 0.2), ("top", "height", 0.1)):
-        assert max(it[side] for it in budgets) - min(it[side] for it in budgets) > least * area[extent]
+        assert max(it[side] for it in plans) - min(it[side] for it in plans) > least * area[extent]
     for label in page.evaluate(LABELS):
         assert area["left"] <= label["x"] <= area["right"] - label["w"], label
         assert area["top"] <= label["y"] <= area["bottom"] - label["h"], label

@@ -102,5 +102,5 @@ def test_a_read_before_backward_is_warned_of_once_and_then_counted():
         result["logits"].sum()
     with pytest.warns(recut.BudgetWarning, match="read before backward"):
         model(*inputs)["logits"].sum()
-    with pytest.raises(recut.BudgetError, match="600 KiB of outputs"):
+    with pytest.raises(recut.BudgetError, match="600 KiB of logits"):
         model(*inputs)
