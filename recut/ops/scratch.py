@@ -37,6 +37,9 @@ def scratch_bytes(call: OpCall, facts: OpFacts, is_cuda: bool, is_generated: boo
         return sum(map(_bytes, call.results))
     if name.startswith(_CPU_ATTENTION) and (shape := attention.shape_of(call)):
         return _cpu_attention(call, shape)
+    if not is_cuda and name in ("aten::convolution", "aten::convolution_backward"):  # in oneDNN's own layout
+        is_forward = name == "aten::convolution"
+        return _bytes(call.argument("input")) + _bytes(call.results[0] if is_forward else call.argument("grad_output"))
     if not is_cuda:  # its mask is cast to a float first
         return _bytes(call.results[0]) if name == "aten::native_dropout_backward" else 0
     if name in attention.KERNELS and (shape := attention.shape_of(call)):

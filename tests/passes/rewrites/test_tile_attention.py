@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import recut
 from benchmarks import meter
@@ -64,7 +65,29 @@ def it_sets_the_floor_of_an_uncompiled_model(name):
     assert peaks["auto"] < peaks["none"] / 2
 
 
+class Convolved(nn.Module):
+    """The short convolution before a linear attention."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(16, 256), nn.Linear(256, 16)
+        self.convolution = nn.Conv1d(256, 256, 4, padding=3, groups=256, bias=False).requires_grad_(False)
+
+    def forward(self, x):
+        return x + self.down(self.convolution(self.up(x).mT)[..., : x.shape[1]].mT)
+
+
+def a_plan_counts_the_scratch_of_a_cpus_kernels(name):
+    make = {"convolution": Convolved, "attention": Attention}[name]
+    model, x = recut.apply(Stack(make, count=2), budget="min", rewrites="none"), torch.randn(2, 1024, 16)
+    for _ in range(2):
+        model.zero_grad()
+        peak = meter.peak_of(lambda: model(x).backward())
+    assert peak <= 1.01 * recut.plans(model)[-1].peak_bytes
+
+
 PEAKS = [("it_sets_the_floor_of_an_uncompiled_model", name) for name in ("written out", "linear")]
+PEAKS += [("a_plan_counts_the_scratch_of_a_cpus_kernels", name) for name in ("convolution", "attention")]
 
 
 @pytest.mark.parametrize("case", PEAKS, ids=str)
