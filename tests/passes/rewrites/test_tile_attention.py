@@ -77,8 +77,15 @@ class Convolved(nn.Module):
         return x + self.down(self.convolution(self.up(x).mT)[..., : x.shape[1]].mT)
 
 
-def a_plan_counts_the_scratch_of_a_cpus_kernels(name):
-    make = {"convolution": Convolved, "attention": Attention}[name]
+def chunked(q, k, v):
+    """It pads transposed heads to whole chunks, which here takes no padding."""
+    padding = (0, 0, 0, -q.shape[2] % 64)
+    q, k, v = (F.pad(it, padding).unflatten(2, (-1, 64)) for it in (q, k, v))
+    return ((q @ k.mT).tanh() @ v).flatten(2, 3)
+
+
+def a_plan_counts_what_kernels_really_allocate(name):
+    make = {"convolution": Convolved, "attention": Attention, "padding": lambda: Attention(chunked, 8, 8)}[name]
     model, x = recut.apply(Stack(make, count=2), budget="min", rewrites="none"), torch.randn(2, 1024, 16)
     for _ in range(2):
         model.zero_grad()
@@ -87,7 +94,7 @@ def a_plan_counts_the_scratch_of_a_cpus_kernels(name):
 
 
 PEAKS = [("it_sets_the_floor_of_an_uncompiled_model", name) for name in ("written out", "linear")]
-PEAKS += [("a_plan_counts_the_scratch_of_a_cpus_kernels", name) for name in ("convolution", "attention")]
+PEAKS += [("a_plan_counts_what_kernels_really_allocate", name) for name in ("convolution", "attention", "padding")]
 
 
 @pytest.mark.parametrize("case", PEAKS, ids=str)
