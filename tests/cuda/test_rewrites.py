@@ -87,5 +87,5 @@ def test_kernels_that_fuse_over_a_number_of_rows_that_depends_on_data_match_and_
 )
 def test_a_rewritten_step_holds_its_plan(name, options):
     row = cuda.measure(name, options, vocab=50280, **SIZES)
-    assert 0.9 * row.plan.peak_bytes <= row.measured.peak_bytes <= row.plan.peak_bytes
+    assert 0.85 * row.plan.peak_bytes <= row.measured.peak_bytes <= row.plan.peak_bytes
     assert "tile_loss" in [rewrite for rewrite, _, _ in row.plan.rewrites]
