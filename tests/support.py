@@ -109,6 +109,17 @@ def assert_same_where_finite(got, expected, tolerance=1e-4):
     assert (got - expected)[is_finite].norm() <= tolerance * expected[is_finite].norm()
 
 
+def assert_same_step(call, model, reference, inputs, scale=1):
+    losses = []
+    for run, module in ((call, model), (reference, reference)):
+        module.zero_grad()
+        losses.append(run(*inputs))
+        (scale * losses[-1]).backward()
+    torch.testing.assert_close(*losses, equal_nan=True)
+    for weight, expected in zip(model.parameters(), reference.parameters(), strict=True):
+        assert_same_where_finite(weight.grad, expected.grad)
+
+
 def assert_matches(model, train, options, compiler="eager", tolerance=1e-5, reference_compiler=None, **settings):
     """Runs `train(call, module)` on a copy with no recompute, then on the model; gradients and buffers must agree.
 

@@ -19,9 +19,14 @@ from recut.passes.symbols import size_of
 _SAMPLE = 1 << 20  # stands for every symbol, to tell strides apart, even of a size such as s // 256
 
 
+def dense_bytes(tensor: Tensor) -> Size:
+    """The bytes of a tensor's elements, whatever its strides are."""
+    return product(tensor.element_size(), *map(size_of, tensor.shape))
+
+
 def storage_bytes(result: Tensor, pads: bool) -> Size:
     """With `pads`, Inductor lays the result out, and on a GPU it aligns every long stride of a static shape."""
-    dense = product(result.element_size(), *map(size_of, result.shape))
+    dense = dense_bytes(result)
     is_cpu = result.device.type == "cpu"  # on a fake tensor, `is_cpu` would go through the dispatcher
     if is_cpu or not isinstance(dense, int) or not dense or not all(isinstance(n, int) for n in result.stride()):
         return dense

@@ -25,7 +25,7 @@ from recut.ops import SMALL_BYTES
 from recut.options import Compiler, Options
 from recut.passes.arguments import constant_arguments
 from recut.passes.custom_ops import ReplayNeeds, draw_needs_of, replay_needs_of
-from recut.passes.layout import all_contiguous_alike, is_pointwise, memory_order, storage_bytes
+from recut.passes.layout import all_contiguous_alike, dense_bytes, is_pointwise, memory_order, storage_bytes
 from recut.passes.nodes import call_of, elements, kernel_op, name_of_node, picks_of, readers_of, result_nodes, tensors
 from recut.passes.origins import Origin, Origins
 from recut.passes.pins import checkpoint_of, pin_of
@@ -153,13 +153,9 @@ def _owner(node: fx.Node, static: bool, written: bool, origins: Origins) -> Owne
         return Owner.WEIGHT
     # Small resident state is copied if backward reads it, since code outside the graph may write it first. A larger
     # tensor is copied only if the graph itself writes it; otherwise autograd's version check guards it.
-    size = _bytes(value)
+    size = dense_bytes(value)
     small = static and isinstance(size, int) and size <= SMALL_BYTES
     return Owner.STATE if small else Owner.WEIGHT if static else Owner.INPUT
-
-
-def _bytes(tensor: torch.Tensor) -> Size:
-    return product(tensor.element_size(), *map(size_of, tensor.shape))
 
 
 def _any_on_cuda(some: Collection[torch.Tensor]) -> bool:
@@ -233,7 +229,7 @@ class GraphBuilder:
             return Value("", 0, "object", (), owner)
         dtype, shape = str(value.dtype).removeprefix("torch."), tuple(map(size_of, value.shape))
         if owner is not Owner.STEP:
-            return Value("", _bytes(value), dtype, shape, owner)
+            return Value("", dense_bytes(value), dtype, shape, owner)
         size = storage_bytes(value, pads=self._options.compiler is Compiler.INDUCTOR)
         return Value("", size, dtype, shape, owner, is_dense=memory_order(value) is not None)
 

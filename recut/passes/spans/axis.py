@@ -17,7 +17,7 @@ from recut.ops import is_built_in, is_view
 from recut.passes.drafts import JointStep, gives_tensor, shape_of_node
 from recut.passes.nodes import elements, tensors
 from recut.passes.spans import routing
-from recut.passes.spans.places import WHOLE, Part, Place, Split, is_fill, quotient, result_shapes, split_from
+from recut.passes.spans.places import Part, Place, Split, is_fill, quotient, result_shapes, split_from
 
 
 def maker_of(node: fx.Node) -> tuple[fx.Node, int]:
@@ -66,9 +66,8 @@ class Axis:
         """How a view splits, if its reader wants it at some place."""
         if (view, place) not in self._views:
             maker, position = maker_of(view)
-            passes = place.part is Part.TILE and (place.meaning is None or routing.keeps_meaning(maker))
-            is_followed = passes and is_view(maker.target) and not binds_sizes(maker)
-            self._views[view, place] = split_from(maker, position, place, self.unit) if is_followed else None
+            is_followed = is_view(maker.target) and not binds_sizes(maker)
+            self._views[view, place] = self._plainly(maker, position, place) if is_followed else None
         return self._views[view, place]
 
     def source(self, node: fx.Node, place: Place) -> tuple[fx.Node, Place]:
@@ -115,10 +114,11 @@ class Axis:
             elif is_view(user.target) and tensors(user) and (split := self._plainly(user, node, place)):
                 self._note_results(user, split)
 
-    def _plainly(self, node: fx.Node, operand: fx.Node, place: Place) -> Split | None:
+    def _plainly(self, node: fx.Node, known: fx.Node | int, place: Place) -> Split | None:
+        """A split by the labels of a call alone, from one operand or from one result by position."""
         if place.part is not Part.TILE or (place.meaning is not None and not routing.keeps_meaning(node)):
             return None
-        return split_from(node, operand, place, self.unit)
+        return split_from(node, known, place, self.unit)
 
     def _follow_operands(self, node: fx.Node) -> None:
         if node in self.splits or not may_split(self.step, node):
@@ -129,7 +129,7 @@ class Axis:
 
     def _follow_result(self, node: fx.Node, place: Place) -> None:
         """A reader wants a tensor at a place. Its maker may then be split so, and so may its other readers."""
-        if node in self._places or is_fill(node) or routing.is_local(place) or place == WHOLE:
+        if node in self._places or is_fill(node) or routing.is_local(place):
             return
         maker, position = maker_of(node)
         if maker not in self.splits and may_split(self.step, maker):

@@ -18,10 +18,10 @@ from recut.compat.nodes import sympy_expression
 from recut.ir.graph import Pin
 from recut.ops import attention, is_discrete
 from recut.passes.drafts import Draft, NotApplicable, fake, gives_tensor, shape_of_node
-from recut.passes.layout import memory_order
+from recut.passes.layout import dense_bytes, memory_order
 from recut.passes.nodes import name_of_node
 from recut.passes.spans.axis import Axis, maker_of
-from recut.passes.spans.costs import Tiling, Trace, bytes_of, is_narrow, loop_prices
+from recut.passes.spans.costs import Tiling, Trace, is_narrow, loop_prices
 from recut.passes.spans.loop import SPLIT_LOOP, LoopTensor, Number, SpanProgram
 from recut.passes.spans.places import TERM, Part, Place, Split, is_fill, is_whole_slice, quotient, result_shapes
 from recut.passes.spans.routing import is_local
@@ -128,7 +128,7 @@ class LoopWriter:
         """A tile is a view of its input, unless something needs it dense."""
         tile = self._inputs[node, place] = self._graph.placeholder(f"input{len(self._inputs)}")
         if place.part is not Part.TILE:
-            self.trace.whole_inputs.append(bytes_of(node))
+            self.trace.whole_inputs.append(dense_bytes(fake(node)))
         elif place.outer != 1 or self._is_compiled:
             self.trace.note_tensor(tile, node, place)
         else:

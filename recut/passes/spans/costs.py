@@ -14,9 +14,10 @@ from torch import fx
 from recut.ir.allocator import with_most_rounding
 from recut.ir.graph import PRODUCTS, Kernel, Op, Pin, Work
 from recut.ir.sizes import Size, evaluate, product, total
-from recut.passes.drafts import JointStep, fake, shape_of_node
+from recut.passes.drafts import JointStep, fake
+from recut.passes.layout import dense_bytes
 from recut.passes.nodes import tensors
-from recut.passes.spans.places import Part, Place, Split, result_shapes
+from recut.passes.spans.places import Part, Place, Split
 from recut.passes.symbols import size_of
 
 _LONGER = 1 << 10  # the peak is also looked for with every symbol this many times larger, where a square may lead
@@ -53,7 +54,7 @@ class Trace:
 
     def note_tensor(self, tile: fx.Node, node: fx.Node, place: Place) -> None:
         """An input, of which the loop copies a tile, or a constant."""
-        self.buffers[tile] = [_Buffer(bytes_of(node), place.part is Part.TILE)]
+        self.buffers[tile] = [_Buffer(dense_bytes(fake(node)), place.part is Part.TILE)]
 
     def base_of(self, tile: fx.Node) -> fx.Node:
         """The node whose storage a tile has."""
@@ -69,17 +70,16 @@ class Trace:
         if made in self.buffers or made in self._bases or made.op == "placeholder":  # it does nothing to a tile
             return
         self.ops.append(op := self.step.graph.ops[self.step.position[node]])
-        sizes = (_bytes(shape, it.itemsize) for shape, it in zip(result_shapes(node), tensors(node), strict=True))
-        self.buffers[made] = list(map(_Buffer, sizes, (place.part is Part.TILE for place in split.results)))
-        self._scratch[made] = _Buffer(
-            op.scratch_bytes, tensors(node)[0].device.type != "cpu"
-        )  # a CPU's is for each thread
+        results = zip(tensors(node), split.results, strict=True)
+        self.buffers[made] = [_Buffer(dense_bytes(result), place.part is Part.TILE) for result, place in results]
+        is_for_each_thread = tensors(node)[0].device.type == "cpu"  # so a tile needs all of it
+        self._scratch[made] = _Buffer(op.scratch_bytes, not is_for_each_thread)
 
     def note_product(self, node: fx.Node) -> None:
         """A product that the loop adds to its sum."""
         self.ops.append(self.step.graph.ops[self.step.position[node]])
         if is_narrow(node) and fake(node).device.type == "cpu":
-            self._adding.append(_Buffer(product(2, total(*map(bytes_of, node.all_input_nodes))), True))
+            self._adding.append(_Buffer(product(2, total(*map(dense_bytes, tensors(node.all_input_nodes)))), True))
         elif is_narrow(node):  # it may be made in parts, of under a byte for each element
             self._adding.append(_Buffer(fake(node).numel(), False))
 
@@ -114,14 +114,6 @@ class Trace:
 def is_narrow(node: fx.Node) -> bool:
     """Whether a result has floats whose sum is kept in FP32."""
     return fake(node).is_floating_point() and fake(node).itemsize < torch.float32.itemsize
-
-
-def bytes_of(node: fx.Node) -> Size:
-    return _bytes(shape_of_node(node), fake(node).itemsize)
-
-
-def _bytes(shape: Iterable[Any], itemsize: int) -> Size:
-    return product(itemsize, *map(size_of, shape))
 
 
 def _measure(symbols: Mapping[str, int], share: float) -> Callable[[Counter[_Buffer]], float]:

@@ -13,7 +13,7 @@ from recut.options import parse_options
 from recut.passes.rewrites.skip_rows import refusal
 from recut.passes.tiling import loop
 from tests.passes.rewrites.heads import LOSSES, VOCAB, WIDTH, Language, cross_entropy, forms, log_probabilities
-from tests.support import assert_same_where_finite, compiled
+from tests.support import assert_same_step, compiled
 
 
 def masked(values, labels):
@@ -71,17 +71,6 @@ def set_up(model, way):
     if way == "uncompiled":
         return recut.apply(model, policy="none", rewrites="skip_rows")
     return compiled(model, {"rewrites": "skip_rows"}, way)
-
-
-def assert_same_step(call, model, reference, inputs, scale=1):
-    losses = []
-    for run, module in ((call, model), (reference, reference)):
-        module.zero_grad()
-        losses.append(run(*inputs))
-        (scale * losses[-1]).backward()
-    torch.testing.assert_close(*losses, equal_nan=True)
-    for weight, expected in zip(model.parameters(), reference.parameters(), strict=True):
-        assert_same_where_finite(weight.grad, expected.grad)
 
 
 @pytest.mark.parametrize(

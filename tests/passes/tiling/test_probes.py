@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import recut
 from tests.passes.rewrites.heads import LOSSES, VOCAB, Language, batch, cross_entropy
-from tests.support import Count, assert_same_where_finite, compiled
+from tests.support import Count, assert_same_step, compiled
 
 
 def masked_mean(logits, labels):
@@ -40,17 +40,6 @@ def tiled(model, way, **settings):
     if way == "uncompiled":
         return recut.apply(model, policy="none", rewrites="tile_loss")
     return compiled(model, {"rewrites": "tile_loss"}, way, **settings)
-
-
-def assert_same_step(call, model, reference, inputs, scale=1):
-    losses = []
-    for run, module in ((call, model), (reference, reference)):
-        module.zero_grad()
-        losses.append(run(*inputs))
-        (scale * losses[-1]).backward()
-    torch.testing.assert_close(*losses, equal_nan=True)
-    for weight, expected in zip(model.parameters(), reference.parameters(), strict=True):
-        assert_same_where_finite(weight.grad, expected.grad)
 
 
 @pytest.mark.parametrize(
