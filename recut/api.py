@@ -21,7 +21,7 @@ from recut.compat.distributed import is_schedule, local_stages
 from recut.compat.dynamo import original_module
 from recut.compat.frames import DynamoContext, current_trace, leave_dynamo, only_inlined, run_while_tracing
 from recut.errors import OptionError
-from recut.integrations import INTEGRATIONS
+from recut.integrations import checkpointing_switch, olmo_core
 from recut.options import Policy, parse_options
 from recut.passes.marks import Marker
 from recut.runtime.replay.region_call import RegionConfig
@@ -49,8 +49,7 @@ def apply(model: Model, /, **options: Any) -> Model:
     """
     roots = _roots(model, "apply")
     if options.get("policy") is None and options.get("budget") is None:
-        for integration in INTEGRATIONS:
-            options |= integration.inherited_options(roots)
+        options |= olmo_core.inherited_options(roots)
     parsed = parse_options(options)
     if not any(map(options.get, _OPTIONS_THAT_ACT)):
         message = 'recut.apply has no effect with no policy and no budget. Add one, or say policy="none".'
@@ -58,8 +57,7 @@ def apply(model: Model, /, **options: Any) -> Model:
     assigned = configure_stages(model, roots, parsed) if is_schedule(model) else [configure_modules(roots[0], parsed)]
     for root, configs in zip(roots, assigned, strict=True):
         remove(root)
-        for integration in INTEGRATIONS:
-            integration.take_over(root)
+        olmo_core.take_over(root)
         install(configs)
     return model
 
@@ -67,8 +65,8 @@ def apply(model: Model, /, **options: Any) -> Model:
 def remove(model: Model, /) -> Model:
     """Undoes `apply`, and returns the model. A model that was never set up is left alone."""
     for root in _roots(model, "remove"):
-        for integration in INTEGRATIONS:
-            integration.give_back(root)
+        checkpointing_switch.give_back(root)
+        olmo_core.give_back(root)
         uninstall(root)
     return model
 

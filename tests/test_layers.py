@@ -107,7 +107,6 @@ def test_private_pytorch_names_are_in_compat_alone():
 
 def test_only_the_integrations_name_other_libraries_classes_and_operators():
     known = {name for table in vars(integrations).values() if isinstance(table, frozenset) for name in table}
-    known |= {name for it in integrations.INTEGRATIONS for name in it.buffer_classes}
     assert len(known) > 30
     for file in outside("integrations"):
         assert known.isdisjoint(node.value for node in nodes(file) if isinstance(node, ast.Constant)), file

@@ -25,7 +25,7 @@ from recut.compat.dynamo import (
 )
 from recut.compat.returned import Returned, returned_fields
 from recut.errors import GraphBreakError
-from recut.integrations import checkpointing_modules, refuse_checkpointing
+from recut.integrations import checkpointing_switch, refuse_checkpointing
 from recut.options import SUB_BLOCK, Options
 from recut.partitioner.analysis.blocks import find_blocks
 from recut.passes.origins import Origins
@@ -115,7 +115,7 @@ def options_for_piece(site: CallSite, origins: Origins, options: Options) -> Opt
     if site.split is None:
         return options
     for module in site.modules[:1]:
-        refuse_checkpointing(checkpointing_modules(module))
+        refuse_checkpointing(checkpointing_switch.modules_with_switch(module))
     if options.budget is None and site.modules:
         root = site.modules[0]
         if whole := _whole_stacks(root, origins, options):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -16,7 +15,7 @@ from recut.compat.aliases import tree_leaves
 from recut.compat.dynamo import has_nested_graphs
 from recut.compat.returned import Returned
 from recut.errors import GraphBreakError, OptionError, warn_of_no_effect
-from recut.integrations import INTEGRATIONS
+from recut.integrations import torchtitan
 from recut.options import SUB_BLOCK, Options, Policy, add_options
 from recut.outputs import read_fields
 from recut.passes.marks import MarkedCall, Marker, marked_calls, node_count, number_regions
@@ -63,8 +62,8 @@ def resolve_settings(graph: fx.GraphModule, site: CallSite, origins: Origins, ow
     if sum(model.budget is not None for model in models) > 1:
         refusal = GraphBreakError, _SEVERAL_BUDGETS
     try:
-        for module, integration in itertools.product(site.modules[:1], INTEGRATIONS):
-            integration.refuse_in_graph(module)
+        for path, module in site.modules[0].named_modules() if site.modules else ():
+            torchtitan.refuse_halved_counts(path or "this block", module)
         if is_piece:
             calls.append(MarkedCall(Marker(options=Options(policy=_added_policies(site, own))), 0, node_count(graph)))
             own = dataclasses.replace(own.without_budget(), policy=(), blocks=(), modules=())

@@ -14,7 +14,6 @@ from torch import nn
 
 from recut.compat.modules import is_checkpoint_wrapper
 from recut.errors import OptionError
-from recut.integrations.base import CheckpointMark, Integration
 
 _FLAG, _FUNCTION = "gradient_checkpointing", "_gradient_checkpointing_func"
 _WRAPPERS_FUNCTION = "checkpoint_fn"
@@ -33,43 +32,54 @@ def _is_on(module: nn.Module) -> bool:
 
 
 def _stays_on(module: nn.Module) -> bool:
-    return not _is_layer(module) and any(map(_is_layer, module.modules()))
+    return not is_layer(module) and any(map(is_layer, module.modules()))
 
 
-def _is_layer(module: nn.Module) -> bool:
+def is_layer(module: nn.Module) -> bool:
+    """Whether the library's checkpointing, be it on or off, would checkpoint a module whole."""
     return any(kind.__name__ == "GradientCheckpointingLayer" for kind in type(module).__mro__)
 
 
-class CheckpointingSwitch(Integration):
-    def has_checkpointing_switch(self, module: nn.Module) -> bool:
-        return hasattr(type(module), _FLAG) or _FLAG in vars(module) or is_checkpoint_wrapper(module)
+def is_parent(module: nn.Module) -> bool:
+    """Whether it would checkpoint the layers that a module holds in lists."""
+    return _FLAG in vars(module) and not is_layer(module)
 
-    def checkpoint_mark(self, module: nn.Module) -> CheckpointMark | None:
-        if _is_layer(module):
-            return CheckpointMark.LAYER
-        return CheckpointMark.PARENT if _FLAG in vars(module) else None
 
-    def take_over_checkpointing(self, module: nn.Module) -> bool:
-        own = vars(module)
-        if own.get(_WRAPPERS_FUNCTION, without_checkpoint) is not without_checkpoint and is_checkpoint_wrapper(module):
-            taken: dict[str, Any] = {_WRAPPERS_FUNCTION: without_checkpoint}
-        elif _is_on(module):
-            taken = {_FUNCTION: without_checkpoint, _FLAG: _stays_on(module)}
-        else:
-            return False
-        own.update({_TAKEN: {name: own.get(name) for name in taken}, **taken})
-        return True
+def modules_with_switch(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    """The modules on which a library could turn its own checkpointing on after the set-up, deepest first."""
+    found = [
+        (path or type(module).__name__, module)
+        for path, module in model.named_modules()
+        if hasattr(type(module), _FLAG) or _FLAG in vars(module) or is_checkpoint_wrapper(module)
+    ]
+    return sorted(found, key=lambda pair: -pair[0].count("."))
 
-    def give_back(self, model: nn.Module) -> None:
-        """If the library has since turned its switch off, it has set a function of its own, and that stays."""
-        for own in map(vars, model.modules()):
-            if any(own[name] is without_checkpoint for name in own.get(_TAKEN, ())):
-                own.update(own[_TAKEN])
-            own.pop(_TAKEN, None)
 
-    def refuse_checkpointing(self, name: str, module: nn.Module) -> None:
-        if _is_on(module) and module.training:
-            raise OptionError(
-                f"{name} has its own gradient checkpointing on, and would be recomputed twice. Turn that off, or set "
-                "the model up with recut.apply, which takes it over."
-            )
+def take_over(module: nn.Module) -> bool:
+    """Keeps a module from checkpointing, and says whether it had been told to. Called at every step."""
+    own = vars(module)
+    if own.get(_WRAPPERS_FUNCTION, without_checkpoint) is not without_checkpoint and is_checkpoint_wrapper(module):
+        taken: dict[str, Any] = {_WRAPPERS_FUNCTION: without_checkpoint}
+    elif _is_on(module):
+        taken = {_FUNCTION: without_checkpoint, _FLAG: _stays_on(module)}
+    else:
+        return False
+    own.update({_TAKEN: {name: own.get(name) for name in taken}, **taken})
+    return True
+
+
+def give_back(model: nn.Module) -> None:
+    """Undoes `take_over`. If the library has since turned its switch off, the function that it then set stays."""
+    for own in map(vars, model.modules()):
+        if any(own[name] is without_checkpoint for name in own.get(_TAKEN, ())):
+            own.update(own[_TAKEN])
+        own.pop(_TAKEN, None)
+
+
+def refuse_if_on(name: str, module: nn.Module) -> None:
+    """Raises if a module's own checkpointing is on, and has not been taken over."""
+    if _is_on(module) and module.training:
+        raise OptionError(
+            f"{name} has its own gradient checkpointing on, and would be recomputed twice. Turn that off, or set "
+            "the model up with recut.apply, which takes it over."
+        )

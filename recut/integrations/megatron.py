@@ -1,4 +1,4 @@
-"""Megatron-LM: its token dispatchers, its RNG tracker, and the metrics that its layers add to in forward."""
+"""Megatron-LM: its RNG tracker, and the metrics that its layers add to in forward."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from recut.integrations.base import Integration, StateHook, attribute_hook
+from recut.integrations.base import StateHook, attribute_hook
 
 _RANDOM = ("megatron.core.tensor_parallel.random", "megatron.core.tensor_parallel")
 _TRACKER = "_CUDA_RNG_STATE_TRACKER"
@@ -19,19 +19,16 @@ _METRICS = (
 )
 
 
-class Megatron(Integration):
-    dispatcher_classes = ("_DeepepManager", "_DeepepV2Manager", "_HybridEPManager", "_NCCLEPManager")
-
-    def state_hooks(self) -> Iterator[StateHook]:
-        """The hooks for as much of Megatron as is loaded."""
-        if (tracker := _rng_tracker()) is not None:
-            # The tracker is itself part of the state, so that the name of the open fork is rewound with it.
-            yield StateHook(lambda: (tracker, tracker.get_states()), lambda state: tracker.set_states(dict(state[1])))
-        for module, helper, name in _METRICS:
-            owner = sys.modules.get(module)
-            owner = owner if helper is None else getattr(owner, helper, None)
-            if hasattr(owner, name):
-                yield attribute_hook(owner, name, follows_effects=False)
+def state_hooks() -> Iterator[StateHook]:
+    """The hooks for as much of Megatron as is loaded."""
+    if (tracker := _rng_tracker()) is not None:
+        # The tracker is itself part of the state, so that the name of the open fork is rewound with it.
+        yield StateHook(lambda: (tracker, tracker.get_states()), lambda state: tracker.set_states(dict(state[1])))
+    for module, helper, name in _METRICS:
+        owner = sys.modules.get(module)
+        owner = owner if helper is None else getattr(owner, helper, None)
+        if hasattr(owner, name):
+            yield attribute_hook(owner, name, follows_effects=False)
 
 
 def _rng_tracker() -> Any:

@@ -10,7 +10,6 @@ from typing import Any
 from torch import nn
 
 from recut.errors import OptionError
-from recut.integrations.base import Integration
 
 _POLICIES = {
     "recompute_all_blocks_by_chunk": "chunk",
@@ -28,59 +27,58 @@ _SCRATCH = "_ep_no_sync_force_scratch_lifetime_buffers"
 _STATIC_STATE = "_ep_no_sync_rowwise_static_checkpoint_state"
 
 
-class OlmoCore(Integration):
-    # Each takes a collective to make, and must survive from a replay to its backward.
-    buffer_attributes = (
-        "_deepep_v2_runtime",
-        "_deepep_v2_runtime_cache",
-        "_ep_no_sync_shared_pool",
-        "_ep_no_sync_symm_cache",
-        "_ep_no_sync_symm_lease_pools",
-        "_ep_no_sync_static_buffer_cache",
-        "_ep_no_sync_rowwise_fp8_static_buffer_cache",
-    )
+def calls_transport(module: nn.Module) -> bool:
+    """Whether a block will call DeepEP. It makes its buffer only on first use."""
+    return bool(vars(module).get("ep_enabled") and getattr(vars(module).get("ep"), "is_deepep", False))
 
-    def calls_transport(self, module: nn.Module) -> bool:
-        """Its block makes its DeepEP buffer on first use."""
-        return bool(vars(module).get("ep_enabled") and getattr(vars(module).get("ep"), "is_deepep", False))
 
-    def inherited_options(self, models: Sequence[nn.Module]) -> dict[str, Any]:
-        is_on = any(fields.get(name) for model in models for fields in _records(model) for name in _POLICIES)
-        return from_olmo_core(*models) if is_on else {}
+def inherited_options(models: Sequence[nn.Module]) -> dict[str, Any]:
+    """The options that the models' own recompute settings stand for."""
+    is_on = any(fields.get(name) for model in models for fields in _records(model) for name in _POLICIES)
+    return from_olmo_core(*models) if is_on else {}
 
-    def take_over(self, model: nn.Module) -> None:
-        """Turns the model's own recompute off, so that nothing is recomputed twice."""
-        for own in map(vars, model.modules()):
-            if on := {name: own[name] for name in _SWITCHES if own.get(name)}:
-                own.update({name: False if value is True else None for name, value in on.items()}, **{_TAKEN: on})
 
-    def give_back(self, model: nn.Module) -> None:
-        """Undoes `take_over`."""
-        for own in map(vars, model.modules()):
-            own.update(own.pop(_TAKEN, {}))
+def take_over(model: nn.Module) -> None:
+    """Turns the model's own recompute off, so that nothing is recomputed twice."""
+    for own in map(vars, model.modules()):
+        if on := {name: own[name] for name in _SWITCHES if own.get(name)}:
+            own.update({name: False if value is True else None for name, value in on.items()}, **{_TAKEN: on})
 
-    def may_need_replay(self, module: nn.Module) -> bool:
-        """Prewarm, which switches a block to scratch buffers, may come after the set-up."""
-        return hasattr(module, _SCRATCH) or hasattr(module, _STATIC_STATE)
 
-    def needs_replay(self, module: nn.Module) -> bool:
-        """A block that saves scratch buffers does, since later blocks overwrite them."""
-        return bool(getattr(module, _SCRATCH, False) or (getattr(module, _STATIC_STATE, None) or [False])[0])
+def give_back(model: nn.Module) -> None:
+    """Undoes `take_over`."""
+    for own in map(vars, model.modules()):
+        own.update(own.pop(_TAKEN, {}))
 
-    def refuse_unreplayed(self, name: str, module: nn.Module) -> None:
-        if self.needs_replay(module):
-            raise OptionError(
-                f"{name} was switched to OLMo-core's scratch buffers ({_SCRATCH}) after recut.apply, and would not "
-                "be replayed, so later blocks would overwrite what it saves. Call recut.apply again, after prewarm."
-            )
 
-    def while_wrapped(self, module: nn.Module) -> contextlib.AbstractContextManager[None] | None:
-        return _scratch_buffers(module) if vars(module).get(_SCRATCH) is False else None
+def may_need_replay(module: nn.Module) -> bool:
+    """Whether `needs_replay` can come to be true of a module, since prewarm may come after the set-up."""
+    return hasattr(module, _SCRATCH) or hasattr(module, _STATIC_STATE)
 
-    def prepare_without_recompute(self, model: nn.Module) -> None:
-        """Makes every block lease its buffers."""
-        for block in filter(self.needs_replay, model.modules()):
-            vars(block).update({_SCRATCH: False, _STATIC_STATE: (False, True)})
+
+def needs_replay(module: nn.Module) -> bool:
+    """Whether a block's gradients are right only if it is replayed: it saves scratch that later blocks overwrite."""
+    return bool(getattr(module, _SCRATCH, False) or (getattr(module, _STATIC_STATE, None) or [False])[0])
+
+
+def refuse_unreplayed(name: str, module: nn.Module) -> None:
+    """Raises if a module with no wrapper around it has come to need one. Called at every step."""
+    if needs_replay(module):
+        raise OptionError(
+            f"{name} was switched to OLMo-core's scratch buffers ({_SCRATCH}) after recut.apply, and would not "
+            "be replayed, so later blocks would overwrite what it saves. Call recut.apply again, after prewarm."
+        )
+
+
+def while_wrapped(module: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """A context for the forward of a module that will be replayed."""
+    return _scratch_buffers(module) if vars(module).get(_SCRATCH) is False else contextlib.nullcontext()
+
+
+def prepare_without_recompute(model: nn.Module) -> None:
+    """Makes every block lease its buffers, for the reference step of `recut.verify`."""
+    for block in filter(needs_replay, model.modules()):
+        vars(block).update({_SCRATCH: False, _STATIC_STATE: (False, True)})
 
 
 @contextlib.contextmanager

@@ -10,20 +10,18 @@ from typing import Any
 import torch
 
 from recut.compat.modules import MODULE_WEIGHTS
-from recut.integrations.base import Integration
 
 _LORA = "peft.tuners.lora.layer"
 _PLAIN_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-class Peft(Integration):
-    def while_captured(self) -> contextlib.AbstractContextManager[None] | None:
-        wrapper = getattr(sys.modules.get(_LORA), "ParamWrapper", None)
-        return _activating_traceably(wrapper) if hasattr(wrapper, "_activate_lora") else None
-
-
 @contextlib.contextmanager
-def _activating_traceably(wrapper: Any) -> Iterator[None]:
+def activating_traceably() -> Iterator[None]:
+    """A context in which those adapters register none."""
+    wrapper: Any = getattr(sys.modules.get(_LORA), "ParamWrapper", None)
+    if not hasattr(wrapper, "_activate_lora"):
+        yield
+        return
     own, wrapper._activate_lora = wrapper._activate_lora, _with_merged_weight
     try:
         yield

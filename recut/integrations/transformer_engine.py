@@ -1,15 +1,15 @@
-"""Transformer Engine: its operators, its FP8 autocast, its RNG states, and the bookkeeping of delayed scaling."""
+"""Transformer Engine: its FP8 autocast, its RNG states, and the bookkeeping of delayed scaling."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
 
 from recut.errors import ReplayError
-from recut.integrations.base import Integration, RegionCheck, StateHook, attribute_hook
+from recut.integrations.base import StateHook, attribute_hook
 
 _MANAGERS = tuple(f"transformer_engine.pytorch{name}" for name in (".quantization", ".fp8", ""))
 _ACCESSORS = (("get_autocast_state", "set_autocast_state"), ("get_fp8_autocast_state", "set_fp8_autocast_state"))
@@ -19,39 +19,23 @@ _REGISTRIES = ("global_amax_buffer", "global_amax_history_buffer", "global_scale
 _OTHER_RECIPES = "use a recipe with no history, such as Float8CurrentScaling or MXFP8BlockScaling"
 
 
-class TransformerEngine(Integration):
-    hooked_packages = ("transformer_engine",)  # its classes list every layer's tensors, which no region should copy
-    permute_ops = (
-        "te_moe::permute_index_map",
-        "te_moe::permute_mask_map_fwd",
-        "te_moe::chunk_sort_fwd",
-        "te_moe::unpermute_index_map_fwd",
-        "te_moe::unpermute_mask_map_fwd",
-    )
-    transport_namespaces = ("transformer_engine_ep",)
-    reversed_transport_ops = ("transformer_engine_ep::dispatch_bwd", "transformer_engine_ep::combine_bwd")
-    buffer_classes = ("EpBuffer",)
-
-    def region_check(self, modules: Sequence[nn.Module]) -> RegionCheck | None:
-        return None if _manager() is None else _DelayedScaling(modules).check
-
-    def state_hooks(self) -> Iterator[StateHook]:
-        """The hooks for as much of Transformer Engine as is loaded."""
-        distributed = sys.modules.get("transformer_engine.pytorch.distributed")
-        if hasattr(distributed, "_ALL_ACTIVE_RNG_STATES"):
-            yield attribute_hook(distributed, "_ALL_ACTIVE_RNG_STATES")
-        if (manager := _manager()) is None:
-            return
-        fields = _fields(manager)
-        accessors = next((pair for pair in _ACCESSORS if all(hasattr(manager, name) for name in pair)), None)
-        if accessors is not None:
-            yield StateHook(getattr(manager, accessors[0]), getattr(manager, accessors[1]))
-        else:
-            yield from (attribute_hook(fields, name) for name in _settings(fields))
-        # Leaving the outermost autocast updates every scale, so one that a replay opens must not be the outermost.
-        if (depth := _depth_name(fields)) is not None:
-            yield StateHook(lambda: getattr(fields, depth), lambda it: setattr(fields, depth, it), lambda it: it + 1)
-        yield from (_empty_in_replay(fields, name) for name in _REGISTRIES if hasattr(fields, name))
+def state_hooks() -> Iterator[StateHook]:
+    """The hooks for as much of Transformer Engine as is loaded."""
+    distributed = sys.modules.get("transformer_engine.pytorch.distributed")
+    if hasattr(distributed, "_ALL_ACTIVE_RNG_STATES"):
+        yield attribute_hook(distributed, "_ALL_ACTIVE_RNG_STATES")
+    if (manager := _manager()) is None:
+        return
+    fields = _fields(manager)
+    accessors = next((pair for pair in _ACCESSORS if all(hasattr(manager, name) for name in pair)), None)
+    if accessors is not None:
+        yield StateHook(getattr(manager, accessors[0]), getattr(manager, accessors[1]))
+    else:
+        yield from (attribute_hook(fields, name) for name in _settings(fields))
+    # Leaving the outermost autocast updates every scale, so one that a replay opens must not be the outermost.
+    if (depth := _depth_name(fields)) is not None:
+        yield StateHook(lambda: getattr(fields, depth), lambda it: setattr(fields, depth, it), lambda it: it + 1)
+    yield from (_empty_in_replay(fields, name) for name in _REGISTRIES if hasattr(fields, name))
 
 
 def _manager() -> Any:
@@ -83,16 +67,17 @@ def _empty_in_replay(fields: Any, name: str) -> StateHook:
     return StateHook(get_state, lambda get: setattr(fields, name, get(name)), lambda _: {name: {}}.get)
 
 
-class _DelayedScaling:
+class DelayedScaling:
     """Refuses the regions in which delayed scaling cannot be replayed. It is made before forward.
 
     In any other region the scales and their history are small resident tensors, which a replay rewinds.
     """
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
-        depth = _depth_name(fields := _fields(_manager()))
+        manager = _manager()
+        depth = _depth_name(fields := _fields(manager))
         self._is_outside_autocast = depth is not None and getattr(fields, depth) == 0
-        layers = (module for module in modules if "fp8_meta" in vars(module))
+        layers = () if manager is None else (module for module in modules if "fp8_meta" in vars(module))
         self._histories = [(layer, _amax_history(layer)) for layer in layers]
 
     def check(self, region: str, is_reentrant: bool, rewound_bytes: int) -> None:

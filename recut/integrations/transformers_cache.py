@@ -13,19 +13,27 @@ import functools
 import inspect
 import sys
 import weakref
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from recut.compat.aliases import tree_map_only
 from recut.errors import OptionError, ReplayError
-from recut.integrations.base import SharedArguments
 
 _PLAIN_SLOTS = ("DynamicLayer", "DynamicSlidingWindowLayer")
 _USE_CACHE = "use_cache"
 _CACHE_ARGUMENTS = frozenset(("past_key_values", "cache_params", "state", "mems", "past_buckets_states", "cache"))
 _gave_no_cache: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # in their latest training call
+
+
+class SharedArguments(NamedTuple):
+    """Arguments with which equal blocks can share one graph. A block that will not trace with them gets its own."""
+
+    args: Any
+    kwargs: Any
+    finish: Callable[[Any], Any]  # takes the call's result, does what is left to do, and gives the real result
 
 
 def is_pretrained_model(module: nn.Module) -> bool:
@@ -39,6 +47,8 @@ def without_default_cache(model: Any, args: Any, kwargs: Any) -> dict[str, bool]
     The cache also stays where the result depends on it: a tuple has a place for it, and packed rows are told apart only
     when there is none.
     """
+    if not is_pretrained_model(model):
+        return {}
     names = _parameter_names(type(model).forward)
     given = dict(zip(names, args, strict=False)) | kwargs
     had_none = model in _gave_no_cache

@@ -25,7 +25,7 @@ from recut.compat.meta import EXAMPLE_VALUE
 from recut.compat.modes import ObserverMode
 from recut.compat.recompiling import CompileCall
 from recut.errors import ReplayError
-from recut.integrations import INTEGRATIONS
+from recut.integrations import olmo_core
 from recut.options import Compiler, Options, add_options, parse_options
 from recut.passes.origins import record_origins
 from recut.passes.pipeline import inductor_settings
@@ -162,8 +162,7 @@ def _run(original: nn.Module, given: Any, config: _RunConfig, reference_for: Ste
             # It keeps the set-up, idle, since the graphs must break alike for Inductor's draws to agree.
             context.enter_context(scope.entered(region=NoRecompute(), rederiver=NoRecompute()))
             context.enter_context(_Dtypes(compilers.outcome))
-            for integration in INTEGRATIONS:
-                integration.prepare_without_recompute(model)
+            olmo_core.prepare_without_recompute(model)
         call: Callable[..., Any] = model
         if config.outer is not None and inner is not None:
             call = compilers.get(config.outer)(model)

@@ -21,7 +21,7 @@ from recut.compat.frames import DynamoContext
 from recut.compat.recompiling import backend_of, compile_call
 from recut.distributed.agreement import RankLeft
 from recut.errors import NotCaptured, OptionError
-from recut.integrations import INTEGRATIONS
+from recut.integrations import traceable_libraries, transformers_cache
 from recut.ir.plan import Plan, Schedule
 from recut.ops import tensors_in
 from recut.options import Compiler, Options, parse_options
@@ -191,11 +191,8 @@ def _users_compiler(dynamo: DynamoContext) -> Options | None:
 
 def _call_as_graph(block: BlockCall, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     kind, module = block.kind, block.module
-    offers = (library.shared_arguments(module, args, kwargs) for library in INTEGRATIONS if kind.shares_arguments)
-    with contextlib.ExitStack() as contexts, scope.entered(captured_block=block):
-        for context in filter(None, (library.while_captured() for library in INTEGRATIONS)):
-            contexts.enter_context(context)
-        if (shared := next(filter(None, offers), None)) is not None:
+    with scope.entered(captured_block=block), traceable_libraries():
+        if kind.shares_arguments and (shared := transformers_cache.with_unindexed_cache(module, args, kwargs)):
             try:
                 return shared.finish(kind.tracer(module, function, shared.args, shared.kwargs))
             except NotCaptured as refusal:

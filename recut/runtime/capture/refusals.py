@@ -26,7 +26,7 @@ from recut.compat.modules import GLOBAL_HOOKS, forward_hooks
 from recut.compat.nodes import is_mutating
 from recut.compat.recompiling import has_compiled_parts
 from recut.compat.tensors import local_tensors, may_be_symmetric
-from recut.integrations import HOOKED_PACKAGES, INTEGRATIONS, TRACEABLE_PACKAGES, has_sharding_hooks, needs_replay
+from recut.integrations import HOOKED_PACKAGES, TRACEABLE_PACKAGES, has_sharding_hooks, olmo_core
 from recut.ops import SMALL_BYTES, facts_of, tensors_in
 from recut.options import Compiler
 
@@ -55,14 +55,14 @@ def refusal_before_trace(block: nn.Module) -> str | None:
         return "its submodules gather weights of their own"
     if any(map(has_compiled_parts, block.children())):
         return "a part of it is compiled"
-    if any(needs_replay(module) or _has_library_state(module) for module in block.modules()):
+    if any(map(_has_library_state, block.modules())):
         return "a library that it calls keeps state that only a wrapper restores"
     return None
 
 
 def _has_library_state(module: nn.Module) -> bool:
     packages = (kind.__module__.partition(".")[0] for kind in type(module).__mro__)
-    return not HOOKED_PACKAGES.isdisjoint(packages) or any(library.may_need_replay(module) for library in INTEGRATIONS)
+    return not HOOKED_PACKAGES.isdisjoint(packages) or olmo_core.may_need_replay(module)
 
 
 def refusal_after_trace(

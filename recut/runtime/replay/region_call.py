@@ -33,7 +33,7 @@ from recut.compat.modes import hook_caller, python_kernels
 from recut.compat.modules import GLOBAL_HOOKS
 from recut.compat.tensors import is_being_traced, running_backward, storage_key, version_of
 from recut.errors import ReplayError
-from recut.integrations import INTEGRATIONS, gathers_at_each_call, has_sharding_hooks
+from recut.integrations import gathers_at_each_call, has_sharding_hooks, transformer_engine
 from recut.ops import SMALL_BYTES
 from recut.runtime.offloads import OffloadedTensor, is_offloadable
 from recut.runtime.replay import abandoned
@@ -123,7 +123,7 @@ class RegionCall:
             self._model_call.model if self._model_call is not None else getattr(function, "__code__", type(function))
         )
         warn_of_bulk(model, region.name, reach, (*args, *kwargs.values()), named.classes)
-        self._checks = list(filter(None, (library.region_check(reach.modules) for library in INTEGRATIONS)))
+        self._delayed_scaling = transformer_engine.DelayedScaling(reach.modules)
         sharded = list(filter(has_sharding_hooks, reach.modules))
         shards, self._is_sharded = any(module is not owner for module in sharded), bool(sharded)
         self.sharded_weights = [weight for module in reach.modules if sharded for weight in module.parameters(False)]
@@ -181,8 +181,7 @@ class RegionCall:
             result = self._run(first)
         dispatched = first.rows.dispatched
         is_reentrant = self.is_reentrant(dispatched)
-        for check in self._checks:
-            check(self.region.name, is_reentrant, SMALL_BYTES)
+        self._delayed_scaling.check(self.region.name, is_reentrant, SMALL_BYTES)
         outputs = self.region.reach().add([result]).tensors
         self._returned = set(map(id, outputs))
         self._seal(first, outputs, result)

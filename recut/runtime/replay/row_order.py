@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from recut.compat.tensors import storage_key
 from recut.errors import ReplayError
-from recut.integrations import DISPATCHER_CLASSES, INTEGRATIONS
+from recut.integrations import DISPATCHER_CLASSES, olmo_core
 from recut.ops import TransportKind, cached_until_declared, name_of, tensors_in, transport_of
 from recut.ops.transport import transport_direction
 from recut.runtime.replay.transport_calls import TransportCalls, is_buffer
@@ -32,7 +32,7 @@ def holds_transport(module: nn.Module, transport_globs: tuple[str, ...] = ()) ->
         return any(base.__name__ in DISPATCHER_CLASSES for base in kind.__mro__) or is_buffer(kind, transport_globs)
 
     reach = ReachableState(is_holder_or_buffer).add([module])
-    return bool(reach.opaque) or any(it.calls_transport(inner) for inner in reach.modules for it in INTEGRATIONS)
+    return bool(reach.opaque) or any(map(olmo_core.calls_transport, reach.modules))
 
 
 class RowOrder:

@@ -11,7 +11,7 @@ from typing import Any
 
 from recut.compat.dynamo import only_forwards_calls
 from recut.compat.frames import calling_frames
-from recut.integrations import BUFFER_QUERIES, INTEGRATIONS
+from recut.integrations import BUFFER_QUERIES, is_buffer_class
 
 # The one class that defines a method's code; None if that code may be in unrelated classes, as a decorator's is.
 _DEFINED_IN: dict[tuple[CodeType, str], type | None] = {}
@@ -29,7 +29,7 @@ def is_buffer(kind: type, transport_globs: tuple[str, ...] = ()) -> bool:
 @functools.lru_cache(maxsize=4096)
 def _is_buffer(bases: tuple[type, ...], transport_globs: tuple[str, ...]) -> bool:
     for base in bases:
-        if any(it.is_buffer_class(base) for it in INTEGRATIONS) or _matches(base.__name__, transport_globs):
+        if is_buffer_class(base) or _matches(base.__name__, transport_globs):
             for function in (it for base in bases for it in vars(base).values() if inspect.isfunction(it)):
                 _DEFINED_IN[function.__code__, function.__code__.co_filename] = None  # it may be borrowed
             return True

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -17,7 +16,13 @@ from recut.compat.autograd import is_in_backward
 from recut.compat.deferring import function_mode_paused
 from recut.compat.frames import DynamoContext, entry_code
 from recut.distributed.imbalance import warn_over_budget
-from recut.integrations import INTEGRATIONS, STEP_METHODS, is_whole_result_read, take_over_checkpointing
+from recut.integrations import (
+    STEP_METHODS,
+    is_whole_result_read,
+    olmo_core,
+    take_over_checkpointing,
+    transformers_cache,
+)
 from recut.options import SUB_BLOCK, DeviceShare, Options, Policy
 from recut.outputs import keep_outputs
 from recut.passes.marks import Marker, shared_marker
@@ -104,8 +109,7 @@ class ModuleConfig:
     ) -> Any:
         options = self.budget_of.options if self.budget_of is not None else call and call.options
         if options and options.replaces_checkpointing and not _is_step_method(function):
-            for library in INTEGRATIONS:
-                kwargs = {**kwargs, **library.training_defaults(module, args, kwargs)}
+            return {**kwargs, **transformers_cache.without_default_cache(module, args, kwargs)}
         return kwargs
 
     def _as_model(self, run: Callable[[], Any], call: scope.ModelCall, dynamo: DynamoContext) -> Any:
@@ -181,9 +185,7 @@ class ModuleConfig:
             if not torch.is_grad_enabled():
                 return run()
             return self._storing(functools.partial(self._rederiving, run, args, kwargs), (args, kwargs))
-        with contextlib.ExitStack() as contexts:
-            for context in filter(None, (library.while_wrapped(module) for library in INTEGRATIONS)):
-                contexts.enter_context(context)
+        with olmo_core.while_wrapped(module):
             return self._report(wrap(region, dynamo, function, args, kwargs))
 
     def _storing(self, run: Callable[[], Any], inputs: Any) -> Any:

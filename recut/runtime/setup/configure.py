@@ -16,7 +16,7 @@ from recut.compat.dynamo import original_module
 from recut.compat.modules import is_checkpoint_wrapper
 from recut.distributed.pipeline import refuse_together, splits_backward, stage_options
 from recut.errors import OptionError
-from recut.integrations import INTEGRATIONS, needs_replay, refuse_checkpointing
+from recut.integrations import olmo_core, refuse_checkpointing, transformers_cache
 from recut.options import SUB_BLOCK, TILE_ROWS, Options, Policy, matches_nothing
 from recut.partitioner.analysis.blocks import select_blocks
 from recut.runtime.deferred.heads import head_modules, least_widening
@@ -46,7 +46,7 @@ def configure_modules(
             region = policy_region(name, policy, kind, options.structure.transport)
             if (is_opaque := holds_transport(module, region.transport_globs)) and policy is not None:
                 check_opaque(region)
-            needs_wrapper = is_opaque or options.reentrant is True or needs_replay(module)
+            needs_wrapper = is_opaque or options.reentrant is True or olmo_core.needs_replay(module)
             fields[module] |= {"path": name, "region": region, "policy": policy, "needs_wrapper": needs_wrapper}
             if policy is None:
                 budget_blocks[name] = is_opaque
@@ -70,7 +70,7 @@ def configure_modules(
         is_above = any(name == path or name.startswith(f"{path}.") for name in budget_blocks)
         if path and is_above and type(module).forward is not nn.Module.forward and module is original_module(module):
             fields[module]["budget_of"] = root
-        if options.replaces_checkpointing and any(library.has_training_defaults(module) for library in INTEGRATIONS):
+        if options.replaces_checkpointing and transformers_cache.is_pretrained_model(module):
             fields.setdefault(module, {})
     return {module: ModuleConfig(**own) for module, own in fields.items()}
 
@@ -145,7 +145,7 @@ def _is_pytorchs(kind: type[nn.Module]) -> bool:
 def _needing_replay(model: nn.Module, by_policy: Sequence[tuple[Policy, ModulesByPath]]) -> ModulesByPath:
     """The modules that are right only if they are replayed, and that no policy names."""
     named = {path for _, modules in by_policy for path in modules}
-    return {path: module for path, module in model.named_modules() if needs_replay(module) and path not in named}
+    return {path: one for path, one in model.named_modules() if olmo_core.needs_replay(one) and path not in named}
 
 
 def _matching_options(model: nn.Module, options: Options) -> Options:

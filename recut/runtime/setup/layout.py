@@ -11,8 +11,7 @@ from torch import nn
 from recut.compat.dynamo import original_module
 from recut.compat.modules import children_by_name
 from recut.errors import still_lazy
-from recut.integrations import checkpoint_mark
-from recut.integrations.base import CheckpointMark
+from recut.integrations import checkpointing_switch
 from recut.ir.graph import ModuleCall
 from recut.options import Names
 from recut.partitioner.analysis.blocks import enclosing, find_blocks, is_named_attention, named_calls
@@ -39,9 +38,8 @@ def find_layout(model: nn.Module, names: Names) -> ModuleLayout:
     if lazy := next((name for name, weight in model.named_parameters() if nn.parameter.is_lazy(weight)), None):
         raise still_lazy(lazy)
     calls, modules = _calls(model)
-    marks = list(enumerate(map(checkpoint_mark, modules)))
-    marked_layers = {index for index, mark in marks if mark is CheckpointMark.LAYER}
-    marked_parents = {index for index, mark in marks if mark is CheckpointMark.PARENT}
+    marked_layers = {index for index, module in enumerate(modules) if checkpointing_switch.is_layer(module)}
+    marked_parents = {index for index, module in enumerate(modules) if checkpointing_switch.is_parent(module)}
     blocks = find_blocks(calls, names.blocks, marked_layers, marked_parents)
 
     def where(globs: Sequence[str], what: str, test: Callable[[ModuleCall, nn.Module], object]) -> list[int]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import re
 import warnings
 from collections import defaultdict
@@ -14,7 +13,7 @@ from torch import nn
 from recut import scope
 from recut.compat.recompiling import has_compiled_parts
 from recut.errors import warn_of_no_effect
-from recut.integrations import INTEGRATIONS, NamedModules, checkpointing_modules, take_over_checkpointing
+from recut.integrations import NamedModules, checkpointing_switch, olmo_core, take_over_checkpointing
 from recut.options import Options, Policy
 from recut.runtime.capture.blocks import capture_for
 from recut.runtime.deferred.returned import ReturnedLogits
@@ -63,12 +62,12 @@ class RootConfig:
         """Takes over what a library has turned on since the last step. Raises if that would make the step wrong."""
         if self._to_check is None:
             replays = self.wrappers or self.options.budget
-            self._to_check = checkpointing_modules(model) if replays else (), self._may_miss_replay(model)
+            switches = checkpointing_switch.modules_with_switch(model) if replays else ()
+            self._to_check = switches, self._may_miss_replay(model)
         checkpointing, unwrapped = self._to_check
         self.take_over(checkpointing)
-        for (name, module), integration in itertools.product(unwrapped, INTEGRATIONS):
-            if scope.current.region is None:
-                integration.refuse_unreplayed(name, module)
+        for name, module in unwrapped if scope.current.region is None else ():
+            olmo_core.refuse_unreplayed(name, module)
 
     def warn_of_idle_options(self, model: nn.Module, called: Set[Policy | str]) -> None:
         """After an uncompiled training call of the root. Only the first is looked at."""
@@ -91,6 +90,6 @@ class RootConfig:
         return [
             (path or type(module).__name__, module)
             for path, module in model.named_modules()
-            if any(library.may_need_replay(module) for library in INTEGRATIONS)
+            if olmo_core.may_need_replay(module)
             and not any(not region or f"{path}.".startswith(f"{region}.") for _, region in self.wrappers)
         ]

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from torch.utils.hooks import RemovableHandle
 
 from recut.compat.modes import without_dispatch_modes
-from recut.integrations import INTEGRATIONS
+from recut.integrations import megatron, transformer_engine
 from recut.integrations.base import StateHook
 
 _State = TypeVar("_State")
@@ -33,8 +33,8 @@ def register_replay_state(get_state: Callable[[], _State], set_state: Callable[[
 
 
 def state_hooks() -> list[StateHook]:
-    """All the hooks that apply now."""
-    return [*(hook for it in INTEGRATIONS for hook in it.state_hooks()), *_REGISTERED.values()]
+    """All the hooks that apply now, in order: Megatron's tracker may rebind Transformer Engine's RNG states."""
+    return [*transformer_engine.state_hooks(), *megatron.state_hooks(), *_REGISTERED.values()]
 
 
 def read_states(hooks: Sequence[StateHook]) -> tuple[Any, ...]:
