@@ -5,14 +5,12 @@ from __future__ import annotations
 import dataclasses
 import enum
 import math
-import numbers
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
-
-import humanfriendly
+from numbers import Integral, Real
+from typing import Any, Literal
 
 from recut.errors import OptionError, unknown
 from recut.ir.axes import AXES
@@ -20,7 +18,7 @@ from recut.ir.hardware import Hardware, load_hardware
 from recut.save_methods import SAVE_METHODS
 from recut.save_methods.base import SaveMethod
 
-Member = TypeVar("Member", bound=enum.Enum)
+Parser = Callable[[str, Any], Any]  # from an option's name and what was given for it, to its value
 
 
 class Policy(enum.Enum):
@@ -170,6 +168,10 @@ class Options:
         """The save methods that a plan may use. With no budget, each save takes the first that suits it."""
         return (SAVE_METHODS[self.save_format],) if self.save_format else ()
 
+    def without_policy(self) -> Options:
+        """The same options, for a graph whose regions are marked on its nodes."""
+        return dataclasses.replace(self, policy=(), blocks=(), modules=())
+
     def without_save_methods(self) -> Options:
         """The same options, for a graph whose saves a wrapper drops."""
         return dataclasses.replace(self, save_format=None, save_exact=(), save_packed=(), offload=None)
@@ -185,7 +187,7 @@ def parse_options(given: Mapping[str, Any]) -> Options:
     for name in given:
         if name not in _PARSERS:
             raise unknown("option", name, _PARSERS)
-    options = Options(**{name: _PARSERS[name](value) for name, value in given.items() if value is not None})
+    options = Options(**{name: _PARSERS[name](name, value) for name, value in given.items() if value is not None})
     _check_together(options)
     return options
 
@@ -242,94 +244,97 @@ def _wrong(name: str, value: object, expected: str) -> OptionError:
     return OptionError(f"{name}={value!r} is not valid: give {expected}.")
 
 
-def _member(kind: type[Member], name: str, value: object) -> Member:
-    members = {member.value: member for member in kind}
-    if not isinstance(value, str) or value.strip().lower() not in members:
-        raise unknown(name, value, members)
-    return members[value.strip().lower()]
-
-
 def _several(value: object) -> list[Any]:
     return list(value) if isinstance(value, list | tuple | set | frozenset | range) else [value]
 
 
-def _is_number(value: object, kind: type) -> bool:
-    return isinstance(value, kind) and not isinstance(value, bool)
+def _is_number(value: Any, kind: type, least: float = -math.inf, limit: float = math.inf) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool) and least <= value < limit  # type: ignore[operator]
 
 
-def _policy(value: object) -> tuple[Policy, ...]:
-    named = {_member(Policy, "policy", name) for name in _several(value)} - {Policy.NONE}
+def _checked(expected: str, test: Callable[[Any], object], convert: Callable[[Any], Any] | None = None) -> Parser:
+    def parse(name: str, value: object) -> Any:
+        if not test(value):
+            raise _wrong(name, value, expected)
+        return convert(value) if convert else value
+
+    return parse
+
+
+def _typed(expected: str, kind: Any, convert: Callable[[Any], Any] | None = None) -> Parser:
+    return _checked(expected, lambda value: isinstance(value, kind), convert)
+
+
+def _one_of(choices: Iterable[Any]) -> Parser:
+    """For some strings, or the members of an enum."""
+    by_name = {getattr(choice, "value", choice): choice for choice in choices}
+
+    def parse(name: str, value: object) -> Any:
+        if not isinstance(value, str) or value.strip().lower() not in by_name:
+            raise unknown(name, value, by_name)
+        return by_name[value.strip().lower()]
+
+    return parse
+
+
+def _keys(expected: str, least: int = 0) -> Parser:
+    def parse(name: str, value: object) -> tuple[int | str, ...]:
+        keys = _several(value)
+        if len(keys) < least or not all(isinstance(key, str) or _is_number(key, Integral) for key in keys):
+            raise _wrong(name, value, expected)
+        return tuple(sorted({key.strip() if isinstance(key, str) else int(key) for key in keys}, key=repr))
+
+    return parse
+
+
+def _policy(name: str, value: object) -> tuple[Policy, ...]:
+    named = {_one_of(Policy)(name, part) for part in _several(value)} - {Policy.NONE}
     return tuple(policy for policy in Policy if policy in named)
-
-
-def _keys(name: str, value: object, expected: str, least: int = 0) -> tuple[int | str, ...]:
-    keys = _several(value)
-    if len(keys) < least or not all(isinstance(key, str) or _is_number(key, numbers.Integral) for key in keys):
-        raise _wrong(name, value, expected)
-    return tuple(sorted({key.strip() if isinstance(key, str) else int(key) for key in keys}, key=repr))
 
 
 _BYTES = 'a positive number of bytes, such as 2**30, "24GiB" or "24 GB"'
 
 
-def _budget(value: Any) -> int | DeviceShare | Literal["min"]:
+def _budget(name: str, value: Any) -> int | DeviceShare | Literal["min"]:
     text = value.strip().lower() if isinstance(value, str) else ""
     if text in ("min", "auto"):
         return "min" if text == "min" else DeviceShare()
     if share := re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*%", text):
         if not 0 < float(share[1]) <= 100:
-            raise _wrong("budget", value, "a share of the device above 0% and up to 100%")
+            raise _wrong(name, value, "a share of the device above 0% and up to 100%")
         return DeviceShare(float(share[1]))
-    return _bytes("budget", value, f'{_BYTES}; a share of the device, such as "85%"; "auto"; or "min"')
+    return _bytes(name, value, f'{_BYTES}; a share of the device, such as "85%"; "auto"; or "min"')
 
 
-def _bytes(name: str, value: Any, expected: str) -> int:
+def _bytes(name: str, value: Any, expected: str = _BYTES) -> int:
     count = value
     if isinstance(value, str):
-        # humanfriendly reads any word by its first letter, so it would take "24 gallons".
-        match = re.fullmatch(r"(\d[\d_]*\.?\d*|\.\d+)\s*(|b|bytes?|[kmgt](?:i?b)?|[kmgt]i)", value.strip().lower())
+        match = re.fullmatch(r"(\d[\d_]*\.?\d*|\.\d+)\s*(|b|bytes?|[kmgt]i?b?)", value.strip().lower())
         if match is None:
             raise _wrong(name, value, expected + ", with no comma")
-        number, unit = match[1].replace("_", ""), match[2]
+        number, unit = match[1].replace("_", ""), match[2] or "b"
         if unit in ("k", "m", "g", "t"):
             raise _wrong(name, value, f'"{number} {unit.upper()}iB" or "{number} {unit.upper()}B"; they differ')
-        count = float(number) * humanfriendly.parse_size(f"1 {unit.removesuffix('b')}b" if "y" not in unit else "1")
-    if not _is_number(count, numbers.Real) or not 1 <= count < math.inf:
+        count = float(number) * (1024 if "i" in unit else 1000) ** "bkmgt".index(unit[0])
+    if not _is_number(count, Real, least=1):
         raise _wrong(name, value, expected)
     return int(count)
 
 
-def _largest(value: object) -> tuple[tuple[str, int], ...]:
-    expected = 'a dict of positive whole numbers, such as {"batch": 8, "seq": 4096}'
-    if not isinstance(value, Mapping):
-        raise _wrong("largest", value, expected)
-    for axis, length in value.items():
-        if axis not in AXES:
-            raise unknown("key of largest", axis, AXES)
-        if not _is_number(length, numbers.Integral) or not 1 <= length < 1 << 40:
-            raise _wrong("largest", value, expected)
+def _largest(name: str, value: object) -> tuple[tuple[str, int], ...]:
+    if isinstance(value, Mapping) and (strange := [axis for axis in value if axis not in AXES]):
+        raise unknown("key of largest", strange[0], AXES)
+    if not isinstance(value, Mapping) or not all(_is_number(n, Integral, 1, 1 << 40) for n in value.values()):
+        raise _wrong(name, value, 'a dict of positive whole numbers, such as {"batch": 8, "seq": 4096}')
     return tuple(sorted((axis, int(length)) for axis, length in value.items()))
 
 
-def _in_flight(value: Any) -> int:
-    if not _is_number(value, numbers.Integral) or value < 1:
-        raise _wrong("in_flight", value, "a whole number of microbatches, 1 or more")
-    return int(value)
-
-
-def _imbalance(value: Any) -> float:
-    if not _is_number(value, numbers.Real) or not 1 <= value < math.inf:
-        raise _wrong("imbalance", value, "rows received over rows sent, 1 or more")
-    return float(value)
-
-
-def _structure(value: object) -> Names:
+def _structure(name: str, value: object) -> Names:
     parts = [field.name for field in dataclasses.fields(Names)]
     if not isinstance(value, Mapping):
-        raise _wrong("structure", value, 'a dict such as {"blocks": "layers.*"}')
-    for part in value:
-        if part not in parts:
-            raise unknown("structure key", part, parts)
+        raise _wrong(name, value, 'a dict such as {"blocks": "layers.*"}')
+    if strange := [part for part in value if part not in parts]:
+        raise unknown("structure key", strange[0], parts)
     return Names(**{part: _globs(f"structure[{part!r}]", globs) for part, globs in value.items()})
 
 
@@ -339,67 +344,43 @@ def _globs(name: str, value: object) -> tuple[str, ...]:
     return tuple(sorted(getattr(glob, "__name__", glob) for glob in _several(value)))
 
 
-def _save_format(value: object) -> str:
-    formats = [name for name, method in SAVE_METHODS.items() if method.is_lossy]
-    if not isinstance(value, str) or value.strip().lower() not in formats:
-        raise unknown("save_format", value, formats)
-    return value.strip().lower()
+def _save_format(name: str, value: object) -> object:
+    return _one_of(own for own, method in SAVE_METHODS.items() if method.is_lossy)(name, value)
 
 
-def _rewrites(value: object) -> object:
+def _rewrites(name: str, value: object) -> object:
     parts = [part for given in _several(value) for part in (given.split(",") if isinstance(given, str) else [given])]
-    names = {part.strip().lower() if isinstance(part, str) else repr(part) for part in parts}
-    if strange := sorted(names.difference(REWRITES, ("auto", "none"))):
-        raise unknown("rewrite", strange[0], ("auto", "none", *REWRITES))
+    names = {_one_of(("auto", "none", *REWRITES))("rewrite", part) for part in parts}
     if len(names) > 1 and not names.issubset(REWRITES):
-        raise _wrong("rewrites", value, '"auto" or "none" alone, or a list of rewrites')
-    return "auto" if "auto" in names else tuple(name for name in REWRITES if name in names)
+        raise _wrong(name, value, '"auto" or "none" alone, or a list of rewrites')
+    return "auto" if "auto" in names else tuple(rewrite for rewrite in REWRITES if rewrite in names)
 
 
-def _outputs(value: object) -> tuple[int | str, ...]:
-    expected = 'the keys, attributes or indices that a training step reads, such as ["loss"]'
-    return _keys("outputs", value, expected, least=1)
-
-
-def _reentrant(value: object) -> object:
-    if not isinstance(value, bool) and value != "auto":
-        raise _wrong("reentrant", value, '"auto", True or False')
-    return value
-
-
-def _typed(name: str, kind: Any, expected: str, convert: Callable[[Any], Any]) -> Callable[[object], Any]:
-    def parse(value: object) -> Any:
-        if not isinstance(value, kind):
-            raise _wrong(name, value, expected)
-        return convert(value)
-
-    return parse
-
-
-_PARSERS: dict[str, Callable[[Any], Any]] = {
+_SWITCH = _typed("True or False", bool)
+_PARSERS: dict[str, Parser] = {
     "policy": _policy,
-    "blocks": lambda value: _keys("blocks", value, "indices, names or globs"),
-    "modules": lambda value: _globs("modules", value),
+    "blocks": _keys("indices, names or globs"),
+    "modules": _globs,
     "budget": _budget,
-    "device_memory": lambda value: _bytes("device_memory", value, _BYTES),
+    "device_memory": _bytes,
     "largest": _largest,
-    "replay_transport": lambda value: _member(ReplayTransport, "replay_transport", value),
-    "in_flight": _in_flight,
-    "imbalance": _imbalance,
-    "hardware": _typed("hardware", str | os.PathLike, "a profile's name or file", load_hardware),
+    "replay_transport": _one_of(ReplayTransport),
+    "in_flight": _checked("a whole number of microbatches, 1 or more", lambda n: _is_number(n, Integral, 1), int),
+    "imbalance": _checked("rows received over rows sent, 1 or more", lambda n: _is_number(n, Real, 1), float),
+    "hardware": _typed("a profile's name or file", str | os.PathLike, load_hardware),
     "structure": _structure,
     "save_format": _save_format,
-    "save_exact": lambda value: _globs("save_exact", value),
-    "save_packed": lambda value: _globs("save_packed", value),
+    "save_exact": _globs,
+    "save_packed": _globs,
     "rewrites": _rewrites,
-    "outputs": _outputs,
-    "offload": lambda value: _bytes("offload", value, _BYTES),
-    "accumulate": _typed("accumulate", bool, "True or False", bool),
-    "capture": _typed("capture", bool, "True or False", bool),
-    "reentrant": _reentrant,
-    "two_batch_overlap": _typed("two_batch_overlap", bool, "True or False", bool),
-    "dump": _typed("dump", str | os.PathLike, "a folder", os.path.expanduser),
-    "compiler": lambda value: _member(Compiler, "compiler", value),
-    "inductor": _typed("inductor", Mapping, "a dict of Inductor settings", lambda value: tuple(sorted(value.items()))),
-    "mode": _typed("mode", str, "one of torch.compile's modes", str),
+    "outputs": _keys('the keys, attributes or indices that a training step reads, such as ["loss"]', least=1),
+    "offload": _bytes,
+    "accumulate": _SWITCH,
+    "capture": _SWITCH,
+    "reentrant": _checked('"auto", True or False', lambda value: isinstance(value, bool) or value == "auto"),
+    "two_batch_overlap": _SWITCH,
+    "dump": _typed("a folder", str | os.PathLike, os.path.expanduser),
+    "compiler": _one_of(Compiler),
+    "inductor": _typed("a dict of Inductor settings", Mapping, lambda value: tuple(sorted(value.items()))),
+    "mode": _typed("one of torch.compile's modes", str),
 }

@@ -35,7 +35,7 @@ LAYERS = [
     "runtime.snapshot",
     "runtime.replay",
     "runtime",
-    "runtime.share",
+    "runtime.controller",
     "runtime.capture",
     "runtime.deferred",
     "runtime.recording",

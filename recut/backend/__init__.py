@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from recut.backend.compile import compile_graph
+from recut.backend.entry import GraphEntry
 from recut.backend.variants import raising
 from recut.compat.compilers import CompiledFn
 from recut.errors import GraphBreakError, OptionError
@@ -19,6 +19,6 @@ def backend(
 ) -> CompiledFn:
     """What `backend="recut"` names. Dynamo wraps a backend's errors, so ours are raised by the returned callable."""
     try:
-        return compile_graph(graph, inputs, parse_options({"mode": mode, **(options or {})}))
+        return GraphEntry(graph, inputs, parse_options({"mode": mode, **(options or {})}))
     except (OptionError, GraphBreakError) as error:
         return raising(error)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
 import itertools
 import weakref
@@ -37,25 +36,18 @@ _WHOLE_STACKS: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyD
 
 @dataclass(frozen=True)
 class CallSite:
-    """Where a graph sits in the user's call."""
+    """Where a graph sits in the user's call. It keeps no module alive, since Dynamo's cache holds it for ever."""
 
-    modules: tuple[nn.Module, ...]  # those of the running frames, outermost first
+    references: tuple[weakref.ref[nn.Module], ...]
     split: str | None  # why the call has other graphs too, if it has
     # The traced frame's code, if this graph is the whole of that frame, and one of recut's entries called it.
     code: Any = None
     returned: Returned | None = None  # if this graph is the whole of its frame, the fields of that frame's result
 
-
-class WeakCallSite:
-    """A site that does not keep its modules alive, as Dynamo's cache would for ever."""
-
-    def __init__(self, site: CallSite) -> None:
-        self._modules = [weakref.ref(module) for module in site.modules]
-        self._rest = dataclasses.replace(site, modules=())
-
-    def get(self) -> CallSite:
-        modules = (reference() for reference in self._modules)
-        return dataclasses.replace(self._rest, modules=tuple(module for module in modules if module is not None))
+    @property
+    def modules(self) -> list[nn.Module]:
+        """Those of the running frames, outermost first."""
+        return [module for reference in self.references if (module := reference()) is not None]
 
 
 def locate_call_site(graph: fx.GraphModule) -> CallSite:
@@ -74,7 +66,8 @@ def locate_call_site(graph: fx.GraphModule) -> CallSite:
         broken = uncompiled[0] if uncompiled else code
         split = f"a break inside {broken.co_name}, {broken.co_filename}:{broken.co_firstlineno}"
     found = [*(frame.f_locals.get("self") for frame in outer), *variables.values()]
-    return CallSite(tuple(_modules(found)), split, whole, returned_fields(graph.graph) if whole else None)
+    returned = returned_fields(graph.graph) if whole else None
+    return CallSite(tuple(map(weakref.ref, _modules(found))), split, whole, returned)
 
 
 def _is_plumbing(frame: FrameType) -> bool:
@@ -125,7 +118,7 @@ def options_for_piece(site: CallSite, origins: Origins, options: Options) -> Opt
         touched = [call.path for call in origins.calls] + [paths.get(module, "") for module in site.modules]
         whole = _WHOLE_STACKS.get(root, set())
         if whole and not any(path.startswith(f"{stack}.") for path in touched for stack in whole):
-            return dataclasses.replace(options, policy=(), blocks=(), modules=())
+            return options.without_policy()
     what = "the budget" if options.budget else f"policy {', '.join(repr(policy.value) for policy in options.policy)}"
     raise GraphBreakError(
         f"{what} spans several graphs, and the backend sees one at a time. The graph breaks because of: {site.split}.\n"

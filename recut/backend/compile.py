@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
+import copy
 import dataclasses
+import functools
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,7 @@ from torch import fx
 
 from recut import ops, scope
 from recut.backend import plan_cache
-from recut.backend.call_site import WeakCallSite, locate_call_site
-from recut.backend.entry import GraphEntry
-from recut.backend.settings import GraphSettings, drop_outputs, resolve_settings
+from recut.backend.settings import GraphSettings, drop_outputs
 from recut.backend.variants import CompiledGraph, Request, Variant, raising
 from recut.compat.compilers import (
     CompiledFn,
@@ -29,9 +28,7 @@ from recut.compat.compilers import (
 from recut.compat.dynamo import compile_scope, copy_graph, fake_inputs, guard_count, guards_since, uncounted_on_failure
 from recut.compat.joint import is_nested_region
 from recut.compat.meta import EXAMPLE_VALUE
-from recut.compat.nodes import bind_sizes_read_from_inputs, size_hint
-from recut.compat.recompiling import copy_backend_options, on_recompile_limit
-from recut.compat.returned import guarded_training_flag
+from recut.compat.nodes import size_hint
 from recut.distributed.agreement import own_rank
 from recut.dumps.dump import make_dump
 from recut.dumps.write import save
@@ -44,9 +41,8 @@ from recut.partitioner.planner import make_plan
 from recut.passes.alternatives import Offered
 from recut.passes.emit.graphs import emit
 from recut.passes.marks import tag_checkpoints
-from recut.passes.origins import Origins, record_origins
+from recut.passes.origins import Origins
 from recut.passes.pipeline import inductor_settings, lower_joint
-from recut.passes.rewrites.causal_masks import drop_causal_masks
 from recut.passes.rewrites.dropout import DECOMPOSITIONS
 from recut.passes.rewrites.expose_sizes import expose_sizes
 from recut.passes.rewrites.tile_loss import loss_decompositions
@@ -59,84 +55,49 @@ log = logging.getLogger("recut")
 _Halves = tuple[fx.GraphModule, fx.GraphModule]
 
 
-def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any], options: Options) -> CompiledFn:
-    """Compiles one Dynamo graph. Dynamo will run it under any set-up that its guards allow, each with its own plan."""
-    bind_sizes_read_from_inputs(graph.graph)
-    site = locate_call_site(graph)
-    step = scope.current.model_call
-    if options.outputs is not None and not all(map(guarded_training_flag, site.modules[:1])):
-        options = dataclasses.replace(options, outputs=None)
-    origins = record_origins(graph, inputs, (*([step.model] if step else ()), *site.modules))
-    source = _DynamoGraph(graph, fake_inputs(inputs), origins, compile_scope(), guard_count())
-    setting = resolve_settings(graph, site, origins, options)
-    drop_causal_masks(graph, reads_inputs=bool(setting.options.allowed_rewrites))
-    first = source.build(setting, inputs, inputs)
-    source.guards = guard_count()
-    copy_backend_options()
-    # A set-up from `recut.apply` falls back on wrappers, unless other ranks go on with their graphs.
-    if isinstance(first, CompiledGraph) and setting.options.budget and (options.budget or first.meets_ranks):
-        on_recompile_limit(first.refuse_uncompiled)
-    weak_site = WeakCallSite(site)
-    return GraphEntry(
-        graph,
-        weak_site,
-        (setting, first),
-        resolve=lambda: resolve_settings(graph, weak_site.get(), origins, options),
-        build=source.rebuild,
-    )
+class DynamoGraph:
+    """A graph that Dynamo has given the backend, and what it takes to compile it again once Dynamo has returned."""
 
+    def __init__(self, graph: fx.GraphModule, inputs: Sequence[Any], origins: Origins) -> None:
+        self._graph, self._fakes, self._origins, self._reenter = graph, fake_inputs(inputs), origins, compile_scope()
+        self._checked_guards = 0  # how many Dynamo itself checks
 
-@dataclasses.dataclass
-class _DynamoGraph:
-    """A Dynamo graph, and what it takes to compile it again once Dynamo has returned."""
-
-    graph: fx.GraphModule
-    fakes: list[Any]
-    origins: Origins
-    reenter: Callable[[], contextlib.AbstractContextManager[None]]
-    guards: int
-
-    def rebuild(self, setting: GraphSettings, args: Sequence[Any]) -> CompiledFn:
-        with self.reenter(), without_graph_cache():
-            return self.build(setting, self.fakes, args, late=True)
-
-    def build(
-        self, setting: GraphSettings, inputs: Sequence[Any], args: Sequence[Any], late: bool = False
-    ) -> CompiledFn:
-        """`inputs` are for the compiler, and may be fake. `args` are those of the call that is waiting."""
-        graph, options = copy_graph(self.graph), setting.options
+    def build(self, setting: GraphSettings, inputs: Sequence[Any] | None = None) -> CompiledFn:
+        """Compiles it with some settings. `inputs` are given only while Dynamo is waiting for the backend."""
+        graph, options = copy_graph(self._graph), setting.options
         tag_checkpoints(graph, setting.checkpoints)
         drop_outputs(graph, setting.unread)
         signature = expose_sizes(graph, observe=setting.observes_sizes)
-
-        def recompile(request: Request) -> Variant:
-            with self.reenter(), without_graph_cache():
-                variant = _Compilation(self.origins, setting, request).run(graph, self.fakes)
-                assert isinstance(variant, Variant)
-                variant = dataclasses.replace(variant, accepts=guards_since(self.guards))
-            return _unless_guards_fail(variant, dict(request.sizes))
-
+        request = Request("min" if isinstance(options.budget, DeviceShare) else options.budget, options.in_flight)
+        recompile = functools.partial(self._compile_late, graph, setting)
         try:
-            request = Request(budget="min" if isinstance(options.budget, DeviceShare) else None)
-            first = _Compilation(self.origins, setting, request).run(graph, inputs)
+            if inputs is None:
+                first = recompile(request)
+            else:
+                first = _Compilation(self._origins, setting, request).run(graph, inputs)
         except (OptionError, GraphBreakError) as error:
-            return raising(error)
-        if not isinstance(first, Variant):
-            return (lambda *args: signature.users_results(first(*args))) if signature.observed else first
-        variant = dataclasses.replace(first, accepts=guards_since(self.guards)) if late else first
-        return CompiledGraph(variant, recompile, signature, options)
+            first = raising(error)
+        if inputs is not None:
+            self._checked_guards = guard_count()
+        if isinstance(first, Variant):
+            return CompiledGraph(first, recompile, signature, options)
+        return (lambda *args: signature.users_results(first(*args))) if signature.observed else first
 
-
-def _unless_guards_fail(variant: Variant, sizes: dict[str, int]) -> Variant:
-    """A variant is compiled at the sizes that Dynamo traced, and its code may assume what is false of larger ones."""
-    if not isinstance(variant.plan, Plan) or variant.accepts(sizes):
-        return variant
-    error = BudgetError(
-        "inputs of this size need the graph compiled again, but that code holds only for sizes like those of the first "
-        "call. Call with this input first, or under a budget give the largest input as `largest`.",
-        variant.plan.peak_bytes,
-    )
-    return dataclasses.replace(variant, plan=error, run=raising(error))
+    def _compile_late(self, graph: fx.GraphModule, setting: GraphSettings, request: Request) -> Any:
+        """It compiles at the sizes that Dynamo traced, so the code may assume what is false of larger ones."""
+        with self._reenter(), without_graph_cache():
+            variant = _Compilation(self._origins, setting, request).run(graph, self._fakes)
+            accepts = guards_since(self._checked_guards)
+        if not isinstance(variant, Variant):
+            return variant
+        if not isinstance(variant.plan, Plan) or accepts(dict(request.sizes)):
+            return dataclasses.replace(variant, accepts=accepts)
+        error = BudgetError(
+            "inputs of this size need the graph compiled again, but that code holds only for sizes like those of the "
+            "first call. Call with this input first, or under a budget give the largest input as `largest`.",
+            variant.plan.peak_bytes,
+        )
+        return dataclasses.replace(variant, plan=error, run=raising(error))
 
 
 @dataclasses.dataclass
@@ -145,17 +106,16 @@ class _Compilation:
 
     origins: Origins
     setting: GraphSettings
-    request: Request = dataclasses.field(default_factory=Request)
+    request: Request
     cached: plan_cache.CacheEntry | None = None
     graph: Graph | None = None
     plan: Plan | None = None
     rereads: Rereads = NO_REREADS
 
-    @property
+    @functools.cached_property
     def options(self) -> Options:
-        options = self.setting.options
-        in_flight, budget = self.request.in_flight or options.in_flight, self.request.budget or options.budget
-        return dataclasses.replace(options, in_flight=in_flight, budget=budget, device_memory=None)
+        budget, in_flight = self.request.budget, self.request.in_flight
+        return dataclasses.replace(self.setting.options, budget=budget, in_flight=in_flight, device_memory=None)
 
     def _sizes(self, graph: Graph) -> dict[str, int]:
         return at_largest(graph, dict(self.request.sizes), self.options.largest)
@@ -172,7 +132,7 @@ class _Compilation:
                     run = self._compile(copy_graph(module), inputs, key)
         except BudgetError as error:
             assert self.graph is not None
-            return self._publish(self.graph, error, raising(error))
+            return self._publish(self.graph, copy.copy(error), raising(error))  # a copy has no traceback
         made = plan_cache.CacheEntry(self.graph, self.plan, self.rereads)
         record = made if self.plan or not self.cached else self.cached
         if record != self.cached:
@@ -238,23 +198,12 @@ class _Compilation:
             for value in inputs
             if isinstance(value, torch.Tensor | torch.SymInt)
         ]
-        request = (
-            dataclasses.replace(self.options, dump=None),
-            self.options.offered_rewrites,
-            self.request.sizes,
-            self.request.agreed,
-        )
+        options = dataclasses.replace(self.options, dump=None), self.options.offered_rewrites
         setting = self.setting.refusal is None, self.setting.may_replay, self.setting.checkpoints
-        context = (
-            torch.is_grad_enabled(),
-            bool(state_hooks()),
-            setting,
-            self.origins.calls,
-            sorted(self.origins.weights),
-        )
-        return plan_cache.cache_key(
-            [body.code for body in bodies], marks, layouts, request, context, ops.declarations_key()
-        )
+        origins = marks, self.origins.calls, sorted(self.origins.weights)
+        state = torch.is_grad_enabled(), bool(state_hooks()), ops.declarations_key()
+        code = [body.code for body in bodies]
+        return plan_cache.cache_key(code, layouts, self.request, options, setting, origins, state)
 
 
 def partition_nested(joint: fx.GraphModule, outputs: int, origins: Origins, setting: GraphSettings) -> _Halves:

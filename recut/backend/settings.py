@@ -56,7 +56,7 @@ def resolve_settings(graph: fx.GraphModule, site: CallSite, origins: Origins, ow
         models.append(step.options if is_whole else step.options.without_budget())
     options = Options()
     for model in models:
-        options = add_options(options, dataclasses.replace(model, policy=(), blocks=(), modules=()))
+        options = add_options(options, model.without_policy())
     holds_budget = options.budget is not None
     refusal: Refusal | None = None
     if sum(model.budget is not None for model in models) > 1:
@@ -66,7 +66,7 @@ def resolve_settings(graph: fx.GraphModule, site: CallSite, origins: Origins, ow
             torchtitan.refuse_halved_counts(path or "this block", module)
         if is_piece:
             calls.append(MarkedCall(Marker(options=Options(policy=_added_policies(site, own))), 0, node_count(graph)))
-            own = dataclasses.replace(own.without_budget(), policy=(), blocks=(), modules=())
+            own = own.without_budget().without_policy()
         else:
             own = options_for_piece(site, origins, own)
     except (GraphBreakError, OptionError) as error:
@@ -106,7 +106,7 @@ def drop_outputs(graph: fx.GraphModule, unread: Collection[int]) -> None:
     """Makes a Dynamo graph return None in some places, so that what it returned there need never be made."""
     if unread:
         output = graph.graph.output_node()
-        output.args = (tuple(None if at in unread else it for at, it in enumerate(tree_leaves(output.args))),)
+        output.args = (tuple(None if at in unread else node for at, node in enumerate(tree_leaves(output.args))),)
         graph.recompile()
 
 

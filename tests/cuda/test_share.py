@@ -9,9 +9,8 @@ import torch
 
 import recut
 from recut.options import parse_options
-from recut.runtime.in_flight import InFlight
-from recut.runtime.share import accelerator
-from recut.runtime.share.budget import DeviceBudget
+from recut.runtime.controller import accelerator
+from recut.runtime.controller.share import controller_for
 from tests.support import Residual, Stack
 
 MIB, GIB = 2**20, 2**30
@@ -71,11 +70,11 @@ class CountersDouble:
         self.stats |= {f"{kind}_bytes.all.current": allocated for kind in ("allocated", "reserved")}
         monkeypatch.setattr(torch.accelerator, "memory_stats", lambda _: self.stats)
         monkeypatch.setattr(torch.accelerator, "get_memory_info", lambda _: (free, 80 * GIB))
-        self.budget = DeviceBudget(parse_options({"budget": "auto"}), InFlight())
+        self.budget = controller_for(parse_options({"budget": "auto"}))
 
     def budget_gib(self):
         self.budget.begin_batch([torch.ones(1).cuda()])
-        return pytest.approx(self.budget.bytes / GIB, abs=0.41)
+        return pytest.approx(self.budget.options.budget / GIB, abs=0.41)
 
 
 def test_the_allocators_own_limit_is_kept(monkeypatch):

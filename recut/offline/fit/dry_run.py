@@ -146,7 +146,7 @@ class _DryBudget(StepBudget):
 
     def _captured_blocks(self, *_: Any) -> CapturedBlocks:
         kind = _StockBlocks if self._budget_bytes is None else CapturedBlocks
-        return kind(self._in_flight * len(self._blocks), self._budget_bytes, True, Leeway())
+        return kind(self.controller.options.in_flight * len(self._blocks), self._budget_bytes, Leeway())
 
     def _backward_ended(self, step: StepPlanner, in_flight: int) -> None:
         self.recorded = step.recorded

@@ -29,6 +29,7 @@ from recut.options import Options, parse_options
 from recut.partitioner.planner import make_plan
 from recut.partitioner.problem import costs_of
 from recut.partitioner.simulate import simulate
+from recut.runtime.controller.base import Controller
 from recut.runtime.recording.step import RecordedStep
 from recut.runtime.recording.step_planner import StepPlan, StepPlanner
 
@@ -208,14 +209,14 @@ class Estimate:
 
     @functools.cached_property
     def _plain_graph(self) -> Graph:
-        return self._planner(is_stock=True).recorded.graph(self.options.imbalance).graph
+        return self._planner(is_stock=True).recorded.graph(self.options).graph
 
     def _planner(self, is_stock: bool, **changes: Any) -> StepPlanner:
         job, recorded = self.job, self.model.recorded(self.job, None if is_stock else self.budget_bytes)
         gathered = {weight.path: weight.bytes for weight in self.model.weights if weight.shards(job) > 1}
         whole_bytes = sum(weight.bytes for weight in self.model.weights if weight.is_trained)
         recorded.assume_sharding(gathered, self.state.gradient_bytes / max(1, whole_bytes))
-        return StepPlanner(recorded, dataclasses.replace(self.options, **changes), {}, ())
+        return StepPlanner(recorded, Controller(dataclasses.replace(self.options, **changes)))
 
     def _plan(self, budget: int | Literal["min"]) -> tuple[Plan, int]:
         """A plan, and the time of its graph before the plan adds any. It raises BudgetError."""
@@ -224,9 +225,9 @@ class Estimate:
             graph, options, sizes = self.model.whole_graph(self.job)
             plan = make_plan(graph, dataclasses.replace(options, budget=budget, hardware=own.hardware), sizes)
             return plan, self._time_ns(graph, sizes)
-        planned = self._planner(is_stock=False, budget=budget).plan(own.in_flight)
+        planned = self._planner(is_stock=False, budget=budget).plan()
         if isinstance(planned, StepPlan) and planned.head_room.whole:  # later steps have room for the whole logits
-            planned = self._planner(is_stock=True, budget=budget).plan(own.in_flight)
+            planned = self._planner(is_stock=True, budget=budget).plan()
         if isinstance(planned, BudgetError):
             raise planned
         return planned.plan, self._time_ns(planned.graph)

@@ -44,9 +44,8 @@ class CapturedBlocks:
     as when a batch is the first with a mask, they all take their lowest peak.
     """
 
-    def __init__(self, copies: int, budget: int | None, is_recorded: bool, leeway: Leeway) -> None:
-        self._copies, self._budget, self._is_recorded = max(1, copies), budget, is_recorded
-        self._expected, self._leeway = leeway.expected, leeway
+    def __init__(self, copies: int, budget: int | None, leeway: Leeway) -> None:
+        self._copies, self._budget, self._expected, self._leeway = max(1, copies), budget, leeway.expected, leeway
         self._count = 0  # of the calls so far
         # How much more than expected the blocks have saved, and one of them has worked with, or has been given.
         self._saved_bytes = self._working_bytes = self._given_bytes = 0
@@ -100,22 +99,13 @@ class CapturedBlocks:
                 return found
         return planner.lowest(sizes, self._copies, agreed)
 
-    def run(
-        self, planner: BlockPlanner, chosen: ChosenSchedule, block: BlockCall, args: Sequence[Any]
-    ) -> tuple[Sequence[Any], Any]:
-        """Returns the call's results, and its CapturedRun if the forward is being recorded."""
-        graph, sizes = planner.graph, chosen.sizes
+    def run(self, graph: BlockGraph, chosen: ChosenSchedule, block: BlockCall, args: Sequence[Any]) -> Sequence[Any]:
+        """Calls a block in a forward that is not being recorded."""
         ran = graph.run(chosen.schedule, args, chosen.offloaded, block.kind.wrap_from_now_on)
-        if self._is_recorded:
-            real = (*sizes, *ran.observed.items())
-            assumed = real if _excess(graph, sizes, ran.observed) else sizes
-            footprint, given_bytes = graph.footprint(chosen.schedule, real), _given_bytes(args)
-            run = CapturedRun(graph, chosen.schedule, footprint, real, assumed, given_bytes, ran.copied_bytes)
-            return ran.results, run
         if chosen.plan is not None and self._budget is not None:
             excess = self._measure_growth(graph, chosen, ran.observed)
             self.excess = self.excess or (excess and excess.replace(graph.path, block.path, 1))
-        return ran.results, None
+        return ran.results
 
     def _measure_growth(self, graph: BlockGraph, chosen: ChosenSchedule, observed: dict[str, int]) -> str | None:
         """Counts what a call took beyond its plan. Returns a sentence on any size from data that was over it."""
@@ -131,6 +121,17 @@ class CapturedBlocks:
             self._working_bytes = max(self._working_bytes, own.peak_bytes - expected.peak_bytes - saved_bytes)
             self.relief_bytes += max(0, expected.saved_bytes - own.saved_bytes) if self.is_short else 0
         return excess
+
+
+def record_run(
+    graph: BlockGraph, chosen: ChosenSchedule, block: BlockCall, args: Sequence[Any]
+) -> tuple[Sequence[Any], CapturedRun]:
+    """Calls a block in a forward that is being recorded."""
+    ran = graph.run(chosen.schedule, args, chosen.offloaded, block.kind.wrap_from_now_on)
+    real = (*chosen.sizes, *ran.observed.items())
+    assumed = real if _excess(graph, chosen.sizes, ran.observed) else chosen.sizes
+    footprint, given_bytes = graph.footprint(chosen.schedule, real), _given_bytes(args)
+    return ran.results, CapturedRun(graph, chosen.schedule, footprint, real, assumed, given_bytes, ran.copied_bytes)
 
 
 def _footprint(plan: CapturedPlan, times: float) -> Footprint:

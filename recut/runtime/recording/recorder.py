@@ -87,6 +87,7 @@ class ForwardRecorder:
         self.tables, self.deliveries = GraphTables(resident), Deliveries()
         self.blocks: list[BlockRecord] = []
         self.marks: list[Mark] = []  # the policy's regions within blocks
+        self.groups: dict[str, None] = {}  # the process groups that its blocks use
         self.uncaptured: list[tuple[str, str]] = []  # each block that could not be captured, with the reason
         self.node_saves: dict[int, list[int]] = defaultdict(list)  # by autograd node
         self.node_deliveries: dict[int, int] = {}

@@ -28,12 +28,15 @@ class InputSignature:
     largest: _Shapes  # the same, with the lengths of the `largest` option
     scale: float  # how many times as many tokens that is
 
-    def overshoot(self, other: InputSignature) -> float:
-        """How many times larger than its own another call's inputs are: 1 if they are not, and infinite if unlike."""
+    def growth(self, other: InputSignature) -> float:
+        """How many times its memory another call may take: 1 if that is no larger, and infinite if it is unlike.
+
+        No tensor is taken to grow faster than the square of the tokens, as attention's scores do.
+        """
         if self.form != other.form:
             return math.inf
         pairs = (zip(new, own, strict=True) for new, own in zip(other.shapes, self.largest, strict=True))
-        return max((math.prod(max(1, new / max(1, own)) for new, own in sizes) for sizes in pairs), default=1)
+        return max((math.prod(max(1, new / max(1, own)) for new, own in sizes) for sizes in pairs), default=1) ** 2
 
 
 def describe_inputs(

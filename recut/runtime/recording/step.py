@@ -15,10 +15,11 @@ from recut.compat.autograd import nodes_since, sequence_number
 from recut.compat.tensors import local_tensors
 from recut.ir.graph import Graph, Op, Owner, RecordedBlock, Value, Work
 from recut.ir.plan import Plan, Schedule
-from recut.options import CAPTURE
+from recut.options import CAPTURE, Options
 from recut.passes.rewrites.expose_sizes import Sizes
 from recut.runtime.capture.call import Offloaded
 from recut.runtime.capture.graph import BlockGraph
+from recut.runtime.controller.meter import OutsideMemory
 from recut.runtime.deferred.heads import Heads
 from recut.runtime.deferred.running import LOOP_TARGETS
 from recut.runtime.recording.backward import SHARDED_COPIES, RecordedBackward, sharding_bytes
@@ -29,7 +30,6 @@ from recut.runtime.recording.recorder import BlockRecord, ForwardRecorder
 from recut.runtime.recording.splice import BlockShare, Spliced, shares_of, splice
 from recut.runtime.recording.tables import GraphTables, routed_size, rows_symbol, symbols_of
 from recut.runtime.replay.recorded_results import ResultKey
-from recut.runtime.share.meter import Bounds
 from recut.save_methods import SAVE_METHODS
 from recut.save_methods.base import SaveMethod
 from recut.save_methods.offload import Offload
@@ -75,13 +75,12 @@ class RecordedStep:
         heads: Sequence[Heads],
     ) -> None:
         self.recorder = recorder
-        self.accumulates = False  # each weight's gradient is resident, and is added to as soon as autograd has it
         self.scale = 1.0  # how many times as many tokens the largest input has
         self.heads = [logits.record for own in heads for logits in own.logits]
         self._declined = tuple(line for own in heads for line in own.declined)
         self._declined += tuple((CAPTURE, *pair) for pair in recorder.uncaptured)
         self.outside = PeakEstimate()  # for a part of the root: what the rest of the step takes
-        self.after_return = Bounds()  # under a share: what other code was measured to add before backward
+        self.after_return = OutsideMemory()  # under a share: what other code was measured to add before backward
         self.has_backward = False
         roots = [
             out for out in outputs if out.grad_fn is not None and sequence_number(out.grad_fn) >= recorder.first_node
@@ -125,29 +124,33 @@ class RecordedStep:
         self._alive.intersection_update(self.recorder.tables.live.values())
 
     @property
-    def measured_nodes(self) -> int:
-        return len(self._meter.costs)
+    def knowledge(self) -> object:
+        """A value that changes whenever more is learned of the step. A loss may come after the model has returned."""
+        tiled = [len(head.runs) for head in self.heads]
+        return self.has_backward, len(self._meter.costs), self.outside, self.after_return.bounds, tiled
 
-    def graph(self, imbalance: float, is_lower_bound: bool = False, as_recorded: bool = False) -> StepGraph:
+    def graph(self, options: Options, is_lower_bound: bool = False, as_recorded: bool = False) -> StepGraph:
         """With `is_lower_bound`, all that is only estimated is left out. `as_recorded` is the step as it ran.
 
-        Routed bytes follow `imbalance`, for which a budget must leave room. FLOPs stay as they were recorded.
+        Routed bytes follow `imbalance`, for which a budget must leave room. FLOPs stay as they were recorded. With
+        `accumulate`, each weight's gradient is resident, and is added to as soon as autograd has it.
         """
         recorder, tables = self.recorder, self.recorder.tables.copy()
         deliveries, count = recorder.deliveries.all, len(tables.ops)
         outputs, held = self._outputs_and_held(tables, is_lower_bound)
         if is_lower_bound:
             _forget_late_frees(tables)
-        after_bytes = self.after_return.least_bytes if is_lower_bound else self.after_return.most_bytes
+        after = self.after_return.bounds
+        after_bytes = after.least_bytes if is_lower_bound else after.most_bytes
         if after_bytes or not is_lower_bound:  # what the caller drops before backward has still lived until here
             tables.add_op("return", sorted(self._at_return - self._alive), scratch_bytes=after_bytes)
         builder = RecordedBackward(recorder, tables, self._meter.costs, is_lower_bound)
-        other_bytes = 0 if self.accumulates else self._other_gradient_bytes
+        other_bytes = 0 if options.accumulate else self._other_gradient_bytes
         others = [tables.add_bytes(other_bytes)] if other_bytes else []
         outside_bytes = self.outside.least_bytes if is_lower_bound else self.outside.likely_bytes
         if outside_bytes or others:
             builder.add_op("outside", (), others, scratch_bytes=max(0, outside_bytes - other_bytes))
-        others += [] if is_lower_bound else self._add_late_losses(builder, tables)
+        others += [] if is_lower_bound else self._add_late_losses(builder, tables, options.accumulate)
         builder.seed(self._used_roots(is_lower_bound))
         builder.run(self._nodes, held, self._at_return, self._shard)
         if sharding := sharding_bytes(recorder.blocks) + self._root_weight_bytes:
@@ -163,7 +166,7 @@ class RecordedStep:
             values=tuple(values),
             ops=tuple(ops),
             outputs=tuple(sorted(outputs)),
-            gradients=(*(builder.unreduced() if self.accumulates else builder.gradients.values()), *others),
+            gradients=(*(builder.unreduced() if options.accumulate else builder.gradients.values()), *others),
             calls=tuple(tables.calls),
             symbols=symbols_of(deliveries),
             device=recorder.device,
@@ -176,9 +179,8 @@ class RecordedStep:
                 for at, block in enumerate(recorder.blocks)
             ),
         )
-        sizes = {
-            rows_symbol(at): got.rows for at, got in enumerate(deliveries) if got.rows > imbalance * got.balanced_rows
-        }
+        over = (pair for pair in enumerate(deliveries) if pair[1].rows > options.imbalance * pair[1].balanced_rows)
+        sizes = {rows_symbol(at): delivery.rows for at, delivery in over}
         scale = 1.0 if is_lower_bound or as_recorded else self.scale
         if scale > 1:
             graph = with_more_tokens(graph, scale, [*builder.gradients.values(), *others])
@@ -189,11 +191,11 @@ class RecordedStep:
         graph, spliced = splice(graph, runs, scale)
         return StepGraph(graph, sizes, spliced)
 
-    def _add_late_losses(self, builder: RecordedBackward, tables: GraphTables) -> list[int]:
+    def _add_late_losses(self, builder: RecordedBackward, tables: GraphTables, accumulates: bool) -> list[int]:
         """One op for the tiled losses that the caller ran, which nothing recorded. Returns their weights' gradients."""
         if not (runs := [run for head in self.heads for run in head.runs if run.is_late]):
             return []
-        gradient_bytes = 0 if self.accumulates else sum(run.gradient_bytes for run in runs)
+        gradient_bytes = 0 if accumulates else sum(run.gradient_bytes for run in runs)
         peak_bytes = sum(run.operand_bytes + run.chain.made_bytes for run in runs)
         peak_bytes += max(run.chain.tile_bytes for run in runs)
         gradients = [tables.add_bytes(gradient_bytes)]

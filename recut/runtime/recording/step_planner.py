@@ -6,9 +6,9 @@ import copy
 import dataclasses
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from recut.distributed.agreement import own_rank
 from recut.distributed.imbalance import warn_over_budget
@@ -20,17 +20,14 @@ from recut.ir.plan import Plan
 from recut.options import Compiler, Names, Options
 from recut.partitioner.describe import advice_on_peak, budget_error
 from recut.partitioner.planner import chunk_fits, make_plan, peak_with_every_wrapper
+from recut.runtime.controller.base import Controller
 from recut.runtime.progress import noting_if_slow
 from recut.runtime.recording.deliveries import Place
 from recut.runtime.recording.head_room import HeadRoom, with_head_room
 from recut.runtime.recording.step import BlockPlan, CapturedPlan, RecordedStep, StepGraph
 from recut.runtime.recording.tables import rows_symbol
-from recut.runtime.share.meter import Bounds, OutsideMemory
 
 log = logging.getLogger("recut")
-
-# What forward saves a byte more of is taken to grow by up to this many at the peak, with its gradient.
-_GROWTH = 2
 
 
 class StepPlan(NamedTuple):
@@ -45,153 +42,124 @@ class StepPlan(NamedTuple):
     slack: float  # how many times its peak would fit in what the budget has not reserved; infinite for the lowest peak
 
 
+class Allowances(NamedTuple):
+    """What a plan leaves room for, beyond the step as it was recorded."""
+
+    reserved_bytes: int = 0  # for tensors that have been larger in another call with these inputs
+    headroom: float = 0.0  # the share of the budget to leave for inputs that keep growing
+    retains_graph: bool = False  # a backward has kept its saves, which are then counted as one more forward's
+    creates_graph: bool = False  # a backward was itself differentiated, which no plan covers
+
+
 class StepPlanner:
-    """A recorded step with the sizes that it was recorded at.
+    """Plans a recorded step for whatever its controller says at the time.
 
     Its memory is known in two forms. The *likely* one includes estimates, and plans are made for it. The *least* one
-    leaves them out, and only if that does not fit is the budget refused. Under a share of the device it must not fit
-    `limit_bytes` either, and there is no plan until `outside` has been measured.
+    leaves them out, and only if that fits neither the budget nor the controller's limit is the step refused.
     """
 
-    def __init__(
-        self, recorded: RecordedStep, options: Options, saved_bytes: Mapping[Place, int], groups: Sequence[str]
-    ) -> None:
-        self.recorded, self.saved_bytes, self.groups = recorded, saved_bytes, groups
-        self.reserved_bytes = 0  # for tensors that have been larger in another call with these inputs
-        self.is_retained = False  # a backward has kept its saves, which are then counted as one more forward's
-        self.creates_graph = False  # a backward was itself differentiated, which no plan covers
+    def __init__(self, recorded: RecordedStep, controller: Controller) -> None:
+        self.recorded, self.controller, self.allowances = recorded, controller, Allowances()
         self.awaits_backward: Callable[[], bool] = lambda: False
-        self.outside: OutsideMemory | None = None
-        self.limit_bytes = self._least_bytes = 0  # the latter is the lower bound, if no plan fitted the budget
-        self.headroom = 0.0  # the share of the budget to leave for inputs that keep growing
-        compilers = {block.captured.graph.options.compiler for block in recorded.recorder.blocks if block.captured}
-        compiler = Compiler.INDUCTOR if Compiler.INDUCTOR in compilers else Compiler.EAGER
-        marks = tuple(recorded.recorder.marks)
-        plain = dataclasses.replace(options, policy=(), blocks=(), modules=(), structure=Names(), marks=marks)
-        self._options = dataclasses.replace(plain, compiler=compiler, inductor=(), mode=None, device_memory=None)
+        self._least_bytes = 0  # the lower bound, if no plan fitted the budget
         self._latest: tuple[object, StepPlan | BudgetError] | None = None
-        self.follow(options)
 
-    def follow(self, options: Options) -> None:
-        """Takes a new budget, and whether gradients are resident."""
-        self._options = dataclasses.replace(self._options, budget=options.budget, accumulate=options.accumulate)
-        self.recorded.accumulates = options.accumulate
+    def allow(self, **changes: Any) -> None:
+        """Changes some of its allowances."""
+        self.allowances = self.allowances._replace(**changes)
 
     @property
     def is_waiting(self) -> bool:
         """Whether calls must take the lowest peak until more is known."""
-        return self.awaits_backward() or (self.outside is not None and self.outside.bounds is None)
-
-    def learn(self, outside: Bounds, is_full_size: bool, tolerance_bytes: int) -> int:
-        """Takes what a step added outside the model. Returns how much more that may be than plans allowed for."""
-        assert self.outside is not None
-        before = self.recorded.after_return
-        self.outside.learn(outside, is_full_size, tolerance_bytes)
-        self.recorded.after_return = self.outside.bounds or before
-        return max(0, self.recorded.after_return.most_bytes - before.most_bytes)
+        return self.awaits_backward() or (self.controller.is_measuring and not self.recorded.after_return.is_measured)
 
     def early_error(self) -> BudgetError | None:
         """At the end of forward: the error, if it is already certain that no plan fits."""
-        options = self._options
-        if not isinstance(options.budget, int):
+        options, limit_bytes = self.controller.options, self.controller.limit_bytes
+        budget = options.budget
+        if not isinstance(budget, int) or self.recorded_peak(True, options.in_flight) <= max(budget, limit_bytes):
             return None
-        if self.recorded_peak(True, options.in_flight) <= max(options.budget, self.limit_bytes):
-            return None
-        result = self.plan(options.in_flight)
-        return result if isinstance(result, BudgetError) else None
+        return result if isinstance(result := self.plan(), BudgetError) else None
 
-    def warn_if_recorded_over(self, in_flight: int) -> None:
-        """After the backward of the step that was recorded."""
-        budget = self._options.budget
-        if isinstance(budget, int) and (peak_bytes := self.recorded_peak(in_flight=in_flight)) > budget:
-            warn_over_budget(
-                f"it was recorded before it had a plan, and may have peaked at {show_bytes(peak_bytes)} of a "
-                f"budget of {show_bytes(budget)}."
-            )
-
-    def plan(self, in_flight: int) -> StepPlan | BudgetError:
+    def plan(self) -> StepPlan | BudgetError:
         """The plan for what is known now."""
-        recorded = self.recorded
-        learned = recorded.has_backward, recorded.measured_nodes, recorded.outside, recorded.after_return
-        tiled = [len(head.runs) for head in recorded.heads]  # a loss may come after the model has returned
-        key = in_flight, self._options, learned, tiled, self.reserved_bytes, self.is_retained, self.creates_graph
+        key = self.controller.options, self.allowances, self.recorded.knowledge
         if self._latest is None or self._latest[0] != key or self._is_refusal_outdated():
             with noting_if_slow("planning the recorded step"):
-                self._latest = key, self._plan(dataclasses.replace(self._options, in_flight=in_flight))
+                self._latest = key, self._plan(self._options())
         return self._latest[1]
-
-    def _is_refusal_outdated(self) -> bool:
-        is_refused = self._latest is not None and isinstance(self._latest[1], BudgetError)
-        return self.outside is not None and is_refused != (self._least_bytes > max(1, self.limit_bytes))
-
-    def growth_bytes(self, saved_bytes: Mapping[Place, int], scale: float = 1.0) -> int:
-        """How much higher than planned a forward that saved these bytes may peak. Routed rows have an allowance."""
-        allowed = dict.fromkeys(saved_bytes, 1.0)
-        for delivery in self.recorded.recorder.deliveries.all:
-            allowance = delivery.assumed_rows(self._options.imbalance) / max(1, delivery.rows)
-            allowed[delivery.place] = max(allowed.get(delivery.place, 1.0), allowance)
-        grown = (
-            size - max(scale, self.recorded.scale) * allowed[place] * self.saved_bytes.get(place, 0)
-            for place, size in saved_bytes.items()
-        )
-        return _GROWTH * int(sum(max(0, size) for size in grown))
 
     def recorded_peak(self, is_lower_bound: bool = False, in_flight: int = 1) -> int:
         """The peak of the step as it was recorded."""
-        graph = self.recorded.graph(self._options.imbalance, is_lower_bound, as_recorded=True).graph
+        options = dataclasses.replace(self._options(), in_flight=in_flight)
+        graph = self.recorded.graph(options, is_lower_bound, as_recorded=True).graph
         deliveries = [] if is_lower_bound else self.recorded.recorder.deliveries.all
         rows = {rows_symbol(at): delivery.rows for at, delivery in enumerate(deliveries)}
-        return peak_with_every_wrapper(graph, dataclasses.replace(self._options, in_flight=in_flight), rows)
+        return peak_with_every_wrapper(graph, options, rows)
+
+    def _options(self) -> Options:
+        """The controller's, with the regions and the compiler that the record shows."""
+        recorder = self.recorded.recorder
+        compilers = {block.captured.graph.options.compiler for block in recorder.blocks if block.captured}
+        compiler = Compiler.INDUCTOR if Compiler.INDUCTOR in compilers else Compiler.EAGER
+        options = dataclasses.replace(self.controller.options.without_policy(), structure=Names(), device_memory=None)
+        return dataclasses.replace(options, marks=tuple(recorder.marks), compiler=compiler, inductor=(), mode=None)
+
+    def _is_refusal_outdated(self) -> bool:
+        """The limit of a share moves with each batch, which is worth a new plan only if the answer changes."""
+        is_refused = self._latest is not None and isinstance(self._latest[1], BudgetError)
+        return self.controller.is_measuring and is_refused != (self._least_bytes > max(1, self.controller.limit_bytes))
 
     def _plan(self, options: Options) -> StepPlan | BudgetError:
-        step, budget, self._least_bytes = self.recorded.graph(options.imbalance), options.budget, 0
-        unreserved = (
-            max(1, int(budget * (1 - self.headroom)) - self.reserved_bytes) if isinstance(budget, int) else budget
-        )
-        target = "min" if self.creates_graph else unreserved
-        in_flight = options.in_flight + 1 if self.is_retained else options.in_flight
+        step, allowed, self._least_bytes = self.recorded.graph(options), self.allowances, 0
+        budget = options.budget if isinstance(options.budget, int) else None
+        target = None
+        if budget is not None and not allowed.creates_graph:
+            target = max(1, int(budget * (1 - allowed.headroom)) - allowed.reserved_bytes)
+        in_flight = options.in_flight + 1 if allowed.retains_graph else options.in_flight
+        wanted = dataclasses.replace(options, budget=target or "min", in_flight=in_flight)
         try:
-            plan = make_plan(step.graph, dataclasses.replace(options, budget=target, in_flight=in_flight), step.sizes)
+            plan = make_plan(step.graph, wanted, step.sizes)
         except BudgetError as error:
-            assert isinstance(budget, int)
-            lowest = dataclasses.replace(options, budget="min")
-            plan = make_plan(step.graph, lowest, step.sizes)
-            least = self.recorded.graph(options.imbalance, is_lower_bound=True)
-            if plan.peak_bytes > budget and self.recorded.scale > 1 and self.recorded.has_backward:
-                warn_over_budget(
-                    f"by an estimate from this smaller input, the largest peaks at {show_bytes(plan.peak_bytes)} of a "
-                    f"budget of {show_bytes(budget)}."
-                )
-            limit_bytes = max(budget, self.limit_bytes)
-            if plan.peak_bytes > budget:
-                self._least_bytes = make_plan(least.graph, lowest, least.sizes).peak_bytes
-            if self._least_bytes > limit_bytes:
-                refusal = (
-                    self._refusal(step.graph, plan, limit_bytes)
-                    if target != limit_bytes or self.is_retained or plan.peak_bytes < self.recorded_peak()
-                    else copy.copy(error)
-                )
-                self._dump(step, options, refusal)
-                return refusal
-        plan = dataclasses.replace(plan, budget_bytes=budget if isinstance(budget, int) else None)
+            if isinstance(lowest := self._lowest_or_refusal(step, options, wanted, error), BudgetError):
+                self._dump(step, options, lowest)
+                return lowest
+            plan = lowest
+        plan = dataclasses.replace(plan, budget_bytes=budget)
         self._dump(step, options, plan)
-        plan, room = with_head_room(step.graph, plan, self.recorded.heads, target if isinstance(target, int) else None)
+        plan, room = with_head_room(step.graph, plan, self.recorded.heads, target)
         log.info("%s", plan)
-        fits_as_chunk = len(self.groups) == 1 and (plan.schedule.chained or chunk_fits(step.graph, options, step.sizes))
+        has_one_group = len(self.recorded.recorder.groups) == 1
+        fits_as_chunk = has_one_group and (plan.schedule.chained or chunk_fits(step.graph, options, step.sizes))
         blocks = self.recorded.block_plans(step, plan)
         wrappers = ((name, own) for (name, _), own in blocks.items() if isinstance(own, BlockPlan) and own.is_wrapped)
         repeating = frozenset(name for name, own in wrappers if own.repeats_collectives)
-        slack = (
-            max(1.0, (budget - self.reserved_bytes) / max(1, plan.peak_bytes)) if isinstance(budget, int) else math.inf
-        )
+        slack = math.inf if budget is None else max(1.0, (budget - allowed.reserved_bytes) / max(1, plan.peak_bytes))
         return StepPlan(step.graph, plan, blocks, fits_as_chunk, room, repeating, slack)
 
-    def _refusal(self, graph: Graph, lowest: Plan, budget: int) -> BudgetError:
-        """A budget must also hold the step that is recorded."""
-        peak_bytes = max(lowest.peak_bytes, self.recorded_peak())
-        return budget_error(
-            dataclasses.replace(lowest, peak_bytes=peak_bytes), budget, *advice_on_peak(graph, self._options, lowest)
-        )
+    def _lowest_or_refusal(
+        self, step: StepGraph, options: Options, wanted: Options, error: BudgetError
+    ) -> Plan | BudgetError:
+        """For a step whose likely form has no plan with the `wanted` options."""
+        budget, lowest = options.budget, dataclasses.replace(options, budget="min")
+        assert isinstance(budget, int)
+        plan, limit_bytes = make_plan(step.graph, lowest, step.sizes), max(budget, self.controller.limit_bytes)
+        if plan.peak_bytes <= budget:
+            return plan
+        if self.recorded.scale > 1 and self.recorded.has_backward:
+            warn_over_budget(
+                f"by an estimate from this smaller input, the largest peaks at {show_bytes(plan.peak_bytes)} of a "
+                f"budget of {show_bytes(budget)}."
+            )
+        least = self.recorded.graph(options, is_lower_bound=True)
+        self._least_bytes = make_plan(least.graph, lowest, least.sizes).peak_bytes
+        if self._least_bytes <= limit_bytes:
+            return plan
+        peak_bytes = max(plan.peak_bytes, self.recorded_peak())  # a budget must also hold the step that is recorded
+        if (wanted.budget, wanted.in_flight, peak_bytes) == (limit_bytes, options.in_flight, plan.peak_bytes):
+            return copy.copy(error)
+        advice = advice_on_peak(step.graph, options, plan)
+        return budget_error(dataclasses.replace(plan, peak_bytes=peak_bytes), limit_bytes, *advice)
 
     def _dump(self, step: StepGraph, options: Options, plan: Plan | BudgetError) -> None:
         if options.dump is not None and (self.recorded.has_backward or isinstance(plan, BudgetError)):

@@ -23,7 +23,7 @@ from recut.integrations import (
     take_over_checkpointing,
     transformers_cache,
 )
-from recut.options import SUB_BLOCK, DeviceShare, Options, Policy
+from recut.options import SUB_BLOCK, Options, Policy
 from recut.outputs import keep_outputs
 from recut.passes.marks import Marker, shared_marker
 from recut.runtime.deferred.heads import Heads, least_widening
@@ -119,7 +119,7 @@ class ModuleConfig:
         if torch.is_grad_enabled():
             keys, whole = call.options.outputs, run
             run = functools.partial(_offloading, call.options, lambda: keep_outputs(whole(), keys) if keys else whole())
-        elif root.budget is not None and isinstance(root.options.budget, DeviceShare):
+        elif root.budget is not None and root.budget.controller.is_measuring:
             free_bytes = functools.partial(root.budget.free_bytes, call.model)
         else:
             return run()

@@ -94,7 +94,7 @@ def _cover_replaced_forward(inner: InstalledForward) -> None:
 
 def _uninstall(module: nn.Module, forward: InstalledForward) -> None:
     if forward.config.root is not None and forward.config.root.budget is not None:
-        forward.config.root.budget.close()
+        forward.config.root.budget.controller.close()
     forward.config = ModuleConfig()  # it stays in place, doing nothing, if something else has wrapped it since
     forward.marker = forward.config.make_marker()
     if getattr(vars(module).get(forward.method), "__self__", None) is forward and vars(module)[_INSTALLED] is forward:

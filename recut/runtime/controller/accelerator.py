@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from recut.runtime.share.memory import Span, Usage
+from recut.runtime.controller.memory import Span, Usage
 
 _MEMINFO = Path("/proc/meminfo")
 

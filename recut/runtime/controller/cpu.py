@@ -19,7 +19,7 @@ from recut.compat.autograd import is_in_backward
 from recut.compat.deferring import without_torch_function
 from recut.compat.frames import never_compiled
 from recut.ops import tensors_in
-from recut.runtime.share.memory import Span, Usage, gradients_of, storage_bytes_on
+from recut.runtime.controller.memory import Span, Usage, gradients_of, storage_bytes_on
 
 
 class CpuMemory:

@@ -10,8 +10,8 @@ from recut.ir.graph import PRODUCTS, Graph
 from recut.ir.plan import Plan
 from recut.ir.sizes import evaluate
 from recut.partitioner.describe import notes_on_heads
+from recut.runtime.controller.meter import Bounds
 from recut.runtime.progress import say
-from recut.runtime.share.meter import Bounds
 
 _MOST_BATCHES = 128  # in one step of the optimizer. A loop may zero its gradients in place, and so never drop them.
 

@@ -15,8 +15,7 @@ import recut
 from benchmarks import meter
 from recut.options import parse_options
 from recut.runtime import progress
-from recut.runtime.in_flight import InFlight
-from recut.runtime.share.budget import DeviceBudget
+from recut.runtime.controller.share import controller_for
 from tests.distributed.ranks import assert_passes
 from tests.passes.rewrites.heads import Language, batch
 from tests.support import Count, Residual, Stack, compiled, routed, worst_error
@@ -231,7 +230,7 @@ def test_a_share_is_refused_for_a_model_on_several_gpus():
     with FakeTensorMode():
         weights = [nn.Parameter(torch.empty(8, device=f"cuda:{index}"), requires_grad=False) for index in range(2)]
     with pytest.raises(ValueError, match="the model is on several"):
-        DeviceBudget(parse_options({"budget": "auto", "device_memory": "1GiB"}), InFlight()).begin_batch(weights)
+        controller_for(parse_options({"budget": "auto", "device_memory": "1GiB"})).begin_batch(weights)
 
 
 def test_the_options_survive_pickling():

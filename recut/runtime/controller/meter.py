@@ -7,7 +7,7 @@ import enum
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from recut.runtime.share.memory import DeviceMemory, Span
+from recut.runtime.controller.memory import DeviceMemory, Span
 
 _REMEMBERED = 16  # steps, so that a teacher that runs only in some of them is still allowed for
 
@@ -33,12 +33,12 @@ Listener = Callable[[Measured], int | None]
 
 
 class OutsideMemory:
-    """What is known of `Measured.outside` for inputs of one size."""
+    """What is known of `Measured.outside` for inputs of one size. It is taken to be no more than `limit_bytes`."""
 
-    def __init__(self, known_limit_bytes: int | None = None) -> None:
-        self._least_bytes, self._limit_bytes = 0, known_limit_bytes
+    def __init__(self, limit_bytes: int | None = None) -> None:
+        self._least_bytes, self._limit_bytes = 0, limit_bytes
         self._recent: collections.deque[int] = collections.deque(maxlen=_REMEMBERED)
-        self.bounds: Bounds | None = None  # None until it has been measured
+        self.bounds, self.is_measured = Bounds(), False
 
     def learn(self, outside: Bounds, is_full_size: bool, tolerance_bytes: int) -> None:
         """Smaller inputs can show only that it takes more. It falls only by over `tolerance_bytes`."""
@@ -47,8 +47,8 @@ class OutsideMemory:
             self._recent.append(min(outside.most_bytes, self._limit_bytes or outside.most_bytes))
         if self._recent:
             most_bytes = max(self._least_bytes, *self._recent)
-            if self.bounds is None or not 0 <= self.bounds.most_bytes - most_bytes <= tolerance_bytes:
-                self.bounds = Bounds(self._least_bytes, most_bytes)
+            if not self.is_measured or not 0 <= self.bounds.most_bytes - most_bytes <= tolerance_bytes:
+                self.bounds, self.is_measured = Bounds(self._least_bytes, most_bytes), True
 
 
 class Phase(enum.Enum):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import math
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,13 +21,13 @@ from recut.errors import BudgetError, BudgetWarning, OptionError, show_bytes
 from recut.ir.graph import Graph
 from recut.ir.plan import Plan
 from recut.options import DeviceShare, Options
-from recut.runtime.in_flight import InFlight
+from recut.runtime.controller.accelerator import AcceleratorMemory
+from recut.runtime.controller.base import Controller, OnBackward
+from recut.runtime.controller.cpu import CpuMemory
+from recut.runtime.controller.memory import DeviceMemory, Usage, gradients_of, storage_bytes_on
+from recut.runtime.controller.meter import Bounds, Listener, Phase, StepMeter
+from recut.runtime.controller.report import SteadyReport
 from recut.runtime.progress import say
-from recut.runtime.share.accelerator import AcceleratorMemory
-from recut.runtime.share.cpu import CpuMemory
-from recut.runtime.share.memory import DeviceMemory, Usage, gradients_of, storage_bytes_on
-from recut.runtime.share.meter import Bounds, Listener, Phase, StepMeter
-from recut.runtime.share.report import SteadyReport
 
 _PARTS = 200  # a budget is a whole number of these parts of the device, so that small changes leave it alone
 _WORTH_RAISING = 10  # such parts
@@ -47,12 +48,19 @@ class OutOfShareError(BudgetError, torch.OutOfMemoryError):
         return type(self), (str(self), self.minimum_bytes)
 
 
-class DeviceBudget:
-    """The budget of one model or graph whose options give a share of the device. `forwards` are that model's."""
+def controller_for(options: Options) -> Controller:
+    """A new controller for the budget that some options give."""
+    return ShareController(options, options.budget) if isinstance(options.budget, DeviceShare) else Controller(options)
 
-    def __init__(self, options: Options, forwards: InFlight) -> None:
-        assert isinstance(options.budget, DeviceShare)
-        self._options, self._share, self._forwards = options, options.budget, forwards
+
+class ShareController(Controller):
+    """Sets the budget in its options before each batch, and `accumulate` once a call has found gradients there."""
+
+    is_measuring = True
+
+    def __init__(self, options: Options, share: DeviceShare) -> None:
+        super().__init__(options)
+        self._share = share
         self._device: torch.device | None = None
         self._rooms: deque[int] = deque(maxlen=_REMEMBERED)
         self._report = SteadyReport()
@@ -64,14 +72,19 @@ class DeviceBudget:
         self._late_error: Exception | None = None  # such as a warning that is an error, from where none can be raised
         self._unplanned_bytes = 0  # the most by which a step has been over its prediction
         self._fragment_bytes = self._warned_bytes = 0
-        self.bytes = 0  # for a plan
-        self.limit_bytes = 0  # a step that is known to take more is refused
-        self.accumulates = options.accumulate  # a call has found gradients there already, so later ones may too
 
-    @property
-    def tolerance_bytes(self) -> int:
-        """So much room is not worth a new plan."""
-        return _WORTH_RAISING * self._part_bytes
+    @contextlib.contextmanager
+    def calling(self, tensors: Iterable[Tensor]) -> Iterator[None]:
+        if self.is_idle:
+            self.begin_batch(list(tensors))
+        try:
+            yield
+        except BaseException as error:
+            self._pass_ended()
+            if isinstance(error, BudgetError) and not isinstance(error, OutOfShareError):
+                raise self._out_of_memory(error) from None
+            raise
+        self._meter.move(Phase.OUTSIDE)
 
     def begin_batch(self, tensors: Sequence[Tensor]) -> None:
         """Sets the budget, given the model's tensors and a call's inputs. No other forward may be in flight."""
@@ -85,18 +98,19 @@ class DeviceBudget:
         weights = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter) and tensor.requires_grad]
         gradient_bytes = storage_bytes_on(device, gradients_of(weights))
         self._report.batch_began(gradient_bytes > 0, self._device_bytes)
-        self.accumulates |= gradient_bytes > 0
+        accumulates = self.options.accumulate or gradient_bytes > 0
         self._gradient_bytes = max(self._gradient_bytes, gradient_bytes)
-        if self.accumulates:
+        if accumulates:
             self._coming_bytes = (self._gradient_bytes or storage_bytes_on(device, weights)) - gradient_bytes
         if not self._rooms and usage.peak > self._share_bytes > usage.tensors:
             say("the allocator's peak is already over the share, and hides lower ones. Reset it before training.")
         self._allow_for_fragments()
         held_bytes = usage.tensors + self._coming_bytes + self._unplanned_bytes + self._fragment_bytes
         self._rooms.append((self._share_bytes - held_bytes) // self._part_bytes * self._part_bytes)
-        room_bytes = max(1, min(self._rooms))
-        if not self.bytes <= room_bytes < self.bytes + self.tolerance_bytes or not self.bytes:
-            self.bytes = room_bytes
+        room_bytes, budget = max(1, min(self._rooms)), self.options.budget
+        if not isinstance(budget, int) or not budget <= room_bytes < budget + self.tolerance_bytes:
+            budget = room_bytes
+        self.options = dataclasses.replace(self.options, budget=budget, accumulate=accumulates)
         self.limit_bytes = self._allowed_bytes(usage, self._share.percent or 100) - usage.known
 
     def free_bytes(self, tensors: Sequence[Tensor]) -> float:
@@ -119,7 +133,7 @@ class DeviceBudget:
         if device != self._device:
             self.close()
             is_counted = device.type != "cpu" and AcceleratorMemory.can_answer(device)
-            if not is_counted and self._options.device_memory is None:
+            if not is_counted and self.options.device_memory is None:
                 raise OptionError(
                     f'budget="{self._share}" is a share of the device, and recut cannot ask a {device.type} for its '
                     'size. Add device_memory="16GiB", or give the budget in bytes.'
@@ -132,8 +146,9 @@ class DeviceBudget:
     def _read_usage(self, tensors: Sequence[Tensor]) -> Usage:
         assert self._device is not None
         usage = self._memory.usage(tensors, _WORTH_SEARCHING * self._part_bytes)
-        self._device_bytes = self._options.device_memory or usage.total or 0
+        self._device_bytes = self.options.device_memory or usage.total or 0
         self._part_bytes = max(1, self._device_bytes // _PARTS)
+        self.tolerance_bytes = _WORTH_RAISING * self._part_bytes
         self._share_bytes = self._allowed_bytes(usage, self._share.percent_of(self._device.type))
         return usage
 
@@ -153,9 +168,7 @@ class DeviceBudget:
                 warnings.warn(message, BudgetWarning, stacklevel=2)
             self._fragment_bytes = min(most_bytes, self._fragment_bytes + _FRAGMENT_STEP * self._part_bytes)
 
-    @contextlib.contextmanager
-    def measuring(self, planned: tuple[Graph, Plan] | None, listener: Listener) -> Iterator[None]:
-        """For one call of the model. With no plan, it takes the lowest peak."""
+    def measure(self, planned: tuple[Graph, Plan] | None, listener: Listener) -> None:
         is_new = planned is None or not any(plan is planned[1] for plan in self._plans_run)
         if is_new and planned is not None:
             self._plans_run.append(planned[1])
@@ -163,14 +176,8 @@ class DeviceBudget:
         is_due = self._memory.is_always_counted or is_new or self._uncounted_calls >= _REMEMBERED
         self._meter.call_began(listener, may_start=is_due)
         self._uncounted_calls = self._uncounted_calls + 1 if self._meter.phase is None else 0
-        try:
-            yield
-        except BaseException:
-            self._pass_ended()
-            raise
-        self._meter.move(Phase.OUTSIDE)
 
-    def following(self, on_backward: Callable[[int], None]) -> Callable[[int], None]:
+    def _following(self, on_backward: OnBackward) -> OnBackward:
         """Adds to what is called as a forward's backward begins. If that is dropped instead, the step is over."""
 
         def began(in_flight: int) -> None:
@@ -193,19 +200,18 @@ class DeviceBudget:
             self._late_error = error
 
     def close(self) -> None:
-        """Stops measuring."""
         if self._device is not None:
             self._finish_step()
             self._memory.close()
 
     def _pass_ended(self) -> None:
-        if self._forwards.is_idle:
+        if self.is_idle:
             self._finish_step()
         else:
             self._meter.move(Phase.OUTSIDE)
 
     def _forward_dropped(self) -> None:
-        if self._meter.phase is Phase.OUTSIDE and self._forwards.is_idle:
+        if self._meter.phase is Phase.OUTSIDE and self.is_idle:
             self._finish_step()
 
     def _finish_step(self) -> None:
@@ -230,15 +236,10 @@ class DeviceBudget:
             )
             warnings.warn(message, BudgetWarning, stacklevel=2)
 
-    def explain(self, error: BudgetError) -> BudgetError:
+    def _out_of_memory(self, error: BudgetError) -> BudgetError:
         """A refusal as an out-of-memory error, with where its budget came from."""
         assert self._device is not None
-        if isinstance(error, OutOfShareError):
-            return error
-        held = {
-            "resident": self._usage.known,
-            "outside this process's tensors": max(0, self._usage.other),
-        }
+        held = {"resident": self._usage.known, "outside this process's tensors": max(0, self._usage.other)}
         parts = ", ".join(f"{show_bytes(count)} {what}" for what, count in held.items() if count) or "nothing"
         allocator = " DefaultCPUAllocator: can't allocate memory:" if self._device.type == "cpu" else ""
         message = (
