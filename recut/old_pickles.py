@@ -15,7 +15,7 @@ from recut.ir.dump_schema import DEFAULT_SAVE_METHOD
 from recut.ir.hardware import Hardware
 from recut.ir.plan import Plan, PlannedTensor, Schedule
 from recut.options import Options
-from recut.runtime.setup.config import ModuleConfig, policy_region
+from recut.runtime.setup.config import ModuleConfig, Role, policy_region
 from recut.runtime.setup.install import InstalledForward
 from recut.runtime.setup.root import RootConfig
 from recut.save_methods import SAVE_METHODS
@@ -35,12 +35,8 @@ class _OldPart:
             path=region.name if region else "",
             region=region and policy_region(region.name, policy, region.reentrant, region.declared),
             policy=policy,
-            needs_wrapper=old.marker.needs_wrapper,
+            roles=frozenset(role for role in Role if state.get(role.value) or getattr(old.marker, role.value, False)),
             root=root and RootConfig(root.options, root.wrappers, root.budget or {}),
-            is_layer=old.is_layer,
-            is_router=old.is_router,
-            is_experts=old.is_experts,
-            unpermutes=old.unpermutes,
             save_methods=(SAVE_METHODS[DEFAULT_SAVE_METHOD],) if old.packs else (),
             exact=old.exact,
         )

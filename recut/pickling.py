@@ -17,13 +17,12 @@ from torch import nn
 
 from recut.ir.hardware import Hardware
 from recut.options import DeviceShare, Options, Policy, parse_options
-from recut.runtime.setup.config import ModuleConfig, policy_region
+from recut.runtime.setup.config import ModuleConfig, Role, policy_region
 from recut.runtime.setup.install import InstalledForward
 from recut.runtime.setup.root import RootConfig
 from recut.save_methods import SAVE_METHODS
 
 VERSION = 2
-_ROLES = ("needs_wrapper", "is_layer", "is_router", "is_experts", "unpermutes", "is_head", "has_heads", "is_block")
 
 
 def load_forward(
@@ -46,7 +45,7 @@ def load_config(data: Mapping[str, Any]) -> ModuleConfig:
         captured_for=data.get("captured_for"),  # the blocks of version 1 keep their wrappers
         save_methods=tuple(SAVE_METHODS[name] for name in data["save_methods"]),
         exact=data["exact"],
-        **{role: role in data["roles"] for role in _ROLES},
+        roles=frozenset(map(Role, data["roles"])),
     )
 
 
@@ -84,7 +83,7 @@ def _reduce_config(config: ModuleConfig) -> tuple[Any, ...]:
         "captured_for": config.captured_for,
         "save_methods": [method.name for method in config.save_methods],
         "exact": config.exact,
-        "roles": [role for role in _ROLES if getattr(config, role)],
+        "roles": [role.value for role in Role if role in config.roles],
     }
     return load_config, (data,)
 

@@ -33,6 +33,7 @@ from recut.runtime.capture.graph import BlockGraph
 from recut.runtime.capture.ranks import LeavingWatch
 from recut.runtime.capture.refusals import refusal_after_trace, refusal_before_trace, refusal_of_call
 from recut.runtime.capture.schedules import BlockPlanner
+from recut.runtime.forward_call import ForwardCall
 from recut.runtime.progress import noting_if_slow
 from recut.runtime.snapshot.state_hooks import state_hooks
 
@@ -94,12 +95,12 @@ class Capture:
         self._signatures = WeakIdKeyDictionary()  # by module: its kind's position among those of the set-up
         self._numbers: dict[Hashable, int] = {}
         self._refused: dict[str, str] = {}  # by path: why its latest call had a wrapper
-        self.models: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._models: weakref.WeakSet[Any] = weakref.WeakSet()
         register(self)
 
     def plans_for(self, model: object | None) -> list[Plan]:
         """Under a policy alone. A budget has one plan for the whole step."""
-        if self._options.budget is not None or (model is not None and original_module(model) not in self.models):
+        if self._options.budget is not None or (model is not None and original_module(model) not in self._models):
             return []
         planners = (planner for kind in self._kinds.values() for planner in kind.planners)
         plans = [plan for planner in planners for plan in planner.policy_plans.values()]
@@ -111,25 +112,17 @@ class Capture:
             plans.append(Plan(0, 0, 0, 0, 0, None, wrappers, (), "", (), (), (), 1, Schedule((), ()), notes=notes))
         return plans
 
-    def call(
-        self,
-        path: str,
-        is_region: bool,
-        dynamo: DynamoContext,
-        module: nn.Module,
-        function: Callable[..., Any],
-        args: Any,
-        kwargs: Any,
-        fall_back: Callable[[LeavingWatch | None], Any],
-    ) -> Any:
+    def call(self, path: str, is_region: bool, forward: ForwardCall, fall_back: Callable[[Any], Any]) -> Any:
         """Calls a block as a graph, or else calls `fall_back`, which must run it under the watch that it is given."""
         global _calls
-        if (kind := self._kind(module, is_region, dynamo)) is None or compile_call(function):
+        if scope.current.model_call is not None:
+            self._models.add(scope.current.model_call.model)
+        if (kind := self._kind(forward.module, is_region, forward.dynamo)) is None or compile_call(forward.function):
             return fall_back(None)
-        block = BlockCall(path, module, kind)
+        block = BlockCall(path, forward.module, kind)
         if (reason := kind.refusal if kind.is_wrapped else refusal_of_call()) is None:
             try:
-                result = _call_as_graph(block, function, args, kwargs)
+                result = _call_as_graph(block, forward.function, *forward.inputs)
                 _calls += 1
                 self._refused.pop(path, None)
                 if scope.current.offloads is not None:

@@ -31,7 +31,6 @@ from recut.compat.autograd import (
 )
 from recut.compat.deferring import without_torch_function
 from recut.compat.dynamo import original_module
-from recut.compat.frames import DynamoContext
 from recut.compat.modules import weight_tables
 from recut.distributed.imbalance import warn_over_budget
 from recut.distributed.step_agreement import RankProposal, StepAgreement
@@ -45,6 +44,7 @@ from recut.runtime.controller.base import warn_if_over
 from recut.runtime.controller.meter import OutsideMemory
 from recut.runtime.controller.share import ShareController, controller_for
 from recut.runtime.deferred.tensor import real_parts
+from recut.runtime.forward_call import ForwardCall
 from recut.runtime.recording.call import BudgetedCall
 from recut.runtime.recording.captured import CapturedBlocks, Leeway
 from recut.runtime.recording.known import KnownInputs
@@ -90,13 +90,13 @@ class StepBudget:
         results = (known.planner.plan() for known in self._known)
         return [result.plan for result in results if isinstance(result, StepPlan)]
 
-    def run(self, forward: Callable[[], Any], model: nn.Module, dynamo: DynamoContext, given: Any) -> Any:
-        """Calls the forward of the root, or of a module between it and its blocks."""
-        root = self.root() or model
+    def run(self, run: Callable[[], Any], forward: ForwardCall) -> Any:
+        """Calls the forward of the root, or of a module between it and its blocks, through `run`."""
+        model, given, root = forward.module, forward.inputs, self.root() or forward.module
         self.root = weakref.ref(root)  # a decorated model is first seen here
-        inputs = describe_inputs(model, self._weights(root), dynamo, given, self.controller.options)
+        inputs = describe_inputs(forward, self._weights(root), self.controller.options)
         if any(own.growth(inputs) == 1 for own in self._one_graph):
-            return self._run_as_one_graph(forward, root, inputs)
+            return self._run_as_one_graph(run, root, inputs)
         with self.controller.calling(itertools.chain(self._weights(root), _tensors_of(given))):
             known = next((known for known in self._known if known.serves(inputs)), None)
             proposal, planned = self._proposal(known)
@@ -106,7 +106,7 @@ class StepBudget:
             self.controller.measure(with_graph, lambda step: known.learn(inputs, planned, step) if known else None)
             error, captured = None, self._captured_blocks(known, planned, inputs)
             with self._calling(root, proposal, planned, captured, recorder) as call:
-                result = call.run(forward)
+                result = call.run(run)
                 outputs = _made_tensors([result] if known else [result, root])
                 call.count_saves(outputs)
                 if known is None and not call.in_one_graph:
@@ -141,10 +141,10 @@ class StepBudget:
             peak_bytes = self._latest_peak() + count_bytes
             self._warn_if_over("its logits were read before backward, so it may peak", peak_bytes)
 
-    def _run_as_one_graph(self, forward: Callable[[], Any], root: nn.Module, inputs: InputSignature) -> Any:
+    def _run_as_one_graph(self, run: Callable[[], Any], root: nn.Module, inputs: InputSignature) -> Any:
         """If the graph breaks after all, the blocks take their lowest peak, and the next such call is recorded."""
         with self._calling(root, self._proposal(None)[0], None, self._captured_blocks(None, None, None), None) as call:
-            result = call.run(forward)
+            result = call.run(run)
         call.agreement.finish(None)
         if not call.in_one_graph:
             self._one_graph = [own for own in self._one_graph if own.growth(inputs) > 1]

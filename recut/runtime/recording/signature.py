@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from recut.compat.aliases import tree_leaves
-from recut.compat.frames import DynamoContext
 from recut.options import Options
+from recut.runtime.forward_call import ForwardCall
 from recut.runtime.recording.largest import largest_shapes
 from recut.runtime.replay.region_call import RegionConfig
 
@@ -39,15 +39,21 @@ class InputSignature:
         return max((math.prod(max(1, new / max(1, own)) for new, own in sizes) for sizes in pairs), default=1) ** 2
 
 
-def describe_inputs(
-    model: nn.Module, weights: Iterable[Tensor], dynamo: DynamoContext, inputs: Any, options: Options
-) -> InputSignature:
+def describe_inputs(forward: ForwardCall, weights: Iterable[Tensor], options: Options) -> InputSignature:
     """The signature of a call that is about to run."""
-    tensors = RegionConfig("").reach().add([inputs]).tensors
-    switches = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, bool | None)]
+    tensors = RegionConfig("").reach().add([forward.inputs]).tensors
+    switches = [leaf for leaf in tree_leaves(forward.inputs) if isinstance(leaf, bool | None)]
     trained = [(weight.requires_grad, weight.dtype) for weight in weights]
     autocast = [torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")]
     layouts = [(tensor.dim(), tensor.dtype, tensor.requires_grad) for tensor in tensors]
-    form = layouts, switches, trained, autocast, model.training, id(dynamo.callback), id(model)
+    form = (
+        layouts,
+        switches,
+        trained,
+        autocast,
+        forward.module.training,
+        id(forward.dynamo.callback),
+        id(forward.module),
+    )
     largest, scale = largest_shapes(tensors, options.largest)
     return InputSignature(form, tuple(tuple(tensor.shape) for tensor in tensors), tuple(map(tuple, largest)), scale)

@@ -2,32 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import enum
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from torch import nn
 
 from recut import scope
 from recut.compat.autograd import is_in_backward
 from recut.compat.deferring import function_mode_paused
-from recut.compat.frames import DynamoContext, entry_code
 from recut.distributed.imbalance import warn_over_budget
-from recut.integrations import (
-    STEP_METHODS,
-    is_whole_result_read,
-    olmo_core,
-    take_over_checkpointing,
-    transformers_cache,
-)
-from recut.options import SUB_BLOCK, Options, Policy
-from recut.outputs import keep_outputs
+from recut.integrations import olmo_core, take_over_checkpointing, transformers_cache
+from recut.options import SUB_BLOCK, Policy
 from recut.passes.marks import Marker, shared_marker
-from recut.runtime.deferred.heads import Heads, least_widening
-from recut.runtime.offloads import Offloads
+from recut.runtime.forward_call import ForwardCall
 from recut.runtime.rederive import Rederiver, may_cast
 from recut.runtime.replay.region_call import RegionConfig
 from recut.runtime.replay.wrapper import wrap
@@ -35,7 +26,18 @@ from recut.runtime.setup.root import RootConfig
 from recut.runtime.stand_ins import BlockSaves
 from recut.save_methods.base import SaveMethod
 
-_ONLY_A_REGION = Options(policy=(Policy.PER_BLOCK,))  # which leaves the set-up around it in force
+
+class Role(str, enum.Enum):
+    """What a module is to its model. Pickles hold the values."""
+
+    NEEDS_WRAPPER = "needs_wrapper"  # a region for which a mark in a graph would not do
+    ROUTED_LAYER = "is_layer"  # it calls a router or experts
+    ROUTER = "is_router"
+    EXPERTS = "is_experts"
+    UNPERMUTES = "unpermutes"  # a routed layer in which backward derives the unpermute again
+    HEAD = "is_head"  # a linear layer whose result may be deferred
+    HAS_HEADS = "has_heads"  # the root of a model with such a layer
+    BLOCK = "is_block"  # of a model whose head may be deferred
 
 
 def policy_region(
@@ -52,124 +54,94 @@ class ModuleConfig:
     path: str = ""  # in its model
     region: RegionConfig | None = None  # how to wrap it
     policy: Policy | None = None  # with one, it is always wrapped; with none, only when the budget says
-    needs_wrapper: bool = False  # a mark in a graph would not do
-    root: RootConfig | None = None
-    budget_of: RootConfig | None = None  # the set-up whose budget covers this block, or this way in to its blocks
-    captured_for: RootConfig | None = None  # the set-up for which its calls may run as graphs
-    is_block: bool = False  # of a model whose head may be deferred
-    is_layer: bool = False  # it calls a router or experts
-    is_router: bool = False
-    is_experts: bool = False
-    is_head: bool = False  # a linear layer whose result may be deferred
-    has_heads: bool = False  # it is the root, and some of its modules are such layers
-    unpermutes: bool = False  # in this layer, backward derives the unpermute again
+    roles: frozenset[Role] = frozenset()
+    root: RootConfig | None = None  # if this is the module that was set up
+    budget_of: RootConfig | None = None  # the root's, which owns the budget, if this is or holds one of its blocks
+    captured_for: RootConfig | None = None  # the root's, if this module's calls may run as graphs
     save_methods: tuple[SaveMethod, ...] = ()  # for what this block's uncompiled code saves
     exact: bool | None = None  # inside such a block: whether its saves stay exact, or are opted in
 
     def make_marker(self) -> Marker:
         """What a call of the module means inside a graph."""
-        marker = shared_marker(self.policy, self.region is not None and self.policy is None, self.needs_wrapper)
+        is_budgeted = self.region is not None and self.policy is None
+        marker = shared_marker(self.policy, is_budgeted, Role.NEEDS_WRAPPER in self.roles)
         return marker if self.root is None else dataclasses.replace(marker, options=self.root.options)
 
-    def call(self, dynamo: DynamoContext, module: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Calls the module's forward."""
-        model_call, root, is_training = self._model_call(module, function), self.root, torch.is_grad_enabled()
+    def call(self, forward: ForwardCall) -> Any:
+        """Calls the module's forward: as the model if it is one, then as a block, and last as plain Python."""
+        root, model_call, is_training = self.root, scope.current.model_call, torch.is_grad_enabled()
+        if root is not None and root.begins_model_call(model_call):
+            model_call = root.model_call(forward)
+        elif model_call is not None and model_call.entry is not None:
+            model_call = dataclasses.replace(model_call, entry=None)  # no graph from here down is the whole call
         if root is not None and is_training:
-            root.follow_library_settings(module)
-        if self.region is None and is_training and module.training:
-            kwargs = self._with_training_defaults(model_call, module, function, args, kwargs)
-        run = functools.partial(self._enter, dynamo, module, function, args, kwargs)
+            root.follow_library_settings(forward.module)
+        if self.region is None and is_training and forward.module.training:
+            forward = self._without_cache(forward, model_call)
+        run = functools.partial(self._enter, forward)
         with scope.entered(model_call=model_call):
             if scope.current.region is not None:
                 return run()
-            if root is not None and model_call is not None and model_call.model is module:
-                run = functools.partial(self._as_model, run, model_call, dynamo)
-            if not is_training:
-                return run()
-            owner = root or (self.budget_of if self.region is None and scope.current.budget is None else None)
-            if owner is not None and owner.budget is not None and owner.budget.running is None:
-                run = run if root else functools.partial(_offloading, owner.options, run)
-                run = functools.partial(owner.budget.run, run, module, dynamo, (args, kwargs))
-            result = run()
-            if root is not None and model_call is not None and dynamo.callback is None:
-                root.warn_of_idle_options(module, model_call.called)
-            return result
+            if root is not None:
+                return root.run_model(run, forward, self.region is not None, Role.HAS_HEADS in self.roles)
+            if self.budget_of is not None and self.region is None and is_training and scope.current.budget is None:
+                return self.budget_of.run_backbone(run, forward)
+            return run()
 
-    def _model_call(self, module: nn.Module, function: Callable[..., Any]) -> scope.ModelCall | None:
-        outer, root = scope.current.model_call, self.root
-        if root is not None and not (outer and root.options == _ONLY_A_REGION):
-            may_drop = root.options.outputs and module.training and not _is_step_method(function)
-            options = root.options if may_drop and not is_whole_result_read() else root.with_all_outputs
-            return scope.ModelCall(module, options, entry_code(function), root.wrappers)
-        # No graph from here down is the model's whole call.
-        return dataclasses.replace(outer, entry=None) if outer is not None and outer.entry is not None else outer
-
-    def _with_training_defaults(
-        self, call: scope.ModelCall | None, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any
-    ) -> Any:
+    def _without_cache(self, forward: ForwardCall, call: scope.ModelCall | None) -> ForwardCall:
+        """Turns a library's KV cache off, as its own checkpointing would."""
         options = self.budget_of.options if self.budget_of is not None else call and call.options
-        if options and options.replaces_checkpointing and not _is_step_method(function):
-            return {**kwargs, **transformers_cache.without_default_cache(module, args, kwargs)}
-        return kwargs
+        if not options or not options.replaces_checkpointing or forward.is_step_method:
+            return forward
+        defaults = transformers_cache.without_default_cache(forward.module, *forward.inputs)
+        return forward._replace(kwargs={**forward.kwargs, **defaults})
 
-    def _as_model(self, run: Callable[[], Any], call: scope.ModelCall, dynamo: DynamoContext) -> Any:
-        """Runs the root's forward with its head deferred. A training step returns only what is read."""
-        root, budget, free_bytes = self.root, scope.current.budget, None
-        assert root is not None
-        if torch.is_grad_enabled():
-            keys, whole = call.options.outputs, run
-            run = functools.partial(_offloading, call.options, lambda: keep_outputs(whole(), keys) if keys else whole())
-        elif root.budget is not None and root.budget.controller.is_measuring:
-            free_bytes = functools.partial(root.budget.free_bytes, call.model)
-        else:
-            return run()
-        if least_widening(call.options) is None or dynamo.callback is not None or self.region:
-            return run()
-        paths = [*root.budget_blocks, *(path for _, path in call.wrappers)]
-        # A teacher's head may be no module even if the student's is. Dynamo would trace the mode into a compiled one.
-        is_anywhere = (free_bytes is None or not self.has_heads) and not root.has_compiled_parts(call.model)
-        heads = Heads(call.model, call.options, paths, root.returned_logits, free_bytes, is_anywhere)
-        if budget is not None and free_bytes is None:
-            budget.heads.append(heads)
-        return heads.run(run)
-
-    def _enter(self, dynamo: DynamoContext, module: Any, function: Any, args: Any, kwargs: Any) -> Any:
-        now = scope.current
-        is_block = self.is_block or self.region is not None or self.captured_for is not None
-        if now.heads is not None and (is_block or dynamo.callback is not None):
-            args, kwargs = now.heads.before_block((args, kwargs))
+    def _enter(self, forward: ForwardCall) -> Any:
+        """A head is deferred only outside the blocks, which are given real tensors."""
+        now, heads = scope.current, scope.current.heads
+        is_block = self.region is not None or self.captured_for is not None or Role.BLOCK in self.roles
         if is_block and now.model_call is not None:
-            now.model_call.called.add(self.path)
-        run = functools.partial(self._run, dynamo, module, function, args, kwargs)
-        if self.policy is not None and now.model_call is not None:
-            now.model_call.called.add(self.policy)
-        if self.is_head and now.heads is not None and not now.heads.is_anywhere and dynamo.callback is None:
-            with now.heads:
-                return run(None)
-        if now.heads is not None and now.region is None and is_block:
-            with function_mode_paused(now.heads), scope.entered(heads=None):
-                return self._enter(dynamo, module, function, args, kwargs)
-        if now.region is not None or not torch.is_grad_enabled() or (self.region is None and self.captured_for is None):
-            return run(None)
-        owner = self.captured_for or self.budget_of
-        (owner.take_over if owner else take_over_checkpointing)([(self.path, module)])  # it may be called on its own
-        if (owner := self.captured_for) is None or not owner.may_capture():
-            return self._wrapped(run, (args, kwargs), None)
-        if now.model_call is not None:
-            owner.capture.models.add(now.model_call.model)
-        fall_back = functools.partial(self._wrapped, run, (args, kwargs))
-        return owner.capture.call(self.path, self.policy is not None, dynamo, module, function, args, kwargs, fall_back)
+            now.model_call.called.update([self.path] if self.policy is None else [self.path, self.policy])
+        if heads is None:
+            return self._checkpointed(forward)
+        if is_block or forward.is_compiled:
+            args, kwargs = heads.before_block(forward.inputs)
+            forward = forward._replace(args=args, kwargs=kwargs)
+        if Role.HEAD in self.roles and not heads.is_anywhere and not forward.is_compiled:
+            with heads:
+                return self._run(forward, None)
+        if is_block and now.region is None:
+            with function_mode_paused(heads), scope.entered(heads=None):
+                return self._checkpointed(forward)
+        return self._checkpointed(forward)
 
-    def _wrapped(self, run: Callable[[RegionConfig | None], Any], inputs: Any, watch: Any) -> Any:
-        """Runs a module's Python, with a wrapper if its policy or its budget says so."""
-        now, run = scope.current, run if watch is None else functools.partial(_under, watch, run)
+    def _checkpointed(self, forward: ForwardCall) -> Any:
+        """Runs the module as a captured graph if it can, and otherwise as its policy or its budget says."""
+        now, owner = scope.current, self.captured_for or self.budget_of
+        if now.region is not None or not torch.is_grad_enabled() or (self.region is None and self.captured_for is None):
+            return self._run(forward, None)
+        (owner.take_over if owner else take_over_checkpointing)([(self.path, forward.module)])  # it may be called alone
+        if (owner := self.captured_for) is None or not owner.may_capture():
+            return self._wrapped(forward, None)
+        return owner.capture.call(
+            self.path, self.policy is not None, forward, functools.partial(self._wrapped, forward)
+        )
+
+    def _wrapped(self, forward: ForwardCall, watch: Any) -> Any:
+        """Runs a module's Python, under the dispatch mode `watch` if there is one."""
+
+        def run(region: RegionConfig | None) -> Any:
+            with watch or contextlib.nullcontext():
+                return self._run(forward, region)
+
+        budget = scope.current.budget
         if self.region is None:
             return run(None)
         if self.policy is not None:
             result = run(self.region)
-            return result if self.policy in SUB_BLOCK and now.budget is not None else _after_block(result)
-        if now.budget is not None:
-            return _after_block(now.budget.run_block(self.region, inputs, run))
+            return result if self.policy in SUB_BLOCK and budget is not None else _after_block(result)
+        if budget is not None:
+            return _after_block(budget.run_block(self.region, forward.inputs, run))
         if self.budget_of is not None and self.budget_of.options.budget != "min" and not is_in_backward():
             warn_over_budget(
                 "a block was called from outside its model's forward, so it is replayed whole and nothing is counted. "
@@ -177,60 +149,34 @@ class ModuleConfig:
             )
         return run(self.region)
 
-    def _run(
-        self, dynamo: DynamoContext, module: Any, function: Any, args: Any, kwargs: Any, region: RegionConfig | None
-    ) -> Any:
-        if region is None:
-            run = functools.partial(dynamo.call, function, args, kwargs)
-            if not torch.is_grad_enabled():
-                return run()
-            return self._storing(functools.partial(self._rederiving, run, args, kwargs), (args, kwargs))
-        with olmo_core.while_wrapped(module):
-            return self._report(wrap(region, dynamo, function, args, kwargs))
+    def _run(self, forward: ForwardCall, region: RegionConfig | None) -> Any:
+        if region is not None:
+            with olmo_core.while_wrapped(forward.module):
+                return self._report(wrap(region, forward.dynamo, forward.function, *forward.inputs))
+        return self._storing(forward) if torch.is_grad_enabled() else forward.run()
 
-    def _storing(self, run: Callable[[], Any], inputs: Any) -> Any:
+    def _storing(self, forward: ForwardCall) -> Any:
         now = scope.current
         if self.save_methods and now.block_saves is None and now.region is None:
-            return BlockSaves(self.save_methods).run(functools.partial(self._storing, run, inputs), inputs)
+            return BlockSaves(self.save_methods).run(functools.partial(self._storing, forward), forward.inputs)
         if self.exact is None or now.block_saves is None:
-            return run()
+            return self._rederiving(forward)
         with now.block_saves.within(self.exact):
-            return run()
+            return self._rederiving(forward)
 
-    def _rederiving(self, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+    def _rederiving(self, forward: ForwardCall) -> Any:
         now = scope.current
         # Inside a wrapper nothing waits long for backward, so only the router is worth a second dispatch mode.
-        watches = self.is_router or (self.is_layer and now.region is None)
-        unpermutes = self.unpermutes and now.region is None
-        if watches and now.rederiver is None and (unpermutes or may_cast(args, kwargs)):
-            return Rederiver(unpermutes).run(run)
-        return self._report(run())
+        watches = Role.ROUTER in self.roles or (Role.ROUTED_LAYER in self.roles and now.region is None)
+        unpermutes = Role.UNPERMUTES in self.roles and now.region is None
+        if watches and now.rederiver is None and (unpermutes or may_cast(*forward.inputs)):
+            return Rederiver(unpermutes).run(forward.run)
+        return self._report(forward.run())
 
     def _report(self, result: Any) -> Any:
-        if self.is_experts and scope.current.rederiver is not None:
+        if Role.EXPERTS in self.roles and scope.current.rederiver is not None:
             scope.current.rederiver.experts_returned(result)
         return result
-
-
-def _is_step_method(function: Callable[..., Any]) -> bool:
-    return getattr(function, "__name__", "") in STEP_METHODS
-
-
-def _offloading(options: Options, run: Callable[[], Any]) -> Any:
-    if options.offload is None:
-        return run()
-    budget = scope.current.budget
-    offloads = Offloads(options.offload, is_planned=budget is not None and budget.has_plan)
-    with scope.entered(offloads=offloads):
-        try:
-            return run()
-        finally:
-            offloads.finish()
-
-
-def _under(mode: Any, run: Callable[[RegionConfig | None], Any], region: RegionConfig | None) -> Any:
-    with mode:
-        return run(region)
 
 
 def _after_block(result: Any) -> Any:

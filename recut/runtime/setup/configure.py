@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import nn
@@ -22,9 +21,18 @@ from recut.partitioner.analysis.blocks import select_blocks
 from recut.runtime.deferred.heads import head_modules, least_widening
 from recut.runtime.replay.row_order import holds_transport
 from recut.runtime.replay.wrapper import check_opaque
-from recut.runtime.setup.config import ModuleConfig, policy_region
+from recut.runtime.setup.config import ModuleConfig, Role, policy_region
 from recut.runtime.setup.layout import ModuleLayout, ModulesByPath, find_layout, named_modules
 from recut.runtime.setup.root import RootConfig
+
+
+class _Configs(dict[nn.Module, ModuleConfig]):
+    """The configs so far."""
+
+    def change(self, modules: Iterable[nn.Module], *roles: Role, **fields: Any) -> None:
+        for module in modules:
+            config = self.get(module, ModuleConfig())
+            self[module] = dataclasses.replace(config, roles=config.roles.union(roles), **fields)
 
 
 def configure_modules(
@@ -34,8 +42,31 @@ def configure_modules(
 
     With `splits_backward`, a budget's wrappers are reentrant: any other holds its replay until the weights' backward.
     """
-    layout = find_layout(model, options.structure)
-    fields: dict[nn.Module, dict[str, Any]] = defaultdict(dict)
+    layout, configs = find_layout(model, options.structure), _Configs()
+    wrappers, budget_blocks = _add_regions(configs, model, layout, options, is_region, splits_backward)
+    if wrappers or options.budget:
+        refuse_checkpointing([pair for pair in model.named_modules() if is_checkpoint_wrapper(pair[1])])
+    _add_roles(configs, model, layout, options)
+    if options.save_methods and options.budget is None:
+        _add_save_methods(configs, model, layout, options)
+    configs.change([model], root=(root := RootConfig(options, wrappers, budget_blocks)))
+    captured = _captured_modules(model, layout, options, configs)
+    for path, module in (captured | _final_norms(model, captured, options)).items():
+        configs.change([module], path=path or type(module).__name__, captured_for=root)
+    # A trainer may call the backbone and not the root, so every module above the blocks is a way in.
+    for path, module in model.named_modules():
+        is_above = any(name == path or name.startswith(f"{path}.") for name in budget_blocks)
+        if path and is_above and type(module).forward is not nn.Module.forward and module is original_module(module):
+            configs.change([module], budget_of=root)
+    if options.replaces_checkpointing:  # any config turns the KV cache off in training
+        configs.change(filter(transformers_cache.is_pretrained_model, model.modules()))
+    return dict(configs)
+
+
+def _add_regions(
+    configs: _Configs, model: nn.Module, layout: ModuleLayout, options: Options, is_region: bool, splits_backward: bool
+) -> tuple[tuple[tuple[str, str], ...], dict[str, bool]]:
+    """Returns each region's policy and path, and for each block left to the budget whether its transport is opaque."""
     wrappers, budget_blocks = [], {}
     reentrant = True if splits_backward and options.budget and options.reentrant == "auto" else options.reentrant
     candidates = [(None, layout.blocks)] if options.budget is not None else []
@@ -46,33 +77,15 @@ def configure_modules(
             region = policy_region(name, policy, kind, options.structure.transport)
             if (is_opaque := holds_transport(module, region.transport_globs)) and policy is not None:
                 check_opaque(region)
-            needs_wrapper = is_opaque or options.reentrant is True or olmo_core.needs_replay(module)
-            fields[module] |= {"path": name, "region": region, "policy": policy, "needs_wrapper": needs_wrapper}
+            configs.change([module], path=name, region=region, policy=policy)
+            if is_opaque or options.reentrant is True or olmo_core.needs_replay(module):
+                configs.change([module], Role.NEEDS_WRAPPER)
             if policy is None:
                 budget_blocks[name] = is_opaque
             else:
                 wrappers.append((policy.value, path))
                 budget_blocks.pop(name, None)
-    if wrappers or options.budget:
-        refuse_checkpointing([pair for pair in model.named_modules() if is_checkpoint_wrapper(pair[1])])
-    for module, more in (*_routing_fields(layout, options), *_storing_fields(model, layout, options)):
-        fields[module] |= more
-    for head in head_modules(model, layout.blocks.values(), options):
-        fields[head]["is_head"] = fields[model]["has_heads"] = True
-    for block in layout.blocks.values() if least_widening(options) else ():
-        fields[block]["is_block"] = True
-    root = fields[model]["root"] = RootConfig(options, tuple(wrappers), budget_blocks)
-    captured = _captured_modules(model, layout, options, fields)
-    for path, module in (captured | _final_norms(model, captured, options)).items():
-        fields[module] |= {"path": path or type(module).__name__, "captured_for": root}
-    # A trainer may call the backbone and not the root, so every module above the blocks is a way in.
-    for path, module in model.named_modules():
-        is_above = any(name == path or name.startswith(f"{path}.") for name in budget_blocks)
-        if path and is_above and type(module).forward is not nn.Module.forward and module is original_module(module):
-            fields[module]["budget_of"] = root
-        if options.replaces_checkpointing and transformers_cache.is_pretrained_model(module):
-            fields.setdefault(module, {})
-    return {module: ModuleConfig(**own) for module, own in fields.items()}
+    return tuple(wrappers), budget_blocks
 
 
 def configure_stages(
@@ -90,9 +103,7 @@ def configure_stages(
     return configs
 
 
-def _captured_modules(
-    model: nn.Module, layout: ModuleLayout, options: Options, fields: Mapping[nn.Module, Mapping[str, Any]]
-) -> ModulesByPath:
+def _captured_modules(model: nn.Module, layout: ModuleLayout, options: Options, configs: _Configs) -> ModulesByPath:
     """The modules to run as graphs: the outermost regions, or the blocks around them.
 
     A graph cannot hold a chunk or a reentrant wrapper, and finds its parts by dataflow and not by `structure`.
@@ -106,15 +117,13 @@ def _captured_modules(
     captured: ModulesByPath = {}
     passed_over: list[str] = []
     for path, module in () if is_left_to_wrappers else model.named_modules():
-        own = fields.get(module, {})
-        is_region = "region" in own and own["policy"] not in SUB_BLOCK
+        own = configs.get(module, ModuleConfig())
+        is_region = own.region is not None and own.policy not in SUB_BLOCK
         if (is_region or path in layout.blocks) and not any(path.startswith(outer) for outer in passed_over):
-            inner = [fields.get(part, {}) for part in module.modules()]
-            regions = [part["region"] for part in inner if "region" in part]
-            needs_wrapper = any(part.get("needs_wrapper") for part in inner) or any(
-                r.reentrant is True for r in regions
-            )
-            if (regions or any(part.get("unpermutes") for part in inner)) and not needs_wrapper:
+            inner = [configs[part] for part in module.modules() if part in configs]
+            regions, roles = [part.region for part in inner if part.region], {r for part in inner for r in part.roles}
+            needs_wrapper = Role.NEEDS_WRAPPER in roles or any(region.reentrant is True for region in regions)
+            if (regions or Role.UNPERMUTES in roles) and not needs_wrapper:
                 captured[path] = module
             passed_over.append(f"{path}." if path else "")
     return captured
@@ -165,23 +174,26 @@ def _matching_options(model: nn.Module, options: Options) -> Options:
     return dataclasses.replace(options, policy=policy, blocks=tuple(keys), modules=tuple(globs))
 
 
-def _routing_fields(layout: ModuleLayout, options: Options) -> Iterator[tuple[nn.Module, dict[str, bool]]]:
-    unpermutes = Policy.UNPERMUTE in options.policy or Policy.MOE_EXPERT in options.policy
-    yield from ((layer, {"is_layer": True, "unpermutes": unpermutes}) for layer in layout.layers.values())
-    yield from ((router, {"is_router": True}) for router in layout.routers.values())
-    yield from ((experts, {"is_experts": True}) for experts in layout.experts.values() if unpermutes)
+def _add_roles(configs: _Configs, model: nn.Module, layout: ModuleLayout, options: Options) -> None:
+    configs.change(layout.layers.values(), Role.ROUTED_LAYER)
+    configs.change(layout.routers.values(), Role.ROUTER)
+    if Policy.UNPERMUTE in options.policy or Policy.MOE_EXPERT in options.policy:
+        configs.change(layout.layers.values(), Role.UNPERMUTES)
+        configs.change(layout.experts.values(), Role.EXPERTS)
+    if least_widening(options):
+        configs.change(layout.blocks.values(), Role.BLOCK)
+    if heads := head_modules(model, layout.blocks.values(), options):
+        configs.change(heads, Role.HEAD)
+        configs.change([model], Role.HAS_HEADS)
 
 
-def _storing_fields(
-    model: nn.Module, layout: ModuleLayout, options: Options
-) -> Iterator[tuple[nn.Module, dict[str, Any]]]:
+def _add_save_methods(configs: _Configs, model: nn.Module, layout: ModuleLayout, options: Options) -> None:
     """With no budget, each block stores what its uncompiled code saves; a model with no blocks is one."""
-    if options.save_methods and options.budget is None:
-        yield from ((block, {"save_methods": options.save_methods}) for block in layout.blocks.values() or [model])
-        yield from ((router, {"exact": True}) for router in layout.routers.values())
-        for what, globs in (("save_packed", options.save_packed), ("save_exact", options.save_exact)):
-            for outermost in named_modules(model, globs, what).values():
-                yield from ((module, {"exact": what == "save_exact"}) for module in outermost.modules())
+    configs.change(layout.blocks.values() or [model], save_methods=options.save_methods)
+    configs.change(layout.routers.values(), exact=True)
+    for what, globs in (("save_packed", options.save_packed), ("save_exact", options.save_exact)):
+        for outermost in named_modules(model, globs, what).values():
+            configs.change(outermost.modules(), exact=what == "save_exact")
 
 
 def _modules_by_policy(

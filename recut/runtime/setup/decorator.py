@@ -15,6 +15,7 @@ from recut.compat.frames import DynamoContext, leave_dynamo, only_inlined
 from recut.errors import OptionError
 from recut.options import Options, Policy
 from recut.passes.marks import Marker
+from recut.runtime.forward_call import ForwardCall
 from recut.runtime.replay.region_call import RegionConfig
 from recut.runtime.replay.wrapper import wrap
 from recut.runtime.setup.config import ModuleConfig
@@ -35,7 +36,7 @@ def decorate(function: Callable[..., Any], options: Options) -> Callable[..., An
     def call(dynamo: DynamoContext, args: Any, kwargs: Any) -> Any:
         if is_forward and args and isinstance(module := args[0], nn.Module):
             bound = types.MethodType(function, module)
-            return _own_config(module, options).call(dynamo, module, bound, args[1:], kwargs)
+            return _own_config(module, options).call(ForwardCall(dynamo, module, bound, args[1:], kwargs))
         if options.policy != (Policy.PER_BLOCK,) or options.budget is not None:
             raise OptionError(
                 f"{name} is no module's forward, so it can only be one whole region. "

@@ -15,6 +15,7 @@ from recut import scope
 from recut.compat.frames import DynamoContext, calling_modules, leave_dynamo, only_inlined
 from recut.integrations import STEP_METHODS
 from recut.options import Options
+from recut.runtime.forward_call import ForwardCall
 from recut.runtime.setup.config import ModuleConfig
 from recut.runtime.setup.tracing import trace_call, traced_outputs
 from recut.runtime.snapshot.python_state import Proxy
@@ -73,7 +74,7 @@ def _forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _call(dynamo: DynamoContext, forward: InstalledForward, args: Any, kwargs: Any) -> Any:
     if forward.config.budget_of is not None and forward.config.region is None and scope.current.budget is None:
         _cover_replaced_forward(forward)
-    return forward.config.call(dynamo, forward.module, forward.target, args, kwargs)
+    return forward.config.call(ForwardCall(dynamo, forward.module, forward.target, args, kwargs))
 
 
 def _cover_replaced_forward(inner: InstalledForward) -> None:
@@ -86,7 +87,7 @@ def _cover_replaced_forward(inner: InstalledForward) -> None:
     model_call = scope.current.model_call
     if root is None or not torch.is_grad_enabled() or (model_call is not None and model_call.model is root):
         return
-    bypassed = next((it for it in installed_forwards(root) if it.config.root is owner), None)
+    bypassed = next((own for own in installed_forwards(root) if own.config.root is owner), None)
     is_covered = isinstance(getattr(vars(root).get("forward"), "__self__", None), InstalledForward)
     if bypassed is not None and not is_covered and any(module is root for _, module in calling_modules(None)):
         _install(root, bypassed.config, bypassed.setup, "forward")
