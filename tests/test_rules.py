@@ -87,11 +87,11 @@ RULES = {
         (test_wrapper.test_other_generators_draw_the_same, "eager"),
     ),
     "a wrapper repeats each draw": (
-        ("runtime.replay.rng.RecordedDraw.repeat", lambda _, generator, call, region: call()),
+        ("runtime.snapshot.generator_states.GeneratorStates.repeat_draw", lambda _, generators, call, *rest: call()),
         (test_unusual_use.test_threads_may_draw_from_one_generator, "wrappers"),
     ),
     "a wrapper restores autocast": (
-        ("runtime.snapshot.rng_and_modes.RngAndModes.restored", NOTHING),
+        ("runtime.snapshot.modes.ThreadModes.restored", NOTHING),
         (test_wrapper.test_autocast_with_a_shared_weight_and_eval_before_backward, "eager"),
     ),
     "a wrapper rewinds tensors": (

@@ -18,6 +18,7 @@ PLAIN_TYPES: set[type] = {Tensor, nn.Parameter}  # and FakeTensor, while `recut 
 # As `isinstance(value, Tensor)`, with no Python frame.
 is_tensor: Callable[[object], bool] = functools.partial(type.__instancecheck__, Tensor)
 _storage_address: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+_VERSION_MODULUS = 1 << 32  # a version counter is a uint32_t, and wraps around
 _LONGEST_ASSERTION = 254  # bytes; CUDA's `_assert_async` raises for a longer message, whatever the flag is
 
 
@@ -91,6 +92,20 @@ def set_version_counter(tensor: Tensor, count: int) -> None:
     """Sets the counter by which autograd detects writes."""
     if version_of(tensor) != count:
         torch._C._autograd._unsafe_set_version_counter((tensor,), (count,))
+
+
+def keep_version(tensor: Tensor) -> None:
+    """Called from a dispatch mode for `x.set_(x)`, which changes nothing, so that it does not count as a write.
+
+    `register_parametrization` makes that call on the weight, and PEFT registers one in each forward of stacked experts.
+    PyTorch adds one to the version when the mode returns, so this takes one away first. Setting it back
+    later would be too late, since autograd notes the version of a save before a mode sees the next operator.
+
+    From version 0 the counter passes through its largest value. It is an unsigned atomic, for which C++ defines that
+    wrap, and the tests start from 0 too. A wider counter would look like a write: an error, and no wrong gradient.
+    """
+    if tensor.is_leaf and not tensor.is_inference():
+        set_version_counter(tensor, (version_of(tensor) - 1) % _VERSION_MODULUS)
 
 
 def host_bytes(tensor: Tensor) -> bytes:

@@ -99,7 +99,7 @@ def from_olmo_core(*sources: Any) -> dict[str, Any]:
     records = [fields for source in sources for fields in _records(source)]
 
     def settings(name: str) -> list[Any]:
-        return [value for it in records if isinstance(value := it.get(name), int | str | list | tuple) and value]
+        return [value for own in records if isinstance(value := own.get(name), int | str | list | tuple) and value]
 
     policy = [policy for name, policy in _POLICIES.items() if settings(name)]
     blocks = [str(key) for keys in settings("recompute_block_keys") for key in keys]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -34,7 +35,7 @@ def state_hooks() -> Iterator[StateHook]:
         yield from (attribute_hook(fields, name) for name in _settings(fields))
     # Leaving the outermost autocast updates every scale, so one that a replay opens must not be the outermost.
     if (depth := _depth_name(fields)) is not None:
-        yield StateHook(lambda: getattr(fields, depth), lambda it: setattr(fields, depth, it), lambda it: it + 1)
+        yield dataclasses.replace(attribute_hook(fields, depth), for_replay=lambda count: count + 1)
     yield from (_empty_in_replay(fields, name) for name in _REGISTRIES if hasattr(fields, name))
 
 

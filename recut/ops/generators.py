@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from recut.compat.tensors import host_bytes
 from recut.errors import ReplayError
 from recut.ops.call import OpCall
 from recut.ops.facts import OpFacts, RngUse
@@ -49,11 +46,6 @@ def generators_of(call: OpCall, facts: OpFacts) -> list[Any]:
     given = [value for value in call.arguments.values() if torch.Generator in type(value).__mro__]
     defaults = default_generators(device_of(call))
     return (given or defaults[-1:]) if is_built_in(call.op) else given + defaults
-
-
-def same_states(states: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
-    """Whether two lists of generator states are equal."""
-    return list(map(host_bytes, states)) == list(map(host_bytes, others))
 
 
 def drew_otherwise(what: str) -> ReplayError:

@@ -112,7 +112,7 @@ class Offloads:
         self._copying, self._running = self._running, []
         for kept in _alive(self._copying):
             kept.start(self.limit_bytes, must_fit=self._is_planned)
-        nodes = {it.grad_fn for it in tensors_in(tree_leaves(result)) if it.grad_fn is not None}
+        nodes = {output.grad_fn for output in tensors_in(tree_leaves(result)) if output.grad_fn is not None}
         for node in nodes if earlier else ():
             node.register_prehook(functools.partial(_prefetch, earlier))
 

@@ -56,7 +56,8 @@ class BlockSaves:
             for name, tensor, handle in named_saved_tensors(node):
                 key = storage_key(tensor)
                 saves[key].append((tensor, handle))
-                methods[key] = [it for it in methods.get(key, self._methods) if self._may_keep(it, node, name, tensor)]
+                allowed = methods.get(key, self._methods)
+                methods[key] = [method for method in allowed if self._may_keep(method, node, name, tensor)]
         for key, sharing in saves.items():
             if methods[key] and key not in held_outside and len({tensor.dtype for tensor, _ in sharing}) == 1:
                 method = methods[key][0]

@@ -50,7 +50,8 @@ def is_sharded(model: nn.Module) -> bool:
 def compile_calls(model: nn.Module) -> list[CompileCall]:
     """The torch.compile calls that were made on a model's modules, their classes' forwards and their attributes."""
     values = (value for holder in _holders(model) for value in (holder, *vars(holder).values()))
-    return list(filter(None, map(recompiling.compile_call, [*values, *(type(it).forward for it in model.modules())])))
+    forwards = (type(module).forward for module in model.modules())
+    return list(filter(None, map(recompiling.compile_call, [*values, *forwards])))
 
 
 def _holders(model: nn.Module) -> list[Any]:
@@ -78,7 +79,7 @@ def _tensors(root: Any) -> list[Tensor]:
 
 def _copy(root: Any, memo: dict[int, Any], model: nn.Module | None = None) -> Any:
     """Process groups are shared. A tensor that an earlier step computed is copied without its history."""
-    memo.update({id(it): it for it in (recompiling.dynamo_contexts(model) if model is not None else ())})
+    memo.update({id(shared): shared for shared in (() if model is None else recompiling.dynamo_contexts(model))})
     for _, leaf in contents(root, ""):
         if isinstance(leaf, dist.ProcessGroup | dist.device_mesh.DeviceMesh):
             memo[id(leaf)] = leaf
@@ -95,10 +96,8 @@ def _copy(root: Any, memo: dict[int, Any], model: nn.Module | None = None) -> An
 @contextlib.contextmanager
 def _left_as_found(roots: Sequence[Any], devices: set[torch.device]) -> Iterator[None]:
     """Afterwards restores the generators, and all that some roots reach but the weights."""
-    reach = ReachableState(lambda _: False).add(roots)
-    written = (
-        it for it in reach.tensors if not it.requires_grad and not (isinstance(it, nn.Parameter) and it.dim() > 1)
-    )
+    reach = ReachableState().add(roots)
+    written = (x for x in reach.tensors if not x.requires_grad and not (isinstance(x, nn.Parameter) and x.dim() > 1))
     with contextlib.ExitStack() as undo:
         undo.callback(put_back, reach.contents)
         undo.enter_context(GeneratorStates(reach.generators, devices).restored())

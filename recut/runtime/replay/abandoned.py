@@ -103,7 +103,7 @@ def _detach_unreachable() -> None:
 
 def _holders(states: list[RegionState]) -> list[Any]:
     """The containers within the snapshots' reach that hold an activation now."""
-    reach = ReachableState(lambda _: False)
+    reach = ReachableState()
     for state in states:
         for container, content in state.contents():
             reach.add([_owner(container), *(content.values() if isinstance(content, dict) else content)])

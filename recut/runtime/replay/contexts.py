@@ -97,7 +97,7 @@ class _Recorder(ObserverMode):
         result = op(*args, **kwargs)
         results = dict(self._result_counts() - before)
         with without_dispatch_modes():
-            advance = record.state.rng_and_modes.advance() if results else None
+            advance = record.state.advance() if results else None
         self._recorded[op].append(_Recorded(record.collectives - collectives, results, advance))
         return result
 

@@ -110,7 +110,7 @@ class RecordedEffect:
         resident = [tensor for tensor in self.targets if storage_key(tensor) in written]
         self._writes = [(keep(tensor), _copy(tensor)) for tensor in (*arguments, *resident)]
         self.targets.clear()
-        self._result, self._repeat_draws = tree_map_only(Tensor, keep, result), state.rng_and_modes.advance()
+        self._result, self._repeat_draws = tree_map_only(Tensor, keep, result), state.advance()
         after = ((container, old, containers.read_content(container)) for container, old in self._before)
         self._changes = [
             _Change.between(container, old, new, keep)

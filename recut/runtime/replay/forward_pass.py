@@ -7,17 +7,15 @@ from __future__ import annotations
 
 import functools
 import itertools
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.parameter import is_lazy
 
 from recut.compat.distributed import completed_work, is_null_work, wait_for_collective
-from recut.compat.frames import calling_frames
-from recut.compat.modes import is_checkpoint_code, named_arguments, without_dispatch_modes
+from recut.compat.modes import named_arguments, without_dispatch_modes
 from recut.compat.tensors import local_tensors, may_be_symmetric, storage_key
 from recut.errors import still_lazy
 from recut.ops import aten, is_built_in, name_of
@@ -26,9 +24,9 @@ from recut.runtime.replay.effects import RecordedEffect
 from recut.runtime.replay.op_handling import ObservedCall, ReplayAction
 from recut.runtime.replay.recorded_results import RecordedResult, ResultKey, StoredResult, map_tensors
 from recut.runtime.replay.region_pass import Args, ForwardRecord, Kwargs, RegionPass, site_of, unrecorded, works_in
-from recut.runtime.replay.rng import RecordedDraw
 from recut.runtime.replay.routes import RecordedRoutes
 from recut.runtime.saved_tensors import SavedTensor
+from recut.runtime.snapshot.generator_states import Draw
 from recut.runtime.snapshot.resident import TensorAccess
 from recut.runtime.snapshot.storage import extent_of
 
@@ -38,19 +36,19 @@ class ForwardPass(RegionPass):
 
     def __init__(self, record: ForwardRecord) -> None:
         super().__init__(record)
-        self.unseen = False  # autograd saved a tensor that no operator was seen to make
-        self.unknown_ops: set[Any] = set()  # their kernels are code that the region's own does not name
+        self._saved_unseen = False  # autograd saved a tensor that no operator was seen to make
+        self._read_unseen = False  # an operator read such a tensor, which may also be one inside a global
+        self._unknown_ops: set[Any] = set()
         self._pending: dict[int, RecordedResult] = {}  # saved functional collectives, until their waits
         self._arriving: list[Tensor] = []  # in the records of saved receives: aliases, until they are copied
         self._unfilled: set[int] = set()  # storages that were allocated, and that no operator has been seen to write
         self._has_read_unfilled = False  # so a kernel filled it out of sight
         self._effect: RecordedEffect | None = None
-        self._unexplained: dict[int, weakref.ref[UntypedStorage]] = {}  # read, but neither made nor in reach at first
 
     def saw(self, tensor: Tensor) -> None:
         """Notes a tensor that autograd saves."""
         key = storage_key(tensor)
-        self.unseen = self.unseen or not (self._is_known(key) or key in self._lifted)
+        self._saved_unseen = self._saved_unseen or not (self._is_known(key) or key in self._lifted)
 
     def _suspect(self, tensor: Tensor) -> None:
         self.record.samples.uninitialised.suspect(tensor)
@@ -97,8 +95,7 @@ class ForwardPass(RegionPass):
                 and not (targets and any(tensor is target for target in targets))
             ):
                 resident.read(tensor, key, access)
-                if key not in resident.reached and key not in self._lifted and self._effect is None:
-                    self._unexplained[key] = weakref.ref(tensor.untyped_storage())
+                self._read_unseen |= key not in resident.reached and key not in self._lifted
         for tensor in targets:
             if (key := storage_key(tensor)) not in made and key:
                 resident.write(tensor, key, access)
@@ -121,7 +118,7 @@ class ForwardPass(RegionPass):
     def _call(self, seen: ObservedCall) -> Any:
         op, args, kwargs, handling, inputs, targets, depends = seen
         if not handling.facts.is_known:
-            self.unknown_ops.add(op)
+            self._unknown_ops.add(op)
         self.needs_mode |= not is_built_in(op) or name_of(op) in aten.MODE_DEPENDENT
         draw = None
         if handling.draws and (generators := seen.generators()):
@@ -156,17 +153,13 @@ class ForwardPass(RegionPass):
             self.record.collectives += 1
         return result
 
-    def _draw(self, seen: ObservedCall, generators: list[Any]) -> tuple[RecordedDraw, Any]:
-        states = self.record.state.rng_and_modes.generators
-        states.include(generators)
-        draw, result = RecordedDraw.record(generators, functools.partial(seen.op, *seen.args, **seen.kwargs))
-        if draw.before:
-            is_nested = any(map(is_checkpoint_code, calling_frames(RegionPass.run.__code__)))
-            states.drew(generators, draw.before, draw.after, is_nested)
+    def _draw(self, seen: ObservedCall, generators: list[Any]) -> tuple[Draw, Any]:
+        call = functools.partial(seen.op, *seen.args, **seen.kwargs)
+        draw, result = self.record.state.generators.record_draw(generators, call, RegionPass.run.__code__)
         if self._effect is None:
             if draw.before and not self.is_in_graph:
                 self.rows.refuse_draw(seen.inputs, self.record.region)
-            self.record.results[RecordedDraw, site_of(seen.op)].append(draw)
+            self.record.results[Draw, site_of(seen.op)].append(draw)
         return draw, result
 
     def _keep(self, key: ResultKey, seen: ObservedCall, result: Any) -> bool:
@@ -220,23 +213,20 @@ class ForwardPass(RegionPass):
         self.record.results[site_of(seen.op)].append(recorded)
         return recorded
 
-    def finish(self, outputs: Sequence[Tensor], reachable: Callable[[], list[Tensor]]) -> bool:
-        """Completes the record, and says whether any kernel may have run out of sight.
-
-        `outputs` are the tensors that the region made and returned. `reachable` gives all that it has left in reach.
-        """
+    def finish(self, outputs: Sequence[Tensor]) -> None:
+        """Completes the record. `outputs` are the tensors that the region made and returned."""
         for recorded in self._pending.values():
             for tensor in tensors_in([recorded.result]):
                 wait_for_collective(tensor)
             recorded.result = map_tensors(recorded.result, Tensor.clone)
         self._copy_arrived(None)
-        self.record.state.leaves.seal()
-        self.record.samples.seal()
-        made = set(map(storage_key, outputs))
+        record, made = self.record, set(map(storage_key, outputs))
         filled_unseen = self._has_read_unfilled or not self._unfilled.isdisjoint(made)
-        hides_kernels, resident = self.unseen or filled_unseen or self.record.is_compiled, self.record.state.resident
-        resident.seal(made, self.unseen, hides_kernels)
-        return hides_kernels or self._made_any_unseen(reachable)
+        hides_kernels = self._saved_unseen or filled_unseen or record.is_compiled
+        self.needs_mode |= hides_kernels
+        record.samples.seal()
+        record.state.resident.seal(made, self._saved_unseen, hides_kernels)
+        record.state.seal(self._unknown_ops, hides_kernels or self._read_unseen)
 
     def is_plain(self) -> bool:
         """Whether a replay's dispatch mode would have nothing to do but run each operator."""
@@ -244,13 +234,7 @@ class ForwardPass(RegionPass):
         if self.needs_mode or self.rows.dispatched or record.shards or record.kept or record.collectives:
             return False
         entries = itertools.chain.from_iterable(record.results.values())
-        return all(isinstance(entry, RecordedDraw) and not entry.before for entry in entries)
-
-    def _made_any_unseen(self, reachable: Callable[[], list[Tensor]]) -> bool:
-        """A tensor that no operator was seen to make was the region's own if it has died, or is `reachable` now."""
-        if any(storage() is None for storage in self._unexplained.values()):
-            return True
-        return bool(self._unexplained) and not self._unexplained.keys().isdisjoint(map(storage_key, reachable()))
+        return all(isinstance(entry, Draw) and not entry.before for entry in entries)
 
     def effect(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         if self._effect is not None:

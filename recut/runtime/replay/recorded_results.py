@@ -38,7 +38,7 @@ class RecordedResult:
         """The record of a call that has just run. The copying is no part of the model's step, so no mode sees it."""
         with without_dispatch_modes(), torch.no_grad():
             copies = {id(target): copy_target(target) for target in targets}
-            copied = map_tensors(result, lambda it: copies[id(it)] if id(it) in copies else copy_result(it))
+            copied = map_tensors(result, lambda x: copies[id(x)] if id(x) in copies else copy_result(x))
         return RecordedResult([x.shape for x in inputs], copied, [copies[id(target)] for target in targets])
 
     def give(self, targets: Sequence[Tensor], is_last: bool = False) -> Any:
@@ -46,13 +46,14 @@ class RecordedResult:
         for target, value in zip(targets, self.written, strict=True):
             target.copy_(value)
         same = {id(value): target for target, value in zip(targets, self.written, strict=True)}
-        result = map_tensors(self.result, lambda it: same[id(it)] if id(it) in same else it if is_last else it.clone())
+        result = map_tensors(self.result, lambda x: same[id(x)] if id(x) in same else x if is_last else x.clone())
         if is_last:
             self.result, self.written, self.is_spent = None, [], True
         return result
 
 
 def map_tensors(result: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """An operator's result, with `change` applied to each tensor in it."""
     if isinstance(result, Tensor):
         return change(result)
     return type(result)([map_tensors(part, change) for part in result]) if isinstance(result, list | tuple) else result

@@ -60,7 +60,7 @@ def reenter(call: RegionCall, result: Any) -> Any:
 
 def _escapes(call: RegionCall, box: list[Any], began: int) -> tuple[ReachableState, list[Tensor]]:
     """The tensors with a graph that a pass has made and left within reach."""
-    NamedState(reach := call.region.reach().add([box]).add(call.roots))
+    NamedState(reach := call.region.reach().add([box]).add(call.record.state.roots.values()))
     return reach, [tensor for tensor in reach.tensors if tensor.grad_fn and _is_inside(tensor.grad_fn, began)]
 
 

@@ -7,7 +7,6 @@ turns out to call an opaque transport can still become reentrant when it returns
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import functools
 import weakref
 from collections.abc import Iterator, Sequence
@@ -29,8 +28,7 @@ from recut.compat.autograd import (
     sequence_number,
 )
 from recut.compat.frames import DynamoContext, leave_dynamo, never_compiled, only_inlined
-from recut.compat.modes import hook_caller, python_kernels
-from recut.compat.modules import GLOBAL_HOOKS
+from recut.compat.modes import hook_caller
 from recut.compat.tensors import is_being_traced, running_backward, storage_key, version_of
 from recut.errors import ReplayError
 from recut.integrations import gathers_at_each_call, has_sharding_hooks, transformer_engine
@@ -46,12 +44,8 @@ from recut.runtime.replay.slots import SavedSlot, unpack_slot, weight_place
 from recut.runtime.replay.transport_calls import is_buffer
 from recut.runtime.saved_tensors import HookedTensor, SavedTensor, unpack_hook
 from recut.runtime.snapshot.bulk import warn_of_bulk
-from recut.runtime.snapshot.generator_states import CodeSurvey
-from recut.runtime.snapshot.named_state import NamedState
 from recut.runtime.snapshot.python_state import ReachableState
 from recut.runtime.snapshot.state import RegionState, inputs_of
-from recut.runtime.snapshot.state_hooks import read_states, state_hooks, states_restored
-from recut.runtime.snapshot.thread_locals import global_thread_locals
 
 
 @dataclass(frozen=True)
@@ -107,28 +101,14 @@ class RegionCall:
     def __init__(self, region: RegionConfig, dynamo: DynamoContext, function: Any, args: Any, kwargs: Any) -> None:
         self.region, self.dynamo, self._model_call = region, dynamo, scope.current.model_call
         self.contexts = Contexts(region.context_fn) if region.context_fn is not None else None
-        self._hooks, variables = state_hooks(), contextvars.copy_context()
-        # The snapshot records this list too, so in a replay it holds the replay's inputs. The first four entries are
-        # read by position.
-        self.roots: list[Any] = [args, dict(kwargs), function, read_states(self._hooks), tuple(variables.values())]
-        self.roots.append(GLOBAL_HOOKS)
-        reach = region.reach().add(self.roots[:2])
-        arguments = len(reach.tensors)
-        named = NamedState(reach.add(self.roots[2:]))
-        self.roots.append(global_thread_locals(function, reach.modules))
-        reach.add(self.roots[-1])
-        self._code: CodeSurvey | None = CodeSurvey(named.names, reach.services)
-        owner = getattr(function, "__self__", None)
-        model = (
-            self._model_call.model if self._model_call is not None else getattr(function, "__code__", type(function))
-        )
-        warn_of_bulk(model, region.name, reach, (*args, *kwargs.values()), named.classes)
+        state = RegionState(reach := region.reach(), function, args, kwargs)
+        model = self._model_call.model if self._model_call else getattr(function, "__code__", type(function))
+        warn_of_bulk(model, region.name, reach, (*args, *kwargs.values()))
         self._delayed_scaling = transformer_engine.DelayedScaling(reach.modules)
         sharded = list(filter(has_sharding_hooks, reach.modules))
-        shards, self._is_sharded = any(module is not owner for module in sharded), bool(sharded)
+        shards = any(module is not getattr(function, "__self__", None) for module in sharded)
+        self._is_sharded = bool(sharded)
         self.sharded_weights = [weight for module in reach.modules if sharded for weight in module.parameters(False)]
-        reach.copies.append((self.roots, list(self.roots)))
-        state = RegionState(reach, (*args, *kwargs.values()), arguments, self._hooks, variables)
         if is_compiled := dynamo.callback is not None:
             state.resident.expect_unseen_access()
         self.record = ForwardRecord(
@@ -184,7 +164,7 @@ class RegionCall:
         self._delayed_scaling.check(self.region.name, is_reentrant, SMALL_BYTES)
         outputs = self.region.reach().add([result]).tensors
         self._returned = set(map(id, outputs))
-        self._seal(first, outputs, result)
+        self._seal(first, outputs)
         for tensor in () if self.region.saves_transport else outputs:  # experts may return rows that are padding
             self.record.samples.uninitialised.trust(tensor, is_sure=False)
         if not is_reentrant:
@@ -204,21 +184,11 @@ class RegionCall:
                 _OUTPUTS[tensor] = weakref.ref(self), position, version_of(tensor)
                 first.sample_output(tensor)
 
-    def _seal(self, first: ForwardPass, outputs: list[Tensor], result: Any) -> None:
-        @functools.cache
-        def survey_deeply() -> CodeSurvey | None:
-            if not all(kernels := list(map(python_kernels, first.unknown_ops))):
-                return None
-            reach = self.region.reach().add([*self.roots, *self.record.state.rng_and_modes.modes, *kernels])
-            return CodeSurvey(NamedState(reach, enters_globals=True).names, [*reach.services, *reach.generators])
-
+    def _seal(self, first: ForwardPass, outputs: list[Tensor]) -> None:
         given = set(map(storage_key, self.live_inputs))
-        made = [output for output in outputs if output.grad_fn and storage_key(output) not in given]
-        hides_kernels = first.finish(made, lambda: self.region.reach().add([result, *self.roots]).tensors)
-        assert self._code is not None
-        self.record.state.rng_and_modes.generators.seal(self._code, survey_deeply, hides_kernels)
+        first.finish([output for output in outputs if output.grad_fn and storage_key(output) not in given])
         has_inner_backward = self._replayed_in is not None  # many derivatives take another path under a mode
-        if not (hides_kernels or has_inner_backward or self.contexts or self.is_reentrant(first.rows.dispatched)):
+        if not (has_inner_backward or self.contexts or self.is_reentrant(first.rows.dispatched)):
             self.record.is_plain = first.is_plain() and self.region.name not in _NEEDING_MODE
 
     def sample_escapes(self, escapes: Sequence[Tensor]) -> None:
@@ -236,9 +206,8 @@ class RegionCall:
 
     def close(self) -> None:
         """Lets go of the arguments, which from here on are kept as inputs."""
-        self.roots[1].clear()
-        self.roots.clear()
-        self.live_inputs, self.edges, self._forward, self._code = [], {}, None, None
+        self.record.state.release_inputs()
+        self.live_inputs, self.edges, self._forward = [], {}, None
         abandoned.await_backward(self)
 
     @never_compiled
@@ -304,13 +273,12 @@ class RegionCall:
 
     def run(self, replay: ReplayPass) -> Any:
         """Calls the rewound region."""
-        with states_restored(self._hooks, self.roots[3]):
-            return self._run(replay)
+        return self.record.state.call_as_forward(self._run, replay)
 
     def _run(self, within: RegionPass) -> Any:
-        args, kwargs, function = self.roots[:3]
+        roots = self.record.state.roots
         run = within.run if self.contexts is None else functools.partial(self.contexts.run, within)
-        return run(self.dynamo, function, args, kwargs)
+        return run(self.dynamo, roots["function"], roots["args"], roots["kwargs"])
 
     def replay(self) -> None:
         """Fills the slots that backward has yet to read."""

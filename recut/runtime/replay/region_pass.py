@@ -23,7 +23,7 @@ from recut.compat.compilers import CompiledFn
 from recut.compat.distributed import group_name_of_call
 from recut.compat.frames import DynamoContext, calling_frames, graph_starter, is_guard_code, oldest_graph_first
 from recut.compat.modes import ObserverMode, may_save_for_graph
-from recut.compat.tensors import is_tensor, local_tensors, storage_key
+from recut.compat.tensors import is_tensor, keep_version, local_tensors, storage_key
 from recut.errors import ReplayError
 from recut.integrations import is_sharding_code
 from recut.ops import SMALL_BYTES, OpCall, TransportKind, computes_into, name_of
@@ -36,7 +36,6 @@ from recut.runtime.replay.recorded_results import RecordedResult, ResultKey, Res
 from recut.runtime.replay.routes import routes_among, with_targets
 from recut.runtime.replay.row_order import RowOrder, is_opaque_op
 from recut.runtime.replay.value_check import diverged
-from recut.runtime.snapshot.resident import keep_version
 from recut.runtime.snapshot.state import RegionState
 
 Args = tuple[Any, ...]

@@ -11,15 +11,14 @@ from torch import Tensor
 from recut.compat.aliases import OpOverload
 from recut.compat.autograd import retains_graph
 from recut.compat.distributed import wait_for_collective
-from recut.compat.frames import DynamoContext
 from recut.compat.tensors import storage_key
 from recut.ops.call import tensors_in
 from recut.runtime.replay.op_handling import ObservedCall, ReplayAction
 from recut.runtime.replay.recorded_results import RecordedResult, StoredResult
 from recut.runtime.replay.region_pass import Args, ForwardRecord, Kwargs, RegionPass, site_of, unrecorded, works_in
-from recut.runtime.replay.rng import DrawSource, RecordedDraw
 from recut.runtime.replay.routes import RecordedRoutes, wrapped_handling
 from recut.runtime.replay.value_check import ValueCheck, diverged
+from recut.runtime.snapshot.generator_states import Draw
 from recut.runtime.snapshot.resident import TensorAccess
 
 
@@ -38,9 +37,6 @@ class ReplayPass(RegionPass):
         # A budget counts each kept result once, so its last replay takes them without a copy.
         self._is_last = record.selection is not None and not retains_graph() and not is_in_forward
 
-    def run(self, dynamo: DynamoContext, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        return self.record.state.variables.copy().run(super().run, dynamo, function, args, kwargs)
-
     def _ran(self, seen: ObservedCall, result: Any) -> None:
         if seen.handling.is_checked and (operand := self._operand(seen)) is not None:
             self.check.compare(next(self._operands, None), operand)
@@ -54,12 +50,10 @@ class ReplayPass(RegionPass):
         action, call = handling.action, functools.partial(op, *args, **kwargs)
         run: Callable[[], Any] = call
         if handling.draws and (generators := seen.generators()):
-            draw = next(self._next.get((RecordedDraw, site_of(op)), iter(())), None)
-            source = DrawSource(generators, self.record.state.rng_and_modes.generators)
-            if draw is None:
-                run = functools.partial(source.draw_next, call)
-            else:
-                run = functools.partial(draw.repeat, source, call, self.record.region)
+            draw = next(self._next.get((Draw, site_of(op)), iter(())), None)
+            run = functools.partial(
+                self.record.state.generators.repeat_draw, generators, call, draw, self.record.region
+            )
         if (key := self._result_key(seen)) in self.record.kept and not self.record.kept[key].is_spent:
             return self._checked(self.record.kept[key], op, inputs).give(targets, self._is_last)
         if action is ReplayAction.MAY_DECIDE and not depends:

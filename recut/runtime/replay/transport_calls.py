@@ -30,7 +30,7 @@ def is_buffer(kind: type, transport_globs: tuple[str, ...] = ()) -> bool:
 def _is_buffer(bases: tuple[type, ...], transport_globs: tuple[str, ...]) -> bool:
     for base in bases:
         if is_buffer_class(base) or _matches(base.__name__, transport_globs):
-            for function in (it for base in bases for it in vars(base).values() if inspect.isfunction(it)):
+            for function in filter(inspect.isfunction, (member for kind in bases for member in vars(kind).values())):
                 _DEFINED_IN[function.__code__, function.__code__.co_filename] = None  # it may be borrowed
             return True
     return False

@@ -22,7 +22,7 @@ _OBJECTS_PER_MODULE = 8  # more than a module with its containers and weights co
 _EXAMINED = WeakIdKeyDictionary()
 
 
-def warn_of_bulk(model: Any, region: str, reach: ReachableState, arguments: Iterable[Any], classes: list[type]) -> None:
+def warn_of_bulk(model: Any, region: str, reach: ReachableState, arguments: Iterable[Any]) -> None:
     """Names the largest thing within a region's reach, once for each model, if it is too large."""
     if (size := _size(reach)) < _LIMIT + _OBJECTS_PER_MODULE * len(reach.modules):
         return
@@ -30,7 +30,7 @@ def warn_of_bulk(model: Any, region: str, reach: ReachableState, arguments: Iter
     if size < 2 * sizes.get(region, 0):
         return
     sizes[region] = size
-    parts = [(_size(_alone(value, reach)), name) for name, value in _parts(reach, arguments, classes)]
+    parts = [(_size(_alone(value, reach)), name) for name, value in _parts(reach, arguments)]
     largest, name = max(parts, default=(0, ""))
     if largest < _LIMIT:
         largest, name = size - sum(part for part, _ in parts), "a closure, a hook or registered state"
@@ -57,9 +57,9 @@ def _alone(value: Any, reach: ReachableState) -> ReachableState:
     return alone
 
 
-def _parts(reach: ReachableState, arguments: Iterable[Any], classes: list[type]) -> Iterator[tuple[str, Any]]:
-    owners = [*((type(module), vars(module)) for module in reach.modules), *((kind, vars(kind)) for kind in classes)]
-    for kind, attributes in owners:
+def _parts(reach: ReachableState, arguments: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    classes = (pair for pair in reach.copies if isinstance(pair[0], type))
+    for kind, attributes in (*((type(module), vars(module)) for module in reach.modules), *classes):
         for name, value in attributes.items():
             if name not in MODULE_INTERNALS and id(value) in reach.seen:
                 yield f"{kind.__name__}.{name}", value

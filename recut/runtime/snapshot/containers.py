@@ -16,6 +16,7 @@ from torch import Tensor
 
 ARRAYS = (numpy.ndarray, array.array, bytearray)
 _ACTIVATION_TYPES = (Tensor, tuple)
+_COMMON_TYPES = frozenset({dict, collections.OrderedDict, list, set, bool, int, float, str, type(None)})
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +75,8 @@ def holds(container: Any, content: Any) -> bool:
 
 def holds_activation(content: Any) -> bool:
     """Whether a content has a tensor with an autograd graph, directly or inside tuples."""
-    for value in content.values() if type(content) is dict else content:
+    values = content.values() if type(content) is dict else content
+    for value in () if _COMMON_TYPES.issuperset(map(type, values)) else values:
         if issubclass(kind := type(value), _ACTIVATION_TYPES) and (
             holds_activation(value) if issubclass(kind, tuple) else value.grad_fn is not None
         ):

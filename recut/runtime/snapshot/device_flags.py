@@ -8,6 +8,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor, UntypedStorage
 
@@ -23,27 +24,30 @@ class _Finding:
     is_true: bool = False
 
 
-# By the storage of one of the region's weights, which tells models apart and lives as long as they do.
 _FINDINGS: weakref.WeakKeyDictionary[UntypedStorage, dict[Hashable, _Finding]] = weakref.WeakKeyDictionary()
 
 
-def read_flag_once(
-    owner: UntypedStorage, question: Hashable, asker: object, test: Callable[[], Tensor], failure: str | None
-) -> bool:
-    """Whether `test`, which gives a boolean on a device, has ever been true. The host reads it for the first `asker`.
+class DeviceFlags(NamedTuple):
+    """The answers that one call of a region may use."""
 
-    For a later one, a kernel fails with the message `failure` if it has become true. With none, it is not tested again.
-    """
-    finding = _FINDINGS.setdefault(owner, {}).setdefault(question, _Finding(asker))
-    may_read = finding.asker is asker and not is_capturing(owner.device)
-    if finding.is_true or not (may_read or failure):
+    owner: UntypedStorage  # that of one of the region's weights, which tells models apart and lives as long as they do
+    asker: object  # stands for the call
+
+    def read_once(self, question: Hashable, test: Callable[[], Tensor], failure: str | None) -> bool:
+        """Whether `test`, which gives a boolean on a device, has ever been true. The host reads it for the first asker.
+
+        For a later one, a kernel fails with the message `failure` if it has become true. With none, it is not tested.
+        """
+        finding = _FINDINGS.setdefault(self.owner, {}).setdefault(question, _Finding(self.asker))
+        may_read = finding.asker is self.asker and not is_capturing(self.owner.device)
+        if finding.is_true or not (may_read or failure):
+            return finding.is_true
+        with without_dispatch_modes():
+            if may_read:
+                finding.is_true = bool(test())
+            elif failure:
+                try:
+                    fail_if(test(), failure)
+                except AssertionError:  # a CPU kernel fails at once, and the process can go on
+                    finding.is_true = True
         return finding.is_true
-    with without_dispatch_modes():
-        if may_read:
-            finding.is_true = bool(test())
-        elif failure:
-            try:
-                fail_if(test(), failure)
-            except AssertionError:  # a CPU kernel fails at once, and the process can go on
-                finding.is_true = True
-    return finding.is_true

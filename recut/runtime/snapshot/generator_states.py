@@ -1,28 +1,32 @@
-"""The random generators that a region may use, and which of them its replay has to rewind.
+"""The RNG states of a region: those before each draw, and which generators its replay has to rewind.
 
 Another thread may be drawing from the same generator, and would get repeated numbers from one that is rewound. So a
-generator is *spared* if forward moved it only through operators that recut saw, since a replay can repeat each of
-those by itself, or if only another thread can have moved it.
+generator is *spared* if forward moved it only through operators that recut saw, or if only another thread can have
+moved it. A replay repeats each of those operators from its recorded state, with a private generator where it can.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import random
 import threading
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
 from torch import Tensor
 
-from recut.compat.tensors import generator_key, host_bytes
-from recut.ops.generators import DeviceGenerator
-from recut.runtime.snapshot.containers import own_attribute
-from recut.runtime.snapshot.python_state import is_service
+from recut.compat.frames import calling_frames
+from recut.compat.modes import is_checkpoint_code, schema_of
+from recut.compat.tensors import generator_key, host_bytes, is_capturing
+from recut.ops import is_built_in
+from recut.ops.generators import DeviceGenerator, drew_alike, drew_otherwise
+from recut.ops.schema import argument_names
+from recut.runtime.snapshot.named_state import NamedState
 
 # Code that calls these sees or sets a generator's state, perhaps with no net change.
 _TORCH_STATE_CALLS = frozenset(
@@ -30,6 +34,7 @@ _TORCH_STATE_CALLS = frozenset(
     | {"get_rng_state", "set_rng_state", "get_state", "set_state"}
 )
 _HOST_STATE_CALLS = frozenset({"seed", "getstate", "setstate", "get_state", "set_state"})
+_Call = functools.partial[Any]  # of an operator
 
 
 def generator_state(generator: Any) -> Any:
@@ -51,22 +56,11 @@ def set_generator_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-@dataclass(frozen=True)
-class CodeSurvey:
-    """What a region's code is seen to use."""
+class Draw(NamedTuple):
+    """The states of some generators before and after one operator. If it drew nothing, there are none."""
 
-    names: set[str]
-    services: list[object]  # the objects, functions and modules that the search did not enter
-
-    def may_draw_on_host(self) -> bool:
-        """Whether it may draw from the default generator of Python or NumPy."""
-        return "random" in self.names or self.has_hidden_code() or any("random" in _origin(it) for it in self.services)
-
-    def has_hidden_code(self) -> bool:
-        """Whether it may run an extension's function, or resume a Python generator."""
-        return any(
-            type(it) is types.GeneratorType or (callable(it) and not is_service(_origin(it))) for it in self.services
-        )
+    before: Sequence[Tensor] = ()
+    after: Sequence[Tensor] = ()
 
 
 @dataclass(slots=True)
@@ -74,7 +68,9 @@ class _Tracked:
     generator: Any
     start: Any  # its state when forward began
     position: Any  # and after the present pass's latest draw
-    is_rewound: bool = False
+    has_gaps: bool = False  # it moved between the draws that recut saw
+    is_read: bool = False  # an inner `torch.utils.checkpoint` has read its state
+    is_spared: bool = False  # decided as forward ends
 
 
 class GeneratorStates:
@@ -82,69 +78,83 @@ class GeneratorStates:
 
     def __init__(self, generators: Iterable[Any], devices: Iterable[torch.device]) -> None:
         self._tracked: dict[Hashable, _Tracked] = {}
-        self._has_gaps: set[Hashable] = set()  # those that moved between the draws that recut saw
-        self._is_sealed = False
         accelerators = (DeviceGenerator(device) for device in devices if device.type not in ("cpu", "meta"))
-        self.include([torch.default_generator, random, numpy.random, *accelerators, *generators])
+        for generator in (torch.default_generator, random, numpy.random, *accelerators, *generators):
+            self._track(generator, generator_state(generator))
 
-    def include(self, generators: Iterable[Any]) -> None:
-        """Adds generators that are about to draw. If one is here already, the earlier state counts."""
-        for generator in generators:
-            if (key := _key(generator)) not in self._tracked:
-                state = generator_state(generator)
-                self._tracked[key] = _Tracked(generator, state, state)
+    def _track(self, generator: Any, state: Any) -> _Tracked:
+        return self._tracked.setdefault(_key(generator), _Tracked(generator, state, state))
 
-    def drew(self, generators: Sequence[Any], before: Sequence[Any], after: Sequence[Any], is_nested: bool) -> None:
-        """Notes a draw in forward. If it `is_nested` in another checkpoint, that has read the generators' states."""
-        for key, old, new in zip(map(_key, generators), before, after, strict=True):
-            tracked = self._tracked[key]
-            if not _same_state(tracked.position, old):
-                self._has_gaps.add(key)
-            tracked.position = new
-            tracked.is_rewound |= is_nested
+    def record_draw(self, generators: Sequence[Any], call: Callable[[], Any], entry: Any) -> tuple[Draw, Any]:
+        """Calls an operator in forward. `entry` is the code that called the region."""
+        before, result, after = _states(generators), call(), _states(generators)
+        tracked = list(map(self._track, generators, before))
+        if all(map(_same_state, before, after)):
+            return Draw(), result
+        is_nested = any(map(is_checkpoint_code, calling_frames(entry)))
+        for one, old, new in zip(tracked, before, after, strict=True):
+            one.has_gaps |= not _same_state(one.position, old)
+            one.is_read |= is_nested
+            one.position = new
+        return Draw(before, after), result
 
-    def seal(self, code: CodeSurvey, survey_deeply: Callable[[], CodeSurvey | None], hides_kernels: bool) -> None:
-        """Ends the record. `survey_deeply` looks inside globals too, and gives None if it cannot find all the code."""
-        self._is_sealed = True
-        for key, tracked in self._tracked.items():
-            generator = tracked.generator
-            if _handles_state(generator, code):
-                tracked.is_rewound = True
-            elif key in self._has_gaps or not _same_state(tracked.position, generator_state(generator)):
-                tracked.is_rewound |= not _moved_by_another_thread(generator, survey_deeply, hides_kernels)
+    def seal(self, code: NamedState, search_deeply: Callable[[], NamedState | None], hides_kernels: bool) -> None:
+        """Ends the record. `search_deeply` looks inside globals too, and gives None if it cannot find all the code."""
+        for one in self._tracked.values():
+            if not (one.is_read or _handles_state(one.generator, code)):
+                has_moved = one.has_gaps or not _same_state(one.position, generator_state(one.generator))
+                one.is_spared = not has_moved or _moved_by_another_thread(one.generator, search_deeply, hides_kernels)
 
-    def spared_position(self, generator: Any) -> Any:
-        """The state that a spared generator would have at this point of a replay. None for any other."""
-        tracked = self._tracked.get(_key(generator))
-        return tracked.position if tracked is not None and self._is_spared(tracked) else None
-
-    def move(self, generator: Any, state: Any) -> None:
-        """Brings a generator to a state, as far as the replay is concerned."""
-        tracked = self._tracked.get(_key(generator))
-        if tracked is not None and self._is_spared(tracked):
-            tracked.position = state
-        else:
-            set_generator_state(generator, state)
+    def repeat_draw(self, generators: Sequence[Any], call: _Call, draw: Draw | None, region: str) -> Any:
+        """Calls an operator in a replay. With no `draw`, as when a graph was compiled again, it draws what is next."""
+        if draw is not None and not draw.before:
+            return call()
+        spared = list(map(self._spared, generators))
+        following = (one.position if one else own.get_state() for one, own in zip(spared, generators, strict=True))
+        states = list(following) if draw is None else draw.before
+        shared = [one.generator for one in spared if one]
+        if shared and (overload := _taking_a_generator(call.func)) and not is_capturing(shared[0].device):
+            generators, shared = [torch.Generator(shared[0].device)], []
+            call = _with_generator(overload, call, generators[0])
+        with _left_as_found(shared):
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
+            result, reached = call(), _states(generators)
+        for one, state in zip(spared, reached, strict=True):
+            if one is not None:
+                one.position = state
+        triples = () if draw is None else zip(reached, draw.before, draw.after, strict=True)
+        if not all(drew_alike(*map(host_bytes, triple)) for triple in triples):
+            raise drew_otherwise(region)
+        return result
 
     def present(self) -> list[tuple[Any, Any]]:
         """Each generator with the state that it has now."""
-        return [(it.generator, generator_state(it.generator)) for it in self._tracked.values()]
+        return [(one.generator, generator_state(one.generator)) for one in self._tracked.values()]
+
+    def move(self, states: Iterable[tuple[Any, Any]]) -> None:
+        """Brings each generator to a state, as far as the replay is concerned."""
+        for generator, state in states:
+            if (spared := self._spared(generator)) is not None:
+                spared.position = state
+            else:
+                set_generator_state(generator, state)
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
         """Goes back to forward's start. Afterwards the generators are as they were found."""
         tracked = self._tracked.values()
-        with left_as_found(it.generator for it in tracked if not self._is_spared(it)):
-            for it in reversed(tracked):
-                self.move(it.generator, it.start)
+        with _left_as_found(one.generator for one in tracked if not one.is_spared):
+            self.move((one.generator, one.start) for one in reversed(tracked))
             yield
 
-    def _is_spared(self, tracked: _Tracked) -> bool:
-        return self._is_sealed and not tracked.is_rewound
+    def _spared(self, generator: Any) -> _Tracked | None:
+        tracked = self._tracked.get(_key(generator))
+        return tracked if tracked is not None and tracked.is_spared else None
 
 
 @contextlib.contextmanager
-def left_as_found(generators: Iterable[Any]) -> Iterator[None]:
+def _left_as_found(generators: Iterable[Any]) -> Iterator[None]:
     """Puts the generators' states back afterwards."""
     found = [(generator, generator_state(generator)) for generator in generators]
     try:
@@ -154,30 +164,21 @@ def left_as_found(generators: Iterable[Any]) -> Iterator[None]:
             set_generator_state(generator, state)
 
 
-def _handles_state(generator: Any, code: CodeSurvey) -> bool:
+def _handles_state(generator: Any, code: NamedState) -> bool:
     if isinstance(generator, torch.Generator | DeviceGenerator):
         return not _TORCH_STATE_CALLS.isdisjoint(code.names)
     is_default = isinstance(generator, types.ModuleType)
     return not _HOST_STATE_CALLS.isdisjoint(code.names) and (not is_default or code.may_draw_on_host())
 
 
-def _moved_by_another_thread(generator: Any, survey: Callable[[], CodeSurvey | None], hides_kernels: bool) -> bool:
+def _moved_by_another_thread(generator: Any, search: Callable[[], NamedState | None], hides_kernels: bool) -> bool:
     """A state does not tell who drew. Only the host's default generators are ever taken to be another thread's."""
     is_torch = generator is torch.default_generator
     if threading.active_count() == 1 or not (isinstance(generator, types.ModuleType) or is_torch):
         return False
-    if (code := survey()) is None or _handles_state(generator, code):
+    if (code := search()) is None or _handles_state(generator, code):
         return False
     return not (hides_kernels or code.has_hidden_code()) if is_torch else not code.may_draw_on_host()
-
-
-def _origin(value: Any) -> str:
-    """The name of the Python module that an object comes from."""
-    if isinstance(value, types.BuiltinFunctionType) and value.__self__ is not None:
-        value = value.__self__
-    if isinstance(value, types.ModuleType):
-        return value.__name__
-    return str((callable(value) and own_attribute(value, "__module__")) or type(value).__module__)
 
 
 def _key(generator: Any) -> Hashable:
@@ -195,3 +196,28 @@ def _same_state(one: Any, other: Any) -> bool:
         return all(map(_same_state, one.values(), other.values()))
     is_numpys = isinstance(one, tuple) and isinstance(one[0], str)
     return all(map(_same_state, one, other)) if is_numpys else bool(one == other)
+
+
+def _states(generators: Sequence[Any]) -> list[Tensor]:
+    return [generator.get_state() for generator in generators]
+
+
+@functools.cache
+def _taking_a_generator(op: Any) -> Any:
+    """The overload of one of PyTorch's operators that does the same with a given generator, if it has one."""
+    if not is_built_in(op):
+        return None
+    overloads = (op, *(getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads()))
+    taking = (overload for overload in overloads if "generator" in argument_names(overload))
+    return next((overload for overload in taking if _others(overload) == _others(op)), None)
+
+
+def _others(op: Any) -> list[tuple[str, str]]:
+    return [(formal.name, str(formal.type)) for formal in schema_of(op).arguments if formal.name != "generator"]
+
+
+def _with_generator(overload: Any, call: _Call, generator: torch.Generator) -> _Call:
+    args, position = call.args, argument_names(overload).index("generator")
+    if position < len(args):
+        return functools.partial(overload, *args[:position], generator, *args[position + 1 :], **call.keywords)
+    return functools.partial(overload, *args, **call.keywords | {"generator": generator})

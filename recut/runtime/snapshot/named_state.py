@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from recut.compat.tensors import is_tensor
 from recut.integrations import HOOKED_PACKAGES
-from recut.runtime.snapshot.containers import Globals, Slots
+from recut.runtime.snapshot.containers import Globals, Slots, own_attribute
 from recut.runtime.snapshot.python_state import ATOMS, ReachableState, is_service
 
 # Methods that run without being named.
@@ -50,7 +50,6 @@ class NamedState:
 
     def __init__(self, reach: ReachableState, enters_globals: bool = False) -> None:
         self.names = set(_IMPLICIT)  # all that the code uses
-        self.classes: list[type] = []
         self._reach, self._enters_globals = reach, enters_globals
         self._seen: set[int] = set()
         self._unnamed: list[tuple[Any, set[str]]] = []  # each class and module, with the attributes not yet named
@@ -64,6 +63,18 @@ class NamedState:
         for namespace, names in self._globals.values():
             if names:
                 reach.record(Globals(namespace, tuple(names)))
+
+    def may_draw_on_host(self) -> bool:
+        """Whether the code may draw from a generator of Python or NumPy."""
+        origins = map(_origin, (*self._reach.services, *self._reach.generators))
+        return "random" in self.names or self.has_hidden_code() or any("random" in origin for origin in origins)
+
+    def has_hidden_code(self) -> bool:
+        """Whether it may run an extension's function, or resume a Python generator."""
+        return any(
+            type(value) is types.GeneratorType or (callable(value) and not is_service(_origin(value)))
+            for value in self._reach.services
+        )
 
     def _enter(self, code: Any) -> None:
         kind = type(code)
@@ -102,7 +113,6 @@ class NamedState:
             return
         self._reach.code += kind.__bases__
         if _is_searched(str(kind.__module__)):
-            self.classes.append(kind)
             # Named or not, a tensor is noted, since the copy must hold none that has a graph.
             self._reach.add(filter(is_tensor, self._reach.record(kind)))
             self._unnamed.append((kind, vars(kind).keys() - _CONSTRUCTORS))
@@ -143,6 +153,15 @@ class NamedState:
                 self._follow(map(vars(base).get, _CONSTRUCTORS))
 
 
+def _origin(value: Any) -> str:
+    """The name of the Python module that an object comes from."""
+    if isinstance(value, types.BuiltinFunctionType) and value.__self__ is not None:
+        value = value.__self__
+    if isinstance(value, types.ModuleType):
+        return value.__name__
+    return str((callable(value) and own_attribute(value, "__module__")) or type(value).__module__)
+
+
 def _namespace(module: types.ModuleType) -> Any:
     """A lazy module would load itself for `vars`."""
     return object.__getattribute__(module, "__dict__")
@@ -157,10 +176,11 @@ def _is_searched(module: str) -> bool:
 @functools.lru_cache(maxsize=4096)
 def _names_in(code: types.CodeType) -> _CodeNames:
     steps = list(dis.get_instructions(code))
+    strings = (constant for constant in code.co_consts if isinstance(constant, str))
     own = _CodeNames(
-        frozenset([*code.co_names, *(it for it in code.co_consts if isinstance(it, str) and it.isidentifier())]),
+        frozenset([*code.co_names, *filter(str.isidentifier, strings)]),
         frozenset(step.argval for step in steps if step.opname.endswith("_GLOBAL")),
         frozenset(step.argval for step in steps if step.opname == "IMPORT_NAME"),
     )
-    inner = [_names_in(it) for it in code.co_consts if isinstance(it, types.CodeType)]
+    inner = [_names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
     return _CodeNames(*(frozenset().union(*names) for names in zip(own, *inner, strict=True)))

@@ -58,7 +58,7 @@ class ReachableState:
     not entered.
     """
 
-    def __init__(self, is_opaque: Callable[[type], bool]) -> None:
+    def __init__(self, is_opaque: Callable[[type], bool] = lambda _: False) -> None:
         self.copies: list[tuple[Any, Any]] = []  # each container with its content
         self.empty_dicts: list[dict[Any, Any]] = []  # most of a module's are, and need no copy
         self.tensors: list[Tensor] = []

@@ -12,7 +12,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -31,11 +31,10 @@ from recut.compat.tensors import (
 )
 from recut.errors import ReplayError
 from recut.ops import SMALL_BYTES
-from recut.runtime.snapshot import device_flags
+from recut.runtime.snapshot.device_flags import DeviceFlags
 from recut.runtime.snapshot.storage import Extent, StorageSnapshot, elements_touched, extent_of
 from recut.runtime.snapshot.symmetric import SymmetricUse
 
-_VERSION_MODULUS = 1 << 32  # a version counter is a uint32_t, and wraps around
 _PARAMETRIZED = (
     " Registering a parametrization counts as a write too, and PEFT does that in each call of stacked experts that have"
     " adapters. Do not call them without gradients between a forward and its backward."
@@ -51,18 +50,6 @@ class TensorAccess(NamedTuple):
     op: Any = None
     args: Sequence[Any] = ()  # left out if the whole of each view is to count, whatever indices the call has
     out: Any = None
-
-
-@dataclass(slots=True)
-class _ValuesBeforeReplay:
-    """What a storage held before a replay rewound it, which is put back afterwards."""
-
-    values: StorageSnapshot
-    version: int
-    is_shared: bool  # another region has used the storage since this one's forward
-    # What the replay overwrote, in case forward wrote other elements.
-    overwritten: StorageSnapshot = field(default_factory=StorageSnapshot)
-    is_temporary: bool | None = None  # what `will_undo` has found
 
 
 @dataclass(slots=True)
@@ -82,7 +69,15 @@ class _StorageRecord:
     reads: list[Extent] | None = None  # until there is a copy: what the region has read; None for all of it
     argument_elements: int | None = None  # those of the smallest argument that lies in it
     symmetric: SymmetricUse | None = None  # if so, there is never a copy
-    present: _ValuesBeforeReplay | None = None  # during a replay
+
+    @property
+    def present_version(self) -> int:
+        counter = self.counter()
+        return self.version if counter is None else version_of(counter)
+
+    @property
+    def is_weight(self) -> bool:
+        return issubclass(type(self.counter()), torch.nn.Parameter)
 
     def __str__(self) -> str:
         return f"{self.dtype} tensor of shape {tuple(self.shape)}"
@@ -98,7 +93,8 @@ class ResidentTensors:
         self._data: list[tuple[Tensor, Tensor]] = []
         self._weights: list[tuple[Tensor, Tensor]] = []
         self._owner: Callable[[], UntypedStorage | None] | None = None  # the first weight's storage
-        self._region, self._identity = "", object()
+        self._identity = object()
+        self._rewinds: dict[int, _Rewind] = {}  # during a replay
 
     def __contains__(self, key: int) -> bool:
         return key in self._entries
@@ -139,7 +135,7 @@ class ResidentTensors:
     def read(self, tensor: Tensor, key: int, access: TensorAccess) -> None:
         """Notes a tensor that the region depends on."""
         entry = self._entry(tensor, key)
-        entry.is_guarded = entry.is_guarded or _is_weight(entry)
+        entry.is_guarded = entry.is_guarded or entry.is_weight
         is_slice_argument = not entry.is_guarded and _guard_unless_small_slice(entry, tensor, access)
         with without_dispatch_modes():
             if entry.symmetric is not None:
@@ -166,10 +162,9 @@ class ResidentTensors:
 
     def rewrite(self, tensor: Tensor, access: TensorAccess) -> None:
         """Notes a tensor that a replay is about to write."""
-        entry = self._entries.get(storage_key(tensor))
-        if entry is not None and entry.present is not None and entry.present.values.whole is None:
+        if (rewind := self._rewinds.get(storage_key(tensor))) is not None and rewind.present.whole is None:
             with without_dispatch_modes():
-                entry.present.overwritten.add(tensor.untyped_storage(), extent_of(tensor, access.op, access.args))
+                rewind.overwritten.add(tensor.untyped_storage(), extent_of(tensor, access.op, access.args))
 
     def _copy(self, entry: _StorageRecord, storage: UntypedStorage, extent: Extent | None) -> None:
         """What the region has read is copied too, since from here on a version counter cannot guard it."""
@@ -211,7 +206,7 @@ class ResidentTensors:
         self._entries = {key: entry for key, entry in alive if key not in made}
         for entry in self._entries.values():
             # A write that shows only in the version would happen again in a replay.
-            entry.is_guarded |= _version(entry) != entry.version or (all_read and _is_weight(entry))
+            entry.is_guarded |= entry.present_version != entry.version or (all_read and entry.is_weight)
             entry.reads = None
             if copies_whole and entry.copy is not None and (storage := entry.storage()) is not None:
                 with without_dispatch_modes():
@@ -223,141 +218,137 @@ class ResidentTensors:
 
         With `later`, what the replay has written stays until that closes, for a backward to read.
         """
-        self._region = region
         with contextlib.ExitStack() as undo:
             with without_dispatch_modes():
                 for tensor, data in self._data:
                     undo.callback(_rebind, tensor, tensor.data)
                     _rebind(tensor, data)
-                for entry in self._entries.values():
-                    if (storage := entry.storage()) is not None and self._rewind(entry, storage):
-                        undo.callback(self._end_replay, entry, storage, entry.counter(), later)
+                undo.callback(self._rewinds.clear)
+                for key, entry in self._entries.items():
+                    if (storage := entry.storage()) is None:
+                        continue
+                    if entry.copy is None or storage.nbytes() < entry.copy.storage_bytes:
+                        _refuse_if_modified(entry, region)
+                    else:
+                        owner = self._owner and self._owner()
+                        flags = DeviceFlags(storage if owner is None else owner, self._identity)
+                        self._rewinds[key] = _Rewind(entry, entry.copy, storage, region, flags)
+                        undo.callback(self._rewinds[key].undo, later)
             yield
-
-    def _rewind(self, entry: _StorageRecord, storage: UntypedStorage) -> bool:
-        """Says whether there is anything to put back."""
-        version = _version(entry)
-        if entry.copy is not None and storage.nbytes() >= entry.copy.storage_bytes:
-            entry.present = _ValuesBeforeReplay(
-                entry.copy.retake(storage), version, _LAST_USER[storage] is not self._identity
-            )
-            _LAST_USER[storage] = self._identity
-            entry.copy.restore(storage)
-            _set_version(entry.counter(), entry.version)
-            return True
-        was_modified = entry.is_guarded and version != entry.version
-        if entry.symmetric is not None:
-            if entry.symmetric.reads_old_values if entry.is_written else was_modified:
-                raise ReplayError(
-                    f"the replay of {self._region} needs the old values of a {entry} in symmetric memory, which recut "
-                    "cannot write back while other ranks may read it. Fill the buffer in the region before reading it, "
-                    "or keep that state in an ordinary tensor."
-                )
-        elif was_modified:
-            raise ReplayError(
-                f"{self._region} read a {entry} that was modified in place before backward, so the replay cannot see "
-                "what forward saw. Write to a copy (`x = x + y`, not `x += y`), or write after backward."
-                + (_PARAMETRIZED if _is_weight(entry) else "")
-            )
-        return False
 
     def will_undo(self, tensor: Tensor) -> bool:
         """At the end of a replay: whether a tensor holds something that the replay wrote, and that is about to go."""
-        entry = self._entries.get(storage_key(tensor))
+        entry = self._entries.get(key := storage_key(tensor))
         if entry is None or (storage := entry.storage()) is None:
             return False
         if entry.symmetric is not None:  # the next replay may fill it again
             return entry.is_written or storage.nbytes() <= SMALL_BYTES
-        if entry.present is not None and entry.present.is_temporary is None:
-            entry.present.is_temporary = self._is_temporary(entry, entry.present, storage)
-        return entry.present is not None and bool(entry.present.is_temporary)
+        return key in self._rewinds and self._rewinds[key].is_temporary
 
-    def _is_temporary(self, entry: _StorageRecord, present: _ValuesBeforeReplay, storage: UntypedStorage) -> bool:
-        """Whether backward needs a copy of a saved tensor. If not, it gets the tensor itself, and may write to it."""
-        assert entry.copy is not None
-        if not _is_surely_written(entry):
-            failure = (
-                f"recut: a kernel in {self._region} has begun to write a saved {entry} out of PyTorch's sight, which "
-                "it did not in the first step. Save a clone of that tensor, or take it from a recut.BufferPool."
-            )
-            if entry.is_copied_weight or not self._read_flag("filled", entry, storage, entry.copy, failure):
-                return False
-        if present.is_shared or present.version != _version(entry):
-            return True
-        return self._read_flag("overwritten", entry, storage, present.values, None)
 
-    def _read_flag(
-        self,
-        what: str,
-        entry: _StorageRecord,
-        storage: UntypedStorage,
-        test: StorageSnapshot | Tensor,
-        failure: str | None,
-    ) -> bool:
-        """Whether a boolean on the device is true, or a storage differs from a snapshot."""
-        owner = self._owner and self._owner()
-        question = self._region, what, entry.dtype, entry.shape
-        flag = functools.partial(test.differs, storage) if isinstance(test, StorageSnapshot) else lambda: test
-        return device_flags.read_flag_once(storage if owner is None else owner, question, self._identity, flag, failure)
+class _Rewind:
+    """Gives a storage the values that forward saw, for one replay, and keeps the present ones to put back."""
 
-    def _end_replay(
-        self, entry: _StorageRecord, storage: UntypedStorage, counter: Tensor | None, later: contextlib.ExitStack | None
+    def __init__(
+        self, entry: _StorageRecord, old: StorageSnapshot, storage: UntypedStorage, region: str, flags: DeviceFlags
     ) -> None:
-        present, entry.present = entry.present, None
-        assert present is not None and entry.copy is not None
-        if later is None or (entry.is_copied_weight and not _is_surely_written(entry)):
-            _restore(storage, present, counter)
-        elif _is_surely_written(entry):
-            later.callback(self._restore_after_backward, entry, storage, present, counter, _version(entry))
+        self._entry, self._old, self._storage, self._region, self._flags = entry, old, storage, region, flags
+        self._counter, self._version, self.present = entry.counter(), entry.present_version, old.retake(storage)
+        self.overwritten = StorageSnapshot()  # what the replay overwrites, in case forward wrote other elements
+        self._is_shared = _LAST_USER[storage] is not flags.asker  # another region has used it since this one's forward
+        _LAST_USER[storage] = flags.asker
+        old.restore(storage)
+        self._set_version(entry.version)
+
+    @functools.cached_property
+    def is_temporary(self) -> bool:
+        """Whether backward needs a copy of a saved tensor. If not, it gets the tensor itself, and may write to it."""
+        if not self._is_surely_written():
+            failure = (
+                f"recut: a kernel in {self._region} has begun to write a saved {self._entry} out of PyTorch's sight, "
+                "which it did not in the first step. Save a clone of that tensor, or take it from a recut.BufferPool."
+            )
+            if self._entry.is_copied_weight or not self._ask("filled", self._has_changed, failure):
+                return False
+        if self._is_shared or self._version != self._entry.present_version:
+            return True
+        return self._ask("overwritten", lambda: self.present.differs(self._storage), None)
+
+    def undo(self, later: contextlib.ExitStack | None) -> None:
+        """Puts the present values back: now, or as `later` closes if backward is to read what the replay wrote."""
+        if later is None or (self._entry.is_copied_weight and not self._is_surely_written()):
+            self._restore()
+        elif self._is_surely_written():
+            later.callback(self._restore_after_backward, self._entry.present_version)
         else:
             # A kernel may have filled scratch out of sight. The device decides, so that the host need not read it.
             with without_dispatch_modes():
-                is_filled = entry.copy.differs(storage)
-            _restore_where(~is_filled, storage, present.values)
-            _set_version(counter, present.version)
-            later.callback(self._restore_if_filled, entry, storage, present, is_filled)
+                is_filled = self._has_changed()
+            self._restore_where(~is_filled)
+            self._set_version(self._version)
+            later.callback(self._restore_if_filled, is_filled)
 
-    def _restore_after_backward(
-        self,
-        entry: _StorageRecord,
-        storage: UntypedStorage,
-        present: _ValuesBeforeReplay,
-        counter: Tensor | None,
-        version: int,
-    ) -> None:
-        backward_wrote = _version(entry) != version
-        _restore(storage, present, counter)
+    def _restore_after_backward(self, version: int) -> None:
+        backward_wrote = self._entry.present_version != version
+        self._restore()
         if backward_wrote:
-            raise ReplayError(self._both_write(entry))
+            raise ReplayError(self._both_write())
 
-    def _restore_if_filled(
-        self, entry: _StorageRecord, storage: UntypedStorage, present: _ValuesBeforeReplay, is_filled: Tensor
-    ) -> None:
-        _restore_where(is_filled, storage, present.values)
-        if _version(entry) != present.version and self._read_flag(
-            "both", entry, storage, is_filled, self._both_write(entry)
-        ):
-            raise ReplayError(self._both_write(entry))
+    def _restore_if_filled(self, is_filled: Tensor) -> None:
+        self._restore_where(is_filled)
+        if self._entry.present_version != self._version and self._ask("both", lambda: is_filled, self._both_write()):
+            raise ReplayError(self._both_write())
 
-    def _both_write(self, entry: _StorageRecord) -> str:
+    def _restore(self) -> None:
+        with without_dispatch_modes():
+            self.overwritten.restore(self._storage)
+            self.present.restore(self._storage)
+        self._set_version(self._version)
+
+    def _restore_where(self, flag: Tensor) -> None:
+        assert self.present.whole is not None
+        with without_dispatch_modes():
+            if not self.present.must_not_write(self._storage):
+                now = extent_of(self.present.whole).view(self._storage)
+                torch.where(flag, self.present.whole, now, out=now)
+
+    def _set_version(self, version: int) -> None:
+        if self._counter is not None:
+            set_version_counter(self._counter, version)
+
+    def _is_surely_written(self) -> bool:
+        """At the end of a replay. A compiled graph's write shows only in the version."""
+        return self._entry.is_written or self._entry.present_version != self._entry.version
+
+    def _has_changed(self) -> Tensor:
+        return self._old.differs(self._storage)
+
+    def _ask(self, what: str, test: Callable[[], Tensor], failure: str | None) -> bool:
+        return self._flags.read_once((self._region, what, self._entry.dtype, self._entry.shape), test, failure)
+
+    def _both_write(self) -> str:
         return (
-            f"{self._region} is reentrant, and both its forward and its backward write one {entry}, so the replay's "
-            "write cannot be undone alone. Give each pass a tensor of its own."
+            f"{self._region} is reentrant, and both its forward and its backward write one {self._entry}, so the "
+            "replay's write cannot be undone alone. Give each pass a tensor of its own."
         )
 
 
-def keep_version(tensor: Tensor) -> None:
-    """Called from a dispatch mode for `x.set_(x)`, which changes nothing, so that it does not count as a write.
-
-    `register_parametrization` makes that call on the weight, and PEFT registers one in each forward of stacked experts.
-    PyTorch adds one to the version when the mode returns, so this takes one away first. Setting it back
-    later would be too late, since autograd notes the version of a save before a mode sees the next operator.
-
-    From version 0 the counter passes through its largest value. It is an unsigned atomic, for which C++ defines that
-    wrap, and the tests start from 0 too. A wider counter would look like a write: an error, and no wrong gradient.
-    """
-    if tensor.is_leaf and not tensor.is_inference():
-        set_version_counter(tensor, (version_of(tensor) - 1) % _VERSION_MODULUS)
+def _refuse_if_modified(entry: _StorageRecord, region: str) -> None:
+    """For a storage whose old values a replay cannot have."""
+    was_modified = entry.is_guarded and entry.present_version != entry.version
+    if entry.symmetric is not None:
+        if entry.symmetric.reads_old_values if entry.is_written else was_modified:
+            raise ReplayError(
+                f"the replay of {region} needs the old values of a {entry} in symmetric memory, which recut cannot "
+                "write back while other ranks may read it. Fill the buffer in the region before reading it, or keep "
+                "that state in an ordinary tensor."
+            )
+    elif was_modified:
+        raise ReplayError(
+            f"{region} read a {entry} that was modified in place before backward, so the replay cannot see what "
+            "forward saw. Write to a copy (`x = x + y`, not `x += y`), or write after backward."
+            + (_PARAMETRIZED if entry.is_weight else "")
+        )
 
 
 def _guard_unless_small_slice(entry: _StorageRecord, tensor: Tensor, access: TensorAccess) -> bool:
@@ -377,40 +368,6 @@ def _guard_unless_small_slice(entry: _StorageRecord, tensor: Tensor, access: Ten
 
 def _may_copy_whole(entry: _StorageRecord, tensor: Tensor) -> bool:
     return entry.symmetric is None and tensor.untyped_storage().nbytes() <= SMALL_BYTES
-
-
-def _is_weight(entry: _StorageRecord) -> bool:
-    return issubclass(type(entry.counter()), torch.nn.Parameter)
-
-
-def _version(entry: _StorageRecord) -> int:
-    counter = entry.counter()
-    return entry.version if counter is None else version_of(counter)
-
-
-def _set_version(counter: Tensor | None, version: int) -> None:
-    if counter is not None:
-        set_version_counter(counter, version)
-
-
-def _is_surely_written(entry: _StorageRecord) -> bool:
-    """At the end of a replay. A compiled graph's write shows only in the version."""
-    return entry.is_written or _version(entry) != entry.version
-
-
-def _restore(storage: UntypedStorage, present: _ValuesBeforeReplay, counter: Tensor | None) -> None:
-    with without_dispatch_modes():
-        present.overwritten.restore(storage)
-        present.values.restore(storage)
-    _set_version(counter, present.version)
-
-
-def _restore_where(flag: Tensor, storage: UntypedStorage, snapshot: StorageSnapshot) -> None:
-    assert snapshot.whole is not None
-    with without_dispatch_modes():
-        if not snapshot.must_not_write(storage):
-            now = extent_of(snapshot.whole).view(storage)
-            torch.where(flag, snapshot.whole, now, out=now)
 
 
 def _itself(tensor: Tensor) -> Tensor:

@@ -4,49 +4,47 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from recut.compat.modes import without_dispatch_modes
+from recut.compat.modes import python_kernels, without_dispatch_modes
+from recut.compat.modules import GLOBAL_HOOKS
 from recut.compat.tensors import view_base
 from recut.integrations import BUFFER_ATTRIBUTES, gathers_at_each_call
-from recut.integrations.base import StateHook
-from recut.runtime.snapshot import containers
+from recut.runtime.snapshot import containers, state_hooks
+from recut.runtime.snapshot.generator_states import GeneratorStates
 from recut.runtime.snapshot.leaves import LeafState
+from recut.runtime.snapshot.modes import ThreadModes
+from recut.runtime.snapshot.named_state import NamedState
 from recut.runtime.snapshot.python_state import ATOMS, InputRef, ReachableState, attributes_of, share_attributes
 from recut.runtime.snapshot.resident import ResidentTensors
-from recut.runtime.snapshot.rng_and_modes import RngAndModes
+from recut.runtime.snapshot.thread_locals import global_thread_locals
 
 
 class RegionState:
     """A snapshot of what a call can reach. It holds no tensor that has a graph: those are the region's *inputs*."""
 
-    def __init__(
-        self,
-        reach: ReachableState,
-        call: tuple[Any, ...],
-        arguments: int,
-        hooks: Sequence[StateHook],
-        variables: contextvars.Context,
-    ) -> None:
-        """The first `arguments` tensors in `reach` came with `call`. `reach` includes the states of `hooks`."""
-        operands = set(map(id, _flattened(call)))
-        self.resident, self._is_opaque = ResidentTensors(), reach.is_opaque
+    def __init__(self, reach: ReachableState, function: Any, args: Any, kwargs: Any) -> None:
+        """Fills `reach`, which is empty."""
+        self._hooks, self._variables = state_hooks.state_hooks(), contextvars.copy_context()
+        states, variables = state_hooks.read_states(self._hooks), tuple(self._variables.values())
+        # The snapshot records this dict too, so in a replay it holds the replay's inputs.
+        self.roots: dict[str, Any] = {"args": args, "kwargs": dict(kwargs), "function": function, "states": states}
+        arguments = len(reach.add([args, self.roots["kwargs"]]).tensors)
+        self._code: NamedState | None = NamedState(reach.add([function, states, variables, GLOBAL_HOOKS]))
+        reach.add(thread_locals := global_thread_locals(function, reach.modules))
+        self.roots["context"] = variables, GLOBAL_HOOKS, thread_locals
+        reach.record(self.roots)
+        self._is_opaque, self._modules, self._classes = reach.is_opaque, reach.modules, list(map(type, reach.modules))
+        devices = {tensor.device for tensor in reach.tensors}
         with without_dispatch_modes():
-            for tensor in reach.tensors[:arguments]:
-                self.resident.take(tensor, is_state=id(tensor) not in operands)
-            for tensor in reach.tensors[arguments:]:
-                if tensor.grad_fn is not None:
-                    self.resident.take(tensor, is_state=False)
-                elif not gathers_at_each_call(tensor):
-                    self.resident.hold(tensor)
-            self.rng_and_modes = RngAndModes(reach.generators, {tensor.device for tensor in reach.tensors}, hooks)
-        self.variables = variables
-        self.leaves = LeafState(reach.tensors)
-        self._modules, self._classes = reach.modules, list(map(type, reach.modules))
+            self.resident = _resident(reach.tensors, arguments, (*args, *kwargs.values()))
+            self.generators = GeneratorStates(reach.generators, devices)
+        self.leaves, self._modes = LeafState(reach.tensors), ThreadModes(devices)
         inputs = inputs_of(reach)
         references = {id(tensor): InputRef(index) for index, tensor in enumerate(inputs)}
         self._input_attributes = list(map(attributes_of, inputs))
@@ -57,6 +55,41 @@ class RegionState:
                 self._with_inputs.append((pair[0], containers.replace_tensors(pair[1], references)))
             else:
                 self._contents.append(pair)
+
+    def seal(self, unknown_ops: Iterable[Any], hides_kernels: bool) -> None:
+        """Ends the record. `unknown_ops` ran in forward, with kernels that the region's own code does not name."""
+
+        @functools.cache
+        def search_deeply() -> NamedState | None:
+            if not all(kernels := list(map(python_kernels, unknown_ops))):
+                return None
+            reach = ReachableState(self._is_opaque).add([*self.roots.values(), *self._modes.stack, *kernels])
+            return NamedState(reach, enters_globals=True)
+
+        assert self._code is not None
+        self.leaves.seal()
+        self.generators.seal(self._code, search_deeply, hides_kernels)
+
+    def release_inputs(self) -> None:
+        """Lets go of the call's arguments, once forward has ended."""
+        self.roots["kwargs"].clear()
+        self.roots.clear()
+        self._code = None
+
+    def advance(self) -> Callable[[], None]:
+        """A function that brings a replay's generators, and the state behind the hooks, to what they are now."""
+        generators, states = self.generators.present(), state_hooks.states_after_effect(self._hooks)
+
+        def repeat() -> None:
+            self.generators.move(generators)
+            state_hooks.set_states(states)
+
+        return repeat
+
+    def call_as_forward(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Within `restored`: calls a function with forward's registered state and context variables."""
+        with state_hooks.states_restored(self._hooks, self.roots["states"]):
+            return self._variables.copy().run(function, *args)
 
     @contextlib.contextmanager
     def restored(self, inputs: Sequence[Tensor], region: str, later: contextlib.ExitStack | None) -> Iterator[None]:
@@ -77,7 +110,8 @@ class RegionState:
             with (
                 self.leaves.restored(region, later),
                 self.resident.restored(region, later),
-                self.rng_and_modes.restored(),
+                self.generators.restored(),
+                self._modes.restored(),
             ):
                 yield
         finally:
@@ -125,6 +159,19 @@ class RegionState:
     def contents(self) -> list[tuple[Any, Any]]:
         """Each container that holds state, such as a dict of attributes or a cell, with what forward found in it."""
         return [*self._contents, *self._with_inputs, *((empty, {}) for empty in self._empty_dicts)]
+
+
+def _resident(tensors: Sequence[Tensor], arguments: int, call: tuple[Any, ...]) -> ResidentTensors:
+    """The first `arguments` tensors came with `call`: as its operands, or else as state that an argument holds."""
+    resident, operands = ResidentTensors(), set(map(id, _flattened(call)))
+    for tensor in tensors[:arguments]:
+        resident.take(tensor, is_state=id(tensor) not in operands)
+    for tensor in tensors[arguments:]:
+        if tensor.grad_fn is not None:
+            resident.take(tensor, is_state=False)
+        elif not gathers_at_each_call(tensor):
+            resident.hold(tensor)
+    return resident
 
 
 def _detached(tensors: Sequence[Tensor]) -> dict[int, Tensor]:

@@ -53,16 +53,16 @@ def states_restored(hooks: Sequence[StateHook], states: Sequence[Any]) -> Iterat
         yield
 
 
-def states_after_effect(hooks: Sequence[StateHook]) -> Callable[[], None]:
-    """A function that brings a replay to the present states."""
+def states_after_effect(hooks: Sequence[StateHook]) -> list[tuple[StateHook, Any]]:
+    """The present states, for a replay that skips the effect which has just ended."""
     hooks = [hook for hook in hooks if hook.follows_effects]
-    states = list(map(_own_copy, read_states(hooks)))
+    return list(zip(hooks, map(_own_copy, read_states(hooks)), strict=True))
 
-    def repeat() -> None:
-        for hook, state in zip(hooks, states, strict=True):
-            hook.set_state(hook.for_replay(_own_copy(state)))
 
-    return repeat
+def set_states(states: Sequence[tuple[StateHook, Any]]) -> None:
+    """Gives a replay what `states_after_effect` returned."""
+    for hook, state in states:
+        hook.set_state(hook.for_replay(_own_copy(state)))
 
 
 def _own_copy(state: Any) -> Any:

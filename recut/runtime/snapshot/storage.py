@@ -166,5 +166,5 @@ class StorageSnapshot:
 
     def differs(self, storage: UntypedStorage) -> Tensor:
         """Whether the storage holds other values now, as a boolean that stays on its device."""
-        flags = ((it.view(storage) if it.is_view else it.read(storage)).ne(values).any() for it, values in self._parts)
-        return functools.reduce(torch.logical_or, flags)
+        pairs = ((part.view(storage) if part.is_view else part.read(storage), old) for part, old in self._parts)
+        return functools.reduce(torch.logical_or, (now.ne(old).any() for now, old in pairs))

@@ -39,10 +39,10 @@ class SymmetricUse:
             self.read(extent, op)
 
     def _is_filled(self, extent: Extent) -> bool:
-        if any(it.layout == extent.layout for it in self._filled):
+        if any(filled.layout == extent.layout for filled in self._filled):
             return True
         reached = extent.span.start
-        dense = (it.span for it in self._filled if len(it.span) == it.view_bytes)
+        dense = (filled.span for filled in self._filled if len(filled.span) == filled.view_bytes)
         for span in sorted(dense, key=lambda span: span.start):
             if span.start <= reached:
                 reached = max(reached, span.stop)

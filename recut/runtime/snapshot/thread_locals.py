@@ -16,6 +16,7 @@ from typing import Any
 
 from torch import nn
 
+from recut.runtime.snapshot.containers import own_attribute
 from recut.runtime.snapshot.python_state import is_service, is_users_local
 
 _DEPTH = 4  # references from a global: enough for a class's or an object's attribute, or a function's closure
@@ -34,7 +35,7 @@ def global_thread_locals(function: Any, modules: Iterable[nn.Module]) -> tuple[t
     caller = caller if isinstance(caller, types.CodeType) or _is_plain_module(caller) else type(caller)
     if _KNOWN_CALLERS.get(caller) != len(sys.modules):
         functions = [function, *{type(module).forward for module in modules}]
-        _search([it.__globals__ for it in functions if isinstance(getattr(it, "__globals__", None), dict)])
+        _search([space for own in functions if isinstance(space := getattr(own, "__globals__", None), dict)])
         _KNOWN_CALLERS[caller] = len(sys.modules)
     return tuple(_FOUND.values())
 
@@ -45,9 +46,9 @@ def _is_plain_module(value: object) -> bool:
 
 def _search(nearest: list[dict[str, Any]]) -> None:
     """Searches the region's own globals, and those of each module that is new or has grown."""
-    loaded = {name: it for name, it in sys.modules.copy().items() if issubclass(type(it), types.ModuleType)}
-    spaces = {name: object.__getattribute__(module, "__dict__") for name, module in loaded.items()}
-    changed = {name: it for name, it in spaces.items() if _SEARCHED.get(name) != len(it) and not is_service(name)}
+    loaded = (pair for pair in sys.modules.copy().items() if issubclass(type(pair[1]), types.ModuleType))
+    spaces = {name: own_attribute(module, "__dict__") for name, module in loaded}
+    changed = {name: own for name, own in spaces.items() if _SEARCHED.get(name) != len(own) and not is_service(name)}
     _SEARCHED.update({name: len(space) for name, space in changed.items()})
     own = {id(space): space for space in nearest if not is_service(str(space.get("__name__")))}
     seen, level = {*map(id, spaces.values()), *own}, [*changed.values(), *own.values()]
