@@ -47,7 +47,7 @@ def saved_tensors_of(node: Any) -> list[tuple[Tensor, Any]]:
     handles = (
         handle for some in found for handle in (some if isinstance(some, tuple) else [some]) if handle is not None
     )
-    return [(it.data, it) for it in handles if it.unpack_hook is None and isinstance(it.data, Tensor)]
+    return [(save.data, save) for save in handles if save.unpack_hook is None and isinstance(save.data, Tensor)]
 
 
 def saved_data_of(node: Any) -> list[Any]:
@@ -142,7 +142,7 @@ def is_cast_node(node: Any) -> bool:
 def roots_of_running_backward() -> list[Tensor]:
     """The tensors on which backward was called. The engine does not say, and may run it on a thread of its own."""
     frames = (frame for last in sys._current_frames().values() for frame, _ in traceback.walk_stack(last))
-    calls = (it for it in frames if it.f_code is torch.autograd.graph._engine_run_backward.__code__)
+    calls = (frame for frame in frames if frame.f_code is torch.autograd.graph._engine_run_backward.__code__)
     return [root for call in calls for root in call.f_locals["t_outputs"] if isinstance(root, Tensor)]
 
 

@@ -73,7 +73,7 @@ def without_dispatch_modes() -> Any:
 
 def users_modes() -> list[Any]:
     """The modes in force that may change what an operator gives, outermost first. PyTorch's dispatch modes do not."""
-    dispatch = (it for it in _get_current_dispatch_mode_stack() if not type(it).__module__.startswith("torch."))
+    dispatch = (mode for mode in _get_current_dispatch_mode_stack() if not type(mode).__module__.startswith("torch."))
     return [*_get_current_function_mode_stack(), *(mode for mode in dispatch if not isinstance(mode, ObserverMode))]
 
 
@@ -125,7 +125,7 @@ def python_kernels(op: Any) -> tuple[Any, ...]:
     definition = custom_ops.OPDEFS.get(getattr(op, "_name", ""))
     kernels = getattr(definition, "_backend_fns", {}).values()
     # Each is wrapped in PyTorch's own functions, and held in their closures.
-    return tuple(it for kernel in kernels for it in _enclosed_functions(kernel, set()))
+    return tuple(function for kernel in kernels for function in _enclosed_functions(kernel, set()))
 
 
 def _enclosed_functions(function: Any, seen: set[int]) -> Iterator[Any]:

@@ -38,7 +38,6 @@ from recut.runtime.recording.deliveries import Deliveries, Place
 from recut.runtime.recording.nodes import Edge, NodeRecord, edge_to
 from recut.runtime.recording.splice import CapturedRun
 from recut.runtime.recording.tables import GraphTables
-from recut.runtime.replay.forward_pass import ForwardPass
 from recut.runtime.replay.op_handling import OpHandling, ReplayAction
 from recut.runtime.replay.recorded_results import ResultKey
 from recut.runtime.replay.region_call import RegionCall, RegionConfig
@@ -194,16 +193,15 @@ class ForwardRecorder:
             self._block.saves += values
             self._block.replay_stop = len(self.tables.ops)
 
-    def returned(self, call: RegionCall, first: ForwardPass, outputs: Sequence[Tensor]) -> None:
+    def returned(self, call: RegionCall, outputs: Sequence[Tensor]) -> None:
         """Notes a wrapped call's results, while its own autograd graph is still there."""
         tables, block = self.tables, self._block
         assert block is not None
-        is_reentrant = call.is_reentrant(first.rows.dispatched)
-        if is_reentrant:
+        if call.is_reentrant:
             block.inner_nodes = [NodeRecord.of(node) for node in nodes_since(outputs, block.first_node)]
             block.inner_roots = [edge_to(out.grad_fn, out.output_nr) for out in outputs if out.grad_fn is not None]
             block.replay_stop = len(tables.ops)
-        block.may_chain = not is_reentrant and not call.sharded_weights
+        block.may_chain = not call.is_reentrant and not call.sharded_weights
         block.weight_bytes = sum(weight.nbytes for weight in call.sharded_weights)
         results = [local for tensor in outputs for local in local_tensors(tensor)]
         tables.note_frees(self._call)

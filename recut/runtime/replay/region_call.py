@@ -131,6 +131,7 @@ class RegionCall:
         self._inputs = [self._keep_input(position, tensor, hooks) for position, tensor in enumerate(inputs)]
         self._given = set(map(id, reach.tensors))
         self._returned: set[int] = set()  # the ids of the tensors that forward returned
+        self.has_opaque_transport = False
         self.has_private_graph = False  # it saved a leaf of its own, whose `.grad` only a reentrant wrapper gets right
         self._slots: list[weakref.ref[SavedSlot]] = []
         self._before_dispatch: int | None = None  # how many slots precede an opaque transport
@@ -153,25 +154,27 @@ class RegionCall:
         """The positions of the inputs that it offloads."""
         return [position for position, kept in enumerate(self._inputs) if isinstance(kept, OffloadedTensor)]
 
-    def forward(self) -> tuple[Any, bool]:
-        """Runs the region for the first time. Also says whether it called an opaque transport."""
-        assert self._forward is not None
-        first = self._forward
+    def forward(self) -> Any:
+        """Runs the region for the first time, which settles the kind of its wrapper."""
+        first, region, record = self._forward, self.region, self.record
+        assert first is not None
         with saved_tensors_hooks(self._pack, unpack_slot):
             result = self._run(first)
-        dispatched = first.rows.dispatched
-        is_reentrant = self.is_reentrant(dispatched)
-        self._delayed_scaling.check(self.region.name, is_reentrant, SMALL_BYTES)
-        outputs = self.region.reach().add([result]).tensors
+        self.has_opaque_transport = first.rows.dispatched
+        self._delayed_scaling.check(region.name, self.is_reentrant, SMALL_BYTES)
+        outputs, given = region.reach().add([result]).tensors, set(map(storage_key, self.live_inputs))
         self._returned = set(map(id, outputs))
-        self._seal(first, outputs)
-        for tensor in () if self.region.saves_transport else outputs:  # experts may return rows that are padding
-            self.record.samples.uninitialised.trust(tensor, is_sure=False)
-        if not is_reentrant:
+        first.finish([output for output in outputs if output.grad_fn and storage_key(output) not in given])
+        has_inner_backward = self._replayed_in is not None  # many derivatives take another path under a mode
+        if not (has_inner_backward or self.contexts or self.is_reentrant or region.name in _NEEDING_MODE):
+            record.is_plain = first.is_plain()
+        for tensor in () if region.saves_transport else outputs:  # experts may return rows that are padding
+            record.samples.uninitialised.trust(tensor, is_sure=False)
+        if not self.is_reentrant:
             self._watch_outputs(first, outputs)
         if (recorder := scope.forward_recorder()) is not None:
-            recorder.returned(self, first, outputs)
-        return result, dispatched
+            recorder.returned(self, outputs)
+        return result
 
     def _watch_outputs(self, first: ForwardPass, outputs: list[Tensor]) -> None:
         """Has backward say when it enters the region, and lets later calls link to the outputs."""
@@ -184,13 +187,6 @@ class RegionCall:
                 _OUTPUTS[tensor] = weakref.ref(self), position, version_of(tensor)
                 first.sample_output(tensor)
 
-    def _seal(self, first: ForwardPass, outputs: list[Tensor]) -> None:
-        given = set(map(storage_key, self.live_inputs))
-        first.finish([output for output in outputs if output.grad_fn and storage_key(output) not in given])
-        has_inner_backward = self._replayed_in is not None  # many derivatives take another path under a mode
-        if not (has_inner_backward or self.contexts or self.is_reentrant(first.rows.dispatched)):
-            self.record.is_plain = first.is_plain() and self.region.name not in _NEEDING_MODE
-
     def sample_escapes(self, escapes: Sequence[Tensor]) -> None:
         """Notes the tensors that leave a reentrant region. What it returns after a combine is in token order."""
         first = self._forward
@@ -198,11 +194,11 @@ class RegionCall:
         for tensor in escapes:
             first.sample_output(tensor, may_be_rows=id(tensor) not in self._returned or first.rows.is_open)
 
-    def is_reentrant(self, dispatched: bool) -> bool:
+    @property
+    def is_reentrant(self) -> bool:
         """Which kind of wrapper it gets, once forward has run."""
-        return (
-            (dispatched or self.has_private_graph) if self.region.reentrant == "auto" else bool(self.region.reentrant)
-        )
+        chosen = self.region.reentrant
+        return (self.has_opaque_transport or self.has_private_graph) if chosen == "auto" else bool(chosen)
 
     def close(self) -> None:
         """Lets go of the arguments, which from here on are kept as inputs."""

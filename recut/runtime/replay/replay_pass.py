@@ -51,9 +51,8 @@ class ReplayPass(RegionPass):
         run: Callable[[], Any] = call
         if handling.draws and (generators := seen.generators()):
             draw = next(self._next.get((Draw, site_of(op)), iter(())), None)
-            run = functools.partial(
-                self.record.state.generators.repeat_draw, generators, call, draw, self.record.region
-            )
+            repeat = self.record.state.generators.repeat_draw
+            run = functools.partial(repeat, generators, call, draw, self.record.region)
         if (key := self._result_key(seen)) in self.record.kept and not self.record.kept[key].is_spent:
             return self._checked(self.record.kept[key], op, inputs).give(targets, self._is_last)
         if action is ReplayAction.MAY_DECIDE and not depends:

@@ -37,19 +37,19 @@ def wrap(region: RegionConfig, dynamo: DynamoContext, function: Any, args: Any, 
         recorder.wrapping(call) if (recorder := scope.forward_recorder()) else contextlib.nullcontext(),
         contextlib.closing(call),
     ):
-        result, dispatched = call.forward()
-        if dispatched:
+        result = call.forward()
+        if call.has_opaque_transport:
             check_opaque(region)
         if call.has_private_graph and region.chained:
             raise OptionError(
                 f'chunk cannot hold {region.name}, which builds a graph of its own. Use policy="per_block".'
             )
-        if call.contexts is not None and call.contexts.has_modes and call.is_reentrant(dispatched):
+        if call.contexts is not None and call.contexts.has_modes and call.is_reentrant:
             raise OptionError(
                 f"{region.name} needs a reentrant wrapper, for an opaque transport or a graph of its own, and a "
                 "dispatch mode from context_fn could give its replay results of another pass. Drop context_fn."
             )
-        return reenter(call, result) if call.is_reentrant(dispatched) else result
+        return reenter(call, result) if call.is_reentrant else result
 
 
 def check_opaque(region: RegionConfig) -> None:

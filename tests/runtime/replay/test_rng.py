@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+from recut.compat.modes import without_dispatch_modes
 from tests.backend.test_faults import batch
 from tests.runtime.paths import around, assert_matches, one_step
 
@@ -93,6 +94,12 @@ def reseeded(hidden):
     return hidden * torch.tensor(random.random())
 
 
+def out_of_sight(hidden):
+    with without_dispatch_modes():
+        noise = torch.rand(64)
+    return hidden + noise
+
+
 NOISES = {"gauss": random.gauss, "uniform": numpy.random.uniform}
 STEPS = (random.random() for _ in iter(int, 1))
 OTHER_USES = {
@@ -102,6 +109,7 @@ OTHER_USES = {
     "numpy, inside a global": lambda hidden: hidden * torch.tensor(NOISES["uniform"]()),
     "python, in a generator": lambda hidden: hidden * torch.tensor(next(STEPS)),
     "python, in a custom operator": lambda hidden: hidden * python_noise(),
+    "out of sight": out_of_sight,
     "forked": forked,
     "reseeded": reseeded,
     "attention": lambda it: F.scaled_dot_product_attention(it[None], it[None], it[None], dropout_p=0.5)[0],
