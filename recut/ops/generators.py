@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import pickle
+import random
 from typing import Any
 
+import numpy
 import torch
 
+from recut.compat.tensors import host_bytes
 from recut.errors import ReplayError
 from recut.ops.call import OpCall
 from recut.ops.facts import OpFacts, RngUse
@@ -24,6 +28,31 @@ class DeviceGenerator:
 
     def set_state(self, state: Any) -> None:
         torch.get_device_module(self.device).set_rng_state(state, self.device)
+
+
+TORCH_GENERATORS = (torch.Generator, DeviceGenerator)
+
+
+def generator_state(generator: Any) -> bytes:
+    """The state of a generator of PyTorch, NumPy or Python, or of a module that stands for a default one."""
+    if isinstance(generator, TORCH_GENERATORS):
+        return host_bytes(generator.get_state())
+    if isinstance(generator, numpy.random.Generator):
+        return pickle.dumps(generator.bit_generator.state)
+    is_pythons = generator is random or isinstance(generator, random.Random)
+    return pickle.dumps(generator.getstate() if is_pythons else generator.get_state())
+
+
+def set_generator_state(generator: Any, state: bytes) -> None:
+    """The inverse of `generator_state`."""
+    if isinstance(generator, TORCH_GENERATORS):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    elif isinstance(generator, numpy.random.Generator):
+        generator.bit_generator.state = pickle.loads(state)
+    elif generator is random or isinstance(generator, random.Random):
+        generator.setstate(pickle.loads(state))
+    else:
+        generator.set_state(pickle.loads(state))
 
 
 def default_generators(device: torch.device) -> list[Any]:

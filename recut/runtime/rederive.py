@@ -29,7 +29,7 @@ from recut.compat.modes import ObserverMode
 from recut.compat.tensors import storage_key, version_of
 from recut.ops.call import tensors_in
 from recut.runtime.replay.region_call import link_to
-from recut.runtime.saved_tensors import HookedTensor, replace_save, unpack_hook
+from recut.runtime.saved_tensors import HookedTensor, RemadeView, replace_save, unpack_hook
 
 _CAST = torch.ops.aten._to_copy.default
 _GATHERS = (torch.ops.aten.index.Tensor, torch.ops.aten.index_select.default, torch.ops.aten.gather.default)
@@ -46,16 +46,6 @@ class _Derived:
         value = self._compute() if self._value is None else self._value
         self._value = None if retains_graph() else value
         return value
-
-
-class _DerivedView:
-    """A saved view of a derived tensor."""
-
-    def __init__(self, base: _Derived, like: Tensor) -> None:
-        self._base, self._layout = base, (like.shape, like.stride(), like.storage_offset())
-
-    def unpack(self) -> Tensor:
-        return self._base.get().as_strided(*self._layout)
 
 
 class Rederiver(ObserverMode):
@@ -122,23 +112,23 @@ class Rederiver(ObserverMode):
         packed = tree_map_only(Tensor, self._pack, args)
 
         def compute() -> Tensor:
-            unpacked = tree_map_only((HookedTensor, _DerivedView), unpack_hook, packed)
+            unpacked = tree_map_only((HookedTensor, RemadeView), unpack_hook, packed)
             with torch.no_grad():
                 return op(*unpacked, **kwargs)  # type: ignore[no-any-return]
 
         return _Derived(compute)
 
     @never_compiled
-    def _pack(self, tensor: Tensor) -> HookedTensor | _DerivedView:
+    def _pack(self, tensor: Tensor) -> HookedTensor | RemadeView:
         return self._view(tensor) or HookedTensor(tensor, self._hooks)
 
-    def _view(self, tensor: Tensor) -> _DerivedView | None:
+    def _view(self, tensor: Tensor) -> RemadeView | None:
         if tensor.requires_grad and tensor.is_leaf:
             return None
         known = self._recipes.get(storage_key(tensor)) if type(tensor) is Tensor else None
         as_made = known and version_of(tensor) == 0 and tensor.dtype == known[1]
         derived = known[2]() if known and as_made else None
-        return None if derived is None else _DerivedView(derived, tensor)
+        return None if derived is None else RemadeView(derived.get, tensor)
 
 
 def may_cast(args: Any, kwargs: Any) -> bool:

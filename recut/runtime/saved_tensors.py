@@ -64,6 +64,16 @@ class HookedTensor:
         return self._unpack(self._packed)  # type: ignore[no-any-return]
 
 
+class RemadeView:
+    """Stands for a saved tensor whose whole storage `remake` gives again in backward."""
+
+    def __init__(self, remake: Callable[[], Tensor], like: Tensor) -> None:
+        self._remake, self._layout = remake, (like.shape, like.stride(), like.storage_offset())
+
+    def unpack(self) -> Tensor:
+        return self._remake().as_strided(*self._layout)
+
+
 def replace_save(handle: Any, substitute: Any) -> None:
     """Makes autograd drop a tensor that it has already saved, and ask `substitute.unpack()` for it instead."""
     handle.register_hooks(lambda _: substitute, unpack_hook)

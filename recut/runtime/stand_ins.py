@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from recut.compat.autograd import (
 from recut.compat.tensors import storage_key
 from recut.ir.graph import Value
 from recut.ops import tensors_in
-from recut.runtime.saved_tensors import replace_save
+from recut.runtime.saved_tensors import RemadeView, replace_save
 from recut.save_methods.base import Layout, SaveMethod
 from recut.save_methods.exactness import EXTREMA, MASK_ARGUMENTS, operator_of_node, reads_logits
 
@@ -60,11 +60,10 @@ class BlockSaves:
                 methods[key] = [method for method in allowed if self._may_keep(method, node, name, tensor)]
         for key, sharing in saves.items():
             if methods[key] and key not in held_outside and len({tensor.dtype for tensor, _ in sharing}) == 1:
-                method = methods[key][0]
-                parts = method.store(_as_rows(sharing[0][0]), False)
+                method, rows = methods[key][0], _as_rows(sharing[0][0])
+                parts, layout = method.store(rows, False), Layout(rows.dtype, rows.device, (0, 1))
                 for tensor, handle in sharing:
-                    view = tensor.shape, tensor.stride(), tensor.storage_offset()
-                    replace_save(handle, _StoredView(method, parts, Layout(tensor.dtype, tensor.device, (0, 1)), view))
+                    replace_save(handle, RemadeView(functools.partial(method.load, parts, layout), tensor))
         return result
 
     def _may_keep(self, method: SaveMethod, node: Any, name: str, tensor: Tensor) -> bool:
@@ -76,19 +75,6 @@ class BlockSaves:
         is_exact = next((exact for span, exact in self._spans if sequence_number(node) in span), None)
         is_exact = _is_sensitive(node, name, tensor) if is_exact is None else is_exact
         return not method.is_lossy or not (is_exact or operator_of_node(node.name()) in EXTREMA)
-
-
-@dataclass(frozen=True)
-class _StoredView:
-    """A saved tensor whose storage is kept as a stand-in."""
-
-    method: SaveMethod
-    parts: tuple[Tensor, ...]
-    layout: Layout  # of the whole storage
-    view: tuple[Any, ...]  # the arguments of `as_strided`
-
-    def unpack(self) -> Tensor:
-        return self.method.load(self.parts, self.layout).as_strided(*self.view)
 
 
 def _row_length(tensor: Tensor) -> int:

@@ -18,13 +18,19 @@ from typing import Any, NamedTuple
 
 import numpy
 import torch
-from torch import Tensor
 
 from recut.compat.frames import calling_frames
 from recut.compat.modes import is_checkpoint_code, schema_of
-from recut.compat.tensors import generator_key, host_bytes, is_capturing
+from recut.compat.tensors import generator_key, is_capturing
 from recut.ops import is_built_in
-from recut.ops.generators import DeviceGenerator, drew_alike, drew_otherwise
+from recut.ops.generators import (
+    TORCH_GENERATORS,
+    DeviceGenerator,
+    drew_alike,
+    drew_otherwise,
+    generator_state,
+    set_generator_state,
+)
 from recut.ops.schema import argument_names
 from recut.runtime.snapshot.named_state import NamedState
 
@@ -37,37 +43,18 @@ _HOST_STATE_CALLS = frozenset({"seed", "getstate", "setstate", "get_state", "set
 _Call = functools.partial[Any]  # of an operator
 
 
-def generator_state(generator: Any) -> Any:
-    """The state of a generator of PyTorch, NumPy or Python, or of a module that stands for a default one."""
-    if isinstance(generator, numpy.random.Generator):
-        return generator.bit_generator.state
-    if generator is random or isinstance(generator, random.Random):
-        return generator.getstate()
-    return generator.get_state()
-
-
-def set_generator_state(generator: Any, state: Any) -> None:
-    """The inverse of `generator_state`."""
-    if isinstance(generator, numpy.random.Generator):
-        generator.bit_generator.state = state
-    elif generator is random or isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)
-
-
 class Draw(NamedTuple):
     """The states of some generators before and after one operator. If it drew nothing, there are none."""
 
-    before: Sequence[Tensor] = ()
-    after: Sequence[Tensor] = ()
+    before: Sequence[bytes] = ()
+    after: Sequence[bytes] = ()
 
 
 @dataclass(slots=True)
 class _Tracked:
     generator: Any
-    start: Any  # its state when forward began
-    position: Any  # and after the present pass's latest draw
+    start: bytes  # its state when forward began
+    position: bytes  # and after the present pass's latest draw
     has_gaps: bool = False  # it moved between the draws that recut saw
     is_read: bool = False  # an inner `torch.utils.checkpoint` has read its state
     is_spared: bool = False  # decided as forward ends
@@ -82,18 +69,18 @@ class GeneratorStates:
         for generator in (torch.default_generator, random, numpy.random, *accelerators, *generators):
             self._track(generator, generator_state(generator))
 
-    def _track(self, generator: Any, state: Any) -> _Tracked:
+    def _track(self, generator: Any, state: bytes) -> _Tracked:
         return self._tracked.setdefault(_key(generator), _Tracked(generator, state, state))
 
     def record_draw(self, generators: Sequence[Any], call: Callable[[], Any], entry: Any) -> tuple[Draw, Any]:
         """Calls an operator in forward. `entry` is the code that called the region."""
-        before, result, after = _states(generators), call(), _states(generators)
-        tracked = list(map(self._track, generators, before))
-        if all(map(_same_state, before, after)):
+        before = list(map(generator_state, generators))
+        tracked, result = list(map(self._track, generators, before)), call()
+        if (after := list(map(generator_state, generators))) == before:
             return Draw(), result
         is_nested = any(map(is_checkpoint_code, calling_frames(entry)))
         for one, old, new in zip(tracked, before, after, strict=True):
-            one.has_gaps |= not _same_state(one.position, old)
+            one.has_gaps |= one.position != old
             one.is_read |= is_nested
             one.position = new
         return Draw(before, after), result
@@ -102,7 +89,7 @@ class GeneratorStates:
         """Ends the record. `search_deeply` looks inside globals too, and gives None if it cannot find all the code."""
         for one in self._tracked.values():
             if not (one.is_read or _handles_state(one.generator, code)):
-                has_moved = one.has_gaps or not _same_state(one.position, generator_state(one.generator))
+                has_moved = one.has_gaps or one.position != generator_state(one.generator)
                 one.is_spared = not has_moved or _moved_by_another_thread(one.generator, search_deeply, hides_kernels)
 
     def repeat_draw(self, generators: Sequence[Any], call: _Call, draw: Draw | None, region: str) -> Any:
@@ -110,7 +97,7 @@ class GeneratorStates:
         if draw is not None and not draw.before:
             return call()
         spared = list(map(self._spared, generators))
-        following = (one.position if one else own.get_state() for one, own in zip(spared, generators, strict=True))
+        following = (one.position if one else generator_state(own) for one, own in zip(spared, generators, strict=True))
         states = list(following) if draw is None else draw.before
         shared = [one.generator for one in spared if one]
         if shared and (overload := _taking_a_generator(call.func)) and not is_capturing(shared[0].device):
@@ -118,21 +105,20 @@ class GeneratorStates:
             call = _with_generator(overload, call, generators[0])
         with _left_as_found(shared):
             for generator, state in zip(generators, states, strict=True):
-                generator.set_state(state)
-            result, reached = call(), _states(generators)
+                set_generator_state(generator, state)
+            result, reached = call(), list(map(generator_state, generators))
         for one, state in zip(spared, reached, strict=True):
             if one is not None:
                 one.position = state
-        triples = () if draw is None else zip(reached, draw.before, draw.after, strict=True)
-        if not all(drew_alike(*map(host_bytes, triple)) for triple in triples):
+        if draw is not None and not all(map(drew_alike, reached, draw.before, draw.after)):
             raise drew_otherwise(region)
         return result
 
-    def present(self) -> list[tuple[Any, Any]]:
+    def present(self) -> list[tuple[Any, bytes]]:
         """Each generator with the state that it has now."""
         return [(one.generator, generator_state(one.generator)) for one in self._tracked.values()]
 
-    def move(self, states: Iterable[tuple[Any, Any]]) -> None:
+    def move(self, states: Iterable[tuple[Any, bytes]]) -> None:
         """Brings each generator to a state, as far as the replay is concerned."""
         for generator, state in states:
             if (spared := self._spared(generator)) is not None:
@@ -165,7 +151,7 @@ def _left_as_found(generators: Iterable[Any]) -> Iterator[None]:
 
 
 def _handles_state(generator: Any, code: NamedState) -> bool:
-    if isinstance(generator, torch.Generator | DeviceGenerator):
+    if isinstance(generator, TORCH_GENERATORS):
         return not _TORCH_STATE_CALLS.isdisjoint(code.names)
     is_default = isinstance(generator, types.ModuleType)
     return not _HOST_STATE_CALLS.isdisjoint(code.names) and (not is_default or code.may_draw_on_host())
@@ -185,21 +171,6 @@ def _key(generator: Any) -> Hashable:
     if isinstance(generator, DeviceGenerator):
         return generator.device
     return generator_key(generator) if isinstance(generator, torch.Generator) else id(generator)
-
-
-def _same_state(one: Any, other: Any) -> bool:
-    if isinstance(one, Tensor):
-        return host_bytes(one) == host_bytes(other)
-    if isinstance(one, numpy.ndarray):
-        return bool(one.tobytes() == other.tobytes())
-    if isinstance(one, dict):
-        return all(map(_same_state, one.values(), other.values()))
-    is_numpys = isinstance(one, tuple) and isinstance(one[0], str)
-    return all(map(_same_state, one, other)) if is_numpys else bool(one == other)
-
-
-def _states(generators: Sequence[Any]) -> list[Tensor]:
-    return [generator.get_state() for generator in generators]
 
 
 @functools.cache
