@@ -117,7 +117,10 @@ def accumulation_hooks(tensor: Tensor) -> dict[int, Any]:
 
 
 def when_backward_ends(function: Callable[[], None]) -> Callable[[], object]:
-    """Calls a function once: when the result is called, or else when the running backward ends, even by an error."""
+    """Calls a function once: when the result is called, or else when the running backward ends, even by an error.
+
+    The engine undoes whatever a callback does to the thread's state, but not what happens as it drops the callback.
+    """
 
     def token() -> None:
         pass
@@ -154,18 +157,6 @@ def is_in_backward() -> bool:
 def after_backward(function: Callable[[], None]) -> None:
     """Calls a function when the running backward has ended without an error."""
     torch.autograd.Variable._execution_engine.queue_callback(function)
-
-
-def after_backward_returns(function: Callable[[], None]) -> None:
-    """Calls a function once the engine has let go of the running backward, even after an error.
-
-    The engine undoes whatever a callback does to the thread's state, but not what happens as it drops the callback.
-    """
-
-    def callback() -> None: ...
-
-    weakref.finalize(callback, function).atexit = False
-    after_backward(callback)
 
 
 def saved_names(node: Any) -> list[str]:

@@ -169,7 +169,7 @@ def is_guard_code(frame: FrameType) -> bool:
     return (frame.f_code.co_name, frame.f_code.co_filename) == ("guard", "<string>")
 
 
-def calling_modules(until: Any) -> list[tuple[int, torch.nn.Module]]:
+def calling_modules() -> list[tuple[int, torch.nn.Module]]:
     """The module calls that are running, outermost first, each with a number that tells it from its neighbours."""
     call_code = torch.nn.Module._call_impl.__code__
-    return [(id(it), it.f_locals["self"]) for it in calling_frames(until) if it.f_code is call_code][::-1]
+    return [(id(frame), frame.f_locals["self"]) for frame in calling_frames(None) if frame.f_code is call_code][::-1]

@@ -22,7 +22,7 @@ class Delivery(NamedTuple):
 
 def excess_rows(deliveries: Iterable[Delivery], imbalance: float) -> str | None:
     """A sentence on the delivery that is furthest over its plan, and on the `imbalance` that would cover it."""
-    worst = max(deliveries, key=lambda it: it.rows / max(1, it.assumed_rows), default=None)
+    worst = max(deliveries, key=lambda one: one.rows / max(1, one.assumed_rows), default=None)
     if worst is None or worst.rows <= worst.assumed_rows:
         return None
     needed = -(-100 * imbalance * worst.rows // max(1, worst.assumed_rows)) / 100

@@ -68,7 +68,8 @@ class StepAgreement:
             return
         own = self._proposal
         levels: list[int] = [own.is_recording, own.wants_chunk, own.refuses_chunk]
-        levels += [_CANNOT if it == unwrapped else _REPEAT if it in own.repeated else _KEEP for it in self._blocks]
+        for block in self._blocks:
+            levels.append(_CANNOT if block == unwrapped else _REPEAT if block in own.repeated else _KEEP)
         with on_accelerator(self._devices):
             try:
                 is_recording, wants_chunk, refuses_chunk, *agreed = agree_on_levels([group], levels, own.error)

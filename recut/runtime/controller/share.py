@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from recut.compat.autograd import after_backward, after_backward_returns
+from recut.compat.autograd import after_backward, when_backward_ends
 from recut.errors import BudgetError, BudgetWarning, OptionError, show_bytes
 from recut.ir.graph import Graph
 from recut.ir.plan import Plan
@@ -186,7 +186,7 @@ class ShareController(Controller):
             if self._meter.phase is not None and self._memory.is_always_counted:
                 after_backward(self._pass_ended)
             elif self._meter.phase is not None:
-                after_backward_returns(functools.partial(self._in_finalizer, self._pass_ended))
+                when_backward_ends(functools.partial(self._in_finalizer, self._pass_ended))
             on_backward(in_flight)
 
         dropped = weakref.finalize(began, self._in_finalizer, self._forward_dropped)

@@ -51,7 +51,9 @@ class RecordedBackward:
         `held` has what each block holds besides its saves, `lasting` outlived forward, and `shard` is a rank's share.
         """
         blocks = self._recorder.blocks
-        waiting = sorted([*nodes, *(node for block in blocks for node in block.inner_nodes)], key=lambda it: it.number)
+        waiting = sorted(
+            [*nodes, *(node for block in blocks for node in block.inner_nodes)], key=lambda node: node.number
+        )
         saves = self._saves_by_node([node.number for node in waiting])
 
         def run_down_to(number: int) -> list[NodeRecord]:
@@ -82,7 +84,7 @@ class RecordedBackward:
 
     def unreduced(self) -> list[int]:
         """The gradients that are held to the end even if `.grad` is resident: those of FSDP's root unit."""
-        return [it for it in self.gradients.values() if self._recorder.is_sharded and it not in self._shards]
+        return [value for value in self.gradients.values() if self._recorder.is_sharded and value not in self._shards]
 
     def _duplicates(self, block: BlockRecord, lasting: Collection[int]) -> list[int]:
         """Live tensors that a replay allocates a second time, such as one that forward left on a module."""
@@ -111,7 +113,7 @@ class RecordedBackward:
             cost = estimate_cost(node, {at: tables.size(value) for at, value in incoming.items()}, save_bytes)
             scratch_bytes = max(cost.scratch_bytes, recorder.node_scratch.get(node.number, 0))
             if node.number in recorder.graph_nodes:
-                seen_bytes = sum(save_bytes) + sum(it.bytes for it in cost.outputs if it)
+                seen_bytes = sum(save_bytes) + sum(out.bytes for out in cost.outputs if out)
                 scratch_bytes = max(0, recorder.graph_nodes[node.number] - seen_bytes)
             cost = cost._replace(scratch_bytes=0 if self._is_lower_bound else scratch_bytes)
         values, made = list[int | None](), []
@@ -157,7 +159,7 @@ class RecordedBackward:
     def _reduce(self, leaves: Iterable[int], weight_bytes: int, shard: float) -> None:
         """FSDP replaces a block's gradients with this rank's shards of them."""
         whole = {leaf: self.gradients[leaf] for leaf in sorted(leaves, key=self.gradients.__getitem__)}
-        shards = {leaf: self._tables.add_bytes(math.ceil(self._tables.size(it) * shard)) for leaf, it in whole.items()}
+        shards = {leaf: self._tables.add_bytes(math.ceil(self._tables.size(whole[leaf]) * shard)) for leaf in whole}
         scratch_bytes = 0 if self._is_lower_bound else weight_bytes  # the reduction's input
         self.add_op("reduce", whole.values(), list(shards.values()), scratch_bytes=scratch_bytes)
         self.gradients |= shards

@@ -102,8 +102,8 @@ class StepBudget:
             proposal, planned = self._proposal(known)
             recorder = self._begin_record(root, given) if known is None else None
             # A call that is being recorded is `known` by the time that its step has been measured.
-            with_graph = planned and (planned.graph, planned.plan)
-            self.controller.measure(with_graph, lambda step: known.learn(inputs, planned, step) if known else None)
+            graph_and_plan = planned and planned[:2]
+            self.controller.measure(graph_and_plan, lambda step: known.learn(inputs, planned, step) if known else None)
             error, captured = None, self._captured_blocks(known, planned, inputs)
             with self._calling(root, proposal, planned, captured, recorder) as call:
                 result = call.run(run)
@@ -128,11 +128,6 @@ class StepBudget:
         assert isinstance(self.controller, ShareController)
         return self.controller.free_bytes(list(self._weights(root)))
 
-    def _weights(self, root: nn.Module) -> Iterator[Tensor]:
-        if self._weight_tables is None:
-            self._weight_tables = weight_tables(root)
-        return (weight for table in self._weight_tables for weight in table.values() if weight is not None)
-
     def logits_were_read(self, count_bytes: int) -> None:
         """The caller has made logits that no record counts. From now on the model makes them, so all are outdated."""
         for known in self._known:
@@ -140,6 +135,11 @@ class StepBudget:
         if not self.controller.is_measuring:
             peak_bytes = self._latest_peak() + count_bytes
             self._warn_if_over("its logits were read before backward, so it may peak", peak_bytes)
+
+    def _weights(self, root: nn.Module) -> Iterator[Tensor]:
+        if self._weight_tables is None:
+            self._weight_tables = weight_tables(root)
+        return (weight for table in self._weight_tables for weight in table.values() if weight is not None)
 
     def _run_as_one_graph(self, run: Callable[[], Any], root: nn.Module, inputs: InputSignature) -> Any:
         """If the graph breaks after all, the blocks take their lowest peak, and the next such call is recorded."""
@@ -161,8 +161,8 @@ class StepBudget:
                 raise copy.copy(planned)
             return RankProposal(everything, error=copy.copy(planned), groups=groups), None
         is_chunk = planned.plan.schedule.chained and len(groups) <= 1
-        repeated = everything if is_chunk else planned.repeating_wrappers
-        return RankProposal(repeated, False, is_chunk, not planned.fits_as_chunk, groups=groups), planned
+        repeated, refuses_chunk = everything if is_chunk else planned.repeating_wrappers, not planned.fits_as_chunk
+        return RankProposal(repeated, wants_chunk=is_chunk, refuses_chunk=refuses_chunk, groups=groups), planned
 
     def _begin_record(self, root: nn.Module, given: Any) -> ForwardRecorder:
         self._weight_tables = weight_tables(root)
@@ -280,6 +280,7 @@ class StepBudget:
 
 
 def _tensors_of(given: Any) -> Iterator[Tensor]:
+    """A generator, since only a share asks for them."""
     yield from tensors_in(tree_leaves(given))
 
 

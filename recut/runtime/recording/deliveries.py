@@ -46,8 +46,8 @@ class Deliveries:
         if any(map(holds_decisions, call.results)):
             self._has_counts = place
         elif "alltoall" in name_of(call.op).replace("_", ""):
-            sent = [tensor for tensor in call.inputs if not any(tensor is it for it in call.results)]
-            rows, sent_rows = (sum(len(it) for it in some if it.dim()) for some in (call.results, sent))
+            sent = [tensor for tensor in call.inputs if not any(tensor is result for result in call.results)]
+            rows, sent_rows = (sum(len(part) for part in some if part.dim()) for some in (call.results, sent))
             if self.is_open and self.all[-1].place == place and sent_rows == self.all[-1].rows:
                 self.is_open = False
             elif self._has_counts == place or rows != sent_rows:
@@ -67,7 +67,7 @@ class Deliveries:
     def excess(self, planned: Sequence[Delivered], imbalance: float) -> str | None:
         """How far a delivery is over what the plan allowed for it, if any is."""
         waiting = defaultdict(list)
-        for it in reversed(planned):
-            waiting[it.place].append(it.assumed_rows(imbalance))
-        pairs = [Delivery(it.place[0], it.rows, waiting[it.place].pop()) for it in self.all if waiting[it.place]]
+        for got in reversed(planned):
+            waiting[got.place].append(got.assumed_rows(imbalance))
+        pairs = [Delivery(got.place[0], got.rows, waiting[got.place].pop()) for got in self.all if waiting[got.place]]
         return excess_rows(pairs, imbalance)

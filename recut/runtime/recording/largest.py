@@ -22,8 +22,8 @@ def largest_shapes(tensors: Sequence[Tensor], largest: Iterable[tuple[str, int]]
 
     The first input with two dimensions or more has the batch and the sequence length.
     """
-    shapes, scale = [list(it.shape) for it in tensors], 1.0
-    lengths = next((it.shape for it in tensors if it.dim() > 1), None)
+    shapes, scale = [list(tensor.shape) for tensor in tensors], 1.0
+    lengths = next((tensor.shape for tensor in tensors if tensor.dim() > 1), None)
     if lengths is None:
         return shapes, scale
     for axis, length in largest:
@@ -38,7 +38,7 @@ def largest_shapes(tensors: Sequence[Tensor], largest: Iterable[tuple[str, int]]
 
 def with_more_tokens(graph: Graph, scale: float, gradients: Collection[int]) -> Graph:
     """A step with `scale` times the tokens. All grows but `gradients`, and what is computed from weights alone."""
-    given = (at for at, it in enumerate(graph.values) if it.owner is Owner.INPUT and it.shape)
+    given = (at for at, value in enumerate(graph.values) if value.owner is Owner.INPUT and value.shape)
     from_weights = graph.downstream(graph.weights()) - graph.downstream(given)
     made = {value for op in graph.ops if op.inputs and from_weights.issuperset(op.inputs) for value in op.outputs}
     fixed = made.union(gradients)
@@ -47,8 +47,8 @@ def with_more_tokens(graph: Graph, scale: float, gradients: Collection[int]) -> 
         return math.ceil(size * scale) if isinstance(size, int) else f"({size})*{math.ceil(1024 * scale)}/1024"
 
     values = (
-        dataclasses.replace(it, bytes=grown(it.bytes)) if it.owner is Owner.STEP and at not in fixed else it
-        for at, it in enumerate(graph.values)
+        dataclasses.replace(value, bytes=grown(value.bytes)) if value.owner is Owner.STEP and at not in fixed else value
+        for at, value in enumerate(graph.values)
     )
     ops = (dataclasses.replace(op, flops=grown(op.flops), scratch_bytes=grown(op.scratch_bytes)) for op in graph.ops)
     return dataclasses.replace(graph, values=tuple(values), ops=tuple(ops))

@@ -99,9 +99,9 @@ def estimate_cost(node: NodeRecord, incoming: Mapping[int, int], saves: Sequence
     """From the bytes of a node's incoming gradients, by position, and of its saves."""
     operator, largest_in = operator_of_node(node.name), max(incoming.values(), default=0)
     aliases, edges = operator in _ALIASING and 0 in incoming, node.edges[: node.usual_edges]
-    outputs = tuple(it and Gradient(it.bytes, 0 if aliases and it.bytes == incoming[0] else None) for it in edges)
+    outputs = tuple(to and Gradient(to.bytes, 0 if aliases and to.bytes == incoming[0] else None) for to in edges)
     temporaries = 0 if aliases else _FEWER.get(operator, _TEMPORARIES)
-    made = [it.bytes for it in outputs if it and temporaries == _TEMPORARIES]
+    made = [out.bytes for out in outputs if out and temporaries == _TEMPORARIES]
     if node.is_compiled:  # another backend's graph may hold a gradient for each of its saves
         return NodeCost(outputs, max(sum(saves), 2 * temporaries * max([largest_in, *saves, *made])))
     return NodeCost(outputs, temporaries * max([largest_in, *made, *(saves if temporaries == _TEMPORARIES else ())]))
@@ -125,7 +125,7 @@ def unrecorded_peak(nodes: Iterable[Any]) -> PeakEstimate:
         outputs = [edge.bytes for edge in record.edges if edge is not None and not edge.is_leaf]
         saves = [incoming] if any(name.startswith("result") for name in saved) else []
         cost = estimate_cost(record, {0: incoming}, saves)
-        own = incoming + sum(it.bytes for it in cost.outputs if it and it.same_as is None)
+        own = incoming + sum(out.bytes for out in cost.outputs if out and out.same_as is None)
         least, working = max(least, own + sum(saves)), max(working, own + cost.scratch_bytes)
         is_saving_inputs = saved and not saves and operator_of_node(record.name) != "aten::nll_loss"
         held += sum(outputs if is_saving_inputs else saves)
@@ -181,9 +181,8 @@ class BackwardMeter(ObserverMode):
     ) -> None:
         pop_mode_for_node()
         self.idle.discard(number)
-        known = {
-            storage_key(local): at for at, it in enumerate(incoming) if it is not None for local in local_tensors(it)
-        }
+        given = ((at, tensor) for at, tensor in enumerate(incoming) if tensor is not None)
+        known = {storage_key(local): at for at, tensor in given for local in local_tensors(tensor)}
         made, seen_bytes = list[Gradient | None](), 0
         for position, tensor in enumerate(outputs):
             parts = [] if tensor is None else local_tensors(tensor)

@@ -306,7 +306,7 @@ class ForwardRecorder:
 
     def _locate(self) -> tuple[int, int]:
         """The innermost module call that is running, and the number of the policy's region around it, or -1."""
-        running = [((frame, id(one)), one) for frame, one in calling_modules(None) if self._paths.get(id(one))]
+        running = [((frame, id(one)), one) for frame, one in calling_modules() if self._paths.get(id(one))]
         pairs = zip(self._stack, running, strict=False)
         del self._stack[len(list(itertools.takewhile(lambda pair: pair[0][0] == pair[1][0], pairs))) :]
         for identity, module in running[len(self._stack) :]:
@@ -323,7 +323,7 @@ class ForwardRecorder:
 
 def _is_gathered_weight(tensor: Tensor) -> bool:
     """FSDP's gathered weights were not there when forward began, and compiled code reads them through plain aliases."""
-    weights = (weight for _, module in list(calling_modules(None))[-1:] for weight in module.parameters())
+    weights = (weight for _, module in calling_modules()[-1:] for weight in module.parameters())
     return any(storage_key(local) == storage_key(tensor) for weight in weights for local in local_tensors(weight))
 
 

@@ -140,23 +140,8 @@ class RecordedStep:
         outputs, held = self._outputs_and_held(tables, is_lower_bound)
         if is_lower_bound:
             _forget_late_frees(tables)
-        after = self.after_return.bounds
-        after_bytes = after.least_bytes if is_lower_bound else after.most_bytes
-        if after_bytes or not is_lower_bound:  # what the caller drops before backward has still lived until here
-            tables.add_op("return", sorted(self._at_return - self._alive), scratch_bytes=after_bytes)
         builder = RecordedBackward(recorder, tables, self._meter.costs, is_lower_bound)
-        other_bytes = 0 if options.accumulate else self._other_gradient_bytes
-        others = [tables.add_bytes(other_bytes)] if other_bytes else []
-        outside_bytes = self.outside.least_bytes if is_lower_bound else self.outside.likely_bytes
-        if outside_bytes or others:
-            builder.add_op("outside", (), others, scratch_bytes=max(0, outside_bytes - other_bytes))
-        others += [] if is_lower_bound else self._add_late_losses(builder, tables, options.accumulate)
-        builder.seed(self._used_roots(is_lower_bound))
-        builder.run(self._nodes, held, self._at_return, self._shard)
-        if sharding := sharding_bytes(recorder.blocks) + self._root_weight_bytes:
-            others.append(tables.add_bytes(sharding // SHARDED_COPIES if is_lower_bound else sharding, Owner.TANGENT))
-        if not is_lower_bound:  # `backward()` holds a loss's own gradient until it returns
-            others += [tables.add_bytes(root.bytes, Owner.TANGENT) for root in self._roots[: self._scalar_count]]
+        others = self._add_backward(builder, tables, held, options.accumulate, is_lower_bound)
         captured = {at: block.captured for at, block in enumerate(recorder.blocks) if block.captured is not None}
         others += [value for at in captured if at not in builder.captured_ops for value in recorder.blocks[at].saves]
         values, ops = _with_routed_sizes(tables, deliveries)
@@ -190,6 +175,33 @@ class RecordedStep:
         }
         graph, spliced = splice(graph, runs, scale)
         return StepGraph(graph, sizes, spliced)
+
+    def _add_backward(
+        self,
+        builder: RecordedBackward,
+        tables: GraphTables,
+        held: Mapping[int, Sequence[int]],
+        accumulates: bool,
+        is_lower_bound: bool,
+    ) -> list[int]:
+        """Adds all that follows forward's return. Gives the values that last to the end, besides the gradients."""
+        after = self.after_return.bounds
+        after_bytes = after.least_bytes if is_lower_bound else after.most_bytes
+        if after_bytes or not is_lower_bound:  # what the caller drops before backward has still lived until here
+            tables.add_op("return", sorted(self._at_return - self._alive), scratch_bytes=after_bytes)
+        other_bytes = 0 if accumulates else self._other_gradient_bytes
+        others = [tables.add_bytes(other_bytes)] if other_bytes else []
+        outside_bytes = self.outside.least_bytes if is_lower_bound else self.outside.likely_bytes
+        if outside_bytes or others:
+            builder.add_op("outside", (), others, scratch_bytes=max(0, outside_bytes - other_bytes))
+        others += [] if is_lower_bound else self._add_late_losses(builder, tables, accumulates)
+        builder.seed(self._used_roots(is_lower_bound))
+        builder.run(self._nodes, held, self._at_return, self._shard)
+        if sharding := sharding_bytes(self.recorder.blocks) + self._root_weight_bytes:
+            others.append(tables.add_bytes(sharding // SHARDED_COPIES if is_lower_bound else sharding, Owner.TANGENT))
+        if not is_lower_bound:  # `backward()` holds a loss's own gradient until it returns
+            others += [tables.add_bytes(root.bytes, Owner.TANGENT) for root in self._roots[: self._scalar_count]]
+        return others
 
     def _add_late_losses(self, builder: RecordedBackward, tables: GraphTables, accumulates: bool) -> list[int]:
         """One op for the tiled losses that the caller ran, which nothing recorded. Returns their weights' gradients."""
@@ -229,11 +241,8 @@ class RecordedStep:
     def block_plans(self, step: StepGraph, plan: Plan) -> dict[Place, BlockPlan | CapturedPlan]:
         """What each of the budget's blocks must do to follow a plan."""
         schedule, plans = plan.schedule, dict[Place, BlockPlan | CapturedPlan]()
-        graph, shares = (
-            step.graph.with_alternatives(schedule.alternatives),
-            shares_of(step.graph, schedule, step.spliced),
-        )
-        ops = graph.ops
+        graph = step.graph.with_alternatives(schedule.alternatives)
+        ops, shares = graph.ops, shares_of(step.graph, schedule, step.spliced)
         saves, replayed, methods = set(schedule.saves), set(schedule.steps), dict(schedule.stored)
         for at, (block, placed) in enumerate(zip(self.recorder.blocks, graph.blocks or (), strict=True)):
             offloaded = frozenset(

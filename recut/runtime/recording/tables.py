@@ -74,7 +74,7 @@ class GraphTables:
         """Adds an op that reads what Python has let go of since the last op, unless that op read it."""
         freed, self._freed[:] = list(self._freed), []
         last = self.ops[-1].inputs if self.ops else ()
-        if late := [it for it in freed if it not in last and self.values[it].owner is Owner.STEP]:
+        if late := [value for value in freed if value not in last and self.values[value].owner is Owner.STEP]:
             self.add_op("free", late, call=call)
 
     def release_inputs(self) -> None:
@@ -105,7 +105,7 @@ def rows_symbol(delivery: int) -> str:
 
 def symbols_of(deliveries: Sequence[Delivered]) -> tuple[Symbol, ...]:
     """A symbol for each delivery's rows, which `imbalance` scales."""
-    return tuple(Symbol(rows_symbol(at), it.balanced_rows, received=True) for at, it in enumerate(deliveries))
+    return tuple(Symbol(rows_symbol(at), got.balanced_rows, received=True) for at, got in enumerate(deliveries))
 
 
 def routed_size(size: Size, deliveries: Sequence[Delivered], delivery: int | None) -> Size:

@@ -89,7 +89,7 @@ def _cover_replaced_forward(inner: InstalledForward) -> None:
         return
     bypassed = next((own for own in installed_forwards(root) if own.config.root is owner), None)
     is_covered = isinstance(getattr(vars(root).get("forward"), "__self__", None), InstalledForward)
-    if bypassed is not None and not is_covered and any(module is root for _, module in calling_modules(None)):
+    if bypassed is not None and not is_covered and any(module is root for _, module in calling_modules()):
         _install(root, bypassed.config, bypassed.setup, "forward")
 
 
