@@ -35,49 +35,35 @@ def simulate(
     `timeline`, if given, receives (position, bytes) for every kernel, last first. With `intact`, a kernel that would
     set the peak may overwrite any dying input but those.
     """
-    inputs, outputs, extern, fused = costs.inputs, costs.outputs, costs.extern, costs.fused
-    size, op_ns, scratch = costs.bytes, costs.time_ns, costs.scratch_bytes
-    live, starts = set(live_out), _kernel_starts(costs, steps)
-    peak = held = sum([size[value] for value in live])
+    inputs, outputs, extern, lingers, size = costs.inputs, costs.outputs, costs.extern, costs.lingers, costs.bytes
+    live, starts, overwrites = set(live_out), list[int](), list[tuple[int, int]]()
+    peak = held = costs.bytes_of(live)
     peak_at = position = len(steps)
-    time_ns = moved = 0
-    overwrites: list[tuple[int, int]] = []
+    moved = 0
     while position:
-        reads: set[int] = set()
-        made, freed, end = [], [], position
-        written = temporary = working = 0
-        while True:
+        end = position
+        if is_extern := extern[op := steps[end - 1]]:  # planning spends most of its time here, so this is spelled out
             position -= 1
-            op = steps[position]
+            during = held + costs.scratch_bytes[op]
             for value in outputs[op]:
-                reads.discard(value)
                 if value in live:
                     live.remove(value)
-                    made.append(value)
-                    written += size[value]
-                elif not fused[op]:
-                    temporary += size[value]
-            reads.update(inputs[op])
-            time_ns += op_ns[op]
-            working += scratch[op]
-            if starts[position]:
-                break
-        if position and costs.lingers[steps[position - 1]]:
-            late = set(inputs[steps[position - 1]]).difference(live, reads)
-            lingering = sum([size[value] for value in late])
+                    held -= size[value]
+                else:
+                    during += size[value]
+            for value in inputs[op]:
+                if value not in live:
+                    live.add(value)
+                    held += size[value]
+                    during += size[value]
         else:
-            lingering = 0
-        read = dying = 0
-        for value in reads:
-            read += size[value]
-            if value not in live:
-                live.add(value)
-                freed.append(value)
-                dying += size[value]
-        if not extern[op]:
-            moved += read + written + temporary
-        during = held + dying + temporary + lingering + working
-        if during > peak and intact is not None and costs.splits_runs and not extern[op]:
+            starts = starts or _kernel_starts(costs, steps, end)
+            position = starts.pop()
+            made, freed, change, added, traffic = _undo_fused(costs, steps[position:end], live)
+            during, held, moved = held + added, held + change, moved + traffic
+        if position and lingers[steps[position - 1]]:
+            during += costs.bytes_of(set(inputs[steps[position - 1]]) - live)
+        if during > peak and not is_extern and intact is not None and costs.splits_runs:
             candidates = [value for value in freed if value not in intact]
             for at, value in find_overwrites(costs, steps[position:end], candidates, made).items():
                 overwrites.append((position + at, value))
@@ -86,8 +72,36 @@ def simulate(
             peak, peak_at = during, position
         if timeline is not None:
             timeline.append((position, during))
-        held += dying - written
-    return Simulation(peak, peak_at, time_ns + costs.move_ns(moved), live, tuple(overwrites))
+    time_ns = sum(map(costs.time_ns.__getitem__, steps)) + costs.move_ns(moved)
+    return Simulation(peak, peak_at, time_ns, live, tuple(overwrites))
+
+
+def _undo_fused(costs: Costs, kernel: Sequence[int], live: set[int]) -> tuple[list[int], list[int], int, int, int]:
+    """Turns the values that are `live` after a fused kernel into those that are before it.
+
+    Returns the live values that it writes and those that it frees. Then come bytes: how many more are live before it,
+    how many more during it, and its memory traffic.
+    """
+    size, reads, made, freed = costs.bytes, set[int](), [], []
+    written = unread = scratch = read = dying = 0
+    for op in reversed(kernel):
+        for value in costs.outputs[op]:
+            reads.discard(value)
+            if value in live:
+                live.remove(value)
+                made.append(value)
+                written += size[value]
+            elif not costs.fused[op]:
+                unread += size[value]
+        reads.update(costs.inputs[op])
+        scratch += costs.scratch_bytes[op]
+    for value in reads:
+        read += size[value]
+        if value not in live:
+            live.add(value)
+            freed.append(value)
+            dying += size[value]
+    return made, freed, dying - written, dying + unread + scratch, read + written + unread
 
 
 def live_before(costs: Costs, steps: Sequence[int], live_out: Iterable[int]) -> set[int]:
@@ -99,21 +113,18 @@ def live_before(costs: Costs, steps: Sequence[int], live_out: Iterable[int]) -> 
     return live
 
 
-def _kernel_starts(costs: Costs, steps: Sequence[int]) -> list[bool]:
-    """For each position, whether its op begins a kernel."""
-    extern = [costs.extern[op] for op in steps]
-    starts = [own or previous for own, previous in zip(extern, [True, *extern], strict=False)]
-    if not costs.splits_runs:
-        return starts
-    first_touch: dict[int, int] = {}
-    begun: list[int] = []  # the starts within the present run, which a later op may yet join to an earlier one
-    for position, op in enumerate(steps):
-        if starts[position]:
-            first_touch.clear()
-            begun.clear()
-        earliest = min([first_touch.setdefault(value, position) for value in costs.touched[op]], default=position)
-        starts[position] = True
-        begun.append(position)
-        while begun[-1] > earliest:
-            starts[begun.pop()] = False
+def _kernel_starts(costs: Costs, steps: Sequence[int], end: int) -> list[int]:
+    """The positions at which the kernels begin, in the run of fused ops that stops before `end`."""
+    start = end - 1
+    while start and not costs.extern[steps[start - 1]]:
+        start -= 1
+    if not costs.splits_runs or start == end - 1:
+        return [start]
+    starts, first_touch, touched = [], dict[int, int](), costs.touched
+    for position in range(start, end):
+        starts.append(position)
+        for value in touched[steps[position]]:
+            earliest = first_touch.setdefault(value, position)
+            while starts[-1] > earliest:  # the op joins the kernel that touched its value, and all those between
+                starts.pop()
     return starts
