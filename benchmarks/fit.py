@@ -136,7 +136,8 @@ def predict(case: Case, gpu: str = "cpu") -> Prediction:
         Path(folder, "config.json").write_text(json.dumps(SMALL[case.model]))
         with estimating(folder, case.job(gpu), lambda what: None) as estimate:
             if case.room in ROOM:
-                low, high, card = estimate.lowest_bytes(), estimate.outcome().peak_bytes, estimate.job.card
+                card, high = estimate.job.card, estimate.outcome().peak_bytes
+                low = estimate.changed(card=dataclasses.replace(card, memory_bytes=1)).outcome().peak_bytes
                 small = estimate.changed(card=dataclasses.replace(card, memory_bytes=high))
                 memory_bytes = int((low + ROOM[case.room] * (high - low)) * high / small.usable_bytes)
                 estimate = estimate.changed(card=dataclasses.replace(card, memory_bytes=memory_bytes))

@@ -11,7 +11,7 @@ from typing import Any
 
 from recut.api import apply, checkpoint, effect, recompute, remove
 from recut.distributed.pool import BufferPool
-from recut.ir.dump_schema import DEFAULT_SAVE_METHOD
+from recut.dumps.format import DEFAULT_SAVE_METHOD
 from recut.ir.hardware import Hardware
 from recut.ir.plan import Plan, PlannedTensor, Schedule
 from recut.options import Options

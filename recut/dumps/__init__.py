@@ -1,1 +1,1 @@
-"""Writes and reads dumps. The file format is `recut.ir.dump_schema`. Nothing here imports torch."""
+"""Writes and reads dumps. The file format is `recut.dumps.format`. Nothing here imports torch."""

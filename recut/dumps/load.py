@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
-from recut.dumps.convert import dump_from_json
 from recut.dumps.dump import Dump
+from recut.dumps.format import FORMAT, NEWEST_VERSION, decode_dump
 from recut.dumps.validate import validate
-from recut.ir.dump_schema import FORMAT, NEWEST_VERSION, DumpJson
 
 MAX_FILE_BYTES = 1 << 29  # a graph of 100,000 ops takes about 45 MiB
 MAX_NODES = 1_000_000
 
 _WRITE_ONE = "Write one with the dump= option or `recut trace`."
-_Decoded = TypeVar("_Decoded")
 
 
 class DumpError(ValueError):
@@ -73,11 +72,8 @@ def load(path: Path) -> Dump:
     text = _read(path)
     if _outline(path, text) is None:
         raise _foreign(path)
-    document = _decode(path, text, DumpJson)
-    try:
-        validate(dump := dump_from_json(document))
-    except ValueError as error:
-        raise DumpError(f"{path} is not a valid dump: {error}. Write it again.") from None
+    with _refusing(path):
+        validate(dump := decode_dump(text))
     return dump
 
 
@@ -121,27 +117,30 @@ def _outline(path: Path, text: str) -> _ListingKeys | None:
     """None for a file that does not claim to be a dump."""
     if not text or text.isspace():
         raise DumpError(f"{path} is empty. {_WRITE_ONE}")
-    if not re.match(r"\s*\{", text) or (marker := _decode(path, text, _FormatKeys)).format != FORMAT:
-        return None
-    if type(marker.version) is not int or marker.version < 1:
-        raise DumpError(f"{path} is not a valid dump: its version is not a whole number from 1. Write it again.")
+    with _refusing(path):
+        if not re.match(r"\s*\{", text) or (marker := msgspec.json.decode(text, type=_FormatKeys)).format != FORMAT:
+            return None
+        if type(marker.version) is not int or marker.version < 1:
+            raise ValueError("its version is not a whole number from 1")
     if marker.version > NEWEST_VERSION:
         raise DumpError(
             f"{path} has format version {marker.version}; this recut reads up to {NEWEST_VERSION}. Upgrade recut."
         )
-    outline = _decode(path, text, _ListingKeys)
+    with _refusing(path):
+        outline = msgspec.json.decode(text, type=_ListingKeys)
     if max(map(len, msgspec.structs.astuple(outline.graph))) > MAX_NODES:
         raise DumpError(f"{path} has over {MAX_NODES:,} ops, values, module calls or symbols, the limit for a dump.")
     return outline
 
 
-def _decode(path: Path, text: str, kind: type[_Decoded]) -> _Decoded:
+@contextlib.contextmanager
+def _refusing(path: Path) -> Iterator[None]:
     try:
-        return msgspec.json.decode(text, type=kind)
-    except msgspec.ValidationError as error:
+        yield
+    except (ValueError, msgspec.DecodeError) as error:
+        if type(error) is msgspec.DecodeError:  # and not its subclass, for JSON of the wrong types
+            raise DumpError(f"{path} is not whole JSON: {error}. Copy or write it again.") from None
         raise DumpError(f"{path} is not a valid dump: {error}. Write it again.") from None
-    except msgspec.DecodeError as error:
-        raise DumpError(f"{path} is not whole JSON: {error}. Copy or write it again.") from None
     except RecursionError:
         raise DumpError(f"{path} is nested too deeply to be a dump. {_WRITE_ONE}") from None
 

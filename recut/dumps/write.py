@@ -7,10 +7,8 @@ import os
 import uuid
 from pathlib import Path
 
-import msgspec
-
-from recut.dumps.convert import dump_to_json
 from recut.dumps.dump import Dump
+from recut.dumps.format import encode_dump
 from recut.errors import OptionError
 
 
@@ -34,8 +32,3 @@ def write_file(path: Path, content: bytes) -> None:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise OptionError(f"cannot write {path}: {error.strerror}. Choose another place.") from None
-
-
-def encode_dump(dump: Dump) -> bytes:
-    """A dump's JSON."""
-    return msgspec.json.encode(dump_to_json(dump))

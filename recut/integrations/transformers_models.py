@@ -225,8 +225,9 @@ def embeddings_below_adapters(model: Any) -> set[nn.Module]:
     """The input embeddings of each tower that has weights to train."""
     found = set()
     for tower in (module for module in model.modules() if hasattr(module, "get_input_embeddings")):
-        with contextlib.suppress(NotImplementedError):
-            found |= {tower.get_input_embeddings()} if any(one.requires_grad for one in tower.parameters()) else set()
+        if any(weight.requires_grad for weight in tower.parameters()):
+            with contextlib.suppress(NotImplementedError):
+                found.add(getattr(tower, "patch_embed", None) or tower.get_input_embeddings())
     return found - {None}
 
 

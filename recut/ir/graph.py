@@ -1,7 +1,7 @@
 """The planner's graph: one training step as operations over storages.
 
 A view costs nothing, so it is not here: an op that reads a view reads the value behind it. Ops and values refer to each
-other by position. Forward ops come first, in the order that they run.
+other by position. Forward ops come first, in the order that they run. Dumps hold these classes field by field.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""A plan: what a step saves and replays, why, and what that costs."""
+"""A plan: what a step saves and replays, why, and what that costs. Dumps hold these classes field by field."""
 
 from __future__ import annotations
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import io
 import json
 import os
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -118,7 +120,7 @@ def fit(
     as_json: Json = False,
 ) -> None:
     """Say whether a training job fits on a GPU, and if not, what would. It needs no GPU and no weights."""
-    with _failing_apart(), _refusing():
+    with _failing_apart(), _refusing(), _without_collector():
         job = Job(
             card=parse_card(gpu, memory),
             batch=None if batch is None else parse_count("--batch", batch),
@@ -175,7 +177,7 @@ def trace(
     The function is called with no arguments, on the chosen device, inside a simulated default process group. Its inputs
     are a tensor, a tuple of arguments or a dict of keywords, with the batch first and the sequence second.
     """
-    with _refusing(), text.progress() as progress:
+    with _refusing(), text.progress() as progress, _without_collector():
         rewriting = _rewriting(rewrites, outputs, accumulate)
         options = parse_options(_options(others, policy, blocks, budget=budget, hardware=hardware, **rewriting))
         progress("importing PyTorch and the model")
@@ -216,6 +218,9 @@ def inspect(
 @app.command()
 def plan(
     path: Dumps,
+    keywords: Annotated[
+        list[str] | None, Argument(metavar="[NAME=VALUE, ...]", help="Options, as the report copies them.")
+    ] = None,
     policy: Policies = None,
     blocks: Blocks = None,
     budget: Budget = None,
@@ -245,6 +250,7 @@ def plan(
         if largest_batch and batch:
             raise OptionError("--largest-batch chooses the batch. Drop --batch.")
         costs = {"hardware": hardware, "in_flight": in_flight, "imbalance": imbalance, **_rewriting(rewrites)}
+        others = [*(others or ()), " ".join(keywords)] if keywords else others
         changes = _options(others, policy, blocks, budget=budget, replay_transport=replay_transport, **costs)
         dump, largest = _open(path, rank)[2], None
         if largest_batch:
@@ -341,6 +347,18 @@ def _refusing() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """Imports and traces make many objects that all stay alive, and collecting would take a sixth of their time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextlib.contextmanager
 def _failing_apart() -> Iterator[None]:
     """Python's own status for an uncaught error is 1, which a script would take for an answer."""
     try:
@@ -365,19 +383,21 @@ def _options(
     others: list[str] | None, policy: list[str] | None, blocks: list[str] | None, **flags: Any
 ) -> dict[str, Any]:
     """The options that were given, spelled as for the backend."""
-    options = {}
-    for other in others or ():
-        name, equals, value = other.partition("=")
-        if not equals:
-            raise OptionError(f"--option {other} has no value. Write it as NAME=VALUE.")
-        options[name.replace("-", "_")] = _literal(value)
+    options, others = {}, list(others or ())
+    if "=" in (flags.get("budget") or ""):  # it was pasted from the report
+        others.append(flags.pop("budget"))
+    for other in others:
+        for keyword in re.split(r",\s*(?=\w+=)", other.removesuffix(",")):
+            name, equals, value = keyword.partition("=")
+            if not equals:
+                raise OptionError(f"the option {keyword} has no value. Write it as NAME=VALUE.")
+            options[name.replace("-", "_")] = _literal(value)
     if policy:
-        options["policy"] = [name for names in policy for name in names.split(",")]
+        options["policy"] = _words(policy)
     if blocks:
-        options["blocks"] = [_literal(key) for keys in blocks for key in keys.split(",")]
+        keys = ",".join(blocks).split(",")
+        options["blocks"] = [int(key) if re.fullmatch(r" ?-?\d{1,18}", key) else key for key in keys]
         options.setdefault("policy", Policy.SELECTED_BLOCKS.value)
-    if isinstance(budget := flags.get("budget"), str):  # it may be pasted from the report
-        flags["budget"] = budget.removeprefix("budget=").strip("\"'")
     return options | {name: value for name, value in flags.items() if value is not None}
 
 
@@ -395,10 +415,12 @@ def _words(given: list[str]) -> list[str]:
 
 
 def _literal(word: str) -> Any:
+    """JSON; or else a word or a list of words, from which a shell may have taken the quotes."""
     try:
         return msgspec.json.decode(word)
     except (ValueError, RecursionError):
-        return word
+        listed = re.fullmatch(r"\[([^][]+)\]", word)
+        return [_literal(item.strip()) for item in listed[1].split(",")] if listed else word
 
 
 def _print_json(summary: object, **more: object) -> None:

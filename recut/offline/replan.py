@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import bisect
-import copy
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from recut.dumps.dump import Dump, make_dump
 from recut.dumps.load import DumpError
@@ -20,15 +18,10 @@ from recut.ir.hardware import Hardware
 from recut.ir.plan import NOTHING_AGREED
 from recut.offline.axes import length, resize
 from recut.offline.timeline import timeline_of
-from recut.options import Options, Policy, ReplayTransport, parse_options
+from recut.options import Options, Policy, parse_options
 from recut.partitioner.analysis.blocks import find_blocks
 from recut.partitioner.check import PlanError, measure
-from recut.partitioner.frontier import Frontier
-from recut.partitioner.planner import schedule_for_budget
-from recut.partitioner.prepare import PreparedGraph
-from recut.partitioner.problem import Problem, costs_of
-from recut.partitioner.rewrites import Chosen, choose_alternatives, prepare_rewritten
-from recut.partitioner.timed import TimedSchedule
+from recut.partitioner.problem import costs_of
 
 Progress = Callable[[str], None]
 
@@ -54,20 +47,11 @@ class ComparedPlan:
     replayed_transport: int
 
 
-@dataclass(frozen=True)
-class BudgetPlan:
-    """What one budget comes to."""
-
-    peak_bytes: int
-    step_ns: int
-    rewrites: tuple[tuple[str, str, str], ...]  # as in a `Plan`
-
-
 def replan(dump: Dump, changes: Mapping[str, Any], batch: int | None = None, seq: int | None = None) -> Dump:
     """The dump that these options, spelled as for the backend, and these sizes would have given."""
     if "policy" in changes or "budget" in changes:
-        dump = _unmarked(dump)
-    options, sizes = _change(dump.options, changes), {**dump.sizes, **resize(dump.graph, batch=batch, seq=seq)}
+        dump = unmarked(dump)
+    options, sizes = changed_options(dump.options, changes), {**dump.sizes, **resize(dump.graph, batch=batch, seq=seq)}
     if "largest" in changes:
         resize(dump.graph, **dict(options.largest))  # refuses a length that is fixed
         sizes = at_largest(dump.graph, sizes, options.largest)
@@ -101,7 +85,7 @@ def as_if_traced_with(dump: Dump, changes: Mapping[str, Any], budget: int) -> Du
     return make_dump(graph, dataclasses.replace(dump.options, budget=budget), dump.sizes)
 
 
-def _unmarked(dump: Dump) -> Dump:
+def unmarked(dump: Dump) -> Dump:
     """A dump without the regions that `recut.apply` or the decorator marked, which are part of its request."""
     ours = {number for mark in dump.options.marks for number in mark.checkpoints}
     ops = tuple(dataclasses.replace(op, checkpoint=-1) if op.checkpoint in ours else op for op in dump.graph.ops)
@@ -116,7 +100,7 @@ def _check_totals(graph: Graph, options: Options, hardware: Hardware, sizes: Map
         raise ValueError("the step's memory or time is out of range")
 
 
-def _change(options: Options, changes: Mapping[str, Any]) -> Options:
+def changed_options(options: Options, changes: Mapping[str, Any]) -> Options:
     """A policy and a budget are one request, so naming either replaces both. Other options stay as they were."""
     given = dict(changes)
     for name in _TRACED_WITH:
@@ -140,7 +124,7 @@ def largest_batch(
     """The largest batch that has a plan within the budget, and that plan; or 0, and the failure at a batch of 1."""
     if "policy" in changes:
         changes = {"budget": dump.options.budget, **changes}
-    if not isinstance(_change(dump.options, changes).budget, int):
+    if not isinstance(changed_options(dump.options, changes).budget, int):
         raise DumpError("the largest batch needs a budget in bytes. Add one, such as --budget 24GiB.")
     answers: dict[int, Dump] = {}
     fits, fails = 0, None
@@ -212,51 +196,3 @@ def fitting_length(dump: Dump, axis: str, progress: Progress = _quiet) -> tuple[
     except (DumpError, PlanError, ValueError):  # batch and seq share a symbol, or the graph cannot have this size
         return None
     return None if answer.error else (size, answer)
-
-
-class BudgetSweep:
-    """Gives what `make_plan` would under each of many budgets, in place of a dump's policy and budget.
-
-    It searches each frontier once, and not once a budget.
-    """
-
-    def __init__(self, dump: Dump, progress: Progress = _quiet) -> None:
-        self._dump, self._progress = _unmarked(dump), progress
-        self._options = _change(self._dump.options, {"budget": "min"})
-        self._plain = PreparedGraph(self._dump.graph, self._options, self._dump.sizes)
-        self._prepared: dict[Chosen, PreparedGraph | None] = {(): self._plain}
-        self._frontiers: dict[tuple[Chosen, frozenset[int]], Frontier] = {}
-
-    @functools.cached_property
-    def has_transport(self) -> bool:
-        """Whether `replay_transport` can change a plan."""
-        return self._plain.keeping(self._plain.payloads).kept != self._plain.problem.kept
-
-    def plan(self, budget: int | Literal["min"], transport: ReplayTransport) -> BudgetPlan:
-        """The plan for a budget, or the lowest if none fits."""
-        graph, plain = self._dump.graph, self._plain
-        if graph.blocks is not None or not plain.problem.forward or not plain.problem.backward:
-            answer = replan(self._dump, {"budget": budget, "replay_transport": transport.value})
-            return BudgetPlan(answer.plan.peak_bytes, timeline_of(answer).step_ns, answer.plan.rewrites)
-        options = dataclasses.replace(self._options, budget=budget, replay_transport=transport)
-        attempt = functools.partial(self._attempt, options)
-        best = choose_alternatives(graph, options, plain.symbols, NOTHING_AGREED, attempt)
-        if not best.fits:  # as `make_plan` does
-            return self.plan("min", transport)
-        return BudgetPlan(best.timed.peak_bytes, best.timed.time_ns, best.prepared.graph.applied)
-
-    def _attempt(self, options: Options, alternatives: Chosen) -> TimedSchedule | None:
-        if alternatives not in self._prepared:
-            graph, sizes = self._dump.graph, self._dump.sizes
-            self._prepared[alternatives] = prepare_rewritten(graph, alternatives, self._options, sizes)
-        if (prepared := copy.copy(self._prepared[alternatives])) is None:
-            return None
-        prepared.options = options  # its analysis is the same under every budget
-        return schedule_for_budget(prepared, None, functools.partial(self._search, alternatives))
-
-    def _search(self, alternatives: Chosen, prepared: PreparedGraph, problem: Problem, nest: bool) -> Frontier:
-        if (key := (alternatives, problem.kept)) not in self._frontiers:
-            taken = dict.fromkeys(f"{name} ({description})" for name, _, description in prepared.graph.applied)
-            self._progress(f"planning budgets with {', '.join(taken) or 'no rewrite'}")
-            self._frontiers[key] = Frontier(prepared, problem, nest)
-        return self._frontiers[key]

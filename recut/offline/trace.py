@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import gc
 import importlib
 import os
 import re
@@ -143,7 +142,7 @@ def _capture(step: ModelStep, options: Options, device: str) -> TracedStep:
 
     call = torch.compile(faking.forget_traces(_call), backend=stopping, fullgraph=True)
     try:
-        with without_collector(), torch.enable_grad(), step.casting(device):
+        with torch.enable_grad(), step.casting(device):
             call(step.model, step.args, step.kwargs)
     except Exception as error:
         if not isinstance(captured := faking.backend_error(error), _Captured):
@@ -183,18 +182,6 @@ def _unpack(built: Any) -> ModelStep:
 
 class _Captured(Exception):
     """Ends a compile before any code is generated or run. It holds the graph and its options, or nothing."""
-
-
-@contextlib.contextmanager
-def without_collector() -> Iterator[None]:
-    """Tracing makes many objects that all stay alive, and collecting would take a sixth of its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _call(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

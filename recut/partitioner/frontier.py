@@ -42,29 +42,23 @@ class Frontier:
         count = min(_FLOOR_POINTS, len(self), max(1, _FLOOR_OPS // len(self._prepared.graph.ops)))
         return min(range(count), key=lambda point: (self.peak_bytes(point), -point))
 
-    def fastest(self, budget: int) -> Candidate | None:
-        """The fastest plan within a budget. It suits a recorded step, whose forwards are watched for growth."""
-        point = self._fastest_point(budget)
-        return None if point is None else self.candidate(point)
-
     def fitting(self, budget: int) -> Candidate | None:
         """The plan for a budget: of those as good as the fastest that fits, the lowest.
 
         The last bytes of a budget often buy next to no time, and left free they absorb a step that routes unevenly.
+        A recorded step takes the fastest itself, since its forwards are watched for growth.
         """
-        if (fastest := self._fastest_point(budget)) is None:
+        if self.peak_bytes(self.floor) > budget:
             return None
+        fastest = self.last(lambda point: self.peak_bytes(point) <= budget, self.floor)
+        if self._prepared.graph.blocks is not None:
+            return self.candidate(fastest)
         time_ns = self.candidate(fastest).time_ns
         time_ns += max(0, time_ns - self.candidate(len(self) - 1).time_ns) // _AS_GOOD
         if self.candidate(self.floor).time_ns <= time_ns:
             return self.candidate(self.floor)
         lowest = self.last(lambda point: self.candidate(point).time_ns > time_ns, self.floor) + 1
         return self.candidate(lowest if lowest < fastest and self.peak_bytes(lowest) <= budget else fastest)
-
-    def _fastest_point(self, budget: int) -> int | None:
-        if self.peak_bytes(self.floor) > budget:
-            return None
-        return self.last(lambda point: self.peak_bytes(point) <= budget, self.floor)
 
     def last(self, holds: Callable[[int], bool], start: int) -> int:
         """Bisects from a point where `holds` does. A fixed bisection never gives a looser budget a slower plan."""

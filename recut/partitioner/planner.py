@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import copy
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from recut.errors import BudgetError, OptionError, show_bytes
-from recut.ir.graph import Graph, Kernel, RecordedBlock
+from recut.ir.graph import Graph, Kernel
 from recut.ir.plan import NOTHING_AGREED, Agreement, Plan, Schedule
 from recut.options import DeviceShare, Options, ReplayTransport
 from recut.partitioner.check import check
@@ -23,13 +23,19 @@ from recut.partitioner.offload import (
 from recut.partitioner.overlap import overlap_replays
 from recut.partitioner.prepare import PreparedGraph
 from recut.partitioner.problem import Choice, Problem
-from recut.partitioner.rewrites import Chosen, choose_alternatives, prepare_rewritten, price_of, replayed_in_tiles
+from recut.partitioner.rewrites import (
+    Attempt,
+    Chosen,
+    choose_alternatives,
+    prepare_rewritten,
+    price_of,
+    replayed_in_tiles,
+)
 from recut.partitioner.schedule import Candidate, evaluate_choice
 from recut.partitioner.search.mincut import MinCut
 from recut.partitioner.search.wrappers import as_chunk
 from recut.partitioner.timed import TimedSchedule, timed_candidate
 
-Search = Callable[[PreparedGraph, Problem, bool], Frontier]
 _TIE_PRICE = 32  # ns a MiB: over the cut's 1 ns for each replayed op, and under any device's time to move a MiB
 
 
@@ -42,21 +48,9 @@ def make_plan(
             f'budget="{options.budget}" is a share of what a running process holds, and there is none here. '
             "Give a number of bytes, or ask `recut fit`."
         )
-
-    def attempt(options: Options, chosen: Chosen) -> TimedSchedule | None:
-        if (prepared := prepare_rewritten(graph, chosen, options, sizes)) is None:
-            return None
-        if options.budget is None:
-            return offloading_for_free(prepared, _by_policy(prepared, agreed.replayed))
-        return schedule_for_budget(prepared, agreed.replayed)
-
-    symbols = graph.bind(options.imbalance, sizes)
-    best = choose_alternatives(graph, options, symbols, agreed, functools.partial(attempt, options))
-    if not best.fits and graph.alternatives:  # where the search among them ends depends on the budget
-        lowest = replace(options, budget="min")
-        best = choose_alternatives(graph, lowest, symbols, agreed, functools.partial(attempt, lowest))
+    best = Planner(graph, sizes, agreed).best(options)
     plan = describe(best.timed, *price_of(graph, best.prepared))
-    replayed = (*plan.replayed, *replayed_in_tiles(graph, best.alternatives, symbols))
+    replayed = (*plan.replayed, *replayed_in_tiles(graph, best.alternatives, best.prepared.symbols))
     plan = replace(plan, replayed=replayed, schedule=replace(plan.schedule, alternatives=best.alternatives))
     if isinstance(options.budget, int):
         if plan.peak_bytes > options.budget:
@@ -64,6 +58,64 @@ def make_plan(
         plan = replace(plan, budget_bytes=options.budget)
     check(graph, plan, best.prepared.exact)
     return plan
+
+
+class Planner:
+    """Plans one graph under any number of budgets, and analyses and searches each choice of alternatives only once.
+
+    The options of its calls may differ in the size of `budget` and in `replay_transport`, and in nothing else.
+    """
+
+    def __init__(self, graph: Graph, sizes: Mapping[str, int] | None, agreed: Agreement = NOTHING_AGREED) -> None:
+        self._graph, self._sizes, self._agreed = graph, sizes, agreed
+        self._prepared: dict[Chosen, PreparedGraph | None] = {}
+        self._frontiers: dict[tuple[Chosen, frozenset[int]], Frontier] = {}
+
+    def best(self, options: Options, enough_bytes: int = -1) -> Attempt:
+        """The fastest plan within the budget, or else the lowest. A peak of at most `enough_bytes` ends the search."""
+        peaks: list[int] = []
+
+        def attempt(chosen: Chosen) -> TimedSchedule | None:
+            if any(peak <= enough_bytes for peak in peaks) or (timed := self._schedule(options, chosen)) is None:
+                return None
+            peaks.append(timed.peak_bytes)
+            return timed
+
+        symbols = self._graph.bind(options.imbalance, self._sizes)
+        best = choose_alternatives(self._graph, options, symbols, self._agreed, attempt)
+        if best.fits or not self._graph.alternatives:
+            return best
+        return self.best(replace(options, budget="min"))  # where the search among them ends depends on the budget
+
+    def _schedule(self, options: Options, chosen: Chosen) -> TimedSchedule | None:
+        if chosen not in self._prepared:
+            self._prepared[chosen] = prepare_rewritten(self._graph, chosen, options, self._sizes)
+        if (prepared := copy.copy(self._prepared[chosen])) is None:
+            return None
+        prepared.options, budget, transport = options, options.budget, self._agreed.replayed
+        if budget is None:
+            return offloading_for_free(prepared, _by_policy(prepared, transport))
+        blocks, problems, floors = prepared.graph.blocks, _problems(prepared, transport), list[Candidate]()
+        is_trivial = not prepared.problem.forward or not prepared.problem.backward
+        if is_trivial or (blocks is None and prepared.spanning()):
+            floors.append(_by_policy(prepared, transport))
+            if isinstance(budget, int) and prepared.peak_bytes(floors[0]) <= budget:
+                return _overlapped(timed_candidate(prepared, floors[0]))
+        if is_trivial:
+            return _overlapped(_lowest(prepared, floors))
+        must_chain = any(block.must_chain for block in blocks or ())
+        may_chain = must_chain or problems[-1].kept == prepared.problem.kept
+        # A wrapper cannot nest, so in a recorded step a chunk stands for the tightest plans.
+        chunk = as_chunk(problems[-1], blocks or ()) if may_chain else None
+        for problem in () if chunk and must_chain else problems:
+            if (key := (chosen, problem.kept)) not in self._frontiers:
+                self._frontiers[key] = Frontier(prepared, problem, nest=blocks is None and transport is None)
+            if isinstance(budget, int) and (found := _fastest(prepared, self._frontiers[key], budget)):
+                return found
+            floors += _floors(prepared, self._frontiers[key])
+        if floors and budget == "min" and blocks is not None and not any(block.is_compiled for block in blocks):
+            floors = [_with_every_wrapper(problems[-1])]  # it holds the least of what no recording sees, such as a pool
+        return _overlapped(_lowest(prepared, [*floors, *filter(None, [chunk])]))
 
 
 def _by_policy(prepared: PreparedGraph, transport: Collection[int] | None) -> Candidate:
@@ -111,37 +163,15 @@ def _problems(prepared: PreparedGraph, transport: Collection[int] | None) -> lis
     )
 
 
-def schedule_for_budget(
-    prepared: PreparedGraph, transport: Collection[int] | None = None, search: Search = Frontier
-) -> TimedSchedule:
-    """The fastest schedule within the budget, or else the one with the lowest peak. `search` may be a cache."""
-    budget = prepared.options.budget
-    if prepared.graph.blocks is not None and prepared.problem.backward:
-        return _for_recorded_step(prepared, prepared.graph.blocks, transport)
-    if not prepared.problem.forward or not prepared.problem.backward or prepared.spanning():
-        floors = [_by_policy(prepared, transport)]
-        if isinstance(budget, int) and prepared.peak_bytes(floors[0]) <= budget:
-            return _overlapped(timed_candidate(prepared, floors[0]))
-    else:
-        floors = []
-    for problem in _problems(prepared, transport) if prepared.problem.forward and prepared.problem.backward else []:
-        frontier = search(prepared, problem, transport is None)
-        if isinstance(budget, int) and (found := _fastest(prepared, frontier, frontier.fitting(budget), budget)):
-            return found
-        floors += _floors(prepared, frontier)
-    return _overlapped(_lowest(prepared, floors))
-
-
 def _overlapped(timed: TimedSchedule) -> TimedSchedule:
     """A schedule with replays under its collectives, as far as the budget or else its own peak allows."""
     budget = timed.prepared.options.budget
     return overlap_replays(timed, max(timed.peak_bytes, budget if isinstance(budget, int) else 0))
 
 
-def _fastest(
-    prepared: PreparedGraph, frontier: Frontier, fitting: Candidate | None, budget: int
-) -> TimedSchedule | None:
+def _fastest(prepared: PreparedGraph, frontier: Frontier, budget: int) -> TimedSchedule | None:
     """The faster of a frontier's plan for a budget and its best plan that offloads, each with its overlap."""
+    fitting = frontier.fitting(budget)
     found = [timed_candidate(prepared, fitting)] if fitting else []
     if can_offload(prepared) and frontier.peak_bytes(len(frontier) - 1) > budget:
         found += filter(None, [fastest_offloading(prepared, frontier, budget)])
@@ -157,24 +187,6 @@ def _lowest(prepared: PreparedGraph, candidates: Sequence[Candidate]) -> TimedSc
     if can_offload(prepared):
         return lowest_offloading(prepared, candidates)
     return timed_candidate(prepared, min(candidates, key=prepared.peak_bytes))
-
-
-def _for_recorded_step(
-    prepared: PreparedGraph, blocks: Sequence[RecordedBlock], transport: Collection[int] | None
-) -> TimedSchedule:
-    """The schedule for a recorded step. A wrapper cannot nest, so a chunk stands for the tightest plans."""
-    budget, floors = prepared.options.budget, []
-    problems = _problems(prepared, transport)
-    may_chain = problems[-1].kept == prepared.problem.kept or any(block.must_chain for block in blocks)
-    chunk = as_chunk(problems[-1], blocks) if may_chain else None
-    for problem in problems if chunk is None or not any(block.must_chain for block in blocks) else ():
-        frontier = Frontier(prepared, problem, nest=False)
-        if isinstance(budget, int) and (found := _fastest(prepared, frontier, frontier.fastest(budget), budget)):
-            return found
-        floors += _floors(prepared, frontier)
-    if floors and budget == "min":  # this also holds the least of what a recording cannot see, such as a pool's slots
-        floors = floors if any(block.is_compiled for block in blocks) else [_with_every_wrapper(problems[-1])]
-    return _overlapped(_lowest(prepared, [*floors, *filter(None, [chunk])]))
 
 
 def schedules_by_speed(

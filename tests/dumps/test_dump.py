@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import recut
+from recut.dumps.format import NEWEST_VERSION, encode_dump
 from recut.dumps.load import load, survey
-from recut.dumps.write import encode_dump, save, write_file
-from recut.ir.dump_schema import NEWEST_VERSION
+from recut.dumps.write import save, write_file
 from recut.ir.hardware import encode_hardware, load_hardware
 from recut.offline.replan import replan
 from recut.partitioner.check import check

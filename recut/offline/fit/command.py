@@ -15,7 +15,6 @@ from recut.offline.fit.advice import LONGEST, Advisor, Suggestion
 from recut.offline.fit.estimate import Estimate, Models, Outcome
 from recut.offline.fit.job import SELF, Job, Optimizer, Precision
 from recut.offline.replan import Progress
-from recut.offline.trace import without_collector
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ def fit_job(target: str, job: Job, progress: Progress) -> tuple[Job, FitAnswer]:
 @contextlib.contextmanager
 def estimating(target: str, job: Job, progress: Progress) -> Iterator[Estimate]:
     """A job's estimate, in the context that it and those of its variants need."""
-    with fake_ranks(min(job.ep, 2), 0), transformers_models.quietly(), without_collector(), warnings.catch_warnings():
+    with fake_ranks(min(job.ep, 2), 0), transformers_models.quietly(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # they concern weights and steps that do not exist
         models = Models(target, progress)
         model = models.trained(job)

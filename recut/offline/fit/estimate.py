@@ -170,18 +170,21 @@ class Estimate:
         return self._time_ns(graph, ops=replayed) / max(1, self._time_ns(graph))
 
     def first_step_bytes(self) -> int:
-        """The peak of the step that training records before it has a plan. One graph has no such step."""
-        return self.lowest_bytes() if self.job.compile else self._total(self._first_step_bytes)
+        """The peak of the step that training records before it has a plan. For one graph, it is the lowest plan's."""
+        return self._total(self._lowest[0].peak_bytes if self.job.compile else self._first_step_bytes)
 
-    def lowest_bytes(self) -> int:
-        return self._total(max(self._first_step_bytes, self._plan("min")[0].peak_bytes))
+    def low_bytes(self) -> int:
+        """A peak near the lowest, which is within the card if any plan's is."""
+        if (peak_bytes := self.first_step_bytes()) > self.usable_bytes or self.job.compile:
+            return peak_bytes
+        return max(peak_bytes, self._total(self._planner(is_stock=False).low_peak(self.budget_bytes)))
 
     def outcome(self) -> Outcome:
         may_fit = self.has_room and self._total(self._first_step_bytes) <= self.usable_bytes
         planned = None
         with contextlib.suppress(BudgetError):
             planned = self._plan(max(1, self.budget_bytes)) if may_fit else None
-        plan, time_ns = planned or self._plan("min")
+        plan, time_ns = planned or self._lowest
         plain_ns = time_ns if self.job.compile else self._time_ns(self._plain_graph)
         if max(plain_ns, self.state_bytes) >= MAX_TOTAL:
             raise DumpError("the step's memory or time is out of range with these sizes. Change them.")
@@ -206,6 +209,10 @@ class Estimate:
     @functools.cached_property
     def _first_step_bytes(self) -> int:
         return 0 if self.job.compile else self._planner(is_stock=False).recorded_peak()
+
+    @functools.cached_property
+    def _lowest(self) -> tuple[Plan, int]:
+        return self._plan("min")
 
     @functools.cached_property
     def _plain_graph(self) -> Graph:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from recut.dumps.dump import Dump
 from recut.errors import show_peak
+from recut.ir.graph import Work
 from recut.offline import replan
 from recut.options import ReplayTransport, parse_options
+from recut.partitioner.planner import Planner
+from recut.partitioner.timed import TimedSchedule
 
-_BUDGETS, _RECORDED_BUDGETS = 14, 6  # a recorded step is planned from the start for each
+_BUDGETS = 14
 _TRANSPORT_RULES = (ReplayTransport.IF_NEEDED, ReplayTransport.IF_CHEAPER, ReplayTransport.NEVER)
 
 
@@ -51,11 +55,19 @@ def find_choices(dump: Dump, least_bytes: int, progress: replan.Progress) -> Cho
     *policies, own = replan.compare(dump, progress, lowest=False)
     base_ns, asked = max(1, policies[0].step_ns), replan.policy_options(dump)
     progress("planning budgets")
-    sweep, transport = replan.BudgetSweep(dump, progress), dump.options.replay_transport
-    bounds = least_bytes, policies[0].peak_bytes
-    budgets = _curve(dump, sweep, transport, bounds, base_ns)
-    rules = [rule for rule in _TRANSPORT_RULES if rule is not transport and sweep.has_transport]
-    curves = (_curve(dump, sweep, rule, bounds, base_ns) for rule in rules)
+    unmarked, transport = replan.unmarked(dump), dump.options.replay_transport
+    options, planner = replan.changed_options(unmarked.options, {"budget": "min"}), Planner(unmarked.graph, dump.sizes)
+
+    def curve_under(rule: ReplayTransport) -> list[OtherPlan]:
+        def plan(budget: int | Literal["min"]) -> TimedSchedule:
+            return planner.best(dataclasses.replace(options, budget=budget, replay_transport=rule)).timed
+
+        extra = {} if rule is transport else {"replay_transport": rule.value}
+        return _curve(plan, (max(least_bytes, plan("min").peak_bytes), policies[0].peak_bytes), base_ns, extra)
+
+    budgets = curve_under(transport)
+    has_transport = any(op.work is Work.TRANSPORT and not op.backward for op in dump.graph.ops)
+    curves = (curve_under(rule) for rule in _TRANSPORT_RULES if rule is not transport and has_transport)
     others = next((curve for curve in curves if _figures(curve) != _figures(budgets)), [])
     return Choices(
         base_ns=base_ns,
@@ -67,23 +79,20 @@ def find_choices(dump: Dump, least_bytes: int, progress: replan.Progress) -> Cho
 
 
 def _curve(
-    dump: Dump, sweep: replan.BudgetSweep, transport: ReplayTransport, bounds: tuple[int, int], base_ns: int
+    plan: Callable[[int], TimedSchedule], bounds: tuple[int, int], base_ns: int, extra: dict[str, str]
 ) -> list[OtherPlan]:
     """Each figure comes from the budget as it is written. They crowd near the floor, where time changes fastest."""
-    floor = max(bounds[0], sweep.plan("min", transport).peak_bytes)
-    count = _BUDGETS if dump.graph.blocks is None else _RECORDED_BUDGETS
-    span = max(0, bounds[1] - floor)
-    between = [floor + math.ceil(span * (step / count) ** 2) for step in range(1, count)]
+    floor, span = bounds[0], max(0, bounds[1] - bounds[0])
+    between = [floor + math.ceil(span * (step / _BUDGETS) ** 2) for step in range(1, _BUDGETS)]
     wanted = [floor, *(_round_number(size, (size - floor) // 3) for size in between), floor + span]
-    extra = {} if transport is dump.options.replay_transport else {"replay_transport": transport.value}
     curve: list[OtherPlan] = []
     for text in dict.fromkeys(map(budget_for, sorted(wanted))):
         budget = parse_options({"budget": text}).budget
         assert isinstance(budget, int)
-        plan = sweep.plan(budget, transport)
-        added = plan.step_ns / base_ns - 1
+        timed = plan(budget)
+        added, rewrites = timed.time_ns / base_ns - 1, _names(timed.prepared.graph.applied)
         if not curve or round(added, 3) < round(curve[-1].added_time, 3):
-            curve.append(OtherPlan(text, {"budget": text, **extra}, plan.peak_bytes, added, _names(plan.rewrites)))
+            curve.append(OtherPlan(text, {"budget": text, **extra}, timed.peak_bytes, added, rewrites))
     return curve
 
 

@@ -32,7 +32,7 @@ class BlockPlanner:
     def __init__(self, graph: BlockGraph) -> None:
         self.graph = graph
         self.policy_plans: dict[Agreement, Plan] = {}
-        self._lowest: dict[object, Schedule] = {}
+        self._lowest: dict[object, dict[float, Schedule]] = {}  # by request, and by the scale of its sizes
         self._low: dict[Schedule, list[Schedule]] = {}
         self._found: dict[object, list[Schedule]] = {}
         self._missed: collections.deque[object] = collections.deque(maxlen=_MOST_FOUND)
@@ -78,13 +78,14 @@ class BlockPlanner:
         return make_plan(self.graph.alone, options, None, _AS_IN_EAGER).schedule
 
     def lowest(self, sizes: Sizes, copies: int, agreed: Agreement = NOTHING_AGREED) -> Schedule:
-        """The schedule with the lowest peak. It is searched for again each time that the sizes double."""
-        key = copies, agreed, math.prod(size for _, size in sizes).bit_length() // max(1, len(sizes) // 2)
-        if key not in self._lowest:
+        """The schedule with the lowest peak. It is searched for again once the sizes have doubled or halved."""
+        scale = math.prod(size for _, size in sizes) ** (1 / max(1, len(sizes) // 2))
+        searched = self._lowest.setdefault((copies, agreed), {})
+        if (near := next((known for known in searched if known / 2 < scale < 2 * known), scale)) not in searched:
             options = dataclasses.replace(self.graph.options, in_flight=copies)
             with noting_if_slow(f"planning {self.graph.path}"):
-                self._lowest[key] = make_plan(self.graph.alone, options, dict(sizes), agreed).schedule
-        return self._lowest[key]
+                searched[near] = make_plan(self.graph.alone, options, dict(sizes), agreed).schedule
+        return searched[near]
 
     def within(
         self, sizes: Sizes, room: Footprint, rewrites: Sequence[tuple[str, str, int]], agreed: Agreement

@@ -19,7 +19,7 @@ from recut.ir.graph import Graph
 from recut.ir.plan import Plan
 from recut.options import Compiler, Names, Options
 from recut.partitioner.describe import advice_on_peak, budget_error
-from recut.partitioner.planner import chunk_fits, make_plan, peak_with_every_wrapper
+from recut.partitioner.planner import Planner, chunk_fits, make_plan, peak_with_every_wrapper
 from recut.runtime.controller.base import Controller
 from recut.runtime.progress import noting_if_slow
 from recut.runtime.recording.deliveries import Place
@@ -96,6 +96,11 @@ class StepPlanner:
         deliveries = [] if is_lower_bound else self.recorded.recorder.deliveries.all
         rows = {rows_symbol(at): delivery.rows for at, delivery in enumerate(deliveries)}
         return peak_with_every_wrapper(graph, options, rows)
+
+    def low_peak(self, enough_bytes: int) -> int:
+        """The lowest peak of any plan, or the first that is found within `enough_bytes`."""
+        step = self.recorded.graph(lowest := dataclasses.replace(self._options(), budget="min"))
+        return Planner(step.graph, step.sizes).best(lowest, enough_bytes).timed.peak_bytes
 
     def _options(self) -> Options:
         """The controller's, with the regions and the compiler that the record shows."""

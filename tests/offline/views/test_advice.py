@@ -1,17 +1,20 @@
 """The report's answer: what holds the peak, what to change, and that each thing which it offers works when pasted."""
 
+import dataclasses
 import re
+import shlex
 
 import pytest
 
 from recut.dumps.load import load
 from recut.dumps.write import save
 from recut.errors import show_peak
-from recut.offline.replan import BudgetSweep, replan
+from recut.offline.replan import replan
 from recut.offline.summary import summarise
 from recut.offline.views.advice import advise
 from recut.offline.views.choices import Choices, OtherPlan, budget_for
 from recut.options import ReplayTransport, parse_options
+from recut.partitioner.planner import Planner
 from tests.offline.support import GOLDEN, answer, recut
 from tests.offline.views.support import OVER_BUDGET, RELEASED, advice, assert_each_row_is_what_its_options_give, pasted
 
@@ -75,10 +78,13 @@ def test_the_holders_add_up_to_the_peak(dump):
 
 
 @pytest.mark.parametrize("transport", ReplayTransport)
-def test_a_sweep_starts_at_the_peak_of_the_lowest_budget(transport):
+def test_the_lowest_peak_does_not_depend_on_the_budgets_that_were_planned_before(transport):
     dump = load(GOLDEN)
     lowest = replan(dump, {"budget": "min", "replay_transport": transport.value})
-    assert BudgetSweep(dump).plan("min", transport).peak_bytes == lowest.plan.peak_bytes
+    planner = Planner(dump.graph, dump.sizes)
+    for other in ReplayTransport:
+        planner.best(dataclasses.replace(lowest.options, budget=30 << 10, replay_transport=other))
+    assert planner.best(lowest.options).timed.peak_bytes == lowest.plan.peak_bytes
 
 
 def test_an_option_that_stands_in_the_way_is_the_first_thing_to_change(visit, tmp_path):
@@ -126,6 +132,18 @@ def test_the_advice_taken_whole_fits(visit, qwen, tmp_path):
     assert answer("plan", tmp_path, "--batch", batch)["fits"]
 
 
-def test_a_copied_budget_works_after_the_commands_flag():
-    for text in ("budget=30KiB", 'budget="30KiB"'):
-        assert answer("plan", GOLDEN, "--budget", text)["budget"] == 30 * 1024
+@pytest.mark.parametrize("flag", ["", "--budget", "--option"])
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        'budget="30KiB"',
+        'budget="22KiB", replay_transport="if_cheaper"',
+        'policy="selected_blocks", blocks=[0, 1]',
+        'policy="modules", modules=["*.router", "*.experts"]',
+    ],
+)
+def test_a_copied_row_works_after_the_command_with_or_without_quotes(flag, keywords):
+    expected = replan(load(GOLDEN), pasted(keywords)).plan
+    for words in (shlex.split(keywords), [keywords]):
+        found = answer("plan", GOLDEN, *flag.split(), *words)
+        assert (found["peak_bytes"], found["replay_ns"]) == (expected.peak_bytes, expected.replay_ns)
