@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from recut.partitioner.prepare import PreparedGraph
 from recut.partitioner.problem import Choice, Problem
@@ -69,6 +69,13 @@ class Frontier:
             middle = (low + high) // 2
             low, high = (middle, high) if holds(middle) else (low, middle)
         return low
+
+
+def whole_menu(prepared: PreparedGraph, problem: Problem) -> Iterator[Candidate]:
+    """For a step of one segment, fastest first. Unlike its frontier, it has the plans that only save less."""
+    (segment,) = prepared.segments_of(problem)
+    for entry in _menus([segment.problem])[0]:
+        yield evaluate_choice(problem, Chain(problem, [segment], [[entry]], in_flight=1, nest=False)[0])
 
 
 def _rounded_up(trials: int) -> int:

@@ -12,7 +12,7 @@ from recut.ir.plan import NOTHING_AGREED, Agreement, Plan, Schedule
 from recut.options import DeviceShare, Options, ReplayTransport
 from recut.partitioner.check import check
 from recut.partitioner.describe import advice_on_peak, budget_error, describe
-from recut.partitioner.frontier import Frontier
+from recut.partitioner.frontier import Frontier, whole_menu
 from recut.partitioner.offload import (
     can_offload,
     fastest_offloading,
@@ -192,12 +192,11 @@ def _lowest(prepared: PreparedGraph, candidates: Sequence[Candidate]) -> TimedSc
 def schedules_by_speed(
     graph: Graph, options: Options, sizes: Mapping[str, int], chosen: Chosen, transport: Collection[int] | None
 ) -> Iterator[Schedule]:
-    """A graph's best schedules with some alternatives, fastest first. Those that repeat no collective come first."""
+    """A block's best schedules with some alternatives, fastest first. Those that repeat no collective come first."""
     if (prepared := prepare_rewritten(graph, chosen, options, sizes)) is not None:
         for problem in _problems(prepared, transport):
-            frontier = Frontier(prepared, problem, nest=False)
-            for point in reversed(range(len(frontier))):
-                yield replace(timed_candidate(prepared, frontier.candidate(point)).schedule, alternatives=chosen)
+            for candidate in whole_menu(prepared, problem):
+                yield replace(timed_candidate(prepared, candidate).schedule, alternatives=chosen)
 
 
 def _over_budget(graph: Graph, prepared: PreparedGraph, plan: Plan, budget: int) -> BudgetError:

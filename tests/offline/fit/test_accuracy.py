@@ -10,13 +10,15 @@ from benchmarks.fit import Case, measure, predict
 from recut.offline.fit.job import Quantization
 
 CASES = {
-    1: Case("llama", "loose", {"batch": 1, "lora": 16, "quantize": Quantization.NF4}),
-    2: Case("qwen3_moe", "loose", {"batch": 1, "gpus": 2, "ep": 2}),
+    "nf4": Case("llama", "loose", {"batch": 1, "lora": 16, "quantize": Quantization.NF4}),
+    # Its first call sets up state, so every later step runs other graphs than those that were planned.
+    "int8": Case("llama", "tight", {"lora": 16, "quantize": Quantization.INT8}),
+    "experts": Case("qwen3_moe", "loose", {"batch": 1, "gpus": 2, "ep": 2}),
 }
 
 
-@pytest.mark.parametrize("ranks", CASES)
-def test_the_total_is_within_a_tenth_of_the_measured_peak(ranks):
-    predicted = predict(CASES[ranks])
-    measured = max(in_processes(measure, CASES[ranks], predicted, ranks=ranks))
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_the_total_is_within_a_tenth_of_the_measured_peak(case):
+    predicted = predict(case)
+    measured = max(in_processes(measure, case, predicted, ranks=predicted.job.gpus))
     assert predicted.peak_bytes == pytest.approx(measured, rel=0.1)
