@@ -2,7 +2,6 @@
 
 import collections
 import copy
-import json
 import re
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from torch import nn
 from benchmarks.model import LanguageModel, Shape
 from recut.compat.modes import ObserverMode
 from recut.compat.nodes import op_name
-from recut.passes.tiling.program import OutputKind, decode_program
+from recut.passes.tiling.program import Part, decode_program
 
 ROOT = Path(__file__).parent.parent
 TINY = Shape(blocks=3, width=32, heads=2, experts=4, top_k=2, vocab=64, batch=2, seq=32)
@@ -69,12 +68,7 @@ class Count(ObserverMode):
         self.ops[op_name(op).partition("::")[2]] += 1
         if op_name(op) == "recut::tiled":  # each of a loop's products counts once, however many tiles there are
             loop = decode_program(args[1])
-            self._looped += len(re.findall(r"mm\b", loop.body)) + sum(
-                it.kind is OutputKind.PRODUCT for it in loop.outputs
-            )
-        if op_name(op) == "recut::split_loop":
-            loop = json.loads(args[1])
-            self._looped += len(re.findall(r"mm\b", loop["body"])) + sum(it["is_product"] for it in loop["results"])
+            self._looped += len(re.findall(r"mm\b", loop.body)) + sum(it.part is Part.PRODUCT for it in loop.results)
         return op(*args, **kwargs)
 
     @property

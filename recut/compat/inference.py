@@ -31,11 +31,6 @@ def fake_tensors_of(fake: Any) -> Iterator[None]:
         yield
 
 
-def without_data() -> contextlib.AbstractContextManager[object]:
-    """A context in which every operator gives fake tensors, even for real ones."""
-    return FakeTensorMode(allow_non_fake_inputs=True)
-
-
 def trace_plainly(function: Callable[..., Any], fakes: Sequence[Any], for_inductor: bool = False) -> fx.GraphModule:
     """A function's operators on fake tensors, with none decomposed unless Inductor needs that."""
     with fakes[-1].fake_mode:

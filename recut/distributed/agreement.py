@@ -47,7 +47,7 @@ def propose(graph: Graph, plan: Schedule | BudgetError) -> Proposal:
     alternatives = tuple(index in taken for index in range(shared[-1] + 1 if shared else 0))
     ops = graph.with_alternatives(schedule.alternatives).ops
     transport = [index for index, op in enumerate(ops) if op.work is Work.TRANSPORT]
-    rank = {index: position for position, index in enumerate(transport)}
+    rank = {index: position for position, index in enumerate(at for at, op in enumerate(ops) if op.communicates)}
     order = [rank[index] for index in schedule.steps if index in rank]
     replayed = tuple(rank[index] in order for index in transport if not ops[index].backward)
     return Proposal(alternatives, replayed, _digest(order), plan if isinstance(plan, BudgetError) else None)
@@ -60,15 +60,16 @@ def agree(
 
     Where plans differ, each rank calls `replan`: first with the union of their alternatives that change a collective,
     and then with the union of what they replay. An agreed order leaves the planner less freedom, so that may not fit.
-    Replaying every collective then may.
+    Replaying every collective then may. If their graphs offer different alternatives, as a batch of one may cause, none
+    is taken.
 
     With `has_fallback`, a rank that leaves goes on to run its collectives, and tells each group only as it reaches it.
     So RankLeft is raised before the next group is met.
     """
-    has_same_collectives, has_same_order = _compare(groups, proposal, has_fallback)
+    has_same_offers, has_same_collectives, has_same_order = _compare(groups, proposal, has_fallback)
     if not has_same_collectives:
-        proposal = replan(Agreement(_union(groups, proposal.alternatives)))
-        has_same_order = all(_compare(groups, proposal))
+        proposal = replan(Agreement(_union(groups, proposal.alternatives) if has_same_offers else ()))
+        has_same_order = all(_compare(groups, proposal)[1:])
     if has_same_order:
         return
     alternatives = tuple(index for index, is_taken in enumerate(proposal.alternatives) if is_taken)
@@ -76,7 +77,7 @@ def agree(
         same = _compare(groups, replan(Agreement(alternatives, _union(groups, proposal.replayed))))
     except BudgetError:
         same = _compare(groups, replan(Agreement(alternatives, tuple(range(len(proposal.replayed))))))
-    if not all(same):
+    if not all(same[1:]):
         raise RankError(
             "the ranks' backward graphs run their collectives in different orders, even with the same replays. "
             "Run the same model and options on every rank of a group."
@@ -104,9 +105,11 @@ def agree_on_levels(groups: Sequence[str], levels: Sequence[int], error: BudgetE
     return highest
 
 
-def _compare(groups: Sequence[str], proposal: Proposal, has_fallback: bool = False) -> tuple[bool, bool]:
-    """Whether all ranks take the same alternatives, and whether their backwards' collectives come in one order."""
-    own = [len(proposal.alternatives), _digest(proposal.alternatives), len(proposal.replayed), proposal.order]
+def _compare(groups: Sequence[str], proposal: Proposal, has_fallback: bool = False) -> tuple[bool, bool, bool]:
+    """Whether all ranks are offered the same alternatives, take the same, and run their collectives in one order."""
+    chosen = [index for index, is_taken in enumerate(proposal.alternatives) if is_taken]
+    offers = len(proposal.alternatives)  # which gives the positions their meaning
+    own = [offers, _digest(chosen and [offers, *chosen]), len(proposal.replayed), proposal.order]
     # The largest of the negated numbers gives the smallest, so one reduction shows whether the ranks differ.
     extremes, told = [*own, *(-number for number in own)], list[str]()
     for some in [[group] for group in groups] if has_fallback else [list(groups)]:
@@ -121,13 +124,12 @@ def _compare(groups: Sequence[str], proposal: Proposal, has_fallback: bool = Fal
             raise error
     offered, taken, count, order = ((-low, high) for high, low in zip(extremes[:4], extremes[4:], strict=True))
     has_same_collectives = taken[0] == taken[1]
-    for what, (least, most) in (("alternatives", offered), ("collectives", count if has_same_collectives else (0, 0))):
-        if least != most:
-            raise RankError(
-                f"the ranks' forward graphs hold between {least} and {most} {what}. "
-                "Run the same model on every rank of a group."
-            )
-    return has_same_collectives, order[0] == order[1]
+    if has_same_collectives and count[0] != count[1]:
+        raise RankError(
+            f"the ranks' forward graphs hold between {count[0]} and {count[1]} collectives. "
+            "Run the same model on every rank of a group."
+        )
+    return offered[0] == offered[1], has_same_collectives, order[0] == order[1]
 
 
 def _union(groups: Sequence[str], flags: Sequence[bool]) -> tuple[int, ...]:

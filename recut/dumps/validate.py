@@ -180,6 +180,7 @@ def _evaluate_all(graph: Graph, symbols: Mapping[str, int]) -> None:
     ]
     sizes = {size for value in values for size in (value.bytes, *value.shape)}
     sizes.update(*((op.flops, op.scratch_bytes, op.inner_bytes, op.inner_kernels, op.streamed_bytes) for op in ops))
+    sizes.update(op.exchanged_bytes for op in ops)
     for size in sizes:
         _evaluate(size, symbols)
 

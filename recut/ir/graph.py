@@ -42,6 +42,9 @@ class Work(enum.Enum):
 # The work that counts as FLOPs.
 PRODUCTS = (Work.MATMUL, Work.GROUPED_MATMUL, Work.ATTENTION)
 
+# The argument of a loop in backward that says how many of forward's all-to-alls it repeats.
+REPLAYED_EXCHANGES = "replayed_exchanges"
+
 # The work that may be a layer's product with its weight.
 MAY_APPLY_WEIGHTS = (Work.MATMUL, Work.GROUPED_MATMUL, Work.UNKNOWN)
 
@@ -127,7 +130,7 @@ class Op:
     scratch_bytes: Size = 0  # allocated and freed within the kernel
     pin: Pin | None = None
     widens: bool = False  # a cast to a wider float
-    group: str = ""  # a collective's process group
+    group: str = ""  # the process group of a collective, or of a loop that has some
     call: int = -1  # its innermost module call, or -1
     checkpoint: int = -1  # the number of the checkpoint region around it, or -1
     source: str = ""  # the user's file and line
@@ -136,6 +139,12 @@ class Op:
     inner_bytes: Size = 0  # for a loop over tiles: the memory traffic of its kernels other than products
     inner_kernels: int = 0  # the kernels that it launches
     streamed_bytes: Size = 0  # and the traffic of its products, which read their weights again for each tile
+    exchanged_bytes: Size = 0  # and what its own all-to-alls send
+
+    @property
+    def communicates(self) -> bool:
+        """Whether it moves data between ranks, by itself or in its tiles."""
+        return self.work is Work.TRANSPORT or bool(self.group)
 
     @property
     def is_random(self) -> bool:
@@ -287,6 +296,10 @@ class Graph:
         """Whether an alternative removes or adds a collective. All ranks must then make the same choice about it."""
         replacements = self.alternatives[index].replacements
         return any(op.work is Work.TRANSPORT for at, ops in replacements for op in (self.ops[at], *ops))
+
+    def repeats_collectives(self, index: int) -> bool:
+        """Whether an alternative has a loop whose tiles have their own exchanges, which backward repeats."""
+        return any(op.exchanged_bytes for _, ops in self.alternatives[index].replacements for op in ops)
 
     def waitable_collectives(self) -> set[int]:
         """The collectives whose wait a plan may place: functional ones with one result and an immediate wait."""

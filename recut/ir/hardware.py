@@ -74,9 +74,10 @@ class Hardware:
         """The same accelerator, for operators that each go through Python and the dispatcher, as eager code's do."""
         return dataclasses.replace(self, launch_ns=self.launch_ns + PROFILES["cpu"].launch_ns)
 
-    def loop_ns(self, kernels: int, moved_bytes: int) -> int:
+    def loop_ns(self, kernels: int, moved_bytes: int, exchanged_bytes: int) -> int:
         """The time that a loop over tiles takes besides its products."""
-        return kernels * self.launch_ns + int(moved_bytes * 1e9 / self.memory_bytes_per_s)
+        seconds = moved_bytes / self.memory_bytes_per_s + exchanged_bytes / self.link_bytes_per_s
+        return kernels * self.launch_ns + int(seconds * 1e9)
 
     def host_copy_ns(self, count: int) -> int:
         """The time to copy that many bytes to or from the host."""

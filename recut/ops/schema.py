@@ -11,7 +11,7 @@ from recut.compat.aliases import OpOverload
 from recut.compat.modes import schema_of
 from recut.compat.nodes import op_name
 
-WAIT = "_c10d_functional::wait_tensor"
+WAIT, ALL_TO_ALL = "_c10d_functional::wait_tensor", "_c10d_functional::all_to_all_single"
 
 _BUILT_IN = ("aten", "prims", "inductor", "inductor_prims", "rngprims")
 # These return a view, though their schemas do not say so.

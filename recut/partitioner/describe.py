@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from recut.errors import BudgetError, show_bytes, show_peak
-from recut.ir.graph import PRODUCTS, Graph, Kernel, Op, Owner, Work
+from recut.ir.graph import PRODUCTS, REPLAYED_EXCHANGES, Graph, Kernel, Op, Owner, Work
 from recut.ir.plan import Plan, PlannedTensor
 from recut.ir.sizes import evaluate
 from recut.options import CAPTURE, TILE_LOSS, DeviceShare, Options
@@ -44,7 +44,8 @@ def describe(timed: TimedSchedule, rewrite_ns: int = 0, rewrite_flops: int = 0) 
         saved_bytes=timed.saved_bytes,
         replay_ns=max(0, serial_ns + stalled_ns - hidden_ns),
         replay_flops=max(0, flops + rewrite_flops),
-        replayed_transport=sum(graph.ops[index].work is Work.TRANSPORT for index in replays),
+        replayed_transport=sum(graph.ops[index].work is Work.TRANSPORT for index in replays)
+        + _replayed_in_loops(graph),
         budget_bytes=options.budget if isinstance(options.budget, int) else None,
         regions=(*((region.kind, region.path) for region in prepared.regions), *wrappers),
         sizes=tuple(prepared.symbols.items()),
@@ -205,3 +206,8 @@ def budget_error(lowest: Plan, budget: int, notes: Sequence[str], options: Mappi
         f"{remedy} the budget, or {otherwise}.",
     ]
     return BudgetError("\n".join(filter(None, lines)), lowest.peak_bytes)
+
+
+def _replayed_in_loops(graph: Graph) -> int:
+    counts = (dict(op.arguments).get(REPLAYED_EXCHANGES) for op in graph.ops if op.exchanged_bytes)
+    return sum(count for count in counts if isinstance(count, int))

@@ -61,7 +61,7 @@ class PreparedGraph:
         state = [value for value, owner in enumerate(owners) if owner is Owner.STATE]
         results = frozenset(graph.backward_results())
         backward = range(count, len(graph.ops))
-        fixed = {i for i in backward if graph.ops[i].work is Work.TRANSPORT or graph.ops[i].pin in _IN_ORDER}
+        fixed = {index for index in backward if graph.ops[index].communicates or graph.ops[index].pin in _IN_ORDER}
         if is_recorded:  # autograd runs its nodes in an order of its own
             fixed.update(set(backward).difference(*(range(*block.backward) for block in graph.blocks or ())))
         ordered = order_backward(costs, backward, fixed, results, not options.recomputes)

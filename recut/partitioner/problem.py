@@ -183,9 +183,9 @@ def _times_ns(
         read, written = sum([storage[value] for value in op.inputs]), sum([storage[value] for value in op.outputs])
         read += evaluated(op.streamed_bytes)
         own_ns = kernel_ns(op.target, op.work, evaluated(op.flops), dtype, read, written) if op.outputs else 0
-        times.append(
-            own_ns + (hardware.loop_ns(op.inner_kernels, evaluated(op.inner_bytes)) if op.inner_kernels else 0)
-        )
+        if op.inner_kernels:
+            own_ns += hardware.loop_ns(op.inner_kernels, evaluated(op.inner_bytes), evaluated(op.exchanged_bytes))
+        times.append(own_ns)
     return times
 
 

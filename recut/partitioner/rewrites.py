@@ -65,7 +65,8 @@ class Attempt(NamedTuple):
         if not self.has_room:
             return 2, peak_bytes, time_ns, len(self.alternatives)
         is_last_resort = self.prepared.options.replay_transport is ReplayTransport.IF_NEEDED
-        return 1 if is_last_resort and self.replays([Work.TRANSPORT]) else 0, time_ns, len(self.alternatives)
+        repeats = self.replays([Work.TRANSPORT]) or any(op.exchanged_bytes for op in self.prepared.graph.ops)
+        return 1 if is_last_resort and repeats else 0, time_ns, len(self.alternatives)
 
 
 class _Form(NamedTuple):
@@ -74,6 +75,7 @@ class _Form(NamedTuple):
     rewrite: str
     levels: list[list[int]]  # its alternatives at each tile count, the fewest tiles first
     first: int  # the level to try first
+    repeats_collectives: bool
 
 
 def choose_alternatives(
@@ -101,9 +103,12 @@ def choose_alternatives(
     if not attempt([index for form in usual for index in form.levels[form.first]]):
         attempt(())
     allowed = min(_MOST_ATTEMPTS, 1 + _PLANNED_OPS // max(1, len(graph.ops)))
-    slow = [index for form in forms if form.rewrite in _SLOW for index in form.levels[-1]]
-    if slow and options.budget is not None and not best().has_room:  # the peak may move from one span to the next
-        allowed += sum(form.rewrite in _SLOW for form in forms) * attempt([*slow, *best().alternatives])
+    slow = [form for form in forms if form.rewrite in _SLOW]
+    for some in ([form for form in slow if not form.repeats_collectives], slow):
+        if some and options.budget is not None and not best().has_room:  # the peak may move from one span to the next
+            allowed += len(some) * attempt(
+                [*(index for form in some for index in form.levels[-1]), *best().alternatives]
+            )
     tried: set[object] = set()  # each change is tried once, unless the peak has since come down
     while options.budget is not None and (len(attempts) < allowed or not best().fits):
         peak = None if best().has_room else best().rank[1]
@@ -128,6 +133,8 @@ def _forms(graph: Graph, options: Options, symbols: Mapping[str, int], agreed: A
     by_form = defaultdict(list)
     for (rewrite, form, tiles), offered in graph.alternatives_by_setting().items():
         free = [index for index in offered if agreed.alternatives is None or not graph.changes_collectives(index)]
+        if not _may_repeat_collectives(options):
+            free = [index for index in free if not graph.repeats_collectives(index)]
         if options.rewrites == "free":
             free = [index for index in free if _is_free(graph, index, symbols)]
         if options.rewrites == "auto" and rewrite in _SLOW:
@@ -147,8 +154,15 @@ def _forms(graph: Graph, options: Options, symbols: Mapping[str, int], agreed: A
     for (rewrite, _), counts in by_form.items():
         levels = _with_every_site(graph, sorted(counts))
         first = next((at for at, level in enumerate(levels) if suffices(*level)), len(levels) - 1)
-        forms.append(_Form(rewrite, [level for _, level in levels], first))
+        repeats = graph.repeats_collectives(levels[0][1][0])
+        forms.append(_Form(rewrite, [level for _, level in levels], first, repeats))
     return forms
+
+
+def _may_repeat_collectives(options: Options) -> bool:
+    """With no budget, nothing can need that."""
+    is_needed = options.replay_transport is ReplayTransport.IF_NEEDED and options.budget is not None
+    return is_needed or options.replay_transport is ReplayTransport.IF_CHEAPER
 
 
 def _with_every_site(graph: Graph, levels: Sequence[tuple[int, list[int]]]) -> list[tuple[int, list[int]]]:

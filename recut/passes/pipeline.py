@@ -52,7 +52,7 @@ def lower_joint(
     lowered = reorder_forward(lowered) if options.compiler is Compiler.INDUCTOR else lowered
     lowered = lowered.with_unknown_ops_pinned() if pins_unknown_ops else lowered
     lowered = dataclasses.replace(lowered, graph=noting_accumulation(lowered.graph))
-    offered = offer_rewrites(joint.graph, lowered, origins, options)
+    offered = offer_rewrites(joint.graph, lowered, origins, options, may_replay)
     return dataclasses.replace(offered, lowered=offered.lowered.with_draws_unpinned()) if replays_draws else offered
 
 

@@ -47,7 +47,9 @@ def take_sizes_from_symbols(graph: fx.Graph) -> None:
     """Edits the joint graph in place, wherever it reads the size of a tensor that it computes."""
     targets = torch.ops.aten.sym_size.int, torch.ops.aten.sym_stride.int, torch.ops.aten.sym_numel.default
     readers = [node for target in targets for node in graph.find_nodes(op="call_function", target=target)]
-    inputs = {it: node for it, node in symbol_bindings(graph).items() if node.op == "placeholder"} if readers else {}
+    bindings = symbol_bindings(graph) if readers else {}
+    item = torch.ops.aten._local_scalar_dense.default
+    inputs = {symbol: node for symbol, node in bindings.items() if node.op == "placeholder" or node.target is item}
     for node in readers:
         with graph.inserting_before(node), contextlib.suppress(KeyError):
             size = build_size(

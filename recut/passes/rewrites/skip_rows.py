@@ -28,7 +28,7 @@ from recut.passes.drafts import Draft, NotApplicable, fake, gives_tensor, shape_
 from recut.passes.nodes import name_of_node
 from recut.passes.tiling.body import TileBody, constant_of, kept_rows
 from recut.passes.tiling.loop import host_read_launches
-from recut.passes.tiling.program import InputKind, OutputKind
+from recut.passes.tiling.program import Part
 from recut.passes.tiling.region import Exit, ExitKind, Loop, WideRegion
 from recut.passes.tiling.rows import (
     CASTS,
@@ -146,7 +146,7 @@ class SkippingLoop(Loop):
         # A mask that multiplies does not stop an infinite scale, so a skipped row may depend on that. See `probes.py`.
         for at in range(count, len(made)):
             is_spoiled = draft.call(_aten.gt.Tensor, supports.rows(each[at], rows), needed)
-            if self._outputs[at][0] is not OutputKind.ROWS:  # any row that ran shows which of its columns do
+            if self._outputs[at][0] is not Part.TILE:  # any row that ran shows which of its columns do
                 is_spoiled = draft.call(
                     _aten.gt.Tensor, *(draft.call(_aten.any.default, it) for it in (is_spoiled, needed))
                 )
@@ -174,7 +174,7 @@ class _Supports:
         # The nodes that are the same in every column and cost next to nothing, and whether each differs by row.
         self._uniform: dict[fx.Node, bool] = {}
         for node, argument in given.items():
-            has_rows = body.inputs[node].kind is InputKind.ROWS
+            has_rows = body.inputs[node].kind is Part.TILE
             if all(size == 1 for size in shape_of_node(argument)[1 if has_rows else 0 :]):
                 self._uniform[node] = has_rows
         self._supports: dict[fx.Node, Support] = {}

@@ -22,8 +22,9 @@ from recut.passes.spans.axis import Axis, may_split
 from recut.passes.spans.body import LoopWriter
 from recut.passes.spans.costs import Tiling
 from recut.passes.spans.free_ops import FreeOps
-from recut.passes.spans.places import Part, Place, Split, head_dimension, quotient, result_shapes, split_from
+from recut.passes.spans.places import Place, Split, head_dimension, quotient, result_shapes, split_from
 from recut.passes.spans.runs import Run, find_spans
+from recut.passes.tiling.program import Part
 
 _MOST_GROUPS = 8
 

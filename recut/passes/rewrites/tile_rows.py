@@ -21,11 +21,11 @@ from recut.passes.spans.axis import Axis, may_split
 from recut.passes.spans.body import LoopWriter
 from recut.passes.spans.costs import Tiling
 from recut.passes.spans.free_ops import FreeOps
-from recut.passes.spans.places import Part, Place, Split, split_from
-from recut.passes.spans.routing import is_grouped_product, split_grouped
+from recut.passes.spans.places import Place, Split, split_from
+from recut.passes.spans.routing import Routing, is_grouped_product, is_row_exchange
 from recut.passes.spans.runs import Run, escaping, find_spans
 from recut.passes.symbols import size_of
-from recut.passes.tiling.kernels import ROW_MULTIPLE
+from recut.passes.tiling.program import ROW_MULTIPLE, Part
 from recut.passes.tiling.rows import RESHAPES
 
 _TILE_COUNTS = (4, 16, 64)
@@ -37,18 +37,41 @@ _SEEDS = ("aten::mm", "aten::addmm", "aten::mean", "aten::var_mean", "aten::nati
 def row_sites(step: JointStep, free: FreeOps, is_compiled: bool) -> Iterator[Site]:
     """A site for each span that works token by token, among the ops that `free` still has."""
     for seed in free.seeds(lambda node: name_of_node(node) in _SEEDS or is_grouped_product(node)):
-        if (found := _token_split(step, seed)) is None:
-            continue
-        left_out: set[fx.Node] = set()
-        while True:
-            axis = Axis(step, seed, *found, functools.partial(_accepts, free, seed, left_out))
-            if not (more := escaping(axis, spans := find_spans(axis))):
-                break
-            left_out |= more
-        free.take([*axis.splits, *left_out])
-        for span in spans:
-            if any(run.is_backward for run in span):
-                yield from _sites(axis, span, is_compiled)
+        for axis, span in _spans(step, free, seed, with_exchanges=False):
+            yield from _sites(axis, span, is_compiled)
+
+
+def exchange_sites(step: JointStep, free: FreeOps) -> Iterator[Site]:
+    """A site for each span that reaches across a routed layer's exchanges. `free` keeps their ops.
+
+    The ranks must offer the same ones whatever their sizes. Where they choose differently, the first listed is taken,
+    so the most tiles come first.
+    """
+    exchanges, free = dict.fromkeys(filter(is_row_exchange, step.lowered.forward)), free.of_any_size()
+    for seed in free.seeds(lambda node: name_of_node(node) in _SEEDS) if exchanges else ():
+        if any(free.allows(exchange, seed) for exchange in exchanges):
+            for axis, span in _spans(step, free, seed, with_exchanges=True):
+                if not exchanges.keys().isdisjoint(span[0].members):
+                    yield Site(
+                        TILE_ROWS, step.common_path(span[0].members), functools.partial(_across_ranks, axis, span)
+                    )
+                    exchanges = {node: None for node in exchanges if node not in span[0].members}
+    for path in dict.fromkeys(map(step.path_of, exchanges)):
+        yield declined_site(TILE_ROWS, path, "its tokens cannot be followed through its exchanges")
+
+
+def _spans(step: JointStep, free: FreeOps, seed: fx.Node, with_exchanges: bool) -> list[tuple[Axis, list[Run]]]:
+    """Those that the tokens of one op reach, in both passes. `free` loses their ops."""
+    if (found := _token_split(step, seed)) is None:
+        return []
+    left_out: set[fx.Node] = set()
+    while True:
+        axis = Axis(step, seed, *found, functools.partial(_accepts, free, seed, left_out), with_exchanges)
+        if not (more := escaping(axis, spans := find_spans(axis))):
+            break
+        left_out |= more
+    free.take([*axis.splits, *left_out])
+    return [(axis, span) for span in spans if any(run.is_backward for run in span)]
 
 
 def _accepts(free: FreeOps, seed: fx.Node, left_out: Collection[fx.Node], node: fx.Node, split: Split) -> bool:
@@ -61,8 +84,8 @@ def _token_split(step: JointStep, seed: fx.Node) -> tuple[Split, object] | None:
     if not may_split(step, seed) or fake(rows).dim() < 2:
         return None
     if is_grouped_product(seed):
-        count = shape_of_node(rows)[0]
-        return (split := split_grouped(seed, Place(Part.TILE), count)) and (split, count)
+        routing = Routing(lambda _: None, count := shape_of_node(rows)[0], with_exchanges=False)
+        return (split := routing.split_grouped(seed, Place(Part.TILE))) and (split, count)
     chain = [rows]
     while name_of_node(chain[-1]) in RESHAPES and fake(chain[-1]).dim() == 2:
         chain.append(view_chain(chain[-1])[1])
@@ -96,7 +119,6 @@ def _offer(axis: Axis, span: Sequence[Run], loops: Sequence[LoopWriter], ratio: 
     if not (counts := [it for it in counts if not isinstance(length, int) or length >= it * loops[0].tiling.multiple]):
         raise NotApplicable(f"it has only {length} rows")
     ops = {node: step.graph.ops[step.position[node]] for node in span[0].members}
-    origin = max(ops, key=lambda node: (ops[node].work in PRODUCTS, evaluate(ops[node].flops, step.symbols)))
     if any(op.work is Work.GROUPED_MATMUL for op in ops.values()):
         what = "a routed layer" if any(op.target == "aten::sort" for op in ops.values()) else "the experts"
     else:
@@ -104,4 +126,16 @@ def _offer(axis: Axis, span: Sequence[Run], loops: Sequence[LoopWriter], ratio: 
         given = {size for node in span[0].exits for size in shape_of_node(node)[-1:] if isinstance(size, int)}
         is_wider = any(isinstance(width, int) and width > max(given, default=width) for width in widths)
         what = "a dense MLP" if is_wider else "projections and norms"
-    return Offer(f"replays and differentiates {what}", [loop.draft(origin) for loop in loops], counts)
+    return Offer(f"replays and differentiates {what}", [loop.draft(_origin(step, span)) for loop in loops], counts)
+
+
+def _across_ranks(axis: Axis, span: Sequence[Run]) -> Offer:
+    loops = (LoopWriter(axis, run, Tiling(axis.unit, 1), is_compiled=False) for run in span if run.exits)
+    drafts = [loop.draft(_origin(axis.step, span)) for loop in loops]
+    return Offer("replays and differentiates a routed layer with its exchanges", drafts, _TILE_COUNTS[::-1])
+
+
+def _origin(step: JointStep, span: Sequence[Run]) -> fx.Node:
+    """The op for which a span's loops stand in a plan: its largest product."""
+    ops = {node: step.graph.ops[step.position[node]] for node in span[0].members}
+    return max(ops, key=lambda node: (ops[node].work in PRODUCTS, evaluate(ops[node].flops, step.symbols)))

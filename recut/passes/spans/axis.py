@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
@@ -14,10 +15,13 @@ from recut.compat.meta import FAKE_VALUE
 from recut.compat.nodes import binds_sizes
 from recut.ir.graph import Pin, Work
 from recut.ops import is_built_in, is_view
+from recut.ops.schema import ALL_TO_ALL, WAIT
 from recut.passes.drafts import JointStep, gives_tensor, shape_of_node
-from recut.passes.nodes import elements, tensors
+from recut.passes.nodes import elements, name_of_node, tensors
 from recut.passes.spans import routing
-from recut.passes.spans.places import Part, Place, Split, is_fill, quotient, result_shapes, split_from
+from recut.passes.spans.counts import without_casts
+from recut.passes.spans.places import Place, Split, is_fill, quotient, result_shapes, split_from
+from recut.passes.tiling.program import Part
 
 
 def maker_of(node: fx.Node) -> tuple[fx.Node, int]:
@@ -34,7 +38,7 @@ def may_split(step: JointStep, node: fx.Node) -> bool:
     op = step.op_of(node)
     if op is None or op.is_random or op.pin not in (None, Pin.ROUTE) or binds_sizes(node) or is_fill(node):
         return False
-    is_known = is_built_in(node.target) or op.work in (Work.GROUPED_MATMUL, Work.ATTENTION)
+    is_known = is_built_in(node.target) or op.work in (Work.GROUPED_MATMUL, Work.ATTENTION) or op.target == ALL_TO_ALL
     numbers = (source.meta.get(FAKE_VALUE) for source in node.all_input_nodes if not gives_tensor(source))
     return is_known and all(isinstance(number, int | torch.SymInt) for number in numbers)
 
@@ -47,7 +51,13 @@ class Axis:
     """
 
     def __init__(
-        self, step: JointStep, seed: fx.Node, split: Split, unit: Any, accepts: Callable[[fx.Node, Split], bool]
+        self,
+        step: JointStep,
+        seed: fx.Node,
+        split: Split,
+        unit: Any,
+        accepts: Callable[[fx.Node, Split], bool],
+        with_exchanges: bool = False,
     ) -> None:
         self.step, self.unit, self._accepts = step, unit, accepts
         self.splits: dict[fx.Node, Split] = {}
@@ -55,6 +65,8 @@ class Axis:
         self._readers: list[tuple[int, fx.Node]] = []  # a heap of ops that read one of those
         self._wanted: list[tuple[fx.Node, Place]] = []
         self._views: dict[tuple[fx.Node, Place], Split | None] = {}
+        self._routing = routing.Routing(self._places.get, unit, with_exchanges)
+        self.own_numbers: set[int] = set()  # the values of the counts that the host reads, and each tile for itself
         self._take(seed, split)
         while self._readers or self._wanted:
             if self._readers:
@@ -66,9 +78,24 @@ class Axis:
         """How a view splits, if its reader wants it at some place."""
         if (view, place) not in self._views:
             maker, position = maker_of(view)
-            is_followed = is_view(maker.target) and not binds_sizes(maker)
+            is_followed = self._is_alias(maker) and (gives_tensor(view) or place == routing.COUNTS)
             self._views[view, place] = self._plainly(maker, position, place) if is_followed else None
         return self._views[view, place]
+
+    def _is_alias(self, node: fx.Node) -> bool:
+        """Whether a loop makes a node wherever it is read: a view, the wait for its own exchange, or a count."""
+        if name_of_node(node) == WAIT:
+            exchange = without_casts(node)
+            return node not in self.step.position and name_of_node(exchange) == ALL_TO_ALL and exchange in self.splits
+        if is_view(node.target):
+            return not binds_sizes(node) and bool(tensors(node))
+        return self._routing.is_own_count(node)
+
+    def own_counts(self, size: Any) -> list[fx.Node]:
+        """The counts that add up to a size, if each tile reads its own. Otherwise there are none."""
+        terms = [self.step.bindings.get(term) for term in sympy.Add.make_args(size)] if self.own_numbers else []
+        counts = [term for term in terms if term is not None and self._places.get(term) == routing.COUNTS]
+        return counts if len(counts) == len(terms) else []
 
     def source(self, node: fx.Node, place: Place) -> tuple[fx.Node, Place]:
         """The furthest tensor of which one at some place is a view, with that tensor's place."""
@@ -88,16 +115,17 @@ class Axis:
     def _take(self, node: fx.Node, split: Split | None) -> None:
         if split is None or not self._divides(node, split) or not self._accepts(node, split):
             return
-        self.splits[node] = split = routing.with_groups(node, split)
+        self.splits[node] = split = self._routing.with_counts(node, split)
         self._note_results(node, split)
         self._wanted += [pair for pair in self.sources(node) if pair[1].part is Part.TILE]
 
     def _divides(self, node: fx.Node, split: Split) -> bool:
-        shapes = (*map(shape_of_node, split.operands), *result_shapes(node))
-        tiled = zip(shapes, (*split.operands.values(), *split.results), strict=True)
-        sizes = {(shape[place.dim], place) for shape, place in tiled if place.part is Part.TILE}
-        is_divided = all(quotient(size, place.outer * self.unit) is not None for size, place in sizes)
-        return is_divided and all(routing.keeps_rows(*pair) for pair in sizes)
+        pairs = [(shape_of_node(one), place) for one, place in split.operands.items() if place.part is Part.TILE]
+        pairs += [pair for pair in zip(result_shapes(node), split.results, strict=True) if pair[1].part is Part.TILE]
+        return all(
+            quotient(size, place.outer * self.unit) is not None or (place.order is not None and self.own_counts(size))
+            for size, place in {(shape[place.dim], place) for shape, place in pairs}
+        )
 
     def _note_results(self, maker: fx.Node, split: Split) -> None:
         picks = [maker] if gives_tensor(maker) else filter(gives_tensor, self.step.users(maker))
@@ -109,14 +137,24 @@ class Axis:
             return
         self._places[node] = place
         for user in self.step.users(node):
-            if user in self.step.position:
+            if self._is_alias(user):
+                if split := self._plainly(user, node, place):
+                    self._note_alias(user, split)
+            elif user in self.step.position:
                 heapq.heappush(self._readers, (self.step.position[user], user))
-            elif is_view(user.target) and tensors(user) and (split := self._plainly(user, node, place)):
-                self._note_results(user, split)
+
+    def _note_alias(self, alias: fx.Node, split: Split) -> None:
+        if tensors(alias):
+            self._note_results(alias, split)
+        else:
+            self.own_numbers.update(self.step.lowered.reads[alias])
+            self._note(alias, routing.COUNTS)
 
     def _plainly(self, node: fx.Node, known: fx.Node | int, place: Place) -> Split | None:
         """A split by the labels of a call alone, from one operand or from one result by position."""
-        if place.part is not Part.TILE or (place.meaning is not None and not routing.keeps_meaning(node)):
+        if place == routing.COUNTS:
+            return self._routing.split_counts(node) if self._is_alias(node) else None
+        if place.part is not Part.TILE or (place.meaning is not None and not routing.keeps_positions(node)):
             return None
         return split_from(node, known, place, self.unit)
 
@@ -124,7 +162,7 @@ class Axis:
         if node in self.splits or not may_split(self.step, node):
             return
         known = [(operand, self._places[operand]) for operand in node.all_input_nodes if operand in self._places]
-        routed = routing.split_routed(node, self._places.get, self.unit)
+        routed = self._routing.split(node)
         self._take(node, routed or next(filter(None, (self._plainly(node, *pair) for pair in known)), None))
 
     def _follow_result(self, node: fx.Node, place: Place) -> None:

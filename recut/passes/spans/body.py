@@ -8,26 +8,29 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import msgspec
+import sympy
 import torch
 from torch import fx
 
+from recut.compat.distributed import wait_op
 from recut.compat.meta import FAKE_VALUE
 from recut.compat.modes import named_arguments
 from recut.compat.nodes import sympy_expression
 from recut.ir.graph import Pin
 from recut.ops import attention, is_discrete
+from recut.ops.facts import registered_formula
+from recut.ops.schema import ALL_TO_ALL, WAIT
 from recut.passes.drafts import Draft, NotApplicable, fake, gives_tensor, shape_of_node
 from recut.passes.layout import dense_bytes, memory_order
-from recut.passes.nodes import name_of_node
+from recut.passes.nodes import call_of, name_of_node
 from recut.passes.spans.axis import Axis, maker_of
 from recut.passes.spans.costs import Tiling, Trace, is_narrow, loop_prices
-from recut.passes.spans.loop import SPLIT_LOOP, LoopTensor, Number, SpanProgram
-from recut.passes.spans.places import TERM, Part, Place, Split, is_fill, is_whole_slice, quotient, result_shapes
-from recut.passes.spans.routing import is_local
+from recut.passes.spans.places import TERM, Place, Split, is_fill, is_whole_slice, quotient, result_shapes
+from recut.passes.spans.routing import COUNTS, is_local
 from recut.passes.spans.runs import Run, computed_in, is_route
 from recut.passes.tiling.body import constant_of, positional_arguments
-from recut.passes.tiling.program import dtype_name, encode_body
+from recut.passes.tiling.loop import TILED
+from recut.passes.tiling.program import LoopTensor, Number, Part, Program, dtype_name, encode_body, encode_program
 from recut.passes.tiling.rows import RESHAPES, counts_up
 
 _aten = torch.ops.aten
@@ -40,14 +43,16 @@ class LoopWriter:
     """The loop of one run, as a draft. `trace` has what its body holds, and when."""
 
     def __init__(self, axis: Axis, run: Run, tiling: Tiling, is_compiled: bool) -> None:
-        self._axis, self._run, self.tiling, self._is_compiled = axis, run, tiling, is_compiled
+        self._axis, self._run, self.tiling = axis, run, tiling
         self._step, self._computed = axis.step, computed_in(axis, run)
+        self._exchanges = [node for node in self._computed if name_of_node(node) == ALL_TO_ALL]
+        self._is_compiled = is_compiled and not self._exchanges  # the sizes after an exchange depend on data
         self._graph = fx.Graph()
-        self._graph.placeholder("count")
         self._inputs: dict[tuple[fx.Node, Place], fx.Node] = {}
         self._numbers: dict[tuple[Any, bool], fx.Node] = {}  # each with whether it is for one step of the axis
         self._tiles: dict[tuple[fx.Node, Place], fx.Node] = {}
         self._strided: dict[fx.Node, tuple[fx.Node, Place]] = {}  # the inputs of which a tile is only a view
+        self._sums: dict[Any, fx.Node] = {}
         self._calls: dict[fx.Node, fx.Node] = {}
         self._shapes: dict[fx.Node, Sequence[Any]] = {}
         self.trace = Trace(self._step, self._graph)
@@ -73,34 +78,50 @@ class LoopWriter:
 
     def _is_added_in_place(self, node: fx.Node) -> bool:
         """Whether a product's own kernel adds it to its sum, so that no term is held, or rounded."""
-        if name_of_node(node) != "aten::mm" or self._place_of(node).part is not Part.TERM:
+        # A grouped one is added a group at a time, for which the host must wait. With exchanges it waits anyway.
+        is_product = name_of_node(node) == "aten::mm" or (name_of_node(node) == "aten::_grouped_mm" and self._exchanges)
+        if not is_product or self._place_of(node).part is not Part.TERM:
             return False
         is_large = isinstance(count := math.prod(shape_of_node(node)), int) and count >= _LARGE_TERM
         return isinstance(count, int) and (is_large or is_narrow(node))
 
     def _factors(self, node: fx.Node) -> list[fx.Node]:
         self.trace.note_product(node)
-        return [self._tile(operand, self._axis.splits[node].operands[operand]) for operand in node.all_input_nodes]
+        left, *others = (
+            self._tile(operand, self._axis.splits[node].operands[operand]) for operand in node.all_input_nodes
+        )
+        return [self.trace.note_view(self._graph.call_function(_aten.t.default, (left,))), *others]
 
     def _number(self, size: Any, is_scaled: bool = False) -> Any:
         if isinstance(size, int) and not is_scaled:
             return size
         if (size, is_scaled) not in self._numbers:
+            if any(map(self._axis.own_counts, getattr(size, "free_symbols", ()))):
+                raise NotApplicable("it computes with the number of rows that an exchange delivers")
             self._numbers[size, is_scaled] = self._graph.placeholder(f"number{len(self._numbers)}")
         return self._numbers[size, is_scaled]
 
     def _shape(self, whole: Sequence[Any], place: Place) -> list[Any]:
         shape = list(map(self._number, whole[: place.dim] if place.part is Part.TILE else whole))
         if place.part is Part.TILE:
-            if (per_step := quotient(whole[place.dim], self.tiling.length)) is None:
-                raise NotApplicable("the tiles do not divide one of its tensors")
-            shape += [self._number(per_step, True), *map(self._number, whole[place.dim + 1 :])]
+            shape += [self._tile_size(whole[place.dim]), *map(self._number, whole[place.dim + 1 :])]
         return shape
+
+    def _tile_size(self, size: Any) -> Any:
+        """What one tile has of a dimension: a share of it, or the sum of that tile's own counts."""
+        if counts := self._axis.own_counts(size):
+            if size not in self._sums:
+                add = lambda *pair: self._graph.call_function(_aten.add.int, pair)  # noqa: E731
+                self._sums[size] = functools.reduce(add, [self._tile(count, COUNTS) for count in counts])
+            return self._sums[size]
+        if (per_step := quotient(size, self.tiling.length)) is None:
+            raise NotApplicable("the tiles do not divide one of its tensors")
+        return self._number(per_step, True)
 
     def _tile(self, node: fx.Node, place: Place) -> fx.Node:
         if (node, place) not in self._tiles:
             self._tiles[node, place] = tile = self._new_tile(node, place)
-            self._shapes[tile] = self._shape(shape_of_node(node), place)
+            self._shapes[tile] = self._shape(shape_of_node(node), place) if gives_tensor(node) else []
         return self._tiles[node, place]
 
     def _new_tile(self, node: fx.Node, place: Place) -> fx.Node:
@@ -129,7 +150,7 @@ class LoopWriter:
         tile = self._inputs[node, place] = self._graph.placeholder(f"input{len(self._inputs)}")
         if place.part is not Part.TILE:
             self.trace.whole_inputs.append(dense_bytes(fake(node)))
-        elif place.outer != 1 or self._is_compiled:
+        elif place.outer != 1 or self._is_compiled or self._exchanges:
             self.trace.note_tensor(tile, node, place)
         else:
             self._strided[tile] = node, place
@@ -146,15 +167,23 @@ class LoopWriter:
 
     def _op(self, node: fx.Node) -> fx.Node:
         if node not in self._calls:
-            self._calls[node] = made = self._repeat(node, self._axis.splits[node])
+            made = self._repeat(node, self._axis.splits[node])
             self.trace.note_op(made, node, self._axis.splits[node])
+            self._calls[node] = self._awaited(made, fake(node).device) if node in self._exchanges else made
         return self._calls[node]
+
+    def _awaited(self, exchange: fx.Node, device: torch.device) -> fx.Node:
+        call = self._graph.call_function
+        arrived = self.trace.note_view(call(wait_op(), (exchange,)))
+        if device.type == "cpu":  # as `emit/releases.py` does for a graph
+            call(torch.ops.recut.wait_release.default, (arrived, call(_aten.new_empty.default, (arrived, [1]))))
+        return arrived
 
     def _repeat(self, node: fx.Node, split: Split) -> fx.Node:
         """A call on tiles. A view becomes a reshape, since a tile need not have the whole tensor's strides."""
         tiles = {operand: self._tile(operand, place) for operand, place in split.operands.items()}
-        name, shape = name_of_node(node), self._shape(result_shapes(node)[0], split.results[0])
-        if name in RESHAPES or name in ("aten::detach", "aten::alias") or is_whole_slice(node):
+        name, shape = name_of_node(node), self._shape(next(iter(result_shapes(node)), ()), split.results[0])
+        if name in RESHAPES or name in ("aten::detach", "aten::alias", WAIT) or is_whole_slice(node):
             (source,) = tiles.values()
             while source.target is _aten.reshape.default and self._shapes[source] != shape:
                 source = source.all_input_nodes[0]
@@ -166,7 +195,11 @@ class LoopWriter:
         given = named_arguments(node.target, node.args, dict(node.kwargs))
         if name == "aten::sum" and split.results[0] == TERM and is_narrow(node):
             given["dtype"] = torch.float32
-        shaped = {key: shape for key in _SHAPE_ARGUMENTS if key in given}
+        if "non_blocking" in given:  # a body has an order of its own, in which nothing else may wait for the copy
+            given["non_blocking"] = False
+        shaped: dict[str, Any] = {key: shape for key in _SHAPE_ARGUMENTS if key in given}
+        if name == "aten::repeat_interleave":
+            shaped["output_size"] = shape[0]
         others = {key: value for key, value in given.items() if key not in shaped}
         named = dict(
             fx.map_arg(others, lambda it: tiles.get(it) or self._number(sympy_expression(it.meta[FAKE_VALUE])))
@@ -185,7 +218,9 @@ class LoopWriter:
         dtype = torch.promote_types(value.dtype, torch.float32) if is_widened else value.dtype
         shape = tuple(self._formal(self._number(size)) for size in shape_of_node(node))
         outer, is_on_host = self._formal(self._number(place.outer)), value.device.type == "cpu"
-        return LoopTensor(place.part, place.dim, outer, shape, True, dtype_name(dtype), order, is_on_host, is_product)
+        part = Part.PRODUCT if is_product else place.part
+        widens = is_product and is_on_host  # a CPU has no kernel that adds a product to a wider float
+        return LoopTensor(part, shape, place.dim, outer, True, dtype_name(dtype), order, is_on_host, widens)
 
     def draft(self, origin: fx.Node) -> Draft:
         """The loop in the place of its run, with the source and the module of `origin`."""
@@ -193,13 +228,16 @@ class LoopWriter:
         draft = Draft(step, self._anchor(), origin)
         draft.moved = [node for node in run.followers if step.position[node] < step.position[draft.anchor]]
         given = [draft.early(node) for node, _ in self._inputs]
-        program = msgspec.json.encode(self._program()).decode()
-        loop = draft.call(SPLIT_LOOP, given, program, 1, [draft.size(size) for size, _ in self._numbers])
+        program = encode_program(self._program())
+        loop = draft.call(TILED, given, program, 1, [draft.size(size) for size, _ in self._numbers])
         for at, node in enumerate(run.exits):
             draft.results[node] = draft.cast(draft.call(operator.getitem, loop, at), fake(node).dtype)
-        decides = any(is_route(self._axis, node) for node in run.members if not run.is_backward)
+        # The ranks agree on which of a graph's own collectives they repeat, so those of a loop run only once.
+        is_pinned = not run.is_backward and any(
+            is_route(self._axis, node) or node in self._exchanges for node in run.members
+        )
         prices = loop_prices(self.trace, self.tiling, self._is_compiled)
-        draft.loops[loop] = functools.partial(prices, Pin.ROUTE if decides else None)
+        draft.loops[loop] = functools.partial(prices, Pin.ROUTE if is_pinned else None)
         return draft
 
     def _anchor(self) -> fx.Node:
@@ -211,15 +249,37 @@ class LoopWriter:
         at = max(max(at for at in members if at < awaited), min(at for at in members if at > ready))
         return step.lowered.op_nodes[at]
 
-    def _program(self) -> SpanProgram:
+    def _step_flops(self) -> Any:
+        """What PyTorch's FLOP counter would count for one step of the axis, if each rank received what it sends."""
+        flops = 0
+        for node in self._computed:
+            if (formula := registered_formula(node.target)) is not None:
+                call = call_of(node)
+                flops += sympy_expression(formula(*call.args, **call.kwargs, out_val=call.returned))
+        for node in sorted(self._exchanges, key=self._step.position.__getitem__, reverse=True):
+            received, sent = shape_of_node(node)[0], shape_of_node(node.all_input_nodes[0])[0]
+            if self._axis.own_counts(received) and not isinstance(flops, int):
+                first, *others = sympy.Add.make_args(received)
+                flops = sympy_expression(sympy.expand(flops).xreplace({first: sent - sum(others)}).expand())
+        return quotient(flops, self.tiling.length) or 0
+
+    def _program(self) -> Program:
         inputs = []
         for (_, place), tile in self._inputs.items():
-            shape = tuple(map(self._formal, self._shapes[tile]))
-            outer = self._formal(self._number(place.outer))
-            inputs.append(LoopTensor(place.part, place.dim, outer, shape, tile in self.trace.buffers))
-        length, last = self._formal(self._number(self.tiling.length)), next(iter(self._graph.nodes))
-        for placeholder in (*self._inputs.values(), *self._numbers.values()):
-            last.append(last := placeholder)
-        scaled, body = tuple(is_scaled for _, is_scaled in self._numbers), encode_body(self._graph)
-        multiple = self.tiling.multiple
-        return SpanProgram(tuple(inputs), tuple(self._results), scaled, length, multiple, body, self._is_compiled)
+            shape, outer = tuple(map(self._formal, self._shapes[tile])), self._formal(self._number(place.outer))
+            inputs.append(LoopTensor(place.part, shape, place.dim, outer, is_dense=tile in self.trace.buffers))
+        length, flops = (self._formal(self._number(size)) for size in (self.tiling.length, self._step_flops()))
+        for placeholder in reversed([*self._numbers.values(), *self._inputs.values()]):
+            if placeholder is not (first := next(iter(self._graph.nodes))):
+                first.prepend(placeholder)
+        return Program(
+            tuple(inputs),
+            tuple(self._results),
+            scaled=tuple(is_scaled for _, is_scaled in self._numbers),
+            length=length,
+            body=encode_body(self._graph),
+            is_compiled=self._is_compiled,
+            multiple=self.tiling.multiple,
+            step_flops=flops,
+            has_exchanges=bool(self._exchanges),
+        )

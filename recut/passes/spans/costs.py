@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -12,13 +13,15 @@ import torch
 from torch import fx
 
 from recut.ir.allocator import with_most_rounding
-from recut.ir.graph import PRODUCTS, Kernel, Op, Pin, Work
+from recut.ir.graph import PRODUCTS, REPLAYED_EXCHANGES, Kernel, Op, Pin, Work
 from recut.ir.sizes import Size, evaluate, product, total
 from recut.passes.drafts import JointStep, fake
 from recut.passes.layout import dense_bytes
 from recut.passes.nodes import tensors
-from recut.passes.spans.places import Part, Place, Split
+from recut.passes.spans.places import Place, Split
 from recut.passes.symbols import size_of
+from recut.passes.tiling.loop import host_read_launches
+from recut.passes.tiling.program import Part
 
 _LONGER = 1 << 10  # the peak is also looked for with every symbol this many times larger, where a square may lead
 
@@ -48,6 +51,7 @@ class Trace:
         self.ops: list[Op] = []
         self.buffers: dict[fx.Node, list[_Buffer]] = {}
         self.whole_inputs: list[Size] = []
+        self.products = 0  # how many the loop adds to sums for each tile
         self._scratch: dict[fx.Node, _Buffer] = {}
         self._bases: dict[fx.Node, fx.Node] = {}
         self._adding: list[_Buffer] = []  # the scratch of each product that the loop adds
@@ -78,10 +82,11 @@ class Trace:
     def note_product(self, node: fx.Node) -> None:
         """A product that the loop adds to its sum."""
         self.ops.append(self.step.graph.ops[self.step.position[node]])
+        self.products += math.prod(fake(node).shape[:-2])
         if is_narrow(node) and fake(node).device.type == "cpu":
             self._adding.append(_Buffer(product(2, total(*map(dense_bytes, tensors(node.all_input_nodes)))), True))
         elif is_narrow(node):  # it may be made in parts, of under a byte for each element
-            self._adding.append(_Buffer(fake(node).numel(), False))
+            self._adding.append(_Buffer(math.prod(fake(node).shape[-2:]), False))
 
     @functools.cached_property
     def peaks(self) -> list[Counter[_Buffer]]:
@@ -141,6 +146,10 @@ def loop_prices(trace: Trace, tiling: Tiling, is_compiled: bool) -> Callable[[Pi
     fixed = (it.whole_bytes for some in trace.buffers.values() for it in some if not it.is_tiled)
     streamed_bytes, peaks = _sum([*trace.whole_inputs, *(product(3, size) for size in fixed)]), trace.peaks
     launches = len(kernels) + sum(node.op == "placeholder" for node in trace.buffers)
+    exchanges = [op for op in ops if op.work is Work.TRANSPORT]
+    if exchanges:
+        launches += trace.products + host_read_launches(graph.device == "cpu")
+    exchanged_bytes = _sum(graph.values[op.inputs[0]].bytes for op in exchanges)
 
     def held_bytes(live: Counter[_Buffer], tiles: int) -> Size:
         tiled, whole = (_sum(it.whole_bytes for it in live.elements() if it.is_tiled == kind) for kind in (True, False))
@@ -148,6 +157,7 @@ def loop_prices(trace: Trace, tiling: Tiling, is_compiled: bool) -> Callable[[Pi
         return with_most_rounding(size, count) if graph.caching_allocator else size
 
     def priced(pin: Pin | None, op: Op, tiles: int) -> Op:
+        replayed = sum(op.backward and not exchange.backward for exchange in exchanges)
         return dataclasses.replace(
             op,
             work=work,
@@ -157,7 +167,9 @@ def loop_prices(trace: Trace, tiling: Tiling, is_compiled: bool) -> Callable[[Pi
             inner_bytes=moved_bytes,
             inner_kernels=launches * tiles,
             streamed_bytes=product(tiles, streamed_bytes),
-            arguments=(("tiles", tiles),),
+            exchanged_bytes=exchanged_bytes,
+            group=exchanges[0].group if exchanges else "",
+            arguments=(("tiles", tiles), *([(REPLAYED_EXCHANGES, replayed)] if replayed else ())),
         )
 
     return priced

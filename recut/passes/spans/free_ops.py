@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
 
 from torch import fx
@@ -43,6 +44,12 @@ class FreeOps:
         ops, at = self._step.graph.ops, self._step.position[node]
         is_beside = self._block[ops[at].call] == self._block[ops[self._step.position[seed]].call]
         return is_beside and at not in self._taken
+
+    def of_any_size(self) -> FreeOps:
+        """A copy that passes over no seed for its size, so that ranks with different batches find the same spans."""
+        other = copy.copy(self)
+        other._taken, other._least_bytes = set(self._taken), 0
+        return other
 
     def take(self, nodes: Iterable[fx.Node]) -> None:
         self._taken.update(map(self._step.position.__getitem__, nodes))

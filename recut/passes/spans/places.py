@@ -6,7 +6,6 @@ one label from that tile alone. An operator with no rule is never split, so a mi
 
 from __future__ import annotations
 
-import enum
 import functools
 import math
 from collections.abc import Hashable, Mapping, Sequence
@@ -18,9 +17,10 @@ from torch import fx
 from recut.compat.modes import named_arguments
 from recut.compat.nodes import node_argument, sympy_expression
 from recut.ops import aten, attention
-from recut.ops.schema import names
+from recut.ops.schema import WAIT, names
 from recut.passes.drafts import fake, gives_tensor, shape_of_node
 from recut.passes.nodes import call_of, name_of_node, tensors
+from recut.passes.tiling.program import Part
 from recut.passes.tiling.rows import (
     IDENTITIES,
     RESHAPES,
@@ -31,7 +31,7 @@ from recut.passes.tiling.rows import (
     permutation_of,
 )
 
-_BROADCASTING = IDENTITIES | names("aten", "expand copy fill")
+_BROADCASTING = IDENTITIES | names("aten", "expand copy fill") | {WAIT}
 _REDUCING = aten.REDUCTIONS | names("aten", "logsumexp all linalg_vector_norm")
 _INDEXED = names("aten", "gather scatter scatter_add")  # whose index may be smaller than their other tensors
 _ALONG_DIMENSIONS = (
@@ -49,15 +49,6 @@ _HEADS = "heads"
 Labels = Sequence[Hashable | None]  # None for a dimension that cannot be split
 
 
-class Part(enum.Enum):
-    """What one tile has of a tensor."""
-
-    TILE = enum.auto()
-    WHOLE = enum.auto()
-    TERM = enum.auto()  # the tensor is the sum of every tile's
-    ENDS = enum.auto()  # the ends of groups of rows, which a tile takes relative to its own first row
-
-
 class Place(NamedTuple):
     """How a tensor is split. Dimension `dim` is a block of `outer` by the axis by whatever is left.
 
@@ -67,7 +58,7 @@ class Place(NamedTuple):
     part: Part
     dim: int = 0
     outer: Any = 1
-    order: fx.Node | None = None
+    order: Hashable = None
     meaning: Hashable = None
 
 
@@ -103,7 +94,11 @@ def split_from(node: fx.Node, known: fx.Node | int, place: Place, unit: Any) -> 
     if name_of_node(node) in RESHAPES:
         source = node.all_input_nodes[0]
         old, new = (node, source) if isinstance(known, int) else (source, node)
-        if (found := _after_reshape(shape_of_node(old), place.dim, place.outer, shape_of_node(new), unit)) is None:
+        # Sorted rows have other neighbours in each tile, so they must keep a dimension to themselves.
+        size = shape_of_node(old)[place.dim]
+        unit = unit if place.order is None else size
+        found = _after_reshape(shape_of_node(old), place.dim, place.outer, shape_of_node(new), unit)
+        if found is None or (place.order is not None and shape_of_node(new)[found[0]] != size):
             return None
         places = {old: place, new: place._replace(dim=found[0], outer=found[1])}
         return Split({source: places[source]}, [places[node]])

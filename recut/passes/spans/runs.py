@@ -14,7 +14,8 @@ from recut.passes.drafts import JointStep
 from recut.passes.nodes import name_of_node
 from recut.passes.spans import routing
 from recut.passes.spans.axis import Axis, maker_of
-from recut.passes.spans.places import Part, Place, is_fill
+from recut.passes.spans.places import Place, is_fill
+from recut.passes.tiling.program import Part
 from recut.passes.tiling.rows import counts_up
 
 
@@ -59,9 +60,10 @@ def _is_inner(step: JointStep, run: Run, value: int) -> bool:
 
 
 def is_route(axis: Axis, node: fx.Node) -> bool:
-    """Whether an op decides something. The order of a tile's own sort is no decision, since none leaves the tile."""
-    is_own = any(place.meaning is not None for place in axis.splits[node].results)
-    return axis.step.graph.ops[axis.step.position[node]].pin is Pin.ROUTE and not is_own
+    """Whether an op decides something. A tile's own sort or exchange does not, since its order stays in the tile."""
+    op = axis.step.graph.ops[axis.step.position[node]]
+    is_own = op.work is Work.TRANSPORT or any(place.meaning is not None for place in axis.splits[node].results)
+    return op.pin is Pin.ROUTE and not is_own
 
 
 def _may_replay(axis: Axis, node: fx.Node) -> bool:
@@ -77,15 +79,21 @@ def _runs(axis: Axis) -> Iterator[Run]:
         op, node = step.graph.ops[at], step.lowered.op_nodes[at]
         if node in axis.splits:
             key = step.tangents[at] if op.backward else op.checkpoint
-            if run is None or not _continues(axis, run, node, key) or not following.isdisjoint(op.inputs):
+            if (
+                run is None
+                or not _continues(axis, run, node, key)
+                or following.intersection(op.inputs) - axis.own_numbers
+            ):
                 following = set()
                 yield (run := Run(op.backward, key))
             run.members[node], run.key = None, key or run.key
             run.made.update(op.outputs)
-        elif run is not None and not is_fill(node) and any(it in run.made or it in following for it in op.inputs):
+        elif is_fill(node) or counts_up(node):  # a tile makes its own
+            continue
+        elif run is not None and any(value in run.made or value in following for value in op.inputs):
             run.followers.append(node)
             following.update(op.outputs)
-            run = run if _may_move(step, node) else None
+            run = run if _may_move(axis, node) else None
 
 
 def _stretches(step: JointStep, positions: Sequence[int]) -> Iterable[int]:
@@ -106,9 +114,11 @@ def _continues(axis: Axis, run: Run, node: fx.Node, key: Hashable) -> bool:
     return is_alike and step.is_backward(node) == run.is_backward and all(axis.gives(*pair) for pair in own)
 
 
-def _may_move(step: JointStep, node: fx.Node) -> bool:
+def _may_move(axis: Axis, node: fx.Node) -> bool:
     """Whether an op may wait for the end of a loop. Draws, collectives and forward's effects keep their order."""
-    op = step.graph.ops[step.position[node]]
+    op = axis.step.graph.ops[axis.step.position[node]]
+    if (values := op.outputs or op.inputs) and axis.own_numbers.issuperset(values):  # a read of a count, or its check
+        return True
     is_ordered = op.is_random or op.work is Work.TRANSPORT or op.target == WAIT or binds_sizes(node)
     return not is_ordered and node.op != "output" and (op.backward or op.pin is not Pin.EFFECT)
 

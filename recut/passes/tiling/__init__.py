@@ -1,1 +1,1 @@
-"""Runs row-wise work on a few rows at a time, in one looping op. `tile_loss` and `tile_rows` are built on it."""
+"""The operator that loops over tiles, in `loop.py`, and the tiles of a head, on which `tile_loss` is built."""

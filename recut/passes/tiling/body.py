@@ -24,7 +24,7 @@ from recut.ops import aten, facts_of, is_discrete
 from recut.ops.schema import argument_names
 from recut.passes.drafts import Draft, JointStep, NotApplicable, fake, gives_tensor, shape_of_node
 from recut.passes.nodes import name_of_node, view_chain
-from recut.passes.tiling.program import InputKind
+from recut.passes.tiling.program import Part
 from recut.passes.tiling.rows import (
     ALONG_A_DIMENSION,
     IDENTITIES,
@@ -100,7 +100,7 @@ def matmul_of(node: fx.Node) -> Product | None:
 class BodyInput(NamedTuple):
     """What a placeholder of the body stands for."""
 
-    kind: InputKind
+    kind: Part
     prepare: Callable[[Draft], fx.Node]  # adds the nodes that give the loop's argument
     source: fx.Node | None = None  # the joint node whose floats it holds
 
@@ -147,7 +147,7 @@ class TileBody:
         width = 1 if layout.axis is None else shape_of_node(node)[layout.axis]
         return isinstance(width, int) and width >= self._least_width
 
-    def add_input(self, kind: InputKind, prepare: Callable[[Draft], fx.Node], source: fx.Node | None = None) -> fx.Node:
+    def add_input(self, kind: Part, prepare: Callable[[Draft], fx.Node], source: fx.Node | None = None) -> fx.Node:
         with self.graph.inserting_after(self.rows):
             placeholder = self.graph.placeholder(f"input{len(self.inputs)}")
         self.inputs[placeholder] = BodyInput(kind, prepare, source)
@@ -165,7 +165,7 @@ class TileBody:
                 rows = draft.expand(rows, shape)
             return draft.contiguous(restore_rows(draft, draft.reshape(rows, [math.prod(shape), width]), slices))
 
-        return self.add_input(InputKind.ROWS, prepare, node)
+        return self.add_input(Part.TILE, prepare, node)
 
     def _shared(self, node: fx.Node, shape: Sequence[Any] | None = None) -> fx.Node:
         """A tensor that every tile reads whole."""
@@ -173,9 +173,7 @@ class TileBody:
             raise NotApplicable("each row depends on the other rows")
         shape = shape_of_node(node) if shape is None else shape
         if (key := (node, *shape)) not in self._tiles:
-            self._tiles[key] = self.add_input(
-                InputKind.WHOLE, lambda draft: draft.reshape(draft.early(node), shape), node
-            )
+            self._tiles[key] = self.add_input(Part.WHOLE, lambda draft: draft.reshape(draft.early(node), shape), node)
         return self._tiles[key]
 
     def _operand(self, node: fx.Node, reader: fx.Node, layout: RowLayout) -> fx.Node:
@@ -198,7 +196,7 @@ class TileBody:
 
     def is_kept(self, slices: tuple[RowSlice, ...], like: fx.Node) -> fx.Node:
         """For each row of a tile, whether some slices keep it."""
-        return self.add_input(InputKind.ROWS, lambda draft: kept_rows(draft, slices, like))
+        return self.add_input(Part.TILE, lambda draft: kept_rows(draft, slices, like))
 
     def _compute(self, node: fx.Node, layout: RowLayout) -> fx.Node:
         maker = node.all_input_nodes[0] if node.target is operator.getitem else node
@@ -256,7 +254,7 @@ class TileBody:
         (labels,) = (operand for operand in node.all_input_nodes if operand is not columns)
         labels = labels.all_input_nodes[0] if name_of_node(labels) == "aten::expand" else labels
         floats = self.call(_CONVERT, self._operand(labels, node, layout), torch.float32)
-        equal = self.call(node.target, floats, self.add_input(InputKind.WHOLE, prepare))
+        equal = self.call(node.target, floats, self.add_input(Part.WHOLE, prepare))
         return self.call(_aten.expand.default, equal, [self.rows, width_of(node, layout)])
 
     def _transposed(self, node: fx.Node, layout: RowLayout) -> fx.Node:

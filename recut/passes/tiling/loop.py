@@ -1,4 +1,4 @@
-"""The operator `recut::tiled`, which runs a program on one tile of rows after another.
+"""The operator `recut::tiled`, which runs a program on one tile of its axis after another.
 
 It is one operator because Inductor would fuse unrolled tiles together again, and would compile each of them.
 """
@@ -6,9 +6,7 @@ It is one operator because Inductor would fuse unrolled tiles together again, an
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
-import math
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
@@ -19,21 +17,18 @@ from torch.utils.flop_counter import register_flop_formula
 
 from recut.compat.tensors import is_capturing
 from recut.ir.allocator import most_rounding_bytes
-from recut.ir.graph import Op, Pin
-from recut.ir.sizes import product, total
-from recut.ops import is_discrete
 from recut.ops.declared import declare_op
-from recut.passes.nodes import tensors
-from recut.passes.symbols import size_of
-from recut.passes.tiling.kernels import ROW_MULTIPLE, TileFunction, add_product
-from recut.passes.tiling.program import InputKind, OutputKind, Program, decode_program
+from recut.passes.tiling.kernels import TileFunction, add_grouped_product, add_product
+from recut.passes.tiling.program import LoopTensor, Part, Program, decode_program, value_of
 
 _INDEX_BYTES = 16  # for each row: its number, and as much again while `nonzero` finds it
 _counting = threading.local()
 
+_Steps = range | Tensor  # those of the axis that one tile has
+
 
 def host_read_launches(is_cpu: bool) -> int:
-    """The time to find the needed rows, in kernel launches. A GPU's queue runs dry, and the host must fill it again."""
+    """The time of a read by the host, in kernel launches. A GPU's queue runs dry, and the host must fill it again."""
     return 8 if is_cpu else 64
 
 
@@ -47,41 +42,33 @@ def counting_flops() -> Iterator[list[int]]:
         del _counting.flops
 
 
-def _empty_results(inputs: Sequence[Tensor], program: Program) -> list[Tensor]:
-    """The first input always has rows."""
-    rows = inputs[0].shape[0]
+def _empty_results(inputs: Sequence[Tensor], program: str, tiles: int, numbers: Sequence[Any]) -> list[Tensor]:
+    device = next((tensor.device for tensor in inputs if tensor.device.type != "cpu"), inputs[0].device)
     return [
-        inputs[0].new_empty(
-            (rows, *output.shape) if output.kind is OutputKind.ROWS else output.shape,
-            dtype=getattr(torch, output.dtype),
+        torch.empty_permuted(
+            [value_of(size, numbers) for size in result.shape],
+            result.order or list(range(len(result.shape))),
+            dtype=getattr(torch, result.dtype),
+            device="cpu" if result.is_on_host else device,
         )
-        for output in program.outputs
+        for result in decode_program(program).results
     ]
 
 
-def _rows_per_tile(rows: Any, tiles: int) -> Any:
-    """The rows of each tile but the last."""
-    return (rows + tiles * ROW_MULTIPLE - 1) // (tiles * ROW_MULTIPLE) * ROW_MULTIPLE
-
-
-@functools.lru_cache(maxsize=256)
-def _function_of(text: str) -> TileFunction:
-    return TileFunction(decode_program(text))
-
-
 @torch.library.custom_op("recut::tiled", mutates_args=())
-def _tiled(inputs: list[Tensor], program: str, tiles: int) -> list[Tensor]:
-    loop, count = decode_program(program), len(inputs[0])
-    results, needed = _empty_results(inputs, loop), _needed_rows(inputs[-1]) if loop.skips_rows else None
-    for result, output in zip(results, loop.outputs, strict=True):
-        if output.kind is not OutputKind.ROWS or needed is not None:
+def _tiled(inputs: list[Tensor], program: str, tiles: int, numbers: list[int]) -> list[Tensor]:
+    loop, results = decode_program(program), _empty_results(inputs, program, tiles, numbers)
+    length, needed = value_of(loop.length, numbers), _needed_rows(inputs[-1]) if loop.skips_rows else None
+    for result, formal in zip(results, loop.results, strict=True):
+        if formal.part in (Part.TERM, Part.PRODUCT) or needed is not None:
             result.zero_()
-    step, stop = max(1, _rows_per_tile(count, tiles)), count if needed is None else len(needed)
-    getattr(_counting, "flops", []).append(stop * loop.cost.row_flops)
-    with torch.autocast(inputs[0].device.type, enabled=False):  # the body has its own casts
-        for start in range(0, stop, step):
-            rows = slice(start, min(start + step, stop))
-            _run_tile(program, inputs, results, rows if needed is None else needed[rows])
+    count = length if needed is None else len(needed)
+    getattr(_counting, "flops", []).append(count * value_of(loop.step_flops, numbers))
+    pairs = zip((*inputs[: len(loop.inputs)], *results), (*loop.inputs, *loop.results), strict=True)
+    apart = [_with_axis_apart(whole, formal, length, numbers) for whole, formal in pairs]
+    with torch.autocast(results[0].device.type, enabled=False):  # the body has its own casts
+        for steps in _tiles_of(loop, length, tiles, needed):
+            _run_tile(program, steps, numbers, apart[: len(loop.inputs)], apart[len(loop.inputs) :])
     return results
 
 
@@ -93,35 +80,92 @@ def _needed_rows(is_needed: Tensor) -> Tensor | None:
     return needed if len(needed) < len(is_needed) else None
 
 
-def _run_tile(program: str, inputs: Sequence[Tensor], results: Sequence[Tensor], rows: slice | Tensor) -> None:
-    loop = decode_program(program)
-    pairs = zip(inputs, loop.inputs, strict=False)
-    arguments = [given[rows].contiguous() if formal.kind is InputKind.ROWS else given for given, formal in pairs]
-    parts = iter(_function_of(program)(len(arguments[0]), arguments))
-    for result, output in zip(results, loop.outputs, strict=True):
-        if output.kind is OutputKind.ROWS:
-            result[rows] = next(parts)
-        elif output.kind is OutputKind.SUM:
+def _tile_length(length: Any, tiles: int, multiple: int) -> Any:
+    """The steps of each tile but the last."""
+    return (length + tiles * multiple - 1) // (tiles * multiple) * multiple
+
+
+def _tiles_of(loop: Program, length: int, tiles: int, needed: Tensor | None) -> list[_Steps]:
+    """With exchanges, a rank runs every tile even if it is empty, and the tiles take turns along the axis.
+
+    Each is then a fair sample of the tokens, so a run of like ones, such as padding, cannot flood one rank.
+    """
+    if loop.has_exchanges:
+        return [range(min(first, length), length, tiles) for first in range(tiles)]
+    steps, step = range(length) if needed is None else needed, max(1, _tile_length(length, tiles, loop.multiple))
+    return [steps[start : start + step] for start in range(0, len(steps), step)]
+
+
+def _with_axis_apart(whole: Tensor, formal: LoopTensor, length: int, numbers: Sequence[int]) -> Tensor:
+    """A view in which the axis has a dimension of its own, after `formal.dim`."""
+    if formal.part is not Part.TILE:
+        return whole
+    outer = value_of(formal.outer, numbers)
+    apart: Tensor = whole.unflatten(formal.dim, (outer, length, whole.shape[formal.dim] // max(1, outer * length)))
+    return apart
+
+
+def _index(formal: LoopTensor, steps: _Steps) -> tuple[slice | Tensor, ...]:
+    along = slice(steps.start, steps.stop, steps.step) if isinstance(steps, range) else steps
+    return *[slice(None)] * (formal.dim + 1), along
+
+
+def _taken(given: Tensor, formal: LoopTensor, steps: _Steps, is_compiled: bool) -> Tensor:
+    if formal.part is Part.ENDS:
+        return (given - steps[0]).clamp_(0, len(steps))
+    if formal.part is not Part.TILE:
+        return given
+    tile = given[_index(formal, steps)]
+    if formal.is_dense and not tile.is_contiguous():
+        tile = tile.clone(memory_format=torch.contiguous_format if is_compiled else torch.preserve_format)
+    return tile.flatten(formal.dim, formal.dim + 2)
+
+
+def _run_tile(
+    program: str, steps: _Steps, numbers: Sequence[int], inputs: Sequence[Tensor], results: Sequence[Tensor]
+) -> None:
+    loop, count = decode_program(program), len(steps)
+    own = [number * count if is_scaled else number for number, is_scaled in zip(numbers, loop.scaled, strict=False)]
+    taken = [_taken(given, formal, steps, loop.is_compiled) for given, formal in zip(inputs, loop.inputs, strict=True)]
+    parts = iter(_function_of(program)(own, taken))
+    for result, formal in zip(results, loop.results, strict=True):
+        if formal.part is Part.TILE:
+            shape = *result.shape[: formal.dim + 1], count, *result.shape[formal.dim + 2 :]
+            result[_index(formal, steps)] = next(parts).reshape(shape)
+        elif formal.part is Part.WHOLE:
+            result.copy_(next(parts))
+        elif formal.part is Part.TERM:
             result.add_(next(parts))
         else:
-            add_product(result, next(parts), next(parts))
+            left, right = (next(parts).to(result.dtype) if formal.widens_factors else next(parts) for _ in range(2))
+            if result.dim() == 3:
+                add_grouped_product(result, left, right, ends=next(parts))
+            else:
+                add_product(result, left, right)
 
 
-def _scratch_bytes(inputs: Sequence[Tensor], program: str, tiles: int) -> Any:
-    cost, index_bytes = decode_program(program).cost, _INDEX_BYTES if decode_program(program).skips_rows else 0
-    row_bytes = cost.row_bytes * _rows_per_tile(inputs[0].shape[0], tiles)
+@functools.lru_cache(maxsize=256)
+def _function_of(text: str) -> TileFunction:
+    return TileFunction(decode_program(text))
+
+
+def head_scratch_bytes(inputs: Sequence[Tensor], program: str, tiles: int, *_: Any) -> Any:
+    """What a head's loop allocates besides its results. `spans/costs.py` prices any other for the planner."""
+    loop, rows = decode_program(program), len(inputs[0].shape) and inputs[0].shape[0]
+    cost, row_bytes = loop.cost, loop.cost.row_bytes * _tile_length(rows, tiles, loop.multiple)
     rounding_bytes = most_rounding_bytes(row_bytes, cost.rounded_buffers, torch.sym_min) if cost.rounded_buffers else 0
-    return cost.fixed_bytes + row_bytes + rounding_bytes + index_bytes * inputs[0].shape[0]
+    return cost.fixed_bytes + row_bytes + rounding_bytes + (_INDEX_BYTES * rows if loop.skips_rows else 0)
 
 
-_tiled.register_fake(lambda inputs, program, tiles: _empty_results(inputs, decode_program(program)))
+_tiled.register_fake(_empty_results)
 TILED = torch.ops.recut.tiled.default
-declare_op(TILED, results="value", scratch_bytes=_scratch_bytes)
+declare_op(TILED, results="value", scratch_bytes=head_scratch_bytes)
 
 
 @register_flop_formula(torch.ops.recut.tiled)
-def _(inputs: Sequence[torch.Size], program: str, tiles: int, **_: Any) -> Any:
-    return decode_program(program).cost.row_flops * inputs[0][0]
+def _(inputs: Sequence[torch.Size], program: str, tiles: int, numbers: Sequence[Any], **_: Any) -> Any:
+    loop = decode_program(program)
+    return value_of(loop.length, numbers) * value_of(loop.step_flops, numbers)
 
 
 def is_loop(node: fx.Node) -> bool:
@@ -134,24 +178,3 @@ def skips_rows(node: fx.Node) -> bool:
 
 def set_tiles(loop: fx.Node, tiles: int | fx.Node) -> None:
     loop.update_arg(2, tiles)
-
-
-def with_loop_costs(loop: fx.Node, op: Op, tiles: int) -> Op:
-    """The planner's op for a loop with that many tiles. One that gives integers has decided them, so it is pinned.
-
-    How many rows it will skip depends on data, so it is priced with none skipped.
-    """
-    inputs, text = tensors(loop.args[0]), cast("str", loop.args[1])
-    program, rows = decode_program(text), size_of(inputs[0].shape[0])
-    sums = (output for output in program.outputs if output.kind is not OutputKind.ROWS)
-    zeroed_bytes = sum(math.prod(output.shape) * getattr(torch, output.dtype).itemsize for output in sums)
-    cost = program.cost
-    return dataclasses.replace(
-        op,
-        scratch_bytes=size_of(_scratch_bytes(inputs, text, tiles)),
-        inner_bytes=total(product(cost.row_moved_bytes, rows), cost.fixed_moved_bytes * tiles + zeroed_bytes),
-        streamed_bytes=cost.streamed_bytes * tiles,
-        inner_kernels=cost.kernels * tiles + (host_read_launches(inputs[0].is_cpu) if program.skips_rows else 0),
-        pin=Pin.ROUTE if any(map(is_discrete, tensors(loop))) else op.pin,
-        arguments=(("tiles", tiles),),
-    )

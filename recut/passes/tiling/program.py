@@ -9,6 +9,7 @@ import enum
 import functools
 import json
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -17,41 +18,44 @@ from torch import fx
 
 from recut.passes.drafts import NotApplicable
 
+ROW_MULTIPLE = 16  # of a tile, so that each begins at an address, and each group at a row, that kernels accept
 _CONSTANT_TYPES = (torch.dtype, torch.layout, torch.memory_format)
 
 
-class InputKind(enum.Enum):
-    """What a tile takes of one of the loop's inputs."""
+class Part(enum.Enum):
+    """What one tile has of a tensor."""
 
-    ROWS = "rows"
-    WHOLE = "whole"
-
-
-class OutputKind(enum.Enum):
-    """How the tiles make one of the loop's results."""
-
-    ROWS = "rows"  # each gives its rows
-    SUM = "sum"  # each gives a term
-    PRODUCT = "product"  # each gives two matrices, and the term is the first's transpose times the second
+    TILE = enum.auto()
+    WHOLE = enum.auto()
+    TERM = enum.auto()  # the tensor is the sum of every tile's
+    PRODUCT = enum.auto()  # a term as its two factors, the first transposed. A grouped one also has its groups' ends.
+    ENDS = enum.auto()  # the ends of groups of rows, which a tile takes relative to its own first row
 
 
-class LoopInput(msgspec.Struct, frozen=True):
-    kind: InputKind
-    shape: tuple[int, ...]  # without its rows
-    dtype: str
+class Number(msgspec.Struct, frozen=True):
+    """A size, by its position among the loop's numbers."""
+
+    at: int
 
 
-class LoopOutput(msgspec.Struct, frozen=True):
-    kind: OutputKind
-    shape: tuple[int, ...]  # without its rows
-    dtype: str  # a sum's is at least FP32
+class LoopTensor(msgspec.Struct, frozen=True):
+    """An input or a result of a loop. Dimension `dim` is a block of `outer` by the axis by whatever is left."""
+
+    part: Part
+    shape: tuple[int | Number, ...]  # an input's is that of a tile
+    dim: int = 0
+    outer: int | Number = 1
+    is_dense: bool = True  # an input's tile must have no gaps in memory
+    dtype: str = ""  # of a result
+    order: tuple[int, ...] = ()  # of a result's dimensions in memory, unless it is the usual one
+    is_on_host: bool = False
+    widens_factors: bool = False  # a product is computed in its sum's dtype, which takes a copy of each factor
 
 
 class TileCost(msgspec.Struct, frozen=True):
-    """What one tile takes."""
+    """What one tile of a head takes."""
 
-    row_flops: int = 0  # of products, for each row
-    row_bytes: int = 0  # held at its peak
+    row_bytes: int = 0  # held at its peak, for each row
     rounded_buffers: int = 0  # how many wide buffers hold those, if CUDA's allocator rounds each up
     fixed_bytes: int = 0
     row_moved_bytes: int = 0  # read and written, other than by products
@@ -61,14 +65,23 @@ class TileCost(msgspec.Struct, frozen=True):
 
 
 class Program(msgspec.Struct, frozen=True):
-    """A loop. Its body takes a tile's number of rows and then the inputs, and returns the parts of the outputs."""
+    """A loop along an axis of `length` steps. Its body takes numbers and inputs, and gives a part of each result."""
 
-    inputs: tuple[LoopInput, ...]
-    outputs: tuple[LoopOutput, ...]
+    inputs: tuple[LoopTensor, ...]
+    results: tuple[LoopTensor, ...]
+    scaled: tuple[bool, ...]  # by number that the body takes: it is for one step, and the body gets it for a whole tile
+    length: int | Number
     body: str
     is_compiled: bool  # Inductor generates the body's kernels
-    skips_rows: bool = False  # the loop has one more argument, true for each row that it runs; the rest give zeros
+    multiple: int = ROW_MULTIPLE  # of the length of every tile but the last
+    step_flops: int | Number = 0
+    skips_rows: bool = False  # the loop has one more input, true for each step that it runs; the rest give zeros
+    has_exchanges: bool = False  # its body calls collectives, so every rank must run it as many times
     cost: TileCost = TileCost()
+
+
+def value_of(size: int | Number, numbers: Sequence[Any]) -> Any:
+    return size if isinstance(size, int) else numbers[size.at]
 
 
 def encode_program(program: Program) -> str:
@@ -102,10 +115,10 @@ def encode_body(graph: fx.Graph) -> str:
     return json.dumps([steps, graph.output_node().args[0]], default=encode)
 
 
-def decode_body(text: str, input_count: int) -> fx.GraphModule:
-    """The body as a module. It takes the size of its tile, and then that many inputs."""
+def decode_body(program: Program) -> fx.GraphModule:
+    """A program's body as a module."""
     graph = fx.Graph()
-    nodes = [graph.placeholder("rows"), *(graph.placeholder(f"input{at}") for at in range(input_count))]
+    nodes = [graph.placeholder(f"given{at}") for at in range(len(program.scaled) + len(program.inputs))]
 
     def decode(value: Any) -> Any:
         match value:
@@ -119,7 +132,7 @@ def decode_body(text: str, input_count: int) -> fx.GraphModule:
                 return list(map(decode, value))
         return value
 
-    steps, results = json.loads(text)
+    steps, results = json.loads(program.body)
     for name, args, kwargs in steps:
         op = operator.attrgetter(name)(torch.ops) if name else operator.getitem
         nodes.append(graph.call_function(op, tuple(decode(args)), {key: decode(it) for key, it in kwargs.items()}))

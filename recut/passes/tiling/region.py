@@ -23,13 +23,14 @@ from recut.partitioner.analysis.blocks import enclosing, find_blocks
 from recut.passes.drafts import Draft, JointStep, NotApplicable, fake, gives_tensor, shape_of_node
 from recut.passes.nodes import name_of_node, tensors
 from recut.passes.tiling.body import TileBody, matmul_of, slice_rows
-from recut.passes.tiling.kernels import ROW_MULTIPLE, complete_program
-from recut.passes.tiling.loop import TILED, with_loop_costs
+from recut.passes.tiling.costs import complete_program, with_loop_costs
+from recut.passes.tiling.loop import TILED
 from recut.passes.tiling.probes import add_probes
-from recut.passes.tiling.program import InputKind, LoopInput, OutputKind, Program, dtype_name, encode_body
+from recut.passes.tiling.program import ROW_MULTIPLE, LoopTensor, Number, Part, Program, encode_body
 from recut.passes.tiling.rows import RowLayout, dimensions_of, is_elementwise, layout_after, layout_of, width_of
 
 _aten = torch.ops.aten
+_TILE_ROWS, _ALL_ROWS = Number(0), Number(1)  # a loop's numbers
 NARROWER = 4  # what takes a row to at most one part in this many of its columns, such as a gather, is an exit
 
 
@@ -211,7 +212,7 @@ class Loop:
             twin.substitutes[scale] = draft.full([], math.nan, fake(scale))
             return twin
 
-        def probe_input(kind: InputKind, prepare: Callable[[Draft], fx.Node]) -> fx.Node:
+        def probe_input(kind: Part, prepare: Callable[[Draft], fx.Node]) -> fx.Node:
             return body.add_input(kind, lambda draft: prepare(with_nan(draft)))
 
         given = list(body.inputs.items())
@@ -219,31 +220,29 @@ class Loop:
         probes = add_probes(body.graph, inputs, fake(scale).device)
         for kind, parts in [self._outputs[self._exits.index(node)] for node in exits]:
             (probe,) = (probes[part] for part in parts if part in probes)
-            if kind is OutputKind.ROWS:
+            if kind is Part.TILE:
                 probe = body.call(_aten.expand.default, probe, [body.rows, -1])
-            elif kind is OutputKind.PRODUCT:
-                kind, probe = OutputKind.SUM, body.call(_aten.sum.dim_IntList, probe, [0], True)
+            elif kind is Part.PRODUCT:
+                kind, probe = Part.TERM, body.call(_aten.sum.dim_IntList, probe, [0], True)
                 probe = body.call(_aten.permute.default, probe, [1, 0]) if parts[0] in probes else probe
             self._outputs.append((kind, [probe]))
 
-    def _output(self, node: fx.Node, how: Exit) -> tuple[OutputKind, list[fx.Node]]:
+    def _output(self, node: fx.Node, how: Exit) -> tuple[Part, list[fx.Node]]:
         body, (kind, layout) = self._body, how
         if kind is ExitKind.ROWS:
-            return OutputKind.ROWS, [body.tile(node, *layout)]
+            return Part.TILE, [body.tile(node, *layout)]
         if kind is ExitKind.TOTAL:
             source, dtype = node.all_input_nodes[0], torch.promote_types(fake(node).dtype, torch.float32)
-            return OutputKind.ROWS, [
-                body.call(_aten.sum.dim_IntList, body.tile(source, *layout), [-1], True, dtype=dtype)
-            ]
+            return Part.TILE, [body.call(_aten.sum.dim_IntList, body.tile(source, *layout), [-1], True, dtype=dtype)]
         if layout.slices:
             raise NotApplicable("it sums over a slice of the rows")
         if kind is ExitKind.COLUMNS:
             source, dtype = node.all_input_nodes[0], torch.promote_types(fake(node).dtype, torch.float32)
-            return OutputKind.SUM, [body.call(_aten.sum.dim_IntList, body.tile(source, *layout), [0], dtype=dtype)]
+            return Part.TERM, [body.call(_aten.sum.dim_IntList, body.tile(source, *layout), [0], dtype=dtype)]
         product = matmul_of(node)
         assert product is not None
         left, right = body.tile(product.left, -2, is_given=True), body.tile(product.right, -1, is_given=True)
-        return OutputKind.PRODUCT, [left, right]
+        return Part.PRODUCT, [left, right]
 
     def _prepare(self, draft: Draft) -> dict[fx.Node, fx.Node]:
         """Gives the body its results. Returns the loop's argument for each input that they need; the first has rows."""
@@ -251,7 +250,7 @@ class Loop:
         body.graph.output(tuple(part for _, parts in self._outputs for part in parts))
         body.graph.eliminate_dead_code()
         used = [node for node in body.inputs if node.users]
-        used.sort(key=lambda node: body.inputs[node].kind is not InputKind.ROWS)
+        used.sort(key=lambda node: body.inputs[node].kind is not Part.TILE)
         for unused in set(body.inputs).difference(used):
             body.graph.erase_node(unused)
         for placeholder in reversed(used):
@@ -263,16 +262,17 @@ class Loop:
         return self._run(draft, self._prepare(draft))
 
     def _run(self, draft: Draft, arguments: dict[fx.Node, fx.Node], needed: fx.Node | None = None) -> list[fx.Node]:
-        kinds, given = [self._body.inputs[node].kind for node in arguments], list(arguments.values())
-        inputs = tuple(
-            LoopInput(
-                kind, shape_of_node(it)[1:] if kind is InputKind.ROWS else shape_of_node(it), dtype_name(fake(it).dtype)
-            )
-            for kind, it in zip(kinds, given, strict=True)
+        body, given = self._body, list(arguments.values())
+        inputs = []
+        for node, argument in arguments.items():
+            part, shape = body.inputs[node].kind, shape_of_node(argument)
+            inputs.append(LoopTensor(part, (_TILE_ROWS, *shape[1:]) if part is Part.TILE else shape))
+        text = encode_body(body.graph)
+        program = Program(tuple(inputs), (), (True,), _ALL_ROWS, text, body.is_compiled, skips_rows=needed is not None)
+        text = complete_program(program, [part for part, _ in self._outputs], tensors(given))
+        loop = draft.call(
+            TILED, [*given, *filter(None, [needed])], text, 1, [1, draft.size(shape_of_node(given[0])[0])]
         )
-        program = Program(inputs, (), encode_body(self._body.graph), self._body.is_compiled, needed is not None)
-        text = complete_program(program, [kind for kind, _ in self._outputs], tensors(given))
-        loop = draft.call(TILED, [*given, *filter(None, [needed])], text, 1)
         draft.loops[loop] = functools.partial(with_loop_costs, loop)
         return [draft.call(operator.getitem, loop, at) for at in range(len(self._outputs))]
 

@@ -37,7 +37,7 @@ ALONG_A_DIMENSION = SLICES | names(
     "split_with_sizes topk",
 )
 _UNTAGGED_POINTWISE = names(
-    "aten", "gelu gelu_backward silu_backward threshold_backward hardtanh hardtanh_backward masked_fill"
+    "aten", "gelu gelu_backward silu_backward threshold_backward hardtanh hardtanh_backward masked_fill floor_divide"
 ) | names("prims", "fma")
 
 

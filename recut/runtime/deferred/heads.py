@@ -31,8 +31,7 @@ from recut.ops import tensors_in
 from recut.ops.cost import device_name
 from recut.options import TILE_LOSS, Compiler, Options
 from recut.passes.rewrites import skip_rows
-from recut.passes.tiling.kernels import ROW_MULTIPLE
-from recut.passes.tiling.program import dtype_name
+from recut.passes.tiling.program import ROW_MULTIPLE, dtype_name
 from recut.runtime.deferred.logits import Logits
 from recut.runtime.deferred.operands import CopyOnWrite
 from recut.runtime.deferred.record import HeadRecord

@@ -29,7 +29,7 @@ from recut.compat.deferring import (
     without_torch_function,
 )
 from recut.compat.tensors import set_version_counter, version_of
-from recut.passes.tiling.kernels import ROW_MULTIPLE
+from recut.passes.tiling.program import ROW_MULTIPLE
 from recut.passes.tiling.region import NARROWER
 from recut.runtime.deferred.calls import RecordedCall
 from recut.runtime.deferred.functions import (

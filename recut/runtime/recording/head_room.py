@@ -45,7 +45,7 @@ def _peak_in_loops(graph: Graph, plan: Plan) -> int:
     """The most that is held while a loop runs. If each had the whole peak as more scratch, one would set the peak."""
     ops = (
         dataclasses.replace(op, scratch_bytes=total(op.scratch_bytes, plan.peak_bytes))
-        if op.target in LOOP_TARGETS
+        if op.target in LOOP_TARGETS and not op.inner_kernels  # a captured block's loops have those
         else op
         for op in graph.ops
     )

@@ -106,10 +106,8 @@ def _at_sizes(scale: float, block: BlockGraph, sizes: Sizes) -> Graph:
         return dataclasses.replace(old, bytes=grown(old.bytes), shape=tuple(map(exact, old.shape)), is_mask=is_exact)
 
     def op(old: Op) -> Op:
-        flops, scratch, inner, streamed = map(
-            grown, (old.flops, old.scratch_bytes, old.inner_bytes, old.streamed_bytes)
-        )
-        return dataclasses.replace(old, flops=flops, scratch_bytes=scratch, inner_bytes=inner, streamed_bytes=streamed)
+        sizes = ("flops", "scratch_bytes", "inner_bytes", "streamed_bytes", "exchanged_bytes")
+        return dataclasses.replace(old, **{name: grown(getattr(old, name)) for name in sizes})  # type: ignore[arg-type]
 
     def alternative(old: Alternative) -> Alternative:
         replacements = tuple((at, tuple(map(op, ops))) for at, ops in old.replacements)

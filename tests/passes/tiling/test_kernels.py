@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from recut.passes.tiling.kernels import _adds_to_fp32
+from recut.passes.tiling.kernels import adds_to_fp32
 
 
 @pytest.mark.parametrize(("hip", "expected"), [(None, True), ("7.0", False)])
@@ -13,4 +13,4 @@ def test_only_cublas_adds_a_bf16_product_to_fp32(hip, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with FakeTensorMode():
         factor = torch.empty(16, 16, dtype=torch.bfloat16, device="cuda")
-    assert _adds_to_fp32(factor) == expected
+    assert adds_to_fp32(factor) == expected
