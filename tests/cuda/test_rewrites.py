@@ -47,6 +47,18 @@ def test_an_uncompiled_tile_is_fused_and_skips_rows():
     assert all(cubin.startswith(b"\x7fELF") for cubin in observe.compile_kernels(kernels, 90))
 
 
+def test_the_host_waits_for_the_rows_only_while_some_can_be_skipped():
+    reference = copy.deepcopy(model := Language().cuda())
+    call, (tokens, labels) = compiled(model, {"rewrites": "skip_rows"}), (tensor.cuda() for tensor in batch())
+    every, half, reads = labels.clamp(min=0), labels.masked_fill(tokens % 2 == 0, -100), []
+    for given in (half, every, every, every, half, half):
+        reference(tokens, given).backward()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            call(tokens, given).backward()
+        reads.append(any(event.name == "aten::nonzero" for event in profile.events()))
+    assert reads == [True, True, False, False, False, True] and worst_error(model, reference) <= 1e-4
+
+
 @pytest.mark.parametrize("rewrite", ["expert_gradient", "tile_rows"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 3e-2)], ids=str)
 def test_the_experts_rewrites_match(rewrite, dtype, tolerance):

@@ -27,7 +27,7 @@ from recut.options import SKIP_ROWS, Options
 from recut.passes.drafts import Draft, NotApplicable, fake, gives_tensor, shape_of_node
 from recut.passes.nodes import name_of_node
 from recut.passes.tiling.body import TileBody, constant_of, kept_rows
-from recut.passes.tiling.loop import host_read_launches
+from recut.passes.tiling.needed_rows import BREAK_EVEN_ROWS, host_read_launches
 from recut.passes.tiling.program import Part
 from recut.passes.tiling.region import Exit, ExitKind, Loop, WideRegion
 from recut.passes.tiling.rows import (
@@ -41,8 +41,6 @@ from recut.passes.tiling.rows import (
 )
 
 _aten = torch.ops.aten
-# The host read is taken if skipping one row in this many would pay for it. That also bounds the loss if none is.
-_BREAK_EVEN_ROWS = 16
 _HEAD_PRODUCTS = 3  # one in forward and two in backward
 
 # A row of the result is zero if that of any operand is, if those of all are, or if that of the first is.
@@ -70,7 +68,7 @@ def refusal(options: Options, product_flops: int, dtype: str, device: str) -> st
     hardware = options.hardware or default_hardware(device)
     head_ns = hardware.compute_ns(Work.MATMUL, _HEAD_PRODUCTS * product_flops, dtype)
     read_ns = hardware.launch_ns * host_read_launches(device == "cpu")
-    if isinstance(options.rewrites, tuple) or read_ns * _BREAK_EVEN_ROWS <= head_ns:
+    if isinstance(options.rewrites, tuple) or read_ns * BREAK_EVEN_ROWS <= head_ns:
         return None
     return "the head is too small to pay for a host read of the rows"
 

@@ -20,7 +20,8 @@ from recut.passes.layout import dense_bytes
 from recut.passes.nodes import tensors
 from recut.passes.spans.places import Place, Split
 from recut.passes.symbols import size_of
-from recut.passes.tiling.loop import host_read_launches
+from recut.passes.tiling.kernels import adds_to_fp32
+from recut.passes.tiling.needed_rows import host_read_launches
 from recut.passes.tiling.program import Part
 
 _LONGER = 1 << 10  # the peak is also looked for with every symbol this many times larger, where a square may lead
@@ -85,7 +86,7 @@ class Trace:
         self.products += math.prod(fake(node).shape[:-2])
         if is_narrow(node) and fake(node).device.type == "cpu":
             self._adding.append(_Buffer(product(2, total(*map(dense_bytes, tensors(node.all_input_nodes)))), True))
-        elif is_narrow(node):  # it may be made in parts, of under a byte for each element
+        elif is_narrow(node) and not adds_to_fp32(fake(node)):  # it is made in parts, of under a byte for each element
             self._adding.append(_Buffer(math.prod(fake(node).shape[-2:]), False))
 
     @functools.cached_property

@@ -77,7 +77,7 @@ def _runs(axis: Axis) -> Iterator[Run]:
     positions = sorted(map(step.position.__getitem__, axis.splits))
     for at in _stretches(step, positions):
         op, node = step.graph.ops[at], step.lowered.op_nodes[at]
-        if node in axis.splits:
+        if node in axis.splits and not _joins_gradients(step, run, at):
             key = step.tangents[at] if op.backward else op.checkpoint
             if (
                 run is None
@@ -94,6 +94,14 @@ def _runs(axis: Axis) -> Iterator[Run]:
             run.followers.append(node)
             following.update(op.outputs)
             run = run if _may_move(axis, node) else None
+
+
+def _joins_gradients(step: JointStep, run: Run | None, at: int) -> bool:
+    """Whether an op adds two gradients from elsewhere. Before the loop it frees one, and inside it would hold both."""
+    op = step.graph.ops[at]
+    is_last_reader = all(step.readers[value][-1] == at and step.producers[value] >= 0 for value in op.inputs)
+    is_sum = op.backward and op.target == "aten::add" and len(op.inputs) == 2
+    return is_sum and is_last_reader and (run is None or run.made.isdisjoint(op.inputs))
 
 
 def _stretches(step: JointStep, positions: Sequence[int]) -> Iterable[int]:

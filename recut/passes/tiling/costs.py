@@ -21,7 +21,8 @@ from recut.partitioner.simulate import simulate
 from recut.passes.nodes import tensors
 from recut.passes.symbols import size_of
 from recut.passes.tiling.kernels import adds_to_fp32, part_rows, trace_body
-from recut.passes.tiling.loop import head_scratch_bytes, host_read_launches
+from recut.passes.tiling.loop import head_scratch_bytes
+from recut.passes.tiling.needed_rows import launches_if_none_is_skipped
 from recut.passes.tiling.program import (
     ROW_MULTIPLE,
     LoopTensor,
@@ -141,7 +142,7 @@ def with_loop_costs(loop: fx.Node, op: Op, tiles: int) -> Op:
         scratch_bytes=size_of(head_scratch_bytes(inputs, text, tiles)),
         inner_bytes=total(product(cost.row_moved_bytes, rows), cost.fixed_moved_bytes * tiles + zeroed_bytes),
         streamed_bytes=cost.streamed_bytes * tiles,
-        inner_kernels=cost.kernels * tiles + (host_read_launches(inputs[0].is_cpu) if program.skips_rows else 0),
+        inner_kernels=cost.kernels * tiles + program.skips_rows * launches_if_none_is_skipped(inputs[0].is_cpu),
         pin=Pin.ROUTE if any(map(is_discrete, tensors(loop))) else op.pin,
         arguments=(("tiles", tiles),),
     )

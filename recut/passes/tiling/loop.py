@@ -15,21 +15,16 @@ import torch
 from torch import Tensor, fx
 from torch.utils.flop_counter import register_flop_formula
 
-from recut.compat.tensors import is_capturing
 from recut.ir.allocator import most_rounding_bytes
 from recut.ops.declared import declare_op
 from recut.passes.tiling.kernels import TileFunction, add_grouped_product, add_product
+from recut.passes.tiling.needed_rows import NeededRows
 from recut.passes.tiling.program import LoopTensor, Part, Program, decode_program, value_of
 
 _INDEX_BYTES = 16  # for each row: its number, and as much again while `nonzero` finds it
 _counting = threading.local()
 
 _Steps = range | Tensor  # those of the axis that one tile has
-
-
-def host_read_launches(is_cpu: bool) -> int:
-    """The time of a read by the host, in kernel launches. A GPU's queue runs dry, and the host must fill it again."""
-    return 8 if is_cpu else 64
 
 
 @contextlib.contextmanager
@@ -58,26 +53,18 @@ def _empty_results(inputs: Sequence[Tensor], program: str, tiles: int, numbers: 
 @torch.library.custom_op("recut::tiled", mutates_args=())
 def _tiled(inputs: list[Tensor], program: str, tiles: int, numbers: list[int]) -> list[Tensor]:
     loop, results = decode_program(program), _empty_results(inputs, program, tiles, numbers)
-    length, needed = value_of(loop.length, numbers), _needed_rows(inputs[-1]) if loop.skips_rows else None
+    length, step_flops = value_of(loop.length, numbers), value_of(loop.step_flops, numbers)
+    needed = _needed_rows_of(program).find(inputs[-1], step_flops) if loop.skips_rows else None
     for result, formal in zip(results, loop.results, strict=True):
         if formal.part in (Part.TERM, Part.PRODUCT) or needed is not None:
             result.zero_()
-    count = length if needed is None else len(needed)
-    getattr(_counting, "flops", []).append(count * value_of(loop.step_flops, numbers))
+    getattr(_counting, "flops", []).append(step_flops * (length if needed is None else len(needed)))
     pairs = zip((*inputs[: len(loop.inputs)], *results), (*loop.inputs, *loop.results), strict=True)
     apart = [_with_axis_apart(whole, formal, length, numbers) for whole, formal in pairs]
     with torch.autocast(results[0].device.type, enabled=False):  # the body has its own casts
         for steps in _tiles_of(loop, length, tiles, needed):
             _run_tile(program, steps, numbers, apart[: len(loop.inputs)], apart[len(loop.inputs) :])
     return results
-
-
-def _needed_rows(is_needed: Tensor) -> Tensor | None:
-    """Their numbers, or None for all. A CUDA graph cannot wait for the host, and the body is right for any row."""
-    if is_capturing(is_needed.device):
-        return None
-    needed = is_needed.flatten().nonzero().flatten()
-    return needed if len(needed) < len(is_needed) else None
 
 
 def _tile_length(length: Any, tiles: int, multiple: int) -> Any:
@@ -147,6 +134,11 @@ def _run_tile(
 @functools.lru_cache(maxsize=256)
 def _function_of(text: str) -> TileFunction:
     return TileFunction(decode_program(text))
+
+
+@functools.lru_cache(maxsize=256)
+def _needed_rows_of(text: str) -> NeededRows:
+    return NeededRows()
 
 
 def head_scratch_bytes(inputs: Sequence[Tensor], program: str, tiles: int, *_: Any) -> Any:

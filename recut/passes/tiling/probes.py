@@ -33,7 +33,8 @@ def add_probes(graph: fx.Graph, inputs: Mapping[fx.Node, fx.Node], device: torch
     """The probe of each node of a body that follows from some inputs, given theirs. It broadcasts to its node."""
     probes = {}
     calls = [node for node in graph.nodes if node.op == "call_function"]
-    with graph.inserting_before(calls[0]):
+    first = next((node for node in calls if not inputs.keys().isdisjoint(node.all_input_nodes)), calls[0])
+    with graph.inserting_before(first):  # here they share a kernel with that node
         zero = graph.call_function(_aten.full.default, ([1, 1], 0), {"dtype": torch.float32, "device": device})
         for node, probe in inputs.items():
             probes[node] = graph.call_function(_aten.add.Tensor, (probe, zero))  # which makes a matrix of a number

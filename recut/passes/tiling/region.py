@@ -223,7 +223,8 @@ class Loop:
             if kind is Part.TILE:
                 probe = body.call(_aten.expand.default, probe, [body.rows, -1])
             elif kind is Part.PRODUCT:
-                kind, probe = Part.TERM, body.call(_aten.sum.dim_IntList, probe, [0], True)
+                with body.graph.inserting_after(probe):  # here it shares a kernel with that
+                    kind, probe = Part.TERM, body.call(_aten.sum.dim_IntList, probe, [0], True)
                 probe = body.call(_aten.permute.default, probe, [1, 0]) if parts[0] in probes else probe
             self._outputs.append((kind, [probe]))
 
