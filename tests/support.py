@@ -68,7 +68,9 @@ class Count(ObserverMode):
         self.ops[op_name(op).partition("::")[2]] += 1
         if op_name(op) == "recut::tiled":  # each of a loop's products counts once, however many tiles there are
             loop = decode_program(args[1])
-            self._looped += len(re.findall(r"mm\b", loop.body)) + sum(it.part is Part.PRODUCT for it in loop.results)
+            self._looped += len(re.findall(r"mm\b|add_product", loop.body)) + sum(
+                it.part is Part.PRODUCT for it in loop.results
+            )
         return op(*args, **kwargs)
 
     @property

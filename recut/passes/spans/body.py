@@ -29,6 +29,7 @@ from recut.passes.spans.places import TERM, Place, Split, is_fill, is_whole_slic
 from recut.passes.spans.routing import COUNTS, is_local
 from recut.passes.spans.runs import Run, computed_in, is_route
 from recut.passes.tiling.body import constant_of, positional_arguments
+from recut.passes.tiling.kernels import ADD_PRODUCT
 from recut.passes.tiling.loop import TILED
 from recut.passes.tiling.program import LoopTensor, Number, Part, Program, dtype_name, encode_body, encode_program
 from recut.passes.tiling.rows import RESHAPES, counts_up
@@ -56,15 +57,11 @@ class LoopWriter:
         self._calls: dict[fx.Node, fx.Node] = {}
         self._shapes: dict[fx.Node, Sequence[Any]] = {}
         self.trace = Trace(self._step, self._graph)
-        products = {node for node in run.exits if self._is_added_in_place(node)}
+        self._totals = {node: self._graph.placeholder("total") for node in run.exits if self._is_added_in_place(node)}
         for node in run.members:
-            if node not in products:
-                self._op(node)
-        parts = [
-            part for node in run.exits for part in (self._factors(node) if node in products else [self._exit(node)])
-        ]
-        self._graph.output(tuple(parts))
-        self._results = [self._result(node, node in products) for node in run.exits]
+            (self._add_product if node in self._totals else self._op)(node)
+        self._graph.output(tuple(self._exit(node) for node in run.exits if node not in self._totals))
+        self._results = list(map(self._result, run.exits))
 
     def _place_of(self, node: fx.Node) -> Place:
         maker, position = maker_of(node)
@@ -85,12 +82,10 @@ class LoopWriter:
         is_large = isinstance(count := math.prod(shape_of_node(node)), int) and count >= _LARGE_TERM
         return isinstance(count, int) and (is_large or is_narrow(node))
 
-    def _factors(self, node: fx.Node) -> list[fx.Node]:
-        self.trace.note_product(node)
-        left, *others = (
-            self._tile(operand, self._axis.splits[node].operands[operand]) for operand in node.all_input_nodes
-        )
-        return [self.trace.note_view(self._graph.call_function(_aten.t.default, (left,))), *others]
+    def _add_product(self, node: fx.Node) -> None:
+        places = self._axis.splits[node].operands
+        operands = fx.map_arg(node.args, lambda operand: self._tile(operand, places[operand]))[:3]
+        self.trace.note_product(self._graph.call_function(ADD_PRODUCT, (self._totals[node], *operands)), node)
 
     def _number(self, size: Any, is_scaled: bool = False) -> Any:
         if isinstance(size, int) and not is_scaled:
@@ -210,7 +205,7 @@ class LoopWriter:
     def _formal(self, size: Any) -> int | Number:
         return size if isinstance(size, int) else Number(list(self._numbers.values()).index(size))
 
-    def _result(self, node: fx.Node, is_product: bool) -> LoopTensor:
+    def _result(self, node: fx.Node) -> LoopTensor:
         place, value = self._place_of(node), fake(node)
         if (order := memory_order(value)) is None:
             raise NotApplicable(f"the result of {name_of_node(maker_of(node)[0])} has gaps in memory")
@@ -218,9 +213,8 @@ class LoopWriter:
         dtype = torch.promote_types(value.dtype, torch.float32) if is_widened else value.dtype
         shape = tuple(self._formal(self._number(size)) for size in shape_of_node(node))
         outer, is_on_host = self._formal(self._number(place.outer)), value.device.type == "cpu"
-        part = Part.PRODUCT if is_product else place.part
-        widens = is_product and is_on_host  # a CPU has no kernel that adds a product to a wider float
-        return LoopTensor(part, shape, place.dim, outer, True, dtype_name(dtype), order, is_on_host, widens)
+        part = Part.SUM if node in self._totals else place.part
+        return LoopTensor(part, shape, place.dim, outer, True, dtype_name(dtype), order, is_on_host)
 
     def draft(self, origin: fx.Node) -> Draft:
         """The loop in the place of its run, with the source and the module of `origin`."""
@@ -269,7 +263,7 @@ class LoopWriter:
             shape, outer = tuple(map(self._formal, self._shapes[tile])), self._formal(self._number(place.outer))
             inputs.append(LoopTensor(place.part, shape, place.dim, outer, is_dense=tile in self.trace.buffers))
         length, flops = (self._formal(self._number(size)) for size in (self.tiling.length, self._step_flops()))
-        for placeholder in reversed([*self._numbers.values(), *self._inputs.values()]):
+        for placeholder in reversed([*self._numbers.values(), *self._inputs.values(), *self._totals.values()]):
             if placeholder is not (first := next(iter(self._graph.nodes))):
                 first.prepend(placeholder)
         return Program(

@@ -55,7 +55,6 @@ class Trace:
         self.products = 0  # how many the loop adds to sums for each tile
         self._scratch: dict[fx.Node, _Buffer] = {}
         self._bases: dict[fx.Node, fx.Node] = {}
-        self._adding: list[_Buffer] = []  # the scratch of each product that the loop adds
 
     def note_tensor(self, tile: fx.Node, node: fx.Node, place: Place) -> None:
         """An input, of which the loop copies a tile, or a constant."""
@@ -80,14 +79,15 @@ class Trace:
         is_for_each_thread = tensors(node)[0].device.type == "cpu"  # so a tile needs all of it
         self._scratch[made] = _Buffer(op.scratch_bytes, not is_for_each_thread)
 
-    def note_product(self, node: fx.Node) -> None:
-        """A product that the loop adds to its sum."""
+    def note_product(self, made: fx.Node, node: fx.Node) -> None:
+        """A product that is added to its sum."""
         self.ops.append(self.step.graph.ops[self.step.position[node]])
         self.products += math.prod(fake(node).shape[:-2])
+        self.buffers[made] = []
         if is_narrow(node) and fake(node).device.type == "cpu":
-            self._adding.append(_Buffer(product(2, total(*map(dense_bytes, tensors(node.all_input_nodes)))), True))
+            self._scratch[made] = _Buffer(product(2, total(*map(dense_bytes, tensors(node.all_input_nodes)))), True)
         elif is_narrow(node) and not adds_to_fp32(fake(node)):  # it is made in parts, of under a byte for each element
-            self._adding.append(_Buffer(math.prod(fake(node).shape[-2:]), False))
+            self._scratch[made] = _Buffer(math.prod(fake(node).shape[-2:]), False)
 
     @functools.cached_property
     def peaks(self) -> list[Counter[_Buffer]]:
@@ -98,9 +98,7 @@ class Trace:
         moments = []
         for node in nodes:
             live.update(self.buffers.get(node, ()))
-            if node.op == "output":
-                moments += [+live, *(live + Counter([scratch]) for scratch in self._adding)]
-            elif node in self.buffers:
+            if node in self.buffers or node.op == "output":
                 moments.append(live + Counter([self._scratch[node]] if node in self._scratch else []))
             bases = set(map(self.base_of, (node, *node.all_input_nodes)))
             for base in (it for it in bases if last.get(it, node) is node and it.op != "placeholder"):

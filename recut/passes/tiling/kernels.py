@@ -36,7 +36,7 @@ class TileFunction:
 
     def __init__(self, program: Program) -> None:
         self._program, self._plain = program, decode_body(program).forward
-        self._varies = [not all(isinstance(size, int) for size in formal.shape) for formal in program.inputs]
+        self._varies = [not all(isinstance(size, int) for size in formal.shape) for formal in program.tensors]
         self._compiles: dict[Hashable, list[tuple[Callable[[Sequence[int]], bool], CompiledFn]]] = defaultdict(list)
 
     def __call__(self, numbers: Sequence[int], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -47,7 +47,7 @@ class TileFunction:
         compiles = self._compiles[(*strides, *(given.device for given in inputs))]
         if (run := next((run for accepts, run in compiles if accepts(numbers)), None)) is None:
             with symbolic_sizes(numbers) as (sizes, fake_like, guards):
-                shapes = [[value_of(size, sizes) for size in formal.shape] for formal in self._program.inputs]
+                shapes = [[value_of(size, sizes) for size in formal.shape] for formal in self._program.tensors]
                 fakes = [*sizes, *map(fake_like, inputs, shapes, strides)]
                 module, lowered = trace_body(self._program, fakes)
                 fence(module.graph, list(zip(lowered.graph.ops, lowered.op_nodes, strict=True)))
@@ -83,8 +83,17 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
             part += columns.T @ right
 
 
-def add_grouped_product(totals: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
-    """The same for each group of rows, with a sum of its own. The host waits for `ends`."""
-    for total, (start, end) in zip(totals, itertools.pairwise([0, *ends.tolist()]), strict=True):
+@torch.library.custom_op("recut::add_product", mutates_args=["total"])
+def _add_product(total: Tensor, left: Tensor, right: Tensor, ends: Tensor | None = None) -> None:
+    """Adds `left` times `right` to a sum. With `ends`, for which the host waits, each group of rows has its own sum."""
+    if left.is_cpu:  # which has no kernel that adds a product to a wider float
+        left, right = left.to(total.dtype), right.to(total.dtype)
+    if ends is None:
+        add_product(total, left.T, right)
+        return
+    for own, (start, end) in zip(total, itertools.pairwise([0, *ends.tolist()]), strict=True):
         if end > start:
-            add_product(total, left[start:end], right[start:end])
+            add_product(own, left.T[start:end], right[start:end])
+
+
+ADD_PRODUCT = torch.ops.recut.add_product.default

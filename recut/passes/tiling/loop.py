@@ -17,7 +17,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from recut.ir.allocator import most_rounding_bytes
 from recut.ops.declared import declare_op
-from recut.passes.tiling.kernels import TileFunction, add_grouped_product, add_product
+from recut.passes.tiling.kernels import TileFunction, add_product
 from recut.passes.tiling.needed_rows import NeededRows
 from recut.passes.tiling.program import LoopTensor, Part, Program, decode_program, value_of
 
@@ -56,7 +56,7 @@ def _tiled(inputs: list[Tensor], program: str, tiles: int, numbers: list[int]) -
     length, step_flops = value_of(loop.length, numbers), value_of(loop.step_flops, numbers)
     needed = _needed_rows_of(program).find(inputs[-1], step_flops) if loop.skips_rows else None
     for result, formal in zip(results, loop.results, strict=True):
-        if formal.part in (Part.TERM, Part.PRODUCT) or needed is not None:
+        if formal.part in (Part.TERM, Part.PRODUCT, Part.SUM) or needed is not None:
             result.zero_()
     getattr(_counting, "flops", []).append(step_flops * (length if needed is None else len(needed)))
     pairs = zip((*inputs[: len(loop.inputs)], *results), (*loop.inputs, *loop.results), strict=True)
@@ -114,7 +114,8 @@ def _run_tile(
     loop, count = decode_program(program), len(steps)
     own = [number * count if is_scaled else number for number, is_scaled in zip(numbers, loop.scaled, strict=False)]
     taken = [_taken(given, formal, steps, loop.is_compiled) for given, formal in zip(inputs, loop.inputs, strict=True)]
-    parts = iter(_function_of(program)(own, taken))
+    sums = [result for result, formal in zip(results, loop.results, strict=True) if formal.part is Part.SUM]
+    parts = iter(_function_of(program)(own, [*taken, *sums]))
     for result, formal in zip(results, loop.results, strict=True):
         if formal.part is Part.TILE:
             shape = *result.shape[: formal.dim + 1], count, *result.shape[formal.dim + 2 :]
@@ -123,12 +124,8 @@ def _run_tile(
             result.copy_(next(parts))
         elif formal.part is Part.TERM:
             result.add_(next(parts))
-        else:
-            left, right = (next(parts).to(result.dtype) if formal.widens_factors else next(parts) for _ in range(2))
-            if result.dim() == 3:
-                add_grouped_product(result, left, right, ends=next(parts))
-            else:
-                add_product(result, left, right)
+        elif formal.part is Part.PRODUCT:
+            add_product(result, next(parts), next(parts))
 
 
 @functools.lru_cache(maxsize=256)

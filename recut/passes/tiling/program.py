@@ -28,7 +28,8 @@ class Part(enum.Enum):
     TILE = enum.auto()
     WHOLE = enum.auto()
     TERM = enum.auto()  # the tensor is the sum of every tile's
-    PRODUCT = enum.auto()  # a term as its two factors, the first transposed. A grouped one also has its groups' ends.
+    PRODUCT = enum.auto()  # a term as its two factors, the first transposed
+    SUM = enum.auto()  # the sum so far, which the body takes after the inputs, and adds to by itself
     ENDS = enum.auto()  # the ends of groups of rows, which a tile takes relative to its own first row
 
 
@@ -49,7 +50,6 @@ class LoopTensor(msgspec.Struct, frozen=True):
     dtype: str = ""  # of a result
     order: tuple[int, ...] = ()  # of a result's dimensions in memory, unless it is the usual one
     is_on_host: bool = False
-    widens_factors: bool = False  # a product is computed in its sum's dtype, which takes a copy of each factor
 
 
 class TileCost(msgspec.Struct, frozen=True):
@@ -78,6 +78,11 @@ class Program(msgspec.Struct, frozen=True):
     skips_rows: bool = False  # the loop has one more input, true for each step that it runs; the rest give zeros
     has_exchanges: bool = False  # its body calls collectives, so every rank must run it as many times
     cost: TileCost = TileCost()
+
+    @property
+    def tensors(self) -> list[LoopTensor]:
+        """Those that the body takes."""
+        return [*self.inputs, *(result for result in self.results if result.part is Part.SUM)]
 
 
 def value_of(size: int | Number, numbers: Sequence[Any]) -> Any:
@@ -118,7 +123,7 @@ def encode_body(graph: fx.Graph) -> str:
 def decode_body(program: Program) -> fx.GraphModule:
     """A program's body as a module."""
     graph = fx.Graph()
-    nodes = [graph.placeholder(f"given{at}") for at in range(len(program.scaled) + len(program.inputs))]
+    nodes = [graph.placeholder(f"given{at}") for at in range(len(program.scaled) + len(program.tensors))]
 
     def decode(value: Any) -> Any:
         match value:
