@@ -16,8 +16,8 @@ from recut.compat.distributed import wait_op
 from recut.compat.meta import FAKE_VALUE
 from recut.compat.modes import named_arguments
 from recut.compat.nodes import sympy_expression
-from recut.ir.graph import Pin
-from recut.ops import attention, is_discrete
+from recut.ir.graph import Pin, Work
+from recut.ops import attention, facts_of, flop_factors, is_discrete
 from recut.ops.facts import registered_formula
 from recut.ops.schema import ALL_TO_ALL, WAIT
 from recut.passes.drafts import Draft, NotApplicable, fake, gives_tensor, shape_of_node
@@ -244,12 +244,13 @@ class LoopWriter:
         return step.lowered.op_nodes[at]
 
     def _step_flops(self) -> Any:
-        """What PyTorch's FLOP counter would count for one step of the axis, if each rank received what it sends."""
+        """What PyTorch's counter, which ignores masks, counts for one step of the axis if ranks receive as they send."""
         flops = 0
         for node in self._computed:
             if (formula := registered_formula(node.target)) is not None:
-                call = call_of(node)
-                flops += sympy_expression(formula(*call.args, **call.kwargs, out_val=call.returned))
+                call, work = call_of(node), facts_of(node.target).work
+                whole = [formula(*call.args, **call.kwargs, out_val=call.returned)] if work is Work.ATTENTION else None
+                flops += math.prod(map(sympy_expression, whole or flop_factors(call, work)))
         for node in sorted(self._exchanges, key=self._step.position.__getitem__, reverse=True):
             received, sent = shape_of_node(node)[0], shape_of_node(node.all_input_nodes[0])[0]
             if self._axis.own_counts(received) and not isinstance(flops, int):

@@ -166,13 +166,15 @@ def test_a_result_that_gets_no_gradient_gives_none():
     assert worst_error(model, reference) < 1e-5 and model[0].side.weight.grad is None and forms(model, "tile_rows")
 
 
-def test_in_bf16_it_is_no_further_from_fp32_than_plain_autograd():
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+def test_in_bf16_it_is_no_further_from_fp32_than_plain_autograd(compiler):
     exact, x = (
         Stack(lambda: Mlp(ACTIVATIONS["gated"][0]), count=2).bfloat16().float(),
         torch.randn(2, 512, 16).bfloat16(),
     )
     plain, model = (copy.deepcopy(exact).bfloat16() for _ in range(2))
-    for each, given in ((exact, x.float()), (plain, x), (recut.apply(model, policy="per_block", **TILED), x)):
+    recut.apply(model, policy="per_block", compiler=compiler, **TILED)
+    for each, given in ((exact, x.float()), (plain, x), (model, x)):
         each(given).backward()
     errors = [
         sum(
