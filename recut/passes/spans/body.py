@@ -244,7 +244,7 @@ class LoopWriter:
         return step.lowered.op_nodes[at]
 
     def _step_flops(self) -> Any:
-        """What PyTorch's counter, which ignores masks, counts for one step of the axis if ranks receive as they send."""
+        """For one step of the axis, if ranks receive what they send. Like PyTorch's counter, it ignores masks."""
         flops = 0
         for node in self._computed:
             if (formula := registered_formula(node.target)) is not None:

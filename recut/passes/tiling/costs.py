@@ -76,7 +76,7 @@ def _with_results_and_cost(program: Program, parts: Sequence[Part], inputs: Sequ
     streamed = [*weight_bytes, *(cost.streamed_bytes for cost in sums)]
     cost = msgspec.structs.replace(
         body,
-        row_bytes=body.row_bytes + gathered_bytes,
+        row_bytes=body.row_bytes + gathered_bytes + max((cost.row_bytes for cost in sums), default=0),
         fixed_bytes=body.fixed_bytes + max((cost.fixed_bytes for cost in sums), default=0),
         fixed_moved_bytes=sum(cost.fixed_moved_bytes for cost in sums),
         streamed_bytes=products * max(streamed, default=0),  # so that one product's arithmetic hides no other's traffic
@@ -93,12 +93,13 @@ def _sum_cost(part: Part, shape: tuple[int, ...], dtype: torch.dtype, term: Tens
     sum_bytes = 2 * count * dtype.itemsize
     if is_product and (term.dtype == dtype or adds_to_fp32(term)):
         return TileCost(streamed_bytes=sum_bytes)
-    held = part_rows(shape[0]) * shape[1] if is_product else count
-    cast_bytes = dtype.itemsize if term.dtype != dtype and term.is_cpu else 0  # a CPU casts a term before it adds it
-    return TileCost(
-        fixed_bytes=held * (cast_bytes + (term.itemsize if is_product else 0)),
-        fixed_moved_bytes=sum_bytes + 2 * count * term.itemsize,
-    )
+    if is_product and term.is_cpu:  # one factor is widened, and a part of the other
+        return TileCost(row_bytes=(part_rows(shape[0]) + shape[1]) * dtype.itemsize, streamed_bytes=sum_bytes)
+    if is_product:
+        held_bytes = part_rows(shape[0]) * shape[1] * term.itemsize
+    else:  # a CPU casts a term before it adds it
+        held_bytes = count * dtype.itemsize if term.dtype != dtype and term.is_cpu else 0
+    return TileCost(fixed_bytes=held_bytes, fixed_moved_bytes=sum_bytes + 2 * count * term.itemsize)
 
 
 def _body_cost(graph: Graph) -> TileCost:

@@ -78,16 +78,18 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     elif adds_to_fp32(left):
         torch.addmm(total, left.T, right, out_dtype=total.dtype, out=total)
     else:
-        step = part_rows(len(total))
+        # A CPU widens the factors, so that no term is rounded. On a GPU that would cost the tensor cores.
+        step, right = part_rows(len(total)), right.to(total.dtype) if total.is_cpu else right
         for part, columns in zip(total.split(step), left.split(step, dim=1), strict=True):
-            part += columns.T @ right
+            if total.is_cpu:
+                part.addmm_(columns.T.to(total.dtype), right)
+            else:
+                part += columns.T @ right
 
 
 @torch.library.custom_op("recut::add_product", mutates_args=["total"])
 def _add_product(total: Tensor, left: Tensor, right: Tensor, ends: Tensor | None = None) -> None:
     """Adds `left` times `right` to a sum. With `ends`, for which the host waits, each group of rows has its own sum."""
-    if left.is_cpu:  # which has no kernel that adds a product to a wider float
-        left, right = left.to(total.dtype), right.to(total.dtype)
     if ends is None:
         add_product(total, left.T, right)
         return

@@ -1,7 +1,8 @@
 """The calls that are recorded on one head's result, and what decides whether each waits, runs in tiles or runs whole.
 
 A call whose result is as wide as the logits is only recorded. One that narrows them runs in tiles. If that gives a
-result for each row, it too waits, and so do the affine calls on it, since a mask may yet show that few rows count.
+result for each row, it too waits, and so do the affine calls on it, since a mask may yet show that few rows count,
+and two that meet can share their loops.
 """
 
 from __future__ import annotations
@@ -206,7 +207,7 @@ class Logits:
         return self._is_training and not (call.base and call.base.layout.requires_grad)
 
     def _narrow(self, call: RecordedCall, results: Results, tiled: TiledChain) -> Any:
-        """Runs a call in tiles, unless a mask may follow that would spare some of its rows."""
+        """Runs a call in tiles, unless a mask or another such call may follow that would spare some work."""
         has_rows = results.container is None and math.prod(call.layout.shape) >= 2 * ROW_MULTIPLE
         if not (has_rows and self.settings.skips_rows and self._is_training) or self._is_outside_autograd:
             return self._run(call, results, tiled)
@@ -230,8 +231,16 @@ class Logits:
         keeps_history = torch.is_grad_enabled() or not any(source.layout.requires_grad for source in call.sources)
         if not (is_same_size and keeps_history and _is_affine(call)):
             return NotImplemented
+        joins_loops = sum(one in self._pending for one in self._narrow_chain(call)) > 1  # as a logit less a logsumexp
+        if joins_loops and isinstance(tiled := tile_chain(call, self.settings), TiledChain):
+            return self._narrow(call, results, tiled)
         call.is_narrow = True
         return self._defer(call)
+
+    def _narrow_chain(self, call: RecordedCall) -> list[RecordedCall]:
+        """The calls on results for each row that give a call's own, in order. A pending one needs no other."""
+        sources = () if call in self._pending else (source for source in call.sources if source.is_narrow)
+        return list(dict.fromkeys([*(one for source in sources for one in self._narrow_chain(source)), call]))
 
     def _run(self, call: RecordedCall, results: Results, tiled: TiledChain) -> Any:
         differentiable = [layout.requires_grad for layout in results.layouts]
@@ -322,7 +331,7 @@ class Logits:
         members = [member for member in self._held_members() if member.call.is_narrow]
         results: dict[RecordedCall, Tensor] = {}
         with _with_history(False), without_torch_function():
-            for call in dict.fromkeys(call for member in members for call in member.call.chain if call.is_narrow):
+            for call in dict.fromkeys(call for member in members for call in self._narrow_chain(member.call)):
                 if (run := self._pending.pop(call, None)) is None:
                     results[call] = call.apply(lambda one: one.held if isinstance(one, Operand) else results[one])
                 else:
