@@ -102,7 +102,7 @@ def scenarios():
     results["recompile"] = steps(tight, [rows(64, 64), rows(64, 2048), rows(64, 64)])
     results["no rows"] = steps({"policy": "per_block"}, [rows(32, 32)], lambda first: torch.zeros_like(first))
     model, _ = build()
-    results["one over budget"] = raised(lambda: compiled(model, tight)(rows(64, 50_000)))
+    results["one over budget"] = raised(lambda: compiled(model, tight | {"rewrites": "none"})(rows(64, 50_000)))
     model, _ = build()
     model.blocks = model.blocks[: 1 + rank]
     results["other model"] = raised(lambda: compiled(model, tight)(rows(64, 64)))

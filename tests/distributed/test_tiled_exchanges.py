@@ -84,9 +84,15 @@ def it_is_not_taken_unless_collectives_may_be_repeated():
         assert not has_own_exchanges(model) and not recut.plans(model)[-1].replayed_transport
 
 
-def a_budget_that_needs_it_holds(lengths):
+def it_is_not_taken_unless_every_rank_offers_it():
+    options = {"rewrites": "expert_gradient"} if dist.get_rank() else TILED
+    assert_matches(model := layers(), one_step(tokens()), options, tolerance=1e-4)
+    assert not has_own_exchanges(model)
+
+
+def a_budget_that_needs_it_holds():
     """Only the rank with more tokens needs tiles. The last tokens are padding, which all goes to the same experts."""
-    shape = dataclasses.replace(TINY, blocks=2, batch=2, seq=lengths[dist.get_rank()], top_k=4)
+    shape = dataclasses.replace(TINY, blocks=2, batch=2, seq=256 << dist.get_rank(), top_k=4)
     reference, inputs = routed(shape, dist.group.WORLD, seed=dist.get_rank())
     inputs[0][:, -shape.seq // 8 :] = 0
     model, lowest = routed(shape, dist.group.WORLD)[0], routed(shape, dist.group.WORLD)[0]
@@ -108,7 +114,8 @@ CASES = [
     ("bf16_is_as_close_to_fp32_as_it_was",),
     ("the_plan_counts_what_the_tiles_repeat",),
     ("it_is_not_taken_unless_collectives_may_be_repeated",),
-    *(("a_budget_that_needs_it_holds", lengths) for lengths in [(256, 512)]),
+    ("it_is_not_taken_unless_every_rank_offers_it",),
+    ("a_budget_that_needs_it_holds",),
 ]
 
 

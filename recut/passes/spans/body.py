@@ -75,8 +75,8 @@ class LoopWriter:
 
     def _is_added_in_place(self, node: fx.Node) -> bool:
         """Whether a product's own kernel adds it to its sum, so that no term is held, or rounded."""
-        # A grouped one is added a group at a time, for which the host must wait. With exchanges it waits anyway.
-        is_product = name_of_node(node) == "aten::mm" or (name_of_node(node) == "aten::_grouped_mm" and self._exchanges)
+        name = name_of_node(node)  # a grouped one is added a group at a time, for which the host must wait
+        is_product = name == "aten::mm" or (name == "aten::_grouped_mm" and (self._exchanges or fake(node).is_cpu))
         if not is_product or self._place_of(node).part is not Part.TERM:
             return False
         is_large = isinstance(count := math.prod(shape_of_node(node)), int) and count >= _LARGE_TERM

@@ -38,8 +38,8 @@ from recut.passes.origins import Origins, record_origins
 from recut.passes.pipeline import inductor_settings, lower_joint
 from recut.passes.rewrites.dropout import EAGER_KERNELS
 from recut.passes.rewrites.expose_sizes import Sizes, expose_sizes
+from recut.passes.rewrites.hidden_copies import WITHOUT_HIDDEN_COPIES
 from recut.passes.rewrites.missing_gradients import without_gradients
-from recut.passes.rewrites.padding import CONTIGUOUS_PADDING
 from recut.runtime.capture.call import VALUE, CapturedCall, Halves, Offloaded, TracedBlock, run_backward, run_forward
 from recut.runtime.capture.refusals import has_custom_functions, inner_results
 from recut.runtime.rereads import find_rereads, most_sample_bytes
@@ -96,7 +96,7 @@ class BlockGraph:
         runners = iter([boxed(run_forward), boxed(run_backward)])
         inner = lambda *_, **__: next(runners)  # noqa: E731
         if self.options.compiler is Compiler.EAGER:
-            call = compile_eagerly(module, inputs, self._lower, EAGER_KERNELS | CONTIGUOUS_PADDING, inner)
+            call = compile_eagerly(module, inputs, self._lower, EAGER_KERNELS | WITHOUT_HIDDEN_COPIES, inner)
         else:
             call = compile_with_inductor(module, inputs, self._lower, "", inductor_settings(self.options), True, inner)
         if not self._output_count:
