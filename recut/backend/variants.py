@@ -25,7 +25,7 @@ from recut.ir.plan import NOTHING_AGREED, Agreement, Plan
 from recut.ir.sizes import evaluate
 from recut.ops import tensors_in
 from recut.ops.custom.accumulate import give_weights
-from recut.options import Options
+from recut.options import Options, ReplayTransport
 from recut.partitioner.check import measure_passes
 from recut.partitioner.describe import advice_on_peak, budget_error
 from recut.passes.rewrites.accumulate import accumulated_positions
@@ -112,7 +112,8 @@ class CompiledGraph:
         self._agreed = NOTHING_AGREED
         self._chosen = {self._request(signature.traced): first}
         # Whether ranks meet must not depend on sizes. Regions alone replay a collective on all ranks or on none.
-        meets = options.budget is not None or any(first.proposal.replayed)
+        chooses = options.budget is not None or options.replay_transport is ReplayTransport.IF_CHEAPER
+        meets = chooses or any(first.proposal.replayed)
         self.groups = list(dict.fromkeys(op.group for op in first.graph.ops if op.group and meets))
         # For a piece of a step, the step's own budget watches the routed rows, and plans for those that it sees.
         watches_rows = options.limits_bytes

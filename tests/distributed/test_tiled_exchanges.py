@@ -85,7 +85,7 @@ def it_is_not_taken_unless_collectives_may_be_repeated():
 
 
 def it_is_not_taken_unless_every_rank_offers_it():
-    options = {"rewrites": "expert_gradient"} if dist.get_rank() else TILED
+    options = TILED | {"rewrites": "expert_gradient"} if dist.get_rank() else TILED
     assert_matches(model := layers(), one_step(tokens()), options, tolerance=1e-4)
     assert not has_own_exchanges(model)
 
