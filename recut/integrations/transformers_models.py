@@ -227,7 +227,7 @@ def embeddings_below_adapters(model: Any) -> set[nn.Module]:
     for tower in (module for module in model.modules() if hasattr(module, "get_input_embeddings")):
         if any(weight.requires_grad for weight in tower.parameters()):
             with contextlib.suppress(NotImplementedError):
-                found.add(getattr(tower, "patch_embed", None) or tower.get_input_embeddings())
+                found.add(tower.get_input_embeddings())
     return found - {None}
 
 
