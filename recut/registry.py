@@ -38,4 +38,8 @@ def plans(model: object | None = None) -> list[Plan]:
     A model has one after its first training call, and another for each recompile. Where wrappers hold a budget,
     the plan of the whole step comes after those of its graphs.
     """
-    return [plan for planned in sorted(live(), key=lambda it: it.spans_graphs) for plan in planned.plans_for(model)]
+    return [
+        plan
+        for planned in sorted(live(), key=lambda planned: planned.spans_graphs)
+        for plan in planned.plans_for(model)
+    ]

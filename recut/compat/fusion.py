@@ -41,7 +41,9 @@ def _score(node1: Any, node2: Any, shared_bytes: int) -> int:
     It would then run each loop over routed rows by itself, and read those rows again in each.
     """
     first, second = (node.read_writes.reads | node.read_writes.writes for node in (node1, node2))
-    shares_rows = any(isinstance(it, MemoryDep) and it.has_unbacked_symbols() for it in first & second)
+    shares_rows = any(
+        isinstance(dependency, MemoryDep) and dependency.has_unbacked_symbols() for dependency in first & second
+    )
     return max(shared_bytes, config.score_fusion_memory_threshold) if shares_rows else shared_bytes
 
 

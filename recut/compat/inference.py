@@ -82,7 +82,7 @@ def symbolic_sizes(numbers: Sequence[int]) -> Iterator[tuple[list[Any], Callable
     sources = [ConstantSource(f"size{at}") for at in range(len(numbers))]
     names = [symbols.create_symbol(*pair, DimDynamic.DYNAMIC) for pair in zip(numbers, sources, strict=True)]
     sizes = [
-        symbols.create_symintnode(it, hint=n, source=of) for it, n, of in zip(names, numbers, sources, strict=True)
+        symbols.create_symintnode(name, hint=n, source=of) for name, n, of in zip(names, numbers, sources, strict=True)
     ]
 
     def fake_like(real: Tensor, shape: Sequence[Any], strides: Sequence[int] | None) -> Tensor:

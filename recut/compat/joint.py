@@ -140,5 +140,5 @@ def decompositions_of(ops: Sequence[Any]) -> dict[Any, Any]:
 def gradient_owners(graph: fx.Graph) -> dict[int, int]:
     """By position among a joint graph's results: the Dynamo graph's input whose whole gradient it is."""
     descriptions = tree_leaves(graph.output_node().meta.get("desc", []))
-    owners = (getattr(getattr(it, "grad_of", None), "idx", None) for it in descriptions)
+    owners = (getattr(getattr(description, "grad_of", None), "idx", None) for description in descriptions)
     return {at: owner for at, owner in enumerate(owners) if owner is not None}

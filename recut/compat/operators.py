@@ -67,7 +67,9 @@ def keep_in_place(*ops: OpOverload) -> None:
     def lower(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
         result = lowering.fallback_handler(op, add_to_fallback_set=False)(*args, **kwargs)
         operations = V.graph.operations
-        *earlier, here = (at for at, it in enumerate(operations) if getattr(it, "op_overload", None) in ops)
+        *earlier, here = (
+            at for at, operation in enumerate(operations) if getattr(operation, "op_overload", None) in ops
+        )
         order, start = V.graph.additional_buffer_deps, earlier[-1] if earlier else -1
         for between in operations[start + 1 : here] if earlier else ():
             order[between.get_operation_name()].add(operations[start].get_outputs()[0].get_name())

@@ -53,7 +53,9 @@ def _fields(result: Any, effects: Any) -> list[tuple[object, Any]]:
     bases = (getattr(result, name, None) for name in ("_base_vt", "_dict_vt", "_tuple_vt"))
     items, kind = getattr(next(filter(None, bases), result), "items", None), result.python_type()
     if issubclass(kind, dict) and isinstance(items, dict):
-        return [(key.vt.as_python_constant() if key.vt.is_python_constant() else None, it) for key, it in items.items()]
+        return [
+            (key.vt.as_python_constant() if key.vt.is_python_constant() else None, item) for key, item in items.items()
+        ]
     if issubclass(kind, tuple | list) and isinstance(items, list | tuple):
         return list(zip(getattr(kind, "_fields", [None] * len(items)), items, strict=True))
     return list(effects.store_attr_mutations.get(result, {}).items())

@@ -40,7 +40,11 @@ KERNELS = {
     **_both_passes(KernelFamily.EFFICIENT, "aten::_efficient_attention_forward"),
     **_both_passes(KernelFamily.FLASH, "aten::_flash_attention_forward"),
     **_both_passes(KernelFamily.FLASH, "torch_attn::_varlen_attn"),
-    **{name: KernelFamily.FLASH for it in FLASH_ATTENTION_OPS for name in _both_passes(KernelFamily.FLASH, it)},
+    **{
+        name: KernelFamily.FLASH
+        for forward in FLASH_ATTENTION_OPS
+        for name in _both_passes(KernelFamily.FLASH, forward)
+    },
     **_both_passes(KernelFamily.FLEX, "higher_order::flex_attention"),
     **dict.fromkeys(
         names("aten", "scaled_dot_product_attention _scaled_dot_product_attention_math"), KernelFamily.SDPA_OTHER

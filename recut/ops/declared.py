@@ -78,8 +78,8 @@ def cached_until_declared(function: _Function) -> _Function:
 def declarations_key() -> str:
     """Text that changes with any declaration or registered FLOP formula, for the key of a compile cache."""
     declared = [
-        (name, it.results, _formula_key(it.flops), _formula_key(it.scratch_bytes))
-        for name, it in sorted(_declarations.items())
+        (name, declared.results, _formula_key(declared.flops), _formula_key(declared.scratch_bytes))
+        for name, declared in sorted(_declarations.items())
     ]
     return repr((declared, sorted(map(str, flop_registry))))
 

@@ -183,11 +183,19 @@ def uncompiled_scratch_bytes(call: OpCall, facts: OpFacts) -> int:
     known: int = scratch_bytes(call, facts, is_cuda=any(tensor.is_cuda for tensor in tensors))
     name, result_bytes = name_of(call.op), max(map(_bytes, call.results), default=0)
     if name in aten.RIGHT_OPERAND:  # BLAS takes a matrix or its transpose, and anything else is copied
-        strided = (it for it in tensors if it.dim() > 1 and not it.is_contiguous() and not it.mT.is_contiguous())
+        strided = (
+            tensor
+            for tensor in tensors
+            if tensor.dim() > 1 and not tensor.is_contiguous() and not tensor.mT.is_contiguous()
+        )
         widened = 2 * result_bytes if tensors[0].is_cpu and tensors[0].itemsize < 4 else 0
         return max(known, sum(map(_bytes, strided)) + widened)
     if torch.Tag.pointwise in getattr(call.op, "tags", ()):  # on the CPU, an operand of another dtype is cast first
         dtype = call.results[0].dtype if call.results else None
-        return sum(dtype.itemsize * it.numel() for it in call.inputs if it.is_cpu and dtype and it.dtype != dtype)
+        return sum(
+            dtype.itemsize * tensor.numel()
+            for tensor in call.inputs
+            if tensor.is_cpu and dtype and tensor.dtype != dtype
+        )
     is_plain = facts.transport or name in aten.NO_SCRATCH or name in aten.ALLOCATIONS or name in aten.FILLS
     return known if is_plain else max(known, result_bytes)

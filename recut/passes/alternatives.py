@@ -184,7 +184,9 @@ def _lower_offer(step: JointStep, offer: Offer, builder: GraphBuilder) -> tuple[
     for draft in offer.drafts:
         first = len(builder.ops)
         for node in draft.nodes:
-            builder.reads.update((it, lowered.reads[it]) for it in node.all_input_nodes if it in lowered.reads)
+            builder.reads.update(
+                (source, lowered.reads[source]) for source in node.all_input_nodes if source in lowered.reads
+            )
             builder.add(node, step.is_backward(draft.anchor))
         added[step.position[draft.anchor]] += range(first, len(builder.ops))
     pairs = (pair for draft in offer.drafts for pair in draft.results.items())
@@ -204,7 +206,7 @@ def _lower_offer(step: JointStep, offer: Offer, builder: GraphBuilder) -> tuple[
         ops[at] += [builder.ops[index].renumbered(positions) for index in indices]
         nodes[at] += [builder.op_nodes[index] for index in indices]
     for draft in offer.drafts:
-        for node in (it for it in draft.moved if step.position[it] not in dead):
+        for node in (follower for follower in draft.moved if step.position[follower] not in dead):
             ops[step.position[draft.anchor]].append(step.graph.ops[step.position[node]])
             nodes[step.position[draft.anchor]].append(node)
     # A gradient that forward has made is among them, so no save method may take any.
@@ -231,8 +233,8 @@ def _dead_ops(step: JointStep, replaced: set[int], still_read: set[int]) -> set[
         is_pure = op.pin not in (Pin.EFFECT, Pin.RANDOM) and not binds_sizes(step.lowered.op_nodes[at])
         if at not in dead and is_pure and not any(value not in replaced and is_read(value) for value in op.outputs):
             dead.add(at)
-            waits = (it for value in op.outputs for it in step.readers[value] if ops[it].target == WAIT)
-            dead.update(it for it in waits if ops[it].inputs[0] in op.outputs)
+            waits = (reader for value in op.outputs for reader in step.readers[value] if ops[reader].target == WAIT)
+            dead.update(wait for wait in waits if ops[wait].inputs[0] in op.outputs)
             worklist += [step.producers[value] for value in op.inputs if step.producers[value] >= 0]
     if stuck := [step.producers[value] for value in replaced if step.producers[value] not in dead]:
         raise NotApplicable(f"another result of {ops[stuck[0]].target} is still needed")
@@ -242,7 +244,7 @@ def _dead_ops(step: JointStep, replaced: set[int], still_read: set[int]) -> set[
 def _refuse_size_reads(step: JointStep, gone: list[fx.Node]) -> None:
     """The planner's graph does not show that a node may take a size from a tensor that it never reads."""
     while gone:
-        for user in (it for it in gone.pop().users if it in step.lowered.reads):
+        for user in (user for user in gone.pop().users if user in step.lowered.reads):
             if "::sym_" in name_of_node(user):
                 raise NotApplicable("the model reads a size from a tensor that would never be made")
             if is_view(user.target) or user.target is operator.getitem:

@@ -109,13 +109,17 @@ class ReplayGuards:
             add_call_giving(None, replay, _RECUT.resume_rng.default, rewound, name)
         if precautions.routes:
             recorded, sums = fx.map_arg(self._record(precautions, forward), self._saved)
-            routes, rows = ([_pick(it, replay) for it in some] for some in (precautions.routes, precautions.rows))
+            routes, rows = (
+                [_pick(result, replay) for result in some] for some in (precautions.routes, precautions.rows)
+            )
             add_call(replay, _RECUT.check_repeats.default, routes, list(recorded), rows, sums, name)
 
     def _record(self, precautions: ReplayNeeds, forward: fx.Node) -> tuple[list[fx.Node], fx.Node]:
         if forward not in self._records:
             with forward.graph.inserting_before(forward.next):
-                routes, rows = ([_pick(it, forward) for it in some] for some in (precautions.routes, precautions.rows))
+                routes, rows = (
+                    [_pick(result, forward) for result in some] for some in (precautions.routes, precautions.rows)
+                )
             with forward.graph.inserting_after(max(rows)):
                 self._records[forward] = routes, add_call(forward, _RECUT.row_sums.default, rows)
         return self._records[forward]

@@ -152,7 +152,7 @@ class Draft:
 
     def repeat(self, node: fx.Node, changed: Mapping[fx.Node, fx.Node]) -> fx.Node:
         """The same call as an old node's, with some other arguments."""
-        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda it: changed.get(it) or self.early(it))
+        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: changed.get(source) or self.early(source))
         return self._add(node.target, args, dict(kwargs), like=node)
 
     def early(self, node: fx.Node) -> fx.Node:
@@ -160,7 +160,9 @@ class Draft:
         if node in self.substitutes or self._is_ready(node):
             return self.substitutes.get(node, node)
         op = self.step.op_of(node)
-        decides = op is not None and op.pin is not None and any(it.is_floating_point() for it in tensors(node.args))
+        decides = (
+            op is not None and op.pin is not None and any(tensor.is_floating_point() for tensor in tensors(node.args))
+        )
         is_cheap = op is None or (is_built_in(node.target) and op.work is Work.ELEMENTWISE and not op.is_random)
         is_fixed = node.op != "call_function" or binds_sizes(node) or (op is not None and op.pin is Pin.EFFECT)
         if decides or is_fixed or not is_cheap or len(self.substitutes) > _MOST_HOISTED:
@@ -172,14 +174,16 @@ class Draft:
         step, here = self.step, self.step.position[self.anchor]
         if step.is_backward(node) and not step.is_backward(self.anchor):
             return False
-        waits = (step.position.get(it, -1) for it in view_chain(node))
+        waits = (step.position.get(view, -1) for view in view_chain(node))
         return all(at < here for at in (*waits, *(step.producers[value] for value in step.lowered.reads[node])))
 
     def size(self, number: Any) -> Any:
         """An argument that stands for a number or a SymPy expression."""
         bindings = self.step.bindings
         try:
-            return self.shared(number, lambda: build_size(number, lambda it: self.early(bindings[it]), self.call))
+            return self.shared(
+                number, lambda: build_size(number, lambda symbol: self.early(bindings[symbol]), self.call)
+            )
         except KeyError:
             raise NotApplicable(f"it cannot compute the size {number}") from None
 
@@ -191,12 +195,12 @@ class Draft:
     def reshape(self, node: fx.Node, shape: Sequence[Any]) -> fx.Node:
         if shape_of_node(node) == tuple(shape):
             return node
-        return self.call(_aten.view.default, self.contiguous(node), [self.size(it) for it in shape])
+        return self.call(_aten.view.default, self.contiguous(node), [self.size(size) for size in shape])
 
     def expand(self, node: fx.Node, shape: Sequence[Any]) -> fx.Node:
         if shape_of_node(node) == tuple(shape):
             return node
-        return self.call(_aten.expand.default, node, [self.size(it) for it in shape])
+        return self.call(_aten.expand.default, node, [self.size(size) for size in shape])
 
     def move_dim(self, node: fx.Node, source: int, target: int) -> fx.Node:
         count = fake(node).dim()
@@ -210,7 +214,7 @@ class Draft:
         return self.call(torch.ops.prims.convert_element_type.default, node, dtype)
 
     def full(self, shape: Sequence[Any], value: float, like: Tensor) -> fx.Node:
-        sizes = [self.size(it) for it in shape]
+        sizes = [self.size(size) for size in shape]
         return self.call(_aten.full.default, sizes, value, dtype=like.dtype, device=like.device)
 
     def replace(self, old: fx.Node, new: fx.Node) -> None:

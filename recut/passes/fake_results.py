@@ -41,7 +41,7 @@ class FakeResults:
 
     def computed(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A result with a storage of its own. AOTAutograd reads that of a tensor which forward saves."""
-        values, named = fx.map_arg((args, kwargs), lambda it: it.meta[FAKE_VALUE])
+        values, named = fx.map_arg((args, kwargs), lambda source: source.meta[FAKE_VALUE])
         with computing_fakes(self._mode):
             return op(*values, **named)
 
@@ -55,7 +55,9 @@ class FakeResults:
             result = self.computed(op, args, kwargs)
             self._layouts[op, key] = _layout_of(result, sizes)
             return result
-        shape, strides = ([sizes[it.position] if isinstance(it, _Given) else it for it in some] for some in layout[:2])
+        shape, strides = (
+            [sizes[size.position] if isinstance(size, _Given) else size for size in some] for some in layout[:2]
+        )
         signature = layout.dtype, layout.device, *map(sympy_expression, shape + strides)
         if signature not in self._tensors:
             self._tensors[signature] = fake_without_storage(self._mode, shape, strides, layout.dtype, layout.device)
@@ -67,7 +69,7 @@ def _symbolic_sizes(arguments: Any) -> list[torch.SymInt]:
     nodes: list[fx.Node] = []
     fx.map_arg(arguments, nodes.append)
     values = (node.meta[FAKE_VALUE] for node in nodes)
-    numbers = ((*it.shape, *it.stride()) if is_symbolic_tensor(it) else (it,) for it in values)
+    numbers = ((*value.shape, *value.stride()) if is_symbolic_tensor(value) else (value,) for value in values)
     symbolic = (number for some in numbers for number in some if isinstance(number, torch.SymInt))
     return [number for number in symbolic if not isinstance(sympy_expression(number), int)]
 
@@ -78,7 +80,9 @@ def _layout_of(result: Any, sizes: Sequence[torch.SymInt]) -> _ResultLayout | No
         return None
     given = {sympy_expression(size): _Given(position) for position, size in enumerate(sizes)}
     shape, strides = (tuple(map(sympy_expression, some)) for some in (result.shape, result.stride()))
-    if not all(isinstance(it, int) or it in given for it in (*shape, *strides)):
+    if not all(isinstance(size, int) or size in given for size in (*shape, *strides)):
         return None
-    shape, strides = (tuple(it if isinstance(it, int) else given[it] for it in some) for some in (shape, strides))
+    shape, strides = (
+        tuple(size if isinstance(size, int) else given[size] for size in some) for some in (shape, strides)
+    )
     return _ResultLayout(shape, strides, result.dtype, result.device)

@@ -37,7 +37,7 @@ def written_nodes(node: fx.Node) -> list[fx.Node]:
     """The arguments that the kernel inside a functional wrapper writes."""
     name = name_of_node(node)
     if name in aten.FUNCTIONALIZED:
-        written = functionalized_writes([it for _, it in facts_of(node.args[0]).written], node.kwargs)
+        written = functionalized_writes([name for _, name in facts_of(node.args[0]).written], node.kwargs)
     elif name in aten.TRITON_KERNELS:
         written = triton_outputs(node.kwargs)
     else:

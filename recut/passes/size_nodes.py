@@ -40,7 +40,7 @@ def build_size(number: Any, of_symbol: Callable[[Any], fx.Node], call: Callable[
         combine, parts = _ARITHMETIC["Mul"], [number.base] * int(number.exp)
     else:
         combine, parts = _ARITHMETIC[type(number).__name__], number.args
-    return functools.reduce(functools.partial(call, combine), [build_size(it, of_symbol, call) for it in parts])
+    return functools.reduce(functools.partial(call, combine), [build_size(part, of_symbol, call) for part in parts])
 
 
 def take_sizes_from_symbols(graph: fx.Graph) -> None:
@@ -61,5 +61,5 @@ def take_sizes_from_symbols(graph: fx.Graph) -> None:
 
 def _add(beside: fx.Node, function: Callable[..., Any], *args: Any) -> fx.Node:
     node = beside.graph.call_function(function, args)
-    node.meta = beside.meta | {FAKE_VALUE: function(*fx.map_arg(args, lambda it: it.meta[FAKE_VALUE]))}
+    node.meta = beside.meta | {FAKE_VALUE: function(*fx.map_arg(args, lambda source: source.meta[FAKE_VALUE]))}
     return node

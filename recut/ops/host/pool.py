@@ -75,7 +75,7 @@ class PinnedPool:
 
     def _collect(self) -> None:
         returned = [self._returned.pop() for _ in range(len(self._returned))]
-        self.used_bytes -= sum(it.stop - it.start for it in returned)
+        self.used_bytes -= sum(extent.stop - extent.start for extent in returned)
         merged: list[PinnedExtent] = []
         for extent in sorted([*self._free, *returned]):
             is_adjacent = merged and (merged[-1].slab, merged[-1].stop) == extent[:2]

@@ -78,7 +78,11 @@ def _targets(node: fx.Node, name: str) -> Iterator[fx.Node]:
     if name == "recut::overwrite":
         yield _storage(node.all_input_nodes[-1])
     for position, _ in written_arguments(node.target):
-        yield from (_storage(it) for it in tree_leaves(node.args[position : position + 1]) if isinstance(it, fx.Node))
+        yield from (
+            _storage(target)
+            for target in tree_leaves(node.args[position : position + 1])
+            if isinstance(target, fx.Node)
+        )
 
 
 def _refuse(node: fx.Node, verb: str, storages: Iterable[fx.Node], pending: Mapping[fx.Node, fx.Node]) -> None:

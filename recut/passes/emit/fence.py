@@ -98,7 +98,11 @@ def _copy_for_each_reader(graph: fx.Graph, kernels: dict[fx.Node, Kernel], writt
     for node in sorted(costly, reverse=True):
         readers = list(node.users)
         reduces = any(kernels.get(reader) is Kernel.REALIZED for reader in readers)
-        if len(readers) <= _MOST_COPIES and not reduces and all(it.device.type == "cpu" for it in tensors(node)):
+        if (
+            len(readers) <= _MOST_COPIES
+            and not reduces
+            and all(tensor.device.type == "cpu" for tensor in tensors(node))
+        ):
             for reader in readers[1:]:
                 with graph.inserting_after(node):
                     reader.replace_input_with(node, graph.node_copy(node))

@@ -96,7 +96,7 @@ def _add_stores(
     """Returns each forward op with its node, and what holds each stored value."""
     ran: list[tuple[Op, fx.Node]] = []
     stored: _Stored = {}
-    by_store = {it.store: it for it in expanded.stand_ins}
+    by_store = {stand_in.store: stand_in for stand_in in expanded.stand_ins}
     for index in expanded.forward:
         op = expanded.graph.ops[index]
         if op.target == AWAIT:

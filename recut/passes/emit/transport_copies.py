@@ -21,7 +21,7 @@ _WITH_EFFECTS = "higher_order::with_effects"
 
 def copy_borrowed(graph: fx.Graph, returned: Collection[object], transport_globs: tuple[str, ...]) -> None:
     """Edits one emitted graph. `returned` holds the nodes that its caller gets."""
-    for node in [it for it in graph.nodes if _is_custom(it)]:
+    for node in [node for node in graph.nodes if _is_custom(node)]:
         results = _borrowed_results(node, transport_globs)
         arrivals = {result: arrival for result in results if (arrival := _arrival(node, result))}
         # A result that is only saved is taken to arrive with the others. The caller may wait for one that it gets.
@@ -38,7 +38,7 @@ def _is_custom(node: fx.Node) -> bool:
 
 def _borrowed_results(node: fx.Node, transport_globs: tuple[str, ...]) -> list[fx.Node]:
     """A functional wrapper also returns the tensors that its kernel wrote, and that of an effect a token."""
-    op = next((it for it in (node.target, *node.args[:2]) if isinstance(it, OpOverload)), None)
+    op = next((target for target in (node.target, *node.args[:2]) if isinstance(target, OpOverload)), None)
     if op is None or not facts_of(op, transport_globs).borrows:
         return []
     results = result_nodes(node)

@@ -44,7 +44,7 @@ def _terms(gradient: fx.Node) -> list[fx.Node]:
     """A tied weight's gradient is a sum, whose first term would wait for the whole of backward."""
     parts: Any = gradient.args
     is_sum = name_of_node(gradient) == "aten::add" and not gradient.kwargs and len(gradient.users) == 1
-    if is_sum and all(gives_tensor(it) and shape_of_node(it) == shape_of_node(gradient) for it in parts):
+    if is_sum and all(gives_tensor(part) and shape_of_node(part) == shape_of_node(gradient) for part in parts):
         return [term for part in parts for term in _terms(part)]
     return [gradient]
 

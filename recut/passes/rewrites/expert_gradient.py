@@ -62,7 +62,7 @@ def expert_sites(step: JointStep) -> Iterator[Site]:
 def _is_read_twice(step: JointStep, rows: fx.Node) -> bool:
     readers = step.readers[step.lowered.reads[rows][0]]
     nodes = (step.lowered.op_nodes[at] for at in readers if not step.graph.ops[at].backward)
-    return sum(name_of_node(it) not in aten.SHAPED_LIKE for it in nodes) > 1
+    return sum(name_of_node(reader) not in aten.SHAPED_LIKE for reader in nodes) > 1
 
 
 def _weighting(step: JointStep, node: fx.Node) -> _Weighting | None:
@@ -74,11 +74,11 @@ def _weighting(step: JointStep, node: fx.Node) -> _Weighting | None:
     inner = node.all_input_nodes[0]
     if name_of_node(inner) != "aten::mul" or len(inner.all_input_nodes) != 2 or not all(map(gives_tensor, inner.args)):
         return None
-    rows, gradient = sorted(inner.all_input_nodes, key=lambda it: step.is_backward(view_chain(it)[-1]))
+    rows, gradient = sorted(inner.all_input_nodes, key=lambda operand: step.is_backward(view_chain(operand)[-1]))
     if step.is_backward(view_chain(rows)[-1]) or len(set(map(shape_of_node, (rows, gradient, inner)))) > 1:
         return None
     for scaled in step.users(gradient):
-        others = [it for it in scaled.all_input_nodes if it is not gradient]
+        others = [source for source in scaled.all_input_nodes if source is not gradient]
         if name_of_node(scaled) == "aten::mul" and scaled is not inner and len(others) == 1 and gives_tensor(others[0]):
             is_per_row = shape_of_node(others[0]) == row_shape(rows, -1) and fake(others[0]).is_floating_point()
             if is_per_row and not step.is_backward(view_chain(others[0])[-1]):
@@ -119,7 +119,14 @@ def _expert_product(source: fx.Node) -> fx.Node | None:
     """The product that gives some rows, to which a bias may have been added."""
     is_sum = name_of_node(source) == "aten::add" and not source.kwargs and all(map(gives_tensor, source.args))
     candidates = source.all_input_nodes if is_sum else [source]
-    return next((it for it in candidates if product_of(it) and shape_of_node(it) == shape_of_node(source)), None)
+    return next(
+        (
+            candidate
+            for candidate in candidates
+            if product_of(candidate) and shape_of_node(candidate) == shape_of_node(source)
+        ),
+        None,
+    )
 
 
 def _backward_moves(step: JointStep, scaled: fx.Node) -> tuple[list[fx.Node], list[RowMove]]:
@@ -134,12 +141,13 @@ def _backward_moves(step: JointStep, scaled: fx.Node) -> tuple[list[fx.Node], li
 def _is_same_matrix(first: fx.Node, second: fx.Node, transposed: bool = False) -> bool:
     """Whether two nodes are views of the same elements, perhaps with the last two dimensions swapped."""
     layouts = [
-        [*zip(fake(it).shape, fake(it).stride(), strict=True), (fake(it).storage_offset(),)] for it in (first, second)
+        [*zip(fake(matrix).shape, fake(matrix).stride(), strict=True), (fake(matrix).storage_offset(),)]
+        for matrix in (first, second)
     ]
     if transposed:
         layouts[1][-3:-1] = layouts[1][-2], layouts[1][-3]
     own, other = ([tuple(map(sympy_expression, pair)) for pair in layout] for layout in layouts)
-    bases = [next(it for it in view_chain(node) if not is_view(it.target)) for node in (first, second)]
+    bases = [next(view for view in view_chain(node) if not is_view(view.target)) for node in (first, second)]
     return bases[0] is bases[1] and own == other
 
 
@@ -172,7 +180,7 @@ def _derivatives(step: JointStep, gradient: fx.Node, product: fx.Node) -> _Deriv
             weight = reader
         else:
             others.append(reader)
-    if hidden is None or not all(gives_tensor(it) and is_built_in(it.target) for it in others):
+    if hidden is None or not all(gives_tensor(reader) and is_built_in(reader.target) for reader in others):
         raise NotApplicable("backward does not multiply the experts' gradient by their transposed weight")
     return _Derivatives(hidden, weight, others)
 
@@ -185,7 +193,7 @@ def _offer(step: JointStep, weighting: _Weighting, moves: Sequence[RowMove], sou
     assert product is not None and forward is not None
     found = _derivatives(step, chain[-1], product)
     added = source.all_input_nodes if source is not product else []
-    biases = [it for it in (forward.bias, *added) if it and it is not product]
+    biases = [bias for bias in (forward.bias, *added) if bias and bias is not product]
     old = [found.hidden, *filter(None, [found.weight]), *found.others]
     ds = weighting.weights_gradient
     draft = Draft(step, step.last_before_readers([ds, *old], [ds, *old]), found.hidden)
@@ -215,7 +223,7 @@ def _offer(step: JointStep, weighting: _Weighting, moves: Sequence[RowMove], sou
     total = functools.reduce(functools.partial(draft.call, _aten.add.Tensor), terms, dot(unscaled, hidden))
     draft.replace(found.hidden, times(unscaled, weights))
     # An exchange would part these sums from the activation's derivative, which reads the same rows. So it comes later.
-    later = _just_before_readers(step, ds, draft, old) if any(it.kind == "exchange" for it in moves) else draft
+    later = _just_before_readers(step, ds, draft, old) if any(move.kind == "exchange" for move in moves) else draft
     later.replace(ds, move_rows(later, total, moves))
     return Offer(_FORM, list(dict.fromkeys([draft, later])))
 
@@ -245,5 +253,5 @@ def _through_views(draft: Draft, node: fx.Node, old: fx.Node, new: fx.Node) -> f
     """A node again, with `new` behind each view of `old` that it reads."""
     if node is old:
         return new
-    reached = (it for it in node.all_input_nodes if old in view_chain(it))
-    return draft.repeat(node, {it: _through_views(draft, it, old, new) for it in reached})
+    reached = (source for source in node.all_input_nodes if old in view_chain(source))
+    return draft.repeat(node, {source: _through_views(draft, source, old, new) for source in reached})

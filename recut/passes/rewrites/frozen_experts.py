@@ -18,7 +18,7 @@ from recut.passes.nodes import add_call, name_of_node, picks_of
 
 def drop_unread_weight_gradients(graph: fx.Graph) -> None:
     """Edits the joint graph in place."""
-    for node in [it for it in graph.nodes if name_of_node(it) in GROUPED_MATMUL_DERIVATIVES]:
+    for node in [node for node in graph.nodes if name_of_node(node) in GROUPED_MATMUL_DERIVATIVES]:
         if any(pick.users for pick in picks_of(node, 1)):
             continue
         product = operator.attrgetter(GROUPED_MATMUL_DERIVATIVES[name_of_node(node)].replace("::", "."))(torch.ops)

@@ -67,7 +67,7 @@ def _moving(node: fx.Node, name: str, args: Sequence[Any]) -> RowMove | None:
     if name == "aten::where" and gives_tensor(args[1]) and constant_of(args[1]) == 0 and gives_tensor(args[2]):
         return RowMove("mask", node, args[2], args[0])
     if name == "_c10d_functional::all_to_all_single":
-        sizes = fx.map_arg(args[1:3], lambda it: sympy_expression(it.meta[FAKE_VALUE]))
+        sizes = fx.map_arg(args[1:3], lambda size: sympy_expression(size.meta[FAKE_VALUE]))
         return RowMove("exchange", node, args[0], (args[3], *map(list, sizes)))
     return None
 
@@ -103,7 +103,7 @@ def _lists_each_once(indices: fx.Node) -> bool:
         parts = [args[2], args[3]]
     else:
         return name == "aten::argsort" or counts_up(indices)
-    return all(_lists_each_once(it) and shape_of_node(it) == shape_of_node(indices) for it in parts)
+    return all(_lists_each_once(part) and shape_of_node(part) == shape_of_node(indices) for part in parts)
 
 
 def move_rows(draft: Draft, rows: fx.Node, moves: Sequence[RowMove]) -> fx.Node:

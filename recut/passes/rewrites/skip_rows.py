@@ -146,7 +146,7 @@ class SkippingLoop(Loop):
             is_spoiled = draft.call(_aten.gt.Tensor, supports.rows(each[at], rows), needed)
             if self._outputs[at][0] is not Part.TILE:  # any row that ran shows which of its columns do
                 is_spoiled = draft.call(
-                    _aten.gt.Tensor, *(draft.call(_aten.any.default, it) for it in (is_spoiled, needed))
+                    _aten.gt.Tensor, *(draft.call(_aten.any.default, mask) for mask in (is_spoiled, needed))
                 )
             made[at] = draft.call(_aten.where.self, is_spoiled, draft.full([], math.nan, fake(made[at])), made[at])
         return made
@@ -238,7 +238,9 @@ class _Supports:
             (sorted(term, key=str) for term in support), key=str
         )  # so that a graph is the same in every process
         met = [
-            functools.reduce(functools.partial(draft.call, _aten.logical_and.default), [holds(*it) for it in term])
+            functools.reduce(
+                functools.partial(draft.call, _aten.logical_and.default), [holds(*literal) for literal in term]
+            )
             for term in terms
         ]
         return functools.reduce(functools.partial(draft.call, _aten.logical_or.default), met)

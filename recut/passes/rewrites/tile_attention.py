@@ -51,12 +51,12 @@ def _head_splits(seed: fx.Node) -> Iterator[tuple[Split, int]]:
     """The ways in which a kernel or a batched product may hold the heads, each with a factor of their count."""
     if "bmm" not in name_of_node(seed):
         query, dim = seed.all_input_nodes[0], head_dimension(seed)
-        counts = [shape_of_node(it)[dim] for it in seed.all_input_nodes[:3]] if dim is not None else []
-        if dim is not None and (unit := _least_factor([it for it in counts if it != 1])):
+        counts = [shape_of_node(operand)[dim] for operand in seed.all_input_nodes[:3]] if dim is not None else []
+        if dim is not None and (unit := _least_factor([count for count in counts if count != 1])):
             yield from ((split, unit) for split in [split_from(seed, query, Place(Part.TILE, dim), unit)] if split)
         return
     left = seed.all_input_nodes[name_of_node(seed) == "aten::baddbmm"]
-    shape = next((shape_of_node(it) for it in view_chain(left)[:2] if fake(it).dim() > 3), ())
+    shape = next((shape_of_node(view) for view in view_chain(left)[:2] if fake(view).dim() > 3), ())
     for dim in sorted(range(len(shape) - 2), key=lambda at: at == 0):
         place = Place(Part.TILE, 0, math.prod(shape[:dim]))
         if (unit := _least_factor([shape[dim]])) and (split := split_from(seed, left, place, unit)):
@@ -95,7 +95,9 @@ def _offer(axis: Axis, span: Sequence[Run], is_compiled: bool) -> Offer:
     groups = math.gcd(*(int(sympy.factor_terms(size).as_coeff_Mul()[0]) for size in set(sizes)))
     if len(span) == 1:
         raise NotApplicable("its backward does not work head by head")
-    counts = sorted({axis.unit, max(it for it in sympy.divisors(groups) if it <= max(_MOST_GROUPS, axis.unit))})
+    counts = sorted(
+        {axis.unit, max(count for count in sympy.divisors(groups) if count <= max(_MOST_GROUPS, axis.unit))}
+    )
     origin = next(node for node in members if step.graph.ops[step.position[node]].work in PRODUCTS)
     loops = (LoopWriter(axis, run, Tiling(groups, 1), is_compiled) for run in span if run.exits)
     return Offer("runs a group of heads at a time", [loop.draft(origin) for loop in loops], counts)

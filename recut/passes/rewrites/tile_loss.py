@@ -192,10 +192,10 @@ def _scales(step: JointStep, gradients: Sequence[fx.Node], carrying: set[fx.Node
 def _is_linear(node: fx.Node, varying: Collection[fx.Node]) -> bool:
     """Whether a node is proportional to its varying inputs. A hook or a custom derivative need not be."""
     name, arguments = name_of_node(node), tree_leaves((node.args, node.kwargs))
-    changing = [it for it in arguments if isinstance(it, fx.Node) and it in varying]
+    changing = [argument for argument in arguments if isinstance(argument, fx.Node) and argument in varying]
     if node.target is operator.getitem:
         return True
-    if not name or not all(it.is_floating_point() for it in tensors([node, *changing])):
+    if not name or not all(tensor.is_floating_point() for tensor in tensors([node, *changing])):
         return False
     if name in _LINEAR_IN_FIRST:
         return changing == [node.args[0]] and node.kwargs.get("rounding_mode") is None
@@ -203,10 +203,10 @@ def _is_linear(node: fx.Node, varying: Collection[fx.Node]) -> bool:
         return len(changing) == 1
     if name == "prims::fma":
         return len(changing) == 2 and changing[1] is node.args[2]
-    terms = [it for it in arguments if gives_tensor(it) and fake(it).is_floating_point()]
+    terms = [argument for argument in arguments if gives_tensor(argument) and fake(argument).is_floating_point()]
     numbers = [node_argument(node, key) for key in ("self", "other", "value")]
     if name not in _LINEAR_IN_ALL or node_argument(node, "reduce"):
         return False
-    is_offset = any(it is not None and not gives_tensor(it) and it != 0 for it in numbers)
+    is_offset = any(number is not None and not gives_tensor(number) and number != 0 for number in numbers)
     counts = name in ("aten::add", "aten::sub") and len(terms) < len(tensors(node.args))  # it adds integers
-    return not is_offset and not counts and all(it in varying or constant_of(it) == 0 for it in terms)
+    return not is_offset and not counts and all(term in varying or constant_of(term) == 0 for term in terms)

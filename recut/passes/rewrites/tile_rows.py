@@ -115,8 +115,12 @@ def _sites(axis: Axis, span: Sequence[Run], is_compiled: bool) -> list[Site]:
 
 def _offer(axis: Axis, span: Sequence[Run], loops: Sequence[LoopWriter], ratio: float) -> Offer:
     step, length = axis.step, axis.unit
-    counts = [it for it in _TILE_COUNTS if it == _TILE_COUNTS[0] or it < _SMALL_TILE * ratio]
-    if not (counts := [it for it in counts if not isinstance(length, int) or length >= it * loops[0].tiling.multiple]):
+    counts = [count for count in _TILE_COUNTS if count == _TILE_COUNTS[0] or count < _SMALL_TILE * ratio]
+    if not (
+        counts := [
+            count for count in counts if not isinstance(length, int) or length >= count * loops[0].tiling.multiple
+        ]
+    ):
         raise NotApplicable(f"it has only {length} rows")
     ops = {node: step.graph.ops[step.position[node]] for node in span[0].members}
     if any(op.work is Work.GROUPED_MATMUL for op in ops.values()):

@@ -197,7 +197,9 @@ class LoopWriter:
             shaped["output_size"] = shape[0]
         others = {key: value for key, value in given.items() if key not in shaped}
         named = dict(
-            fx.map_arg(others, lambda it: tiles.get(it) or self._number(sympy_expression(it.meta[FAKE_VALUE])))
+            fx.map_arg(
+                others, lambda source: tiles.get(source) or self._number(sympy_expression(source.meta[FAKE_VALUE]))
+            )
         )
         named |= shaped
         return self._graph.create_node(node.op, node.target, tuple(positional_arguments(node.target, named)), named)
@@ -238,7 +240,9 @@ class LoopWriter:
         """The last member before any follower, unless an input is made later than that."""
         step, run = self._step, self._run
         members = [step.position[node] for node in run.members]
-        ready = max((step.producers[it] for node, _ in self._inputs for it in step.lowered.reads[node]), default=-1)
+        ready = max(
+            (step.producers[value] for node, _ in self._inputs for value in step.lowered.reads[node]), default=-1
+        )
         awaited = step.position[run.followers[0]] if run.followers else math.inf
         at = max(max(at for at in members if at < awaited), min(at for at in members if at > ready))
         return step.lowered.op_nodes[at]

@@ -94,14 +94,14 @@ class Trace:
         """The buffers that are live wherever the body may peak. The loop holds a tile's inputs throughout."""
         nodes = [node for node in self._body.nodes if node.op != "placeholder"]
         last = {self.base_of(source): node for node in nodes for source in node.all_input_nodes}
-        live = Counter(it for node, some in self.buffers.items() if node.op == "placeholder" for it in some)
+        live = Counter(buffer for node, some in self.buffers.items() if node.op == "placeholder" for buffer in some)
         moments = []
         for node in nodes:
             live.update(self.buffers.get(node, ()))
             if node in self.buffers or node.op == "output":
                 moments.append(live + Counter([self._scratch[node]] if node in self._scratch else []))
             bases = set(map(self.base_of, (node, *node.all_input_nodes)))
-            for base in (it for it in bases if last.get(it, node) is node and it.op != "placeholder"):
+            for base in (base for base in bases if last.get(base, node) is node and base.op != "placeholder"):
                 live.subtract(self.buffers.get(base, ()))
         longer = {name: size * _LONGER for name, size in self.step.symbols.items()}
         measures = [_measure(symbols, share) for symbols in (self.step.symbols, longer) for share in (1, 1 / _LONGER)]
@@ -110,7 +110,7 @@ class Trace:
 
     def untiled_bytes(self) -> int:
         """The most that the body's own tensors would take with one tile, at the traced sizes."""
-        given = (it for node, some in self.buffers.items() if node.op == "placeholder" for it in some)
+        given = (buffer for node, some in self.buffers.items() if node.op == "placeholder" for buffer in some)
         measure = _measure(self.step.symbols, 1)
         return int(max(map(measure, self.peaks)) - measure(Counter(given)))
 
@@ -121,7 +121,7 @@ def is_narrow(node: fx.Node) -> bool:
 
 
 def _measure(symbols: Mapping[str, int], share: float) -> Callable[[Counter[_Buffer]], float]:
-    size = functools.cache(lambda it: evaluate(it.whole_bytes, symbols) * (share if it.is_tiled else 1))
+    size = functools.cache(lambda buffer: evaluate(buffer.whole_bytes, symbols) * (share if buffer.is_tiled else 1))
     return lambda live: sum(size(buffer) * count for buffer, count in live.items())
 
 
@@ -142,7 +142,7 @@ def loop_prices(trace: Trace, tiling: Tiling, is_compiled: bool) -> Callable[[Pi
     kernels = [op for op in ops if op.kernel is not Kernel.FUSED or not is_compiled]
     touched = (graph.values[value] for op in kernels for value in (*op.inputs, *op.outputs))
     moved_bytes = _sum(value.bytes for value in touched if value.bytes not in trace.whole_inputs)
-    fixed = (it.whole_bytes for some in trace.buffers.values() for it in some if not it.is_tiled)
+    fixed = (buffer.whole_bytes for some in trace.buffers.values() for buffer in some if not buffer.is_tiled)
     streamed_bytes, peaks = _sum([*trace.whole_inputs, *(product(3, size) for size in fixed)]), trace.peaks
     launches = len(kernels) + sum(node.op == "placeholder" for node in trace.buffers)
     exchanges = [op for op in ops if op.work is Work.TRANSPORT]
@@ -151,7 +151,9 @@ def loop_prices(trace: Trace, tiling: Tiling, is_compiled: bool) -> Callable[[Pi
     exchanged_bytes = _sum(graph.values[op.inputs[0]].bytes for op in exchanges)
 
     def held_bytes(live: Counter[_Buffer], tiles: int) -> Size:
-        tiled, whole = (_sum(it.whole_bytes for it in live.elements() if it.is_tiled == kind) for kind in (True, False))
+        tiled, whole = (
+            _sum(buffer.whole_bytes for buffer in live.elements() if buffer.is_tiled == kind) for kind in (True, False)
+        )
         size, count = total(tiling.share(tiled, tiles), whole), live.total()
         return with_most_rounding(size, count) if graph.caching_allocator else size
 

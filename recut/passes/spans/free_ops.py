@@ -35,8 +35,8 @@ class FreeOps:
         step = self._step
         for at, (op, node) in enumerate(zip(step.graph.ops, step.lowered.op_nodes, strict=True)):
             if not op.backward and op.outputs and at not in self._taken and is_seed(node):
-                activations = (it for it in (*op.inputs, *op.outputs) if step.producers[it] >= 0)
-                sizes = (evaluate(step.graph.values[it].bytes, step.symbols) for it in activations)
+                activations = (value for value in (*op.inputs, *op.outputs) if step.producers[value] >= 0)
+                sizes = (evaluate(step.graph.values[value].bytes, step.symbols) for value in activations)
                 if not self._least_bytes or max(sizes) >= self._least_bytes:
                     yield node
 
@@ -61,7 +61,9 @@ def _least_bytes(step: JointStep, options: Options) -> int:
     may_grow = any(isinstance(symbol.size, int) for symbol in graph.symbols)
     if options.rewrites != "auto" or may_grow:
         return 0
-    return sum(evaluate(graph.values[it].bytes, step.symbols) for it in set(graph.gradients)) // _SHARE_OF_GRADIENTS
+    return (
+        sum(evaluate(graph.values[value].bytes, step.symbols) for value in set(graph.gradients)) // _SHARE_OF_GRADIENTS
+    )
 
 
 def _needed_by_policies(step: JointStep, options: Options) -> set[int]:
@@ -70,5 +72,7 @@ def _needed_by_policies(step: JointStep, options: Options) -> set[int]:
     if not any(policy in _INSIDE_BLOCKS for policy in policies):
         return set()
     regions = mark_regions(graph, find_structure(graph, options.structure), options)
-    inner = {at for region in regions if region.kind in (it.value for it in _INSIDE_BLOCKS) for at in region.ops}
+    inner = {
+        at for region in regions if region.kind in (policy.value for policy in _INSIDE_BLOCKS) for at in region.ops
+    }
     return inner | {at for at, op in enumerate(graph.ops) if op.pin is Pin.ROUTE}

@@ -39,7 +39,9 @@ def find_spans(axis: Axis) -> list[list[Run]]:
     spans = {run: [run] for run in forward}
     for run in runs[len(forward) :]:
         read = {value for node in run.members for value in _inputs(axis.step, node)}
-        replayed = [other for other in forward if any(_is_inner(axis.step, other, it) for it in read & other.made)]
+        replayed = [
+            other for other in forward if any(_is_inner(axis.step, other, value) for value in read & other.made)
+        ]
         run.replays = {node: None for other in replayed for node in other.members if _may_replay(axis, node)}
         joined = list(dict.fromkeys([*(one for other in replayed for one in spans[other]), run]))
         spans.update((other, joined) for other in joined if not other.is_backward)
@@ -150,11 +152,13 @@ def _find_exits(axis: Axis, span: Sequence[Run]) -> None:
         readers = ((step.lowered.op_nodes[at], step.graph.ops[at]) for at in step.readers[value])
         others = ((node, op) for node, op in readers if node not in members)
         return value in step.results or any(
-            not is_fill(it) or any(map(is_read_outside, op.outputs)) for it, op in others
+            not is_fill(reader) or any(map(is_read_outside, op.outputs)) for reader, op in others
         )
 
     for run in span:
-        run.exits = [step.lowered.value_nodes[it] for it in sorted(run.made) if it in given or is_read_outside(it)]
+        run.exits = [
+            step.lowered.value_nodes[value] for value in sorted(run.made) if value in given or is_read_outside(value)
+        ]
 
 
 def inputs_of(axis: Axis, run: Run) -> Iterator[tuple[fx.Node, Place]]:
@@ -175,5 +179,7 @@ def escaping(axis: Axis, spans: Sequence[Sequence[Run]]) -> set[fx.Node]:
         given = [place for run in span for _, place in inputs_of(axis, run)]
         if any(map(routing.is_local, crossing + given)) or any(place.part is Part.TERM for place in given):
             members = (node for run in span for node in run.members)
-            left_out.update(it for it in members if is_route(axis, it) or name_of_node(it) == "aten::sort")
+            left_out.update(
+                member for member in members if is_route(axis, member) or name_of_node(member) == "aten::sort"
+            )
     return left_out

@@ -110,7 +110,7 @@ def _body_cost(graph: Graph) -> TileCost:
     # At 1,000 bytes a microsecond and with no time for arithmetic, the simulated nanoseconds count the bytes moved.
     sizes = tuple(size if has else 0 for size, has in zip(costs.bytes, has_rows, strict=True))
     moving = (op.kernel is Kernel.EXTERN and op.work not in PRODUCTS for op in graph.ops)
-    times = tuple(sum(sizes[it] for it in costs.touched[at]) if moves else 0 for at, moves in enumerate(moving))
+    times = tuple(sum(sizes[value] for value in costs.touched[at]) if moves else 0 for at, moves in enumerate(moving))
     kernels: list[tuple[int, int]] = []
     by_rows = dataclasses.replace(costs, bytes=sizes, time_ns=times, bytes_per_us=1000)
     run = simulate(by_rows, range(len(graph.ops)), graph.outputs, kernels)

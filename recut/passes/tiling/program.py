@@ -116,7 +116,7 @@ def encode_body(graph: fx.Graph) -> str:
         raise NotApplicable(f"an operator takes a {type(value).__name__}")
 
     calls = [node for node in graph.nodes if node.op == "call_function"]
-    steps = [("" if it.target is operator.getitem else str(it.target), it.args, it.kwargs) for it in calls]
+    steps = [("" if call.target is operator.getitem else str(call.target), call.args, call.kwargs) for call in calls]
     return json.dumps([steps, graph.output_node().args[0]], default=encode)
 
 
@@ -140,6 +140,8 @@ def decode_body(program: Program) -> fx.GraphModule:
     steps, results = json.loads(program.body)
     for name, args, kwargs in steps:
         op = operator.attrgetter(name)(torch.ops) if name else operator.getitem
-        nodes.append(graph.call_function(op, tuple(decode(args)), {key: decode(it) for key, it in kwargs.items()}))
+        nodes.append(
+            graph.call_function(op, tuple(decode(args)), {key: decode(value) for key, value in kwargs.items()})
+        )
     graph.output(tuple(decode(results)))
     return fx.GraphModule({}, graph)

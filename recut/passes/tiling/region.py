@@ -106,7 +106,7 @@ class WideRegion:
 
     def _joining(self, seeds: Collection[fx.Node]) -> fx.Node | None:
         """A product whose result meets the wide tensors, as an adapter's or a teacher's does."""
-        for node in [it for it in self.wide if not self.step.is_backward(it) and is_elementwise(it)]:
+        for node in [wide for wide in self.wide if not self.step.is_backward(wide) and is_elementwise(wide)]:
             worklist = list(node.all_input_nodes)
             while worklist:
                 source = worklist.pop()
@@ -150,7 +150,9 @@ class WideRegion:
 
     def needed_exits(self, is_backward: bool) -> list[fx.Node]:
         """The exits of one pass that the rest of the step reads."""
-        return self.in_pass((it for it in self.exits if not self.members.issuperset(self.step.users(it))), is_backward)
+        return self.in_pass(
+            (node for node in self.exits if not self.members.issuperset(self.step.users(node))), is_backward
+        )
 
     def draft_for(self, exits: Sequence[fx.Node], is_backward: bool) -> Draft:
         """A draft at the latest place where it can give some exits."""
@@ -159,7 +161,7 @@ class WideRegion:
 
     def tile_counts(self, wanted: Sequence[int]) -> list[int]:
         """Those that leave a tile enough rows. If the number of rows may grow, that is all of them."""
-        counts = [it for it in wanted if not isinstance(self.rows, int) or self.rows >= it * ROW_MULTIPLE]
+        counts = [count for count in wanted if not isinstance(self.rows, int) or self.rows >= count * ROW_MULTIPLE]
         if not counts:
             raise NotApplicable(f"it has only {self.rows} rows")
         return counts

@@ -11,7 +11,7 @@ import recut
 from recut.dumps.load import load, survey
 from recut.options import parse_options
 from recut.passes.rewrites.skip_rows import refusal
-from recut.passes.tiling import loop
+from recut.passes.tiling import needed_rows
 from tests.passes.rewrites.heads import LOSSES, VOCAB, WIDTH, Language, cross_entropy, forms, log_probabilities
 from tests.support import assert_same_step, compiled
 
@@ -120,7 +120,7 @@ def test_a_mask_that_trains_needs_every_row():
 
 def test_a_cuda_graph_that_is_being_captured_runs_every_row(monkeypatch):
     reference = copy.deepcopy(model := Language())
-    monkeypatch.setattr(loop, "is_capturing", lambda device: True)
+    monkeypatch.setattr(needed_rows, "is_capturing", lambda device: True)
     assert_same_step(call := set_up(model, "uncompiled"), model, reference, sparse_batch())
     assert head_products(call, sparse_batch()) == 3 * 128
 
