@@ -80,7 +80,7 @@ class DynamoGraph:
         if inputs is not None:
             self._checked_guards = guard_count()
         if isinstance(first, Variant):
-            return CompiledGraph(first, recompile, signature, options)
+            return CompiledGraph(first, recompile, signature, setting)
         return (lambda *args: signature.users_results(first(*args))) if signature.observed else first
 
     def _compile_late(self, graph: fx.GraphModule, setting: GraphSettings, request: Request) -> Any:

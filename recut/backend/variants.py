@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple, NoReturn
 from torch import Tensor
 
 from recut import scope
+from recut.backend.settings import GraphSettings
 from recut.compat.autograd import is_compiled_node, next_sequence_number, nodes_since
 from recut.compat.compilers import CompiledFn
 from recut.compat.dynamo import current_shape_env, original_module
@@ -25,7 +26,7 @@ from recut.ir.plan import NOTHING_AGREED, Agreement, Plan
 from recut.ir.sizes import evaluate
 from recut.ops import tensors_in
 from recut.ops.custom.accumulate import give_weights
-from recut.options import Options, ReplayTransport
+from recut.options import ReplayTransport
 from recut.partitioner.check import measure_passes
 from recut.partitioner.describe import advice_on_peak, budget_error
 from recut.passes.rewrites.accumulate import accumulated_positions
@@ -101,9 +102,9 @@ class CompiledGraph:
     spans_graphs = False
 
     def __init__(
-        self, first: Variant, recompile: Callable[[Request], Variant], signature: SizeSignature, options: Options
+        self, first: Variant, recompile: Callable[[Request], Variant], signature: SizeSignature, settings: GraphSettings
     ) -> None:
-        self.graph = first.graph
+        self.graph, options = first.graph, settings.options
         self.observed: dict[str, int] = {}  # the data-dependent sizes of the latest call, under a budget
         self.models: weakref.WeakSet[Any] = weakref.WeakSet()  # models of one class share their graphs
         self._variants, self._recompile = [first], recompile
@@ -112,8 +113,8 @@ class CompiledGraph:
         self._agreed = NOTHING_AGREED
         self._chosen = {self._request(signature.traced): first}
         # Whether ranks meet must not depend on sizes. Regions alone replay a collective on all ranks or on none.
-        chooses = options.budget is not None or options.replay_transport is ReplayTransport.IF_CHEAPER
-        meets = chooses or any(first.proposal.replayed)
+        may_tile_exchanges = options.replay_transport is ReplayTransport.IF_CHEAPER and not settings.may_replay
+        meets = options.budget is not None or may_tile_exchanges or any(first.proposal.replayed)
         self.groups = list(dict.fromkeys(op.group for op in first.graph.ops if op.group and meets))
         # For a piece of a step, the step's own budget watches the routed rows, and plans for those that it sees.
         watches_rows = options.limits_bytes

@@ -47,18 +47,6 @@ def hooks_after_forward(module: nn.Module) -> Iterable[object]:
     return module._forward_hooks.values()
 
 
-def is_fsdp2_unit(module: nn.Module) -> bool:
-    """Whether `fully_shard` was called on this very module."""
-    return hasattr(type(module), "_get_fsdp_state")
-
-
-def reshards_after_forward(unit: Any) -> bool:
-    """Whether such a module may free its gathered weights as it returns."""
-    state = unit._get_fsdp_state()
-    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-    return any(getattr(group, "_reshard_after_forward", True) for group in groups if group is not None)
-
-
 def modules_running_in(model: nn.Module | None) -> list[nn.Module]:
     """The modules that are running within a model's call, innermost first. If it was not called, only the innermost."""
     call_code = nn.Module._call_impl.__code__

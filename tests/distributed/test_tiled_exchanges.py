@@ -6,14 +6,16 @@ import dataclasses
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as collectives
 from torch.utils.flop_counter import FlopCounterMode
 
 import recut
 from benchmarks import meter
+from benchmarks.model import grouped_mm
 from tests.distributed.exchanges import LAYERS, WIDTH, ExpertParallel, by_counts
 from tests.distributed.ranks import assert_passes
 from tests.runtime.capture.support import assert_captured
-from tests.support import TINY, Stack, assert_matches, compiled, one_step, routed, worst_error
+from tests.support import TINY, Residual, Stack, assert_matches, compiled, one_step, routed, worst_error
 
 TILED = {"rewrites": ["tile_rows"], "replay_transport": "if_cheaper"}
 
@@ -35,6 +37,33 @@ def a_layer_matches(name):
     layer, is_tiled = LAYERS[name]
     assert_matches(model := layers(layer), one_step(tokens(50 + 7 * dist.get_rank())), TILED, tolerance=1e-4)
     assert has_own_exchanges(model) == is_tiled
+
+
+def groups_of_tokens_keep_their_ends():
+    """Each packed sequence has an adapter of its own, beside the routed layer."""
+
+    def with_adapters(layer, x, *routing):
+        ends = torch.tensor([70, 130]).cumsum(0).int()
+        return by_counts(layer, x + grouped_mm(x, layer.up[..., :WIDTH].contiguous(), ends), *routing)
+
+    assert_matches(layers(with_adapters), one_step(tokens(200, batch=1)), TILED, tolerance=1e-4)
+
+
+def a_graph_that_one_rank_replays_meets_no_rank():
+    """Each block is two graphs, and only the rank with the lower budget puts a wrapper around them."""
+
+    class Broken(Residual):
+        def forward(self, x):
+            x = super().forward(collectives.all_to_all_single_autograd(x, None, None, dist.group.WORLD).sin())
+            torch._dynamo.graph_break()
+            return super().forward(x)
+
+    reference, given = copy.deepcopy(model := Stack(Broken, count=2)), torch.randn(512, WIDTH, requires_grad=True)
+    recut.apply(model, budget=("min", "1GiB")[dist.get_rank()], replay_transport="if_cheaper")
+    call = compiled(model, fullgraph=False)
+    for run in (call, reference) * 2:
+        run(given).backward()
+    assert worst_error(model, reference) <= 1e-4
 
 
 def every_length_matches(way):
@@ -111,6 +140,8 @@ def a_budget_that_needs_it_holds():
 CASES = [
     *(("a_layer_matches", name) for name in LAYERS),
     *(("every_length_matches", way) for way in ("apply", "eager", "inductor")),
+    ("groups_of_tokens_keep_their_ends",),
+    ("a_graph_that_one_rank_replays_meets_no_rank",),
     ("bf16_is_as_close_to_fp32_as_it_was",),
     ("the_plan_counts_what_the_tiles_repeat",),
     ("it_is_not_taken_unless_collectives_may_be_repeated",),

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from recut.compat.nodes import sympy_expression
 from recut.compat.operators import is_surely_contiguous
+from recut.passes.layout import memory_order
 
 
 def _constant_pad(x: Tensor, pad: Sequence[int], value: float = 0) -> Tensor:
@@ -24,8 +25,12 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     own_bytes = math.prod(map(sympy_expression, target.shape)) * target.itemsize
     if not isinstance(source, Tensor) or sympy_expression(target.untyped_storage().nbytes()) == own_bytes:
         return NotImplemented  # type: ignore[no-any-return]
+    order = memory_order(torch.empty_like(target)) or range(target.dim())  # which the views back to its base rely on
     like = {"dtype": target.dtype, "device": target.device, "memory_format": torch.contiguous_format}
-    return torch.ops.aten._to_copy(source.expand(target.shape), non_blocking=non_blocking, **like)  # type: ignore[no-any-return]
+    copy: Tensor = torch.ops.aten._to_copy(
+        source.expand(target.shape).permute(list(order)), non_blocking=non_blocking, **like
+    )
+    return copy.permute([order.index(dim) for dim in range(target.dim())])
 
 
 WITHOUT_HIDDEN_COPIES = {torch.ops.aten.constant_pad_nd.default: _constant_pad, torch.ops.aten.copy.default: _copy}

@@ -213,7 +213,8 @@ class Routing:
             return None
         if rows not in places.values():
             return None
-        if rows.order is None and shape_of_node(matrices[-1])[0] == self._unit:
+        # Tiles with exchanges take turns along the tokens, and so would cut every group that is given by its ends.
+        if rows.order is None and shape_of_node(matrices[-1])[0] == self._unit and not self._with_exchanges:
             places[ends[0]] = Place(Part.ENDS)
         elif self._are_ends(ends, rows.order):
             places[ends[0]] = COUNTS

@@ -47,8 +47,11 @@ class Controller:
         """Whether no forward is waiting for its backward."""
         return not any(map(_is_waiting, self._forwards))
 
-    def calling(self, tensors: Iterable[Tensor]) -> contextlib.AbstractContextManager[None]:
-        """Around the planning and the forward of one call, given the model's weights and the call's inputs."""
+    def calling(self, tensors: Iterable[Tensor], early_bytes: int = 0) -> contextlib.AbstractContextManager[None]:
+        """Around the planning and the forward of one call, given the model's weights and the call's inputs.
+
+        `early_bytes` of what is allocated already belong to the step, so they are in its plan and not resident.
+        """
         return contextlib.nullcontext()
 
     def measure(self, planned: tuple[Graph, Plan] | None, listener: Listener) -> None:

@@ -68,15 +68,15 @@ class ShareController(Controller):
         self._usage = Usage(None, 0, 0)
         self._device_bytes = self._share_bytes = self._part_bytes = 0
         self._gradient_bytes = self._coming_bytes = 0  # the most that a call has found there, and what this one lacks
-        self._uncounted_calls = 0
+        self._uncounted_calls = self._early_bytes = 0
         self._late_error: Exception | None = None  # such as a warning that is an error, from where none can be raised
         self._unplanned_bytes = 0  # the most by which a step has been over its prediction
         self._fragment_bytes = self._warned_bytes = 0
 
     @contextlib.contextmanager
-    def calling(self, tensors: Iterable[Tensor]) -> Iterator[None]:
+    def calling(self, tensors: Iterable[Tensor], early_bytes: int = 0) -> Iterator[None]:
         if self.is_idle:
-            self.begin_batch(list(tensors))
+            self.begin_batch(list(tensors), early_bytes)
         try:
             yield
         except BaseException as error:
@@ -86,7 +86,7 @@ class ShareController(Controller):
             raise
         self._meter.move(Phase.OUTSIDE)
 
-    def begin_batch(self, tensors: Sequence[Tensor]) -> None:
+    def begin_batch(self, tensors: Sequence[Tensor], early_bytes: int = 0) -> None:
         """Sets the budget, given the model's tensors and a call's inputs. No other forward may be in flight."""
         device = self._find_device(tensors)
         self._finish_step()
@@ -94,7 +94,8 @@ class ShareController(Controller):
             self._late_error = None
             raise error
         self._saw_peak(Bounds(*2 * [self._memory.peak_between_steps()]), _BETWEEN)
-        usage = self._usage = self._read_usage(tensors)
+        self._usage, self._early_bytes = self._read_usage(tensors), early_bytes
+        usage = self._usage
         weights = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter) and tensor.requires_grad]
         gradient_bytes = storage_bytes_on(device, gradients_of(weights))
         self._report.batch_began(gradient_bytes > 0, self._device_bytes)
@@ -105,13 +106,13 @@ class ShareController(Controller):
         if not self._rooms and usage.peak > self._share_bytes > usage.tensors:
             say("the allocator's peak is already over the share, and hides lower ones. Reset it before training.")
         self._allow_for_fragments()
-        held_bytes = usage.tensors + self._coming_bytes + self._unplanned_bytes + self._fragment_bytes
+        held_bytes = usage.tensors - early_bytes + self._coming_bytes + self._unplanned_bytes + self._fragment_bytes
         self._rooms.append((self._share_bytes - held_bytes) // self._part_bytes * self._part_bytes)
         room_bytes, budget = max(1, min(self._rooms)), self.options.budget
         if not isinstance(budget, int) or not budget <= room_bytes < budget + self.tolerance_bytes:
             budget = room_bytes
         self.options = dataclasses.replace(self.options, budget=budget, accumulate=accumulates)
-        self.limit_bytes = self._allowed_bytes(usage, self._share.percent or 100) - usage.known
+        self.limit_bytes = self._allowed_bytes(usage, self._share.percent or 100) - usage.known + early_bytes
 
     def free_bytes(self, tensors: Sequence[Tensor]) -> float:
         """What is left of the share now, for a call with no gradients. That may run where a share means nothing."""
@@ -220,7 +221,7 @@ class ShareController(Controller):
             return
         measured, predicted_bytes = result
         if predicted_bytes is not None:
-            over_bytes = measured.peak.least_bytes - self._coming_bytes - predicted_bytes
+            over_bytes = measured.peak.least_bytes + self._early_bytes - self._coming_bytes - predicted_bytes
             self._unplanned_bytes = max(self._unplanned_bytes, over_bytes)
         for peak, where in ((measured.peak, "in a step"), (measured.after, _BETWEEN)):
             self._saw_peak(Bounds(*(self._usage.tensors + size for size in peak)), where)

@@ -17,12 +17,12 @@ from recut.compat.aliases import tree_leaves, tree_map_only
 from recut.compat.autograd import current_saved_tensors_hooks, next_sequence_number, nodes_since
 from recut.compat.deferring import (
     hooks_after_forward,
-    is_fsdp2_unit,
     is_in_function_forward,
     modules_running_in,
     without_torch_function,
 )
 from recut.compat.frames import never_compiled
+from recut.compat.fsdp import is_fsdp2_unit
 from recut.compat.inference import can_compile_for
 from recut.compat.modules import PATH_DETOURS
 from recut.compat.tensors import is_tensor

@@ -21,14 +21,13 @@ from torch.fx.node import map_aggregate
 
 from recut import scope
 from recut.compat.deferring import (
-    is_fsdp2_unit,
     is_in_function_forward,
     modules_running_in,
-    reshards_after_forward,
     unobserved,
     without_saved_tensor_hooks,
     without_torch_function,
 )
+from recut.compat.fsdp import is_fsdp2_unit, reshards_after_forward
 from recut.compat.tensors import set_version_counter, version_of
 from recut.passes.tiling.program import ROW_MULTIPLE
 from recut.passes.tiling.region import NARROWER
@@ -232,7 +231,7 @@ class Logits:
         if not (is_same_size and keeps_history and _is_affine(call)):
             return NotImplemented
         joins_loops = sum(one in self._pending for one in self._narrow_chain(call)) > 1  # as a logit less a logsumexp
-        if joins_loops and isinstance(tiled := tile_chain(call, self.settings), TiledChain):
+        if joins_loops and call.base is None and isinstance(tiled := tile_chain(call, self.settings), TiledChain):
             return self._narrow(call, results, tiled)
         call.is_narrow = True
         return self._defer(call)

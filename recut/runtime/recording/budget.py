@@ -31,6 +31,7 @@ from recut.compat.autograd import (
 )
 from recut.compat.deferring import without_torch_function
 from recut.compat.dynamo import original_module
+from recut.compat.fsdp import bytes_just_gathered, is_fsdp2_unit
 from recut.compat.modules import weight_tables
 from recut.distributed.imbalance import warn_over_budget
 from recut.distributed.step_agreement import RankProposal, StepAgreement
@@ -97,7 +98,7 @@ class StepBudget:
         inputs = describe_inputs(forward, self._weights(root), self.controller.options)
         if any(own.growth(inputs) == 1 for own in self._one_graph):
             return self._run_as_one_graph(run, root, inputs)
-        with self.controller.calling(itertools.chain(self._weights(root), _tensors_of(given))):
+        with self.controller.calling(itertools.chain(self._weights(root), _tensors_of(given)), self._gathered(root)):
             known = next((known for known in self._known if known.serves(inputs)), None)
             proposal, planned = self._proposal(known)
             recorder = self._begin_record(root, given) if known is None else None
@@ -135,6 +136,11 @@ class StepBudget:
         if not self.controller.is_measuring:
             peak_bytes = self._latest_peak() + count_bytes
             self._warn_if_over("its logits were read before backward, so it may peak", peak_bytes)
+
+    def _gathered(self, root: nn.Module) -> int:
+        """The bytes that FSDP has already gathered for a call. If its blocks are units too, a plan counts those."""
+        has_units = is_fsdp2_unit(root) and any(is_fsdp2_unit(root.get_submodule(name)) for name in self._blocks)
+        return bytes_just_gathered(root) if has_units else 0
 
     def _weights(self, root: nn.Module) -> Iterator[Tensor]:
         if self._weight_tables is None:

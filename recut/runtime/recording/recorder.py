@@ -23,6 +23,7 @@ from recut.compat.autograd import next_sequence_number, nodes_since, saved_tenso
 from recut.compat.distributed import group_name_of_call
 from recut.compat.dynamo import original_module
 from recut.compat.frames import calling_frames, calling_modules
+from recut.compat.fsdp import ignored_weights
 from recut.compat.modules import PATH_DETOURS
 from recut.compat.tensors import local_tensors, storage_key
 from recut.integrations import gathers_at_each_call, has_sharding_hooks, is_sharding_code
@@ -95,6 +96,7 @@ class ForwardRecorder:
         self.place: Place = ("", 0)
         self.first_node = next_sequence_number()
         self.is_sharded = any(map(has_sharding_hooks, root.modules()))
+        self.unsharded = ignored_weights(root) if self.is_sharded else set()
         self._paths = {id(original_module(module)): path for path, module in root.named_modules()}
         self._policies = {path: Policy(kind) for kind, path in wrappers}
         self._stack: list[tuple[tuple[int, int], int, int]] = []  # each running module call, its position and its mark
@@ -158,6 +160,10 @@ class ForwardRecorder:
         for block in self.blocks[-1:]:
             block.region = dataclasses.replace(block.region, selection=None)
 
+    def gathered_bytes(self, weights: Iterable[Tensor]) -> int:
+        """What FSDP gathers of some weights."""
+        return sum(weight.nbytes for weight in weights if weight not in self.unsharded)
+
     @contextlib.contextmanager
     def wrapping(self, call: RegionCall) -> Iterator[None]:
         """Around a wrapped call."""
@@ -202,7 +208,7 @@ class ForwardRecorder:
             block.inner_roots = [edge_to(out.grad_fn, out.output_nr) for out in outputs if out.grad_fn is not None]
             block.replay_stop = len(tables.ops)
         block.may_chain = not call.is_reentrant and not call.sharded_weights
-        block.weight_bytes = sum(weight.nbytes for weight in call.sharded_weights)
+        block.weight_bytes = self.gathered_bytes(call.sharded_weights)
         results = [local for tensor in outputs for local in local_tensors(tensor)]
         tables.note_frees(self._call)
         kept = [op for at, op in enumerate(tables.ops[block.start :], block.start) if at in block.keys or op.group]
@@ -223,7 +229,7 @@ class ForwardRecorder:
         record = BlockRecord(self.place, RegionConfig(self.place[0]), len(tables.ops), first_node, inputs)
         record.offloadable = {at: self._values_of(args[at])[0] for at in offloadable_inputs(args)}
         if any(map(has_sharding_hooks, block.modules())):
-            record.weight_bytes = sum(weight.nbytes for weight in block.parameters())
+            record.weight_bytes = self.gathered_bytes(block.parameters())
         results, record.captured = call()
         add_op = functools.partial(tables.add_op, pin=Pin.EFFECT, call=module_call)
         saved_bytes, forward_bytes = record.captured.footprint[:2]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import dataclasses
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -101,9 +101,9 @@ class RecordedStep:
         self._alive, self._at_return = set(tables.live.values()), frozenset(tables.live.values())
         tables.release_inputs()
         weights, own = [weight for weight in root.parameters() if weight.requires_grad], set(model.parameters())
-        self._shard = _shard_of(root) if recorder.is_sharded else 1.0
+        self._shard = _shard_of(root, recorder.unsharded) if recorder.is_sharded else 1.0
         self._other_gradient_bytes = sum(weight.nbytes for weight in weights if weight not in own)
-        self._weight_bytes = sum(weight.nbytes for weight in root.parameters())
+        self._weight_bytes = recorder.gathered_bytes(root.parameters())
 
     def assume_sharding(self, gathered_bytes: Mapping[str, int], shard: float) -> None:
         """Counts the step as if FSDP gathered these weights, by path, and left a rank this share of each gradient."""
@@ -315,8 +315,8 @@ def _block_of(
     )
 
 
-def _shard_of(model: nn.Module) -> float:
+def _shard_of(model: nn.Module, unsharded: Collection[Tensor]) -> float:
     """The share of a model's weights that this rank holds. A weight that is gathered at present does not count."""
-    sharded = [weight for weight in model.parameters() if type(weight.data) is not Tensor]
+    sharded = [weight for weight in model.parameters() if type(weight.data) is not Tensor or weight in unsharded]
     local = sum(part.numel() for weight in sharded for part in local_tensors(weight))
     return local / sum(weight.numel() for weight in sharded) if sharded else 1.0

@@ -15,6 +15,8 @@ WRITES = {
     "columns": lambda wide, part: wide[..., 8:16].copy_(part),
     "another dtype": lambda wide, part: wide[..., 8:16].copy_(part.double()),
     "broadcast": lambda wide, part: wide[0, :, :16].copy_(part[0, 0, :1]),
+    "heads first": lambda wide, part: wide[..., :8].unflatten(-1, (2, 4)).transpose(1, 2).copy_(part[:, None, :, :4]),
+    "regrouped": lambda wide, part: wide[..., :8].view(2, -1, 2, 4).transpose(1, 2).copy_(part[:, None, :, 4:]),
     "transposed": lambda wide, part: wide.mT[:, :8].copy_(part.mT),
 }
 

@@ -40,6 +40,24 @@ def with_a_part_written_afterwards(logits, labels):
     return joined.exp().mean() + picked.mean()
 
 
+def viewed_then_written(logits, labels, is_read_first=False):
+    joined = logits.gather(-1, labels.clamp(min=0)[..., None])
+    joined -= logits.logsumexp(-1, keepdim=True)
+    flat = joined.view(-1)
+    first = flat.exp().mean() if is_read_first else 0
+    joined *= 0.5
+    return first + flat.exp().mean()
+
+
+def viewed_read_then_written(logits, labels):
+    return viewed_then_written(logits, labels, is_read_first=True)
+
+
+@pytest.mark.parametrize("loss", [viewed_then_written, viewed_read_then_written])
+def test_a_write_reaches_a_view_of_them(loss):
+    assert assert_matches(Language(loss), **SKIPPING)
+
+
 def test_they_take_one_loop_in_each_pass():
     assert assert_matches(Language(ratio), **SKIPPING) == 2
 
