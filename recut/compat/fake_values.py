@@ -14,6 +14,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch._dynamo import trace_rules
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -101,6 +102,7 @@ class ValuedFakeMode(FakeTensorMode):
     @contextlib.contextmanager
     def beneath_observers(self) -> Iterator[None]:
         """Every new tensor is fake. Unlike under the mode itself, recut's own modes still see each operator."""
+        trace_rules.get_torch_obj_rule_map()  # as in `fake_gpu`, before `torch.tensor` has a stand-in
         lifted_on_cpu = torch._C._only_lift_cpu_tensors()
         torch._C._set_only_lift_cpu_tensors(True)  # or `torch.tensor` would copy to the device by itself
         PLAIN_TYPES.add(FakeTensor)

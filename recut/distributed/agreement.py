@@ -10,6 +10,7 @@ import array
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch.distributed as dist
 
@@ -66,18 +67,18 @@ def agree(
     With `has_fallback`, a rank that leaves goes on to run its collectives, and tells each group only as it reaches it.
     So RankLeft is raised before the next group is met.
     """
-    has_same_offers, has_same_collectives, has_same_order = _compare(groups, proposal, has_fallback)
-    if not has_same_collectives:
-        proposal = replan(Agreement(_union(groups, proposal.alternatives) if has_same_offers else ()))
-        has_same_order = all(_compare(groups, proposal)[1:])
-    if has_same_order:
+    same = _compare(groups, proposal, has_fallback)
+    if not same.alternatives:
+        proposal = replan(Agreement(_union(groups, proposal.alternatives) if same.offers else ()))
+        same = _compare(groups, proposal)
+    if same.order:
         return
     alternatives = tuple(index for index, is_taken in enumerate(proposal.alternatives) if is_taken)
     try:
         same = _compare(groups, replan(Agreement(alternatives, _union(groups, proposal.replayed))))
     except BudgetError:
         same = _compare(groups, replan(Agreement(alternatives, tuple(range(len(proposal.replayed))))))
-    if not all(same[1:]):
+    if not same.order:
         raise RankError(
             "the ranks' backward graphs run their collectives in different orders, even with the same replays. "
             "Run the same model and options on every rank of a group."
@@ -105,8 +106,15 @@ def agree_on_levels(groups: Sequence[str], levels: Sequence[int], error: BudgetE
     return highest
 
 
-def _compare(groups: Sequence[str], proposal: Proposal, has_fallback: bool = False) -> tuple[bool, bool, bool]:
-    """Whether all ranks are offered the same alternatives, take the same, and run their collectives in one order."""
+class _Same(NamedTuple):
+    """What is the same on all ranks."""
+
+    offers: bool  # the number of alternatives that change a collective
+    alternatives: bool  # those of them that are taken
+    order: bool  # both that, and the order of backward's collectives
+
+
+def _compare(groups: Sequence[str], proposal: Proposal, has_fallback: bool = False) -> _Same:
     chosen = [index for index, is_taken in enumerate(proposal.alternatives) if is_taken]
     offers = len(proposal.alternatives)  # which gives the positions their meaning
     own = [offers, _digest(chosen and [offers, *chosen]), len(proposal.replayed), proposal.order]
@@ -129,7 +137,7 @@ def _compare(groups: Sequence[str], proposal: Proposal, has_fallback: bool = Fal
             f"the ranks' forward graphs hold between {count[0]} and {count[1]} collectives. "
             "Run the same model on every rank of a group."
         )
-    return offered[0] == offered[1], has_same_collectives, order[0] == order[1]
+    return _Same(offered[0] == offered[1], has_same_collectives, has_same_collectives and order[0] == order[1])
 
 
 def _union(groups: Sequence[str], flags: Sequence[bool]) -> tuple[int, ...]:

@@ -106,9 +106,8 @@ def choose_alternatives(
     slow = [form for form in forms if form.rewrite in _SLOW]
     for some in ([form for form in slow if not form.repeats_collectives], slow):
         if some and options.budget is not None and not best().has_room:  # the peak may move from one span to the next
-            allowed += len(some) * attempt(
-                [*(index for form in some for index in form.levels[-1]), *best().alternatives]
-            )
+            most_tiles = [index for form in some for index in form.levels[-1]]
+            allowed += len(some) * attempt([*most_tiles, *best().alternatives])
     tried: set[object] = set()  # each change is tried once, unless the peak has since come down
     while options.budget is not None and (len(attempts) < allowed or not best().fits):
         peak = None if best().has_room else best().rank[1]

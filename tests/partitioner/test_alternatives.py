@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import recut
 from recut.distributed.agreement import agree, propose
 from recut.dumps.dump import make_dump
 from recut.dumps.load import DumpError, load, survey
@@ -121,10 +120,13 @@ def ranks_take_the_same_alternatives(transport):
     assert first_final == (second_final if transport else ())  # a choice that changes no collective is each rank's own
 
 
-def ranks_with_different_offers_raise():
-    with pytest.raises(recut.RankError, match="between 0 and 3 alternatives"):
-        graph = with_narrow_alternatives(transport=True)
-        collectives_after_agreeing(graph if dist.get_rank() else dataclasses.replace(graph, alternatives=()), Options())
+def ranks_with_different_offers_take_none():
+    graph = with_narrow_alternatives(transport=True)
+    own = graph if dist.get_rank() else dataclasses.replace(graph, alternatives=())
+    plans, collectives = collectives_after_agreeing(own, Options(budget="min"))
+    dist.all_gather_object(ranks := [None, None], collectives)
+    assert bool(plans[0].schedule.alternatives) == bool(dist.get_rank())
+    assert not plans[-1].schedule.alternatives and ranks[0] == ranks[1]
     plans, _ = collectives_after_agreeing(GRAPH if dist.get_rank() else PLAIN, Options())
     assert len(plans) == 1  # offers that change no collective may differ
 
@@ -132,7 +134,7 @@ def ranks_with_different_offers_raise():
 CASES = [
     ("ranks_take_the_same_alternatives", True),
     ("ranks_take_the_same_alternatives", False),
-    ("ranks_with_different_offers_raise",),
+    ("ranks_with_different_offers_take_none",),
 ]
 
 

@@ -49,13 +49,11 @@ def exchange_sites(step: JointStep, free: FreeOps) -> Iterator[Site]:
     """
     exchanges, free = dict.fromkeys(filter(is_row_exchange, step.lowered.forward)), free.of_any_size()
     for seed in free.seeds(lambda node: name_of_node(node) in _SEEDS) if exchanges else ():
-        if any(free.allows(exchange, seed) for exchange in exchanges):
-            for axis, span in _spans(step, free, seed, with_exchanges=True):
-                if not exchanges.keys().isdisjoint(span[0].members):
-                    yield Site(
-                        TILE_ROWS, step.common_path(span[0].members), functools.partial(_across_ranks, axis, span)
-                    )
-                    exchanges = {node: None for node in exchanges if node not in span[0].members}
+        is_beside_one = any(free.allows(exchange, seed) for exchange in exchanges)
+        for axis, span in _spans(step, free, seed, with_exchanges=True) if is_beside_one else ():
+            if not exchanges.keys().isdisjoint(members := span[0].members):
+                yield Site(TILE_ROWS, step.common_path(members), functools.partial(_across_ranks, axis, span))
+                exchanges = {node: None for node in exchanges if node not in members}
     for path in dict.fromkeys(map(step.path_of, exchanges)):
         yield declined_site(TILE_ROWS, path, "its tokens cannot be followed through its exchanges")
 
@@ -116,11 +114,9 @@ def _sites(axis: Axis, span: Sequence[Run], is_compiled: bool) -> list[Site]:
 def _offer(axis: Axis, span: Sequence[Run], loops: Sequence[LoopWriter], ratio: float) -> Offer:
     step, length = axis.step, axis.unit
     counts = [count for count in _TILE_COUNTS if count == _TILE_COUNTS[0] or count < _SMALL_TILE * ratio]
-    if not (
-        counts := [
-            count for count in counts if not isinstance(length, int) or length >= count * loops[0].tiling.multiple
-        ]
-    ):
+    if isinstance(length, int):
+        counts = [count for count in counts if length >= count * loops[0].tiling.multiple]
+    if not counts:
         raise NotApplicable(f"it has only {length} rows")
     ops = {node: step.graph.ops[step.position[node]] for node in span[0].members}
     if any(op.work is Work.GROUPED_MATMUL for op in ops.values()):

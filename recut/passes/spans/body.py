@@ -106,8 +106,9 @@ class LoopWriter:
         """What one tile has of a dimension: a share of it, or the sum of that tile's own counts."""
         if counts := self._axis.own_counts(size):
             if size not in self._sums:
-                add = lambda *pair: self._graph.call_function(_aten.add.int, pair)  # noqa: E731
-                self._sums[size] = functools.reduce(add, [self._tile(count, COUNTS) for count in counts])
+                self._sums[size], *others = (self._tile(count, COUNTS) for count in counts)
+                for other in others:
+                    self._sums[size] = self._graph.call_function(_aten.add.int, (self._sums[size], other))
             return self._sums[size]
         if (per_step := quotient(size, self.tiling.length)) is None:
             raise NotApplicable("the tiles do not divide one of its tensors")
