@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import io
 import json
 import os
@@ -120,7 +119,7 @@ def fit(
     as_json: Json = False,
 ) -> None:
     """Say whether a training job fits on a GPU, and if not, what would. It needs no GPU and no weights."""
-    with _failing_apart(), _refusing(), _without_collector():
+    with _failing_apart(), _refusing():
         job = Job(
             card=parse_card(gpu, memory),
             batch=None if batch is None else parse_count("--batch", batch),
@@ -177,7 +176,7 @@ def trace(
     The function is called with no arguments, on the chosen device, inside a simulated default process group. Its inputs
     are a tensor, a tuple of arguments or a dict of keywords, with the batch first and the sequence second.
     """
-    with _refusing(), text.progress() as progress, _without_collector():
+    with _refusing(), text.progress() as progress:
         rewriting = _rewriting(rewrites, outputs, accumulate)
         options = parse_options(_options(others, policy, blocks, budget=budget, hardware=hardware, **rewriting))
         progress("importing PyTorch and the model")
@@ -344,18 +343,6 @@ def _refusing() -> Iterator[None]:
     except (DumpError, OptionError, PlanError) as error:  # only a damaged dump gives a plan that is not valid
         text.note(f"recut: {error}")
         raise typer.Exit(_BAD_INPUT) from None
-
-
-@contextlib.contextmanager
-def _without_collector() -> Iterator[None]:
-    """Imports and traces make many objects that all stay alive, and collecting would take a sixth of their time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @contextlib.contextmanager

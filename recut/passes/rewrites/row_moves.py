@@ -13,6 +13,7 @@ from recut.compat.distributed import wait_op
 from recut.compat.meta import FAKE_VALUE
 from recut.compat.nodes import node_argument, sympy_expression
 from recut.ops import WAIT, aten
+from recut.ops.schema import ALL_TO_ALL
 from recut.passes.drafts import Draft, NotApplicable, fake, gives_tensor, shape_of_node
 from recut.passes.nodes import name_of_node, view_chain
 from recut.passes.tiling.body import constant_of
@@ -66,7 +67,7 @@ def _moving(node: fx.Node, name: str, args: Sequence[Any]) -> RowMove | None:
         return RowMove("mask", node, args[0], args[1])
     if name == "aten::where" and gives_tensor(args[1]) and constant_of(args[1]) == 0 and gives_tensor(args[2]):
         return RowMove("mask", node, args[2], args[0])
-    if name == "_c10d_functional::all_to_all_single":
+    if name == ALL_TO_ALL:
         sizes = fx.map_arg(args[1:3], lambda size: sympy_expression(size.meta[FAKE_VALUE]))
         return RowMove("exchange", node, args[0], (args[3], *map(list, sizes)))
     return None
