@@ -11,7 +11,7 @@ from torch import nn
 from benchmarks.model import LanguageModel, Shape
 from recut.compat.modes import ObserverMode
 from recut.compat.nodes import op_name
-from recut.passes.tiling.program import Part, decode_program
+from recut.passes.loops.program import Part, decode_program
 
 ROOT = Path(__file__).parent.parent
 TINY = Shape(blocks=3, width=32, heads=2, experts=4, top_k=2, vocab=64, batch=2, seq=32)

@@ -53,13 +53,15 @@ def _attend(
 ) -> Any:
     operands, mask = (query, key, value), attn_mask
     if mask is not None and mask.dtype is torch.bool:
-        kept, hidden = (torch.scalar_tensor(it, dtype=query.dtype, device=query.device) for it in (0, -math.inf))
+        kept, hidden = (torch.scalar_tensor(fill, dtype=query.dtype, device=query.device) for fill in (0, -math.inf))
         mask = torch.where(mask, kept, hidden)
-    is_dense = all(it.dim() == 4 and it.stride(-1) == 1 and it.shape[0] == query.shape[0] for it in operands)
+    is_dense = all(
+        operand.dim() == 4 and operand.stride(-1) == 1 and operand.shape[0] == query.shape[0] for operand in operands
+    )
     is_grouped = is_dense and query.shape[1] != key.shape[1]
     if is_dense and mask is None and (enable_gqa or not is_grouped) and _suits_flash(capability, operands, is_causal):
         width = query.shape[-1]
-        padded = [F.pad(it, (0, -width % _ALIGNMENT)) if width % _ALIGNMENT else it for it in operands]
+        padded = [F.pad(operand, (0, -width % _ALIGNMENT)) if width % _ALIGNMENT else operand for operand in operands]
         result = _aten._scaled_dot_product_flash_attention(*padded, dropout_p, is_causal, scale=scale)[0]
         return result[..., :width] if width % _ALIGNMENT else result
     if (
@@ -68,7 +70,7 @@ def _attend(
         and _suits_efficient(capability, operands)
     ):
         bias = None if mask is None else _aligned(mask).expand(*query.shape[:3], key.shape[2])
-        trains = torch.is_grad_enabled() and any(it.requires_grad for it in operands)
+        trains = torch.is_grad_enabled() and any(operand.requires_grad for operand in operands)
         efficient = _aten._scaled_dot_product_efficient_attention
         return efficient(*operands, bias, trains, dropout_p, is_causal, scale=scale)[0]
     unfused = _aten._scaled_dot_product_attention_math
@@ -86,7 +88,7 @@ def _suits_flash(capability: tuple[int, int], operands: tuple[Tensor, Tensor, Te
 def _suits_efficient(capability: tuple[int, int], operands: tuple[Tensor, Tensor, Tensor]) -> bool:
     dtype = operands[0].dtype
     dtypes = (torch.float32, *(_HALVES if capability >= AMPERE else [torch.float16]))
-    is_aligned = all(it.shape[-1] * dtype.itemsize % 16 == 0 for it in operands)
+    is_aligned = all(operand.shape[-1] * dtype.itemsize % 16 == 0 for operand in operands)
     return torch.backends.cuda.mem_efficient_sdp_enabled() and dtype in dtypes and is_aligned
 
 

@@ -87,5 +87,5 @@ def _fold_on_cpu(folder: Any, node: Any, run_node: Any = UniformValueConstantFol
 class _OnCpu(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(
-            *args, **{key: torch.device("cpu") if key == "device" else it for key, it in (kwargs or {}).items()}
+            *args, **{key: torch.device("cpu") if key == "device" else value for key, value in (kwargs or {}).items()}
         )

@@ -129,7 +129,9 @@ class FakeCopies:
         tables: list[dict[str, Any]] = [
             table for one in modules for table in (vars(one), one._parameters, one._buffers)
         ]
-        held = [(table, name, it) for table in tables for name, it in table.items() if name not in MODULE_INTERNALS]
+        held = [
+            (table, name, value) for table in tables for name, value in table.items() if name not in MODULE_INTERNALS
+        ]
         replaced = [entry for entry in held if any(map(torch.is_tensor, tree_leaves(entry[2])))]
         try:
             for table, name, original in replaced:

@@ -57,7 +57,9 @@ def make_dump(
     hardware = options.hardware or default_hardware(graph.device)
     # An Inductor setting may be any object. No plan depends on one, so its type's name will do.
     plain = (bool, int, float, str, type(None))
-    inductor = tuple((name, it if type(it) in plain else type(it).__name__) for name, it in options.inductor)
+    inductor = tuple(
+        (name, setting if type(setting) in plain else type(setting).__name__) for name, setting in options.inductor
+    )
     return Dump(
         error=None if isinstance(plan, Plan) else str(plan),
         options=dataclasses.replace(options, dump=None, hardware=hardware, inductor=inductor),

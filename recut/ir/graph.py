@@ -114,6 +114,10 @@ class ModuleCall:
     kind: str  # the module's class, with its Python module
     parent: int = -1  # the call that made it, or -1
 
+    @staticmethod
+    def of(path: str, kind: type, parent: int = -1) -> ModuleCall:
+        return ModuleCall(path, f"{kind.__module__}.{kind.__qualname__}", parent)
+
 
 @dataclass(frozen=True, slots=True)
 class Op:
@@ -279,8 +283,8 @@ class Graph:
     def alternatives_by_setting(self) -> dict[tuple[str, str, int], list[int]]:
         """The alternatives that a plan takes together, by their rewrite, form and tile count."""
         settings: dict[tuple[str, str, int], list[int]] = {}
-        for index, it in enumerate(self.alternatives):
-            settings.setdefault((it.rewrite, it.form, it.tiles), []).append(index)
+        for index, offer in enumerate(self.alternatives):
+            settings.setdefault((offer.rewrite, offer.form, offer.tiles), []).append(index)
         return settings
 
     def without_overlaps(self, wanted: Iterable[int]) -> tuple[int, ...]:

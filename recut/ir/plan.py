@@ -102,7 +102,7 @@ class Plan:
         budget = f" of a budget of {show_bytes(self.budget_bytes)}" if self.budget_bytes else ""
         kinds = Counter(kind for kind, _ in self.regions)
         regions = ", ".join(f"{count} {kind}" for kind, count in kinds.items()) or "none"
-        stored = Counter((it.save_method.upper(), it.packed) for it in self.saved if it.save_method)
+        stored = Counter((tensor.save_method.upper(), tensor.packed) for tensor in self.saved if tensor.save_method)
         methods = "".join(
             f", {count} of them packed as {name}, which is lossy" if is_lossy else f", {count} of them by {name}"
             for (name, is_lossy), count in stored.items()

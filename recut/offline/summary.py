@@ -176,7 +176,7 @@ def rewrite_groups(dump: Dump) -> list[RewriteGroup]:
     facts += [(path, (name, "taken", description)) for name, path, description in dump.plan.rewrites]
     taken = {(name, path) for name, path, _ in dump.plan.rewrites}
     replaced = {at: graph.alternatives[index].rewrite for index in chosen for at in graph.alternatives[index].span}
-    offered = {line[:2]: index for index, it in enumerate(graph.alternatives) for line in it.lines}
+    offered = {line[:2]: index for index, offer in enumerate(graph.alternatives) for line in offer.lines}
     for (name, path), index in offered.items():
         if (name, path) not in taken:
             facts.append((path, (name, "not taken", _why_not_taken(dump, index, replaced))))

@@ -43,7 +43,7 @@ def tensor_rows(dump: Dump) -> dict[int, TensorRow]:
     saves, outputs, producers = set(plan.schedule.saves), set(graph.outputs), graph.producers()
     replays = Counter(plan.schedule.steps)
     why_saved, why_replayed = ({t.name: t.reason for t in tensors} for tensors in (plan.saved, plan.replayed))
-    stored = {it.name: (it.save_method, it.bytes) for it in plan.saved if it.save_method}
+    stored = {tensor.name: (tensor.save_method, tensor.bytes) for tensor in plan.saved if tensor.save_method}
     rows = {}
     for index, value in enumerate(graph.values):
         op = graph.ops[producers[index]] if producers[index] >= 0 else None

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from recut.compat.aliases import OpOverload
@@ -63,3 +64,8 @@ def element_count(tensor: Tensor) -> int:
     """A tensor's elements, with each symbolic size at its traced value, or at a guess if it depends on data."""
     sizes = (size if isinstance(size, int) else size_hint(size) for size in tensor.shape)
     return math.prod(_UNKNOWN_SIZE if size is None else size for size in sizes)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """A dtype as the planner's graph spells it."""
+    return str(dtype).removeprefix("torch.")

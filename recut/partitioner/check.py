@@ -29,10 +29,10 @@ def check(graph: Graph, plan: Plan, exact: Collection[int] = ()) -> None:
     if sorted(index for index in steps if whole.ops[index].backward) != backward:
         raise PlanError("the plan does not run each backward op exactly once")
     _check_forward(whole, forward, saves)
-    _check_waits(whole, steps, {it.load for it in stand_ins if it.method.is_asynchronous})
+    _check_waits(whole, steps, {way.load for way in stand_ins if way.method.is_asynchronous})
     present = {index for index, value in enumerate(whole.values) if value.owner not in (Owner.STEP, Owner.STATE)}
     present.update(saves)
-    lossy = {it.stand_in for it in stand_ins if it.method.is_lossy}
+    lossy = {way.stand_in for way in stand_ins if way.method.is_lossy}
     for index in steps:
         op = whole.ops[index]
         if op.pin and not op.backward:

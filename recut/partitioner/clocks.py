@@ -50,7 +50,7 @@ class Clocks:
 def run_clocks(expanded: ExpandedSchedule, costs: Costs, hardware: Hardware) -> Clocks:
     """The clocks of a schedule. `costs` are those of its graph."""
     graph, clocks, ends = expanded.graph, Clocks(), dict[int, int]()
-    copies = {op: it.value for it in expanded.stand_ins if it.method.is_asynchronous for op in (it.store, it.load)}
+    copies = {op: way.value for way in expanded.stand_ins if way.method.is_asynchronous for op in (way.store, way.load)}
     offloaded, on_host = set(copies.values()), 0
     passes = (expanded.forward, {*expanded.saves, *graph.outputs}), (expanded.steps, graph.backward_results())
     for steps, results in passes:

@@ -31,8 +31,8 @@ def describe(timed: TimedSchedule, rewrite_ns: int = 0, rewrite_flops: int = 0) 
     replays = [index for index in schedule.steps if not graph.ops[index].backward]
     plain = simulate(costs, [index for index in schedule.steps if graph.ops[index].backward], graph.gradients)
     stores = timed.expanded.stand_ins
-    storing_ns = sum(costs.time_ns[it.store] for it in stores)
-    storing_ns += sum(costs.move_ns(costs.bytes[it.value]) for it in stores if not it.method.is_asynchronous)
+    storing_ns = sum(costs.time_ns[way.store] for way in stores)
+    storing_ns += sum(costs.move_ns(costs.bytes[way.value]) for way in stores if not way.method.is_asynchronous)
     hidden_ns, stalled_ns = (timed.clocks.hidden_ns, timed.clocks.stalled_ns) if schedule.waits else (0, 0)
     serial_ns = max(0, timed.backward.time_ns - plain.time_ns) + storing_ns + rewrite_ns
     flops = sum(evaluate(graph.ops[i].flops, prepared.symbols) for i in replays if graph.ops[i].work in PRODUCTS)
@@ -93,7 +93,7 @@ def _tensor(prepared: PreparedGraph, value: int, reason: str) -> PlannedTensor:
 
 
 def _saved_tensors(timed: TimedSchedule) -> tuple[PlannedTensor, ...]:
-    prepared, stored = timed.prepared, {it.value: it for it in timed.expanded.stand_ins}
+    prepared, stored = timed.prepared, {way.value: way for way in timed.expanded.stand_ins}
 
     def saved(value: int) -> PlannedTensor:
         whole = _tensor(prepared, value, _why_saved(prepared, value))
@@ -135,7 +135,9 @@ def _why_replayed(prepared: PreparedGraph, value: int, reader: Op | None) -> str
 
 
 def _why_saved(prepared: PreparedGraph, value: int) -> str:
-    is_suited = any(it.is_lossy and it.suits(prepared.graph.values[value]) for it in prepared.options.save_methods)
+    is_suited = any(
+        method.is_lossy and method.suits(prepared.graph.values[value]) for method in prepared.options.save_methods
+    )
     exact = is_suited and prepared.exact.get(value)
     return _why_not_replayed(prepared, value) + (f"; exact, as {exact}" if exact else "")
 
@@ -178,13 +180,18 @@ def _own_bytes(graph: Graph, plan: Plan, values: Iterable[int]) -> int:
 
 def spell(options: Mapping[str, Any]) -> str:
     """Options as Python keywords."""
-    return ", ".join(f"{name}={it if isinstance(it, bool) else json.dumps(it)}" for name, it in options.items())
+    return ", ".join(
+        f"{name}={value if isinstance(value, bool) else json.dumps(value)}" for name, value in options.items()
+    )
 
 
 def advice_on_peak(graph: Graph, options: Options, lowest: Plan) -> tuple[list[str], dict[str, Any]]:
     """The notes and the options for `budget_error`: what could not be captured or tiled, and the obstacles."""
     obstacles = find_obstacles(graph, options, lowest)
-    notes = [*(obstacle.note for obstacle in obstacles), *(f"{it}." for it in (*lowest.notes, *notes_on_heads(graph)))]
+    notes = [
+        *(obstacle.note for obstacle in obstacles),
+        *(f"{note}." for note in (*lowest.notes, *notes_on_heads(graph))),
+    ]
     return notes, {name: value for obstacle in obstacles for name, value in obstacle.options.items()}
 
 

@@ -70,15 +70,15 @@ class Offloading:
 
     def timed(self, copies: Sequence[_PlannedCopy]) -> TimedSchedule:
         schedule = self._schedule
-        loads = sorted([*schedule.loads, *((it.load, it.value) for it in copies)], key=lambda pair: pair[0])
+        loads = sorted([*schedule.loads, *((copy.load, copy.value) for copy in copies)], key=lambda pair: pair[0])
         return TimedSchedule(
             self._prepared,
             dataclasses.replace(
                 schedule,
-                stored=(*schedule.stored, *((it.value, Offload.name) for it in copies)),
+                stored=(*schedule.stored, *((copy.value, Offload.name) for copy in copies)),
                 loads=tuple(loads),
-                offloads=tuple((it.value, it.start, it.release) for it in copies),
-                waits=tuple(sorted((it.first_read, it.value) for it in copies)),
+                offloads=tuple((copy.value, copy.start, copy.release) for copy in copies),
+                waits=tuple(sorted((copy.first_read, copy.value) for copy in copies)),
             ),
         )
 
@@ -86,7 +86,7 @@ class Offloading:
         """With no more copies than it takes to stay within a limit, which all of them do."""
         copies = self.chosen(multiple)
         count = bisect.bisect_left(
-            range(len(copies)), True, key=lambda it: self.timed(copies[:it]).peak_bytes <= limit_bytes
+            range(len(copies)), True, key=lambda length: self.timed(copies[:length]).peak_bytes <= limit_bytes
         )
         return self.timed(copies[:count])
 
@@ -106,7 +106,7 @@ def _possible_copies(prepared: PreparedGraph, schedule: Schedule) -> list[_Plann
     least = max(1, max((costs.bytes[value] for value in saves), default=0) // _SMALL)
     held_by = _held_by_blocks(prepared, schedule)
     # The segments during which copies run. A wrapper starts and waits for its copies only where a block does.
-    blocks = opens if graph.blocks is None else [segment[it.start] for it in graph.blocks]
+    blocks = opens if graph.blocks is None else [segment[block.start] for block in graph.blocks]
     carriers = sorted(set(opens).intersection(blocks))
     copies = []
     for value in sorted(saves):
@@ -120,7 +120,7 @@ def _possible_copies(prepared: PreparedGraph, schedule: Schedule) -> list[_Plann
         if max(during, ahead) < len(carriers):
             times = last_op[own], last_op[carriers[during]], opens[carriers[ahead]], first_read
             copies.append(_PlannedCopy(value, costs.bytes[value], *times, carriers[during]))
-    return sorted(copies, key=lambda it: (it.segment, -it.bytes, it.first_read))
+    return sorted(copies, key=lambda copy: (copy.segment, -copy.bytes, copy.first_read))
 
 
 def _windows(prepared: PreparedGraph, schedule: Schedule) -> list[int]:
@@ -176,8 +176,8 @@ def offloading_for_free(prepared: PreparedGraph, candidate: Candidate) -> TimedS
 def lowest_offloading(prepared: PreparedGraph, candidates: Iterable[Candidate]) -> TimedSchedule:
     """The lowest peak that offloading gives any of some candidates, with no more copies than that takes."""
     ways = [Offloading(prepared, candidate) for candidate in candidates]
-    peaks = [it.timed(it.chosen(math.inf)).peak_bytes for it in ways]
-    lowest = [it for it, peak_bytes in zip(ways, peaks, strict=True) if peak_bytes == min(peaks)]
+    peaks = [offloading.timed(offloading.chosen(math.inf)).peak_bytes for offloading in ways]
+    lowest = [offloading for offloading, peak_bytes in zip(ways, peaks, strict=True) if peak_bytes == min(peaks)]
     return lowest[-1].least(math.inf, min(peaks))
 
 

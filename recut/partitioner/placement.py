@@ -86,8 +86,10 @@ class _Placement:
         blockers: dict[int, list[int]] = {}  # for each op that can move, those of its run that must then move too
         for op in sorted(self._members[source], key=self._position.__getitem__, reverse=is_sinking):
             linked = self._successors(op) if is_sinking else self._predecessors(op)
-            passed = [it for it in linked if (self.slot[it] < target if is_sinking else self.slot[it] > target)]
-            if self._stretch[op] == self._stretch[gate] and all(it in blockers for it in passed):
+            passed = [
+                other for other in linked if (self.slot[other] < target if is_sinking else self.slot[other] > target)
+            ]
+            if self._stretch[op] == self._stretch[gate] and all(other in blockers for other in passed):
                 blockers[op] = passed
         neighbours = {op: list(passed) for op, passed in blockers.items()}
         for op, passed in blockers.items():
@@ -138,7 +140,7 @@ class _Placement:
         return [reader for value in self._costs.outputs[op] for reader in self._readers.get(value, ())]
 
     def _predecessors(self, op: int) -> list[int]:
-        return [it for value in self._costs.inputs[op] if (it := self._costs.producer[value]) in self.slot]
+        return [maker for value in self._costs.inputs[op] if (maker := self._costs.producer[value]) in self.slot]
 
 
 def _reach(seed: int, edges: Mapping[int, Sequence[int]]) -> frozenset[int]:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from recut.errors import BudgetError, OptionError, show_bytes
-from recut.ir.graph import Graph, Kernel
+from recut.ir.graph import Graph, Kernel, RecordedBlock
 from recut.ir.plan import NOTHING_AGREED, Agreement, Plan, Schedule
 from recut.options import DeviceShare, Options, ReplayTransport
 from recut.partitioner.check import check
@@ -88,34 +88,55 @@ class Planner:
         return self.best(replace(options, budget="min"))  # where the search among them ends depends on the budget
 
     def _schedule(self, options: Options, chosen: Chosen) -> TimedSchedule | None:
+        """The best schedule with some alternatives, or None if they do not go together."""
         if chosen not in self._prepared:
             self._prepared[chosen] = prepare_rewritten(self._graph, chosen, options, self._sizes)
         if (prepared := copy.copy(self._prepared[chosen])) is None:
             return None
-        prepared.options, budget, transport = options, options.budget, self._agreed.replayed
-        if budget is None:
+        prepared.options, transport = options, self._agreed.replayed
+        if options.budget is None:
             return offloading_for_free(prepared, _by_policy(prepared, transport))
-        blocks, problems, floors = prepared.graph.blocks, _problems(prepared, transport), list[Candidate]()
-        is_trivial = not prepared.problem.forward or not prepared.problem.backward
-        if is_trivial or (blocks is None and prepared.spanning()):
-            floors.append(_by_policy(prepared, transport))
-            if isinstance(budget, int) and prepared.peak_bytes(floors[0]) <= budget:
-                return _overlapped(timed_candidate(prepared, floors[0]))
-        if is_trivial:
-            return _overlapped(_lowest(prepared, floors))
-        must_chain = any(block.must_chain for block in blocks or ())
-        may_chain = must_chain or problems[-1].kept == prepared.problem.kept
-        # A wrapper cannot nest, so in a recorded step a chunk stands for the tightest plans.
-        chunk = as_chunk(problems[-1], blocks or ()) if may_chain else None
-        for problem in () if chunk and must_chain else problems:
-            if (key := (chosen, problem.kept)) not in self._frontiers:
-                self._frontiers[key] = Frontier(prepared, problem, nest=blocks is None and transport is None)
-            if isinstance(budget, int) and (found := _fastest(prepared, self._frontiers[key], budget)):
-                return found
-            floors += _floors(prepared, self._frontiers[key])
-        if floors and budget == "min" and blocks is not None and not any(block.is_compiled for block in blocks):
+        if not prepared.problem.forward or not prepared.problem.backward:  # there is nothing to search
+            candidate = _by_policy(prepared, transport)
+            return _if_it_fits(prepared, candidate) or _lowest(prepared, [candidate])
+        if prepared.graph.blocks is None:
+            return self._for_one_graph(prepared, chosen)
+        return self._for_recorded_step(prepared, chosen, prepared.graph.blocks)
+
+    def _for_one_graph(self, prepared: PreparedGraph, chosen: Chosen) -> TimedSchedule:
+        """A region that spans segments is outside what a frontier sees, so the policy's own cut is tried first."""
+        transport = self._agreed.replayed
+        by_policy = [_by_policy(prepared, transport)] if prepared.spanning() else []
+        if by_policy and (found := _if_it_fits(prepared, by_policy[0])):
+            return found
+        found, floors = self._search(prepared, chosen, _problems(prepared, transport), nest=transport is None)
+        return found or _lowest(prepared, [*by_policy, *floors])
+
+    def _for_recorded_step(
+        self, prepared: PreparedGraph, chosen: Chosen, blocks: Sequence[RecordedBlock]
+    ) -> TimedSchedule:
+        """A wrapper cannot nest, so here a chunk stands for the tightest plans."""
+        problems, must_chain = _problems(prepared, self._agreed.replayed), any(block.must_chain for block in blocks)
+        chunk = as_chunk(problems[-1], blocks) if must_chain or problems[-1].kept == prepared.problem.kept else None
+        if chunk and must_chain:
+            return _lowest(prepared, [chunk])
+        found, floors = self._search(prepared, chosen, problems, nest=False)
+        if prepared.options.budget == "min" and not any(block.is_compiled for block in blocks):
             floors = [_with_every_wrapper(problems[-1])]  # it holds the least of what no recording sees, such as a pool
-        return _overlapped(_lowest(prepared, [*floors, *filter(None, [chunk])]))
+        return found or _lowest(prepared, [*floors, *filter(None, [chunk])])
+
+    def _search(
+        self, prepared: PreparedGraph, chosen: Chosen, problems: Sequence[Problem], nest: bool
+    ) -> tuple[TimedSchedule | None, list[Candidate]]:
+        """The fastest schedule of the first problem that fits the budget, if any does, and the lowest candidates."""
+        budget, floors = prepared.options.budget, list[Candidate]()
+        for problem in problems:
+            if (key := (chosen, problem.kept)) not in self._frontiers:
+                self._frontiers[key] = Frontier(prepared, problem, nest)
+            if isinstance(budget, int) and (found := _fastest(prepared, self._frontiers[key], budget)):
+                return found, floors
+            floors += _floors(prepared, self._frontiers[key])
+        return None, floors
 
 
 def _by_policy(prepared: PreparedGraph, transport: Collection[int] | None) -> Candidate:
@@ -175,7 +196,7 @@ def _fastest(prepared: PreparedGraph, frontier: Frontier, budget: int) -> TimedS
     found = [timed_candidate(prepared, fitting)] if fitting else []
     if can_offload(prepared) and frontier.peak_bytes(len(frontier) - 1) > budget:
         found += filter(None, [fastest_offloading(prepared, frontier, budget)])
-    return min(map(_overlapped, found), key=lambda it: it.time_ns, default=None)  # a hidden replay beats a copy
+    return min(map(_overlapped, found), key=lambda timed: timed.time_ns, default=None)  # a hidden replay beats a copy
 
 
 def _floors(prepared: PreparedGraph, frontier: Frontier) -> list[Candidate]:
@@ -183,7 +204,17 @@ def _floors(prepared: PreparedGraph, frontier: Frontier) -> list[Candidate]:
     return spread_candidates(frontier) if can_offload(prepared) else [frontier.candidate(frontier.floor)]
 
 
+def _if_it_fits(prepared: PreparedGraph, candidate: Candidate) -> TimedSchedule | None:
+    fits = isinstance(budget := prepared.options.budget, int) and prepared.peak_bytes(candidate) <= budget
+    return _overlapped(timed_candidate(prepared, candidate)) if fits else None
+
+
 def _lowest(prepared: PreparedGraph, candidates: Sequence[Candidate]) -> TimedSchedule:
+    return _overlapped(_lowest_alone(prepared, candidates))
+
+
+def _lowest_alone(prepared: PreparedGraph, candidates: Sequence[Candidate]) -> TimedSchedule:
+    """With no replay under a collective."""
     if can_offload(prepared):
         return lowest_offloading(prepared, candidates)
     return timed_candidate(prepared, min(candidates, key=prepared.peak_bytes))
@@ -215,12 +246,14 @@ def _over_budget(graph: Graph, prepared: PreparedGraph, plan: Plan, budget: int)
 def peak_with_every_wrapper(graph: Graph, options: Options, sizes: Mapping[str, int]) -> int:
     """The peak of a recorded step as it was recorded: with a wrapper around each block that keeps no matmul."""
     prepared = PreparedGraph(graph, options, sizes)
-    return _lowest(prepared, [_with_every_wrapper(_problems(prepared, None)[-1])]).peak_bytes
+    return _lowest_alone(prepared, [_with_every_wrapper(_problems(prepared, None)[-1])]).peak_bytes
 
 
 def _with_every_wrapper(problem: Problem) -> Candidate:
     boundaries = frozenset(value for value, home in enumerate(problem.home) if home < 0)
-    return evaluate_choice(problem, Choice(boundaries, wrapped=frozenset(it.marker for it in problem.wrappers or ())))
+    return evaluate_choice(
+        problem, Choice(boundaries, wrapped=frozenset(wrapper.marker for wrapper in problem.wrappers or ()))
+    )
 
 
 def chunk_fits(graph: Graph, options: Options, sizes: Mapping[str, int]) -> bool:

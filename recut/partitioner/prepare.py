@@ -110,8 +110,8 @@ class PreparedGraph:
     def keeping(self, values: frozenset[int]) -> Problem:
         """The problem in which these values are never replayed, unless a region drops them."""
         problem, outputs = self.problem, self.costs.outputs
-        always = [it for it in problem.wrappers or () if it.must_wrap]
-        replayed = {value for it in always for op in (*it.ops, *it.later_ops) for value in outputs[op]}
+        always = [wrapper for wrapper in problem.wrappers or () if wrapper.must_wrap]
+        replayed = {value for wrapper in always for op in (*wrapper.ops, *wrapper.later_ops) for value in outputs[op]}
         return dataclasses.replace(problem, kept=problem.kept | (values - problem.dropped - replayed))
 
     def agreeing(self, transport: Collection[int]) -> Problem:

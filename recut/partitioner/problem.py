@@ -109,19 +109,19 @@ class Problem:
     @functools.cached_property
     def stand_in_at(self) -> dict[int, StandIn]:
         """The stand-ins by their own positions among the values."""
-        return {it.stand_in: it for it in self.stand_ins}
+        return {way.stand_in: way for way in self.stand_ins}
 
     @functools.cached_property
     def stand_ins_of(self) -> dict[int, list[StandIn]]:
         """The stand-ins of each value that has any."""
         by_value: dict[int, list[StandIn]] = {}
-        for it in self.stand_ins:
-            by_value.setdefault(it.value, []).append(it)
+        for way in self.stand_ins:
+            by_value.setdefault(way.value, []).append(way)
         return by_value
 
     def stored_values(self, stored: Iterable[int]) -> dict[int, StandIn]:
         """Some stand-ins, by the values that they stand for."""
-        return {it.value: it for it in map(self.stand_in_at.__getitem__, stored)}
+        return {way.value: way for way in map(self.stand_in_at.__getitem__, stored)}
 
 
 class Choice(NamedTuple):
@@ -195,7 +195,7 @@ def _storage_kinds(graph: Graph) -> tuple[int, ...]:
     makers = (op for op in graph.ops if op.kernel is Kernel.FUSED or op.work is Work.MATMUL)
     own = {value for op in makers for value in op.outputs}.difference(graph.outputs, graph.gradients)
     own.difference_update(*(op.inputs + op.outputs for op, plain in zip(graph.ops, is_plain, strict=True) if not plain))
-    return number_kinds([(it.dtype, it.bytes) if at in own else 0 for at, it in enumerate(graph.values)])
+    return number_kinds([(value.dtype, value.bytes) if at in own else 0 for at, value in enumerate(graph.values)])
 
 
 def number_kinds(kinds: Iterable[Hashable]) -> tuple[int, ...]:

@@ -31,7 +31,7 @@ _SLOW = (TILE_ROWS, TILE_ATTENTION)  # they replay what a plain replay would, an
 _LEAST_SLOW_BYTES = 1 << 20  # "auto" tries those only for ops that write this much between them
 
 Chosen = tuple[int, ...]  # positions among a graph's alternatives, in ascending order
-Planner = Callable[[Chosen], TimedSchedule | None]  # plans with those alternatives; None if they do not go together
+PlanWith = Callable[[Chosen], TimedSchedule | None]  # it gives None if those alternatives do not go together
 
 
 class Attempt(NamedTuple):
@@ -79,7 +79,7 @@ class _Form(NamedTuple):
 
 
 def choose_alternatives(
-    graph: Graph, options: Options, symbols: Mapping[str, int], agreed: Agreement, plan: Planner
+    graph: Graph, options: Options, symbols: Mapping[str, int], agreed: Agreement, plan: PlanWith
 ) -> Attempt:
     """The best of the attempts that `plan` is asked to make."""
     forms, fixed = _forms(graph, options, symbols, agreed), agreed.alternatives or ()
@@ -93,7 +93,7 @@ def choose_alternatives(
         return True
 
     def best() -> Attempt:
-        return min(attempts.values(), key=lambda it: it.rank)
+        return min(attempts.values(), key=lambda made: made.rank)
 
     if forms and isinstance(options.budget, int) and _product_bytes(graph, symbols) <= 2 * options.budget:
         attempt(())
@@ -111,7 +111,7 @@ def choose_alternatives(
     tried: set[object] = set()  # each change is tried once, unless the peak has since come down
     while options.budget is not None and (len(attempts) < allowed or not best().fits):
         peak = None if best().has_room else best().rank[1]
-        fresh = (it for it in _neighbours(best(), forms) if (it.change, peak) not in tried)
+        fresh = (neighbour for neighbour in _neighbours(best(), forms) if (neighbour.change, peak) not in tried)
         if (neighbour := next(fresh, None)) is None:
             break
         tried.add((neighbour.change, peak))
@@ -215,8 +215,8 @@ def _neighbours(best: Attempt, forms: Sequence[_Form]) -> list[_Neighbour]:
     ordered = [*added, *resized, *removed] if is_short else [*resized, *removed, *added]
     if any(form.rewrite in _SLOW and not taken.isdisjoint(itertools.chain(*form.levels)) for form in forms):
         # Fewer tiles would tie with a peak that lies in another loop, and so would hide the gain of dropping that one.
-        slow = [it for it in (*added, *removed, *resized) if forms[it.change[0]].rewrite in _SLOW]
-        return list(dict.fromkeys([*(it for it in slow if is_short), *ordered]))
+        slow = [neighbour for neighbour in (*added, *removed, *resized) if forms[neighbour.change[0]].rewrite in _SLOW]
+        return list(dict.fromkeys([*(neighbour for neighbour in slow if is_short), *ordered]))
     return [*ordered, _Neighbour((-1, None), ())]
 
 
@@ -242,7 +242,7 @@ def replayed_in_tiles(graph: Graph, chosen: Chosen, symbols: Mapping[str, int]) 
         ops = [op for _, some in alternative.replacements for op in some]
         written = {value for op in ops for value in op.outputs}
         reason = f"{alternative.rewrite} computes it again, a tile at a time"
-        for op in (graph.ops[at] for at in alternative.span if any(it.backward and it.inner_kernels for it in ops)):
+        for op in (graph.ops[at] for at in alternative.span if any(own.backward and own.inner_kernels for own in ops)):
             if op.work in PRODUCTS and not op.backward and written.isdisjoint(op.outputs):
                 value = graph.values[op.outputs[0]]
                 size = evaluate(value.bytes, symbols)

@@ -44,15 +44,15 @@ def evaluate_choice(problem: Problem, choice: Choice) -> Candidate:
     backward = simulate(costs, steps, problem.backward_results, intact=intact)
     last_forward = problem.forward[-1] if problem.forward else -1
     whole = frozenset([value for value in backward.live_in if 0 <= costs.producer[value] <= last_forward])
-    used = [it for it in stored.values() if it.stand_in in backward.live_in]
-    stand_ins = frozenset([it.stand_in for it in used])
+    used = [way for way in stored.values() if way.stand_in in backward.live_in]
+    stand_ins = frozenset([way.stand_in for way in used])
     held = whole | stand_ins
     forward = simulate(
         costs, with_stores(problem.forward, used) if used else problem.forward, held | problem.forward_results
     )
     copied = sum([size for value, size in problem.copy_bytes.items() if value in backward.live_in])
     saved_bytes = copied + sum([costs.bytes[value] for value in held - problem.forward_results])
-    choice = choice._replace(saved=whole.union([it.value for it in used]), stored=stand_ins)
+    choice = choice._replace(saved=whole.union([way.value for way in used]), stored=stand_ins)
     return Candidate(choice, steps, starts, saved_bytes, forward, backward, copied, _hidden_ns(problem, steps))
 
 
@@ -73,7 +73,7 @@ def _hidden_ns(problem: Problem, steps: list[int]) -> int:
 
 def _feeding_exact(problem: Problem, steps: list[int]) -> set[int]:
     """The lossy stand-ins from which backward derives an exact value that it reads."""
-    costs, lossy = problem.costs, {it.load: it.stand_in for it in problem.stand_ins if it.method.is_lossy}
+    costs, lossy = problem.costs, {way.load: way.stand_in for way in problem.stand_ins if way.method.is_lossy}
     wanted: set[int] = set()
     found = set()
     for op in reversed(steps):
@@ -93,12 +93,12 @@ def schedule(problem: Problem, choice: Choice) -> tuple[list[int], list[int]]:
         evicted[kernel].append(value)
     present = set(problem.kept)
     present.update(choice.saved - problem.dropped)
-    stored = [it for it in problem.stored_values(choice.stored).values() if it.value in present]
-    loads = {it.value: it.load for it in stored}
+    stored = [way for way in problem.stored_values(choice.stored).values() if way.value in present]
+    loads = {way.value: way.load for way in stored}
     present.difference_update(loads)
-    present.update([it.stand_in for it in stored])
+    present.update([way.stand_in for way in stored])
     fleeting = problem.inlined.union(loads) if loads else problem.inlined
-    waiting = {it.marker: it for it in problem.wrappers or () if it.marker in choice.wrapped}
+    waiting = {wrapper.marker: wrapper for wrapper in problem.wrappers or () if wrapper.marker in choice.wrapped}
     steps: list[int] = []
     starts = []
     for kernel, (ops, needs, segment) in enumerate(problem.backward):

@@ -63,7 +63,7 @@ def add_stand_ins(
 
 def with_stores(forward: Sequence[int], stand_ins: Iterable[StandIn]) -> list[int]:
     """Forward's ops, which ascend, with each store in its place."""
-    placed = [(op, op) for op in forward] + [(it.after, it.store) for it in stand_ins]
+    placed = [(op, op) for op in forward] + [(way.after, way.store) for way in stand_ins]
     return [op for _, op in sorted(placed)]
 
 
@@ -73,8 +73,8 @@ def expand_schedule(graph: Graph, schedule: Schedule) -> ExpandedSchedule:
     chosen = [(value, SAVE_METHODS[name]) for value, name in schedule.stored]
     whole, stand_ins = add_stand_ins(graph, chosen, schedule.fused)
     starts = {value: start for value, start, _ in schedule.offloads}
-    stand_ins = tuple(it._replace(after=starts.get(it.value, it.after)) for it in stand_ins)
-    by_value, ops = {it.value: it for it in stand_ins}, list(whole.ops)
+    stand_ins = tuple(way._replace(after=starts.get(way.value, way.after)) for way in stand_ins)
+    by_value, ops = {way.value: way for way in stand_ins}, list(whole.ops)
     producers = graph.producers() if schedule.waits or schedule.offloads else []
 
     def wait(value: int) -> int:
@@ -85,7 +85,7 @@ def expand_schedule(graph: Graph, schedule: Schedule) -> ExpandedSchedule:
         return len(ops) - 1
 
     placed = [(index, 0, index) for index, op in enumerate(graph.ops) if not op.backward]
-    placed += [(it.after, 1, it.store) for it in stand_ins]
+    placed += [(way.after, 1, way.store) for way in stand_ins]
     placed += [(after, 2, wait(value)) for value, _, after in schedule.offloads]
     steps = [(position, 3, index) for position, index in enumerate(schedule.steps)]
     steps += [(position, 0 if value in starts else 2, by_value[value].load) for position, value in schedule.loads]

@@ -29,7 +29,7 @@ def schedule_of(prepared: PreparedGraph, candidate: Candidate) -> Schedule:
     return Schedule(
         saves=tuple(sorted([*choice.saved, *copies])),
         steps=tuple(steps),
-        stored=tuple((value, it.method.name) for value, it in problem.stored_values(sorted(choice.stored)).items()),
+        stored=tuple((value, way.method.name) for value, way in problem.stored_values(sorted(choice.stored)).items()),
         loads=tuple(loads),
         fused=prepared.options.compiler is Compiler.INDUCTOR,
         wrapped=tuple(at for at, block in blocks if not choice.wrapped.isdisjoint(prepared.costs.outputs[block.start])),
@@ -52,7 +52,9 @@ class TimedSchedule:
         self.backward = simulate(self.costs, self.expanded.steps, problem.backward_results, intact=self.intact)
         self.schedule = dataclasses.replace(schedule, overwrites=self.backward.overwrites)
         self.copy_bytes = sum(problem.copy_bytes.get(value, 0) for value in schedule.saves)
-        self.saved_bytes = self.copy_bytes + sum(self.costs.bytes[it] for it in self.held - problem.forward_results)
+        self.saved_bytes = self.copy_bytes + sum(
+            self.costs.bytes[value] for value in self.held - problem.forward_results
+        )
         self.own_peak_bytes = max(self.forward.peak_bytes, self.backward.peak_bytes) + self.copy_bytes
         self.peak_bytes = self.own_peak_bytes + prepared.others_bytes(self.saved_bytes)
 

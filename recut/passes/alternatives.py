@@ -19,11 +19,12 @@ from recut.compat.nodes import DataDependentError, binds_sizes
 from recut.ir.graph import Alternative, Graph, Op, Pin
 from recut.ops import WAIT, is_view
 from recut.options import Options
+from recut.passes.builder import GraphBuilder
 from recut.passes.drafts import Draft, JointStep, NotApplicable
-from recut.passes.lower import GraphBuilder, Lowered
+from recut.passes.loops.loop import set_tiles
+from recut.passes.lower import Lowered
 from recut.passes.nodes import name_of_node
 from recut.passes.origins import Origins
-from recut.passes.tiling.loop import set_tiles
 
 
 @dataclass(frozen=True)

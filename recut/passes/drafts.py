@@ -21,8 +21,9 @@ from recut.compat.operators import fake_mode_of, is_surely_contiguous
 from recut.ir.graph import Op, Owner, Pin, Work
 from recut.ir.sizes import evaluate
 from recut.ops import aten, is_built_in, is_view
+from recut.passes.builder import Descriptions
 from recut.passes.fake_results import FakeResults
-from recut.passes.lower import Descriptions, Lowered
+from recut.passes.lower import Lowered
 from recut.passes.nodes import name_of_node, tensors, view_chain
 from recut.passes.size_nodes import build_size
 

@@ -59,7 +59,7 @@ def record_origins(module: fx.GraphModule, inputs: Sequence[Any], roots: Sequenc
                     path = _path(key, source, paths)
                     if not path:
                         continue
-                    calls[call, key] = len(calls), ModuleCall(path, f"{kind.__module__}.{kind.__qualname__}", call)
+                    calls[call, key] = len(calls), ModuleCall.of(path, kind, call)
                 call = calls[call, key][0]
             value = node.meta.get(EXAMPLE_VALUE)
             mask = isinstance(value, torch.Tensor) and value.dtype is torch.bool

@@ -23,6 +23,7 @@ from recut.compat.autograd import (
 from recut.compat.tensors import storage_key
 from recut.ir.graph import Value
 from recut.ops import tensors_in
+from recut.ops.call import dtype_name
 from recut.runtime.saved_tensors import RemadeView, replace_save
 from recut.save_methods.base import Layout, SaveMethod
 from recut.save_methods.exactness import EXTREMA, MASK_ARGUMENTS, operator_of_node, reads_logits
@@ -69,7 +70,7 @@ class BlockSaves:
     def _may_keep(self, method: SaveMethod, node: Any, name: str, tensor: Tensor) -> bool:
         if not _is_activation(tensor) or tensor.untyped_storage().nbytes() % (_row_length(tensor) * tensor.itemsize):
             return False
-        dtype = str(tensor.dtype).removeprefix("torch.")
+        dtype = dtype_name(tensor.dtype)
         if not method.suits(Value(name, 0, dtype, tuple(tensor.shape), is_dense=True, is_mask=name in MASK_ARGUMENTS)):
             return False
         is_exact = next((exact for span, exact in self._spans if sequence_number(node) in span), None)

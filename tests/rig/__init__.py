@@ -98,7 +98,7 @@ def without_arithmetic():
     try:
         with (
             mock.patch("recut.runtime.replay.value_check._Comparison.failure", return_value=None),
-            mock.patch("recut.passes.tiling.needed_rows.NeededRows.find", return_value=None),
+            mock.patch("recut.passes.loops.needed_rows.NeededRows.find", return_value=None),
         ):
             yield
     finally:

@@ -72,7 +72,9 @@ def find_choices(dump: Dump, least_bytes: int, progress: replan.Progress) -> Cho
     return Choices(
         base_ns=base_ns,
         own=OtherPlan(own.name, {}, own.peak_bytes, own.added_time, _names(dump.plan.rewrites)),
-        policies=[OtherPlan(it.name, asked[it.name], it.peak_bytes, it.added_time) for it in policies],
+        policies=[
+            OtherPlan(policy.name, asked[policy.name], policy.peak_bytes, policy.added_time) for policy in policies
+        ],
         budgets=budgets,
         transport_budgets=others,
     )

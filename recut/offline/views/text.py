@@ -158,7 +158,11 @@ def print_details(summary: Summary) -> None:
             for m in modules
         ],
     )
-    left = [(it.rewrite, it.module or "-", it.status, it.detail) for it in summary.rewrites if it.status != "taken"]
+    left = [
+        (rewrite.rewrite, rewrite.module or "-", rewrite.status, rewrite.detail)
+        for rewrite in summary.rewrites
+        if rewrite.status != "taken"
+    ]
     _table("Rewrites that are not taken, or are limited", ("rewrite", "module", "status", "reason"), left)
     for title, marks in (("Regions", summary.regions), ("Wrappers", summary.wrappers)):
         _table(title, ("module", ">count", "kind"), [(m.module or "(root)", m.count, m.kind) for m in marks])
@@ -196,7 +200,7 @@ def print_answer(summary: Summary, largest: int | None, rows: Sequence[ComparedP
     if largest is not None:
         say(f"The largest batch that fits is {largest}." if largest else "Not even a batch of 1 fits.")
     print_headline(summary)
-    if summary.budget is not None and all(it.detail == MADE_WITHOUT for it in summary.rewrites):
+    if summary.budget is not None and all(rewrite.detail == MADE_WITHOUT for rewrite in summary.rewrites):
         say("This dump holds no rewrites. One that is made under a budget does, and may have a better plan.")
     if rows:
         _print_comparison(rows)

@@ -113,7 +113,7 @@ class _Search:
         """Follows the best eviction again and again. Kernels can tie for the peak, so a step may gain nothing."""
         for _ in range(_DESCENT_STEPS):
             evicting = [self.attempt(choice) for choice in self.evictions(candidate)[:_DESCENT_WIDTH]]
-            lowest = min(evicting, key=lambda it: (it.backward.peak_bytes, it.time_ns), default=None)
+            lowest = min(evicting, key=lambda entry: (entry.backward.peak_bytes, entry.time_ns), default=None)
             if lowest is None or lowest.backward.peak_bytes > candidate.backward.peak_bytes:
                 return
             candidate = lowest
@@ -157,6 +157,6 @@ class _Search:
         for entry in sorted(evicted):
             yield Choice(saved, held, evicted - {entry}, stored)
         for value in sorted(saved.union(replays).intersection(self.problem.stand_ins_of)):
-            ways = [it.stand_in for it in self.problem.stand_ins_of[value]]
+            ways = [way.stand_in for way in self.problem.stand_ins_of[value]]
             for way in ways:  # the one in use is given up, and any other takes its place
                 yield Choice(saved | {value}, held, evicted, stored.difference(ways) | ({way} - stored))

@@ -65,10 +65,10 @@ class MinCut:
             self._infinite += [(node[value], op_node[op]) for value in costs.inputs[op] if value in node]
             for value in costs.outputs[op]:
                 size = 0 if value in problem.forward_results else costs.bytes[value]
-                for it in problem.stand_ins_of.get(value, ()) if value not in problem.dropped else ():
-                    moved = (size if value in written else 2 * size) + 2 * costs.bytes[it.stand_in]
-                    method_ns = costs.time_ns[it.store] + costs.time_ns[it.load] + costs.move_ns(moved)
-                    self._stand_ins.append((it, len(self._finite), method_ns))
+                for way in problem.stand_ins_of.get(value, ()) if value not in problem.dropped else ():
+                    moved = (size if value in written else 2 * size) + 2 * costs.bytes[way.stand_in]
+                    method_ns = costs.time_ns[way.store] + costs.time_ns[way.load] + costs.move_ns(moved)
+                    self._stand_ins.append((way, len(self._finite), method_ns))
                 if value in problem.kept:
                     self._finite.append((_SOURCE, node[value], 0, size))
                 elif value in problem.dropped:
@@ -84,10 +84,10 @@ class MinCut:
         """What to save, and how, at `price` nanoseconds for each PRICE_UNIT bytes."""
         capacities = [ns + -(-size * price // PRICE_UNIT) for _, _, ns, size in self._finite]
         cheapest = {}  # the stand-in of each value that has one which costs less than a plain save
-        for it, edge, ns in self._stand_ins:
-            size = self._problem.costs.bytes[it.stand_in]
+        for way, edge, ns in self._stand_ins:
+            size = self._problem.costs.bytes[way.stand_in]
             if (capacity := ns + -(-size * price // PRICE_UNIT)) < capacities[edge]:
-                capacities[edge], cheapest[it.value] = capacity, it.stand_in
+                capacities[edge], cheapest[way.value] = capacity, way.stand_in
         edges = [(tail, head) for tail, head, _, _ in self._finite] + self._infinite
         side = source_side(self._nodes, edges, capacities + [sum(capacities) + 1] * len(self._infinite))
         producer, kept = self._problem.costs.producer, self._problem.kept

@@ -60,7 +60,7 @@ def recorded_menu(problem: Problem, score: Score, trials: int) -> list[Candidate
     for saved, stored in _knapsack(problem, wrapper):
         candidates += [evaluate_choice(problem, wrapped._replace(saved=saved | way, stored=stored)) for way in ways]
     best: list[Candidate] = []
-    for candidate in sorted(candidates, key=lambda it: (it.time_ns, len(it.choice.wrapped), score(it))):
+    for candidate in sorted(candidates, key=lambda entry: (entry.time_ns, len(entry.choice.wrapped), score(entry))):
         if not any(all(map(operator.le, score(other), score(candidate))) for other in best):
             best.append(candidate)
     return best
@@ -82,22 +82,22 @@ def _knapsack(problem: Problem, wrapper: Wrapper) -> list[tuple[frozenset[int], 
             continue
         size = sum(costs.bytes[value] for value in results)
         ways = [_Kept(size, costs.time_ns[op] - costs.move_ns(2 * size), results, frozenset())]  # it is kept as a copy
-        for it in problem.stand_ins_of.get(costs.outputs[op][0], ()):
-            gained_ns = costs.time_ns[op] - costs.time_ns[it.store] - costs.time_ns[it.load]
-            ways.append(_Kept(costs.bytes[it.stand_in], gained_ns, results, frozenset([it.stand_in])))
+        for way in problem.stand_ins_of.get(costs.outputs[op][0], ()):
+            gained_ns = costs.time_ns[op] - costs.time_ns[way.store] - costs.time_ns[way.load]
+            ways.append(_Kept(costs.bytes[way.stand_in], gained_ns, results, frozenset([way.stand_in])))
         sums = (
             _Kept(a.bytes + b.bytes, a.gained_ns + b.gained_ns, a.saved | b.saved, a.stored | b.stored)
             for a in best
             for b in ways
         )
         best = _pareto([*best, *sums])
-    return [(it.saved, it.stored) for it in best]
+    return [(kept.saved, kept.stored) for kept in best]
 
 
 def _pareto(points: list[_Kept]) -> list[_Kept]:
     """Those that gain more than any smaller one, thinned evenly."""
     front: list[_Kept] = []
-    for point in sorted(points, key=lambda it: (it.bytes, -it.gained_ns)):
+    for point in sorted(points, key=lambda kept: (kept.bytes, -kept.gained_ns)):
         if not front or point.gained_ns > front[-1].gained_ns:
             front.append(point)
     count = min(len(front), _MOST_CHOICES)
@@ -109,6 +109,10 @@ def as_chunk(problem: Problem, blocks: Sequence[RecordedBlock]) -> Candidate | N
     chained = problem.wrappers
     if not chained or not all(block.may_chain for block in blocks):
         return None
-    inside = {kernel.segment for kernel in problem.backward if any(it.marker in kernel.needs for it in chained)}
-    outside = frozenset(value for it in problem.backward if it.segment not in inside for value in it.needs)
-    return evaluate_choice(problem, Choice(outside, wrapped=frozenset(it.marker for it in chained), chained=True))
+    inside = {
+        kernel.segment for kernel in problem.backward if any(wrapper.marker in kernel.needs for wrapper in chained)
+    }
+    outside = frozenset(value for kernel in problem.backward if kernel.segment not in inside for value in kernel.needs)
+    return evaluate_choice(
+        problem, Choice(outside, wrapped=frozenset(wrapper.marker for wrapper in chained), chained=True)
+    )

@@ -24,10 +24,10 @@ from recut.ops import aten, is_built_in, is_view
 from recut.options import EXPERT_GRADIENT
 from recut.passes.alternatives import Offer, Site, declined_site
 from recut.passes.drafts import Draft, JointStep, NotApplicable, fake, gives_tensor, shape_of_node
+from recut.passes.heads.rows import row_shape
 from recut.passes.nodes import name_of_node, view_chain
+from recut.passes.patterns import TRANSPOSES, dimensions_of, product_of
 from recut.passes.rewrites.row_moves import RowMove, check_reversed, move_rows, row_move
-from recut.passes.tiling.body import product_of
-from recut.passes.tiling.rows import TRANSPOSES, dimensions_of, row_shape
 
 _aten = torch.ops.aten
 _FORM = "takes the routing weights' gradient from the experts' hidden rows"

@@ -7,6 +7,7 @@ from torch import fx
 from recut.options import EXPERT_GRADIENT, SKIP_ROWS, TILE_ATTENTION, TILE_LOSS, TILE_ROWS, Compiler, Options
 from recut.passes.alternatives import Offered, Site, declined_site, offer_alternatives
 from recut.passes.drafts import JointStep
+from recut.passes.heads.head import find_heads
 from recut.passes.lower import Lowered
 from recut.passes.origins import Origins
 from recut.passes.rewrites.expert_gradient import expert_sites
@@ -14,7 +15,6 @@ from recut.passes.rewrites.tile_attention import attention_sites
 from recut.passes.rewrites.tile_loss import loss_sites
 from recut.passes.rewrites.tile_rows import exchange_sites, row_sites
 from recut.passes.spans.free_ops import FreeOps
-from recut.passes.tiling.region import find_heads
 
 _NOTHING_FOUND = {
     EXPERT_GRADIENT: "no product's rows are multiplied by routing weights that need a gradient",
@@ -44,6 +44,6 @@ def offer_rewrites(joint: fx.Graph, lowered: Lowered, origins: Origins, options:
         if rewrite == TILE_ROWS and not may_replay:
             sites[:0] = exchange_sites(step, free)
         sites += list(searches[rewrite]) or [declined_site(rewrite, "", _NOTHING_FOUND[rewrite])]
-    if SKIP_ROWS in allowed and all(isinstance(region, str) for _, region in heads):
+    if SKIP_ROWS in allowed and all(isinstance(head, str) for _, head in heads):
         sites.append(declined_site(SKIP_ROWS, "", "no head can run in tiles"))
     return offer_alternatives(step, sites, origins, options)

@@ -15,9 +15,9 @@ from recut.compat.nodes import node_argument, sympy_expression
 from recut.ops import WAIT, aten
 from recut.ops.schema import ALL_TO_ALL
 from recut.passes.drafts import Draft, NotApplicable, fake, gives_tensor, shape_of_node
+from recut.passes.heads.rows import row_shape
 from recut.passes.nodes import name_of_node, view_chain
-from recut.passes.tiling.body import constant_of
-from recut.passes.tiling.rows import CASTS, IDENTITIES, RESHAPES, are_equal, counts_up, row_shape
+from recut.passes.patterns import CASTS, IDENTITIES, RESHAPES, are_equal, constant_of, counts_up
 
 _aten = torch.ops.aten
 

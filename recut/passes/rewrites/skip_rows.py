@@ -25,20 +25,14 @@ from recut.ops import is_view
 from recut.ops.schema import names
 from recut.options import SKIP_ROWS, Options
 from recut.passes.drafts import Draft, NotApplicable, fake, gives_tensor, shape_of_node
+from recut.passes.heads.body import TileBody, kept_rows
+from recut.passes.heads.head import Exit, ExitKind, Head
+from recut.passes.heads.rows import RowLayout, row_slice
+from recut.passes.heads.writer import HeadLoop
+from recut.passes.loops.needed_rows import BREAK_EVEN_ROWS, host_read_launches
+from recut.passes.loops.program import Part
 from recut.passes.nodes import name_of_node
-from recut.passes.tiling.body import TileBody, constant_of, kept_rows
-from recut.passes.tiling.needed_rows import BREAK_EVEN_ROWS, host_read_launches
-from recut.passes.tiling.program import Part
-from recut.passes.tiling.region import Exit, ExitKind, Loop, WideRegion
-from recut.passes.tiling.rows import (
-    CASTS,
-    IDENTITIES,
-    RESHAPES,
-    RowLayout,
-    are_equal,
-    is_elementwise,
-    row_slice,
-)
+from recut.passes.patterns import CASTS, IDENTITIES, RESHAPES, are_equal, constant_of, is_elementwise
 
 _aten = torch.ops.aten
 _HEAD_PRODUCTS = 3  # one in forward and two in backward
@@ -73,35 +67,35 @@ def refusal(options: Options, product_flops: int, dtype: str, device: str) -> st
     return "the head is too small to pay for a host read of the rows"
 
 
-def through_masks(region: WideRegion) -> WideRegion:
-    """The region with its exits moved past the masks that follow them. It stays as it is unless all are masked."""
-    step, layouts = region.step, _row_results(region)
+def through_masks(head: Head) -> Head:
+    """The head with its exits moved past the masks that follow them. It stays as it is unless all are masked."""
+    step, layouts = head.step, _row_results(head)
     taken, masked = set[fx.Node](), set[fx.Node]()
     for node in layouts:
-        if not masked.isdisjoint(node.all_input_nodes) or (node not in region.exits and _is_mask(node, layouts)):
+        if not masked.isdisjoint(node.all_input_nodes) or (node not in head.exits and _is_mask(node, layouts)):
             masked.add(node)
     for node in reversed(layouts):
         if (node in masked and _is_mask(node, layouts)) or not taken.isdisjoint(step.users(node)):
             taken.add(node)
-    moved = copy.copy(region)
-    moved.exits = region.exits | {node: Exit(ExitKind.ROWS, layouts[node]) for node in layouts if node in taken}
+    moved = copy.copy(head)
+    moved.exits = head.exits | {node: Exit(ExitKind.ROWS, layouts[node]) for node in layouts if node in taken}
     moved.members = moved.find_members()
     # Backward may read a row's result on its way to the logits' gradient, as the derivative of a square does.
     readers = dict.fromkeys(layouts)
-    for node in region.in_pass(region.descendants(True, across=True), is_backward=True):
-        if not readers.keys().isdisjoint(node.all_input_nodes) and node not in region.exits:
+    for node in head.in_pass(head.descendants(True, across=True), is_backward=True):
+        if not readers.keys().isdisjoint(node.all_input_nodes) and node not in head.exits:
             readers[node] = None
     for node in reversed(readers):
         if (users := step.users(node)) and moved.members.issuperset(users):
             moved.members.add(node)
     needed = [node for node in moved.needed_exits(is_backward=False) if node in layouts]
-    return moved if all(node in masked and not is_view(node.target) for node in needed) else region
+    return moved if all(node in masked and not is_view(node.target) for node in needed) else head
 
 
-def _row_results(region: WideRegion) -> dict[fx.Node, RowLayout]:
+def _row_results(head: Head) -> dict[fx.Node, RowLayout]:
     """Forward's exits with one number a row, and what it computes from those row by row, in order."""
-    exits = {node: layout for node, (kind, layout) in region.exits.items() if kind is ExitKind.ROWS and not layout.axis}
-    following, found = region.in_pass(region.descendants(True, across=True), False), dict[fx.Node, RowLayout]()
+    exits = {node: layout for node, (kind, layout) in head.exits.items() if kind is ExitKind.ROWS and not layout.axis}
+    following, found = head.in_pass(head.descendants(True, across=True), False), dict[fx.Node, RowLayout]()
     own = set(following)
     for node in following:
         sources = [source for source in node.all_input_nodes if source in own]
@@ -125,7 +119,7 @@ def _is_mask(node: fx.Node, results: Mapping[fx.Node, RowLayout]) -> bool:
     return name_of_node(node) in _MASKS and any(size != 1 for source in others for size in shape_of_node(source))
 
 
-class SkippingLoop(Loop):
+class SkippingLoop(HeadLoop):
     """A loop that takes the rows which it needs as one more input, unless it needs them all."""
 
     def add_to(self, draft: Draft) -> list[fx.Node]:
@@ -134,8 +128,8 @@ class SkippingLoop(Loop):
         count, rows = len(self._exits), shape_of_node(next(iter(given.values())))[0]
         each = [_all_of(*map(supports.of, parts)) for _, parts in self._outputs]
         for at, node in enumerate(self._exits):
-            if slices := self._region.exits[node].layout.slices:  # nothing reads the rows that those leave out
-                kept = draft.shared(slices, functools.partial(kept_rows, draft, slices, self._region.seed))
+            if slices := self._head.exits[node].layout.slices:  # nothing reads the rows that those leave out
+                kept = draft.shared(slices, functools.partial(kept_rows, draft, slices, self._head.seed))
                 each[at] = _all_of(each[at], _literal(kept, True))
         if _any_of(*each[:count]) in (_EVERY_ROW, _NO_ROW):
             return self._run(draft, given)

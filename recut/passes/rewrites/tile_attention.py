@@ -17,6 +17,7 @@ from recut.ir.graph import PRODUCTS, Work
 from recut.options import TILE_ATTENTION
 from recut.passes.alternatives import Offer, Site
 from recut.passes.drafts import JointStep, NotApplicable, fake, shape_of_node
+from recut.passes.loops.program import Part
 from recut.passes.nodes import name_of_node, view_chain
 from recut.passes.spans.axis import Axis, may_split
 from recut.passes.spans.body import LoopWriter
@@ -24,7 +25,6 @@ from recut.passes.spans.costs import Tiling
 from recut.passes.spans.free_ops import FreeOps
 from recut.passes.spans.places import Place, Split, head_dimension, quotient, result_shapes, split_from
 from recut.passes.spans.runs import Run, find_spans
-from recut.passes.tiling.program import Part
 
 _MOST_GROUPS = 8
 

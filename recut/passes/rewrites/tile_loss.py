@@ -20,23 +20,23 @@ from recut.compat.aliases import tree_leaves
 from recut.compat.joint import decompositions_of, is_tangent
 from recut.compat.nodes import DataDependentError, node_argument
 from recut.ir.sizes import evaluate
+from recut.ops.call import dtype_name
 from recut.ops.schema import names
 from recut.options import SKIP_ROWS, TILE_LOSS, Options
 from recut.passes.alternatives import Offer, Site, declined_site
 from recut.passes.drafts import Draft, JointStep, NotApplicable, fake, gives_tensor, shape_of_node
+from recut.passes.heads.head import FoundHead, Head
+from recut.passes.heads.writer import HeadLoop, replaying_loops
+from recut.passes.loops.loop import is_loop, skips_rows
 from recut.passes.nodes import name_of_node, tensors
+from recut.passes.patterns import CASTS, IDENTITIES, RESHAPES, TRANSPOSES, constant_of
 from recut.passes.rewrites import skip_rows
-from recut.passes.tiling.body import constant_of
-from recut.passes.tiling.loop import is_loop, skips_rows
-from recut.passes.tiling.program import dtype_name
-from recut.passes.tiling.region import FoundRegion, Loop, WideRegion, replaying_loops
-from recut.passes.tiling.rows import CASTS, IDENTITIES, RESHAPES, TRANSPOSES
 
 TILE_COUNTS = (2, 4, 8, 16, 32, 64, 128, 256, 512)
 IN_FORWARD, REPLAYED = "makes the head's gradients in forward", "computes the logits again in backward"
 SKIPS_IN_EVERY_LOOP = "computes only the rows that count"
 _aten = torch.ops.aten
-_Form = Callable[[WideRegion, bool, type[Loop]], Offer]
+_Form = Callable[[Head, bool, type[HeadLoop]], Offer]
 _MEAN, _SUM = 1, 2  # a loss's `reduction`
 
 # Operators that are linear in their first tensor, in any one tensor, or in all the floats that they combine.
@@ -75,31 +75,31 @@ def _nll_loss(
     return stock(scores, labels, weights, _SUM, ignored)[0] / total, total
 
 
-def loss_sites(step: JointStep, regions: Iterable[FoundRegion], options: Options, is_compiled: bool) -> Iterator[Site]:
+def loss_sites(step: JointStep, heads: Iterable[FoundHead], options: Options, is_compiled: bool) -> Iterator[Site]:
     """Two sites for each head: one for each form."""
-    for seed, region in regions:
+    for seed, head in heads:
         path = step.path_of(seed)
-        if isinstance(region, str):
-            yield declined_site(TILE_LOSS, path, region)
+        if isinstance(head, str):
+            yield declined_site(TILE_LOSS, path, head)
             continue
         flops = evaluate(step.graph.ops[step.position[seed]].flops, step.symbols)
         refusal = skip_rows.refusal(options, flops, dtype_name(fake(seed).dtype), step.graph.device)
-        masked, skips = region if refusal else skip_rows.through_masks(region), False
+        masked, skips = head if refusal else skip_rows.through_masks(head), False
         for form in (_in_forward, _replayed):
             offer = None if refusal else _skipping(form, masked, is_compiled)
             skips |= offer is not None and bool(offer.along)
-            yield Site(TILE_LOSS, path, functools.partial(_offer, offer, form, region, is_compiled))
+            yield Site(TILE_LOSS, path, functools.partial(_offer, offer, form, head, is_compiled))
         if not skips and SKIP_ROWS in options.offered_rewrites:
             yield declined_site(SKIP_ROWS, path, refusal or "no ignore index or mask rules a row out")
 
 
-def _offer(made: Offer | None, form: _Form, region: WideRegion, is_compiled: bool) -> Offer:
-    return made or form(region, is_compiled, Loop)
+def _offer(made: Offer | None, form: _Form, head: Head, is_compiled: bool) -> Offer:
+    return made or form(head, is_compiled, HeadLoop)
 
 
-def _skipping(form: _Form, region: WideRegion, is_compiled: bool) -> Offer | None:
+def _skipping(form: _Form, head: Head, is_compiled: bool) -> Offer | None:
     try:
-        offer = form(region, is_compiled, skip_rows.SkippingLoop)
+        offer = form(head, is_compiled, skip_rows.SkippingLoop)
     except (NotApplicable, DataDependentError):
         return None
     skips = [skips_rows(node) for draft in offer.drafts for node in draft.nodes if is_loop(node)]
@@ -107,22 +107,22 @@ def _skipping(form: _Form, region: WideRegion, is_compiled: bool) -> Offer | Non
     return dataclasses.replace(offer, along=((SKIP_ROWS, text),) if any(skips) else ())
 
 
-def _replayed(region: WideRegion, is_compiled: bool, kind: type[Loop]) -> Offer:
-    return Offer(REPLAYED, replaying_loops(region, is_compiled, kind), region.tile_counts(TILE_COUNTS))
+def _replayed(head: Head, is_compiled: bool, kind: type[HeadLoop]) -> Offer:
+    return Offer(REPLAYED, replaying_loops(head, is_compiled, kind), head.tile_counts(TILE_COUNTS))
 
 
-def _in_forward(region: WideRegion, is_compiled: bool, kind: type[Loop]) -> Offer:
-    tiles, gradients = region.tile_counts(TILE_COUNTS), region.needed_exits(is_backward=True)
+def _in_forward(head: Head, is_compiled: bool, kind: type[HeadLoop]) -> Offer:
+    tiles, gradients = head.tile_counts(TILE_COUNTS), head.needed_exits(is_backward=True)
     reason = "its results are not summed into one loss"
-    if region.is_returned:
+    if head.is_returned:
         reason = 'the model returns the logits; if a training step does not read them, set outputs=["loss"]'
-    elif any(fake(node).dtype is torch.float16 for node in region.wide):
+    elif any(fake(node).dtype is torch.float16 for node in head.wide):
         reason = "in FP16 they could underflow without the loss's scale"
     elif gradients:
-        carrying = _carrying_gradient(region.step, gradients)
-        for scale in _scales(region.step, gradients, carrying):
+        carrying = _carrying_gradient(head.step, gradients)
+        for scale in _scales(head.step, gradients, carrying):
             try:
-                drafts = _scaled_afterwards(region, gradients, scale, carrying, is_compiled, kind)
+                drafts = _scaled_afterwards(head, gradients, scale, carrying, is_compiled, kind)
                 return Offer(IN_FORWARD, drafts, tiles)
             except NotApplicable as error:
                 reason = str(error)
@@ -130,19 +130,19 @@ def _in_forward(region: WideRegion, is_compiled: bool, kind: type[Loop]) -> Offe
 
 
 def _scaled_afterwards(
-    region: WideRegion,
+    head: Head,
     gradients: Sequence[fx.Node],
     scale: fx.Node,
     carrying: Collection[fx.Node],
     is_compiled: bool,
-    kind: type[Loop],
+    kind: type[HeadLoop],
 ) -> list[Draft]:
     """One loop in forward, for which `scale` is one, and a product with `scale` in the place of each gradient."""
-    step, results = region.step, region.needed_exits(is_backward=False)
-    inside = {*region.descendants(False), *region.descendants(True, across=True, stop=scale)}
-    forward = region.draft_for(results, is_backward=False)
+    step, results = head.step, head.needed_exits(is_backward=False)
+    inside = {*head.descendants(False), *head.descendants(True, across=True, stop=scale)}
+    forward = head.draft_for(results, is_backward=False)
     forward.substitutes[scale] = forward.full(shape_of_node(scale), 1, fake(scale))
-    loop = kind(region, [*results, *gradients], inside, True, is_compiled)
+    loop = kind(head, [*results, *gradients], inside, True, is_compiled)
     loop.probe(gradients, scale, carrying)
     made = loop.add_to(forward)
     drafts, unscaled, probes = [forward], made[len(results) : -len(gradients)], made[-len(gradients) :]

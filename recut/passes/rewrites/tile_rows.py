@@ -16,7 +16,9 @@ from recut.ir.sizes import evaluate
 from recut.options import TILE_ROWS
 from recut.passes.alternatives import Offer, Site, declined_site
 from recut.passes.drafts import JointStep, NotApplicable, fake, shape_of_node
+from recut.passes.loops.program import ROW_MULTIPLE, Part
 from recut.passes.nodes import name_of_node, view_chain
+from recut.passes.patterns import RESHAPES
 from recut.passes.spans.axis import Axis, may_split
 from recut.passes.spans.body import LoopWriter
 from recut.passes.spans.costs import Tiling
@@ -25,8 +27,6 @@ from recut.passes.spans.places import Place, Split, split_from
 from recut.passes.spans.routing import Routing, is_grouped_product, is_row_exchange
 from recut.passes.spans.runs import Run, escaping, find_spans
 from recut.passes.symbols import size_of
-from recut.passes.tiling.program import ROW_MULTIPLE, Part
-from recut.passes.tiling.rows import RESHAPES
 
 _TILE_COUNTS = (4, 16, 64)
 _SMALL_TILE = 16  # more tiles gain little once each holds one part in this many of the largest result

@@ -17,11 +17,11 @@ from recut.ir.graph import Pin, Work
 from recut.ops import is_built_in, is_view
 from recut.ops.schema import ALL_TO_ALL, WAIT
 from recut.passes.drafts import JointStep, gives_tensor, shape_of_node
+from recut.passes.loops.program import Part
 from recut.passes.nodes import elements, name_of_node, tensors
 from recut.passes.spans import routing
 from recut.passes.spans.counts import without_casts
 from recut.passes.spans.places import Place, Split, is_fill, quotient, result_shapes, split_from
-from recut.passes.tiling.program import Part
 
 
 def maker_of(node: fx.Node) -> tuple[fx.Node, int]:

@@ -18,21 +18,29 @@ from recut.compat.modes import named_arguments
 from recut.compat.nodes import sympy_expression
 from recut.ir.graph import Pin, Work
 from recut.ops import attention, facts_of, flop_factors, is_discrete
+from recut.ops.call import dtype_name
 from recut.ops.facts import registered_formula
 from recut.ops.schema import ALL_TO_ALL, WAIT
 from recut.passes.drafts import Draft, NotApplicable, fake, gives_tensor, shape_of_node
 from recut.passes.layout import dense_bytes, memory_order
+from recut.passes.loops.kernels import ADD_PRODUCT
+from recut.passes.loops.loop import TILED
+from recut.passes.loops.program import (
+    LoopTensor,
+    Number,
+    Part,
+    Program,
+    encode_body,
+    encode_program,
+    positional_arguments,
+)
 from recut.passes.nodes import call_of, name_of_node
+from recut.passes.patterns import RESHAPES, constant_of, counts_up
 from recut.passes.spans.axis import Axis, maker_of
 from recut.passes.spans.costs import Tiling, Trace, is_narrow, loop_prices
 from recut.passes.spans.places import TERM, Place, Split, is_fill, is_whole_slice, quotient, result_shapes
 from recut.passes.spans.routing import COUNTS, is_local
 from recut.passes.spans.runs import Run, computed_in, is_route
-from recut.passes.tiling.body import constant_of, positional_arguments
-from recut.passes.tiling.kernels import ADD_PRODUCT
-from recut.passes.tiling.loop import TILED
-from recut.passes.tiling.program import LoopTensor, Number, Part, Program, dtype_name, encode_body, encode_program
-from recut.passes.tiling.rows import RESHAPES, counts_up
 
 _aten = torch.ops.aten
 _SHAPE_ARGUMENTS = ("size", "shape", "input_sizes")

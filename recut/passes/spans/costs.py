@@ -17,12 +17,12 @@ from recut.ir.graph import PRODUCTS, REPLAYED_EXCHANGES, Kernel, Op, Pin, Work
 from recut.ir.sizes import Size, evaluate, product, total
 from recut.passes.drafts import JointStep, fake
 from recut.passes.layout import dense_bytes
+from recut.passes.loops.kernels import adds_to_fp32
+from recut.passes.loops.needed_rows import host_read_launches
+from recut.passes.loops.program import Part
 from recut.passes.nodes import tensors
 from recut.passes.spans.places import Place, Split
 from recut.passes.symbols import size_of
-from recut.passes.tiling.kernels import adds_to_fp32
-from recut.passes.tiling.needed_rows import host_read_launches
-from recut.passes.tiling.program import Part
 
 _LONGER = 1 << 10  # the peak is also looked for with every symbol this many times larger, where a square may lead
 

@@ -21,9 +21,8 @@ from recut.compat.nodes import node_argument
 from recut.ops.schema import ALL_TO_ALL, WAIT, names
 from recut.passes.drafts import fake, gives_tensor, shape_of_node
 from recut.passes.nodes import name_of_node
+from recut.passes.patterns import CASTS, IDENTITIES, RESHAPES, TRANSPOSES, constant_of, counts_up
 from recut.passes.spans.places import is_whole_slice
-from recut.passes.tiling.body import constant_of
-from recut.passes.tiling.rows import CASTS, IDENTITIES, RESHAPES, TRANSPOSES, counts_up
 
 SCATTERS = names("aten", "index_put _unsafe_index_put index_add index_copy scatter scatter_add")
 ITEM = "aten::_local_scalar_dense"

@@ -19,9 +19,9 @@ from recut.compat.nodes import node_argument, sympy_expression
 from recut.ops import aten, attention
 from recut.ops.schema import WAIT, names
 from recut.passes.drafts import fake, gives_tensor, shape_of_node
+from recut.passes.loops.program import Part
 from recut.passes.nodes import call_of, name_of_node, tensors
-from recut.passes.tiling.program import Part
-from recut.passes.tiling.rows import (
+from recut.passes.patterns import (
     IDENTITIES,
     RESHAPES,
     SLICES,

@@ -22,12 +22,11 @@ from recut.ir.graph import Work
 from recut.ops import facts_of, is_discrete
 from recut.ops.schema import ALL_TO_ALL, names
 from recut.passes.drafts import fake, gives_tensor, shape_of_node
+from recut.passes.loops.program import Part
 from recut.passes.nodes import name_of_node, tensors, view_chain
+from recut.passes.patterns import CASTS, IDENTITIES, RESHAPES, constant_of, counts_up
 from recut.passes.spans.counts import ITEM, SCATTERS, RouteCounts, without_casts
 from recut.passes.spans.places import TERM, WHOLE, Place, Split, is_whole_slice, quotient
-from recut.passes.tiling.body import constant_of
-from recut.passes.tiling.program import Part
-from recut.passes.tiling.rows import CASTS, IDENTITIES, RESHAPES, counts_up
 
 _GATHERS = names("aten", "index index_select gather embedding")
 COUNTS = TERM._replace(meaning="counts")

@@ -11,12 +11,12 @@ from recut.compat.nodes import binds_sizes
 from recut.ir.graph import Pin, Work
 from recut.ops import WAIT
 from recut.passes.drafts import JointStep
+from recut.passes.loops.program import Part
 from recut.passes.nodes import name_of_node
+from recut.passes.patterns import counts_up
 from recut.passes.spans import routing
 from recut.passes.spans.axis import Axis, maker_of
 from recut.passes.spans.places import Place, is_fill
-from recut.passes.tiling.program import Part
-from recut.passes.tiling.rows import counts_up
 
 
 @dataclass(eq=False)

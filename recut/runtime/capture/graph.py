@@ -219,7 +219,7 @@ def _as_python(half: fx.GraphModule) -> BoxedFn:
 
 def _beneath(origins: Origins, block: nn.Module, path: str) -> Origins:
     """A block's origins, with the block's own call first and around all the others."""
-    own = ModuleCall(path, f"{type(block).__module__}.{type(block).__qualname__}")
+    own = ModuleCall.of(path, type(block))
     calls = (ModuleCall(f"{path}.{call.path}", call.kind, call.parent + 1) for call in origins.calls)
     nodes = (dataclasses.replace(origin, call=origin.call + 1) for origin in origins.nodes)
     return Origins((own, *calls), tuple(nodes), origins.weights)

@@ -28,10 +28,11 @@ from recut.compat.modules import PATH_DETOURS
 from recut.compat.tensors import is_tensor
 from recut.errors import ReplayError
 from recut.ops import tensors_in
+from recut.ops.call import dtype_name
 from recut.ops.cost import device_name
 from recut.options import TILE_LOSS, Compiler, Options
+from recut.passes.loops.program import ROW_MULTIPLE
 from recut.passes.rewrites import skip_rows
-from recut.passes.tiling.program import ROW_MULTIPLE, dtype_name
 from recut.runtime.deferred.logits import Logits
 from recut.runtime.deferred.operands import CopyOnWrite
 from recut.runtime.deferred.record import HeadRecord

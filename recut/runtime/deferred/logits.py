@@ -29,8 +29,8 @@ from recut.compat.deferring import (
 )
 from recut.compat.fsdp import is_fsdp2_unit, reshards_after_forward
 from recut.compat.tensors import set_version_counter, version_of
-from recut.passes.tiling.program import ROW_MULTIPLE
-from recut.passes.tiling.region import NARROWER
+from recut.passes.heads.head import NARROWER
+from recut.passes.loops.program import ROW_MULTIPLE
 from recut.runtime.deferred.calls import RecordedCall
 from recut.runtime.deferred.functions import (
     AFFINE,

@@ -17,7 +17,7 @@ from recut.compat.autograd import retains_graph, saved_data_of
 from recut.compat.deferring import unobserved, without_saved_tensor_hooks
 from recut.compat.tensors import storage_key
 from recut.ops import tensors_in
-from recut.passes.tiling.loop import counting_flops
+from recut.passes.loops.loop import counting_flops
 from recut.runtime.deferred.calls import RecordedCall
 from recut.runtime.deferred.operands import CopyOnWrite, check_in_backward
 from recut.runtime.deferred.tiled import TiledChain

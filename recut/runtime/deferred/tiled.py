@@ -22,12 +22,12 @@ from recut.partitioner.planner import make_plan
 from recut.passes.alternatives import offer_alternatives
 from recut.passes.drafts import JointStep
 from recut.passes.emit.graphs import emit
+from recut.passes.heads.head import find_heads
+from recut.passes.loops.loop import is_loop, set_tiles
 from recut.passes.lower import lower
 from recut.passes.origins import Origins
 from recut.passes.rewrites.tile_loss import SKIPS_IN_EVERY_LOOP, loss_decompositions, loss_sites
 from recut.passes.size_nodes import take_sizes_from_symbols
-from recut.passes.tiling.loop import is_loop, set_tiles
-from recut.passes.tiling.region import find_heads
 from recut.runtime.deferred.calls import RecordedCall
 from recut.runtime.deferred.traces import traced
 

@@ -55,7 +55,7 @@ from recut.runtime.recording.recorder import ForwardRecorder
 from recut.runtime.recording.signature import InputSignature, describe_inputs
 from recut.runtime.recording.step import RecordedStep
 from recut.runtime.recording.step_planner import StepPlan, StepPlanner
-from recut.runtime.replay.region_call import RegionConfig
+from recut.runtime.replay.region_call import reachable_tensors
 
 _REMEMBERED = 32  # kinds of input
 _GROWTHS, _HEADROOM = 4, 0.1  # once inputs have outgrown this many plans, each new one leaves this share free
@@ -138,8 +138,10 @@ class StepBudget:
             self._warn_if_over("its logits were read before backward, so it may peak", peak_bytes)
 
     def _gathered(self, root: nn.Module) -> int:
-        """The bytes that FSDP has already gathered for a call. If its blocks are units too, a plan counts those."""
-        has_units = is_fsdp2_unit(root) and any(is_fsdp2_unit(root.get_submodule(name)) for name in self._blocks)
+        """Under a share: the bytes that FSDP has gathered for a call. If the blocks are units too, a plan has those."""
+        if not (self.controller.is_measuring and is_fsdp2_unit(root)):
+            return 0
+        has_units = any(is_fsdp2_unit(root.get_submodule(name)) for name in self._blocks)
         return bytes_just_gathered(root) if has_units else 0
 
     def _weights(self, root: nn.Module) -> Iterator[Tensor]:
@@ -293,5 +295,5 @@ def _tensors_of(given: Any) -> Iterator[Tensor]:
 def _made_tensors(values: Sequence[Any]) -> list[Tensor]:
     """The tensors within some values, with what unmade logits hold in place of those."""
     with without_torch_function():
-        tensors = RegionConfig("").reach().add(values).tensors
+        tensors = reachable_tensors(values)
     return [part for tensor in tensors for part in real_parts(tensor)]

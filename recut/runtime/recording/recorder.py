@@ -32,8 +32,8 @@ from recut.ops import OpCall, TransportKind, derivative_scratch_bytes, device_na
 from recut.ops.routes import holds_decisions
 from recut.ops.scratch import uncompiled_scratch_bytes
 from recut.options import Mark, Policy
+from recut.passes.loops.loop import TILED
 from recut.passes.marks import FIRST_CHECKPOINT
-from recut.passes.tiling.loop import TILED
 from recut.runtime.capture.call import offloadable_inputs
 from recut.runtime.recording.deliveries import Deliveries, Place
 from recut.runtime.recording.nodes import Edge, NodeRecord, edge_to
@@ -41,7 +41,7 @@ from recut.runtime.recording.splice import CapturedRun
 from recut.runtime.recording.tables import GraphTables
 from recut.runtime.replay.op_handling import OpHandling, ReplayAction
 from recut.runtime.replay.recorded_results import ResultKey
-from recut.runtime.replay.region_call import RegionCall, RegionConfig
+from recut.runtime.replay.region_call import RegionCall, RegionConfig, reachable_tensors
 from recut.runtime.replay.region_pass import site_of
 from recut.runtime.replay.routes import routes_among
 from recut.runtime.replay.samples import SAMPLE_SIZE
@@ -82,7 +82,7 @@ class ForwardRecorder:
     """The record of one forward of a model, or of a part of it. `wrappers` are the regions of its policy."""
 
     def __init__(self, root: nn.Module, inputs: Any, wrappers: Sequence[tuple[str, str]]) -> None:
-        resident = RegionConfig("").reach().add([root, inputs]).tensors
+        resident = reachable_tensors([root, inputs])
         self.device, self.is_cuda = device_name(resident), any(tensor.is_cuda for tensor in resident)
         self.tables, self.deliveries = GraphTables(resident), Deliveries()
         self.blocks: list[BlockRecord] = []
@@ -320,9 +320,7 @@ class ForwardRecorder:
             mark = self._stack[-1][2] if self._stack else -1
             if mark < 0 and self._block is not None and path in self._policies and path != self._block.region.name:
                 self.marks.append(Mark(self._policies[path], (mark := FIRST_CHECKPOINT + len(self.marks),)))
-            self.tables.calls.append(
-                ModuleCall(path, f"{type(module).__module__}.{type(module).__qualname__}", self._call)
-            )
+            self.tables.calls.append(ModuleCall.of(path, type(module), self._call))
             self._stack.append((identity, len(self.tables.calls) - 1, mark))
         return self._call, self._stack[-1][2] if self._stack else -1
 

@@ -14,7 +14,7 @@ from recut.compat.aliases import tree_leaves
 from recut.options import Options
 from recut.runtime.forward_call import ForwardCall
 from recut.runtime.recording.largest import largest_shapes
-from recut.runtime.replay.region_call import RegionConfig
+from recut.runtime.replay.region_call import reachable_tensors
 
 _Shapes = tuple[tuple[int, ...], ...]
 
@@ -41,7 +41,7 @@ class InputSignature:
 
 def describe_inputs(forward: ForwardCall, weights: Iterable[Tensor], options: Options) -> InputSignature:
     """The signature of a call that is about to run."""
-    tensors = RegionConfig("").reach().add([forward.inputs]).tensors
+    tensors = reachable_tensors([forward.inputs])
     switches = [leaf for leaf in tree_leaves(forward.inputs) if isinstance(leaf, bool | None)]
     trained = [(weight.requires_grad, weight.dtype) for weight in weights]
     autocast = [torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")]

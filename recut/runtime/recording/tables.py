@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from recut.compat.tensors import local_tensors, storage_key, view_base
 from recut.ir.graph import ModuleCall, Op, Owner, Symbol, Value
 from recut.ir.sizes import Size
+from recut.ops.call import dtype_name
 from recut.runtime.recording.deliveries import Delivered
 
 
@@ -40,7 +41,7 @@ class GraphTables:
     def add_value(self, tensor: Tensor, owner: Owner = Owner.STEP, delivery: int | None = None) -> int:
         """Makes a tensor's storage stand for a new value from here on."""
         key, storage = storage_key(tensor), tensor.untyped_storage()
-        dtype, is_dense = str(tensor.dtype).removeprefix("torch."), storage.nbytes() == tensor.nbytes
+        dtype, is_dense = dtype_name(tensor.dtype), storage.nbytes() == tensor.nbytes
         value = self.add_bytes(storage.nbytes(), owner, dtype, tuple(tensor.shape), is_dense and owner is Owner.STEP)
         self.live[key] = value
         self._watches[key] = weakref.ref(storage, functools.partial(_on_free, self.live, self._freed, key))

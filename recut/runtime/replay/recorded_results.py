@@ -11,6 +11,7 @@ from torch import Tensor
 
 from recut.compat.modes import without_dispatch_modes
 from recut.ir.graph import Value
+from recut.ops.call import dtype_name
 from recut.passes.layout import memory_order
 from recut.save_methods.base import Layout, SaveMethod
 
@@ -92,7 +93,7 @@ class StoredResult:
     def store(method: SaveMethod, inputs: Sequence[Tensor], result: Any) -> StoredResult | None:
         """None if the method does not suit this result."""
         order = memory_order(result) if isinstance(result, Tensor) else None
-        if order is None or not method.accepts(Value("", 0, str(result.dtype).removeprefix("torch."), result.shape)):
+        if order is None or not method.accepts(Value("", 0, dtype_name(result.dtype), result.shape)):
             return None
         layout = Layout(result.dtype, result.device, order)
         return StoredResult([x.shape for x in inputs], method, method.store(result.detach(), False), layout)

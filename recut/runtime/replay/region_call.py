@@ -65,6 +65,11 @@ class RegionConfig:
         return ReachableState(functools.partial(is_buffer, transport_globs=self.transport_globs))
 
 
+def reachable_tensors(values: Sequence[Any]) -> list[Tensor]:
+    """The tensors within some values, and within their containers and attributes, short of any transport's buffer."""
+    return ReachableState(is_buffer).add(values).tensors
+
+
 class _EarlyStop(BaseException):
     """Ends a replay that has all that backward needs. No `except Exception` in a model catches it."""
 

@@ -97,7 +97,7 @@ def _calls(model: nn.Module) -> tuple[list[ModuleCall], list[nn.Module]]:
         path, child, parent = waiting.pop()
         module = original_module(child)
         if type(module).forward is not nn.Module.forward or "forward" in vars(module):
-            calls.append(ModuleCall(path, f"{type(module).__module__}.{type(module).__qualname__}", parent))
+            calls.append(ModuleCall.of(path, type(module), parent))
             modules.append(module)
             parent = len(calls) - 1
         waiting += [(f"{path}.{name}", child, parent) for name, child in children_by_name(module)][::-1]

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 import recut
 from recut.dumps.load import load, survey
 from recut.options import parse_options
+from recut.passes.loops import needed_rows
 from recut.passes.rewrites.skip_rows import refusal
-from recut.passes.tiling import needed_rows
 from tests.passes.rewrites.heads import LOSSES, VOCAB, WIDTH, Language, cross_entropy, forms, log_probabilities
 from tests.support import assert_same_step, compiled
 

@@ -16,6 +16,7 @@ import msgspec
 import torch
 from torch import fx
 
+from recut.compat.modes import schema_of
 from recut.passes.drafts import NotApplicable
 
 ROW_MULTIPLE = 16  # of a tile, so that each begins at an address, and each group at a row, that kernels accept
@@ -98,10 +99,6 @@ def decode_program(text: str) -> Program:
     return msgspec.json.decode(text, type=Program)
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def encode_body(graph: fx.Graph) -> str:
     """Each call's operator and arguments, and then the results. A node is its position."""
     position = {node: at for at, node in enumerate(graph.nodes)}
@@ -145,3 +142,8 @@ def decode_body(program: Program) -> fx.GraphModule:
         )
     graph.output(tuple(decode(results)))
     return fx.GraphModule({}, graph)
+
+
+def positional_arguments(op: Any, named: dict[str, Any]) -> list[Any]:
+    """Takes the arguments that an operator accepts by position out of `named`."""
+    return [named.pop(formal.name) for formal in schema_of(op).arguments if not formal.kwarg_only]

@@ -16,24 +16,24 @@ from recut.ir.graph import PRODUCTS, Graph, Kernel, Op, Pin
 from recut.ir.hardware import FALLBACK
 from recut.ir.sizes import evaluate, product, total
 from recut.ops import is_discrete
+from recut.ops.call import dtype_name
 from recut.partitioner.problem import costs_of
 from recut.partitioner.simulate import simulate
-from recut.passes.nodes import tensors
-from recut.passes.symbols import size_of
-from recut.passes.tiling.kernels import adds_to_fp32, part_rows, trace_body
-from recut.passes.tiling.loop import head_scratch_bytes
-from recut.passes.tiling.needed_rows import launches_if_none_is_skipped
-from recut.passes.tiling.program import (
+from recut.passes.loops.kernels import adds_to_fp32, part_rows, trace_body
+from recut.passes.loops.loop import head_scratch_bytes
+from recut.passes.loops.needed_rows import launches_if_none_is_skipped
+from recut.passes.loops.program import (
     ROW_MULTIPLE,
     LoopTensor,
     Part,
     Program,
     TileCost,
     decode_program,
-    dtype_name,
     encode_program,
     value_of,
 )
+from recut.passes.nodes import tensors
+from recut.passes.symbols import size_of
 
 _SAMPLE_ROWS = 4093 * ROW_MULTIPLE  # the rows at which a body is costed; no width is likely to equal it
 _WIDE_SHARE = 64  # a buffer is wide if it has at least one part in this many of the widest one's bytes

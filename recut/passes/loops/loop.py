@@ -17,9 +17,9 @@ from torch.utils.flop_counter import register_flop_formula
 
 from recut.ir.allocator import most_rounding_bytes
 from recut.ops.declared import declare_op
-from recut.passes.tiling.kernels import TileFunction, add_product
-from recut.passes.tiling.needed_rows import NeededRows
-from recut.passes.tiling.program import LoopTensor, Part, Program, decode_program, value_of
+from recut.passes.loops.kernels import TileFunction, add_product
+from recut.passes.loops.needed_rows import NeededRows
+from recut.passes.loops.program import LoopTensor, Part, Program, decode_program, value_of
 
 _INDEX_BYTES = 16  # for each row: its number, and as much again while `nonzero` finds it
 _counting = threading.local()

@@ -17,7 +17,7 @@ from torch import fx
 
 from recut.ops.schema import names
 from recut.passes.nodes import name_of_node
-from recut.passes.tiling.rows import CASTS
+from recut.passes.patterns import CASTS
 
 _aten = torch.ops.aten
 # Each element of the result depends on the same element of the inputs, or on the whole row of the first.

@@ -16,9 +16,9 @@ from recut.compat.inference import compile_inference, symbolic_sizes, trace_plai
 from recut.ir.hardware import AMPERE
 from recut.options import Compiler, Options
 from recut.passes.emit.fence import fence
+from recut.passes.loops.program import ROW_MULTIPLE, Program, decode_body, value_of
 from recut.passes.lower import Lowered, lower
 from recut.passes.origins import Origins
-from recut.passes.tiling.program import ROW_MULTIPLE, Program, decode_body, value_of
 
 _PRODUCT_PARTS = 8  # a product that no kernel adds to a wider float is made in this many parts
 

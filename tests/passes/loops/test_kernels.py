@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from recut.passes.tiling.kernels import adds_to_fp32
+from recut.passes.loops.kernels import adds_to_fp32
 
 
 @pytest.mark.parametrize(("hip", "expected"), [(None, True), ("7.0", False)])

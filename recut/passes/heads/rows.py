@@ -15,18 +15,22 @@ import torch
 from torch import fx
 
 from recut.compat.meta import FAKE_VALUE
-from recut.compat.nodes import is_mutating, node_argument, sympy_expression
-from recut.ops import is_built_in
+from recut.compat.nodes import node_argument, sympy_expression
 from recut.ops.schema import names
 from recut.passes.drafts import NotApplicable, fake, shape_of_node
-from recut.passes.layout import is_pointwise
-from recut.passes.nodes import name_of_node, tensors
+from recut.passes.nodes import name_of_node
+from recut.passes.patterns import (
+    IDENTITIES,
+    RESHAPES,
+    SLICES,
+    TRANSPOSES,
+    are_equal,
+    counts_up,
+    dimensions_of,
+    is_elementwise,
+    permutation_of,
+)
 
-RESHAPES = names("aten", "view _unsafe_view reshape squeeze unsqueeze")
-TRANSPOSES = names("aten", "permute t transpose")
-IDENTITIES = names("aten", "clone alias detach")
-CASTS = names("aten", "_to_copy") | names("prims", "convert_element_type")
-SLICES = names("aten", "slice slice_scatter slice_backward")
 # These work along the dimension that their `dim` names, and on each row by itself.
 REDUCING = names("aten", "sum mean amax amin max min argmax argmin logsumexp any var") | names(
     "prims", "prepare_softmax_online"
@@ -36,9 +40,6 @@ ALONG_A_DIMENSION = SLICES | names(
     "_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data gather scatter scatter_add cat split "
     "split_with_sizes topk",
 )
-_UNTAGGED_POINTWISE = names(
-    "aten", "gelu gelu_backward silu_backward threshold_backward hardtanh hardtanh_backward masked_fill floor_divide"
-) | names("prims", "fma")
 
 
 class RowSlice(NamedTuple):
@@ -52,10 +53,10 @@ class RowSlice(NamedTuple):
 
 
 class RowLayout(NamedTuple):
-    """How a tensor holds a region's rows."""
+    """How a tensor holds a head's rows."""
 
     axis: int | None  # counted from the end; None if it has one number for each row
-    slices: tuple[RowSlice, ...] = ()  # what it has left out of the region's rows, as a shifted loss does
+    slices: tuple[RowSlice, ...] = ()  # what it has left out of the head's rows, as a shifted loss does
 
 
 def layout_of(node: fx.Node, axis: int | None, slices: tuple[RowSlice, ...]) -> RowLayout:
@@ -80,28 +81,6 @@ def width_of(node: fx.Node, layout: RowLayout) -> int:
     return width
 
 
-def are_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    """Whether the products of some sizes are equal, whatever their symbols are."""
-    if tuple(first) == tuple(second):
-        return True
-    difference = math.prod(first) - math.prod(second)
-    return bool((difference if isinstance(difference, int) else sympy.expand(difference)) == 0)
-
-
-def is_elementwise(node: fx.Node) -> bool:
-    """Whether each element of a node's result comes from the same element of its broadcast inputs."""
-    name = name_of_node(node)
-    is_plain = is_pointwise(node) or name in CASTS or name in _UNTAGGED_POINTWISE
-    return is_plain and is_built_in(node.target) and not is_mutating(node.target)
-
-
-def dimensions_of(node: fx.Node) -> list[int]:
-    """The dimensions along which an operator works, counted from the end of its first tensor."""
-    count, given = tensors(node.args[0])[0].dim(), node_argument(node, "dim")
-    listed = [given] if isinstance(given, int) else given or range(count)
-    return sorted(dim % max(count, 1) - count for dim in listed)
-
-
 def axis_after_reshape(source: fx.Node, axis: int, target: fx.Node) -> int:
     """Where the columns of one shape lie in another. It serves in both directions."""
     old, new = shape_of_node(source), shape_of_node(target)
@@ -109,18 +88,6 @@ def axis_after_reshape(source: fx.Node, axis: int, target: fx.Node) -> int:
         if new[found] == old[axis] and are_equal(old[axis:], new[found:]):
             return found
     raise NotApplicable("a view splits or merges the columns")
-
-
-def permutation_of(node: fx.Node) -> list[int]:
-    """For each dimension of a transposed view, the source's. Both count from the end."""
-    count = fake(node).dim()
-    order = list(range(count))
-    if name_of_node(node) == "aten::permute":
-        order = list(node_argument(node, "dims"))
-    elif count > 1:
-        first, second = cast("Sequence[int]", node.args[1:]) or (0, 1)
-        order[first], order[second] = order[second], order[first]
-    return [dim % count - count for dim in order]
 
 
 def row_slice(node: fx.Node, axis: int | None) -> RowSlice | None:
@@ -142,12 +109,6 @@ def row_slice(node: fx.Node, axis: int | None) -> RowSlice | None:
         raise NotApplicable("it slices the rows at a position that may count from either end")
     start = shape[dim] + start if isinstance(start, int) and start < 0 else start
     return RowSlice(math.prod(shape[:dim]), shape[dim], math.prod(shape[dim:][1:]), start, length)
-
-
-def counts_up(node: fx.Node) -> bool:
-    """Whether a node is 0, 1, 2 and so on."""
-    is_range = name_of_node(node) in ("prims::iota", "aten::arange") and fake(node).dtype in (torch.int32, torch.int64)
-    return is_range and node_argument(node, "start") in (0, None) and node_argument(node, "step") in (1, None)
 
 
 def picked_columns(node: fx.Node) -> fx.Node | None:

@@ -17,34 +17,38 @@ import torch
 from torch import fx
 
 from recut.compat.meta import ORIGINAL_OP
-from recut.compat.modes import named_arguments, schema_of
+from recut.compat.modes import named_arguments
 from recut.compat.nodes import binds_sizes, node_argument
-from recut.ir.graph import Pin, Work
-from recut.ops import aten, facts_of, is_discrete
+from recut.ir.graph import Pin
 from recut.ops.schema import argument_names
 from recut.passes.drafts import Draft, JointStep, NotApplicable, fake, gives_tensor, shape_of_node
-from recut.passes.nodes import name_of_node, view_chain
-from recut.passes.tiling.program import Part
-from recut.passes.tiling.rows import (
+from recut.passes.heads.rows import (
     ALONG_A_DIMENSION,
-    IDENTITIES,
     REDUCING,
-    RESHAPES,
-    SLICES,
-    TRANSPOSES,
     RowLayout,
     RowSlice,
-    are_equal,
     axis_after_reshape,
-    counts_up,
-    dimensions_of,
-    is_elementwise,
     layout_of,
-    permutation_of,
     picked_columns,
     row_shape,
     row_slice,
     width_of,
+)
+from recut.passes.loops.program import Part, positional_arguments
+from recut.passes.nodes import name_of_node, view_chain
+from recut.passes.patterns import (
+    IDENTITIES,
+    RESHAPES,
+    SLICES,
+    TRANSPOSES,
+    Product,
+    are_equal,
+    constant_of,
+    counts_up,
+    dimensions_of,
+    is_elementwise,
+    matmul_of,
+    permutation_of,
 )
 
 _aten = torch.ops.aten
@@ -52,49 +56,6 @@ _CONVERT = torch.ops.prims.convert_element_type.default
 _EXACT_IN_FP32 = 2**24
 _NLL_LOSSES = ("aten.nll_loss_forward.default", "aten.nll_loss2d_forward.default")
 _NO_REDUCTION, _NO_LABEL = 0, -(2**63)  # arguments of nll_loss_forward
-_CONSTANTS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
-
-
-def constant_of(node: fx.Node) -> float | None:
-    """The number with which a node fills its result, if it does."""
-    name = name_of_node(node)
-    number = node.args[0] if name == "aten::scalar_tensor" else node_argument(node, "fill_value")
-    number = _CONSTANTS.get(name.removeprefix("aten::"), number)
-    return number if isinstance(number, int | float) and (name in aten.FILLS or name == "aten::scalar_tensor") else None
-
-
-class Product(NamedTuple):
-    """A matmul, or a grouped one with the end of each group's rows."""
-
-    left: fx.Node
-    right: fx.Node
-    bias: fx.Node | None = None
-    offsets: fx.Node | None = None
-
-
-def product_of(node: fx.Node) -> Product | None:
-    """A node's operands, if it is a product of matrices that treats all the rows of a group alike."""
-    name, operands = name_of_node(node), [arg for arg in node.args if isinstance(arg, fx.Node)]
-    if any(arg is not None for arg in (*node.kwargs.values(), *node.args[len(operands) :])) or not gives_tensor(node):
-        return None
-    if name == "aten::mm":
-        return Product(*operands)
-    if name == "aten::addmm":
-        return Product(operands[1], operands[2], bias=operands[0])
-    is_grouped = name and len(operands) == 3 and facts_of(node.target).work is Work.GROUPED_MATMUL
-    if (
-        is_grouped
-        and all(map(gives_tensor, operands))
-        and fake(operands[0]).dim() == 2
-        and is_discrete(fake(operands[2]))
-    ):
-        return Product(operands[0], operands[1], offsets=operands[2])
-    return None
-
-
-def matmul_of(node: fx.Node) -> Product | None:
-    """A node's operands, if it is a product that treats all its rows alike."""
-    return product if (product := product_of(node)) and product.offsets is None else None
 
 
 class BodyInput(NamedTuple):
@@ -347,11 +308,6 @@ def _numbered_columns(node: fx.Node, axis: int) -> fx.Node | None:
         if is_one_row and counts_up(base := view_chain(operand)[-1]) and shape_of_node(base) == (width,):
             return operand
     return None
-
-
-def positional_arguments(op: Any, named: dict[str, Any]) -> list[Any]:
-    """Takes the arguments that an operator accepts by position out of `named`."""
-    return [named.pop(formal.name) for formal in schema_of(op).arguments if not formal.kwarg_only]
 
 
 def restore_rows(draft: Draft, rows: fx.Node, slices: Sequence[RowSlice]) -> fx.Node:
