@@ -66,7 +66,7 @@ class GraphEntry:
         if isinstance(first, CompiledGraph):
             first.models.update(site.modules[:1])
             # A set-up from `recut.apply` falls back on wrappers, unless other ranks go on with their graphs.
-            if settings.options.budget and (options.budget or first.groups):
+            if (options.budget and settings.options.budget) or first.groups:
                 on_recompile_limit(first.refuse_uncompiled)
 
     def _compiled_for(self, settings: GraphSettings) -> CompiledFn:

@@ -136,8 +136,8 @@ class CompiledGraph:
         """The error for a call that Dynamo will not compile. The other ranks are about to wait for this one."""
         leave_agreement(self.groups)
         return GraphBreakError(
-            "Dynamo has reached its recompile limit, and would run this step uncompiled, with no budget. Compile with "
-            "dynamic=True, raise torch._dynamo.config.recompile_limit, or give the budget to recut.apply."
+            "Dynamo has reached its recompile limit, and would run this step uncompiled, with no plan. Compile with "
+            "dynamic=True, raise torch._dynamo.config.recompile_limit, or use recut.apply with no torch.compile."
         )
 
     def __call__(self, *args: Any) -> Sequence[Any]:

@@ -125,7 +125,7 @@ def _compare(groups: Sequence[str], proposal: Proposal, has_fallback: bool = Fal
         told += some
         if has_left:
             error = RankLeft(
-                "another rank has reached Dynamo's recompile limit, and cannot run this step within its budget. "
+                "another rank has reached Dynamo's recompile limit, and cannot run this step by its plan. "
                 "Compile with dynamic=True, or raise torch._dynamo.config.recompile_limit."
             )
             error.told = told

@@ -92,8 +92,8 @@ def kept_collectives_are_not_repeated(way):
     assert counts[0] == counts[1] > 0
 
 
-def one_rank_passes_the_recompile_limit():
-    call = compiled(Stack(Synced, 1), {"budget": "1GiB"}, dynamic=False, fullgraph=False)
+def one_rank_passes_the_recompile_limit(option, value):
+    call = compiled(Stack(Synced, 1), {option: value}, dynamic=False, fullgraph=False)
     with torch._dynamo.config.patch(recompile_limit=2):
         for step in range(2):
             call(batch(64 + step * dist.get_rank())).backward()
@@ -117,7 +117,9 @@ CASES = [
         for step in "02"
     ),
     ("one_rank_runs_out_of_memory_and_all_skip_the_step", "forward", "2", "captured"),
-    ("one_rank_passes_the_recompile_limit",),
+    ("one_rank_passes_the_recompile_limit", "budget", "1GiB"),
+    ("one_rank_passes_the_recompile_limit", "policy", "per_block"),
+    ("one_rank_passes_the_recompile_limit", "replay_transport", "if_cheaper"),
 ]
 
 

@@ -93,6 +93,17 @@ def bf16_is_as_close_to_fp32_as_it_was():
     assert has_own_exchanges(model) and worst_error(model, exact) <= 1.1 * worst_error(plain, exact)
 
 
+def autocast_matches():
+    def step(call, _):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = call(given)
+        loss.backward()
+
+    given = tokens(256)
+    assert_matches(model := layers(), step, TILED, tolerance=3e-2)
+    assert has_own_exchanges(model)
+
+
 def the_plan_counts_what_the_tiles_repeat():
     def flops_of(call):
         loss = call(given)
@@ -143,6 +154,7 @@ CASES = [
     ("groups_of_tokens_keep_their_ends",),
     ("a_graph_that_one_rank_replays_meets_no_rank",),
     ("bf16_is_as_close_to_fp32_as_it_was",),
+    ("autocast_matches",),
     ("the_plan_counts_what_the_tiles_repeat",),
     ("it_is_not_taken_unless_collectives_may_be_repeated",),
     ("it_is_not_taken_unless_every_rank_offers_it",),
