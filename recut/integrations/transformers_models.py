@@ -221,16 +221,6 @@ def as_on_real_tensors() -> Iterator[None]:
         yield
 
 
-def embeddings_below_adapters(model: Any) -> set[nn.Module]:
-    """The input embeddings of each tower that has weights to train."""
-    found = set()
-    for tower in (module for module in model.modules() if hasattr(module, "get_input_embeddings")):
-        if any(weight.requires_grad for weight in tower.parameters()):
-            with contextlib.suppress(NotImplementedError):
-                found.add(tower.get_input_embeddings())
-    return found - {None}
-
-
 def stacked_experts(model: nn.Module) -> list[nn.Module]:
     """The modules that hold all of a layer's experts, in weights of three dimensions."""
     named = (module for path, module in model.named_modules() if "expert" in path)

@@ -27,6 +27,7 @@ Progress = Callable[[str], None]
 
 _TRACED_WITH = ("compiler", "inductor", "mode", "dump", "outputs", "accumulate")
 _MAX_BATCH = 1 << 20
+_GROWTH = 16  # from one batch that fits to the next that is tried, until one does not
 MAX_TOTAL = 1 << 56  # the planner adds bytes and nanoseconds in 64 bits, and may replay an op many times
 
 
@@ -127,15 +128,32 @@ def largest_batch(
     if not isinstance(changed_options(dump.options, changes).budget, int):
         raise DumpError("the largest batch needs a budget in bytes. Add one, such as --budget 24GiB.")
     answers: dict[int, Dump] = {}
-    fits, fails = 0, None
+    fits, fails, stride = 0, None, 1
     while fails is None or fails - fits > 1:
-        batch = max(1, 2 * fits) if fails is None else (fits + fails) // 2
-        if batch > _MAX_BATCH:
+        if fails is None and fits == _MAX_BATCH:
             raise DumpError(f"a batch of {fits:,} still fits, and the search ends there. Check the budget's unit.")
+        if fails is None:
+            batch = min(max(1, _GROWTH * fits), _MAX_BATCH)
+        elif (batch := _size_within_budget(answers[fails], "batch", fails)) > fits:
+            stride = 1
+        else:  # another schedule may hold a little more than that one
+            batch, stride = min(fits + stride, (fits + fails) // 2), 2 * stride
         progress(f"planning a batch of {batch}")
         answers[batch] = replan(dump, changes, batch, seq)
         fits, fails = (batch, fails) if answers[batch].error is None else (fits, batch)
     return fits, answers[max(1, fits)]
+
+
+def _size_within_budget(failed: Dump, axis: str, present: int) -> int:
+    """The largest size below the present one at which a failed dump's own schedule fits, or 0. It takes no search."""
+    budget = failed.options.budget
+    assert isinstance(budget, int)
+
+    def peak_at(size: int) -> int:
+        sizes = {**failed.sizes, **resize(failed.graph, **{axis: size})}
+        return measure(failed.graph, failed.plan, failed.graph.bind(failed.options.imbalance, sizes).items())
+
+    return bisect.bisect_right(range(1, present), budget, key=peak_at)
 
 
 def policy_options(dump: Dump) -> dict[str, dict[str, Any]]:
@@ -175,20 +193,11 @@ def _compared(name: str, dump: Dump, earlier: list[ComparedPlan]) -> ComparedPla
 
 
 def fitting_length(dump: Dump, axis: str, progress: Progress = _quiet) -> tuple[int, Dump] | None:
-    """A smaller batch or sequence length at which a failed budget holds, and its plan.
-
-    It is about the largest at which the dump's own schedule fits, which takes no search to find.
-    """
-    budget, present = dump.options.budget, length(dump, axis)
-    if not isinstance(budget, int) or present is None:
+    """A smaller batch or sequence length, about the largest, at which a failed budget holds, and its plan."""
+    if not isinstance(dump.options.budget, int) or (present := length(dump, axis)) is None:
         return None
-
-    def peak_at(size: int) -> int:
-        sizes = {**dump.sizes, **resize(dump.graph, **{axis: size})}
-        return measure(dump.graph, dump.plan, dump.graph.bind(dump.options.imbalance, sizes).items())
-
     try:
-        if not (size := bisect.bisect_right(range(1, present), budget, key=peak_at)):
+        if not (size := _size_within_budget(dump, axis, present)):
             return None
         size -= size % (1 << max(0, size.bit_length() - 4))  # a round number, such as 3328
         progress(f"planning a {axis} of {size}")

@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 
 from recut.dumps.load import load
 from recut.ir.hardware import PROFILES, load_hardware
+from recut.offline import replan
 from recut.offline.cli import app
 from recut.offline.summary import fold
 from recut.offline.timeline import timeline_of
@@ -74,6 +75,14 @@ def test_the_comparison_has_what_each_policy_gives_alone():
         assert rows[policy]["peak_bytes"] == answer("plan", GOLDEN, "--policy", policy)["peak_bytes"]
     assert rows["none"]["added_time"] == 0 < rows["per_block"]["added_time"]
     assert "Policies (all modelled)" in recut("plan", GOLDEN, "--compare", "--policy", "none").stdout
+
+
+@pytest.mark.parametrize("budget", ["100KiB", "50MiB"])
+def test_a_large_batch_takes_few_plans_to_find(budget):
+    dump, planned = load(GOLDEN), []
+    batch, found = replan.largest_batch(dump, {"budget": budget}, progress=planned.append)
+    assert found.error is None and replan.replan(dump, {"budget": budget}, batch + 1).error is not None
+    assert len(planned) <= 12
 
 
 def test_the_largest_batch_fits_and_the_next_does_not():
@@ -146,6 +155,7 @@ def test_reading_a_dump_never_imports_torch(tmp_path):
     commands = [["inspect"], ["plan"], ["diff", str(GOLDEN)], ["report"], ["report", "-o", "plan.dot"]]
     script = f"""
 import sys
+from recut.offline import replan
 from recut.offline.cli import app
 for name, *rest in {commands}:
     assert not app([name, {str(GOLDEN)!r}, *rest], standalone_mode=False)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from recut.compat.aliases import tree_leaves, tree_map_only
 from recut.dumps.load import DumpError
 from recut.errors import OptionError
-from recut.integrations import transformers_models
+from recut.integrations import checkpointing_switch, transformers_models
 from recut.offline.fit.experts import split_experts
 from recut.offline.fit.job import AttentionKernel, Job, Precision, Quantization
 from recut.offline.fit.linear_attention import fused_linear_attention, has_linear_attention
@@ -121,8 +121,9 @@ class _FromConfig(ModelSource):
             module: Any = transformers_models.build_model(self._config, dtype, job.attention.value)
             with torch.device("meta"):
                 built = self._for_training(module, job)
-        for embeddings in transformers_models.embeddings_below_adapters(module) if job.lora and not job.compile else ():
-            embeddings.register_forward_hook(_needing_gradient)
+        for layer in filter(checkpointing_switch.is_layer, module.modules()) if job.lora and not job.compile else ():
+            if any(weight.requires_grad for weight in layer.parameters()):
+                layer.register_forward_pre_hook(_needing_gradient)
         return built
 
     def complete(self, model: BuiltModel, job: Job) -> Job:
@@ -167,9 +168,11 @@ class _FromConfig(ModelSource):
             yield "Linear attention is counted as a fused kernel that is captured. Any other form takes more."
 
 
-def _needing_gradient(module: nn.Module, args: Any, embedded: Tensor) -> Tensor:
-    """A hook for frozen embeddings, as in transformers' checkpointing. It saves a trace for the first block."""
-    return embedded + embedded.new_zeros(()).requires_grad_()
+def _needing_gradient(layer: nn.Module, args: Any) -> Any:
+    """Makes a layer's input need a gradient, as transformers' checkpointing does. The first then shares a trace."""
+    if not args or not isinstance(args[0], Tensor) or args[0].requires_grad:
+        return None
+    return args[0] + args[0].new_zeros(()).requires_grad_(), *args[1:]
 
 
 class _FromFunction(ModelSource):

@@ -34,9 +34,10 @@ def print_fit(job: Job, answer: FitAnswer) -> None:
         _print_options(job, answer)
     elif suggestions:
         say("It would fit with any one of these:")
-        width = max(len(it.flags) for it in suggestions)
-        for it in suggestions:
-            say(f"  {it.flags:<{width}}  {it.reason}: {show_bytes(it.peak_bytes)}, {_cost(it.added_time)}")
+        width = max(len(change.flags) for change in suggestions)
+        for change in suggestions:
+            outcome = f"{show_bytes(change.peak_bytes)}, {_cost(change.added_time)}"
+            say(f"  {change.flags:<{width}}  {change.reason}: {outcome}")
     else:
         say("No change that recut tried makes it fit. Combine several: a shorter --seq, --lora and more --gpus.")
     say()
