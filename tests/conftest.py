@@ -13,6 +13,8 @@ import torch
 from tests.distributed import ranks
 
 collect_ignore = ["cuda"]  # `pytest tests/cuda` runs those, in a process of their own
+# These run many full garbage collections, which take five times as long once other tests have filled the heap.
+COLLECTING = ("test_abandoned.py", "test_unusual_use.py")
 logging.getLogger("torch.__trace").disabled = True  # or pytest captures thousands of empty records
 
 
@@ -25,7 +27,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
     # A file runs on one worker. Those with the most slow tests go first, so that the workers end together.
     slow_counts = collections.Counter(item.path for item in items if item.get_closest_marker("slow"))
-    items.sort(key=lambda item: (-slow_counts[item.path], item.path))
+    items.sort(key=lambda item: (item.path.name not in COLLECTING, -slow_counts[item.path], item.path))
 
 
 def pytest_collection_finish(session):
