@@ -44,7 +44,8 @@ from recut.partitioner.check import PlanError
 
 app = typer.Typer(
     help="See, question and replan a training step's recompute, with no GPU. Every figure is predicted.",
-    epilog="Exit status: 0 on success, 1 if a job or a plan does not fit or two dumps differ, 2 for bad input.",
+    epilog="Exit status: 0 on success, 1 if a job or a plan does not fit or two dumps differ, 2 for bad input, "
+    "3 for an internal error.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -82,6 +83,22 @@ Others = Annotated[
 ]
 
 
+@contextlib.contextmanager
+def _with_error_status() -> Iterator[None]:
+    """Bad input becomes one line. Python's own status for any other error is 1, which a script takes for an answer."""
+    try:
+        yield
+    except (DumpError, OptionError, PlanError) as error:  # only a damaged dump gives a plan that is not valid
+        text.note(f"recut: {error}")
+        raise typer.Exit(_BAD_INPUT) from None
+    except (typer.Exit, BrokenPipeError):
+        raise
+    except Exception:
+        traceback.print_exc()
+        text.note("recut: an internal error stopped the command. It says nothing about whether the job fits.")
+        raise typer.Exit(_INTERNAL_ERROR) from None
+
+
 @app.callback()
 def _before_any_command() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a module's name may have letters that the output's encoding lacks
@@ -89,6 +106,7 @@ def _before_any_command() -> None:
 
 
 @app.command()
+@_with_error_status()
 def fit(
     model: Model,
     gpu: Annotated[str | None, Option(metavar="NAME", help="Such as h100, a100-40gb or 4090.")] = None,
@@ -119,40 +137,40 @@ def fit(
     as_json: Json = False,
 ) -> None:
     """Say whether a training job fits on a GPU, and if not, what would. It needs no GPU and no weights."""
-    with _failing_apart(), _refusing():
-        job = Job(
-            card=parse_card(gpu, memory),
-            batch=None if batch is None else parse_count("--batch", batch),
-            seq=None if seq is None else parse_count("--seq", seq),
-            precision=parse_choice(Precision, "precision", precision),
-            optimizer=parse_choice(Optimizer, "optimizer", optimizer),
-            lora=None if lora is None else parse_count("--lora", lora),
-            lora_targets=tuple(_words([lora_targets])),
-            quantize=None if quantize is None else parse_choice(Quantization, "quantization", quantize),
-            ep=parse_count("--ep", ep, _MAX_RANKS),
-            gpus=parse_count("--gpus", ep if gpus is None else gpus, _MAX_RANKS),
-            sharding=parse_choice(Sharding, "sharding", sharding),
-            grad_accum=parse_count("--grad-accum", grad_accum),
-            attention=parse_choice(AttentionKernel, "attention", attention),
-            compile=compile,
-            reference=reference,
-            images=parse_count("--images", images, least=0),
-            share=parse_share(budget),
-            options=_options(others, None, None, hardware=hardware, offload=offload, **_rewriting(rewrites, outputs)),
-        )
-        with text.progress() as progress:
-            progress("importing PyTorch and the model")
-            from recut.offline.fit.command import fit_job
+    job = Job(
+        card=parse_card(gpu, memory),
+        batch=None if batch is None else parse_count("--batch", batch),
+        seq=None if seq is None else parse_count("--seq", seq),
+        precision=parse_choice(Precision, "precision", precision),
+        optimizer=parse_choice(Optimizer, "optimizer", optimizer),
+        lora=None if lora is None else parse_count("--lora", lora),
+        lora_targets=tuple(_words([lora_targets])),
+        quantize=None if quantize is None else parse_choice(Quantization, "quantization", quantize),
+        ep=parse_count("--ep", ep, _MAX_RANKS),
+        gpus=parse_count("--gpus", ep if gpus is None else gpus, _MAX_RANKS),
+        sharding=parse_choice(Sharding, "sharding", sharding),
+        grad_accum=parse_count("--grad-accum", grad_accum),
+        attention=parse_choice(AttentionKernel, "attention", attention),
+        compile=compile,
+        reference=reference,
+        images=parse_count("--images", images, least=0),
+        share=parse_share(budget),
+        options=_options(others, None, None, hardware=hardware, offload=offload, **_rewriting(rewrites, outputs)),
+    )
+    with text.progress() as progress:
+        progress("importing PyTorch and the model")
+        from recut.offline.fit.command import fit_job
 
-            job, answer = fit_job(model, job, progress)
-        if as_json:
-            _print_json(answer)
-        else:
-            print_fit(job, answer)
+        job, answer = fit_job(model, job, progress)
+    if as_json:
+        _print_json(answer)
+    else:
+        print_fit(job, answer)
     raise typer.Exit(0 if answer.fits else _NO)
 
 
 @app.command()
+@_with_error_status()
 def trace(
     target: Annotated[
         str, Argument(metavar="MODULE:FUNCTION", help="Or FILE.py:FUNCTION. It returns (model, inputs).")
@@ -176,7 +194,7 @@ def trace(
     The function is called with no arguments, on the chosen device, inside a simulated default process group. Its inputs
     are a tensor, a tuple of arguments or a dict of keywords, with the batch first and the sequence second.
     """
-    with _refusing(), text.progress() as progress:
+    with text.progress() as progress:
         rewriting = _rewriting(rewrites, outputs, accumulate)
         options = parse_options(_options(others, policy, blocks, budget=budget, hardware=hardware, **rewriting))
         progress("importing PyTorch and the model")
@@ -190,6 +208,7 @@ def trace(
 
 
 @app.command()
+@_with_error_status()
 def inspect(
     path: Dumps,
     name: Annotated[str | None, Argument(metavar="[NAME]", help="A tensor, a module path or a glob.")] = None,
@@ -200,9 +219,8 @@ def inspect(
 
     With a NAME, show each of its tensors with the reason for its fate and its source line.
     """
-    with _refusing():
-        entries, entry, dump = _open(path, rank)
-        summary, rows = summarise(dump), None if name is None else find(dump, name)
+    entries, entry, dump = _open(path, rank)
+    summary, rows = summarise(dump), None if name is None else find(dump, name)
     if as_json:
         _print_json(summary, file=str(entry.path), tensors=rows)
     elif rows is not None:
@@ -215,6 +233,7 @@ def inspect(
 
 
 @app.command()
+@_with_error_status()
 def plan(
     path: Dumps,
     keywords: Annotated[
@@ -245,7 +264,7 @@ def plan(
     """
     from recut.offline import replan
 
-    with _refusing(), text.progress() as progress:
+    with text.progress() as progress:
         if largest_batch and batch:
             raise OptionError("--largest-batch chooses the batch. Drop --batch.")
         costs = {"hardware": hardware, "in_flight": in_flight, "imbalance": imbalance, **_rewriting(rewrites)}
@@ -267,6 +286,7 @@ def plan(
 
 
 @app.command()
+@_with_error_status()
 def diff(
     first: Annotated[Path, Argument(metavar="DUMP", help="A dump file or folder.")],
     second: Annotated[Path | None, Argument(metavar="[DUMP]", help="Another. Leave it out to compare ranks.")] = None,
@@ -274,14 +294,14 @@ def diff(
 ) -> None:
     """Show what differs between two dumps, or two ranks of one folder."""
     sides = ranks or ((None, None) if second else (0, 1))
-    with _refusing():
-        left, right = worst(survey(first), sides[0]), worst(survey(second or first), sides[1])
-        found = differences(load(left.path), load(right.path))
+    left, right = worst(survey(first), sides[0]), worst(survey(second or first), sides[1])
+    found = differences(load(left.path), load(right.path))
     text.print_differences(left, right, found)
     raise typer.Exit(_NO if found else 0)
 
 
 @app.command()
+@_with_error_status()
 def report(
     path: Dumps,
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="Ends in .html or .dot.")] = Path(
@@ -296,7 +316,7 @@ def report(
     """
     from recut.offline.views import dot, page
 
-    with _refusing(), text.progress() as progress:
+    with text.progress() as progress:
         if (kind := output.suffix.lower()) not in (".html", ".htm", ".dot", ".gv"):
             raise OptionError(f"{output} names no format. End it in .html for a page, or .dot for Graphviz.")
         _, entry, dump = _open(path, rank)
@@ -311,6 +331,7 @@ def report(
 
 
 @app.command()
+@_with_error_status()
 def calibrate(
     device: Annotated[str | None, Option(metavar="NAME", help="cpu or cuda; by default a GPU if there is one.")] = None,
     output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Write here; else print.")] = None,
@@ -323,39 +344,15 @@ def calibrate(
     from recut.offline.devices import joined
 
     first = os.environ.get("RANK", "0") == "0"
-    with _refusing():
-        with joined(device) as (name, ranks), text.progress() as progress:
-            profile = measure(name, lambda what: progress(f"timing {what}") if first else None)
-        if first and ranks < 2:
-            text.note("One rank has no link to time, so the link's figures are those of the shipped profile.")
-        if first and output:
-            write_file(output, encode_hardware(profile))
-            text.say(f"Wrote {output}")
-        elif first:
-            print(encode_hardware(profile).decode(), end="")
-
-
-@contextlib.contextmanager
-def _refusing() -> Iterator[None]:
-    """Turns bad input into one line."""
-    try:
-        yield
-    except (DumpError, OptionError, PlanError) as error:  # only a damaged dump gives a plan that is not valid
-        text.note(f"recut: {error}")
-        raise typer.Exit(_BAD_INPUT) from None
-
-
-@contextlib.contextmanager
-def _failing_apart() -> Iterator[None]:
-    """Python's own status for an uncaught error is 1, which a script would take for an answer."""
-    try:
-        yield
-    except typer.Exit:
-        raise
-    except Exception:
-        traceback.print_exc()
-        text.note("recut: an internal error stopped the command. It says nothing about whether the job fits.")
-        raise typer.Exit(_INTERNAL_ERROR) from None
+    with joined(device) as (name, ranks), text.progress() as progress:
+        profile = measure(name, lambda what: progress(f"timing {what}") if first else None)
+    if first and ranks < 2:
+        text.note("One rank has no link to time, so the link's figures are those of the shipped profile.")
+    if first and output:
+        write_file(output, encode_hardware(profile))
+        text.say(f"Wrote {output}")
+    elif first:
+        print(encode_hardware(profile).decode(), end="")
 
 
 def _open(path: Path, rank: int | None) -> tuple[list[DumpListing], DumpListing, Dump]:

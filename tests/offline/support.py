@@ -23,7 +23,7 @@ def recut(*arguments, status=0):
 def recut_survives(*arguments):
     """The command answers, or refuses in its own words."""
     result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code in (0, 1) or "recut: " in result.stderr
+    assert result.exit_code in (0, 1) or (result.exit_code == 2 and "recut: " in result.stderr), result.stderr
 
 
 def answer(*arguments, status=0):

@@ -26,6 +26,12 @@ def test_inspect_shows_the_peak_and_every_table():
     assert ["blocks.0", "1", "_c10d_functional::all_to_all_single", "2", "KiB", "yes", "model.py:14"] in rows
 
 
+@pytest.mark.parametrize("command", ["inspect", "plan", "diff", "report"])
+def test_an_internal_error_is_not_taken_for_an_answer(command, monkeypatch):
+    monkeypatch.setattr("recut.offline.cli.survey", lambda _: 1 / 0)
+    assert "ZeroDivisionError" in recut(command, GOLDEN, status=3).stderr
+
+
 def test_the_modules_and_the_holders_add_up():
     found = answer("inspect", GOLDEN)
     assert sum(module["count"] * module["saved_bytes"] for module in found["modules"]) == WRITTEN["saved_bytes"] + 4
