@@ -21,7 +21,7 @@ _LORA_RANK = 16
 _GPU_COUNTS = [1 << power for power in range(1, 11)]
 _LENGTHS = [steps << power for power in range(1, 18) for steps in range(16, 32)]  # 16 to each doubling
 _TRUST = 0.25  # a peak follows its curve closely this near a length that was tried
-_NEAR = 2  # provided that the two trials behind the curve are within this ratio; otherwise, half as far
+_NEAR = 2  # provided that the two trials behind the curve are within this ratio
 _USUAL_GAIN = 6  # in length over stock checkpointing; a good start saves planning blocks at other lengths
 _GUESSES = 4  # after which a search bisects
 
@@ -173,7 +173,7 @@ def largest(sizes: Sequence[int], start: int, room_bytes: int, peak_at: Callable
         at = bisect.bisect_right(sizes, float(room_bytes), low, high, key=_peak_curve(trials[-2:])) - 1
         guess = sizes[at] if at >= low else found
         is_local = len(trials) > 1 and size / _NEAR <= trials[-2][0] <= size * _NEAR
-        if len(trials) > 1 and abs(guess - size) < trust * size / (1 if is_local else 2):
+        if is_local and abs(guess - size) < trust * size:
             return guess
         size = sizes[max(at, low) if len(trials) <= _GUESSES else (low + high) // 2]
 
