@@ -7,10 +7,6 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-import humanfriendly
-
-BYTE_UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB")  # those that a budget may have
-
 
 class BudgetError(RuntimeError):
     """No plan fits the budget. `minimum_bytes` is the lowest budget that the same options accept."""
@@ -62,11 +58,6 @@ class OptionError(ValueError):
     """An option is wrong, or does not apply to the model. Users catch it as a ValueError."""
 
 
-def show_bytes(count: int) -> str:
-    """A byte count in binary units."""
-    return str(humanfriendly.format_size(count, binary=True))
-
-
 def unknown(what: str, given: object, choices: Iterable[str]) -> OptionError:
     """The error for a name that is not among `choices`; it suggests the nearest."""
     valid = list(choices)
@@ -80,15 +71,6 @@ def warn_of_no_effect(cause: str) -> None:
     """Warns that a set-up does nothing."""
     advice = 'Call each block as a module, or name the modules that are called with policy="modules" or structure.'
     warnings.warn(f"recut has no effect here: {cause}. {advice}", stacklevel=3)
-
-
-def show_peak(count: int, round_up: bool = True) -> str:
-    """A peak or a budget. It is rounded up, so that a plan fits in the figure that is shown for it."""
-    power = min(max(0, count.bit_length() - 1) // 10, len(BYTE_UNITS) - 1)
-    hundredths, rest = divmod(100 * count, 1024**power)
-    if rest and round_up:
-        hundredths += 1
-    return f"{hundredths // 100}.{hundredths % 100:02}".removesuffix(".00") + f" {BYTE_UNITS[power]}"
 
 
 def still_lazy(name: str) -> OptionError:

@@ -16,6 +16,7 @@ from tests.support import ROOT
 # Lowest first. A module belongs to its longest prefix here, and may import only from that and from earlier lines.
 LAYERS = [
     "errors",
+    "quantities",
     "ir",
     "save_methods",
     "options",

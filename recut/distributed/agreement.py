@@ -16,9 +16,10 @@ import torch.distributed as dist
 
 from recut.compat.distributed import resolve_process_group
 from recut.distributed.host_reduce import all_reduce_max
-from recut.errors import BudgetError, RankError, show_bytes
+from recut.errors import BudgetError, RankError
 from recut.ir.graph import Graph, Work
 from recut.ir.plan import Agreement, Schedule
+from recut.quantities import show_bytes
 
 _IDLE, _REFUSED = 1, 2  # why a rank has left
 

@@ -7,9 +7,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from recut.errors import BudgetWarning, show_bytes
+from recut.errors import BudgetWarning
 from recut.ir.graph import Graph, Work
 from recut.ir.sizes import evaluate
+from recut.quantities import show_bytes
 
 
 class Delivery(NamedTuple):

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from recut.errors import show_bytes
+from recut.quantities import show_bytes, show_flops, show_time
 
 
 @dataclass(frozen=True)
@@ -108,14 +108,14 @@ class Plan:
             for (name, is_lossy), count in stored.items()
         )
         methods += f" ({show_bytes(self.host_bytes)} on the host)" if self.host_bytes else ""
-        hidden = f", and {self.hidden_ns / 1e6:.3g} ms more under collectives" if self.hidden_ns else ""
+        hidden = f", and {show_time(self.hidden_ns)} more under collectives" if self.hidden_ns else ""
         taken = Counter(f"{name} ({description})" for name, _, description in self.rewrites)
         rewrites = ", ".join(f"{count} {rewrite}" for rewrite, count in taken.items())
         rewrites = f"rewrites: {rewrites}; " if rewrites else ""
         return (
             f"predicted peak {show_bytes(self.peak_bytes)}{budget}, in {self.peak_place}; regions: {regions}; "
             f"{rewrites}saves {len(self.saved)} tensors ({show_bytes(self.saved_bytes)}){methods}; "
-            f"replays {len(self.replayed)} ({self.replay_flops / 1e9:.3g} GFLOP, "
-            f"{self.replayed_transport} collectives, about {self.replay_ns / 1e6:.3g} ms{hidden})"
+            f"replays {len(self.replayed)} ({show_flops(self.replay_flops)}, "
+            f"{self.replayed_transport} collectives, about {show_time(self.replay_ns)}{hidden})"
             + "".join(f"; {note}" for note in self.notes)
         )

@@ -9,9 +9,9 @@ from dataclasses import asdict, dataclass
 import msgspec
 
 from recut.dumps.dump import Dump
-from recut.errors import show_bytes, show_peak
 from recut.ir.graph import Work
 from recut.offline.summary import fold, module_totals
+from recut.quantities import show_bytes, show_peak
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 from recut.dumps.dump import Dump
-from recut.errors import show_peak
 from recut.ir.graph import Graph, Pin, Work
 from recut.ir.plan import Plan
 from recut.ir.sizes import evaluate
@@ -18,6 +17,7 @@ from recut.offline.timeline import Timeline, timeline_of
 from recut.options import REWRITES
 from recut.partitioner.check import measure
 from recut.partitioner.peak import HeldTensor, PeakAccount
+from recut.quantities import show_peak
 
 NO_BUDGET = "there is no budget"
 MADE_WITHOUT = "this dump was made without it; make a new one under a budget"

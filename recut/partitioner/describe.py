@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from recut.errors import BudgetError, show_bytes, show_peak
+from recut.errors import BudgetError
 from recut.ir.graph import PRODUCTS, REPLAYED_EXCHANGES, Graph, Kernel, Op, Owner, Work
 from recut.ir.plan import Plan, PlannedTensor
 from recut.ir.sizes import evaluate
@@ -19,6 +19,7 @@ from recut.partitioner.peak import explain_peak, has_loss
 from recut.partitioner.prepare import PreparedGraph
 from recut.partitioner.simulate import simulate
 from recut.partitioner.timed import TimedSchedule
+from recut.quantities import show_bytes, show_peak, show_time
 
 _NO_OP = Op("", "input", (), ())
 _LARGE_OUTPUTS, _LARGE_GRADIENTS = 0.05, 0.25  # shares of the lowest peak; less is not worth a change to the job
@@ -130,7 +131,7 @@ def _why_replayed(prepared: PreparedGraph, value: int, reader: Op | None) -> str
         sources = " and ".join(graph.values[read].name for read in op.inputs[:3] if graph.values[read].bytes)
         price = f"a fused op makes it again from {sources or 'its sizes'}"
     else:
-        price = f"its op takes {costs.time_ns[costs.producer[value]] / 1e6:.3g} ms to run again"
+        price = f"its op takes {show_time(costs.time_ns[costs.producer[value]])} to run again"
     return f"a save would hold {show_bytes(costs.bytes[value])}, and {price}"
 
 

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from recut.errors import BudgetError, OptionError, show_bytes
+from recut.errors import BudgetError, OptionError
 from recut.ir.graph import Graph, Kernel, RecordedBlock
 from recut.ir.plan import NOTHING_AGREED, Agreement, Plan, Schedule
 from recut.options import DeviceShare, Options, ReplayTransport
@@ -35,6 +35,7 @@ from recut.partitioner.schedule import Candidate, evaluate_choice
 from recut.partitioner.search.mincut import MinCut
 from recut.partitioner.search.wrappers import as_chunk
 from recut.partitioner.timed import TimedSchedule, timed_candidate
+from recut.quantities import show_bytes
 
 _TIE_PRICE = 32  # ns a MiB: over the cut's 1 ns for each replayed op, and under any device's time to move a MiB
 

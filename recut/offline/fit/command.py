@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from recut.compat.faking import fake_ranks
-from recut.errors import show_bytes
 from recut.integrations import transformers_models
 from recut.offline.fit.advice import LONGEST, Advisor, Suggestion
 from recut.offline.fit.estimate import Estimate, Models, Outcome
 from recut.offline.fit.job import SELF, Job, Optimizer, Precision
 from recut.offline.replan import Progress
+from recut.quantities import show_bytes
 
 
 @dataclass(frozen=True)

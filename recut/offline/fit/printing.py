@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 from typing import TYPE_CHECKING
 
-from recut.errors import show_bytes
 from recut.offline.fit.job import Job
 from recut.offline.views.text import say
+from recut.quantities import show_bytes, show_parameters
 
 if TYPE_CHECKING:
     from recut.offline.fit.command import FitAnswer
@@ -50,16 +50,9 @@ def _cost(added_time: float) -> str:
     return f"with about {added_time:.0%} more time" if added_time >= 0.005 else "with no added time"
 
 
-def _count(number: int) -> str:
-    return next(
-        (f"{number / size:.3g}{unit}" for size, unit in ((1e12, "T"), (1e9, "B"), (1e6, "M")) if number >= size),
-        f"{number:,}",
-    )
-
-
 def _describe(job: Job, answer: FitAnswer) -> str:
-    parts = [f"{_count(answer.parameters)} parameters", job.precision.value, job.optimizer.value]
-    parts += [f"LoRA of rank {job.lora} ({_count(answer.trained_parameters)} trained)"] if job.lora else []
+    parts = [f"{show_parameters(answer.parameters)} parameters", job.precision.value, job.optimizer.value]
+    parts += [f"LoRA of rank {job.lora} ({show_parameters(answer.trained_parameters)} trained)"] if job.lora else []
     parts += [f"{answer.quantize} weights"] if answer.quantize != "none" else []
     parts.append(f"batch {job.batch}" + (f" x {job.seq:,} tokens" if job.seq else ""))
     parts += [f"{job.grad_accum} microbatches a step"] if job.grad_accum > 1 else []

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from recut.dumps.dump import Dump
-from recut.errors import show_bytes, show_peak
 from recut.offline import replan
 from recut.offline.summary import MADE_WITHOUT, NO_BUDGET, Summary
 from recut.offline.views.choices import Choices, OtherPlan, budget_for
@@ -14,6 +13,7 @@ from recut.offline.views.text import show_share
 from recut.options import REWRITES
 from recut.partitioner.describe import find_obstacles, spell
 from recut.partitioner.peak import OTHER_MICROBATCHES
+from recut.quantities import show_bytes, show_peak
 
 _LARGE_SHARE = 0.05  # of the peak; a smaller holder is not worth a change to the job
 _NOTABLE_PEAK = 0.02  # a budget this close to the lowest is as good

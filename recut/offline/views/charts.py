@@ -6,12 +6,12 @@ import math
 from typing import Any
 
 from recut.dumps.dump import Dump
-from recut.errors import BYTE_UNITS, show_peak
 from recut.offline.timeline import Timeline
 from recut.offline.views.choices import Choices, OtherPlan
-from recut.offline.views.text import show_share, show_time
+from recut.offline.views.text import show_share
 from recut.partitioner.clocks import COMPUTE, HOST_LINK, INTERCONNECT, Clocks
 from recut.partitioner.describe import spell
+from recut.quantities import BYTE_UNITS, show_peak, show_time
 
 _MAX_COLUMNS = 240
 

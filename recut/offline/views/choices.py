@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from recut.dumps.dump import Dump
-from recut.errors import show_peak
 from recut.ir.graph import Work
 from recut.offline import replan
 from recut.options import ReplayTransport, parse_options
 from recut.partitioner.planner import Planner
 from recut.partitioner.timed import TimedSchedule
+from recut.quantities import show_peak
 
 _BUDGETS = 14
 _TRANSPORT_RULES = (ReplayTransport.IF_NEEDED, ReplayTransport.IF_CHEAPER, ReplayTransport.NEVER)

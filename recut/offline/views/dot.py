@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from recut.dumps.dump import Dump
-from recut.errors import show_bytes
 from recut.offline.tensors import TensorRow, tensor_rows
 from recut.offline.views.dataflow import COLOURS, by_block, sources
 from recut.offline.views.text import printable, show_type
+from recut.quantities import show_bytes
 
 _MAX_LINE = 200  # Graphviz refuses a string of over 16 KiB
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})

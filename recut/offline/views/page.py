@@ -8,7 +8,6 @@ from typing import Any
 import jinja2
 
 from recut.dumps.dump import Dump
-from recut.errors import show_bytes, show_peak
 from recut.offline import replan
 from recut.offline.summary import Holder, share_key, summarise
 from recut.offline.tensors import tensor_rows
@@ -17,6 +16,7 @@ from recut.offline.views import advice, charts, dataflow, text
 from recut.offline.views.choices import find_choices
 from recut.partitioner.describe import spell
 from recut.partitioner.peak import PeakAccount
+from recut.quantities import show_bytes, show_flops, show_peak, show_time
 
 _LIBRARIES = ("chart.umd.min.js", "chartjs-plugin-datalabels.min.js", "dagre.min.js")
 _NOT_FORWARDS = "backward or a save method makes it, so there is nothing to replay"
@@ -77,7 +77,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters.update(bytes=show_bytes, peak=show_peak, share=text.show_share, type=text.show_type)
-    environment.filters.update(flops=text.show_flops, time=text.show_time, request=text.show_request)
+    environment.filters.update(flops=show_flops, time=show_time, request=text.show_request)
     environment.filters.update(
         module=text.show_module, rewrite=text.show_rewrite, spell=spell, curve_name=charts.curve_name
     )

@@ -12,11 +12,11 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from recut.dumps.load import DumpListing
-from recut.errors import show_bytes, show_peak
 from recut.offline.diff import Difference
 from recut.offline.summary import MADE_WITHOUT, Holder, OpGroup, RewriteGroup, Summary
 from recut.offline.tensors import TensorRow
 from recut.partitioner.peak import HeldTensor
+from recut.quantities import show_bytes, show_flops, show_peak, show_time
 from recut.save_methods import SAVE_METHODS
 
 if TYPE_CHECKING:
@@ -67,17 +67,6 @@ def show_module(holder: Holder) -> str:
 def show_share(added_time: float) -> str:
     """A change in a step's time, such as +12.5%."""
     return f"{added_time:+.1%}".replace("-0.0%", "+0.0%")
-
-
-def show_time(ns: int) -> str:
-    """A duration, to three digits or so."""
-    return f"{ns / 1e6:.3g} ms" if ns < 1e8 else f"{ns / 1e6:,.0f} ms"
-
-
-def show_flops(count: int) -> str:
-    """An amount of arithmetic, in the unit that suits it."""
-    power = min(5, (len(str(count)) - 1) // 3)
-    return f"{count / 1000**power:.4g} {' kMGTP'[power].strip()}FLOP"
 
 
 def show_request(summary: Summary) -> str:

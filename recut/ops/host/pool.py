@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from recut.compat.modes import without_dispatch_modes
-from recut.errors import PoolError, show_bytes
+from recut.errors import PoolError
+from recut.quantities import show_bytes
 
 _ALIGNMENT = 512  # as of the caching allocator, and so of the sizes that a plan counts
 _SLAB_BYTES = 1 << 28

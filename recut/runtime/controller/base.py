@@ -21,11 +21,11 @@ from collections.abc import Callable, Iterable, Sequence
 from torch import Tensor
 
 from recut.distributed.imbalance import warn_over_budget
-from recut.errors import show_bytes
 from recut.ir.graph import Graph
 from recut.ir.plan import Plan
 from recut.options import Options
 from recut.partitioner.check import measure
+from recut.quantities import show_bytes
 from recut.runtime.controller.meter import Listener
 
 OnBackward = Callable[[int], None]  # is told how many forwards were in flight with one, itself included

@@ -5,11 +5,11 @@ from __future__ import annotations
 import time
 from typing import NamedTuple
 
-from recut.errors import show_bytes
 from recut.ir.graph import PRODUCTS, Graph
 from recut.ir.plan import Plan
 from recut.ir.sizes import evaluate
 from recut.partitioner.describe import notes_on_heads
+from recut.quantities import show_bytes, show_time
 from recut.runtime.controller.meter import Bounds
 from recut.runtime.progress import say
 
@@ -59,8 +59,8 @@ class SteadyReport:
         bound = "" if self._peak.least_bytes == self._peak.most_bytes else "no more than "
         sentences = [
             f"the plan is steady. The process peaks at {bound}{show_bytes(self._peak.most_bytes)} of the device's "
-            f"{show_bytes(device_bytes)}, and a batch takes {batch_s:.3g} s, against {first_batch_s:.3g} s "
-            "in the first step, which was traced and had no plan",
+            f"{show_bytes(device_bytes)}, and a batch takes {show_time(batch_s * 1e9)}, against "
+            f"{show_time(first_batch_s * 1e9)} in the first step, which was traced and had no plan",
             f"It repeats {plan.replay_flops / max(1, flops):.0%} of its FLOPs and {plan.replayed_transport} "
             f"collectives{', with ' if rewrites else ''}{' and '.join(rewrites)}",
             *plan.notes,

@@ -17,10 +17,11 @@ import torch
 from torch import Tensor, nn
 
 from recut.compat.autograd import after_backward, when_backward_ends
-from recut.errors import BudgetError, BudgetWarning, OptionError, show_bytes
+from recut.errors import BudgetError, BudgetWarning, OptionError
 from recut.ir.graph import Graph
 from recut.ir.plan import Plan
 from recut.options import DeviceShare, Options
+from recut.quantities import show_bytes
 from recut.runtime.controller.accelerator import AcceleratorMemory
 from recut.runtime.controller.base import Controller, OnBackward
 from recut.runtime.controller.cpu import CpuMemory

@@ -35,11 +35,12 @@ from recut.compat.fsdp import bytes_just_gathered, is_fsdp2_unit
 from recut.compat.modules import weight_tables
 from recut.distributed.imbalance import warn_over_budget
 from recut.distributed.step_agreement import RankProposal, StepAgreement
-from recut.errors import BudgetError, show_bytes, warn_of_no_effect
+from recut.errors import BudgetError, warn_of_no_effect
 from recut.integrations import gathering_groups
 from recut.ir.plan import Plan
 from recut.ops import tensors_in
 from recut.options import Options, ReplayTransport
+from recut.quantities import show_bytes
 from recut.registry import register
 from recut.runtime.controller.base import warn_if_over
 from recut.runtime.controller.meter import OutsideMemory

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from recut.distributed.imbalance import warn_over_budget
-from recut.errors import show_bytes
+from recut.quantities import show_bytes
 from recut.runtime.controller.meter import Measured
 from recut.runtime.recording.call import BudgetedCall
 from recut.runtime.recording.captured import Leeway

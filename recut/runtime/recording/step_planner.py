@@ -14,12 +14,13 @@ from recut.distributed.agreement import own_rank
 from recut.distributed.imbalance import warn_over_budget
 from recut.dumps.dump import make_dump
 from recut.dumps.write import save
-from recut.errors import BudgetError, show_bytes
+from recut.errors import BudgetError
 from recut.ir.graph import Graph
 from recut.ir.plan import Plan
 from recut.options import Compiler, Names, Options
 from recut.partitioner.describe import advice_on_peak, budget_error
 from recut.partitioner.planner import Planner, chunk_fits, make_plan, peak_with_every_wrapper
+from recut.quantities import show_bytes
 from recut.runtime.controller.base import Controller
 from recut.runtime.progress import noting_if_slow
 from recut.runtime.recording.deliveries import Place

@@ -8,13 +8,13 @@ import pytest
 
 from recut.dumps.load import load
 from recut.dumps.write import save
-from recut.errors import show_peak
 from recut.offline.replan import replan
 from recut.offline.summary import summarise
 from recut.offline.views.advice import advise
 from recut.offline.views.choices import Choices, OtherPlan, budget_for
 from recut.options import ReplayTransport, parse_options
 from recut.partitioner.planner import Planner
+from recut.quantities import show_peak
 from tests.offline.support import GOLDEN, answer, recut
 from tests.offline.views.support import OVER_BUDGET, RELEASED, advice, assert_each_row_is_what_its_options_give, pasted
 

@@ -9,10 +9,10 @@ import recut as library
 from recut.dumps.dump import make_dump
 from recut.dumps.load import load
 from recut.dumps.write import save
-from recut.errors import show_bytes
 from recut.ir.hardware import PROFILES
 from recut.offline.replan import replan
 from recut.options import Options, parse_options
+from recut.quantities import show_bytes
 from tests.offline.support import GOLDEN, answer, recut
 from tests.offline.views.support import advice, pasted
 from tests.partitioner.test_hiding import on_gpu

@@ -13,12 +13,12 @@ import pytest
 from recut.dumps.dump import make_dump
 from recut.dumps.load import load
 from recut.dumps.write import save
-from recut.errors import show_peak
 from recut.ir.hardware import PROFILES
 from recut.offline.tensors import tensor_rows
 from recut.offline.views.dataflow import COLOURS
 from recut.offline.views.text import printable
 from recut.options import Options
+from recut.quantities import show_peak
 from tests.offline.support import GOLDEN, MARKUP, answer, edited, mark_up, recut, refusal
 from tests.offline.views.support import OVER_BUDGET, RELEASED, assert_each_row_is_what_its_options_give, program
 from tests.partitioner.test_hiding import on_gpu
