@@ -13,7 +13,7 @@ import torch
 from tests.distributed import ranks
 
 collect_ignore = ["cuda"]  # `pytest tests/cuda` runs those, in a process of their own
-# These run many full garbage collections, which take five times as long once other tests have filled the heap.
+# These run many full garbage collections, each of which is slower once other tests have filled the heap.
 COLLECTING = ("test_abandoned.py", "test_unusual_use.py")
 logging.getLogger("torch.__trace").disabled = True  # or pytest captures thousands of empty records
 

@@ -15,7 +15,7 @@ from recut.compat.nodes import tensor_signature
 from recut.compat.operators import fake_mode_of
 from recut.ir.graph import Owner, Pin
 from recut.options import Options
-from recut.passes import lower
+from recut.passes import builder
 from recut.passes.fake_results import FakeResults
 from recut.passes.origins import Origins
 from recut.passes.signatures import CallSignature, Signatures
@@ -38,13 +38,13 @@ def trace(function, device="cpu"):
 
 
 def built(graph):
-    builder = lower.GraphBuilder(Origins((), (), frozenset()), Options())
+    lowering = builder.GraphBuilder(Origins((), (), frozenset()), Options())
     for node in graph.nodes:
         if node.op == "placeholder":
-            builder.add_value(node, Owner.INPUT)
+            lowering.add_value(node, Owner.INPUT)
         elif node.op != "output":
-            builder.add(node, backward=False)
-    return builder.values, builder.ops
+            lowering.add(node, backward=False)
+    return lowering.values, lowering.ops
 
 
 def random_mask(x):
@@ -75,7 +75,7 @@ NEAR_MISSES = {
 @pytest.mark.parametrize("function", NEAR_MISSES.values(), ids=NEAR_MISSES)
 def test_each_node_is_lowered_as_it_would_be_alone(function, device):
     graph = trace(function, device)
-    with mock.patch.object(lower, "Signatures", NeverAlike):
+    with mock.patch.object(builder, "Signatures", NeverAlike):
         expected = built(graph)
     assert repr(built(graph)) == repr(expected)
 
@@ -94,7 +94,7 @@ def test_more_equal_blocks_take_no_more_descriptions():
                 x = aten.add(x, aten.mm(aten.tanh(x), x))
             return x
 
-        with mock.patch.object(lower, "call_of", wraps=lower.call_of) as call_of:
+        with mock.patch.object(builder, "call_of", wraps=builder.call_of) as call_of:
             assert len(built(trace(stack))[1]) == 3 * blocks
         return call_of.call_count
 
@@ -104,7 +104,7 @@ def test_more_equal_blocks_take_no_more_descriptions():
 def test_blocks_with_symbols_of_their_own_are_described_once():
     def descriptions(blocks):
         graph = trace(lambda x: [aten.tanh(aten.mm(routed_rows(x), x)) for _ in range(blocks)])
-        with mock.patch.object(lower, "call_of", wraps=lower.call_of) as call_of:
+        with mock.patch.object(builder, "call_of", wraps=builder.call_of) as call_of:
             built(graph)
         return sum(call.args[0].target in (aten.mm.default, aten.tanh.default) for call in call_of.call_args_list)
 
