@@ -15,7 +15,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx.experimental import symbolic_shapes
 
 from recut.compat.dynamo import current_shape_env
-from recut.compat.meta import EXAMPLE_VALUE, UNBACKED_BINDINGS
+from recut.compat.meta import EXAMPLE_VALUE, FAKE_VALUE, UNBACKED_BINDINGS
 
 _SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
 NUMBER_TYPES = (*_SYMBOLIC_TYPES, int, float, bool)
@@ -71,8 +71,13 @@ def symbols_in(value: Any) -> list[sympy.Symbol]:
 
 
 def symbol_bindings(graph: fx.Graph) -> dict[sympy.Symbol, fx.Node]:
-    """The node that gives each symbol its value."""
-    return symbolic_shapes.find_symbol_binding_fx_nodes(graph)
+    """The node that gives each symbol its value.
+
+    PyTorch 2.16 lists an input under its first symbol, even if tracing has since replaced that with an equal one.
+    """
+    found = symbolic_shapes.find_symbol_binding_fx_nodes(graph)
+    inputs = {sympy_expression(node.meta[FAKE_VALUE]): node for node in found.values() if node.op == "placeholder"}
+    return {symbol: node for symbol, node in inputs.items() if isinstance(symbol, sympy.Symbol)} | found
 
 
 def binds_sizes(node: fx.Node) -> bool:

@@ -187,9 +187,15 @@ class Shuffle(torch.autograd.Function):
         return grad[ctx.order.argsort()], None
 
 
-def exchange(x):
+@torch.compiler.disable  # as an extension's call is
+def arrival_order(count):
+    """No replay can rewind it."""
     calls["log"] += 1
-    order = torch.tensor(random.Random(calls["log"]).sample(range(len(x)), len(x)))  # which no replay can rewind
+    return random.Random(calls["log"]).sample(range(count), count)
+
+
+def exchange(x):
+    order = torch.tensor(arrival_order(len(x)))
     return Shuffle.apply(x, order), order
 
 
@@ -237,9 +243,8 @@ def test_another_transport_can_be_declared():
 
 
 def shuffled(x):
-    calls["log"] += 1
     order = torch.empty(len(x), dtype=torch.long)  # a buffer allocates before anything else
-    order.copy_(torch.tensor(random.Random(calls["log"]).sample(range(len(x)), len(x))))
+    order.copy_(torch.tensor(arrival_order(len(x))))
     return Shuffle.apply(x, order), order
 
 

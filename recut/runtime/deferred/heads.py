@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import math
 import weakref
 from collections.abc import Callable, Collection, Iterable
@@ -45,7 +46,8 @@ _WIDER = 8
 _LOSS_BYTES = 12  # for each logit, with no gradients: its FP32 copy, one that is shifted or capped, and its softmax
 _PRODUCTS = frozenset(("linear", "matmul", "__matmul__", "mm"))
 # What Dynamo and the storage say of a deferred tensor that they cannot use.
-_NEEDS_MEMORY = (DeferredTensor.__name__, "Cannot access data pointer")
+# In an error. Dynamo names the class or, if it has traced into a method, the file.
+_NEEDS_MEMORY = (DeferredTensor.__name__, inspect.getfile(DeferredTensor), "Cannot access data pointer")
 _PATHS: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
 
 
