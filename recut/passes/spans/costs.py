@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -104,15 +104,14 @@ class Trace:
             for base in (base for base in bases if last.get(base, node) is node and base.op != "placeholder"):
                 live.subtract(self.buffers.get(base, ()))
         longer = {name: size * _LONGER for name, size in self.step.symbols.items()}
-        measures = [_measure(symbols, share) for symbols in (self.step.symbols, longer) for share in (1, 1 / _LONGER)]
-        found = [max(moments, key=measure) for measure in measures]
+        found = [moment for symbols in (self.step.symbols, longer) for moment in _unsurpassed(moments, symbols)]
         return [moment for at, moment in enumerate(found) if moment not in found[:at]]
 
     def untiled_bytes(self) -> int:
         """The most that the body's own tensors would take with one tile, at the traced sizes."""
         given = (buffer for node, some in self.buffers.items() if node.op == "placeholder" for buffer in some)
-        measure = _measure(self.step.symbols, 1)
-        return int(max(map(measure, self.peaks)) - measure(Counter(given)))
+        measure = _measure(self.step.symbols)
+        return max(sum(measure(live)) for live in self.peaks) - sum(measure(Counter(given)))
 
 
 def is_narrow(node: fx.Node) -> bool:
@@ -120,9 +119,24 @@ def is_narrow(node: fx.Node) -> bool:
     return fake(node).is_floating_point() and fake(node).itemsize < torch.float32.itemsize
 
 
-def _measure(symbols: Mapping[str, int], share: float) -> Callable[[Counter[_Buffer]], float]:
-    size = functools.cache(lambda buffer: evaluate(buffer.whole_bytes, symbols) * (share if buffer.is_tiled else 1))
-    return lambda live: sum(size(buffer) * count for buffer, count in live.items())
+def _measure(symbols: Mapping[str, int]) -> Callable[[Counter[_Buffer]], tuple[int, int]]:
+    """A function that gives the bytes of some buffers: those that tiles divide, and those that they do not."""
+    size = functools.cache(lambda buffer: evaluate(buffer.whole_bytes, symbols))
+
+    def measure(live: Counter[_Buffer]) -> tuple[int, int]:
+        tiled = sum(size(buffer) * count for buffer, count in live.items() if buffer.is_tiled)
+        return tiled, sum(size(buffer) * count for buffer, count in live.items() if not buffer.is_tiled)
+
+    return measure
+
+
+def _unsurpassed(moments: list[Counter[_Buffer]], symbols: Mapping[str, int]) -> Iterator[Counter[_Buffer]]:
+    """The moments that no other exceeds in both kinds of bytes. Whatever a tile's length, one of them is the peak."""
+    most_whole_bytes, sizes = -1, list(map(_measure(symbols), moments))
+    for (_, whole_bytes), moment in sorted(zip(sizes, moments, strict=True), key=lambda pair: pair[0], reverse=True):
+        if whole_bytes > most_whole_bytes:
+            most_whole_bytes = whole_bytes
+            yield moment
 
 
 def _sum(sizes: Iterable[Size]) -> Size:

@@ -207,6 +207,24 @@ def it_sets_the_floor_at_long_context(compiler):
     assert peaks["auto"] < peaks["none"] / 3
 
 
+class PreNormMlp(Mlp):
+    def __init__(self, width, hidden):
+        super().__init__(ACTIVATIONS["gated"][0], width, hidden)
+        self.norm = nn.Parameter(torch.ones(width))
+
+    def forward(self, x):
+        return super().forward(x * self.norm)
+
+
+def the_plan_holds_where_terms_and_rows_peak_together(rows, hidden):
+    """A tile makes its widest rows first, and its last term at the end. Its peak may lie between the two."""
+    model, x = Stack(lambda: PreNormMlp(128, hidden), count=1), torch.randn(rows, 128)
+    call = compiled(model, {"budget": "min"} | TILED)
+    call(x).backward()
+    model.zero_grad()
+    assert meter.peak_of(lambda: call(x).backward()) <= recut.plans(model)[-1].peak_bytes
+
+
 class Normed(Stack):
     def __init__(self):
         super().__init__(lambda: Mlp(ACTIVATIONS["gated"][0], 32, 256), count=1)
@@ -234,6 +252,7 @@ def the_final_norm_does_not_set_the_floor():
 
 CASES = [("experts_across_ranks",)]
 PEAKS = [("it_sets_the_floor_at_long_context", compiler) for compiler in ("eager", "inductor")]
+PEAKS += [("the_plan_holds_where_terms_and_rows_peak_together", rows, 1024) for rows in (256, 512, 2048)]
 PEAKS.append(("the_final_norm_does_not_set_the_floor",))
 
 
