@@ -1,4 +1,4 @@
-"""The memory that a CUDA kernel allocates and frees within one call. Each formula follows the kernel's host code."""
+"""The memory that a kernel allocates and frees within one call. Each formula follows the kernel's host code."""
 
 from __future__ import annotations
 
@@ -70,11 +70,15 @@ def derivative_scratch_bytes(call: OpCall) -> Any:
 
 
 def _cpu_attention(call: OpCall, shape: AttentionShape) -> Any:
-    """Each thread has a block of scores in FP32, with a copy in a narrower float, and in backward their gradients."""
+    """Each thread has a block of scores in FP32, with a copy in a narrower float, and in backward their gradients.
+
+    For each row of the block it also has a sum, and in forward a maximum and the output so far.
+    """
     queries, itemsize = shape.queries, call.results[0].itemsize
     rows = torch.sym_min(queries, 32 + 32 * torch.sym_min(1, queries // 192) + 192 * torch.sym_min(1, queries // 768))
     score_bytes = (itemsize if itemsize >= 4 else 4 + itemsize) * (2 if attention.is_backward(call) else 1)
-    return torch.get_num_threads() * rows * torch.sym_min(shape.keys, 512) * score_bytes
+    row_bytes = max(4, itemsize) * (1 if attention.is_backward(call) else 2 + shape.value_width)
+    return torch.get_num_threads() * rows * (torch.sym_min(shape.keys, 512) * score_bytes + row_bytes)
 
 
 def _attention(call: OpCall, family: KernelFamily, shape: AttentionShape) -> Any:
