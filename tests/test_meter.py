@@ -1,6 +1,7 @@
 """The benchmarks' meter counts only the kernels that run, and reports the right step's peak."""
 
 import contextlib
+import ctypes
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from benchmarks import meter
+from tests.distributed.ranks import in_processes
 from tests.support import Count
 
 ROWS, WIDTH = 8, 16
@@ -77,3 +79,16 @@ def test_a_budget_is_judged_by_its_highest_step_and_a_peer_by_its_lowest(measure
     peaks = iter([20, 30, 10])
     monkeypatch.setattr(meter, "peak_of", lambda work, on_gpu: next(peaks))
     assert measure(meter.Run(nn.Linear(WIDTH, WIDTH), forward=None)) == expected
+
+
+def bytes_held_by_tensors_and_by_others():
+    before, block = meter.live_bytes(), ctypes.c_void_p()
+    assert ctypes.CDLL(None).posix_memalign(ctypes.byref(block), 64, meter.MIB) == 0
+    for rows in range(64, 96):  # oneDNN may generate and keep a kernel for each
+        torch.ones(rows, 128, dtype=torch.bfloat16) @ torch.ones(128, 128, dtype=torch.bfloat16)
+    others, tensor = meter.live_bytes() - before, torch.empty(1000)
+    return others, meter.live_bytes() - before - tensor.nbytes
+
+
+def test_only_the_tensor_allocator_is_counted():
+    assert in_processes(bytes_held_by_tensors_and_by_others, ranks=1) == [(0, 0)]
