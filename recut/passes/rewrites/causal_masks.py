@@ -25,7 +25,7 @@ from recut.compat.operators import is_surely_equal, on_real_tensors
 from recut.compat.tensors import PLAIN_TYPES, is_capturing, is_readable, storage_key, version_of
 
 _ATTENTION_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
-_AND = frozenset({"and_", "__and__", "logical_and", "bitwise_and"})
+_AND = frozenset({"and_", "and", "logical_and", "bitwise_and"})
 _RESHAPES = frozenset({"expand", "unsqueeze", "view", "reshape", "contiguous", "to", "bool"})
 _ONES = frozenset({"ones", "new_ones"})
 # What the guard may run. On integers, each of these gives the same on the host as on any device.
@@ -177,8 +177,8 @@ def _ancestors(nodes: Iterable[fx.Node]) -> list[fx.Node]:
 
 def _name(node: Any) -> str:
     """The name of a tensor's method, or of a function of `torch` or `operator`. Anything else has none."""
-    if node.op == "call_method":
-        return str(node.target)
+    if node.op == "call_method":  # PyTorch 2.11 traces `==` as `__eq__`
+        return str(node.target).removeprefix("__").removesuffix("__")
     name = getattr(node.target, "__name__", "")
     return name if any(getattr(module, name, None) is node.target for module in (torch, operator)) else ""
 
