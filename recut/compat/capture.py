@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import enum
 import gc
+import inspect
 import itertools
 import logging
 import types
@@ -21,7 +23,9 @@ from torch import fx
 from torch._C._dynamo import eval_frame
 from torch._dynamo import convert_frame
 from torch._dynamo.hooks import Hooks
+from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import ConstantVariable, UserDefinedClassVariable, VariableTracker
 from torch._guards import TracingContext
 from torch.fx.experimental import proxy_tensor
 
@@ -126,6 +130,7 @@ def _tracing(is_dynamic: bool) -> Iterator[None]:
         autograd.patch(_AUTOGRAD_SETTINGS),
         symbols.patch(use_duck_shape=False),  # a length that happens to equal the width is still a symbol
         mock.patch.object(proxy_tensor, "set_proxy_slot", _set_proxy_slot),
+        _guarding_class_attributes(),
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore")
@@ -134,6 +139,21 @@ def _tracing(is_dynamic: bool) -> Iterator[None]:
             yield
         finally:
             logging.disable(disabled)
+
+
+def _guarding_class_attributes() -> contextlib.AbstractContextManager[Any]:
+    """Before PyTorch 2.13, Dynamo puts a constant that it reads from a class into the graph with no guard."""
+    if torch.__version__ >= "2.13":
+        return contextlib.nullcontext()
+    unguarded: Any = UserDefinedClassVariable.var_getattr
+
+    def guarded(variable: Any, translator: Any, name: str) -> Any:
+        value = inspect.getattr_static(variable.value, name, object())
+        if variable.source is not None and (ConstantVariable.is_literal(value) or isinstance(value, enum.Enum)):
+            return VariableTracker.build(translator, value, AttrSource(variable.source, name))
+        return unguarded(variable, translator, name)
+
+    return mock.patch.object(UserDefinedClassVariable, "var_getattr", guarded)
 
 
 def _set_proxy_slot(value: Any, tracer: Any, proxy: Any) -> None:
