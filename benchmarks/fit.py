@@ -264,7 +264,12 @@ def compare(predictions: Path) -> None:
     """On each rank: prints each case's predicted and measured totals."""
     launch.join()
     for case, predicted in pickle.loads(predictions.read_bytes()):
-        measured = max(meter.across_ranks(measure(case, predicted)))
+        try:
+            measured = max(meter.across_ranks(measure(case, predicted)))
+        except recut.BudgetError as error:
+            short_bytes = error.minimum_bytes - predicted.budget_bytes
+            print(f"{case!s:52} REFUSED by training, which needs {short_bytes / meter.MIB:.1f} MiB more", flush=True)
+            continue
         figures = f"{predicted.peak_bytes / meter.MIB:7.1f} MiB predicted {measured / meter.MIB:7.1f} MiB measured"
         used = f"{measured / predicted.job.card.memory_bytes:.1%} of the device" if case.room in ROOM else ""
         if dist.get_rank() == 0:
