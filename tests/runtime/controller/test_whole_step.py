@@ -114,7 +114,7 @@ def one_line_says_what_was_measured(way):
     with contextlib.redirect_stderr(io.StringIO()) as printed:
         job = Job(way, 64 * MIB).train(7)
     (peak,) = re.findall(
-        r"steady\. The process peaks at ([\d.]+) MiB of the device's 64 MiB.*s, against", printed.getvalue()
+        r"steady\. The process peaks at ([\d.]+) MiB of the device's 64 MiB.* m?s, against", printed.getvalue()
     )
     assert float(peak) * MIB == pytest.approx(job.peaks[-1], rel=0.02)
 
