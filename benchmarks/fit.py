@@ -263,10 +263,14 @@ def accuracy(only: Sequence[str], ranks: int) -> None:
 def compare(predictions: Path) -> None:
     """On each rank: prints each case's predicted and measured totals."""
     launch.join()
+    refused = []
     for case, predicted in pickle.loads(predictions.read_bytes()):
         try:
             measured = max(meter.across_ranks(measure(case, predicted)))
         except recut.BudgetError as error:
+            if dist.get_world_size() > 1:  # another rank may be inside a collective
+                raise
+            refused.append(str(case))
             short_bytes = error.minimum_bytes - predicted.budget_bytes
             print(f"{case!s:52} REFUSED by training, which needs {short_bytes / meter.MIB:.1f} MiB more", flush=True)
             continue
@@ -275,6 +279,8 @@ def compare(predictions: Path) -> None:
         if dist.get_rank() == 0:
             print(f"{case!s:52} {figures} {predicted.peak_bytes / measured - 1:+7.1%}  {used}", flush=True)
     dist.destroy_process_group()
+    if refused:
+        raise SystemExit(f"training refused what recut fit accepts: {', '.join(refused)}")
 
 
 def speed(only: Sequence[str], flags: Sequence[str]) -> None:
