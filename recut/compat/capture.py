@@ -50,6 +50,7 @@ _DYNAMO_SETTINGS = {
     "recompile_limit": 1 << 16,  # the caller keeps the count
     "accumulated_recompile_limit": 1 << 16,
     "automatic_dynamic_local_pgo": False,
+    "run_gc_after_compile": False,  # it runs too early to free a trace's error, and would age it instead
     "fake_tensor_cache_enabled": False,  # with symbolic sizes, its entries take longer to make than they save
 }
 _AUTOGRAD_SETTINGS = {
@@ -98,15 +99,33 @@ def _callback(backend: Backend, before_trace: Callable[[], None], is_dynamic: bo
 
     def trace(frame: Any, *cache: Any) -> Any:
         before_trace()
-        try:
-            with _tracing(is_dynamic):
-                return dataclasses.replace(convert(frame, *cache), frame_exec_strategy=_THIS_FRAME_ONLY)
-        except Exception as error:
-            reason = _reason_for(getattr(error, "inner_exception", error))
-        gc.collect()  # Dynamo's errors are in cycles with their frames, which would keep the caller's activations
+        with _collecting_cycles():
+            try:
+                with _tracing(is_dynamic):
+                    return dataclasses.replace(convert(frame, *cache), frame_exec_strategy=_THIS_FRAME_ONLY)
+            except Exception as error:
+                reason = _reason_for(getattr(error, "inner_exception", error))
         raise NotCaptured(reason, is_lasting=True)
 
     return trace
+
+
+@contextlib.contextmanager
+def _collecting_cycles() -> Iterator[None]:
+    """Frees the reference cycles that a trace makes in the middle of a step.
+
+    Dynamo leaves the exceptions that it catches in cycles with their frames. Those keep every calling frame after it
+    returns, and so the model's activations. Automatic collection is off meanwhile: it would move such a cycle to the
+    oldest generation, which Python seldom visits and which takes longer to scan than a block takes to trace.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+        gc.collect(1)
 
 
 def _reason_for(cause: Exception) -> str:

@@ -46,18 +46,35 @@ def test_forward_is_the_eager_one_bit_for_bit(precision):
     assert_captured(model)
 
 
-def test_a_trace_that_fails_holds_none_of_the_callers_tensors():
-    def asking(block, hidden, x):
-        return hidden * (1 if torch.compiler.is_compiling() else 2)
+def asking_if_traced(block, hidden, x):
+    return hidden * (1 if torch.compiler.is_compiling() else 2)
 
-    model, made = recut.apply(around(asking), policy="per_block"), []
+
+def catching(block, hidden, x):
+    def scale():
+        return {}["scale"]
+
+    try:
+        return hidden * scale()
+    except KeyError:
+        return hidden
+
+
+COLLECTORS = {"off": (0, 0, 0), "ageing every object at once": (1, 0, 1 << 30)}
+
+
+@pytest.mark.parametrize("thresholds", COLLECTORS.values(), ids=COLLECTORS)
+@pytest.mark.parametrize("options", [{"policy": "per_block"}, {"budget": "min"}], ids=str)
+@pytest.mark.parametrize("function", [asking_if_traced, catching])
+def test_a_trace_that_raises_holds_none_of_the_callers_tensors(function, options, thresholds):
+    model, made, usual = recut.apply(around(function), **options), [], gc.get_threshold()
     model.register_forward_hook(lambda module, args, result: made.append(weakref.ref(result)))
-    gc.disable()
+    gc.set_threshold(*thresholds)
     try:
         model(rows())
-        assert made[0]() is None
+        assert made[0]() is None and gc.isenabled()
     finally:
-        gc.enable()
+        gc.set_threshold(*usual)
 
 
 def test_a_replay_draws_again_and_holds_no_mask():
