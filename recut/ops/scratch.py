@@ -21,6 +21,8 @@ _TILE = 128  # rows of a tile of queries, to which accumulators are padded
 _ROW_PART = 8192  # the fewest elements in one part of a row that Inductor splits
 _SORTED_IN_PLACE = 4096  # the longest row that `sort` handles within one thread block
 _INDEX_PUTS = names("aten", "index_put index_put_ _index_put_impl_ _unsafe_index_put")
+_SCATTERS = names("aten", "scatter scatter_")
+_INDEXED = names("aten", "gather scatter_add scatter_add_ scatter_reduce scatter_reduce_ index_add index_add_")
 _CPU_ATTENTION = "aten::_scaled_dot_product_flash_attention_for_cpu"
 
 
@@ -40,6 +42,8 @@ def scratch_bytes(call: OpCall, facts: OpFacts, is_cuda: bool, is_generated: boo
     if not is_cuda and name in ("aten::convolution", "aten::convolution_backward"):  # in oneDNN's own layout
         is_forward = name == "aten::convolution"
         return _bytes(call.argument("input")) + _bytes(call.results[0] if is_forward else call.argument("grad_output"))
+    if not is_cuda and name in _SCATTERS | _INDEXED:
+        return _cpu_indexed(call, name)
     if not is_cuda:  # its mask is cast to a float first
         return _bytes(call.results[0]) if name == "aten::native_dropout_backward" else 0
     if name in attention.KERNELS and (shape := attention.shape_of(call)):
@@ -69,6 +73,11 @@ def derivative_scratch_bytes(call: OpCall) -> Any:
     return _attention_backward(call, family, shape, call.results[0]) if (shape := attention.shape_of(call)) else 0
 
 
+def is_for_each_thread(name: str) -> bool:
+    """Whether a kernel's scratch memory belongs to its threads, so that a tile of its input needs all of it."""
+    return name.startswith(_CPU_ATTENTION)
+
+
 def _cpu_attention(call: OpCall, shape: AttentionShape) -> Any:
     """Each thread has a block of scores in FP32, with a copy in a narrower float, and in backward their gradients.
 
@@ -79,6 +88,15 @@ def _cpu_attention(call: OpCall, shape: AttentionShape) -> Any:
     score_bytes = (itemsize if itemsize >= 4 else 4 + itemsize) * (2 if attention.is_backward(call) else 1)
     row_bytes = max(4, itemsize) * (1 if attention.is_backward(call) else 2 + shape.value_width)
     return torch.get_num_threads() * rows * (torch.sym_min(shape.keys, 512) * score_bytes + row_bytes)
+
+
+def _cpu_indexed(call: OpCall, name: str) -> Any:
+    """A narrow float's result is made in FP32 first. All but a plain scatter have another kernel for whole rows."""
+    result, index = call.results[0], call.argument("index")
+    has_rows = call.argument("dim") == 0 and result.dim() > 1
+    if name in _INDEXED and has_rows and (index.dim() < 2 or is_surely_equal(index.stride(-1), 0)):
+        return 0
+    return 4 * result.numel() if result.is_floating_point() and result.itemsize == 2 else 0
 
 
 def _attention(call: OpCall, family: KernelFamily, shape: AttentionShape) -> Any:

@@ -47,6 +47,11 @@ class Rereads:
     def __bool__(self) -> bool:
         return bool(self.inputs) or self.has_outputs
 
+    def to_copy(self, args: Sequence[Any]) -> list[Tensor]:
+        """The inputs that a captured call saves as copies, so that other code may still write to them."""
+        leaves = (args[at] for at in self.inputs if args[at].is_leaf)
+        return [one for one in leaves if one.numel() * one.itemsize <= SMALL_BYTES and one.is_contiguous()]
+
     def watch(self, node: Any, args: Sequence[Any], results: Sequence[Any], saves_of: SavesOf = saved_data_of) -> None:
         """Makes the backward of a compiled call raise if they have changed. `node` is that call's autograd node."""
         if not self or scope.current.region is not None:  # a wrapper checks all that is saved inside it

@@ -30,6 +30,7 @@ from recut.runtime.capture.schedules import BlockPlanner
 from recut.runtime.recording.budget import StepBudget
 from recut.runtime.recording.captured import CapturedBlocks, ChosenSchedule, Leeway
 from recut.runtime.recording.nodes import BackwardMeter
+from recut.runtime.recording.splice import CapturedRun
 from recut.runtime.recording.step import CapturedPlan, RecordedStep
 from recut.runtime.recording.step_planner import StepPlanner
 from recut.runtime.setup.configure import configure_modules
@@ -132,7 +133,7 @@ class _DryBlockGraph(BlockGraph):
 
         halves = Halves(count, (), 0, (), half(outputs[:count]), lambda _: half(outputs[count:]))
         results = CapturedCall(self._traced, halves, args, Offloaded(()), False, on_refusal).run(self._call)
-        return ForwardResult(self._signature.users_results(results), {}, 0)
+        return ForwardResult(self._signature.users_results(results), {})
 
 
 class _DryBudget(StepBudget):
@@ -159,3 +160,7 @@ class _StockBlocks(CapturedBlocks):
         graph = planner.graph
         schedule = Schedule((), tuple(range(len(graph.graph.ops))), fused=False)
         return ChosenSchedule(schedule, Offloaded(()), graph.sizes_of(args), None)
+
+    def record(self, *call: Any) -> tuple[Sequence[Any], CapturedRun]:
+        results, run = super().record(*call)
+        return results, run._replace(copied_bytes=0)

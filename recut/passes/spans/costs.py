@@ -15,6 +15,7 @@ from torch import fx
 from recut.ir.allocator import with_most_rounding
 from recut.ir.graph import PRODUCTS, REPLAYED_EXCHANGES, Kernel, Op, Pin, Work
 from recut.ir.sizes import Size, evaluate, product, total
+from recut.ops.scratch import is_for_each_thread
 from recut.passes.drafts import JointStep, fake
 from recut.passes.layout import dense_bytes
 from recut.passes.loops.kernels import adds_to_fp32
@@ -76,8 +77,7 @@ class Trace:
         self.ops.append(op := self.step.graph.ops[self.step.position[node]])
         results = zip(tensors(node), split.results, strict=True)
         self.buffers[made] = [_Buffer(dense_bytes(result), place.part is Part.TILE) for result, place in results]
-        is_for_each_thread = tensors(node)[0].device.type == "cpu"  # so a tile needs all of it
-        self._scratch[made] = _Buffer(op.scratch_bytes, not is_for_each_thread)
+        self._scratch[made] = _Buffer(op.scratch_bytes, not is_for_each_thread(op.target))
 
     def note_product(self, made: fx.Node, node: fx.Node) -> None:
         """A product that is added to its sum."""

@@ -114,7 +114,6 @@ class CapturedCall:
         self._versions: list[int] | None = None  # of the saved tensors; None once they are freed
         self._is_packed = False
         self._was_partial = False  # the backward that freed the saves had no gradient for some results
-        self.copied_bytes = 0
         self._result_of: dict[int, int] = {}  # by output of the node: its position among the block's results
         self._missing: frozenset[int] = frozenset()
         self._inner_hooks: list[dict[int, Any]] = []  # of each result that the graph reads too
@@ -161,12 +160,10 @@ class CapturedCall:
     def _copy_small_rereads(self, count: int) -> None:
         """With no recompute, other code may write to a tensor that only a replay reads. So a small one is copied."""
         assert self._args is not None
-        reread = (self._args[at] for at in self._halves.rereads.inputs)
-        small = {storage_key(one) for one in reread if one.is_leaf and one.numel() * one.itemsize <= SMALL_BYTES}
+        small = set(map(storage_key, self._halves.rereads.to_copy(self._args)))
         for at, tensor in enumerate(self.saves[:count] if small else ()):
             if storage_key(tensor) in small and tensor.nbytes <= SMALL_BYTES and tensor.is_contiguous():
                 self.saves[at] = tensor.clone()
-                self.copied_bytes += tensor.nbytes
 
     def _offload(self, offloads: Any) -> None:
         assert self._args is not None

@@ -42,7 +42,7 @@ from recut.passes.rewrites.hidden_copies import WITHOUT_HIDDEN_COPIES
 from recut.passes.rewrites.missing_gradients import without_gradients
 from recut.runtime.capture.call import VALUE, CapturedCall, Halves, Offloaded, TracedBlock, run_backward, run_forward
 from recut.runtime.capture.refusals import has_custom_functions, inner_results
-from recut.runtime.rereads import find_rereads, most_sample_bytes
+from recut.runtime.rereads import Rereads, find_rereads, most_sample_bytes
 
 _KNOWN = ("aten::", "prims::", "_c10d_functional::")
 _REMEMBERED = 64  # schedules with their halves, and footprints
@@ -53,7 +53,6 @@ class ForwardResult(NamedTuple):
 
     results: Sequence[Any]
     observed: dict[str, int]  # the sizes that depended on data
-    copied_bytes: int  # of small inputs that it holds as copies, which its schedule does not show
 
 
 class BlockGraph:
@@ -90,6 +89,7 @@ class BlockGraph:
         self.groups = list(dict.fromkeys(op.group for op in self.graph.ops if op.group and not op.backward))
         self.halves = functools.lru_cache(_REMEMBERED)(self._emit)
         self.footprint = functools.lru_cache(_REMEMBERED)(self._measure)
+        self.rereads = functools.lru_cache(_REMEMBERED)(self._find_rereads)
         self.proposal = functools.lru_cache(_REMEMBERED)(self._propose)
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
@@ -166,6 +166,9 @@ class BlockGraph:
     def _measure(self, schedule: Schedule, sizes: Sizes) -> Footprint:
         return measure_schedule(self.alone, schedule, self.graph.bind(self.options.imbalance, dict(sizes)))
 
+    def _find_rereads(self, schedule: Schedule) -> Rereads:
+        return find_rereads(self.graph, schedule, self._offered.lowered.value_nodes)
+
     def _propose(self, schedule: Schedule) -> Proposal:
         return propose(self.graph, schedule)
 
@@ -179,7 +182,7 @@ class BlockGraph:
         call = CapturedCall(self._traced, halves, args, offloaded, self.draws, on_refusal)
         results = call.run(self._call)
         observed = dict(zip(reversed(self._signature.observed), reversed(results), strict=False))
-        return ForwardResult(self._signature.users_results(results), observed, call.copied_bytes)
+        return ForwardResult(self._signature.users_results(results), observed)
 
     def _emit(self, schedule: Schedule, compiles: bool = True) -> Halves:
         """The two halves for a schedule. Inductor's code may hold for fewer sizes than the graph itself does."""
@@ -197,7 +200,7 @@ class BlockGraph:
                 halves = halves._replace(forward=run[0], backward=lambda _: run[1], accepts=guards_since(self._guards))
             else:
                 halves = halves._replace(forward=_as_python(forward), backward=self._backwards(backward))
-        return halves._replace(rereads=find_rereads(self.graph, schedule, self._offered.lowered.value_nodes))
+        return halves._replace(rereads=self.rereads(schedule))
 
     def _backwards(self, backward: fx.GraphModule) -> Any:
         """Gives the backward half for a call in which some of the block's results get no gradient."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import dataclasses
+import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +24,7 @@ from recut.runtime.capture.blocks import BlockCall
 from recut.runtime.capture.schedules import BlockPlanner
 from recut.runtime.deferred.heads import Heads
 from recut.runtime.offloads import KeptOffload
-from recut.runtime.recording.captured import CapturedBlocks, record_run
+from recut.runtime.recording.captured import CapturedBlocks
 from recut.runtime.recording.deliveries import Place
 from recut.runtime.recording.head_room import HeadRoom
 from recut.runtime.recording.monitor import StepMonitor
@@ -108,7 +109,8 @@ class BudgetedCall:
                 return self.captured.run(graph, chosen, block, args)
             was_paused, self.monitor.is_paused = self.monitor.is_paused, True
             try:
-                return self.recorder.captured(block.module, args, lambda: record_run(graph, chosen, block, args))
+                record = functools.partial(self.captured.record, graph, chosen, block, args)
+                return self.recorder.captured(block.module, args, record)
             finally:
                 self.monitor.is_paused = was_paused
 

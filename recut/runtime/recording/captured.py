@@ -107,6 +107,17 @@ class CapturedBlocks:
             self.excess = self.excess or (excess and excess.replace(graph.path, block.path, 1))
         return ran.results
 
+    def record(
+        self, graph: BlockGraph, chosen: ChosenSchedule, block: BlockCall, args: Sequence[Any]
+    ) -> tuple[Sequence[Any], CapturedRun]:
+        """Calls a block in a forward that is being recorded."""
+        ran = graph.run(chosen.schedule, args, chosen.offloaded, block.kind.wrap_from_now_on)
+        real = (*chosen.sizes, *ran.observed.items())
+        assumed = real if _excess(graph, chosen.sizes, ran.observed) else chosen.sizes
+        footprint, given_bytes = graph.footprint(chosen.schedule, real), _given_bytes(args)
+        copied_bytes = sum(copied.nbytes for copied in graph.rereads(chosen.schedule).to_copy(args))
+        return ran.results, CapturedRun(graph, chosen.schedule, footprint, real, assumed, given_bytes, copied_bytes)
+
     def _measure_growth(self, graph: BlockGraph, chosen: ChosenSchedule, observed: dict[str, int]) -> str | None:
         """Counts what a call took beyond its plan. Returns a sentence on any size from data that was over it."""
         schedule, _, sizes, plan = chosen
@@ -121,17 +132,6 @@ class CapturedBlocks:
             self._working_bytes = max(self._working_bytes, own.peak_bytes - expected.peak_bytes - saved_bytes)
             self.relief_bytes += max(0, expected.saved_bytes - own.saved_bytes) if self.is_short else 0
         return excess
-
-
-def record_run(
-    graph: BlockGraph, chosen: ChosenSchedule, block: BlockCall, args: Sequence[Any]
-) -> tuple[Sequence[Any], CapturedRun]:
-    """Calls a block in a forward that is being recorded."""
-    ran = graph.run(chosen.schedule, args, chosen.offloaded, block.kind.wrap_from_now_on)
-    real = (*chosen.sizes, *ran.observed.items())
-    assumed = real if _excess(graph, chosen.sizes, ran.observed) else chosen.sizes
-    footprint, given_bytes = graph.footprint(chosen.schedule, real), _given_bytes(args)
-    return ran.results, CapturedRun(graph, chosen.schedule, footprint, real, assumed, given_bytes, ran.copied_bytes)
 
 
 def _footprint(plan: CapturedPlan, times: float) -> Footprint:
