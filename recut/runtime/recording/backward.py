@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from recut.ir.graph import Owner, Work
+from recut.ir.graph import Owner, Pin, Work
 from recut.runtime.recording.nodes import Edge, NodeCost, NodeRecord, estimate_cost
 from recut.runtime.recording.recorder import BlockRecord, ForwardRecorder
 from recut.runtime.recording.tables import GraphTables
@@ -63,9 +63,10 @@ class RecordedBackward:
             for node in run_down_to(block.end_node):
                 self._add_node(node, saves[node.number])
             self._call, earlier = self._tables.ops[block.start].call, set(self.gradients)
-            duplicates = self._duplicates(block, lasting)
+            routes = self._routes(block)
+            duplicates = self._duplicates(block, routes, lasting)
             self.add_op("enter", self._tables.ops[block.start].outputs, duplicates)
-            holding, count = [*block.inputs, *held[position], *duplicates], len(self._tables.ops)
+            holding, count = [*block.inputs, *held[position], *routes, *duplicates], len(self._tables.ops)
             for node in run_down_to(block.first_node):
                 if block.inner_nodes and node not in block.inner_nodes:
                     holding += self._reenter(node, block)
@@ -86,14 +87,20 @@ class RecordedBackward:
         """The gradients that are held to the end even if `.grad` is resident: those of FSDP's root unit."""
         return [value for value in self.gradients.values() if self._recorder.is_sharded and value not in self._shards]
 
-    def _duplicates(self, block: BlockRecord, lasting: Collection[int]) -> list[int]:
-        """Live tensors that a replay allocates a second time, such as one that forward left on a module."""
+    def _routes(self, block: BlockRecord) -> list[int]:
+        """A wrapper keeps all the results of a call that decides a route, even those that backward does not read."""
+        ops = () if self._is_lower_bound else self._tables.ops[block.start : block.stop]
+        return [value for op in ops if op.pin is Pin.ROUTE for value in op.outputs]
+
+    def _duplicates(self, block: BlockRecord, routes: Sequence[int], lasting: Collection[int]) -> list[int]:
+        """Live tensors that a replay allocates a second time: routes, and any that forward left on a module."""
         tables = self._tables
         if self._is_lower_bound or block.captured is not None:
             return []
         made = (value for op in tables.ops[block.start : block.replay_stop] if not op.pin for value in op.outputs)
         returned = block.escaping.difference(block.saves)  # a replay drops these at once
         size = sum(tables.size(value) for value in made if value in lasting and value not in returned)
+        size += sum(tables.size(value) for value in routes if value in block.saves)
         return [tables.add_bytes(size)] if size else []
 
     def _saves_by_node(self, numbers: Sequence[int]) -> dict[int, list[int]]:

@@ -49,7 +49,7 @@ from recut.runtime.replay.samples import SAMPLE_SIZE
 _RNG_STATE_BYTES = 1 << 13  # the CPU generator's state, which a wrapper holds once, and twice more for each draw
 _HEAD_SAMPLE_BYTES = 4 * 8 * SAMPLE_SIZE  # of a deferred head's input, weight, bias and labels, which no mode sees
 # A wrapper's host time in launches, for its snapshot and for the modes and hooks of both passes. It is the price of the
-# block's first op, which only a wrapper's replay runs again. Measured on the CPU with benchmarks/finetune.py.
+# block's first op, which only a wrapper's replay runs again. Measured on the CPU with benchmarks/finetune/.
 _WRAPPER_LAUNCHES, _LAUNCHES_PER_WRAPPED_OP = 200, 8
 
 

@@ -1,5 +1,6 @@
 """`recut fit` from end to end. Sizes are checked by arithmetic, and advice by taking it."""
 
+import functools
 import json
 import sys
 
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 from benchmarks.fit import SMALL
+from recut import apply, plans
 from recut.offline.fit.advice import largest
 from recut.offline.fit.cards import find_card
 from recut.offline.fit.job import parse_card
@@ -76,6 +78,25 @@ def test_offload_and_recompute_each_allow_a_longer_sequence():
 
 def narrow():
     return Stack(lambda: Residual(256), 12), torch.randn(1, 16, 256)
+
+
+def masked():
+    class Attending(Residual):
+        def forward(self, x, mask):
+            return super().forward((x @ x.mT + mask).softmax(-1) @ x)
+
+    class Masked(Stack):
+        def forward(self, x, mask):
+            return functools.reduce(lambda x, block: block(x, mask), self.blocks, x).square().mean()
+
+    return Masked(lambda: Attending(16), 8), (torch.randn(1, 128, 16, requires_grad=True), torch.randn(1, 128, 128))
+
+
+def test_the_lowest_peak_is_that_of_training_where_each_block_copies_a_small_mask():
+    model, inputs = masked()
+    apply(model, budget="min")(*inputs).backward()
+    found = answer("fit", f"{__name__}:masked", "--gpu", "cpu", "--memory", "512KiB", "--precision", "fp32", status=1)
+    assert found["step_peak_bytes"] == pytest.approx(plans(model)[-1].peak_bytes, rel=0.02)
 
 
 def test_a_reference_adds_its_weights_unless_it_is_the_model_under_its_adapters():

@@ -215,6 +215,17 @@ def the_generator_states_of_many_draws_are_counted(capture):
     assert peak(model, lambda: model(x)) <= recut.plans(model)[-1].peak_bytes
 
 
+def a_replay_holds_a_copy_of_each_route(choice):
+    class Choosing(Residual):
+        def forward(self, x):
+            chosen = x.topk(WIDTH // 2).indices if choice == "topk" else x.argsort()
+            return super().forward(x.scatter(1, chosen, 0.5 * x.gather(1, chosen)))
+
+    model, x = Stack(lambda: Choosing(WIDTH), count=4), rows(1024)
+    recut.apply(model, budget="min", capture=False)
+    assert max(peak(model, lambda: model(x)) for _ in range(2)) <= recut.plans(model)[-1].peak_bytes
+
+
 def an_unusual_backward(kind, capture):
     model, x = Stack(lambda: Dropping(WIDTH), count=6), rows(1024)
     last, detaches = model.blocks[-1].down.weight, [kind == "detached_at_first"]
@@ -377,6 +388,7 @@ CASES = [
     *(("a_returned_cache_is_counted_until_the_caller_drops_it", capture) for capture in BOTH),
     *(("a_replay_makes_a_second_copy_of_what_forward_left", capture) for capture in BOTH),
     *(("the_generator_states_of_many_draws_are_counted", capture) for capture in BOTH),
+    *(("a_replay_holds_a_copy_of_each_route", choice) for choice in ("topk", "argsort")),
     ("more_positions_have_labels",),
     *(("a_head_that_had_room_goes_back_to_tiles", growth) for growth in ("labels", "largest")),
     ("other_growth_is_seen_while_the_head_is_whole",),
