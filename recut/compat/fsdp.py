@@ -31,11 +31,9 @@ def ignored_weights(model: nn.Module) -> set[Tensor]:
     return {weight for unit in units for weight in unit.parameters() if weight not in sharded}
 
 
-def bytes_just_gathered(unit: Any) -> int:
+def bytes_just_gathered(unit: Any) -> tuple[int, int]:
     """As a unit's forward begins: its own whole weights, and their buffer, which the next unit's gather frees."""
-    tensors = [
-        whole for group in _groups_of(unit) for weight in group.fsdp_params for whole in weight.all_gather_outputs
-    ]
-    if (gather := getattr(unit._get_fsdp_state()._comm_ctx, "all_gather_state", None)) is not None:
-        tensors.append(gather.all_gather_result.all_gather_output)
-    return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+    weights = (weight for group in _groups_of(unit) for weight in group.fsdp_params)
+    whole_bytes = sum(whole.untyped_storage().nbytes() for weight in weights for whole in weight.all_gather_outputs)
+    gather = getattr(unit._get_fsdp_state()._comm_ctx, "all_gather_state", None)
+    return whole_bytes, 0 if gather is None else gather.all_gather_result.all_gather_output.untyped_storage().nbytes()

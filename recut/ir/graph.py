@@ -18,6 +18,7 @@ from recut.ir.sizes import Size, evaluate
 
 Constant = int | float | bool | str | None  # a symbolic number, a dtype or a device is text
 Argument = Constant | tuple[Constant, ...]
+GATHERED = "gathered weights"  # the name of the value that stands for all that FSDP holds throughout a step
 
 
 class Kernel(enum.Enum):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from recut.ir.graph import Graph, Owner, Work
+from recut.ir.graph import GATHERED, Graph, Owner, Work
 from recut.ir.plan import Schedule
 from recut.ir.sizes import Size, evaluate
 from recut.partitioner.analysis.blocks import enclosing, find_blocks
@@ -162,7 +162,7 @@ def _held_tensors(graph: Graph, roles: Mapping[int, str], size_of: Callable[[Siz
         op = graph.ops[maker] if maker >= 0 else None
         target, call, source = (op.target, op.call, op.source) if op else ("input", -1, "")
         shape, is_tangent = tuple(map(size_of, value.shape)), value.owner is Owner.TANGENT
-        kind = "gradients of outputs" if is_tangent else _KINDS[role]
+        kind = GATHERED if value.name == GATHERED else "gradients of outputs" if is_tangent else _KINDS[role]
         if role != "gradient" and blocks[call] < 0 and len(shape) > 1 and shape[-1] == vocabulary:
             kind = "gradients of the logits" if is_tangent or (op and op.backward) else "logits"
         path, name = (graph.calls[call].path, graph.calls[call].kind.rpartition(".")[2]) if call >= 0 else ("", "")

@@ -17,6 +17,7 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -29,6 +30,16 @@ from recut.quantities import show_bytes
 from recut.runtime.controller.meter import Listener
 
 OnBackward = Callable[[int], None]  # is told how many forwards were in flight with one, itself included
+
+
+class Early(NamedTuple):
+    """What is allocated before a call and belongs to its step, so that it is in the plan and not resident."""
+
+    held_bytes: int
+    freed_bytes: int  # as soon as forward has begun
+
+
+NOTHING_EARLY = Early(0, 0)
 
 
 class Controller:
@@ -47,11 +58,10 @@ class Controller:
         """Whether no forward is waiting for its backward."""
         return not any(map(_is_waiting, self._forwards))
 
-    def calling(self, tensors: Iterable[Tensor], early_bytes: int = 0) -> contextlib.AbstractContextManager[None]:
-        """Around the planning and the forward of one call, given the model's weights and the call's inputs.
-
-        `early_bytes` of what is allocated already belong to the step, so they are in its plan and not resident.
-        """
+    def calling(
+        self, tensors: Iterable[Tensor], early: Early = NOTHING_EARLY
+    ) -> contextlib.AbstractContextManager[None]:
+        """Around the planning and the forward of one call, given the model's weights and the call's inputs."""
         return contextlib.nullcontext()
 
     def measure(self, planned: tuple[Graph, Plan] | None, listener: Listener) -> None:

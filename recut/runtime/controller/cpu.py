@@ -63,8 +63,8 @@ class CpuMemory:
             if optimizer not in self._optimizers and not own.isdisjoint(stepped):
                 self._watch(optimizer)
         # DDP's buckets, which hold a copy of each gradient, are no Python objects.
-        reduced = (weight for one in found if isinstance(one, DistributedDataParallel) for weight in one.parameters())
-        bucket_bytes = storage_bytes_on(self._device, (weight for weight in reduced if weight.requires_grad))
+        reduced = (weight for one in found if isinstance(one, DistributedDataParallel) for weight in _reduced_by(one))
+        bucket_bytes = storage_bytes_on(self._device, reduced)
         with without_torch_function():
             everything = [value for value in found if isinstance(value, Tensor)]
             return bucket_bytes + storage_bytes_on(self._device, [*everything, *gradients_of(everything)])
@@ -119,6 +119,11 @@ class CpuMemory:
 
     def fragmented_bytes(self) -> int:
         return 0
+
+
+def _reduced_by(ddp: DistributedDataParallel) -> Iterator[Tensor]:
+    named = ((name.removeprefix("module."), weight) for name, weight in ddp.named_parameters())
+    return (weight for name, weight in named if weight.requires_grad and name not in ddp.parameters_to_ignore)
 
 
 def _with_subclasses(kind: type) -> Iterator[type]:

@@ -23,7 +23,7 @@ from recut.ir.plan import Plan
 from recut.options import DeviceShare, Options
 from recut.quantities import show_bytes
 from recut.runtime.controller.accelerator import AcceleratorMemory
-from recut.runtime.controller.base import Controller, OnBackward
+from recut.runtime.controller.base import NOTHING_EARLY, Controller, Early, OnBackward
 from recut.runtime.controller.cpu import CpuMemory
 from recut.runtime.controller.memory import DeviceMemory, Usage, gradients_of, storage_bytes_on
 from recut.runtime.controller.meter import Bounds, Listener, Phase, StepMeter
@@ -69,15 +69,15 @@ class ShareController(Controller):
         self._usage = Usage(None, 0, 0)
         self._device_bytes = self._share_bytes = self._part_bytes = 0
         self._gradient_bytes = self._coming_bytes = 0  # the most that a call has found there, and what this one lacks
-        self._uncounted_calls = self._early_bytes = 0
+        self._uncounted_calls, self._early = 0, NOTHING_EARLY
         self._late_error: Exception | None = None  # such as a warning that is an error, from where none can be raised
         self._unplanned_bytes = 0  # the most by which a step has been over its prediction
         self._fragment_bytes = self._warned_bytes = 0
 
     @contextlib.contextmanager
-    def calling(self, tensors: Iterable[Tensor], early_bytes: int = 0) -> Iterator[None]:
+    def calling(self, tensors: Iterable[Tensor], early: Early = NOTHING_EARLY) -> Iterator[None]:
         if self.is_idle:
-            self.begin_batch(list(tensors), early_bytes)
+            self.begin_batch(list(tensors), early)
         try:
             yield
         except BaseException as error:
@@ -87,7 +87,7 @@ class ShareController(Controller):
             raise
         self._meter.move(Phase.OUTSIDE)
 
-    def begin_batch(self, tensors: Sequence[Tensor], early_bytes: int = 0) -> None:
+    def begin_batch(self, tensors: Sequence[Tensor], early: Early = NOTHING_EARLY) -> None:
         """Sets the budget, given the model's tensors and a call's inputs. No other forward may be in flight."""
         device = self._find_device(tensors)
         self._finish_step()
@@ -95,8 +95,8 @@ class ShareController(Controller):
             self._late_error = None
             raise error
         self._saw_peak(Bounds(*2 * [self._memory.peak_between_steps()]), _BETWEEN)
-        self._usage, self._early_bytes = self._read_usage(tensors), early_bytes
-        usage = self._usage
+        self._usage, self._early = self._read_usage(tensors), early
+        usage, early_bytes = self._usage, sum(early)
         weights = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter) and tensor.requires_grad]
         gradient_bytes = storage_bytes_on(device, gradients_of(weights))
         self._report.batch_began(gradient_bytes > 0, self._device_bytes)
@@ -221,11 +221,14 @@ class ShareController(Controller):
         if (result := self._meter.finish()) is None:
             return
         measured, predicted_bytes = result
+        # A trace of allocations does not show the freeing of what was allocated before it began.
+        unseen_bytes = 0 if self._memory.is_always_counted else self._early.freed_bytes
         if predicted_bytes is not None:
-            over_bytes = measured.peak.least_bytes + self._early_bytes - self._coming_bytes - predicted_bytes
+            step_bytes = measured.peak.least_bytes + sum(self._early) - unseen_bytes
+            over_bytes = step_bytes - self._coming_bytes - predicted_bytes
             self._unplanned_bytes = max(self._unplanned_bytes, over_bytes)
         for peak, where in ((measured.peak, "in a step"), (measured.after, _BETWEEN)):
-            self._saw_peak(Bounds(*(self._usage.tensors + size for size in peak)), where)
+            self._saw_peak(Bounds(*(self._usage.tensors - unseen_bytes + size for size in peak)), where)
 
     def _saw_peak(self, peak: Bounds, where: str) -> None:
         """Warns of a peak over the share, unless it has warned of one nearly as high."""

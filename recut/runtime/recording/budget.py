@@ -42,7 +42,7 @@ from recut.ops import tensors_in
 from recut.options import Options, ReplayTransport
 from recut.quantities import show_bytes
 from recut.registry import register
-from recut.runtime.controller.base import warn_if_over
+from recut.runtime.controller.base import NOTHING_EARLY, Early, warn_if_over
 from recut.runtime.controller.meter import OutsideMemory
 from recut.runtime.controller.share import ShareController, controller_for
 from recut.runtime.deferred.tensor import real_parts
@@ -138,12 +138,12 @@ class StepBudget:
             peak_bytes = self._latest_peak() + count_bytes
             self._warn_if_over("its logits were read before backward, so it may peak", peak_bytes)
 
-    def _gathered(self, root: nn.Module) -> int:
+    def _gathered(self, root: nn.Module) -> Early:
         """Under a share: the bytes that FSDP has gathered for a call. If the blocks are units too, a plan has those."""
         if not (self.controller.is_measuring and is_fsdp2_unit(root)):
-            return 0
+            return NOTHING_EARLY
         has_units = any(is_fsdp2_unit(root.get_submodule(name)) for name in self._blocks)
-        return bytes_just_gathered(root) if has_units else 0
+        return Early(*bytes_just_gathered(root)) if has_units else NOTHING_EARLY
 
     def _weights(self, root: nn.Module) -> Iterator[Tensor]:
         if self._weight_tables is None:

@@ -327,7 +327,8 @@ class ForwardRecorder:
 
 def _is_gathered_weight(tensor: Tensor) -> bool:
     """FSDP's gathered weights were not there when forward began, and compiled code reads them through plain aliases."""
-    weights = (weight for _, module in calling_modules()[-1:] for weight in module.parameters())
+    owned = (list(module.parameters()) for _, module in reversed(calling_modules()))
+    weights = next(filter(None, owned), [])  # the innermost module may have none, as a head's tiled graph has
     return any(storage_key(local) == storage_key(tensor) for weight in weights for local in local_tensors(weight))
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from recut.compat.autograd import nodes_since, sequence_number
 from recut.compat.tensors import local_tensors
-from recut.ir.graph import Graph, Op, Owner, RecordedBlock, Value, Work
+from recut.ir.graph import GATHERED, Graph, Op, Owner, RecordedBlock, Value, Work
 from recut.ir.plan import Plan, Schedule
 from recut.options import CAPTURE, Options
 from recut.passes.rewrites.expose_sizes import Sizes
@@ -199,6 +199,7 @@ class RecordedStep:
         builder.run(self._nodes, held, self._at_return, self._shard)
         if sharding := sharding_bytes(self.recorder.blocks) + self._root_weight_bytes:
             others.append(tables.add_bytes(sharding // SHARDED_COPIES if is_lower_bound else sharding, Owner.TANGENT))
+            tables.values[-1] = dataclasses.replace(tables.values[-1], name=GATHERED)
         if not is_lower_bound:  # `backward()` holds a loss's own gradient until it returns
             others += [tables.add_bytes(root.bytes, Owner.TANGENT) for root in self._roots[: self._scalar_count]]
         return others
