@@ -8,7 +8,11 @@ from torch import nn
 from benchmarks.model import grouped_mm, swiglu
 from tests.passes.rewrites.experts import added, inverse, weighted_sum
 
-EXPERTS, TOP_K, WIDTH = 4, 2, 16
+LOCAL, TOP_K, WIDTH = 2, 2, 16  # the first is the count of one rank's experts
+
+
+def expert_count():
+    return LOCAL * dist.get_world_size()
 
 
 def count(keys, groups):
@@ -37,7 +41,7 @@ class Exchange:
 
 
 def by_counts(layer, x, weights, routes, between=lambda rows: rows, table=None, counts=lambda both: both.sum(0)):
-    exchange, order = Exchange(count(routes, EXPERTS)), routes.argsort(stable=True)
+    exchange, order = Exchange(count(routes, expert_count())), routes.argsort(stable=True)
     layer.load += exchange.arriving.sum(0)
     rows = exchange.out(x[order // TOP_K])
     inner = exchange.experts_of(rows, table).argsort(stable=True)
@@ -46,9 +50,11 @@ def by_counts(layer, x, weights, routes, between=lambda rows: rows, table=None, 
 
 
 def weights_sent_along(layer, x, weights, routes):
-    exchange, order = Exchange(count(routes, EXPERTS)), routes.argsort(stable=True)
+    exchange, order = Exchange(count(routes, expert_count())), routes.argsort(stable=True)
     rows, scales = exchange.out(x[order // TOP_K]), exchange.out(weights.flatten()[order])
-    inner = exchange.experts_of(rows, torch.arange(EXPERTS, device=x.device) % len(layer.up)).argsort(stable=True)
+    inner = exchange.experts_of(rows, torch.arange(expert_count(), device=x.device) % len(layer.up)).argsort(
+        stable=True
+    )
     rows = layer.experts(rows[inner], exchange.arriving.sum(0)) * scales[inner, None]
     rows = exchange.back(torch.zeros_like(rows).index_put((inner,), rows))
     return rows[inverse(order)].unflatten(0, weights.shape).sum(1)
@@ -57,7 +63,7 @@ def weights_sent_along(layer, x, weights, routes):
 def routes_sent_along(layer, x, weights, routes):
     local = len(layer.up)
     ranks = routes // local
-    exchange, order = Exchange(count(ranks, EXPERTS // local)), ranks.argsort(stable=True)
+    exchange, order = Exchange(count(ranks, expert_count() // local)), ranks.argsort(stable=True)
     rows = exchange.out(x[order // TOP_K])
     own = collectives.all_to_all_single(routes[order] % local, exchange.received, exchange.sent, dist.group.WORLD)
     inner = own.argsort(stable=True)
@@ -66,27 +72,27 @@ def routes_sent_along(layer, x, weights, routes):
 
 
 def added_to_tokens(layer, x, weights, routes):
-    exchange, order = Exchange(count(routes, EXPERTS)), routes.argsort(stable=True)
+    exchange, order = Exchange(count(routes, expert_count())), routes.argsort(stable=True)
     rows = exchange.out(x[order // TOP_K])
     inner = exchange.experts_of(rows).argsort(stable=True)
     return added(exchange.back(layer.experts(rows[inner], exchange.arriving.sum(0))[inner.argsort()]), weights, order)
 
 
 def one_mlp_for_each_rank(layer, x, weights, routes):
-    exchange, order = Exchange(count(routes, EXPERTS)), routes.argsort(stable=True)
+    exchange, order = Exchange(count(routes, expert_count())), routes.argsort(stable=True)
     rows = swiglu(exchange.out(x[order // TOP_K]) @ layer.up[0]) @ layer.down[0]
     return weighted_sum(exchange.back(rows)[order.argsort()], weights)
 
 
 def never_put_back(layer, x, weights, routes):
-    exchange, order = Exchange(count(routes, EXPERTS)), routes.argsort(stable=True)
+    exchange, order = Exchange(count(routes, expert_count())), routes.argsort(stable=True)
     rows = exchange.out(x[order // TOP_K])
     rows = layer.experts(rows[exchange.experts_of(rows).argsort(stable=True)], exchange.arriving.sum(0))
     return weighted_sum(exchange.back(rows)[order.argsort()], weights)
 
 
 def sorted_by_other_keys(layer, x, weights, routes):
-    exchange, order = Exchange(count(routes, EXPERTS)), (routes % 2).argsort(stable=True)
+    exchange, order = Exchange(count(routes, expert_count())), (routes % 2).argsort(stable=True)
     rows = swiglu(exchange.out(x[order // TOP_K]) @ layer.up[0]) @ layer.down[0]
     return weighted_sum(exchange.back(rows)[order.argsort()], weights)
 
@@ -96,7 +102,7 @@ def _with(**changes):
 
 
 def _another_table(layer, x, *given):
-    return by_counts(layer, x, *given, table=torch.arange(EXPERTS, device=x.device) // 2)
+    return by_counts(layer, x, *given, table=torch.arange(expert_count(), device=x.device) // 2)
 
 
 def _within_capacity(rows):
@@ -121,14 +127,14 @@ LAYERS = {
 
 
 class ExpertParallel(nn.Module):
-    """A block for two ranks. `load` is a metric of what its experts received."""
+    """A block for any number of ranks. `load` is a metric of what its experts received."""
 
     def __init__(self, layer):
         super().__init__()
-        self.norm, self.router, self.layer = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, EXPERTS), layer
-        self.up = nn.Parameter(torch.randn(EXPERTS // 2, WIDTH, 64) * WIDTH**-0.5)
-        self.down = nn.Parameter(torch.randn(EXPERTS // 2, 32, WIDTH) * 32**-0.5)
-        self.register_buffer("load", torch.zeros(EXPERTS // 2, dtype=torch.long))
+        self.norm, self.router, self.layer = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, expert_count()), layer
+        self.up = nn.Parameter(torch.randn(LOCAL, WIDTH, 64) * WIDTH**-0.5)
+        self.down = nn.Parameter(torch.randn(LOCAL, 32, WIDTH) * 32**-0.5)
+        self.register_buffer("load", torch.zeros(LOCAL, dtype=torch.long))
 
     def experts(self, rows, counts):
         offsets = counts.cumsum(0).int()

@@ -72,7 +72,7 @@ def every_length_matches(way):
     call = (
         recut.apply(model, policy="per_block", **TILED) if way == "apply" else compiled(model, TILED, way, dynamic=True)
     )
-    for length in (40, (3, 61)[dist.get_rank()], (33, 2)[dist.get_rank()]):
+    for length in (40, (3, 61, 17, 96)[dist.get_rank()], (33, 2, 80, 5)[dist.get_rank()]):
         given = tokens(length, batch=3)
         torch.testing.assert_close(*(losses := [run(given) for run in (call, reference)]))
         for loss in losses:
@@ -104,17 +104,19 @@ def autocast_matches():
     assert has_own_exchanges(model)
 
 
-def the_plan_counts_what_the_tiles_repeat():
+def the_plan_counts_what_the_tiles_repeat(name, length):
     def flops_of(call):
         loss = call(given)
         with FlopCounterMode(display=False) as counter:
             loss.backward()
         return sum(meter.across_ranks(counter.get_total_flops()))
 
-    model, given = layers(), tokens()
+    model, given = layers(LAYERS[name][0]), tokens(length)
     plain, call = flops_of(copy.deepcopy(model)), compiled(model, TILED | {"imbalance": 1})
     flops, (plan,) = flops_of(call), recut.plans(model)
-    assert plan.replayed_transport == 3 and flops == plain + 2 * plan.replay_flops
+    assert has_own_exchanges(model) and flops == plain + 2 * plan.replay_flops
+    # The counts, the rows, and what goes with them. Rows that were weighted before their return need not return again.
+    assert plan.replayed_transport == (4 if name == "routes sent along" else 3)
 
 
 def it_is_not_taken_unless_collectives_may_be_repeated():
@@ -155,7 +157,9 @@ CASES = [
     ("a_graph_that_one_rank_replays_meets_no_rank",),
     ("bf16_is_as_close_to_fp32_as_it_was",),
     ("autocast_matches",),
-    ("the_plan_counts_what_the_tiles_repeat",),
+    ("the_plan_counts_what_the_tiles_repeat", "by counts", 50),
+    *(("the_plan_counts_what_the_tiles_repeat", "weights sent along", length) for length in (50, 64)),
+    ("the_plan_counts_what_the_tiles_repeat", "routes sent along", 64),
     ("it_is_not_taken_unless_collectives_may_be_repeated",),
     ("it_is_not_taken_unless_every_rank_offers_it",),
     ("a_budget_that_needs_it_holds",),
@@ -165,3 +169,13 @@ CASES = [
 @pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case)))
 def test_on_two_ranks(case):
     assert_passes(__name__, CASES, case)
+
+
+# Here a rank has fewer experts than there are ranks, so the two cannot be taken for each other.
+ON_FOUR = [("a_layer_matches", name) for name, (_, is_tiled) in LAYERS.items() if is_tiled]
+ON_FOUR += [("a_layer_matches", "keys that the counts do not count"), ("every_length_matches", "apply")]
+
+
+@pytest.mark.parametrize("case", ON_FOUR, ids=lambda case: "-".join(map(str, case)))
+def test_on_four_ranks(case):
+    assert_passes(__name__, ON_FOUR, case, ranks=4)

@@ -264,11 +264,13 @@ class LoopWriter:
                 call, work = call_of(node), facts_of(node.target).work
                 whole = [formula(*call.args, **call.kwargs, out_val=call.returned)] if work is Work.ATTENTION else None
                 flops += math.prod(map(sympy_expression, whole or flop_factors(call, work)))
-        for node in sorted(self._exchanges, key=self._step.position.__getitem__, reverse=True):
+        balanced: dict[Any, Any] = {}  # the first count of each delivery, in terms of the rows that set out
+        for node in sorted(self._exchanges, key=self._step.position.__getitem__):
             received, sent = shape_of_node(node)[0], shape_of_node(node.all_input_nodes[0])[0]
-            if self._axis.own_counts(received) and not isinstance(flops, int):
+            if self._axis.own_counts(received):
                 first, *others = sympy.Add.make_args(received)
-                flops = sympy_expression(sympy.expand(flops).xreplace({first: sent - sum(others)}).expand())
+                balanced.setdefault(first, sympy.sympify(sent).xreplace(balanced) - sum(others))
+        flops = sympy_expression(sympy.expand(sympy.sympify(flops).xreplace(balanced))) if balanced else flops
         return quotient(flops, self.tiling.length) or 0
 
     def _program(self) -> Program:
