@@ -26,6 +26,9 @@ GROUPED_MATMUL_DERIVATIVES = {"transformers::grouped_mm_fallback_backward": "tra
 GROUPED_MATMUL_OPS = frozenset(
     {*GROUPED_MATMUL_DERIVATIVES, *GROUPED_MATMUL_DERIVATIVES.values(), "torchao::emulated_blockwise_scaled_grouped_mm"}
 )
+# Each takes rows, a packed weight and that weight's shape, unpacks the weight, and treats every row alike.
+PACKED_MATMUL_OPS = frozenset({"bitsandbytes::gemm_4bit"})
+UNPACKING_OPS = frozenset({"bitsandbytes::dequantize_4bit", "bitsandbytes::dequantize_blockwise"})
 # Transformer Engine's. They draw nothing, and their integers follow from integers alone.
 PERMUTE_OPS = frozenset(
     {"te_moe::permute_index_map", "te_moe::permute_mask_map_fwd", "te_moe::chunk_sort_fwd"}

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from recut.compat.nodes import is_inductor_fallback
+from recut.integrations import PACKED_MATMUL_OPS
 from recut.ir.graph import PRODUCTS, Kernel, Work
 from recut.ops import aten, attention
 from recut.ops.call import OpCall, tensors_in
@@ -47,6 +48,8 @@ def _product_factors(call: OpCall, work: Work) -> list[Any] | None:
     name, operands = name_of(call.op), tensors_in(call.args)
     if name in aten.RIGHT_OPERAND:
         return [2, *call.results[0].shape, operands[aten.RIGHT_OPERAND[name]].shape[-2]]
+    if name in PACKED_MATMUL_OPS:
+        return [2, *call.results[0].shape, operands[0].shape[-1]]
     if (formula := registered_formula(call.op)) and not _has_finer_formula(name):
         return [formula(*call.args, **call.kwargs, out_val=call.returned)]
     if work is Work.ATTENTION:

@@ -12,7 +12,14 @@ import torch
 
 from recut.compat.aliases import OpOverload, flop_registry
 from recut.compat.operators import has_registered_effect
-from recut.integrations import GROUPED_MATMUL_OPS, PERMUTE_OPS, TRANSPORT_NAMESPACES, UNALIASED_NAMESPACES
+from recut.integrations import (
+    GROUPED_MATMUL_OPS,
+    PACKED_MATMUL_OPS,
+    PERMUTE_OPS,
+    TRANSPORT_NAMESPACES,
+    UNALIASED_NAMESPACES,
+    UNPACKING_OPS,
+)
 from recut.ir.graph import Work
 from recut.ops import aten, attention
 from recut.ops.declared import ResultKind, cached_until_declared, declaration_of
@@ -91,7 +98,7 @@ def registered_formula(op: Any) -> Any:
 def _listed_results(name: str) -> tuple[ResultKind, ...]:
     if name == ROUTE:
         return (ResultKind.ROUTE,)
-    is_plain = name in attention.KERNELS or name in PERMUTE_OPS or name in GROUPED_MATMUL_OPS
+    is_plain = name in attention.KERNELS or name in PERMUTE_OPS | GROUPED_MATMUL_OPS | PACKED_MATMUL_OPS | UNPACKING_OPS
     return (ResultKind.VALUE,) if is_plain or name.startswith("recut::") else ()
 
 
@@ -102,9 +109,9 @@ def _work(op: Any, name: str) -> Work:
         return Work.ATTENTION
     if is_built_in(op) or op is operator.getitem:
         return Work.MATMUL if name in aten.MATMULS else Work.ELEMENTWISE
-    if name in PERMUTE_OPS:
+    if name in PERMUTE_OPS | UNPACKING_OPS:
         return Work.ELEMENTWISE
-    if declaration_of(op).flops or registered_formula(op):
+    if name in PACKED_MATMUL_OPS or declaration_of(op).flops or registered_formula(op):
         return Work.MATMUL if _GROUP_ARGUMENTS.isdisjoint(argument_names(op)) else Work.GROUPED_MATMUL
     return Work.UNKNOWN
 

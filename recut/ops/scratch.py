@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from recut.compat.operators import is_surely_contiguous, is_surely_equal
+from recut.integrations import PACKED_MATMUL_OPS
 from recut.ops import aten, attention
 from recut.ops.attention import AttentionShape, KernelFamily
 from recut.ops.call import OpCall, tensors_in
@@ -37,6 +38,8 @@ def scratch_bytes(call: OpCall, facts: OpFacts, is_cuda: bool, is_generated: boo
         return declared(*call.args, **call.kwargs)
     if facts.borrows:  # its results are copied, and may have been fresh tensors after all
         return sum(map(_bytes, call.results))
+    if name in PACKED_MATMUL_OPS:
+        return _unpacked(call)
     if name.startswith(_CPU_ATTENTION) and (shape := attention.shape_of(call)):
         return _cpu_attention(call, shape)
     if not is_cuda and name in ("aten::convolution", "aten::convolution_backward"):  # in oneDNN's own layout
@@ -73,9 +76,15 @@ def derivative_scratch_bytes(call: OpCall) -> Any:
     return _attention_backward(call, family, shape, call.results[0]) if (shape := attention.shape_of(call)) else 0
 
 
-def is_for_each_thread(name: str) -> bool:
-    """Whether a kernel's scratch memory belongs to its threads, so that a tile of its input needs all of it."""
-    return name.startswith(_CPU_ATTENTION)
+def has_fixed_scratch(name: str) -> bool:
+    """Whether a kernel's scratch memory is for its threads or its weight, so that a tile of its input needs it all."""
+    return name.startswith(_CPU_ATTENTION) or name in PACKED_MATMUL_OPS
+
+
+def _unpacked(call: OpCall) -> Any:
+    """The weight in the dtype of the rows, and two FP32 copies of its scales if those are packed too."""
+    scales = call.argument("absmax_8bit")
+    return math.prod(call.args[2]) * call.results[0].itemsize + (0 if scales is None else 8 * scales.numel())
 
 
 def _cpu_attention(call: OpCall, shape: AttentionShape) -> Any:

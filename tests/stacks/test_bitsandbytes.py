@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import recut
 from tests.runtime.capture.support import assert_captured
 from tests.stacks.engine_support import SETUPS, assert_same_history, batch
+from tests.support import worst_error
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
@@ -67,6 +68,37 @@ def test_adapters_on_quantized_weights(folder, quantized, use_dora, setup):
     assert_same_history(history, plain(folder, quantized, use_dora))
     if setup == "captured" and quantized == "nf4" and not use_dora:  # Dynamo cannot trace how DoRA dequantizes
         assert_captured(model)
+
+
+STORED = {
+    "double quantization": QUANTIZED["nf4"],
+    "fp4": {"load_in_4bit": True},
+    "in floats, for FSDP": QUANTIZED["nf4_single"] | {"bnb_4bit_quant_storage": torch.float32},
+}
+
+
+@pytest.mark.parametrize("stored", STORED)
+def test_tiles_cross_4_bit_layers(tmp_path, stored):
+    """Qwen2's attention has biases."""
+
+    def model():
+        config = transformers.BitsAndBytesConfig(**STORED[stored])
+        base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config, device_map="cpu")
+        torch.manual_seed(0)
+        return peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)).train()
+
+    source = tiny_model("qwen2", intermediate_size=512)
+    for bias in (weight for name, weight in source.named_parameters() if name.endswith("bias")):
+        torch.nn.init.normal_(bias)
+    source.save_pretrained(tmp_path)
+    reference, tiled = model(), recut.apply(model(), budget="min", rewrites=["tile_rows"])
+    for length in (256, 256, 250):
+        for call in (reference, tiled):
+            call(**batch(0, length), use_cache=False).loss.backward()
+    assert_captured(tiled)
+    assert worst_error(tiled, reference) < 1e-4
+    products = [one for one in recut.plans(tiled)[-1].replayed if one.op == "bitsandbytes::gemm_4bit"]
+    assert any("tile" in one.reason and one.module.endswith("1.mlp.up_proj.base_layer") for one in products)
 
 
 def test_the_scales_of_a_4_bit_weight_are_not_copied(folder):

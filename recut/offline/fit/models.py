@@ -77,6 +77,9 @@ class ModelSource(abc.ABC):
         is_bitsandbytes = model.quantization in (Quantization.NF4, Quantization.INT8)
         if is_bitsandbytes and transformers_models.stacked_experts(model.module):
             yield "The experts are not quantized: bitsandbytes packs only linear layers."
+        if is_bitsandbytes and job.precision in _DTYPES:
+            others = f"The other weights are counted in {job.precision.value}"
+            yield f"{others}. prepare_model_for_kbit_training makes them FP32, which is --precision mixed."
 
     def _for_training(self, module: nn.Module, job: Job) -> BuiltModel:
         """With the job's share of the experts, its adapters and its quantized weights."""
@@ -93,7 +96,7 @@ class ModelSource(abc.ABC):
         if job.lora or job.is_frozen:
             kind = job.quantize or quantization_of(self.quantization_config) or kind
         if kind is not Quantization.NONE:
-            quantize(module, kind, self.quantization_config)
+            quantize(module, kind, self.quantization_config, job.card.device)
         return BuiltModel(module, count, trained if job.lora else trained + absent, targets, kind)
 
 

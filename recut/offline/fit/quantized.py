@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from recut.errors import OptionError
 from recut.integrations import transformers_models
 from recut.offline.fit.job import Quantization
+from recut.ops.declared import declare_op
 
 
 class _Format(NamedTuple):
@@ -25,15 +26,16 @@ class _Format(NamedTuple):
     scale_bytes: float  # for each weight
     packs_linear_layers: bool = True
     packs_experts: bool = False  # bitsandbytes replaces only nn.Linear
+    may_tile: bool = False  # on a GPU, training can run its linear layers a few rows at a time
 
 
 _FORMATS = {
-    Quantization.NF4: _Format(2, 4 / 64),
+    Quantization.NF4: _Format(2, 4 / 64, may_tile=True),
     Quantization.INT8: _Format(1, 4 / 2048),  # a scale for each row, taken to be this long
     Quantization.MXFP4: _Format(2, 1 / 32, packs_linear_layers=False, packs_experts=True),
     Quantization.FP8: _Format(1, 4 / 128**2, packs_experts=True),
 }
-_NESTED_NF4 = _Format(2, (1 + 4 / 256) / 64)  # its scales are quantized too
+_NESTED_NF4 = _FORMATS[Quantization.NF4]._replace(scale_bytes=(1 + 4 / 256) / 64)  # its scales are quantized too
 _SKIP_KEYS = ("llm_int8_skip_modules", "modules_to_not_convert", "ignored_layers")
 
 
@@ -46,7 +48,7 @@ def quantization_of(settings: Mapping[str, Any]) -> Quantization | None:
     return {"mxfp4": Quantization.MXFP4, "fp8": Quantization.FP8}.get(str(settings.get("quant_method")))
 
 
-def quantize(model: nn.Module, kind: Quantization, settings: Mapping[str, Any]) -> None:
+def quantize(model: nn.Module, kind: Quantization, settings: Mapping[str, Any], device: str) -> None:
     """Packs the frozen weights that this format would. `settings` is the config's `quantization_config`."""
     settings = settings if quantization_of(settings) is kind else {}
     form = _NESTED_NF4 if kind is Quantization.NF4 and settings.get("bnb_4bit_use_double_quant") else _FORMATS[kind]
@@ -54,6 +56,7 @@ def quantize(model: nn.Module, kind: Quantization, settings: Mapping[str, Any]) 
     if not (packable := list(_packable(model, form, skipped))):
         raise OptionError(f"--quantize {kind.value} does not apply: the model has no weight that it packs. Drop it.")
     for module, names in packable:
+        module.may_tile = form.may_tile or device == "cpu"  # where bitsandbytes calls PyTorch's own products
         module.packed_shapes = {name: tuple(getattr(module, name).shape) for name in names}
         for name in names:
             weight = getattr(module, name)
@@ -100,9 +103,11 @@ def _unpacking(kind: type[nn.Module], names: tuple[str, ...]) -> type[nn.Module]
 
 class _PackedLinear(nn.Linear):
     weight_packed: Tensor
+    may_tile: bool
 
     def forward(self, input: Tensor) -> Tensor:
-        result: Tensor = _PackedProduct.apply(input, self.weight_packed, (self.out_features, self.in_features))
+        shape = self.out_features, self.in_features
+        result: Tensor = _PackedProduct.apply(input, self.weight_packed, shape, self.may_tile)
         return result if self.bias is None else result + self.bias
 
 
@@ -110,11 +115,26 @@ class _PackedProduct(torch.autograd.Function):
     """As in bitsandbytes, backward unpacks the weight again."""
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, packed: Tensor, shape: tuple[int, int]) -> Tensor:
+    def forward(ctx: Any, input: Tensor, packed: Tensor, shape: tuple[int, int], may_tile: bool) -> Tensor:
         ctx.save_for_backward(packed)
         ctx.shape = shape
-        return F.linear(input, _unpack(packed, shape, input.dtype))
+        return F.linear(input, _unpack(packed, shape, input.dtype)) if may_tile else _kernel(input, packed, shape[0])
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient @ _unpack(ctx.saved_tensors[0], ctx.shape, gradient.dtype), None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return gradient @ _unpack(ctx.saved_tensors[0], ctx.shape, gradient.dtype), None, None, None
+
+
+def _result(input: Tensor, packed: Tensor, width: int) -> Tensor:
+    return input.new_empty(*input.shape[:-1], width)
+
+
+# Stands in for a library's own kernel, which `tile_rows` cannot cross. int8's finds its outliers among all the rows.
+_kernel = torch.library.custom_op("recut_fit::packed_product", _result, mutates_args=())
+_kernel.register_fake(_result)
+declare_op(
+    _kernel,
+    results="value",
+    flops=lambda input, _, width: 2 * input.numel() * width,
+    scratch_bytes=lambda input, _, width: width * input.shape[-1] * input.itemsize,
+)

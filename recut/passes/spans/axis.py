@@ -13,6 +13,7 @@ from torch import fx
 
 from recut.compat.meta import FAKE_VALUE
 from recut.compat.nodes import binds_sizes
+from recut.integrations import PACKED_MATMUL_OPS
 from recut.ir.graph import Pin, Work
 from recut.ops import is_built_in, is_view
 from recut.ops.schema import ALL_TO_ALL, WAIT
@@ -38,7 +39,8 @@ def may_split(step: JointStep, node: fx.Node) -> bool:
     op = step.op_of(node)
     if op is None or op.is_random or op.pin not in (None, Pin.ROUTE) or binds_sizes(node) or is_fill(node):
         return False
-    is_known = is_built_in(node.target) or op.work in (Work.GROUPED_MATMUL, Work.ATTENTION) or op.target == ALL_TO_ALL
+    has_rule = op.work in (Work.GROUPED_MATMUL, Work.ATTENTION) or op.target in (ALL_TO_ALL, *PACKED_MATMUL_OPS)
+    is_known = has_rule or is_built_in(node.target)
     numbers = (source.meta.get(FAKE_VALUE) for source in node.all_input_nodes if not gives_tensor(source))
     return is_known and all(isinstance(number, int | torch.SymInt) for number in numbers)
 

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from recut.integrations import PACKED_MATMUL_OPS
 from recut.ir.allocator import with_most_rounding
 from recut.ir.graph import PRODUCTS, REPLAYED_EXCHANGES, Kernel, Op, Pin, Work
 from recut.ir.sizes import Size, evaluate, product, total
-from recut.ops.scratch import is_for_each_thread
+from recut.ops.scratch import has_fixed_scratch
 from recut.passes.drafts import JointStep, fake
 from recut.passes.layout import dense_bytes
 from recut.passes.loops.kernels import adds_to_fp32
@@ -77,7 +78,9 @@ class Trace:
         self.ops.append(op := self.step.graph.ops[self.step.position[node]])
         results = zip(tensors(node), split.results, strict=True)
         self.buffers[made] = [_Buffer(dense_bytes(result), place.part is Part.TILE) for result, place in results]
-        self._scratch[made] = _Buffer(op.scratch_bytes, not is_for_each_thread(op.target))
+        self._scratch[made] = _Buffer(op.scratch_bytes, not has_fixed_scratch(op.target))
+        if op.target in PACKED_MATMUL_OPS:  # each tile writes the unpacked weight, and reads it
+            self.whole_inputs.append(product(2, op.scratch_bytes))
 
     def note_product(self, made: fx.Node, node: fx.Node) -> None:
         """A product that is added to its sum."""

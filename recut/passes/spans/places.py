@@ -16,6 +16,7 @@ from torch import fx
 
 from recut.compat.modes import named_arguments
 from recut.compat.nodes import node_argument, sympy_expression
+from recut.integrations import PACKED_MATMUL_OPS
 from recut.ops import aten, attention
 from recut.ops.schema import WAIT, names
 from recut.passes.drafts import fake, gives_tensor, shape_of_node
@@ -156,6 +157,9 @@ def _signature(node: fx.Node) -> _Signature | None:
         return _dropping(node, operands, shapes)
     if name.removeprefix("aten::") in _PRODUCTS:
         return _product(node, _PRODUCTS[name.removeprefix("aten::")])
+    if name in PACKED_MATMUL_OPS:
+        rows, whole = _aligned(operands[:1], shapes, [-1]), [(one, [None] * fake(one).dim()) for one in operands[1:]]
+        return rows._replace(operands=[*rows.operands, *whole])
     if name in _NORMS:
         count = len(node_argument(node, "normalized_shape"))
         return _aligned(operands, shapes, range(-count, 0))._replace(is_additive=True)

@@ -12,7 +12,8 @@ from benchmarks.fit import SMALL
 from recut import apply, plans
 from recut.offline.fit.advice import largest
 from recut.offline.fit.cards import find_card
-from recut.offline.fit.job import parse_card
+from recut.offline.fit.command import estimating
+from recut.offline.fit.job import Job, Quantization, parse_card
 from tests.offline.support import answer, recut, refusal
 from tests.support import Residual, Stack
 
@@ -78,6 +79,24 @@ def test_offload_and_recompute_each_allow_a_longer_sequence():
 
 def narrow():
     return Stack(lambda: Residual(256), 12), torch.randn(1, 16, 256)
+
+
+@pytest.mark.parametrize(("kind", "has_tiles"), [("nf4", True), ("int8", False), ("fp8", False)])
+def test_on_a_gpu_tiles_cross_only_the_quantized_layers_that_they_do_in_training(tmp_path, kind, has_tiles):
+    pytest.importorskip("peft")
+    folder = written(tmp_path, SMALL["llama"] | {"num_hidden_layers": 1, "intermediate_size": 4096})
+    job = Job(parse_card("h100", "1MiB"), seq=8192, lora=4, quantize=Quantization(kind))
+    with estimating(str(folder), job, lambda what: None) as estimate:
+        hidden_bytes = 8192 * 4096 * 2  # of one of the MLP's wide tensors
+        assert (estimate.outcome().plan.peak_bytes < hidden_bytes) == has_tiles
+
+
+def test_bitsandbytes_jobs_say_that_peft_may_widen_the_other_weights():
+    pytest.importorskip("peft")
+    command = ("fit", MLP, "--gpu", "h100", "--lora", 4, "--quantize", "nf4")
+    narrow, wide = answer(*command), answer(*command, "--precision", "mixed")
+    assert "prepare_model_for_kbit_training" in narrow["omissions"][0] and not wide["omissions"]
+    assert narrow["weight_bytes"] < wide["weight_bytes"]
 
 
 def masked():
