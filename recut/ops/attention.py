@@ -117,15 +117,22 @@ def _is_surely_less(size: Any, other: Any) -> bool:
     return isinstance(size, int) and (not isinstance(other, int) or size < other)
 
 
-def flop_factors(call: OpCall) -> list[Any] | None:
+def flop_factors(call: OpCall, ignores_mask: bool = False) -> list[Any] | None:
     """Numbers whose product is a call's FLOPs: two products forward and five backward, over the scores it computes.
 
-    With no mask this is PyTorch's formula. That one ignores masks, and for packed sequences it reads the device.
+    With no mask this is PyTorch's formula. That one ignores masks, for packed sequences it reads the device, and in
+    2.11 it raises an error where heads share keys.
     """
     if (shape := shape_of(call)) is None:
         return None
     widths = 3 * shape.width + 2 * shape.value_width if is_backward(call) else shape.width + shape.value_width
-    return [shape.batch, shape.heads, shape.queries, widths, _twice_the_keys(call, shape)]
+    return [
+        shape.batch,
+        shape.heads,
+        shape.queries,
+        widths,
+        2 * shape.keys if ignores_mask else _twice_the_keys(call, shape),
+    ]
 
 
 def _twice_the_keys(call: OpCall, shape: AttentionShape) -> Any:

@@ -260,9 +260,9 @@ class LoopWriter:
         """For one step of the axis, if ranks receive what they send. Like PyTorch's counter, it ignores masks."""
         flops = 0
         for node in self._computed:
-            if (formula := registered_formula(node.target)) is not None:
+            if registered_formula(node.target) is not None:
                 call, work = call_of(node), facts_of(node.target).work
-                whole = [formula(*call.args, **call.kwargs, out_val=call.returned)] if work is Work.ATTENTION else None
+                whole = attention.flop_factors(call, ignores_mask=True) if work is Work.ATTENTION else None
                 flops += math.prod(map(sympy_expression, whole or flop_factors(call, work)))
         balanced: dict[Any, Any] = {}  # the first count of each delivery, in terms of the rows that set out
         for node in sorted(self._exchanges, key=self._step.position.__getitem__):

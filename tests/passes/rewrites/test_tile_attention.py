@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.flop_counter import flop_registry
 
 import recut
 from benchmarks import meter
@@ -32,6 +33,18 @@ def test_the_groups_follow_the_key_heads(name, heads, key_heads, tiles):
     assert_matches(model, one_step(torch.randn(1, 24, 16)), TILED, tolerance=1e-4)
     taken = [description.rpartition(", in ")[2] for _, _, description in recut.plans(model)[-1].rewrites]
     assert taken == ([f"{tiles} tiles"] if tiles else [])
+
+
+def test_it_does_not_need_pytorchs_formula_for_attention(monkeypatch):
+    def formula_double(*args, **kwargs):
+        raise AssertionError("as in PyTorch 2.11 on a GPU, where heads share keys")
+
+    for suffix in ("", "_backward"):
+        kernel = getattr(torch.ops.aten, f"_scaled_dot_product_flash_attention_for_cpu{suffix}")
+        monkeypatch.setitem(flop_registry, kernel, formula_double)
+    model = Stack(lambda: Attention(ATTENTIONS["fused"][0], 9, 3), count=1)
+    assert_matches(model, one_step(torch.randn(1, 24, 16)), TILED, tolerance=1e-4)
+    assert forms(model, "tile_attention")
 
 
 def test_dropout_draws_what_it_would_have():
