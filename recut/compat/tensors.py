@@ -17,6 +17,8 @@ from recut.compat.direct import call_directly
 PLAIN_TYPES: set[type] = {Tensor, nn.Parameter}  # and FakeTensor, while `recut fit` records a step
 # As `isinstance(value, Tensor)`, with no Python frame.
 is_tensor: Callable[[object], bool] = functools.partial(type.__instancecheck__, Tensor)
+# A wrapper that tracing makes. It is a plain tensor by its type, and has a storage's size but no memory.
+is_functional: Callable[[Tensor], bool] = torch._is_functional_tensor
 _storage_address: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 _VERSION_MODULUS = 1 << 32  # a version counter is a uint32_t, and wraps around
 _LONGEST_ASSERTION = 254  # bytes; CUDA's `_assert_async` raises for a longer message, whatever the flag is

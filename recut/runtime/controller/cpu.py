@@ -18,6 +18,7 @@ from recut.compat.allocations import heap_bytes, mark_allocation_trace, start_al
 from recut.compat.autograd import is_in_backward
 from recut.compat.deferring import without_torch_function
 from recut.compat.frames import never_compiled
+from recut.compat.tensors import is_functional
 from recut.ops import tensors_in
 from recut.runtime.controller.memory import Span, Usage, gradients_of, storage_bytes_on
 
@@ -66,7 +67,7 @@ class CpuMemory:
         reduced = (weight for one in found if isinstance(one, DistributedDataParallel) for weight in _reduced_by(one))
         bucket_bytes = storage_bytes_on(self._device, reduced)
         with without_torch_function():
-            everything = [value for value in found if isinstance(value, Tensor)]
+            everything = [value for value in found if isinstance(value, Tensor) and not is_functional(value)]
             return bucket_bytes + storage_bytes_on(self._device, [*everything, *gradients_of(everything)])
 
     def _watch(self, optimizer: Optimizer) -> None:
