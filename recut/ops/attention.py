@@ -126,13 +126,8 @@ def flop_factors(call: OpCall, ignores_mask: bool = False) -> list[Any] | None:
     if (shape := shape_of(call)) is None:
         return None
     widths = 3 * shape.width + 2 * shape.value_width if is_backward(call) else shape.width + shape.value_width
-    return [
-        shape.batch,
-        shape.heads,
-        shape.queries,
-        widths,
-        2 * shape.keys if ignores_mask else _twice_the_keys(call, shape),
-    ]
+    twice_the_keys = 2 * shape.keys if ignores_mask else _twice_the_keys(call, shape)
+    return [shape.batch, shape.heads, shape.queries, widths, twice_the_keys]
 
 
 def _twice_the_keys(call: OpCall, shape: AttentionShape) -> Any:

@@ -23,7 +23,8 @@ _ROW_PART = 8192  # the fewest elements in one part of a row that Inductor split
 _SORTED_IN_PLACE = 4096  # the longest row that `sort` handles within one thread block
 _INDEX_PUTS = names("aten", "index_put index_put_ _index_put_impl_ _unsafe_index_put")
 _SCATTERS = names("aten", "scatter scatter_")
-_INDEXED = names("aten", "gather scatter_add scatter_add_ scatter_reduce scatter_reduce_ index_add index_add_")
+_ROW_KERNELS = names("aten", "gather scatter_add scatter_add_ scatter_reduce scatter_reduce_ index_add index_add_")
+_INDEXED = _SCATTERS | _ROW_KERNELS
 _CPU_ATTENTION = "aten::_scaled_dot_product_flash_attention_for_cpu"
 
 
@@ -45,7 +46,7 @@ def scratch_bytes(call: OpCall, facts: OpFacts, is_cuda: bool, is_generated: boo
     if not is_cuda and name in ("aten::convolution", "aten::convolution_backward"):  # in oneDNN's own layout
         is_forward = name == "aten::convolution"
         return _bytes(call.argument("input")) + _bytes(call.results[0] if is_forward else call.argument("grad_output"))
-    if not is_cuda and name in _SCATTERS | _INDEXED:
+    if not is_cuda and name in _INDEXED:
         return _cpu_indexed(call, name)
     if not is_cuda:  # its mask is cast to a float first
         return _bytes(call.results[0]) if name == "aten::native_dropout_backward" else 0
@@ -103,7 +104,7 @@ def _cpu_indexed(call: OpCall, name: str) -> Any:
     """A narrow float's result is made in FP32 first. All but a plain scatter have another kernel for whole rows."""
     result, index = call.results[0], call.argument("index")
     has_rows = call.argument("dim") == 0 and result.dim() > 1
-    if name in _INDEXED and has_rows and (index.dim() < 2 or is_surely_equal(index.stride(-1), 0)):
+    if name in _ROW_KERNELS and has_rows and (index.dim() < 2 or is_surely_equal(index.stride(-1), 0)):
         return 0
     return 4 * result.numel() if result.is_floating_point() and result.itemsize == 2 else 0
 

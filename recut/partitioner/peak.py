@@ -162,8 +162,10 @@ def _held_tensors(graph: Graph, roles: Mapping[int, str], size_of: Callable[[Siz
         op = graph.ops[maker] if maker >= 0 else None
         target, call, source = (op.target, op.call, op.source) if op else ("input", -1, "")
         shape, is_tangent = tuple(map(size_of, value.shape)), value.owner is Owner.TANGENT
-        kind = GATHERED if value.name == GATHERED else "gradients of outputs" if is_tangent else _KINDS[role]
-        if role != "gradient" and blocks[call] < 0 and len(shape) > 1 and shape[-1] == vocabulary:
+        kind = "gradients of outputs" if is_tangent else _KINDS[role]
+        if value.name == GATHERED:
+            kind = GATHERED
+        elif role != "gradient" and blocks[call] < 0 and len(shape) > 1 and shape[-1] == vocabulary:
             kind = "gradients of the logits" if is_tangent or (op and op.backward) else "logits"
         path, name = (graph.calls[call].path, graph.calls[call].kind.rpartition(".")[2]) if call >= 0 else ("", "")
         held[index] = HeldTensor(
